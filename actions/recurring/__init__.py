@@ -1,0 +1,1 @@
+"""Work that the workers trigger periodically."""

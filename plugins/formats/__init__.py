@@ -1,0 +1,1 @@
+"""Task formats: files that become a TaskRequest."""

@@ -1,0 +1,1 @@
+"""The only way to HTCondor: the typed writer and the gateway."""

@@ -1,0 +1,1 @@
+"""What actions and plugins implement, and how they are found."""

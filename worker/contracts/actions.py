@@ -1,0 +1,149 @@
+"""Actions: the links of a chain, and recurring work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+from worker.errors import Fail
+from worker.model.base import replace
+from worker.model.history import JobHistory, job_histories
+from worker.model.jobs import Node, Nodes, Plan
+from worker.model.record import Record, Round
+from worker.model.request import TaskRequest
+from worker.model.states import Status
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+    from worker.services import Services
+    from worker.settings import Settings
+    from worker.store.artifacts import Artifacts
+
+Change = Callable[[Record], Record]
+"""Applied to the newest record, perhaps several times, so it has no side effects."""
+
+
+class TaskHandle(Protocol):
+    """A step's hold on its task."""
+
+    @property
+    def record(self) -> Record: ...
+
+    def update(self, change: Change) -> Record:
+        """Write at once. Raises LeaseLost if the task has passed to another step."""
+
+    def nodes(self, numbers: Sequence[int]) -> dict[int, Nodes]: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that an action gets."""
+
+    request: TaskRequest
+    task: TaskHandle
+    artifacts: "Artifacts"
+    services: "Services"
+    log: "FilteringBoundLogger"
+
+    @property
+    def record(self) -> Record:
+        return self.task.record
+
+    @property
+    def settings(self) -> "Settings":
+        return self.services.settings
+
+    @property
+    def round(self) -> Round:
+        """The round that is being prepared."""
+        if self.record.unsent_round is None:
+            raise Fail("No jobs have been planned: the chain needs Splitter before this action.")
+        return self.record.unsent_round
+
+    def round_jobs(self) -> tuple[Plan, Nodes]:
+        """Return the plan cut down to the jobs of the round in preparation, and what each asks for."""
+        nodes = self.task.nodes([self.round.number])[self.round.number]
+        plan = self.artifacts.load(self.round.plan, Plan)
+        return replace(plan, jobs=[job for job in plan.jobs if job.id in nodes]), nodes
+
+    def histories(self) -> dict[str, JobHistory]:
+        return job_histories(self.record, self.task.nodes(range(len(self.record.rounds))))
+
+
+@dataclass(frozen=True)
+class Done:
+    """The link has done its work. All of this reaches the record in one write, and the next link runs."""
+
+    summary: str
+    warnings: Sequence[str] = ()
+    artifacts: Mapping[str, str] = field(default_factory=dict)
+    """Added to `record.artifacts`, for later links."""
+    new_round: tuple[Round, Nodes] | None = None
+    change: Change | None = None
+
+    def applied_to(self, record: Record) -> Record:
+        record = replace(
+            record.with_warnings(self.warnings), artifacts={**record.artifacts, **self.artifacts}
+        )
+        if self.new_round:
+            record = replace(record, rounds=(*record.rounds, self.new_round[0]))
+        return self.change(record) if self.change else record
+
+
+@dataclass(frozen=True)
+class NextRound(Done):
+    """Go on with the RESUBMIT chain, which builds and submits the unsent round."""
+
+
+@dataclass(frozen=True)
+class End(Done):
+    """The task ends, unless something has happened to it meanwhile: then this link runs again."""
+
+    status: Status = Status.COMPLETED
+
+
+class Action(ABC):
+    """A link. It may run again after a crash, and never sleeps, changes directory or sets the environment.
+
+    It stops by raising Refuse, Retry, Wait or Fail from worker.errors.
+    """
+
+    offline: ClassVar[bool] = False
+    """Whether `taskworker plan` runs it. Then `services.offline` is true, and there is no Redis or pool."""
+
+    def applies(self, request: TaskRequest, settings: "Settings") -> bool:
+        """Whether this task's chain needs the link at all."""
+        return True
+
+    @abstractmethod
+    def run(self, context: Context) -> Done: ...
+
+
+class RecurringAction(ABC):
+    """Periodic work. One worker at a time does it, but it must be safe to do twice at once."""
+
+    @abstractmethod
+    def period(self, settings: "Settings") -> float | None:
+        """Seconds from the end of one run to the next; None if these settings have no use for it."""
+
+    def subjects(self, services: "Services") -> Sequence[str]:
+        """Each subject, such as a schedd, gets runs of its own, so that a slow one delays no other."""
+        return [""]
+
+    @abstractmethod
+    def run(self, services: "Services", subject: str) -> None: ...
+
+
+def round_for(context: Context, plan: Plan, reason: str) -> tuple[Round, Nodes]:
+    """Store a new plan, and return the round of all its jobs for `Done.new_round`."""
+    usual = Node(asked=context.request.resources)
+    nodes = {job.id: Node(asked=job.resources) if job.resources else usual for job in plan.jobs}
+    round_ = Round(
+        number=len(context.record.rounds),
+        plan=context.artifacts.save(plan),
+        size=len(nodes),
+        stage=plan.stage,
+        reason=reason,
+    )
+    return round_, nodes

@@ -1,0 +1,21 @@
+"""Users' credentials."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from worker.contracts.base import Plugin
+from worker.model.request import Submitter
+
+
+@dataclass(frozen=True)
+class Credential:
+    proxy: Path | None
+    """A private file on this host. Its content never goes to Redis, the artifact store or a log."""
+    groups: tuple[str, ...]
+
+
+class Credentials(Plugin, ABC):
+    @abstractmethod
+    def obtain(self, user: Submitter) -> Credential:
+        """Return a credential that is good for a submission, or raise Refuse, Retry or Fail."""

@@ -1,0 +1,33 @@
+"""Schedd pickers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from worker.contracts.base import Plugin
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A schedd that is healthy and has room."""
+
+    name: str
+    ad: Mapping[str, Any]
+    """What it tells the collector."""
+    weight: float
+    """From the settings."""
+    dags: int
+    max_dags: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    reason: str
+
+
+class ScheddPicker(Plugin, ABC):
+    @abstractmethod
+    def pick(self, offers: Sequence[Offer], user: str) -> Choice:
+        """Choose one of `offers`, which is never empty."""

@@ -1,0 +1,1 @@
+"""Runs actions as Celery chains, and keeps tasks moving."""

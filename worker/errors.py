@@ -1,0 +1,50 @@
+"""The ways in which an action, a plugin or a command can stop. Every message is for a user to read."""
+
+
+class TaskWorkerError(Exception):
+    """Base of every error that is reported without a traceback."""
+
+
+class Refuse(TaskWorkerError):
+    """The request is at fault. Never retried, and never held against a schedd.
+
+    `code` is a short name of the cause for programs, such as "too_many_jobs".
+    """
+
+    def __init__(self, message: str, code: str = "refused") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Retry(TaskWorkerError):
+    """A service is at fault and may recover. Costs one attempt.
+
+    Naming a `schedd` counts the error against it, and moves the task on when its tries are used up.
+    """
+
+    def __init__(self, message: str, *, schedd: str | None = None) -> None:
+        super().__init__(message)
+        self.schedd = schedd
+
+
+class Wait(TaskWorkerError):
+    """Nothing to do yet. Costs no attempt, and holds neither a process nor a message.
+
+    The step runs again when something happens to the task, or after `seconds`.
+    """
+
+    def __init__(self, message: str, *, seconds: float | None = None) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
+class Fail(TaskWorkerError):
+    """The service cannot do this, and trying again would not help."""
+
+
+class SettingsError(TaskWorkerError):
+    """The settings, or a plugin that they name, cannot be used."""
+
+
+class LeaseLost(Exception):
+    """The task has passed to another step. Actions let this propagate."""

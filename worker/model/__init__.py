@@ -1,0 +1,1 @@
+"""What a task is: the request, its jobs and the record of its progress."""

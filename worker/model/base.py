@@ -1,0 +1,42 @@
+"""The base of all records, and the envelope that versions the stored ones."""
+
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from worker.errors import Fail
+
+__all__ = ["FORMAT", "ArtifactRef", "Frozen", "LumiRanges", "dump", "load", "replace"]
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+ArtifactRef = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+"""The SHA-256 of an artifact's content."""
+
+LumiRanges = dict[int, list[tuple[int, int]]]
+"""Run number to (first, last) lumi sections, both ends included."""
+
+
+class Frozen(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Defaults are left out of stored JSON, so changing one is a change of format."""
+
+
+class _Envelope(msgspec.Struct, Generic[T]):
+    format: int
+    body: T
+
+
+def dump(value: object) -> bytes:
+    """Return `value` as versioned JSON."""
+    return msgspec.json.encode(_Envelope(FORMAT, value))
+
+
+def load(data: bytes, kind: type[T]) -> T:
+    """Read what `dump` wrote."""
+    envelope = msgspec.json.decode(data, type=_Envelope[msgspec.Raw])
+    if envelope.format > FORMAT:
+        raise Fail(f"This was stored in format {envelope.format} by a newer release; upgrade to read it.")
+    return msgspec.json.decode(envelope.body, type=kind)

@@ -1,0 +1,134 @@
+"""A job: what it must do, what it asks for, and how its attempts went."""
+
+from enum import StrEnum
+
+from worker.model.base import ArtifactRef, Frozen, LumiRanges
+from worker.model.needs import QueueNeeds
+
+
+class Resources(Frozen, frozen=True, kw_only=True):
+    """What a job asks for in one round. A site list of None means the task's own."""
+
+    memory_mb: int = 2000
+    runtime_min: int = 1250
+    cores: int = 1
+    priority: int = 10
+    whitelist: tuple[str, ...] | None = None
+    blacklist: tuple[str, ...] | None = None
+    avoid: tuple[str, ...] = ()
+    """Sites where the job could not read its input; left out as long as another site remains."""
+
+
+class ShellCommand(Frozen, frozen=True, kw_only=True):
+    """A job that brings its own command, in place of the task's script."""
+
+    executable: str
+    arguments: str = ""
+    """Put after the executable and run by a shell, on the execute node."""
+    stdout: str = "std.out"
+    stderr: str = "std.err"
+    inputs: dict[str, str] = {}
+    """Name in the job's folder to the file or folder in the task's sandbox that gets that name."""
+    outputs: tuple[str, ...] = ()
+    """Names or glob patterns to bring back."""
+    environment: dict[str, str] = {}
+
+
+class JobSpec(Frozen, frozen=True, kw_only=True, gc=False):
+    """The work of one job. The script finds these fields in job.json."""
+
+    id: str
+    """Such as "7", or "<stage>-<n>" for the probe and tail jobs of automatic splitting."""
+    files: tuple[str, ...] = ()
+    parents: tuple[str, ...] = ()
+    lumis: LumiRanges = {}
+    """Empty means no restriction."""
+    events: int | None = None
+    first_event: int | None = None
+    last_event: int | None = None
+    first_lumi: int | None = None
+    first_run: int | None = None
+    sites: tuple[str, ...] | None = None
+    """The processing sites that can serve the job's input; None if it can be read anywhere."""
+    blocks: tuple[str, ...] = ()
+    ramp_down_s: int | None = None
+    """After this many seconds the job should finish its current lumi and report what it has done."""
+    keep_outputs: bool = True
+    retries: int | None = None
+    """Automatic retries, where not the site's usual number."""
+    resources: Resources | None = None
+    """Where not the task's own."""
+    command: ShellCommand | None = None
+    needs: QueueNeeds | None = None
+
+
+class Plan(Frozen, frozen=True, kw_only=True):
+    """The jobs that a splitter made, kept in the artifact store."""
+
+    jobs: list[JobSpec]
+    stage: str = "jobs"
+    """Or a stage of automatic splitting: probe, processing or tail."""
+    summary: dict[str, int | float | str] = {}
+    """In the form of CRAB's splitting-summary.json."""
+
+
+class JobState(StrEnum):
+    UNSUBMITTED = "unsubmitted"
+    IDLE = "idle"
+    RUNNING = "running"
+    HELD = "held"
+    TRANSFERRING = "transferring"
+    COOLOFF = "cooloff"
+    FINISHED = "finished"
+    FAILED = "failed"
+    KILLED = "killed"
+
+    @property
+    def final(self) -> bool:
+        return self in (JobState.FINISHED, JobState.FAILED, JobState.KILLED)
+
+
+class Attempt(Frozen, frozen=True, kw_only=True):
+    """One HTCondor job that has ended."""
+
+    retry: int
+    exit_code: int
+    message: str = ""
+    condor_id: str = ""
+    site: str | None = None
+    started: float | None = None
+    ended: float | None = None
+    wall_s: float | None = None
+    cpu_user_s: float | None = None
+    cpu_system_s: float | None = None
+    memory_mb: float | None = None
+    events: int | None = None
+    output_bytes: int | None = None
+    lumis: LumiRanges | None = None
+    """The lumis that the job says it finished; None if it does not say."""
+    result: ArtifactRef | None = None
+    """A zip file with the folders outputs/ and logs/."""
+
+
+class Node(Frozen, frozen=True, kw_only=True):
+    """A job's part in one round."""
+
+    asked: Resources
+    state: JobState = JobState.UNSUBMITTED
+    since: float = 0
+    """When it entered this state."""
+    site: str | None = None
+    condor_id: str | None = None
+    attempts: tuple[Attempt, ...] = ()
+    note: str = ""
+    """Why it is held, or why it ended without an attempt that says so."""
+
+
+Nodes = dict[str, Node]
+"""The jobs of one round, by id."""
+
+
+def job_order(job_id: str) -> tuple[int, ...]:
+    """Sort key: probes, then numbered jobs, then tails."""
+    stage, _, number = job_id.rpartition("-")
+    return (1, int(number)) if not stage else (int(stage) * 2, int(number))

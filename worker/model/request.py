@@ -1,0 +1,143 @@
+"""What a user asks for. A task file, a JDL file and a crabserver record all become a TaskRequest."""
+
+import re
+import time
+
+from worker.errors import Refuse
+from worker.model.base import ArtifactRef, Frozen, LumiRanges
+from worker.model.jobs import JobSpec, Resources
+
+AdScalar = str | bool | int | float
+AdValue = AdScalar | list[AdScalar]
+
+TASK_NAME = re.compile(r"[A-Za-z0-9_:-]{1,232}")
+LOCAL = "local"
+
+
+class Submitter(Frozen, frozen=True, kw_only=True):
+    name: str
+    dn: str | None = None
+    vo: str | None = None
+    role: str | None = None
+    group: str | None = None
+
+
+class GpuRequest(Frozen, frozen=True, kw_only=True):
+    memory_mb: int | None = None
+    min_capability: str | None = None
+    max_capability: str | None = None
+    runtime: str | None = None
+
+
+class Payload(Frozen, frozen=True, kw_only=True):
+    """The program that each job runs."""
+
+    job_type: str = "Analysis"
+    """Analysis or PrivateMC."""
+    script: str | None = None
+    """A file name in the sandbox."""
+    script_args: tuple[str, ...] = ()
+    output_files: tuple[str, ...] = ()
+    edm_output_files: tuple[str, ...] = ()
+    tfile_output_files: tuple[str, ...] = ()
+    release: str | None = None
+    scram_arch: str | None = None
+    min_microarch: str | None = "any"
+    generator: str | None = None
+    one_event_mode: bool = False
+    gpu: GpuRequest | None = None
+
+    @property
+    def all_outputs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.edm_output_files + self.tfile_output_files + self.output_files))
+
+
+class DataRequest(Frozen, frozen=True, kw_only=True):
+    """The input, and how to cut it into jobs."""
+
+    splitting: str = "Automatic"
+    units_per_job: int | None = None
+    """Files, lumis, events or, for Automatic, minutes."""
+    total_units: float = 0
+    """0 is everything, below 1 a fraction, otherwise a count."""
+    events_per_lumi: int | None = None
+    dataset: str | None = None
+    secondary_dataset: str | None = None
+    dbs_url: str | None = None
+    blocks: tuple[str, ...] = ()
+    user_files: tuple[str, ...] = ()
+    catalog: ArtifactRef | None = None
+    """A local catalogue."""
+    lumi_mask: LumiRanges | None = None
+    run_ranges: tuple[tuple[int, int], ...] = ()
+    """(first, last) runs, applied on top of the mask."""
+    use_parent: bool = False
+    allow_invalid: bool = False
+    partial_dataset: bool = False
+    ignore_locality: bool = False
+
+
+class SiteRequest(Frozen, frozen=True, kw_only=True):
+    whitelist: tuple[str, ...] = ()
+    blacklist: tuple[str, ...] = ()
+    ignore_global_blacklist: bool = False
+
+
+class OutputRequest(Frozen, frozen=True, kw_only=True):
+    """Where outputs go. Without a destination they come back through the schedd."""
+
+    destination: str | None = None
+    lfn_base: str | None = None
+    primary_dataset: str | None = None
+    publish_name: str | None = None
+    publish_dbs_url: str | None = None
+    publish: bool = False
+    transfer_outputs: bool = True
+    save_logs: bool = False
+
+
+class TaskRequest(Frozen, frozen=True, kw_only=True):
+    name: str
+    user: Submitter
+    payload: Payload = Payload()
+    resources: Resources = Resources()
+    data: DataRequest = DataRequest()
+    sites: SiteRequest = SiteRequest()
+    output: OutputRequest = OutputRequest()
+    jobs: tuple[JobSpec, ...] = ()
+    """Jobs that the format spelt out. Such a task needs neither discovery nor a splitting algorithm."""
+    ads: dict[str, AdValue] = {}
+    extra_jdl: tuple[str, ...] = ()
+    sandbox: ArtifactRef | None = None
+    """A gzipped tar file, unpacked only on the execute node."""
+    remote_sandbox: str | None = None
+    """The sandbox's name at the front end, if it has yet to be fetched."""
+    schedd: str | None = None
+    collector: str | None = None
+    activity: str | None = None
+    fail_limit: int | None = None
+    dry_run: bool = False
+    origin: str = LOCAL
+    """The front end that the task came from, and that hears of its progress."""
+    warnings: tuple[str, ...] = ()
+
+
+class ResubmitRequest(Frozen, frozen=True, kw_only=True):
+    """None keeps what each job last asked for."""
+
+    job_ids: tuple[str, ...] = ()
+    """Empty means all failed jobs."""
+    memory_mb: int | None = None
+    runtime_min: int | None = None
+    priority: int | None = None
+    whitelist: tuple[str, ...] | None = None
+    blacklist: tuple[str, ...] | None = None
+
+
+def task_name(user: str, request_name: str, now: float) -> str:
+    """Return CRAB's name for a task: YYMMDD_HHMMSS:<user>_crab_<request>."""
+    if not re.fullmatch(r"[A-Za-z0-9_:-]{1,100}", request_name):
+        raise Refuse(f"requestName {request_name!r} must be 1 to 100 letters, digits, '-', '_' or ':'.")
+    login = re.sub(r"[^A-Za-z0-9-]", "-", user)[:100]
+    stamp = time.strftime("%y%m%d_%H%M%S", time.gmtime(now))
+    return f"{stamp}:{login}_crab_{request_name}"

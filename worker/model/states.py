@@ -1,0 +1,44 @@
+"""A task's statuses, in CRAB's words, and the moves between them."""
+
+from enum import StrEnum
+
+
+class Command(StrEnum):
+    SUBMIT = "SUBMIT"
+    RESUBMIT = "RESUBMIT"
+    KILL = "KILL"
+
+
+class Status(StrEnum):
+    NEW = "NEW"
+    QUEUED = "QUEUED"
+    UPLOADED = "UPLOADED"
+    SUBMITTED = "SUBMITTED"
+    COMPLETED = "COMPLETED"
+    FAILED = "FAILED"
+    SUBMITREFUSED = "SUBMITREFUSED"
+    SUBMITFAILED = "SUBMITFAILED"
+    KILLED = "KILLED"
+    KILLFAILED = "KILLFAILED"
+
+
+_KILL_OUTCOMES = {Status.KILLED, Status.KILLFAILED}
+_BEFORE_A_DAG = {Status.SUBMITREFUSED, Status.SUBMITFAILED} | _KILL_OUTCOMES
+
+MOVES: dict[Status, set[Status]] = {
+    Status.NEW: {Status.QUEUED} | _BEFORE_A_DAG,
+    Status.QUEUED: {Status.UPLOADED, Status.SUBMITTED, Status.FAILED} | _BEFORE_A_DAG,
+    Status.UPLOADED: {Status.NEW} | _KILL_OUTCOMES,
+    Status.SUBMITTED: {Status.COMPLETED, Status.FAILED} | _KILL_OUTCOMES,
+    Status.COMPLETED: set(),
+    Status.FAILED: {Status.SUBMITTED} | _KILL_OUTCOMES,
+    Status.SUBMITREFUSED: set(),
+    Status.SUBMITFAILED: {Status.NEW},
+    Status.KILLED: set(),
+    Status.KILLFAILED: {Status.KILLED, Status.FAILED},
+}
+
+
+def check_move(old: Status, new: Status) -> None:
+    if new != old and new not in MOVES[old]:
+        raise ValueError(f"a task cannot move from {old} to {new}")

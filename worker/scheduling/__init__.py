@@ -1,0 +1,1 @@
+"""Which schedd takes a round, and whose turn it is."""

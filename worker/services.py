@@ -1,0 +1,84 @@
+"""Everything that a process talks to, made when it is first needed."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from worker.errors import Fail
+from worker.settings import Settings
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+    from worker.condor.gateway import Gateway
+    from worker.contracts.registry import Kind
+    from worker.engine.commands import Commands
+    from worker.engine.dispatch import Dispatcher
+    from worker.store.artifacts import ArtifactStore
+    from worker.store.scheddstats import ScheddStats
+    from worker.store.tasks import TaskStore
+
+T = TypeVar("T")
+
+
+class Services:
+    """Imports are deferred, so that `taskworker status` loads neither Celery nor HTCondor."""
+
+    def __init__(self, settings: Settings, *, offline: bool = False, in_worker: bool = False) -> None:
+        self.settings = settings
+        self.offline = offline
+        """A dry run: neither Redis nor the pool may be used."""
+        self.in_worker = in_worker
+        self._plugins: dict[tuple[str, str], Any] = {}
+
+    def plugin(self, kind: "Kind[T]", name: str) -> T:
+        from worker.contracts.base import Plugin
+
+        if (kind.group, name) not in self._plugins:
+            make: Any = kind.load(name)
+            self._plugins[kind.group, name] = make(self) if issubclass(make, Plugin) else make()
+        return cast(T, self._plugins[kind.group, name])
+
+    @cached_property
+    def redis(self) -> "Redis":
+        """Replies are bytes. Our keys begin with "tw:"."""
+        from worker.store.connection import connect
+
+        if self.offline:
+            raise Fail("A dry run does not use Redis.")
+        return connect(self.settings)
+
+    @cached_property
+    def store(self) -> "TaskStore":
+        from worker.store.tasks import TaskStore
+
+        return TaskStore(self.redis)
+
+    @cached_property
+    def stats(self) -> "ScheddStats":
+        from worker.store.scheddstats import ScheddStats
+
+        return ScheddStats(self.redis, self.settings.schedds)
+
+    @cached_property
+    def artifacts(self) -> "ArtifactStore":
+        from worker.store.artifacts import open_store
+
+        return open_store(self.settings.artifacts_url or str(self.settings.home_path / "artifacts"))
+
+    @cached_property
+    def condor(self) -> "Gateway":
+        from worker.condor.gateway import Gateway
+
+        return Gateway(self)
+
+    @cached_property
+    def dispatcher(self) -> "Dispatcher":
+        from worker.engine.dispatch import Dispatcher
+
+        return Dispatcher(self)
+
+    @cached_property
+    def commands(self) -> "Commands":
+        from worker.engine.commands import Commands
+
+        return Commands(self)

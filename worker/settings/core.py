@@ -1,0 +1,203 @@
+"""Settings of the engine, the schedds and the jobs."""
+
+from typing import Annotated
+
+import msgspec
+
+from worker.model.states import Command
+from worker.settings.base import Count, NonNegative, Positive, Seconds, Section
+
+_EVERY_ROUND = ("SiteMatcher", "DagmanCreator", "Uploader", "DagmanSubmitter", "DagmanResubmitter")
+Names = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+
+
+class RetryPolicy(Section, frozen=True):
+    max_retry: Count = 4
+    """Retries after the first try."""
+    retry_interval: tuple[NonNegative, ...] = (30, 60, 120, 0)
+    """Seconds before each retry."""
+
+    def __post_init__(self) -> None:
+        if len(self.retry_interval) != self.max_retry:
+            raise ValueError(
+                f"max_retry is {self.max_retry}, but retry_interval has {len(self.retry_interval)} values"
+            )
+
+
+class ChainSettings(Section, frozen=True):
+    """The actions of each command, by entry-point name. A link that a task has no use for is left out."""
+
+    submit: Names = ("CredentialCheck", "SandboxFetcher", "DataDiscovery", "Splitter", *_EVERY_ROUND)
+    """For a new task."""
+    resubmit: Names = _EVERY_ROUND
+    """For every later round. Its last link follows the jobs."""
+    kill: Names = ("DagmanKiller",)
+    """For a kill."""
+    recurring: tuple[str, ...] = (
+        "Reconcile",
+        "LookAtSchedds",
+        "Admit",
+        "SweepStrays",
+        "Expire",
+        "RenewProxies",
+        "ExplainIdleJobs",
+        "PollCrabserver",
+        "ReportToCrabserver",
+    )
+    """Recurring actions."""
+
+    def of(self, command: Command) -> tuple[str, ...]:
+        return {Command.SUBMIT: self.submit, Command.RESUBMIT: self.resubmit, Command.KILL: self.kill}[
+            command
+        ]
+
+
+class EngineSettings(Section, frozen=True):
+    """Workers, leases and recovery."""
+
+    processes: Positive = 4
+    """Processes per worker. Calls to one schedd may occupy all but one."""
+    lease_s: Seconds = 20
+    """A step whose lease is not renewed for this long counts as crashed."""
+    grace_s: Seconds = 20
+    """A step that has not started this long after it was due is published again."""
+    reconcile_interval_s: Seconds = 2
+    """How often overdue steps are looked for."""
+    max_crashes: Positive = 3
+    """A step that has crashed this often fails its task."""
+    step_time_limit_s: Positive = 3600
+    """A step that runs longer is killed, which counts as a crash."""
+    visibility_timeout_s: Positive = 180
+    """When Redis hands out an unacknowledged message again. The same on every worker."""
+    max_process_memory_mb: Positive = 300
+    """A worker process that has grown past this is replaced after its step."""
+    keep_days: NonNegative = 40
+    """Records and artifacts of an ended task are deleted this long after its last change."""
+    cleanup_interval_s: Seconds = 60
+    """How often stray DAGs and expired tasks are looked for."""
+
+
+class ScheddSettings(Section, frozen=True):
+    """Which schedds are used, and how."""
+
+    weights: dict[str, NonNegative] = {}
+    """The schedds to use, each with a weight; 0 only when a user names it. Empty: all that advertise
+    CMSGWMS_Type = "crabschedd"."""
+    other_collectors: tuple[str, ...] = ()
+    """Collectors that a user may name besides `collector`."""
+    picker: str = "capacity"
+    """The schedd picker plugin."""
+    max_dags: Positive = 200
+    """Our live DAGs per schedd. HTCondor runs 200 for one owner unless told otherwise."""
+    call_deadline_s: Seconds = 30
+    """A call to a schedd or collector is cut after this long."""
+    transfer_deadline_s: Seconds = 300
+    """The same for calls that carry files."""
+    look_interval_s: Seconds = 10
+    """How often each schedd is asked about our jobs."""
+    start_timeout_s: Seconds = 30
+    """A DAG that is still held for spooling this long after the spool is replaced."""
+    rest_after: Positive = 3
+    """Failed submissions in a row after which a schedd is rested."""
+    rest_s: Seconds = 300
+    """How long it rests before one task probes it."""
+    collector_refresh_s: Seconds = 10
+    """How long the collector's list of schedds is used without asking again."""
+    collector_copy_s: Seconds = 3600
+    """How long that list is used while the collector is down."""
+    environment: dict[str, str] = {}
+    """Added to the environment of every DAG job."""
+
+
+class LimitSettings(Section, frozen=True):
+    """What a task may ask for."""
+
+    max_jobs: Positive = 10_000
+    """Jobs per task."""
+    max_sandbox_mb: Positive = 120
+    """Size of the packed sandbox."""
+    max_task_file_mb: Positive = 20
+    """Size of a task file."""
+    max_runtime_min: Positive = 2750
+    """A longer run time is lowered to this, with a warning."""
+    max_memory_mb: Positive = 3000
+    """Memory above both this and `memory_per_core_mb` times the cores is refused."""
+    max_resubmit_memory_mb: Positive = 5000
+    """Takes the place of `max_memory_mb` in later rounds."""
+    memory_per_core_mb: Positive = 2500
+    """More than this on one core draws a warning."""
+    max_cores: Positive = 1024
+    """Cores per job."""
+    lifetime_days: Positive = 30
+    """From a task's start until its DAGs are stopped and leave the queue."""
+
+
+class JobSettings(Section, frozen=True):
+    """Retries and removal of jobs."""
+
+    retries: Count = 2
+    """DAGMan's retries of a job within one round, for the exit codes below."""
+    retry_exit_codes: tuple[int, ...] = (
+        *(1, 134, 137, 8001, 8022, 8028, 10034, 10040),
+        *(50115, 50513, 60307, 60311, 60324, 60403),
+    )
+    """Errors that may pass. Their low 8 bits count too."""
+    other_site_exit_codes: tuple[int, ...] = (8020, 8021)
+    """Errors that get a new round away from the site where they happened."""
+    automatic_rounds: Count = 3
+    """Further rounds that a job gets without being asked for."""
+    memory_factor: Annotated[float, msgspec.Meta(gt=1)] = 1.5
+    """A job removed for memory gets this times what it asked for or used, whichever is more."""
+    runtime_factor: Annotated[float, msgspec.Meta(gt=1)] = 1.5
+    """A job removed for wall time gets this times as long."""
+    gather_s: NonNegative = 300
+    """While its round runs on, a failed job waits this long for others to share the next DAG."""
+    max_idle: Positive = 1000
+    """Idle jobs per DAG."""
+    max_post: Positive = 10
+    """POST scripts running at once per DAG."""
+    failed_node_limit: Count | None = None
+    """A round stops once more jobs than this have ended and most of them failed."""
+    max_held_min: Seconds = 7
+    """A job held for longer is removed, and retried."""
+    max_idle_days: Seconds = 7
+    """A job idle for longer is removed."""
+    max_disk_kb: Positive = 20_000_000
+    """A job that uses more disk is removed."""
+    seconds_per_minute: Seconds = 60
+    """The length of the minutes in which run times are given. Lower it to rehearse long tasks quickly."""
+
+
+class ExtraJdlSettings(Section, frozen=True):
+    """What this site adds to the allow-lists for `[Ads]` and `extraJDL`."""
+
+    commands: tuple[str, ...] = ()
+    """Submit commands."""
+    attributes: tuple[str, ...] = ()
+    """Job attributes that have a meaning to HTCondor or CRAB."""
+    functions: tuple[str, ...] = ()
+    """ClassAd functions."""
+
+
+class AccessSettings(Section, frozen=True):
+    """Who may do what."""
+
+    users: tuple[str, ...] = ("*",)
+    """Who may submit and resubmit: logins or patterns."""
+    banned_users: tuple[str, ...] = ()
+    """Who may not. They can still kill their tasks."""
+    disabled_commands: tuple[Command, ...] = ()
+    """Any of SUBMIT, RESUBMIT and KILL."""
+    groups: dict[str, tuple[str, ...]] = {}
+    """Login to groups, for users whose credential names none."""
+
+
+class CertificateSettings(Section, frozen=True):
+    """The service's own identity towards crabserver, DBS, Rucio, CRIC and MyProxy."""
+
+    certificate: str | None = None
+    """A PEM file."""
+    key: str | None = None
+    """Its key, if that is in another file."""
+    ca: str | None = None
+    """A file or hashed folder of trusted authorities. By default the system's."""

@@ -1,0 +1,7 @@
+"""DIRAC-style JDL files."""
+
+from worker.settings.base import Section
+
+
+class JdlSettings(Section, frozen=True):
+    """DIRAC-style JDL files."""

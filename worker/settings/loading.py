@@ -1,0 +1,71 @@
+"""Reads the settings: variables over the file, and the file over what a running local stack provides."""
+
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from worker.errors import Refuse, SettingsError
+from worker.reading import convert, fields_of, match_keys, read_text
+from worker.settings import Settings
+
+PREFIX = "TASKWORKER_"
+CONFIG_VARIABLE = "TASKWORKER_CONFIG"
+STACK_FILE = "stack.json"
+
+Table = dict[str, Any]
+
+
+def load_settings(environment: Mapping[str, str] = os.environ, *, with_stack: bool = True) -> Settings:
+    try:
+        named = merge(_from_file(environment.get(CONFIG_VARIABLE)), _from_variables(environment))
+        settings = convert(named, Settings)
+        stack_file = settings.home_path / STACK_FILE
+        if with_stack and stack_file.exists():
+            return convert(merge(json.loads(stack_file.read_text())["settings"], named), Settings)
+    except Refuse as error:
+        raise SettingsError(f"Settings: {error}") from None
+    return settings
+
+
+def merge(base: Table, above: Table) -> Table:
+    merged = dict(base)
+    for key, value in above.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_tables else value
+    return merged
+
+
+def _from_file(name: str | None) -> Table:
+    if not name:
+        return {}
+    try:
+        table = match_keys(tomllib.loads(read_text(Path(name), "The file", 10)), Settings)
+    except tomllib.TOMLDecodeError as error:
+        raise Refuse(f"{name} is not valid TOML: {error}.") from None
+    assert isinstance(table, dict)
+    return table
+
+
+def _from_variables(environment: Mapping[str, str]) -> Table:
+    """TASKWORKER_LIMITS__MAX_JOBS=50 sets limits.max_jobs. Values other than text are JSON."""
+    table: Table = {}
+    for variable, text in environment.items():
+        if not variable.startswith(PREFIX) or variable == CONFIG_VARIABLE or not text:
+            continue
+        path = variable.removeprefix(PREFIX).lower().split("__")
+        kind: Any = Settings
+        for part in path:
+            kind = fields_of(kind).get(part)
+        value: Any = text
+        if kind is not None and kind is not str and get_args(kind) != (str, type(None)):
+            try:
+                value = json.loads(text)
+            except ValueError:
+                raise Refuse(f"{variable} must be JSON, such as 5, true or [30, 60].") from None
+        for part in reversed(path):
+            value = {part: value}
+        table = merge(table, value)
+    return table

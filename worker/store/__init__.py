@@ -1,0 +1,1 @@
+"""Everything that is kept: records in Redis, files in the artifact store."""
