@@ -1,0 +1,73 @@
+"""What users may say to HTCondor. Sites extend the three allow-lists in the [extra_jdl] settings."""
+
+import re
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.lower().split())
+
+
+COMMANDS = _words(
+    """requirements rank request_disk request_gpus require_gpus gpus_minimum_memory gpus_minimum_capability
+    gpus_maximum_capability gpus_minimum_runtime description job_max_vacate_time max_job_retirement_time"""
+)
+"""Submit commands that only steer matching or label the job."""
+
+PLAIN_COMMANDS = COMMANDS - {"requirements", "rank", "require_gpus"}
+"""Their values may be a word or a size such as 4 GB, and need not be an expression."""
+
+ATTRIBUTES = _words(
+    """ProjectName WantFlocking JobDescription Rank RequestDisk DESIRED_SITES DESIRED_CMSDataLocations
+    CMS_ALLOW_OVERFLOW CRAB_JobReleaseTimeout"""
+)
+"""Attributes with a meaning, which a user may set all the same. A name without a meaning is always free."""
+
+FUNCTIONS = _words(
+    """ifThenElse isUndefined isError isString isInteger isReal isBoolean isList int real string bool floor
+    ceiling round pow quantize random size sum avg min max member identicalMember anyCompare allCompare strcat
+    join substr strcmp stricmp toUpper toLower split time stringListSize stringListSum stringListAvg
+    stringListMin stringListMax stringListMember stringListIMember stringListsIntersect stringListSubsetMatch
+    regexp regexpMember regexps versioncmp versionGT versionLT versionGE versionLE versionEQ"""
+)
+"""Functions of their arguments alone: none reads the host's users or maps, or evaluates text."""
+
+MACROS = _words("Cluster ClusterId Process ProcId")
+
+# Attributes to which HTCondor or CRAB gives a meaning. "*" stands for any ending.
+_MEANINGFUL = """
+    CRAB_* CMS_* CMSGroups DESIRED_* REQUIRED_* MaxWallTimeMins* EstimatedWallTimeMins RequiresGPU
+    _* MATCH_* SUBMIT_* Remote* Orig* Last* Num* Total* Cumulative* Committed* Current* Entered*
+    Cmd Args Arguments Env EnvDelim Environment Iwd* RootDir In Out Err Stream* Shell Interactive Manifest*
+    PreCmd PreArg* PreEnv* PostCmd PostArg* PostEnv* PostExit* PreJobPrio* PostJobPrio* ToolDaemon* Hook*
+    Transfer* ShouldTransferFiles WhenToTransferOutput OutputDestination OutputDirectory Preserve* Spool*
+    Stage* Common* PublicInputFiles FailureFiles AppendFiles CompressFiles FetchFiles LocalFiles FileRemaps
+    Encrypt* DontEncrypt* EraseOutput* Checkpoint* SuccessCheckpoint* MaxTransfer* LimitDirectoryAccess
+    MountUnderScratch DropJobAdInSandbox UserLog* Starter* Shadow* Email* NotifyUser CoreSize StackSize
+    x509* MyProxy* Auth* OAuth* Scitokens* Delegate* SendCredential Token* Claim* PublicClaim* Capability
+    Owner User OsUser OSHomeDir NTDomain UidDomain FileSystemDomain RunAsOwner Load*Profile PrimaryUnixGroup
+    Uid Gid RealUid AcctGroup* AccountingGroup NiceUser Submit* ConcurrencyLimits* FlockTo EffectiveFlockList
+    ClusterId ProcId SubProcId GlobalJobId QDate MyType TargetType MyAddress Condor* AutoCluster* ServerTime
+    Edited* CompletionDate ToE Termination* DAG* Managed* Schedd* Scheduler Startd* IsDaemonCore IsNoopJob Noop*
+    Requirements Request* Require* RetryRequest* MaxRequest* MinHosts MaxHosts MachineAttr* MachineCount GPUs*
+    MemoryUsage ResidentSetSize* ProportionalSetSize* ImageSize* DiskUsage* ExecutableSize* KeepClaimIdle
+    Periodic* OnExit* Exit* Hold* Release* Remove* Requeue* Vacate* Kill* Suspend* Timer* Leave* Transform*
+    OtherJobRemoveRequirements Allowed*Duration Deferral* Cron* NextJobStartDelay Skip* Dataflow* Nonessential
+    Want* Grid* Globus* Batch* Arc*Application ArcData* ArcRte ArcResources CERequirements EC2* Gce* Azure* AWS*
+    Annex* Cloud* Provisioner* Docker* Container* Java* JarFiles VM_* VMPARAM* Parallel* MPI* OCU* IsOCU*
+    Chirp* InitialJobStatus MaxJobRetirementTime Rank ProjectName RunInstanceID
+    JobAction JobAbort* JobAd* JobBatch* JobCool* JobCore* JobCurrent* JobDescription JobDisconnected* JobDuration
+    JobFinished* JobId JobKeyword JobLast* JobLease* JobMachine* JobMaterialize* JobMax* JobNotification JobPid
+    JobPreparing* JobPrio* JobRequires* JobRun* JobSet* JobStart* JobState JobStatus* JobSubmit* JobSuccess*
+    JobUniverse JobVM*
+"""
+# Ordinary words that merely begin like one of the families above.
+_EVERYDAY = r"num(ber|events|files|lumis|jobs$)|origin$|author|stage$|stream$|total(events|files|lumis|units)"
+
+_PATTERN = re.compile(
+    f"(?!{_EVERYDAY})(" + "|".join(name.replace("*", r"\w*") for name in _MEANINGFUL.split()) + ")",
+    re.IGNORECASE,
+)
+
+
+def has_meaning(attribute: str) -> bool:
+    return _PATTERN.fullmatch(attribute) is not None
