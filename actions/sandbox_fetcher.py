@@ -1,0 +1,28 @@
+"""Copies the user's sandbox from the front end to the artifact store, without opening it."""
+
+import tempfile
+from pathlib import Path
+
+from worker.contracts.actions import Action, Context, Done
+from worker.contracts.registry import FRONTENDS
+from worker.model.request import TaskRequest
+from worker.sandbox import SANDBOX
+from worker.settings import Settings
+
+
+class SandboxFetcher(Action):
+    def applies(self, request: TaskRequest, settings: Settings) -> bool:
+        return request.remote_sandbox is not None
+
+    def run(self, context: Context) -> Done:
+        front_end = context.services.plugin(FRONTENDS, context.request.origin)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "sandbox.tar.gz")
+            if not front_end.fetch_sandbox(context.request, path):
+                warning = (
+                    "The jobs start without your sandbox, because this TaskWorker's settings name no place "
+                    f"to fetch it from. If they need it, write to {context.settings.contact}."
+                )
+                return Done("no sandbox to be had", warnings=[warning])
+            stored = context.artifacts.put_file(path)
+            return Done(f"fetched a sandbox of {path.stat().st_size} bytes", artifacts={SANDBOX: stored})

@@ -1,0 +1,56 @@
+"""`taskworker.enqueue`: the Celery task with which a front end pushes a task record."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import redis
+import structlog
+from celery import Celery
+from celery.worker.request import Request
+
+from worker.contracts.frontend import CRABSERVER
+from worker.contracts.registry import FRONTENDS
+from worker.errors import Refuse, Retry
+from worker.services import Services
+
+ENQUEUE = "taskworker.enqueue"
+_HIDDEN = {"argsrepr": "(<task record>,)", "kwargsrepr": "{}"}
+_RETRY_S = 5
+
+log = structlog.get_logger()
+
+
+class DiscreetRequest(Request):  # type: ignore[misc]
+    """Keeps the record out of events, logs and `celery inspect`, whatever the sender put in the headers."""
+
+    def __init__(self, message: Any, *args: Any, headers: Any = None, **kwargs: Any) -> None:
+        (message.headers if headers is None else headers).update(_HIDDEN)
+        message.headers.update(_HIDDEN)
+        super().__init__(message, *args, headers=headers, **kwargs)
+
+    def info(self, safe: bool = False) -> Any:
+        return super().info(safe=True)
+
+
+def register(app: Celery, get_services: Callable[[], Services]) -> None:
+    def enqueue(task: Any, record: object, request_id: object = None) -> str:
+        try:
+            front_end = get_services().plugin(FRONTENDS, CRABSERVER)
+            return front_end.receive(_as_object(record), None if request_id is None else str(request_id))
+        except Refuse as refusal:
+            log.warning("a pushed record was refused", reason=str(refusal))
+            return f"refused: {refusal}"
+        except (Retry, redis.ConnectionError, redis.TimeoutError) as error:
+            raise task.retry(exc=Retry(str(error)), countdown=_RETRY_S, **_HIDDEN) from None
+
+    app.task(enqueue, name=ENQUEUE, bind=True, shared=False, max_retries=None, Request=DiscreetRequest)
+
+
+def _as_object(record: object) -> dict[str, Any]:
+    try:
+        if isinstance(record, str):
+            return msgspec.json.decode(record, type=dict[str, Any])
+        return msgspec.convert(record, dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise Refuse(f"The task record is not a JSON object: {error}.") from None
