@@ -1,0 +1,65 @@
+"""The options that narrow an input down, which mean the same in every catalogue."""
+
+from collections.abc import Collection, Iterable
+
+from worker.contracts.data import Found
+from worker.errors import Refuse
+from worker.model.base import replace
+from worker.model.dataset import DataFile, Dataset, some_of
+from worker.model.request import DataRequest
+
+
+def file_names(data: DataRequest) -> tuple[list[str], list[str]]:
+    """Return userInputFiles without blank lines, padding and repeats, and any warnings."""
+    names = [name for line in data.user_files if (name := line.strip())]
+    unique = list(dict.fromkeys(names))
+    if data.user_files and not unique:
+        raise Refuse("Data.userInputFiles has only blank names.", "no_jobs")
+    repeats = len(names) - len(unique)
+    return unique, [f"Data.userInputFiles repeats {repeats} name(s); each file is read once."] * bool(repeats)
+
+
+def chosen_blocks(data: DataRequest, known: Iterable[str]) -> list[str]:
+    """Return the blocks that the task wants. It names each in full, or by the part after the '#'."""
+    blocks = sorted(set(known))
+    wanted = {name.strip() for name in data.blocks}
+    if not wanted:
+        return blocks
+    spellings = {block: {block, block.rpartition("#")[2]} for block in blocks}
+    if unknown := wanted.difference(*spellings.values()):
+        raise Refuse(f"Data.inputBlocks names blocks that the input does not have: {some_of(unknown)}.")
+    return [block for block in blocks if spellings[block] & wanted]
+
+
+def chosen_files(data: DataRequest, files: list[DataFile]) -> Found:
+    """Keep the files that userInputFiles names, if it names any."""
+    names, warnings = file_names(data)
+    if not names:
+        return Found(Dataset(files=files))
+    by_name = {file.lfn: file for file in files}
+    if unknown := [name for name in names if name not in by_name]:
+        raise Refuse(f"Data.userInputFiles names files that the input does not have: {some_of(unknown)}.")
+    return Found(Dataset(files=[by_name[name] for name in names]), warnings)
+
+
+def without(found: Found, names: Collection[str], why: str) -> Found:
+    """Leave files out with a warning, or refuse if they are all there is. `why` follows "files"."""
+    kept = [file for file in found.dataset.files if file.lfn not in names]
+    dropped = [file.lfn for file in found.dataset.files if file.lfn in names]
+    if not dropped:
+        return found
+    if not kept:
+        raise Refuse(f"The input has only files {why}: {some_of(dropped, 3)}.", "no_jobs")
+    warning = f"Skipped {len(dropped)} file(s) {why}: {some_of(dropped, 3)}."
+    return Found(replace(found.dataset, files=kept), [*found.warnings, warning])
+
+
+def without_orphans(found: Found) -> Found:
+    orphans = {file.lfn for file in found.dataset.files if not file.parents and file.sites != ()}
+    return without(found, orphans, "without parents, which Data.useParent asks for")
+
+
+def refuse_options(source: str, **options: object) -> None:
+    for name, value in options.items():
+        if value:
+            raise Refuse(f"Data.{name} cannot be used with {source}.")

@@ -1,0 +1,98 @@
+"""A catalogue that comes with the task: a JSON list of files."""
+
+import codecs
+from collections import Counter
+from typing import Annotated
+
+import msgspec
+
+from plugins.data.choosing import chosen_blocks, chosen_files, refuse_options, without_orphans
+from worker.contracts.data import DataCatalog, Found
+from worker.errors import Refuse
+from worker.model.dataset import DataFile, some_of
+from worker.model.lumis import MAX_NUMBER, ranges_of
+from worker.model.request import DataRequest
+from worker.reading import convert
+from worker.store.artifacts import Artifacts
+
+_Number = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
+_Amount = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_Name = Annotated[str, msgspec.Meta(min_length=1)]
+_EXAMPLE = '[{"lfn": "/store/a.root", "events": 300, "lumis": {"380001": [1, 2, 3]}}]'
+
+
+class Entry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    lfn: _Name
+    block: str = ""
+    events: _Amount = 0
+    size: _Amount = 0
+    sites: list[_Name] | None = None
+    lumis: dict[_Number, list[_Number]] = {}
+    parents: tuple[_Name, ...] = ()
+
+    def as_file(self, with_parents: bool = False) -> DataFile:
+        return DataFile(
+            lfn=self.lfn,
+            block=self.block,
+            events=self.events,
+            size=self.size,
+            sites=None if self.sites is None else tuple(sorted(set(self.sites))),
+            lumis={run: ranges_of(numbers) for run, numbers in sorted(self.lumis.items()) if numbers},
+            parents=self.parents if with_parents else (),
+        )
+
+
+class _Wrapped(msgspec.Struct):
+    files: list[msgspec.Raw]
+
+
+_ENTRY = msgspec.json.Decoder(Entry, strict=False)
+
+
+class LocalCatalog(DataCatalog):
+    def discover(self, data: DataRequest, artifacts: Artifacts) -> Found:
+        refuse_options("Data.catalog", secondaryInputDataset=data.secondary_dataset)
+        assert data.catalog
+        files = read_catalog(artifacts.get(data.catalog), with_parents=data.use_parent)
+        blocks = set(chosen_blocks(data, (file.block for file in files)))
+        found = chosen_files(data, [file for file in files if file.block in blocks])
+        return without_orphans(found) if data.use_parent else found
+
+
+def read_catalog(content: bytes, *, with_parents: bool = False) -> list[DataFile]:
+    """Entries are decoded one by one, so that only one file's lumis are ever held as single numbers."""
+    try:
+        listed = msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=list[msgspec.Raw] | _Wrapped)
+    except (ValueError, RecursionError) as error:
+        raise Refuse(
+            f"Data.catalog is not a JSON list of files in UTF-8, like {_EXAMPLE}: {error}."
+        ) from None
+    entries = listed.files if isinstance(listed, _Wrapped) else listed
+    files = [_entry(text, number).as_file(with_parents) for number, text in enumerate(entries, 1)]
+    if not files:
+        raise Refuse("Data.catalog lists no files.", "no_jobs")
+    if repeated := [name for name, times in Counter(file.lfn for file in files).items() if times > 1]:
+        raise Refuse(f"Data.catalog lists files more than once: {some_of(repeated, 3)}.")
+    return files
+
+
+def _entry(text: msgspec.Raw, number: int) -> Entry:
+    try:
+        try:
+            return _ENTRY.decode(text)
+        except msgspec.ValidationError:
+            # The slow reader takes keys in any letter case, and words its errors for users.
+            return convert(_with_numbered_runs(msgspec.json.decode(text)), Entry)
+    except (Refuse, ValueError, RecursionError) as error:
+        raise Refuse(f"Data.catalog, file {number}: {error}") from None
+
+
+def _with_numbered_runs(entry: object) -> object:
+    if not isinstance(entry, dict):
+        return entry
+    return {
+        key: {int(run) if run.isdecimal() else run: lumis for run, lumis in value.items()}
+        if isinstance(value, dict)
+        else value
+        for key, value in entry.items()
+    }

@@ -1,0 +1,54 @@
+"""EventBased: jobs that generate events."""
+
+from plugins.splitting.common import plan_of, units_per_job
+from worker.contracts.splitting import Split, SplittingAlgorithm, check_job_count
+from worker.errors import Refuse
+from worker.model.dataset import Dataset
+from worker.model.jobs import JobSpec
+from worker.model.lumis import MAX_NUMBER
+from worker.model.request import TaskRequest
+
+EVENTS_PER_LUMI = 100
+EVENT_WRAP = 2**32
+NO_INPUT = ("MCFakeFile",)
+
+
+class EventBased(SplittingAlgorithm):
+    job_type = "PrivateMC"
+
+    def split(self, request: TaskRequest, dataset: Dataset) -> Split:
+        data = request.data
+        per_job, left = units_per_job(data, "events"), int(data.total_units)
+        per_lumi = data.events_per_lumi or EVENTS_PER_LUMI
+        if left < 1:
+            raise Refuse("EventBased splitting needs Data.totalUnits: the events to generate.", "no_jobs")
+        if data.lumi_mask is not None or data.run_ranges:
+            raise Refuse("A PrivateMC task has no input for Data.lumiMask or runRange to select from.")
+        check_job_count(-(-left // per_job), self.settings.limits.max_jobs, "Raise unitsPerJob.")
+        if min(per_job, left) > MAX_NUMBER:
+            raise Refuse(f"Data.unitsPerJob: one job can number at most {MAX_NUMBER} events.")
+
+        jobs: list[JobSpec] = []
+        lumi_counts = []
+        event = lumi = 1
+        while left:
+            if event + per_job > EVENT_WRAP and event + left >= EVENT_WRAP:
+                event = 1
+            events = per_job if per_job < left else left
+            lumis = -(-events // per_lumi)
+            jobs.append(
+                JobSpec(
+                    id=str(len(jobs) + 1),
+                    files=NO_INPUT,
+                    events=events,
+                    first_event=event,
+                    last_event=event + events - 1,
+                    first_lumi=lumi,
+                    first_run=1,
+                )
+            )
+            lumi_counts.append(lumis)
+            event, lumi, left = event + events, lumi + lumis, left - events
+        if lumi - 1 > MAX_NUMBER:
+            raise Refuse(f"The task would number {lumi - 1} lumis, over {MAX_NUMBER}. Raise eventsPerLumi.")
+        return Split(plan_of("EventBased", jobs, lumi_counts))

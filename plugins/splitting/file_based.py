@@ -1,0 +1,110 @@
+"""FileBased: a fixed number of files per job."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+from plugins.splitting.common import (
+    inputs_of,
+    nothing_selected,
+    plan_of,
+    reachable,
+    site_groups,
+    unit_limit,
+    units_per_job,
+)
+from worker.contracts.splitting import Split, SplittingAlgorithm, check_job_count
+from worker.errors import Refuse
+from worker.model.base import LumiRanges, replace
+from worker.model.dataset import DataFile, Dataset
+from worker.model.jobs import JobSpec
+from worker.model.lumis import WHOLE_RUN, Selection, count, union
+from worker.model.request import TaskRequest
+
+MAX_COPIED_RANGES = 1_000_000
+"""Over all jobs, when each gets the whole mask."""
+
+_name = attrgetter("lfn")
+
+
+class FileBased(SplittingAlgorithm):
+    def split(self, request: TaskRequest, dataset: Dataset) -> Split:
+        data = request.data
+        per_job = units_per_job(data, "files")
+        selection = Selection(data.lumi_mask, data.run_ranges)
+        files = reachable(dataset)
+        limit = unit_limit(data.total_units, files.__len__, "files")
+        selected = None
+        if selection.restricts and dataset.lumis_known:
+            selected = selected_lumis(files, selection)
+            files = [file for file in files if file.lfn in selected]
+        if limit:
+            files = (files if dataset.in_given_order else sorted(files, key=_name))[:limit]
+        groups = site_groups(sorted(files, key=_name))
+        check_job_count(sum(-(-len(group) // per_job) for group in groups), self.settings.limits.max_jobs)
+
+        batches = [
+            group[start : start + per_job] for group in groups for start in range(0, len(group), per_job)
+        ]
+        jobs, lumi_counts = jobs_of_files(batches, selected)
+        if selection.restricts and not dataset.lumis_known:
+            mask = _whole_mask(selection, len(jobs))
+            jobs = [replace(job, lumis=mask) for job in jobs]
+        return Split(plan_of("FileBased", jobs, lumi_counts))
+
+
+def selected_lumis(files: Sequence[DataFile], selection: Selection) -> dict[str, LumiRanges]:
+    """Return the selected lumis of each file that has any. Refuses if none has."""
+    selected = {file.lfn: lumis for file in files if (lumis := selection.of(file.lumis))}
+    if not selected:
+        raise nothing_selected(files, selection)
+    return selected
+
+
+def jobs_of_files(
+    batches: Sequence[Sequence[DataFile]], selected: dict[str, LumiRanges] | None, prefix: str = ""
+) -> tuple[list[JobSpec], list[int]]:
+    """Return a job for each batch, and how many lumis each has."""
+    jobs, lumi_counts = [], []
+    for number, batch in enumerate(batches, 1):
+        lumis: LumiRanges = {}
+        if selected:
+            lumis = selected[batch[0].lfn] if len(batch) == 1 else union(selected[f.lfn] for f in batch)
+        events = size = 0
+        for file in batch:
+            taken = held = count(file.lumis)
+            if selected and selected[file.lfn] != file.lumis:
+                taken = count(selected[file.lfn])
+            size += taken
+            events += file.events * taken // held if held else file.events
+        names, parents, blocks = inputs_of(batch)
+        jobs.append(
+            JobSpec(
+                id=f"{prefix}{number}",
+                files=names,
+                parents=parents,
+                blocks=blocks,
+                lumis=lumis,
+                events=events or None,
+                sites=batch[0].sites,
+            )
+        )
+        lumi_counts.append(size)
+    return jobs, lumi_counts
+
+
+def _whole_mask(selection: Selection, jobs: int) -> LumiRanges:
+    """Nobody knows these files' lumis, so each job must apply the whole selection as it reads."""
+    if selection.mask == {}:
+        raise Refuse("The task has no jobs: Data.runRange has none of the runs of Data.lumiMask.", "no_jobs")
+    if selection.mask:
+        ranges = sum(map(len, selection.mask.values()))
+    else:
+        ranges = sum(last - first + 1 for first, last in selection.runs())
+    if ranges * jobs > MAX_COPIED_RANGES:
+        raise Refuse(
+            f"The lumis of these files are unknown, so each of {jobs} job(s) would carry all {ranges:,} "
+            f"ranges of Data.lumiMask and runRange; the limit is {MAX_COPIED_RANGES:,} in all. "
+            "Select less, raise unitsPerJob, or name the files' dataset or catalog."
+        )
+    runs = (run for first, last in selection.runs() for run in range(first, last + 1))
+    return selection.mask or {run: [WHOLE_RUN] for run in runs}

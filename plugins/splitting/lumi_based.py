@@ -1,0 +1,200 @@
+"""LumiBased and EventAwareLumiBased: jobs of whole lumis, each lumi in exactly one job.
+
+The work grows with the number of files and ranges, not of lumis. How many lumis each file gives to each
+job is plain arithmetic, so the jobs are counted before any is made.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from plugins.splitting.common import (
+    inputs_of,
+    nothing_selected,
+    plan_of,
+    reachable,
+    site_groups,
+    unit_limit,
+    units_per_job,
+)
+from plugins.splitting.shared_lumis import SharedLumis
+from worker.contracts.splitting import Split, SplittingAlgorithm, check_job_count
+from worker.errors import Refuse
+from worker.model.base import LumiRanges
+from worker.model.dataset import DataFile, Dataset
+from worker.model.jobs import JobSpec
+from worker.model.lumis import Selection, count, tidy
+from worker.model.request import TaskRequest
+
+SHARED_WARNING = "Some lumis are spread over several files. The job that has such a lumi reads all of them."
+
+
+class LumiBased(SplittingAlgorithm):
+    by_events: ClassVar[bool] = False
+
+    def split(self, request: TaskRequest, dataset: Dataset) -> Split:
+        data = request.data
+        per_job = units_per_job(data, "events" if self.by_events else "lumis")
+        walk = Walk(dataset, Selection(data.lumi_mask, data.run_ranges), data.total_units, self.by_events)
+        check_job_count(walk.count_jobs(per_job), self.settings.limits.max_jobs)
+        return Split(plan_of(type(self).__name__, *walk.jobs(per_job)), walk.warnings)
+
+
+class EventAwareLumiBased(LumiBased):
+    by_events = True
+
+
+class _Share(NamedTuple):
+    """What one file adds to the task: the first `size` of `lumis`, each of `weight` units."""
+
+    file: DataFile
+    lumis: LumiRanges
+    size: int
+    weight: int
+    events_per_lumi: float
+
+
+@dataclass(slots=True)
+class _Draft:
+    files: list[DataFile]
+    lumis: LumiRanges
+    size: int
+    events: float
+
+
+class Walk:
+    """The selected lumis of a dataset, in the order in which jobs take them."""
+
+    def __init__(self, dataset: Dataset, selection: Selection, total_units: float, by_events: bool) -> None:
+        if not dataset.lumis_known:
+            raise Refuse(
+                "The lumis of userInputFiles and of Rucio containers are unknown: "
+                'set Data.splitting = "FileBased" and unitsPerJob.'
+            )
+        files = reachable(dataset)
+        if by_events:
+            left = unit_limit(total_units, lambda: sum(file.events for file in files), "events")
+        else:
+            left = unit_limit(total_units, lambda: sum(count(file.lumis) for file in files), "lumis")
+        selected = {file.lfn: lumis for file in files if (lumis := selection.of(file.lumis))}
+        if not selected:
+            raise nothing_selected(files, selection)
+        self._shared = shared = SharedLumis(selected.values())
+        self.warnings = [SHARED_WARNING] if shared else []
+        if lumiless := sum(not file.lumis for file in files):
+            self.warnings.append(f"Skipped {lumiless} file(s) without lumis.")
+
+        self._groups: list[list[_Share]] = []
+        for group in site_groups(file for file in files if file.lfn in selected):
+            shares = []
+            for file in _in_walking_order(group):
+                lumis = shared.claim(file, selected[file.lfn]) if shared else selected[file.lfn]
+                held = count(file.lumis)
+                size = held if lumis == file.lumis else count(lumis)
+                density = file.events / held
+                weight = round(density) if by_events else 1
+                if left is not None:
+                    size = 0 if left <= 0 else min(size, -(-left // weight)) if weight else size
+                    left -= size * weight
+                if size:
+                    shares.append(_Share(file, lumis, size, weight, density))
+            self._groups.append(shares)
+
+    def count_jobs(self, per_job: int) -> int:
+        return sum(-(-(share.size - fits) // full) for share, fits, full in self._portions(per_job))
+
+    def _portions(self, per_job: int) -> Iterator[tuple[_Share, int, int]]:
+        """Yield each share, how many of its lumis fit the open job, and how many fill each further job."""
+        for shares in self._groups:
+            room = None
+            for share in shares:
+                _, _, size, weight, _ = share
+                if not weight:
+                    yield share, 0 if room is None else size, size
+                    room = per_job if room is None else room
+                    continue
+                fits = min(size, room // weight) if room and room > 0 else 0
+                full = per_job // weight or 1
+                yield share, fits, full
+                if room and fits == size:
+                    room -= size * weight
+                else:
+                    room = per_job - ((size - fits - 1) % full + 1) * weight
+
+    def jobs(self, per_job: int, prefix: str = "") -> tuple[list[JobSpec], list[int]]:
+        """Return the jobs, and how many lumis each has."""
+        drafts = self._drafts(per_job)
+        if self._shared:
+            for index, file in self._shared.further_files([draft.lumis for draft in drafts]):
+                drafts[index].files.append(file)
+        jobs = []
+        for number, draft in enumerate(drafts, 1):
+            names, parents, blocks = inputs_of(draft.files)
+            lumis = draft.lumis
+            if len(names) > 1:
+                lumis = {run: tidy(lumis[run]) for run in sorted(lumis)}
+            jobs.append(
+                JobSpec(
+                    id=f"{prefix}{number}",
+                    files=names,
+                    parents=parents,
+                    blocks=blocks,
+                    lumis=lumis,
+                    events=round(draft.events),
+                    sites=draft.files[0].sites,
+                )
+            )
+        return jobs, [draft.size for draft in drafts]
+
+    def _drafts(self, per_job: int) -> list[_Draft]:
+        drafts: list[_Draft] = []
+        for (file, lumis, left, _, density), wanted, full in self._portions(per_job):
+            # `wanted` lumis are still owed to the last draft, and `left` to the drafts after it.
+            if wanted:
+                draft = drafts[-1]
+                draft.files.append(file)
+                draft.size += wanted
+                draft.events += wanted * density
+                left -= wanted
+            for run, ranges in lumis.items():
+                taken = draft.lumis.setdefault(run, []) if wanted else []
+                for pair in ranges:
+                    first, last = pair
+                    if last - first < wanted:
+                        taken.append(pair)
+                        wanted -= last - first + 1
+                        continue
+                    while first <= last and (wanted or left):
+                        if not wanted:
+                            wanted = full if full < left else left
+                            left -= wanted
+                            taken = []
+                            draft = _Draft([file], {run: taken}, wanted, wanted * density)
+                            drafts.append(draft)
+                        end = last if last - first < wanted else first + wanted - 1
+                        taken.append((first, end))
+                        wanted -= end - first + 1
+                        first = end + 1
+        return drafts
+
+
+def _in_walking_order(files: list[DataFile]) -> list[DataFile]:
+    """Sort by the lowest run, then by that run's list of lumis, then by name."""
+    by_start = {}
+    for file in files:
+        run = min(file.lumis)
+        by_start[run, file.lumis[run][0][0]] = file
+    if len(by_start) == len(files):
+        return [by_start[start] for start in sorted(by_start)]
+    return sorted(files, key=_as_list_of_lumis)
+
+
+def _as_list_of_lumis(file: DataFile) -> tuple[int, list[tuple[int, int, int]], str]:
+    """Order ranges as their expanded lists would be.
+
+    Of two that start alike, one that ends the list comes first. Of two that are each followed by a gap,
+    the longer comes first.
+    """
+    run = min(file.lumis)
+    *early, (start, end) = file.lumis[run]
+    return run, [*((first, 1, -last) for first, last in early), (start, 0, end)], file.lfn

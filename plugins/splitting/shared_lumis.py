@@ -1,0 +1,73 @@
+"""Lumis whose events are spread over several files. One job gets such a lumi, and all of those files."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter, le
+
+from worker.model.base import LumiRanges
+from worker.model.dataset import DataFile
+from worker.model.lumis import Range, tidy
+
+_first, _last = itemgetter(0), itemgetter(1)
+
+
+class SharedLumis:
+    """Gives each lumi to the first file that claims it, and remembers the later ones."""
+
+    def __init__(self, lumis_of_files: Iterable[LumiRanges]) -> None:
+        by_run: LumiRanges = {}
+        for lumis in lumis_of_files:
+            for run, ranges in lumis.items():
+                if run in by_run:
+                    by_run[run] += ranges
+                else:
+                    by_run[run] = ranges.copy()
+        # Between two cuts of a run, every lumi is in the same files.
+        self._cuts = {
+            run: sorted({edge for first, last in ranges for edge in (first, last + 1)})
+            for run, ranges in by_run.items()
+            if _any_overlap(ranges)
+        }
+        self._claimed: set[tuple[int, int]] = set()
+        self._late: list[tuple[DataFile, int, Range]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._cuts)
+
+    def claim(self, file: DataFile, lumis: LumiRanges) -> LumiRanges:
+        """Return those of a file's `lumis` that no file has claimed before."""
+        fresh = {
+            run: self._claim_run(file, run, ranges) if run in self._cuts else ranges
+            for run, ranges in lumis.items()
+        }
+        return {run: ranges for run, ranges in fresh.items() if ranges}
+
+    def _claim_run(self, file: DataFile, run: int, ranges: list[Range]) -> list[Range]:
+        cuts, fresh = self._cuts[run], []
+        for first, last in ranges:
+            for index in range(bisect_left(cuts, first), bisect_right(cuts, last)):
+                piece = (cuts[index], cuts[index + 1] - 1)
+                if (run, index) in self._claimed:
+                    self._late.append((file, run, piece))
+                else:
+                    self._claimed.add((run, index))
+                    fresh.append(piece)
+        return tidy(fresh)
+
+    def further_files(self, lumis_of_jobs: Sequence[LumiRanges]) -> Iterator[tuple[int, DataFile]]:
+        """Yield the index of a job, and a file that came too late for one of that job's lumis."""
+        owners: dict[int, list[tuple[int, int, int]]] = {run: [] for run in self._cuts}
+        for job, lumis in enumerate(lumis_of_jobs):
+            for run in lumis.keys() & owners.keys():
+                owners[run] += [(first, last, job) for first, last in lumis[run]]
+        for pieces in owners.values():
+            pieces.sort()
+        for file, run, (first, last) in self._late:
+            pieces = owners[run]
+            start, stop = bisect_left(pieces, first, key=_last), bisect_right(pieces, last, key=_first)
+            for _, _, job in pieces[start:stop]:
+                yield job, file
+
+
+def _any_overlap(ranges: list[Range]) -> bool:
+    return any(map(le, sorted(map(_first, ranges))[1:], sorted(map(_last, ranges))))

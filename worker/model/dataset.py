@@ -1,0 +1,38 @@
+"""A task's input, as a data catalogue found it."""
+
+from collections.abc import Collection
+
+from worker.model.base import Frozen, LumiRanges
+
+DATASET = "dataset"
+"""The key of a task's Dataset in `record.artifacts`."""
+
+
+class DataFile(Frozen, frozen=True, kw_only=True, gc=False):
+    lfn: str
+    block: str = ""
+    events: int = 0
+    size: int = 0
+    sites: tuple[str, ...] | None = None
+    """Sorted processing sites. None if it can be read anywhere; empty if nowhere."""
+    lumis: LumiRanges = {}
+    """Tidy, in order of run, and with no empty run."""
+    parents: tuple[str, ...] = ()
+    """Files to read beside it: its parents, or the secondary dataset's files with the same lumis."""
+
+
+class Dataset(Frozen, frozen=True, kw_only=True):
+    files: list[DataFile] = []
+    """No two have the same name."""
+    lumis_known: bool = True
+    """False if the catalogue did not look for lumis. Otherwise a file without any has none."""
+    in_given_order: bool = False
+    """Whether a count of files takes the first in this list, and not the first by name."""
+    skipped_blocks: tuple[str, ...] = ()
+    """Blocks that can run nowhere. Their files need not be listed."""
+
+
+def some_of(names: Collection[str], limit: int = 10) -> str:
+    """Return names of files or blocks for a message."""
+    shown = ", ".join(sorted(names)[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

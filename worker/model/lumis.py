@@ -1,0 +1,203 @@
+"""Sets of lumi sections, kept as ranges and never expanded, and the forms in which users give them.
+
+Ranges are *tidy* when they are sorted, and neither overlap nor touch. Every function here returns tidy ones.
+"""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+
+from worker.errors import Refuse
+from worker.model.base import LumiRanges
+
+Range = tuple[int, int]
+
+MAX_NUMBER = 2**32 - 1
+"""Of a run or a lumi."""
+WHOLE_RUN = (1, 0xFFFFFFF)
+"""How CRAB spells all lumis of a run."""
+
+_MASK_EXAMPLE = '{"380001": [[1, 120], [135, 135]]}'
+_first, _last = itemgetter(0), itemgetter(1)
+
+
+def ranges_of(numbers: Iterable[int]) -> list[Range]:
+    """Return single numbers, in any order, as ranges."""
+    ordered = sorted(numbers)
+    if not ordered:
+        return []
+    ranges = []
+    first = last = ordered[0]
+    for number in ordered:
+        if number - last > 1:
+            ranges.append((first, last))
+            first = number
+        last = number
+    ranges.append((first, last))
+    return ranges
+
+
+def tidy(ranges: Iterable[Range]) -> list[Range]:
+    merged: list[Range] = []
+    end = -2
+    for pair in sorted(ranges):
+        if pair[0] - end > 1:
+            merged.append(pair)
+            end = pair[1]
+        elif pair[1] > end:
+            end = pair[1]
+            merged[-1] = (merged[-1][0], end)
+    return merged
+
+
+def overlap(ranges: list[Range], allowed: list[Range]) -> list[Range]:
+    """Return what two tidy lists have in common. It is quickest if the first is the shorter."""
+    common = []
+    low, high, start, stop = 0, -1, 0, len(allowed)
+    for pair in ranges:
+        first, last = pair
+        if low <= first and last <= high:
+            common.append(pair)
+            continue
+        start = bisect_left(allowed, first, start, key=_last)
+        for index in range(start, stop):
+            low, high = allowed[index]
+            if low > last:
+                break
+            common.append((low if low > first else first, high if high < last else last))
+            if high >= last:
+                break
+    return common
+
+
+def union(parts: Iterable[LumiRanges]) -> LumiRanges:
+    """Return all lumis of `parts`, which need not be tidy, in order of run."""
+    gathered: LumiRanges = {}
+    for part in parts:
+        for run, ranges in part.items():
+            gathered.setdefault(run, []).extend(ranges)
+    return {run: tidy(gathered[run]) for run in sorted(gathered) if gathered[run]}
+
+
+def intersection(lumis: LumiRanges, other: LumiRanges) -> LumiRanges:
+    return {run: kept for run, ranges in lumis.items() if (kept := overlap(ranges, other.get(run, [])))}
+
+
+def difference(lumis: LumiRanges, other: LumiRanges) -> LumiRanges:
+    return intersection(lumis, {run: _gaps(other.get(run, [])) for run in lumis})
+
+
+def _gaps(ranges: list[Range]) -> list[Range]:
+    starts = [0, *(last + 1 for _, last in ranges)]
+    ends = [*(first - 1 for first, _ in ranges), MAX_NUMBER]
+    return [(start, end) for start, end in zip(starts, ends, strict=True) if start <= end]
+
+
+def count(lumis: LumiRanges) -> int:
+    total = 0
+    for ranges in lumis.values():
+        for first, last in ranges:
+            total += last - first
+        total += len(ranges)
+    return total
+
+
+def spell(ranges: Sequence[Range], limit: int = 6) -> str:
+    """Return ranges for a message, such as "1-5, 9, ... 40-44"."""
+    words = [f"{first}-{last}" if last > first else str(first) for first, last in ranges]
+    return ", ".join(words if len(words) <= limit else [*words[: limit - 1], f"... {words[-1]}"]) or "none"
+
+
+class Selection:
+    """A lumi mask and run ranges together. With neither, every lumi is selected."""
+
+    def __init__(self, mask: LumiRanges | None = None, run_ranges: Sequence[Range] = ()) -> None:
+        self._runs = tidy(run_ranges)
+        self.restricts = mask is not None or bool(run_ranges)
+        self.mask = None if mask is None else union([self._in_run_ranges(mask)])
+
+    def of(self, lumis: LumiRanges) -> LumiRanges:
+        """Return the selected part of tidy `lumis`."""
+        return self._in_run_ranges(lumis) if self.mask is None else intersection(lumis, self.mask)
+
+    def runs(self) -> list[Range]:
+        return self._runs if self.mask is None else ranges_of(self.mask)
+
+    def _in_run_ranges(self, lumis: LumiRanges) -> LumiRanges:
+        if not self._runs:
+            return lumis
+        return {
+            run: ranges
+            for run, ranges in lumis.items()
+            if (after := bisect_right(self._runs, run, key=_first)) and run <= self._runs[after - 1][1]
+        }
+
+
+def parse_mask(text: str, what: str) -> LumiRanges:
+    """Read a certification file. `what` names it in messages."""
+    try:
+        # As pairs, so that a run which is listed twice keeps both of its lists.
+        runs = json.loads(text.removeprefix("\ufeff"), object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
+        raise Refuse(f"{what} is not valid JSON: {error}. A mask looks like {_MASK_EXAMPLE}.") from None
+    if not isinstance(runs, tuple):
+        raise Refuse(f"{what} must map each run to its lumi ranges, like {_MASK_EXAMPLE}.")
+    return _mask(runs, what)
+
+
+def mask_from_crabserver(runs: list[str], lumis: list[str]) -> LumiRanges | None:
+    """Read the `runs` and `lumis` of tm_split_args, in which "1,120,135,135" is 1-120 and 135."""
+    what = "The lumi mask in tm_split_args"
+    if len(runs) != len(lumis):
+        raise Refuse(f"{what} has {len(runs)} runs but {len(lumis)} lists of lumis.")
+    if not runs:
+        return None
+    ends = (str(text).split(",") if text else [] for text in lumis)
+    pairs = ([flat[index : index + 2] for index in range(0, len(flat), 2)] for flat in ends)
+    return _mask(zip(runs, pairs, strict=True), what)
+
+
+def parse_run_range(text: str) -> tuple[Range, ...]:
+    """Read runs such as "193093-193999,198050"."""
+    ranges = []
+    for part in filter(str.strip, text.split(",")):
+        place = f"runRange {part.strip()[:40]!r}"
+        ends = part.split("-")
+        if len(ends) > 2:
+            raise Refuse(f"{place} is neither a run nor a range such as 193093-193999.")
+        ranges.append(_range([ends[0], ends[-1]], place))
+    return tuple(tidy(ranges))
+
+
+def _mask(runs: Iterable[tuple[object, object]], what: str) -> LumiRanges:
+    mask: LumiRanges = {}
+    for key, ranges in runs:
+        run = _number(key, f"{what}, a run")
+        place = f"{what}, run {run}"
+        if not isinstance(ranges, list):
+            raise Refuse(f"{place}: expected a list of ranges, such as [[1, 120], [135, 135]].")
+        mask.setdefault(run, []).extend(_range(pair, place) for pair in ranges)
+    if not any(mask.values()):
+        raise Refuse(f"{what} selects no lumi. To process everything, give no mask.", "no_jobs")
+    return union([mask])
+
+
+def _range(pair: object, place: str) -> Range:
+    if not isinstance(pair, list) or len(pair) != 2:
+        raise Refuse(f"{place}: {pair!r:.40} is not a range. Each is a pair, as in [[1, 120], [135, 135]].")
+    first, last = _number(pair[0], place), _number(pair[1], place)
+    if first > last:
+        raise Refuse(f"{place}: the range from {first} to {last} runs backwards.")
+    return first, last
+
+
+def _number(value: object, place: str) -> int:
+    number = value
+    digits = isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,12}\s*", value)
+    if isinstance(value, str | float) and (digits or (isinstance(value, float) and value.is_integer())):
+        number = int(value)
+    if type(number) is not int or not 0 <= number <= MAX_NUMBER:
+        raise Refuse(f"{place}: {value!r:.40} is not a whole number from 0 to {MAX_NUMBER}.")
+    return number
