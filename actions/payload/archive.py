@@ -1,0 +1,24 @@
+"""Packs the job wrapper."""
+
+import zipfile
+from functools import cache
+from importlib.resources import files
+from io import BytesIO
+
+_ENTRY = b"import sys\n\nfrom job.main import main\n\nsys.exit(main(sys.argv[1:]))\n"
+
+
+@cache
+def wrapper_archive() -> bytes:
+    """Return the wrapper as an executable zipapp. The same sources always give the same bytes."""
+    modules = {
+        f"job/{source.name}": source.read_bytes()
+        for source in files("actions.runtime.job").iterdir()
+        if source.name.endswith(".py")
+    }
+    packed = BytesIO()
+    packed.write(b"#!/usr/bin/env python3\n")
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, content in sorted({**modules, "__main__.py": _ENTRY}.items()):
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return packed.getvalue()

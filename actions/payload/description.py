@@ -1,0 +1,53 @@
+"""Writes task.json."""
+
+from pathlib import PurePosixPath
+
+import msgspec
+
+from worker.contracts.actions import Context
+from worker.errors import Refuse
+from worker.model.base import dump
+from worker.model.jobs import JobSpec
+from worker.reading import fields_of
+
+
+def task_file(context: Context) -> bytes:
+    """Return all that the wrapper needs to know of the task. Needs no server."""
+    request, settings = context.request, context.settings.stageout
+    payload = request.payload
+    outputs = list(dict.fromkeys(_inside(name, "The output file") for name in payload.all_outputs))
+    if any("\0" in argument for argument in payload.script_args):
+        raise Refuse("scriptArgs holds a NUL character, which no program can be given.")
+    return dump(
+        {
+            "name": request.name,
+            "script": payload.script and _inside(payload.script, "The script"),
+            "script_args": payload.script_args,
+            "outputs": outputs,
+            "transfer_outputs": request.output.transfer_outputs,
+            "max_log_kb": settings.max_log_kb,
+            "max_returned_mb": settings.max_returned_mb,
+            # The jobs file leaves defaults out, and the wrapper cannot import the model.
+            "job_defaults": _defaults(JobSpec),
+            "part_defaults": {
+                name: _defaults(next(option for option in kind.__args__ if fields_of(option)))
+                for name, kind in fields_of(JobSpec).items()
+                if fields_of(kind)
+            },
+        }
+    )
+
+
+def _inside(name: str, what: str) -> str:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
+        raise Refuse(f"{what} {name!r} must be a file name within the job's folder.")
+    return str(path)
+
+
+def _defaults(kind: type[msgspec.Struct]) -> dict[str, object]:
+    return {
+        field.encode_name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in msgspec.structs.fields(kind)
+        if not field.required
+    }

@@ -1,0 +1,1 @@
+"""The job wrapper. It is shipped as a zipapp under another package name, so its imports are relative."""

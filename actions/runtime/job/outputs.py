@@ -1,0 +1,56 @@
+"""Finds the declared outputs, and gives them CRAB's names."""
+
+from __future__ import annotations
+
+import difflib
+import posixpath
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .failure import NO_OUTPUT, TOO_MUCH_OUTPUT, Failure
+from .job import Job
+
+MB = 1024 * 1024
+
+
+def numbered(name: str, job_id: str) -> str:
+    """Put the job's id before the last dot: a.tar.gz becomes a.tar_7.gz."""
+    folder, file = posixpath.split(name)
+    stem, dot, suffix = file.rpartition(".")
+    return posixpath.join(folder, f"{stem}_{job_id}.{suffix}" if dot else f"{file}_{job_id}")
+
+
+def declared_outputs(job: Job) -> dict[str, Path]:
+    """Return the files by their final names."""
+    paths = {name: job.folder / name for name in job.task["outputs"]}
+    if missing := [name for name, path in paths.items() if not path.is_file()]:
+        raise missing_outputs(job, missing)
+    job.report["output_bytes"] = sum(path.stat().st_size for path in paths.values())
+    return {numbered(name, job.id): path for name, path in paths.items()}
+
+
+def missing_outputs(job: Job, names: Sequence[str]) -> Failure:
+    present = {path.name.lower(): path.name for path in job.folder.glob("*") if path.name != "job.json"}
+    problems = []
+    for name in names:
+        if (job.folder / name).is_dir():
+            problems.append(f"The output {name} is a folder; pack it into one file.")
+            continue
+        close = difflib.get_close_matches(name.lower(), present, n=1, cutoff=0.8)
+        hint = f" (there is a {present[close[0]]})" if close else ""
+        problems.append(f"The job did not write its output {name}{hint}.")
+    if lines := job.log.last_lines():
+        problems.append(f"Its last lines:\n{lines}")
+    return Failure(NO_OUTPUT, " ".join(problems))
+
+
+def hand_back(job: Job, files: Mapping[str, Path]) -> None:
+    """Send files back through the schedd, whose disk all users share."""
+    size_mb = sum(path.stat().st_size for path in files.values()) / MB
+    if size_mb > job.task["max_returned_mb"]:
+        raise Failure(
+            TOO_MUCH_OUTPUT,
+            f"The outputs take {size_mb:.1f} MB, and at most {job.task['max_returned_mb']} MB per job come "
+            "back through the schedd. Use smaller jobs, or send the outputs to a storage site.",
+        )
+    job.returned.update({f"outputs/{name}": path for name, path in files.items()})

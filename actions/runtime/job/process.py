@@ -1,0 +1,82 @@
+"""Runs programs, and leaves none of their processes behind."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, Failure
+from .job import Job
+from .log import Log
+
+GRACE_S = 5
+BLOCK = 1 << 16
+
+
+def run(
+    job: Job,
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    *,
+    timeout_s: float | None = None,
+    streams: tuple[IO[bytes], IO[bytes]] | None = None,
+) -> int:
+    """Return the exit code as a shell would. Output goes to the log, unless `streams` take it."""
+    job.log.note(f"Running {shlex.join(command)}")
+    stdout, stderr = streams or (subprocess.PIPE, subprocess.STDOUT)
+    try:
+        process = subprocess.Popen(
+            command,
+            cwd=job.folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+        )
+    except OSError as error:
+        code = NO_EXECUTABLE if isinstance(error, FileNotFoundError) else CANNOT_EXECUTE
+        raise Failure(code, f"{command[0]} cannot be run on this node: {error.strerror}.") from None
+    reader = threading.Thread(target=_drain, args=(process.stdout, job.log), daemon=True)
+    try:
+        reader.start()
+        status = process.wait(timeout_s)
+    finally:
+        _end_group(process)
+        # A child that left the group may hold the pipe open for ever.
+        reader.join(GRACE_S)
+    return status if status >= 0 else 128 - status
+
+
+def failed(job: Job, program: str, status: int, code: int | None = None) -> Failure:
+    """Return the failure of the program that ran last, quoting what it wrote last."""
+    signals = {128 + member.value: f" ({member.name})" for member in signal.Signals}
+    lines = job.log.last_lines()
+    quote = f"Its last lines:\n{lines}" if lines else "It wrote nothing."
+    return Failure(code or status, f"{program} ended with code {status}{signals.get(status, '')}. {quote}")
+
+
+def _drain(pipe: IO[bytes] | None, log: Log) -> None:
+    if pipe is None:
+        return
+    with pipe:
+        while data := os.read(pipe.fileno(), BLOCK):
+            # On a full disk the program must not block on a pipe that nobody reads.
+            with contextlib.suppress(OSError):
+                log.write(data)
+
+
+def _end_group(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_S)
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

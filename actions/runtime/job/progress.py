@@ -1,0 +1,62 @@
+"""Reads progress.json, in which a script says how far it got."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from .failure import BAD_REPORT, Failure
+from .job import Job
+
+MAX_BYTES = 10 * 1024 * 1024
+FORM = '{"events": 1200, "lumis": {"355100": [[1, 40], [42, 42]]}}'
+
+
+def read_progress(job: Job) -> None:
+    path = job.folder / "progress.json"
+    if not path.is_file():
+        return
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
+        job.report.update(_checked(json.loads(path.read_bytes())))
+    except (ValueError, RecursionError) as error:
+        problem = f"progress.json cannot be used: {error}. Its form is {FORM}."
+        # A job that may stop early would otherwise be taken to have done all its lumis.
+        if job.spec["ramp_down_s"] is not None:
+            raise Failure(BAD_REPORT, problem) from None
+        job.log.note(problem)
+
+
+def _checked(progress: object) -> dict[str, Any]:
+    if not isinstance(progress, dict):
+        raise ValueError("it is not a JSON object")
+    given = {key.lower(): value for key, value in progress.items() if value is not None}
+    if unknown := sorted(given.keys() - {"events", "lumis"}):
+        raise ValueError(f"it has the unknown key {unknown[0][:40]!r}")
+    if "events" in given:
+        given["events"] = _count(given["events"], "events")
+    if "lumis" in given:
+        if not isinstance(given["lumis"], dict):
+            raise ValueError("lumis is not an object of runs")
+        given["lumis"] = {_run(run): _ranges(ranges, run) for run, ranges in given["lumis"].items()}
+    return given
+
+
+def _count(value: Any, what: str) -> int:
+    if type(value) not in (int, float) or not 0 <= value < 2**63 or value != int(value):
+        raise ValueError(f"{what} is not a whole number from 0 up")
+    return int(value)
+
+
+def _run(text: str) -> int:
+    return _count(int(text) if text.isdecimal() else None, f"the run {text[:40]!r}")
+
+
+def _ranges(ranges: object, run: str) -> list[list[int]]:
+    if not isinstance(ranges, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in ranges):
+        raise ValueError(f"run {run} is not a list of [first, last] pairs")
+    pairs = [[_count(end, f"a lumi of run {run}") for end in pair] for pair in ranges]
+    if any(first > last for first, last in pairs):
+        raise ValueError(f"a range of run {run} ends before it begins")
+    return pairs

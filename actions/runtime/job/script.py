@@ -1,0 +1,68 @@
+"""Runs the task's script, however it was saved."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, Failure
+from .job import Job
+from .process import failed, run
+from .progress import read_progress
+from .sandbox import unpack_sandbox
+
+
+def run_plain(job: Job) -> None:
+    """The payload of a task without a CMSSW release."""
+    if not job.task["script"]:
+        raise Failure(NO_EXECUTABLE, "The task has neither a script nor a CMSSW release.")
+    unpack_sandbox(job)
+    status = run_script(job, job.environment())
+    if status:
+        raise failed(job, job.task["script"], status)
+    read_progress(job)
+
+
+def run_script(job: Job, environment: Mapping[str, str]) -> int:
+    script = job.folder / job.task["script"]
+    if not script.is_file():
+        raise Failure(NO_EXECUTABLE, f"The script {job.task['script']} is not in the sandbox.")
+    return run(job, [*launcher(script), job.id, *job.task["script_args"]], environment)
+
+
+def launcher(program: Path) -> list[str]:
+    """Make one of the user's files runnable, and return the words that run it."""
+    program.chmod(program.stat().st_mode | stat.S_IRWXU)
+    with program.open("rb") as file:
+        start = file.read(4096)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise Failure(CANNOT_EXECUTE, f"{program.name} is saved as UTF-16; save it as UTF-8.")
+    if b"\0" in start:
+        return [str(program)]
+    text = _cleaned(program)
+    if not text.startswith(b"#!"):
+        return ["python3" if program.suffix.lower() == ".py" else "bash", str(program)]
+    interpreter = [os.fsdecode(word) for word in text.split(b"\n", 1)[0][2:].split()[:1]]
+    if interpreter and not (program.parent / interpreter[0]).exists():
+        raise Failure(
+            NO_EXECUTABLE, f"The first line of {program.name} names {interpreter[0]}, which this node lacks."
+        )
+    return [str(program)]
+
+
+def _cleaned(program: Path) -> bytes:
+    """Remove what editors add and kernels and shells choke on."""
+    saved = program.read_bytes()
+    if b"\0" in saved:
+        return saved  # a script with an archive at its end
+    text = saved.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    if b"\n" not in text:
+        text = text.replace(b"\r", b"\n")
+    if text.lstrip().startswith(b"#!"):
+        text = text.lstrip()
+    if text != saved:
+        program.write_bytes(text)
+    return text
