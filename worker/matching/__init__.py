@@ -1,0 +1,1 @@
+"""Says where jobs can run, and why not elsewhere."""

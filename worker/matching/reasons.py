@@ -1,0 +1,42 @@
+"""Why a job does not fit, and the words in which that is said."""
+
+from collections.abc import Iterable, Sequence
+
+from worker.model.base import Frozen
+
+RULES = (
+    *("cpu_time", "site", "grid_ce", "platform", "job_type"),
+    *("banned_site", "banned_grid_ce", "banned_platform", "banned_job_type"),
+    *("tags", "processors", "memory", "owner_group", "required_tags", "running_limit"),
+    *("architecture", "wall_time", "disk", "gpu", "job_requirements", "slot_requirements", "no_offer"),
+)
+
+
+class Reason(Frozen, frozen=True):
+    rule: str
+    """One of RULES."""
+    text: str
+
+
+def in_rule_order(reasons: Iterable[Reason]) -> tuple[Reason, ...]:
+    return tuple(sorted(dict.fromkeys(reasons), key=lambda reason: RULES.index(reason.rule)))
+
+
+def some_of(names: Iterable[str], limit: int = 8) -> str:
+    """Return a sorted list for a message, cut short if it is long."""
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
+    return ", ".join(ordered[:limit]) + rest if ordered else "none"
+
+
+def name_jobs(job_ids: Sequence[str]) -> str:
+    """Return "job 7" or "jobs 1-40, 45"."""
+    spans: list[list[str]] = []
+    for job_id in job_ids:
+        if spans and spans[-1][-1].isdigit() and job_id == str(int(spans[-1][-1]) + 1):
+            spans[-1][1:] = [job_id]
+        else:
+            spans.append([job_id])
+    shown = ", ".join("-".join(span) for span in spans[:6])
+    rest = f", ... ({len(job_ids)} in all)" if len(spans) > 6 else ""
+    return f"job{'s' * (len(job_ids) > 1)} {shown}{rest}"

@@ -1,0 +1,78 @@
+"""The platform table: from SCRAM_ARCH to ads that a pool can match without parsing any."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from worker.condor.writer import Value
+from worker.errors import Refuse
+from worker.settings.sites import Architecture, OperatingSystem, SiteSettings
+
+T = TypeVar("T")
+
+OPERATING_SYSTEMS = {
+    "slc5": OperatingSystem("rhel6", (5, 6)),
+    "slc6": OperatingSystem("rhel6", (6,)),
+    "slc7": OperatingSystem("rhel7", (7,)),
+    **dict.fromkeys(("el8", "cc8", "cs8", "alma8"), OperatingSystem("rhel8", (8,))),
+    **dict.fromkeys(("el9", "cs9"), OperatingSystem("rhel9", (9,))),
+}
+ARCHITECTURES = {
+    "amd64": Architecture("X86_64"),
+    "ia32": Architecture("X86_64", runs_on=("INTEL", "X86_64")),
+    "aarch64": Architecture("aarch64"),
+    "ppc64le": Architecture("ppc64le"),
+}
+_CMSSW_MICROARCH = 2
+
+
+@dataclass(frozen=True)
+class Platform:
+    system: OperatingSystem
+    architecture: Architecture
+
+    @property
+    def archs(self) -> tuple[str, ...]:
+        return self.architecture.runs_on or (self.architecture.required_arch,)
+
+    @property
+    def queue_platforms(self) -> tuple[str, ...]:
+        """Its names in queue descriptions."""
+        return tuple(f"EL{version}" for version in self.system.major_versions)
+
+    @property
+    def ads(self) -> dict[str, Value]:
+        return {
+            "MY.REQUIRED_OS": self.system.required_os,
+            "MY.REQUIRED_ARCH": self.architecture.required_arch,
+            "MY.DESIRED_OpSyses": self.system.opsys,
+            "MY.DESIRED_OpSysMajorVers": ",".join(map(str, self.system.major_versions)),
+            "MY.DESIRED_Archs": ",".join(self.archs),
+        }
+
+
+def platform_of(scram_arch: str, settings: SiteSettings) -> Platform:
+    systems = _by_lower_case(OPERATING_SYSTEMS | settings.operating_systems)
+    architectures = _by_lower_case(ARCHITECTURES | settings.architectures)
+    system, architecture, *_ = (*scram_arch.strip().lower().split("_"), "")
+    if system not in systems or architecture not in architectures:
+        raise Refuse(
+            f"scramArch {scram_arch[:100]!r} is not a known platform. It has the form "
+            f"<system>_<architecture>_<compiler>; known systems are {', '.join(sorted(systems))}, "
+            f"and known architectures {', '.join(sorted(architectures))}.",
+            "unknown_platform",
+        )
+    return Platform(systems[system], architectures[architecture])
+
+
+def microarch_level(name: str | None) -> int | None:
+    """Return N for x86-64-vN, 0 for "any", and None for a name that means nothing."""
+    if name is None:
+        return _CMSSW_MICROARCH
+    match = re.fullmatch(r"any|x86[-_]64[-_]v([0-9])", name.strip().lower())
+    return int(match[1] or 0) if match else None
+
+
+def _by_lower_case(table: Mapping[str, T]) -> dict[str, T]:
+    return {name.lower(): entry for name, entry in table.items()}

@@ -1,0 +1,178 @@
+"""Groups a round's jobs by what they ask for, and gives each group its submit commands."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from worker.condor.extra_jdl import user_commands
+from worker.condor.writer import Expr, Value, all_of
+from worker.contracts.actions import Context
+from worker.errors import Refuse
+from worker.matching.queues import Demand, policy, queues_by_site
+from worker.matching.reasons import Reason, name_jobs, some_of
+from worker.model.jobs import JobSpec, Nodes, Plan, Resources
+from worker.model.needs import QueueNeeds
+from worker.model.request import TaskRequest
+from worker.placement import ads
+from worker.placement.platforms import microarch_level, platform_of
+from worker.placement.site_lists import SiteChoice, SiteRules, check_site_lists
+
+if TYPE_CHECKING:
+    from worker.services import Services
+
+_Key = tuple[tuple[str, ...] | None, Resources, QueueNeeds | None]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Jobs with identical requirements."""
+
+    job_ids: list[str]
+    commands: dict[str, Value]
+    """All that bears on matching, for the typed writer."""
+    choice: SiteChoice
+    demand: Demand
+
+
+@dataclass(frozen=True)
+class Placement:
+    profiles: list[Profile]
+    warnings: list[str]
+
+
+def place(context: Context, plan: Plan, nodes: Nodes) -> Placement:
+    """Raise Refuse if the request is at fault, or if a job is left without a site."""
+    placer = Placer(context.services, context.request, context.record.groups)
+    placement = placer.place(plan.jobs, nodes)
+    for profile in placement.profiles:
+        if profile.choice.sites == ():
+            raise Refuse(_no_site_left(profile, placer.rules.known), "no_site")
+    return placement
+
+
+class Placer:
+    """Works out once what all the jobs of a task share."""
+
+    def __init__(self, services: "Services", request: TaskRequest, groups: Sequence[str]) -> None:
+        settings = services.settings
+        payload = request.payload
+        self._services = services
+        self._payload = payload
+        self._warnings: list[str] = []
+        self.rules = SiteRules(services, request)
+        self._groups = frozenset(filter(None, (*groups, request.user.group)))
+        self._platform = platform_of(payload.scram_arch, settings.sites) if payload.scram_arch else None
+        self._users = user_commands(request, settings)
+        self._choices: dict[object, SiteChoice] = {}
+        described = settings.sites.elements if settings.sites.descriptions_complete else {}
+        self._queues = queues_by_site(described, settings.sites)
+        level = microarch_level(payload.min_microarch)
+        if level is None:
+            self._warnings.append(
+                f"The micro-architecture {payload.min_microarch!r:.100} is neither any nor x86-64-vN, "
+                "so it is ignored."
+            )
+        self._shared: dict[str, Value] = {
+            **(self._platform.ads if self._platform else {"MY.REQUIRED_OS": "any"}),
+            "MY.REQUIRED_MINIMUM_MICROARCH": level or 0,
+            **ads.gpu_commands(payload.gpu),
+            **ads.accounting_commands(request.user.name, self._groups, settings.sites),
+            **({"MY.CMSGroups": ",".join(groups)} if groups else {}),
+        }
+
+    def place(self, jobs: Iterable[JobSpec], nodes: Nodes) -> Placement:
+        """Like `place`, but a profile may have no site."""
+        grouped: dict[_Key, list[str]] = {}
+        for job in jobs:
+            grouped.setdefault((job.sites, nodes[job.id].asked, job.needs), []).append(job.id)
+        profiles = [self._profile(job_ids, *key) for key, job_ids in grouped.items()]
+        return Placement(profiles, list(dict.fromkeys((*self._warnings, *self.rules.warnings))))
+
+    def _profile(
+        self, job_ids: list[str], data: tuple[str, ...] | None, asked: Resources, needs: QueueNeeds | None
+    ) -> Profile:
+        demand = self._demand(asked, needs)
+        choice, site_wishes = self._sites(data, asked, demand)
+        wishes = [site_wishes, *([ads.queue_wishes(needs, asked.cores)] if needs else [])]
+        commands: dict[str, Value] = {
+            "request_memory": asked.memory_mb,
+            "request_cpus": asked.cores,
+            "priority": asked.priority,
+            "MY.MaxWallTimeMins": asked.runtime_min,
+            "MY.MaxWallTimeMinsRun": asked.runtime_min,
+            "MY.EstimatedWallTimeMins": asked.runtime_min,
+            **self._shared,
+        }
+        if data is not None:
+            commands["MY.DESIRED_CMSDataLocations"] = ",".join(sorted(data))
+        conditions = [Expr("stringListMember(TARGET.Arch, MY.DESIRED_Archs)")] if self._platform else []
+        for wish in wishes:
+            commands |= wish.commands
+            conditions += map(Expr, wish.conditions)
+        if isinstance(own := self._users.get("requirements"), Expr):
+            conditions.append(own)
+        # HTCondor ignores letter case in names, so the user's must replace ours, not stand beside them.
+        replaced = {name.lower() for name in self._users}
+        commands = {name: value for name, value in commands.items() if name.lower() not in replaced}
+        return Profile(
+            job_ids, commands | self._users | {"requirements": all_of(*conditions)}, choice, demand
+        )
+
+    def _demand(self, asked: Resources, needs: QueueNeeds | None) -> Demand:
+        if needs:
+            return Demand(needs, asked.cores, asked.memory_mb, self._groups)
+        platform = self._platform
+        needs = QueueNeeds(
+            platforms=platform.queue_platforms if platform else (),
+            job_types=(self._payload.job_type,),
+            tags=("GPU",) if self._payload.gpu or "request_gpus" in self._users else (),
+        )
+        archs = platform.archs if platform else ()
+        return Demand(needs, asked.cores, asked.memory_mb, self._groups, asked.runtime_min, archs)
+
+    def _sites(
+        self, data: tuple[str, ...] | None, asked: Resources, demand: Demand
+    ) -> tuple[SiteChoice, ads.Wishes]:
+        own = next((value for name, value in self._users.items() if name.lower() == "my.desired_sites"), None)
+        if own is not None:
+            return self._own_sites(own, demand)
+        bans = self._bans(demand)
+        key = (data, asked.whitelist, asked.blacklist, asked.avoid, *bans.items())
+        if key not in self._choices:
+            check_site_lists(self._services, None, demand.needs.banned_sites)
+            self._choices[key] = self.rules.choose(data, asked, bans)
+        choice = self._choices[key]
+        return choice, ads.site_wishes(choice, enforce=not self.rules.pool_is_known)
+
+    def _own_sites(self, own: Value, demand: Demand) -> tuple[SiteChoice, ads.Wishes]:
+        """A user's DESIRED_SITES replaces the lists and the data's location, but lifts no ban."""
+        if isinstance(own, Expr) and (quoted := re.fullmatch(r'"([^"]*)"', own.text)):
+            own = quoted[1]
+        named = tuple(own.replace(",", " ").split()) if isinstance(own, str) else ()
+        choice = self.rules.choose(None, Resources(whitelist=named, blacklist=()), self._bans(demand))
+        wishes = ads.pattern_wishes((), choice.bans)
+        if not self.rules.pool_is_known:
+            wishes.conditions.append(f"stringListMember({ads.SITE}, MY.DESIRED_SITES)")
+        return choice, wishes
+
+    def _bans(self, demand: Demand) -> dict[str, tuple[Reason, ...]]:
+        """The job's own bans, and the sites whose every queue is closed to it, which no slot would know."""
+        bans: dict[str, tuple[Reason, ...]] = dict.fromkeys(
+            demand.needs.banned_sites, (Reason("banned_site", "it is in BannedSites"),)
+        )
+        for site, queues in self._queues.items():
+            if all(any(policy(demand, queue)) for queue in queues):
+                bans[site] = (*bans.get(site, ()), *policy(demand, queues[0]))
+        return bans
+
+
+def _no_site_left(profile: Profile, known: frozenset[str]) -> str:
+    choice = profile.choice
+    named = [entry for entry in choice.whitelist if "*" not in entry]
+    sites_by_reason: dict[str, list[str]] = {}
+    for site in choice.data or named or known:
+        text = "; ".join(reason.text for reason in choice.objections(site))
+        sites_by_reason.setdefault(text, []).append(site)
+    lines = [f"\n  {some_of(sites)}: {text}" for text, sites in sorted(sites_by_reason.items())]
+    return f"No site is left for {name_jobs(profile.job_ids)}." + "".join(lines)
