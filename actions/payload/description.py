@@ -1,14 +1,19 @@
 """Writes task.json."""
 
+import re
 from pathlib import PurePosixPath
 
 import msgspec
 
+from actions.payload.lfn import task_folder
+from actions.payload.storage import folder_url
 from worker.contracts.actions import Context
 from worker.errors import Refuse
 from worker.model.base import dump
 from worker.model.jobs import JobSpec
+from worker.model.request import TaskRequest
 from worker.reading import fields_of
+from worker.settings.stageout import StageOutSettings
 
 
 def task_file(context: Context) -> bytes:
@@ -25,6 +30,8 @@ def task_file(context: Context) -> bytes:
             "script_args": payload.script_args,
             "outputs": outputs,
             "transfer_outputs": request.output.transfer_outputs,
+            "cmssw": _cmssw(request, settings),
+            "stageout": _stageout(context, outputs if request.output.transfer_outputs else []),
             "max_log_kb": settings.max_log_kb,
             "max_returned_mb": settings.max_returned_mb,
             # The jobs file leaves defaults out, and the wrapper cannot import the model.
@@ -36,6 +43,45 @@ def task_file(context: Context) -> bytes:
             },
         }
     )
+
+
+def _cmssw(request: TaskRequest, settings: StageOutSettings) -> dict[str, object] | None:
+    payload = request.payload
+    if not payload.release:
+        return None
+    if not re.fullmatch("CMSSW_[A-Za-z0-9_-]+", payload.release):
+        raise Refuse(f"The release {payload.release!r} is not a name such as CMSSW_14_0_7.")
+    return {
+        "release": payload.release,
+        "scram_arch": payload.scram_arch,
+        "setup": settings.cms_setup,
+        "lhe": (payload.generator or "").lower() == "lhe",
+        "events_per_lumi": request.data.events_per_lumi,
+        "one_event_mode": payload.one_event_mode,
+    }
+
+
+def _stageout(context: Context, outputs: list[str]) -> dict[str, object] | None:
+    output, settings = context.request.output, context.settings.stageout
+    if not output.destination or not (outputs or output.save_logs):
+        return None
+    if not settings.endpoints and not settings.siteconf:
+        warning = (
+            f"Nothing is sent to {output.destination}, because this TaskWorker is set up with no storage "
+            "sites. Outputs and logs come back through the schedd; `taskworker getoutput` fetches them."
+        )
+        context.task.update(lambda record: record.with_warnings([warning]))
+        return None
+    lfn = task_folder(context.request, outputs)
+    return {
+        "site": output.destination,
+        "lfn": lfn,
+        "url": folder_url(output.destination, lfn, settings),
+        "save_logs": output.save_logs,
+        "command": settings.command,
+        "remove_command": settings.remove_command,
+        "timeout_s": settings.timeout_s,
+    }
 
 
 def _inside(name: str, what: str) -> str:

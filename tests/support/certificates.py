@@ -29,7 +29,7 @@ class Identity:
 
 
 class Authority:
-    """Keeps its files in `folder`. `ca_file` is its certificate, `ca_folder` the same in the grid's layout."""
+    """Keeps its files in `folder`. `ca_file` is its certificate; `ca_folder` has the grid's layout."""
 
     def __init__(self, folder: Path, name: str = "Throw-away CA"):
         folder.mkdir(parents=True, exist_ok=True)

@@ -85,12 +85,14 @@ class Slot:
             (folder / "sandbox.tar.gz").write_bytes(tar_of(files))
 
     def start(self, **environment):
+        """WRAPPER_PYTHON names the folder of another python3 to try, such as a real 3.9."""
+        python = os.environ.get("WRAPPER_PYTHON") or os.path.dirname(sys.executable)
         self.inputs = set(os.listdir(self.folder))
         return subprocess.Popen(
             ["./wrapper.pyz", self.job_id, "1", "2", "jobs.json"],
             cwd=self.folder,
             env={
-                "PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin",
+                "PATH": f"{python}:/usr/bin:/bin",
                 "_CONDOR_MACHINE_AD": str(self.folder / ".machine.ad"),
                 **environment,
             },

@@ -1,12 +1,45 @@
 """The job wrapper and where outputs go."""
 
-from worker.settings.base import Positive, Section
+from worker.settings.base import Positive, Seconds, Section
+
+WEBDAV_SCHEMES = ("davs://", "https://", "dav://", "http://")
 
 
 class StageOutSettings(Section, frozen=True):
     """The job wrapper and where outputs go."""
 
+    endpoints: dict[str, str] = {}
+    """Storage site to the URL that goes before an LFN. With neither this nor `siteconf`, all outputs come
+    back through the schedd."""
+    siteconf: str | None = None
+    """A copy of SITECONF on the workers. Its storage.json files serve sites that `endpoints` lacks."""
+    protocol: str = "WebDAV"
+    """The protocol to take from storage.json."""
+    command: tuple[str, ...] = ()
+    """Copies one file on the execute node, with {source} and {destination} in its words. It must create
+    folders and overwrite. By default the wrapper speaks WebDAV itself."""
+    remove_command: tuple[str, ...] = ()
+    """Removes {destination}, after `command` has failed for this or another file of the job."""
+    timeout_s: Seconds = 3600
+    """For the transfer of one file."""
     max_log_kb: Positive = 2048
     """Size of a job's log. Of a longer one, the first quarter and the end are kept."""
     max_returned_mb: Positive = 500
     """Outputs of one job that may come back through the schedd."""
+    cms_setup: tuple[str, ...] = (
+        "$VO_CMS_SW_DIR/cmsset_default.sh",
+        "$OSG_APP/cmssoft/cms/cmsset_default.sh",
+        "$CVMFS/cms.cern.ch/cmsset_default.sh",
+        "/cvmfs/cms.cern.ch/cmsset_default.sh",
+    )
+    """Scripts that provide scram on an execute node. The first that exists is used."""
+
+    def __post_init__(self) -> None:
+        needs = {"command": ("{source}", "{destination}"), "remove_command": ("{destination}",)}
+        for name, placeholders in needs.items():
+            words = " ".join(getattr(self, name))
+            if words and not all(placeholder in words for placeholder in placeholders):
+                raise ValueError(f"{name} must hold {' and '.join(placeholders)}")
+        for site, url in self.endpoints.items():
+            if not self.command and not url.startswith(WEBDAV_SCHEMES):
+                raise ValueError(f"the endpoint of {site} is no WebDAV URL, so it needs a command")

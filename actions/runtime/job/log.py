@@ -44,8 +44,14 @@ class Log:
         lines = [line for line in self._recent.decode(errors="replace").splitlines() if line.strip()]
         return "\n".join(lines[-QUOTED_LINES:])
 
+    def so_far(self) -> bytes:
+        with self._lock:
+            return self.path.read_bytes() + self._end()
+
     def close(self) -> None:
         with self._lock, self._file:
-            if self._left_out:
-                self._file.write(f"\n== {self._left_out} bytes of output are left out here\n".encode())
-            self._file.write(self._tail)
+            self._file.write(self._end())
+
+    def _end(self) -> bytes:
+        gap = f"\n== {self._left_out} bytes of output are left out here\n" if self._left_out else ""
+        return gap.encode() + self._tail

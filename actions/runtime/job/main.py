@@ -11,7 +11,6 @@ import contextlib
 import json
 import os
 import re
-import resource
 import shutil
 import signal
 import sys
@@ -23,12 +22,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from .cmssw import run_cmssw
 from .failure import INTERNAL, TERMINATED, Failure
 from .job import FORMAT, Job, read_body, read_spec
 from .log import Log
 from .outputs import declared_outputs, hand_back
 from .script import run_plain
 from .shell import run_command
+from .stageout import stage_out
 
 MAX_MESSAGE = 2000
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -63,7 +64,7 @@ def main(arguments: Sequence[str]) -> int:
     # First make room: a full disk is one of the things to report.
     shutil.rmtree(scratch, ignore_errors=True)
     with _replacing(report_path) as file:
-        file.write(json.dumps({**report, **_usage(report["started"]), "site": _site()}).encode())
+        file.write(json.dumps({**report, "ended": time.time(), "site": _site()}).encode())
     code: int = report["exit_code"]
     return (code & 0xFF) or int(code != 0)
 
@@ -83,10 +84,18 @@ def _run(job: Job) -> None:
     if job.spec["command"]:
         run_command(job)
         return
-    run_plain(job)
-    outputs = declared_outputs(job)
-    if job.spec["keep_outputs"] and job.task["transfer_outputs"]:
-        hand_back(job, outputs)
+    if job.task["cmssw"]:
+        run_cmssw(job)
+    else:
+        run_plain(job)
+    declared = declared_outputs(job)
+    if not job.spec["keep_outputs"]:
+        return
+    wanted = declared if job.task["transfer_outputs"] else {}
+    if job.task["stageout"]:
+        stage_out(job, wanted)
+    else:
+        hand_back(job, wanted)
 
 
 @contextlib.contextmanager
@@ -148,18 +157,6 @@ def _write_result(path: Path, files: Mapping[str, Path]) -> None:
     with _replacing(path) as file, zipfile.ZipFile(file, "w", strict_timestamps=False) as result:
         for name, source in sorted(files.items()):
             result.write(source, _printable(name), zipfile.ZIP_DEFLATED, compresslevel=1)
-
-
-def _usage(started: float) -> dict[str, float]:
-    ended = time.time()
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return {
-        "ended": ended,
-        "wall_s": round(ended - started, 3),
-        "cpu_user_s": round(children.ru_utime, 3),
-        "cpu_system_s": round(children.ru_stime, 3),
-        "memory_mb": round(children.ru_maxrss / 1024, 1),
-    }
 
 
 def _site() -> str | None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import shlex
 import signal
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
 from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, Failure
@@ -24,7 +26,6 @@ def run(
     command: Sequence[str],
     environment: Mapping[str, str],
     *,
-    timeout_s: float | None = None,
     streams: tuple[IO[bytes], IO[bytes]] | None = None,
 ) -> int:
     """Return the exit code as a shell would. Output goes to the log, unless `streams` take it."""
@@ -46,12 +47,28 @@ def run(
     reader = threading.Thread(target=_drain, args=(process.stdout, job.log), daemon=True)
     try:
         reader.start()
-        status = process.wait(timeout_s)
+        status = process.wait()
     finally:
         _end_group(process)
         # A child that left the group may hold the pipe open for ever.
         reader.join(GRACE_S)
     return status if status >= 0 else 128 - status
+
+
+@contextlib.contextmanager
+def measured(job: Job) -> Iterator[None]:
+    """Report what the user's program takes, apart from setting up and staging out."""
+    started, before = time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN)
+    try:
+        yield
+    finally:
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        job.report.update(
+            wall_s=round(time.monotonic() - started, 3),
+            cpu_user_s=round(after.ru_utime - before.ru_utime, 3),
+            cpu_system_s=round(after.ru_stime - before.ru_stime, 3),
+            memory_mb=round(after.ru_maxrss / 1024, 1),
+        )
 
 
 def failed(job: Job, program: str, status: int, code: int | None = None) -> Failure:

@@ -23,6 +23,9 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool] 
                     raise tarfile.TarError(f"{member.name} lies outside the job's folder")
                 if member.isdir():
                     member.mode |= 0o700
+                elif (folder / member.name).is_symlink():
+                    # As tar does: replace a link that scram made, and do not write through it.
+                    (folder / member.name).unlink()
             # Newer Pythons would otherwise refuse the links into /cvmfs that a CMSSW area holds.
             tar.extraction_filter = getattr(tarfile, "tar_filter", None)
             tar.extractall(folder, members)

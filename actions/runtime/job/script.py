@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, Failure
 from .job import Job
-from .process import failed, run
+from .process import failed, measured, run
 from .progress import read_progress
 from .sandbox import unpack_sandbox
 
@@ -30,7 +30,8 @@ def run_script(job: Job, environment: Mapping[str, str]) -> int:
     script = job.folder / job.task["script"]
     if not script.is_file():
         raise Failure(NO_EXECUTABLE, f"The script {job.task['script']} is not in the sandbox.")
-    return run(job, [*launcher(script), job.id, *job.task["script_args"]], environment)
+    with measured(job):
+        return run(job, [*launcher(script), job.id, *job.task["script_args"]], environment)
 
 
 def launcher(program: Path) -> list[str]:

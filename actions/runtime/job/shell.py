@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from .failure import BAD_SANDBOX, CANNOT_EXECUTE, NO_EXECUTABLE, Failure
 from .job import Job
 from .outputs import hand_back, missing_outputs
-from .process import BLOCK, failed, run
+from .process import BLOCK, failed, measured, run
 from .sandbox import unpack, unpack_archives
 from .script import launcher
 
@@ -71,7 +71,8 @@ def _execute(job: Job) -> None:
         except OSError as error:
             raise Failure(CANNOT_EXECUTE, f"{error.filename} cannot be written: {error.strerror}.") from None
         shell = shutil.which("bash") or "/bin/sh"
-        status = run(job, [shell, "-c", line], environment, streams=(stdout, stderr))
+        with measured(job):
+            status = run(job, [shell, "-c", line], environment, streams=(stdout, stderr))
     for path in filter(Path.is_file, dict.fromkeys(paths)):
         with path.open("rb") as stream:
             while data := stream.read(BLOCK):

@@ -1,0 +1,85 @@
+"""Finds the URL of an LFN at a storage site. Only the operator's settings and files name hosts."""
+
+import difflib
+import re
+from pathlib import Path
+
+import msgspec
+
+from worker.errors import Fail, Refuse, Retry
+from worker.model.base import Frozen
+from worker.settings.stageout import WEBDAV_SCHEMES, StageOutSettings
+
+
+class _Rule(Frozen, frozen=True):
+    lfn: str
+    pfn: str
+    chain: str | None = None
+
+
+class _Protocol(Frozen, frozen=True):
+    protocol: str
+    access: str = ""
+    prefix: str | None = None
+    rules: tuple[_Rule, ...] = ()
+
+
+class _Volume(Frozen, frozen=True):
+    """An entry of a site's storage.json."""
+
+    rse: str | None = None
+    protocols: tuple[_Protocol, ...] = ()
+
+
+def folder_url(site: str, lfn: str, settings: StageOutSettings) -> str:
+    if site in settings.endpoints:
+        return re.sub("/$", "", settings.endpoints[site]) + lfn
+    volumes, broken = _read_siteconf(Path(settings.siteconf)) if settings.siteconf else ({}, {})
+    if site not in volumes:
+        if problem := next((text for folder, text in broken.items() if site.startswith(folder)), None):
+            raise Retry(problem)
+        known = {name.lower(): name for name in sorted({*settings.endpoints, *volumes})}
+        close = difflib.get_close_matches(site.lower(), known, n=1)
+        hint = f"Did you mean {known[close[0]]}?" if close else f"Known: {', '.join(known.values())}."
+        raise Refuse(f"storageSite {site!r} is not a site that this TaskWorker can write to. {hint}")
+    protocols = {entry.protocol: entry for entry in volumes[site].protocols}
+    writable = settings.protocol in protocols and protocols[settings.protocol].access == "global-rw"
+    url = _translate(f"{lfn}/", settings.protocol, protocols) if writable else None
+    if url is None:
+        raise Refuse(f"storageSite {site} does not let jobs write to {lfn} by {settings.protocol}.")
+    if not settings.command and not url.startswith(WEBDAV_SCHEMES):
+        raise Fail(f"{site} is reached at {url}, which needs the setting stageout.command.")
+    return url.rstrip("/")
+
+
+def _read_siteconf(root: Path) -> tuple[dict[str, _Volume], dict[str, str]]:
+    """Return the volumes by name, and what is wrong at other sites: one site's slip must not stop all."""
+    volumes, broken = {}, {}
+    for path in sorted(root.glob("T*/storage.json")):
+        try:
+            listed = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=list[_Volume])
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            broken[path.parent.name] = f"The storage.json of {path.parent.name} cannot be read: {error}"
+        else:
+            volumes.update({volume.rse: volume for volume in listed if volume.rse})
+    if not volumes and not broken:
+        raise Retry("The folder that stageout.siteconf names has no site with a storage.json.")
+    return volumes, broken
+
+
+def _translate(name: str, protocol: str, protocols: dict[str, _Protocol]) -> str | None:
+    """The first rule that matches wins. A chained one sees the result of the protocol that it names."""
+    if protocol not in protocols:
+        return None
+    entry = protocols[protocol]
+    if entry.prefix is not None:
+        return entry.prefix + name
+    others = {key: other for key, other in protocols.items() if key != protocol}
+    for rule in entry.rules:
+        subject = _translate(name, rule.chain, others) if rule.chain else name
+        try:
+            if subject and (found := re.match(rule.lfn, subject)):
+                return found.expand(re.sub(r"\$(\d)", r"\\g<\1>", rule.pfn))
+        except (re.error, IndexError) as error:
+            raise Fail(f"The rule {rule.lfn!r} in the site's storage.json is malformed: {error}.") from None
+    return None

@@ -1,0 +1,126 @@
+"""Runs cmsRun, or the task's script, in a CMSSW release."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+from .failure import BAD_REPORT, CONFIGURATION, NO_RELEASE, Failure
+from .framework_report import REPORT_NAME, read_framework_report
+from .job import Job
+from .process import failed, measured, run
+from .progress import read_progress
+from .sandbox import unpack_sandbox
+from .script import run_script
+
+PICKLE = "PSet.pkl"
+TWEAKS = "PSetTweak.json"
+
+# Values come as arguments and never as part of the text. The site's script must see none of them.
+_PRELUDE = 'tw_setup=$1 tw_arch=$2 tw_release=$3 tw_dump=$4; set --; . "$tw_setup"; '
+_ARCH = '[ -z "$tw_arch" ] || export SCRAM_ARCH=$tw_arch; '
+_PROJECT = 'scramv1 project CMSSW "$tw_release"'
+_RUNTIME = 'tw_runtime=$(cd "$tw_release" && scramv1 runtime -sh) && eval "$tw_runtime" && env -0 >"$tw_dump"'
+
+
+def run_cmssw(job: Job) -> None:
+    _scram(job, _PROJECT, "scram project")
+    # The sandbox adds the user's libraries to the project, so it comes before the runtime is computed.
+    unpack_sandbox(job)
+    _scram(job, _RUNTIME, "scram runtime")
+    variables = os.fsdecode((job.scratch / "environment").read_bytes()).split("\0")
+    environment = dict(variable.split("=", 1) for variable in variables if variable)
+
+    configured = (job.folder / PICKLE).is_file()
+    if configured:
+        _adapt_configuration(job, environment)
+    if job.task["script"]:
+        status = run_script(job, environment)
+    elif configured:
+        with measured(job):
+            status = run(job, ["cmsRun", "-j", REPORT_NAME, "PSet.py"], environment)
+    else:
+        raise Failure(CONFIGURATION, f"The task has no script, and its sandbox has no {PICKLE} for cmsRun.")
+
+    program = job.task["script"] or "cmsRun"
+    if configured or (job.folder / REPORT_NAME).exists():
+        try:
+            read_framework_report(job)
+        except ValueError as error:
+            raise Failure(BAD_REPORT, f"{error} {failed(job, program, status)}") from None
+    if status:
+        raise failed(job, program, status)
+    if job.task["script"]:
+        read_progress(job)
+
+
+def _scram(job: Job, step: str, title: str) -> None:
+    cmssw, environment = job.task["cmssw"], job.environment()
+    places = [os.path.expandvars(place) for place in cmssw["setup"]]
+    setup = next(filter(os.path.isfile, places), None)
+    if setup is None:
+        raise Failure(NO_RELEASE, f"This node has no CMS software: none of {', '.join(places)} exists.")
+    # The wrapper's own Python must not leak into the release's.
+    environment.pop("PYTHONPATH", None)
+    values = [setup, cmssw["scram_arch"] or "", cmssw["release"], str(job.scratch / "environment")]
+    status = run(job, ["bash", "-c", _PRELUDE + _ARCH + step, "scram", *values], environment)
+    if status:
+        raise failed(job, f"{title} for {cmssw['release']} on {cmssw['scram_arch']}", status, NO_RELEASE)
+
+
+def _adapt_configuration(job: Job, environment: Mapping[str, str]) -> None:
+    """Use the release's own tools, since only its Python can load the configuration."""
+    cmssw = job.task["cmssw"]
+    (job.folder / TWEAKS).write_text(json.dumps(tweaks(job.spec, cmssw)), encoding="utf-8")
+    tools = [["edm_pset_tweak.py", "--json", TWEAKS, "--create_untracked_psets"]]
+    if cmssw["lhe"]:
+        tools.append(["cmssw_enable_lazy_download.py"])
+    tools.append(["cmssw_handle_random_seeds.py", "--seeding", "dummy"])
+    if job.spec["first_event"] is not None:
+        tools.append(["cmssw_handle_nEvents.py"])
+    changed = job.folder / f"{PICKLE}.new"
+    for tool in tools:
+        if not shutil.which(tool[0], path=environment["PATH"]):
+            raise Failure(CONFIGURATION, f"{tool[0]} is not on the PATH of {cmssw['release']}.")
+        status = run(job, [*tool, "--input_pkl", PICKLE, "--output_pkl", changed.name], environment)
+        if status or not changed.is_file():
+            raise failed(job, f"{tool[0]}, which adapts {PICKLE} to the job,", status, CONFIGURATION)
+        changed.replace(job.folder / PICKLE)
+
+
+def tweaks(spec: Mapping[str, Any], cmssw: Mapping[str, Any]) -> dict[str, str]:
+    """Return the parameters for edm_pset_tweak.py, which evaluates each value as Python."""
+    first = spec["first_event"]
+    generating = first is not None
+    files = [name for name in spec["files"] if not name.startswith("MCFakeFile")]
+    lumis = [f"{run}:{low}-{run}:{high}" for run, ranges in spec["lumis"].items() for low, high in ranges]
+    skipped = (first - 1 if cmssw["lhe"] else None) if generating else 0
+    events = spec["last_event"] - first + 1 if generating else -1
+    parameters = {
+        "source.fileNames": ("vstring", files or None),
+        "source.secondaryFileNames": ("vstring", (files and spec["parents"]) or None),
+        "source.lumisToProcess": ("VLuminosityBlockRange", lumis or None),
+        "source.firstEvent": ("uint64" if generating and first >= 2**32 else "uint32", first),
+        "source.firstLuminosityBlock": ("uint32", spec["first_lumi"]),
+        "source.firstRun": ("uint32", spec["first_run"]),
+        "source.numberEventsInLuminosityBlock": ("uint32", cmssw["events_per_lumi"] if generating else None),
+        "source.skipEvents": ("uint32", skipped),
+        "maxEvents.input": ("int32", 1 if cmssw["one_event_mode"] else events),
+        "maxSecondsUntilRampdown.input": ("int32", spec["ramp_down_s"]),
+    }
+    services = {
+        "CPU": "",
+        "Timing": ", summaryOnly=cms.untracked.bool(True)",
+        "SimpleMemoryCheck": ", jobReportOutputOnly=cms.untracked.bool(True)",
+    }
+    return {
+        **{
+            f"process.{name}": f"customTypeCms.untracked.{kind}({value!r})"
+            for name, (kind, value) in parameters.items()
+            if value is not None
+        },
+        **{f"process.{name}": f"customTypeCms.Service({name!r}{more})" for name, more in services.items()},
+    }

@@ -1,0 +1,73 @@
+"""Reads the report that cmsRun writes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from .failure import Failure
+from .job import Job
+
+REPORT_NAME = "FrameworkJobReport.xml"
+
+
+def read_framework_report(job: Job) -> None:
+    """Raises Failure with the framework's error, or ValueError if there is no valid report."""
+    path = job.folder / REPORT_NAME
+    if not path.is_file():
+        raise ValueError(f"The job did not write {REPORT_NAME}.")
+    if path.stat().st_size <= job.task["max_log_kb"] * 1024:
+        job.returned[f"logs/{REPORT_NAME}"] = path
+    # cmsRun copies raw bytes from storage servers into its error messages.
+    text = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", path.read_text("utf-8-sig", errors="replace"))
+    try:
+        root = ElementTree.fromstring(text.strip())
+        if root.tag != "FrameworkJobReport":
+            raise ValueError(f"its top element is {root.tag}")
+        _raise_first_error(root)
+        _note_work(job, root)
+    except (ElementTree.ParseError, ValueError) as error:
+        raise ValueError(f"{REPORT_NAME} is not valid: {error}.") from None
+
+
+def _raise_first_error(root: ElementTree.Element) -> None:
+    for error in root.findall("FrameworkError"):
+        if code := int(error.get("ExitStatus", "0")):
+            raise Failure(code, f"cmsRun failed: {error.get('Type', 'error')}\n{(error.text or '').strip()}")
+
+
+def _note_work(job: Job, root: ElementTree.Element) -> None:
+    # Parents and pile-up are listed as input files too.
+    inputs = [
+        file
+        for file in root.findall("InputFile")
+        if file.findtext("InputType", "primary").startswith("primary")
+    ]
+    if job.spec["first_event"] is not None:
+        timed = root.find(".//Metric[@Name='NumberEvents']")
+        written = [int(count.text or 0) for count in root.findall("File/TotalEvents")]
+        job.report["events"] = max(written, default=None) if timed is None else int(timed.get("Value", "0"))
+    # Scripts often bring an empty report only because one is required; that says nothing of their work.
+    elif inputs or not job.task["script"]:
+        job.report["events"] = sum(int(file.findtext("EventsRead") or 0) for file in inputs)
+        job.report["lumis"] = _lumi_ranges(inputs)
+    for skipped in root.findall("SkippedFile"):
+        job.log.write(f"== cmsRun skipped {skipped.get('Lfn') or skipped.get('Pfn')}\n".encode())
+
+
+def _lumi_ranges(inputs: Sequence[ElementTree.Element]) -> dict[int, list[list[int]]]:
+    seen = {
+        (int(run.get("ID", "")), int(lumi.get("ID", "")))
+        for file in inputs
+        for run in file.findall("Runs/Run")
+        for lumi in run.findall("LumiSection")
+    }
+    runs: dict[int, list[list[int]]] = {}
+    for run_number, number in sorted(seen):
+        ranges = runs.setdefault(run_number, [])
+        if ranges and ranges[-1][1] == number - 1:
+            ranges[-1][1] = number
+        else:
+            ranges.append([number, number])
+    return runs

@@ -1,0 +1,50 @@
+"""A real WebDAV server (WsgiDAV on Cheroot) on loopback."""
+
+import threading
+from contextlib import contextmanager
+
+from cheroot import wsgi
+from cheroot.ssl.builtin import BuiltinSSLAdapter
+from wsgidav.wsgidav_app import WsgiDAVApp
+
+
+@contextmanager
+def webdav_server(root, *, authority=None, meddle=None):
+    """Yield its URL. With an authority it speaks TLS and wants a client certificate.
+
+    `meddle(environ)` may return (status, headers) to answer a request in the server's place.
+    """
+    root.mkdir(parents=True, exist_ok=True)
+    storage = WsgiDAVApp(
+        {
+            "provider_mapping": {"/": str(root)},
+            "simple_dc": {"user_mapping": {"*": True}},
+            "logging": {"enable": False},
+            "verbose": 0,
+        }
+    )
+
+    def application(environ, start_response):
+        if answer := meddle and meddle(environ):
+            start_response(*answer)
+            return []
+        return storage(environ, start_response)
+
+    server = wsgi.Server(("127.0.0.1", 0), application, numthreads=4, timeout=60)
+    server.error_log = lambda *_, **__: None
+    if authority:
+        identity = authority.server()
+        server.ssl_adapter = BuiltinSSLAdapter(str(identity.certificate), str(identity.key))
+        server.ssl_adapter.context = authority.server_context(identity)
+    server.prepare()
+    thread = threading.Thread(target=server.serve, daemon=True)
+    thread.start()
+    try:
+        yield f"{'davs' if authority else 'dav'}://127.0.0.1:{server.bind_addr[1]}"
+    finally:
+        server.stop()
+        thread.join()
+
+
+def stored_files(root):
+    return {f"/{path.relative_to(root)}": path.read_bytes() for path in root.rglob("*") if path.is_file()}
