@@ -1,13 +1,16 @@
-"""DataDiscovery: finds a task's input files, and where they are."""
+"""DataDiscovery: finds a task's input files, and where jobs may read them."""
 
 from worker.contracts.actions import Action, Context, Done
 from worker.contracts.data import catalog_name
 from worker.contracts.registry import DATA_CATALOGS
 from worker.errors import Refuse
 from worker.model.base import replace
-from worker.model.dataset import DATASET, Dataset, some_of
+from worker.model.dataset import DATASET, DataFile, some_of
 from worker.model.request import TaskRequest
+from worker.placement import SiteRules
 from worker.settings import Settings
+
+_REASONS_SHOWN = 5
 
 
 class DataDiscovery(Action):
@@ -17,27 +20,37 @@ class DataDiscovery(Action):
         return request.payload.job_type != "PrivateMC" and catalog_name(request, settings) is not None
 
     def run(self, context: Context) -> Done:
-        data = context.request.data
         name = catalog_name(context.request, context.settings)
         assert name
-        found = context.services.plugin(DATA_CATALOGS, name).discover(data, context.artifacts)
-        dataset, warnings = _with_skipped_blocks(found.dataset), list(found.warnings)
-        skipped = dataset.skipped_blocks
-        if all(file.sites == () for file in dataset.files):
-            why = f"no site holds {some_of(skipped)}" if skipped else "it has no files"
-            raise Refuse(f"The input gives no jobs: {why}.", "no_jobs")
-        if skipped:
-            warnings.append(f"Skipped what no site holds, in {len(skipped)} block(s): {some_of(skipped)}.")
-        if data.ignore_locality:
-            files = [replace(file, sites=None) if file.sites else file for file in dataset.files]
-            dataset = replace(dataset, files=files)
+        rules = SiteRules(context.services, context.request)
+        found = context.services.plugin(DATA_CATALOGS, name).discover(context.request.data, context.artifacts)
+        files, warnings = found.dataset.files, list(found.warnings)
+        if closed := _closed_places(rules, files):
+            stranded = [file for file in files if file.sites in closed]
+            blocks = {file.block or file.lfn for file in stranded}
+            reasons = sorted(set().union(*closed.values()))
+            why = "; ".join(reasons[:_REASONS_SHOWN] + ["..."] * (len(reasons) > _REASONS_SHOWN))
+            what = f"{len(blocks)} block(s) that can run nowhere ({why}): {some_of(blocks)}."
+            if len(stranded) == len(files):
+                raise Refuse(" ".join([f"The task has no jobs: its input is {what}", *warnings]), "no_jobs")
+            warnings.append(f"Skipped {what}")
+            # They stay in the dataset, so that the report lists their lumis as missing.
+            files = [replace(file, sites=()) if file.sites in closed else file for file in files]
+        if not files:
+            raise Refuse("The task has no jobs: its input has no files.", "no_jobs")
         return Done(
-            f"Found {len(dataset.files)} input file(s).",
+            f"Found {len(files)} input file(s).",
             warnings=warnings,
-            artifacts={DATASET: context.artifacts.save(dataset)},
+            artifacts={DATASET: context.artifacts.save(replace(found.dataset, files=files))},
         )
 
 
-def _with_skipped_blocks(dataset: Dataset) -> Dataset:
-    nowhere = {file.block or file.lfn for file in dataset.files if file.sites == ()}
-    return replace(dataset, skipped_blocks=tuple(sorted(nowhere.union(dataset.skipped_blocks))))
+def _closed_places(rules: SiteRules, files: list[DataFile]) -> dict[tuple[str, ...], set[str]]:
+    """Return each of the files' lists of sites in which a job could use none, with the reasons."""
+    closed = {}
+    for sites in {file.sites for file in files if file.sites is not None}:
+        if not sites:
+            closed[sites] = {"no site has a complete copy"}
+        elif (choice := rules.choose(sites)).sites == () and choice.data is not None:
+            closed[sites] = {f"{site}: {choice.objections(site)[0].text}" for site in sites}
+    return closed

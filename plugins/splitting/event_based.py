@@ -5,10 +5,9 @@ from worker.contracts.splitting import Split, SplittingAlgorithm, check_job_coun
 from worker.errors import Refuse
 from worker.model.dataset import Dataset
 from worker.model.jobs import JobSpec
-from worker.model.lumis import MAX_NUMBER
+from worker.model.lumis import EVENTS_PER_LUMI, MAX_NUMBER
 from worker.model.request import TaskRequest
 
-EVENTS_PER_LUMI = 100
 EVENT_WRAP = 2**32
 NO_INPUT = ("MCFakeFile",)
 

@@ -28,8 +28,6 @@ class Dataset(Frozen, frozen=True, kw_only=True):
     """False if the catalogue did not look for lumis. Otherwise a file without any has none."""
     in_given_order: bool = False
     """Whether a count of files takes the first in this list, and not the first by name."""
-    skipped_blocks: tuple[str, ...] = ()
-    """Blocks that can run nowhere. Their files need not be listed."""
 
 
 def some_of(names: Collection[str], limit: int = 10) -> str:

@@ -18,6 +18,8 @@ MAX_NUMBER = 2**32 - 1
 """Of a run or a lumi."""
 WHOLE_RUN = (1, 0xFFFFFFF)
 """How CRAB spells all lumis of a run."""
+EVENTS_PER_LUMI = 100
+"""In generated lumis, unless the task says otherwise."""
 
 _MASK_EXAMPLE = '{"380001": [[1, 120], [135, 135]]}'
 _first, _last = itemgetter(0), itemgetter(1)

@@ -1,0 +1,121 @@
+"""Streamed GET requests to a CMS web service, with a deadline, and errors that say who is at fault."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import httpx
+import ijson
+import msgspec
+
+from worker.errors import Fail, Retry
+
+T = TypeVar("T")
+R = TypeVar("R")
+Chunks = Iterator[bytes]
+
+_SEND_AGAIN = (502, 503, 504)
+
+
+class NotFound(Retry):
+    """HTTP 404. Only the caller knows whether the user named something that does not exist."""
+
+
+class _Hiccup(Retry):
+    pass
+
+
+@dataclass(frozen=True)
+class WebService:
+    name: str
+    url: str
+    client: httpx.Client
+    deadline_s: float
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def get(self, path: str, query: Mapping[str, str], read: Callable[[Chunks], T]) -> T:
+        """Return what `read` makes of the body as it arrives."""
+        return self.exchange(path, query, lambda _, chunks: read(chunks))
+
+    def exchange(self, path: str, query: Mapping[str, str], read: Callable[[httpx.Headers, Chunks], T]) -> T:
+        try:
+            return self._once(path, query, read)
+        except _Hiccup:
+            # One dropped connection in thousands should not cost a whole look-up.
+            return self._once(path, query, read)
+
+    def _once(self, path: str, query: Mapping[str, str], read: Callable[[httpx.Headers, Chunks], T]) -> T:
+        url = httpx.URL(f"{self.url.rstrip('/')}/{path}" if path else self.url)
+        url = url.copy_merge_params(query) if query else url
+        who = f"{self.name} ({url.host}{url.path[:200]})"
+        deadline = time.monotonic() + self.deadline_s
+        try:
+            with self.client.stream("GET", url, headers=self.headers, timeout=self.deadline_s) as reply:
+                _check_status(who, reply)
+                return read(reply.headers, _until(deadline, reply))
+        except httpx.TimeoutException:
+            raise Retry(f"{who} did not answer within {self.deadline_s:g} s.") from None
+        except httpx.RequestError as error:
+            raise _Hiccup(f"The connection to {who} failed: {error}") from None
+        except (ValueError, ijson.JSONError) as error:
+            problem = str(error).partition("\n")[0][:200]
+            raise Retry(f"{who} gave a reply that cannot be used: {problem}") from None
+
+
+def _check_status(who: str, reply: httpx.Response) -> None:
+    status = reply.status_code
+    if status == 200:
+        return
+    answer = f"{who} answered {status} {reply.reason_phrase}"
+    if status in (401, 403):
+        raise Fail(f"{answer}: it does not accept this service's certificate or account.")
+    detail = " ".join(next(reply.iter_text(), "")[:300].split())
+    kind = NotFound if status == 404 else _Hiccup if status in _SEND_AGAIN else Retry
+    raise kind(f"{answer}: {detail}" if detail else f"{answer}.")
+
+
+def _until(deadline: float, reply: httpx.Response) -> Chunks:
+    """httpx limits each silence, but not a reply that trickles."""
+    for chunk in reply.iter_bytes():
+        if time.monotonic() > deadline:
+            raise httpx.ReadTimeout("past the deadline")
+        yield chunk
+
+
+def list_items(chunks: Chunks, kind: type[T]) -> Iterator[T]:
+    """Yield the items of a JSON list. A list that is cut short, or followed by anything, is an error."""
+    parsed = ijson.sendable_list()
+    parser = ijson.items_coro(parsed, "item", use_float=True)
+    start = b""
+    for chunk in chunks:
+        start = start or chunk.lstrip()[:1]
+        if start not in b"[":
+            break
+        parser.send(chunk)
+        yield from msgspec.convert(list(parsed), list[kind])  # type: ignore[valid-type]
+        parsed.clear()
+    if start != b"[":
+        raise ValueError("it is not a JSON list" if start else "it is empty")
+    parser.close()
+
+
+def line_items(chunks: Chunks, kind: type[T]) -> list[T]:
+    """Return the items of a reply that has one JSON value on each line."""
+    decoder = msgspec.json.Decoder(kind)
+    items, rest = [], b""
+    for chunk in chunks:
+        lines, _, rest = (rest + chunk).rpartition(b"\n")
+        items += decoder.decode_lines(lines)
+    return items + decoder.decode_lines(rest)
+
+
+def for_each(work: Callable[[T], R], subjects: Sequence[T], at_once: int) -> dict[T, R]:
+    """Do `work` for all subjects, a few at a time. The first error stops those that have not begun."""
+    with ThreadPoolExecutor(at_once) as pool:
+        futures = [pool.submit(work, subject) for subject in subjects]
+        wait(futures, return_when=FIRST_EXCEPTION)
+        pool.shutdown(cancel_futures=True)
+    # Work begins in order, so the error comes before anything that was cancelled.
+    return {subject: future.result() for subject, future in zip(subjects, futures, strict=True)}

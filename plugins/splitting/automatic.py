@@ -1,0 +1,207 @@
+"""Automatic splitting: probes measure the speed, processing jobs are sized from it, and tails do the rest.
+
+It keeps no state of its own. What is left to do follows from the rounds' plans and the jobs' reports.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from plugins.splitting.common import plan_of, reachable, site_groups
+from plugins.splitting.file_based import jobs_of_files, selected_lumis
+from plugins.splitting.lumi_based import Walk
+from worker.contracts.actions import Context
+from worker.contracts.splitting import Split, SplittingAlgorithm, Stage, check_job_count
+from worker.errors import Refuse
+from worker.lumi_report import finished_lumis, specs_of
+from worker.model.base import replace
+from worker.model.dataset import DATASET, DataFile, Dataset
+from worker.model.history import JobHistory
+from worker.model.jobs import JobSpec, JobState, Resources
+from worker.model.lumis import Selection, count, difference, union
+from worker.model.request import DataRequest, TaskRequest
+
+NAME = "Automatic"
+PROBE_FILES = 100
+"""More than a probe can read in its time."""
+TAILS_AT = (0.5, 0.8, 1.0)
+"""The parts of the processing jobs after whose end tails start."""
+TAIL_ALLOWANCE = 5
+"""A tail is never told to stop and has the slowest lumis, so it may run this many times its aim."""
+
+
+@dataclass(frozen=True)
+class _Speed:
+    """Units are events, or lumis if the catalogue knows no events."""
+
+    unit: str
+    units_per_s: float
+    bytes_per_unit: float
+    memory_mb: int
+    """The most that one of the measured jobs had to ask for."""
+
+    def __str__(self) -> str:
+        return f"{self.units_per_s:.4g} {self.unit} per second"
+
+
+class Automatic(SplittingAlgorithm):
+    def split(self, request: TaskRequest, dataset: Dataset) -> Split:
+        data, automatic = request.data, self.settings.data.automatic
+        minutes = self._minutes(data)
+        selection = Selection(data.lumi_mask, data.run_ranges)
+        # Whatever would stop the processing stage is refused now, before any probe has run.
+        warnings = Walk(dataset, selection, data.total_units, _has_events(dataset)).warnings
+        if minutes < (data.units_per_job or 0):
+            warnings.append(f"Data.unitsPerJob is lowered to {minutes} minutes, to fit the longest run time.")
+        selected = selected_lumis(reachable(dataset), selection)
+        files = [file for file in reachable(dataset) if file.lfn in selected]
+        files = [file for file in files if file.events] or files
+        probes = min(automatic.probes, self.settings.limits.max_jobs)
+        jobs, lumi_counts = jobs_of_files(_samples(files, probes), selected, "0-")
+        asked = self._asking(request.resources, automatic.probe_min + automatic.overhead_min)
+        stop = self._seconds(automatic.probe_min)
+        jobs = [replace(job, resources=asked, ramp_down_s=stop, keep_outputs=False) for job in jobs]
+        return Split(plan_of(NAME, jobs, lumi_counts, "probe"), warnings)
+
+    def next_stage(self, context: Context, jobs: Mapping[str, JobHistory]) -> Stage | None:
+        probes = [job for job in jobs.values() if job.id.startswith("0-")]
+        processing = [job for job in jobs.values() if "-" not in job.id]
+        tails = [job for job in jobs.values() if "-" in job.id and not job.id.startswith("0-")]
+        if processing:
+            return self._tail(context, probes, processing, tails)
+        if all(job.state.final for job in probes) and any(job.state is JobState.FINISHED for job in probes):
+            return self._processing(context, probes)
+        return None
+
+    def _processing(self, context: Context, probes: list[JobHistory]) -> Stage:
+        data, automatic = context.request.data, self.settings.data.automatic
+        dataset = _dataset(context)
+        speed = _measured(probes, specs_of(probes, context.artifacts), dataset)
+        if speed is None:
+            raise Refuse(
+                "The probe jobs finished without processing any event, so jobs cannot be sized. Check what "
+                "the script writes to progress.json, or choose another Data.splitting."
+            )
+        minutes = self._minutes(data)
+        per_job = self._units(speed, automatic.fill * minutes)
+        selection = Selection(data.lumi_mask, data.run_ranges)
+        walk = Walk(dataset, selection, data.total_units, _has_events(dataset))
+        sizing = f"the probes did {speed}, which gives {per_job:,} {speed.unit} per job"
+        remedy = f"That is because {sizing}. Raise unitsPerJob, or select fewer lumis."
+        check_job_count(walk.count_jobs(per_job), self.settings.limits.max_jobs, remedy)
+        specs, lumi_counts = walk.jobs(per_job)
+        asked = self._asking(context.request.resources, minutes + automatic.overhead_min, speed.memory_mb)
+        specs = [
+            replace(job, resources=asked, ramp_down_s=self._seconds(minutes), retries=0) for job in specs
+        ]
+        return Stage(plan_of(NAME, specs, lumi_counts, "processing"), sizing, _unsuccessful(probes))
+
+    def _tail(
+        self,
+        context: Context,
+        probes: list[JobHistory],
+        processing: list[JobHistory],
+        tails: list[JobHistory],
+    ) -> Stage | None:
+        automatic = self.settings.data.automatic
+        ended = [job for job in processing if job.state.final]
+        last = max((int(job.id.partition("-")[0]) for job in tails), default=0)
+        number = last + 1
+        if len(ended) < len(processing):
+            number = sum(len(ended) >= part * len(processing) for part in TAILS_AT)
+            if number <= last or len(processing) <= automatic.early_tails_above:
+                return None
+        specs = specs_of([*probes, *ended, *tails], context.artifacts)
+        undone = (difference(specs[job.id].lumis, finished_lumis(job, specs[job.id].lumis)) for job in ended)
+        left = difference(union(undone), union(specs[job.id].lumis for job in tails))
+        if not left:
+            return None
+
+        dataset = _dataset(context)
+        speed = _measured(ended, specs, dataset) or _measured(probes, specs, dataset)
+        assert speed, "the processing jobs were sized from the probes"
+        minutes = max(
+            automatic.shortest_tail_min, automatic.tail_fraction * self._minutes(context.request.data)
+        )
+        walk = Walk(dataset, Selection(left), 0, _has_events(dataset))
+        per_job = self._units(speed, minutes)
+        # Tails are smaller than the jobs whose work they take. Rather than be too many, they grow.
+        fewest = walk.count_jobs(2**63)
+        while walk.count_jobs(per_job) > max(self.settings.limits.max_jobs, fewest):
+            per_job, minutes = per_job * 2, minutes * 2
+        jobs, lumi_counts = walk.jobs(per_job, f"{number}-")
+        allowed = max(TAIL_ALLOWANCE * minutes, minutes + automatic.overhead_min)
+        asked = self._asking(context.request.resources, allowed, speed.memory_mb)
+        plan = plan_of(NAME, [replace(job, resources=asked) for job in jobs], lumi_counts, "tail")
+        excused = tuple(job for job in _unsuccessful(ended) if job not in context.record.excused)
+        return Stage(plan, f"{count(left):,} lumi(s) were left over, and jobs did {speed}", excused)
+
+    def _minutes(self, data: DataRequest) -> int:
+        """Return the run time to aim for."""
+        automatic, longest = self.settings.data.automatic, self.settings.limits.max_runtime_min
+        minutes = data.units_per_job or automatic.default_min
+        if minutes < automatic.shortest_min:
+            raise Refuse(
+                f"With Automatic splitting, Data.unitsPerJob is the minutes per job: at least "
+                f"{automatic.shortest_min}, not {minutes}. To count files, lumis or events, set Data.splitting."
+            )
+        return minutes if minutes < longest else max(longest - automatic.overhead_min, longest // 2, 1)
+
+    def _seconds(self, minutes: float) -> int:
+        return max(1, round(minutes * self.settings.jobs.seconds_per_minute))
+
+    def _units(self, speed: _Speed, minutes: float) -> int:
+        units = speed.units_per_s * minutes * self.settings.jobs.seconds_per_minute
+        if speed.bytes_per_unit:
+            units = min(units, self.settings.data.automatic.max_output_mb * 1e6 / speed.bytes_per_unit)
+        return max(1, int(units))
+
+    def _asking(self, usual: Resources, minutes: float, memory_mb: int = 0) -> Resources:
+        runtime = min(round(minutes), self.settings.limits.max_runtime_min)
+        return replace(usual, runtime_min=runtime, memory_mb=max(usual.memory_mb, memory_mb))
+
+
+def _dataset(context: Context) -> Dataset:
+    return context.artifacts.load(context.record.artifacts[DATASET], Dataset)
+
+
+def _has_events(dataset: Dataset) -> bool:
+    return any(file.events for file in reachable(dataset))
+
+
+def _unsuccessful(jobs: Sequence[JobHistory]) -> tuple[str, ...]:
+    return tuple(job.id for job in jobs if job.state is not JobState.FINISHED)
+
+
+def _samples(files: list[DataFile], probes: int) -> list[list[DataFile]]:
+    """Return files for each probe: shuffled, but alike every time, and all at the same sites."""
+    shuffled = sorted(files, key=lambda file: hashlib.sha256(file.lfn.encode()).digest())
+    groups = sorted(site_groups(shuffled), key=len, reverse=True)[:probes]
+    shares = [1] * len(groups)
+    for _ in range(min(probes, sum(map(len, groups))) - len(groups)):
+        shares[max(range(len(groups)), key=lambda index: len(groups[index]) / (shares[index] + 1))] += 1
+    return [
+        group[start::share][:PROBE_FILES]
+        for group, share in zip(groups, shares, strict=True)
+        for start in range(share)
+    ]
+
+
+def _measured(jobs: Sequence[JobHistory], specs: Mapping[str, JobSpec], dataset: Dataset) -> _Speed | None:
+    """Return the mean over the finished jobs that did anything."""
+    by_events = _has_events(dataset)
+    rates, sizes, memory = [], [], 0
+    for job in jobs:
+        attempt, spec = job.last_attempt, specs[job.id]
+        if job.state is not JobState.FINISHED or attempt is None:
+            continue
+        units: float = count(finished_lumis(job, spec.lumis))
+        if by_events:
+            estimate = (spec.events or 0) * units / count(spec.lumis)
+            units = estimate if attempt.events is None else attempt.events
+        if units:
+            rates.append(units / max(attempt.wall_s or 0, 0.001))
+            sizes.append((attempt.output_bytes or 0) / units)
+            memory = max(memory, job.node.asked.memory_mb)
+    return _Speed("events" if by_events else "lumis", fmean(rates), fmean(sizes), memory) if rates else None
