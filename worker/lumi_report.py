@@ -59,6 +59,8 @@ def lumi_report(
 
     missing = None
     missing_files = {name for job in unfinished for name in specs[job.id].files if ref}
+    if whole_input:
+        missing_files.update(file.lfn for file in dataset.files if file.sites == () and not file.lumis)
     if dataset.lumis_known:
         files = {file.lfn: file for file in dataset.files}
         given = {job.id: _given_lumis(specs[job.id], files, request.data) for job in jobs}
@@ -74,12 +76,9 @@ def lumi_report(
             union(given[job.id] for job in unfinished),
         )
         missing = difference(wanted, processed)
-        if not selection.restricts:
-            missing_files.update(_stranded(dataset) if whole_input else ())
         missing_files.update(file.lfn for file in dataset.files if intersection(file.lumis, missing))
     else:
         processed = union(attempt.lumis or {} for attempt in attempts)
-        missing_files.update(_stranded(dataset) if whole_input else ())
     return LumiReport(
         processed=processed,
         missing=missing,
@@ -88,10 +87,6 @@ def lumi_report(
         jobs=len(jobs),
         finished_jobs=len(finished),
     )
-
-
-def _stranded(dataset: Dataset) -> list[str]:
-    return [file.lfn for file in dataset.files if file.sites == ()]
 
 
 def _given_lumis(spec: JobSpec, files: Mapping[str, DataFile], data: DataRequest) -> LumiRanges:

@@ -13,6 +13,7 @@ from worker.model.dataset import DataFile, some_of
 from worker.model.lumis import MAX_NUMBER, ranges_of
 from worker.model.request import DataRequest
 from worker.reading import convert
+from worker.settings.sites import Name as SiteName
 from worker.store.artifacts import Artifacts
 
 _Number = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
@@ -26,7 +27,7 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     block: str = ""
     events: _Amount = 0
     size: _Amount = 0
-    sites: list[_Name] | None = None
+    sites: list[SiteName] | None = None
     lumis: dict[_Number, list[_Number]] = {}
     parents: tuple[_Name, ...] = ()
 
@@ -46,7 +47,7 @@ class _Wrapped(msgspec.Struct):
     files: list[msgspec.Raw]
 
 
-_ENTRY = msgspec.json.Decoder(Entry, strict=False)
+_ENTRY = msgspec.json.Decoder(Entry)
 
 
 class LocalCatalog(DataCatalog):
@@ -82,17 +83,26 @@ def _entry(text: msgspec.Raw, number: int) -> Entry:
             return _ENTRY.decode(text)
         except msgspec.ValidationError:
             # The slow reader takes keys in any letter case, and words its errors for users.
-            return convert(_with_numbered_runs(msgspec.json.decode(text)), Entry)
+            return convert(_respelt(msgspec.json.decode(text)), Entry)
     except (Refuse, ValueError, RecursionError) as error:
         raise Refuse(f"Data.catalog, file {number}: {error}") from None
 
 
-def _with_numbered_runs(entry: object) -> object:
+def _respelt(entry: object) -> object:
     if not isinstance(entry, dict):
         return entry
-    return {
-        key: {int(run) if run.isdecimal() else run: lumis for run, lumis in value.items()}
-        if isinstance(value, dict)
-        else value
-        for key, value in entry.items()
-    }
+    numeric = ("events", "size", "lumis")
+    return {key: _as_numbers(value) if key.lower() in numeric else value for key, value in entry.items()}
+
+
+def _as_numbers(value: object) -> object:
+    """Read "7" and 7.0 as 7."""
+    if isinstance(value, dict):
+        return {_as_numbers(run): _as_numbers(lumis) for run, lumis in value.items()}
+    if isinstance(value, list):
+        return [_as_numbers(item) for item in value]
+    if (isinstance(value, str) and value.strip().isdecimal()) or (
+        isinstance(value, float) and value.is_integer()
+    ):
+        return int(value)
+    return value

@@ -144,7 +144,7 @@ class Automatic(SplittingAlgorithm):
         if minutes < automatic.shortest_min:
             raise Refuse(
                 f"With Automatic splitting, Data.unitsPerJob is the minutes per job: at least "
-                f"{automatic.shortest_min}, not {minutes}. To count files, lumis or events, set Data.splitting."
+                f"{automatic.shortest_min}, not {minutes}. For other units, set Data.splitting."
             )
         return minutes if minutes < longest else max(longest - automatic.overhead_min, longest // 2, 1)
 
