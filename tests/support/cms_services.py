@@ -1,0 +1,245 @@
+"""Stand-ins for DBS, Rucio, CRIC and the global blacklist, on one loopback HTTPS server.
+
+Paths, parameters, rows and errors follow dbs2go (commit 8a527fc), Rucio's REST server (2e14c41) and, for
+CRIC, whose source is not public, its client in WMCore 2.4.5.2.
+"""
+
+import gzip
+import json
+import sys
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+TOKEN = "crab_server-stand-in-token"
+_DBS_PARAMETERS = {
+    "datasets": {"dataset", "detail", "dataset_access_type"},
+    "blocks": {"dataset", "detail"},
+    "files": {"block_name", "detail", "validFileOnly"},
+    "filesummaries": {"block_name", "validFileOnly"},
+    "filelumis": {"block_name", "validFileOnly"},
+    "fileparents": {"block_name"},
+    "blockorigin": {"block_name"},
+}
+
+
+@dataclass
+class File:
+    lfn: str
+    lumis: dict[int, list[int]]
+    events: int = 100
+    valid: bool = True
+    parents: tuple[str, ...] = ()
+
+
+@dataclass
+class Block:
+    name: str
+    files: list[File]
+    replicas: dict[str, str] = field(default_factory=dict)
+    """Storage node to AVAILABLE or UNAVAILABLE."""
+    origin: str | None = "UNKNOWN"
+    instance: str = "global"
+    access: str = "VALID"
+
+    @property
+    def dataset(self):
+        return self.name.partition("#")[0]
+
+
+@dataclass
+class Reply:
+    body: bytes = b""
+    status: int = 200
+    headers: dict[str, str] = field(default_factory=dict)
+    pause_s: float = 0
+    """Before each piece of the body."""
+    broken: bool = False
+    """The connection closes before the body has ended."""
+
+
+def dbs_list(rows) -> bytes:
+    return ("[\n" + ",".join(json.dumps(row) + "\n" for row in rows) + "]\n" if rows else "[]").encode()
+
+
+def dbs_error(message) -> bytes:
+    error = {"reason": message, "message": message, "function": "dbs.executeAll", "code": 101}
+    record = {"error": error, "http": {"method": "GET", "code": 400}, "exception": 400, "type": "HTTPError"}
+    return json.dumps([{**record, "message": message}]).encode()
+
+
+def _rucio_error(status, kind):
+    problem = {"ExceptionClass": kind, "ExceptionMessage": kind}
+    return Reply(json.dumps(problem).encode(), status, problem)
+
+
+class CmsServices(ThreadingHTTPServer):
+    def __init__(self, tls):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.url = f"https://127.0.0.1:{self.server_port}"
+        self.blocks: list[Block] = []
+        self.containers: dict[str, list[str]] = {}
+        """Rucio containers that hold datasets."""
+        self.readers = [
+            ("T1_XX_One_Disk", "T1_XX_One"),
+            ("T2_XX_Two", "T2_XX_Two"),
+            ("T2_XX_Two", "T3_XX_Near"),
+        ]
+        self.banned: list[str] = []
+        self.faults: dict[str, list[Reply]] = {}
+        """Replies to give first, by the last part of the path."""
+        self.pause_s = 0
+        self.calls: list[str] = []
+        self.hosts: set[str] = set()
+        self.most_at_once = 0
+        self.stopping = threading.Event()
+        self._at_once = 0
+        self._lock = threading.Lock()
+
+    def settings(self):
+        instances = {name: f"{self.url}/dbs/prod/{name}/DBSReader" for name in ("global", "phys03")}
+        return {
+            "data": {"dbs_instances": instances, "rucio_url": self.url},
+            "cric": {"url": self.url, "blacklist_url": f"{self.url}/usableSites.json"},
+            "sites": {"catalog": "cric"},
+        }
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), OSError):
+            super().handle_error(request, client_address)
+
+    def answer(self, target, headers):
+        url = urlsplit(target)
+        path = [unquote(part) for part in url.path.strip("/").split("/")]
+        with self._lock:
+            self.calls.append(unquote(target))
+            self.hosts.add(headers["Host"])
+            if self.faults.get(path[-1]):
+                return self.faults[path[-1]].pop(0)
+            self._at_once += 1
+            self.most_at_once = max(self.most_at_once, self._at_once)
+        self.stopping.wait(self.pause_s)
+        with self._lock:
+            self._at_once -= 1
+        query = dict(parse_qsl(url.query, keep_blank_values=True))
+        match path:
+            case ["dbs", "prod", instance, "DBSReader", call]:
+                return self._dbs(instance, call, query)
+            case ["auth", "x509"] if headers["X-Rucio-Account"] == "crab_server":
+                return Reply(headers={"X-Rucio-Auth-Token": TOKEN})
+            case ["replicas" | "dids", _, name, call] if headers["X-Rucio-Auth-Token"] == TOKEN:
+                if headers["Accept"] != "application/x-json-stream":
+                    return _rucio_error(406, "UnsupportedRequestedContentType")
+                return self._rucio(path[1], name, call)
+            case ["auth" | "replicas" | "dids", *_]:
+                return _rucio_error(401, "CannotAuthenticate")
+            case ["api", "cms", "site", "query"] if "json" in query:
+                return Reply(json.dumps(self._cric(query["preset"])).encode())
+            case ["usableSites.json"]:
+                sites = sorted({site for _, site in self.readers})
+                rows = [{"name": s, "value": "not_usable" if s in self.banned else "usable"} for s in sites]
+                return Reply(json.dumps(rows).encode())
+        return Reply(b"404 page not found", 404)
+
+    def _dbs(self, instance, call, query):
+        if query.keys() - _DBS_PARAMETERS[call]:
+            return Reply(dbs_error("invalid parameter(s)"), 400)
+        names = (query.get("dataset"), query.get("block_name"))
+        blocks = [
+            b for b in self.blocks if b.instance == instance and (b.dataset in names or b.name in names)
+        ]
+        files = [(block, file) for block in blocks for file in block.files]
+        if query.get("validFileOnly") == "1":
+            files = [(b, f) for b, f in files if f.valid and b.access in ("VALID", "PRODUCTION")]
+        lumis = [(f.lfn, run, lumi) for _, f in files for run in f.lumis for lumi in f.lumis[run]]
+        rows = {
+            "datasets": [
+                {"dataset": block.dataset, "dataset_id": 1, "dataset_access_type": block.access}
+                for block in blocks[:1]
+                if query.get("dataset_access_type", "VALID") in ("*", block.access)
+            ],
+            "blocks": [{"block_name": block.name} for block in blocks],
+            "blockorigin": [{"block_name": b.name, "origin_site_name": b.origin} for b in blocks],
+            "files": [
+                {"logical_file_name": f.lfn, "block_name": b.name, "is_file_valid": int(f.valid), "md5": None}
+                | {"event_count": f.events, "file_size": 1000 * f.events, "auto_cross_section": 0.0}
+                for b, f in files
+            ],
+            "filesummaries": [{"num_file": len(files), "num_lumi": len({lumi[1:] for lumi in lumis})}],
+            # DBS sorts nothing.
+            "filelumis": [
+                {"event_count": None, "logical_file_name": lfn, "lumi_section_num": lumi, "run_num": run}
+                for lfn, run, lumi in sorted(lumis, key=lambda row: -row[2])
+            ],
+            "fileparents": [
+                {"logical_file_name": f.lfn, "parent_file_id": 1, "parent_logical_file_name": parent}
+                for _, f in files
+                for parent in f.parents
+            ],
+        }[call]
+        if call in ("datasets", "files") and query.get("detail", "").lower() not in ("1", "true"):
+            rows = [dict([next(iter(row.items()))]) for row in rows]
+        return Reply(gzip.compress(dbs_list(rows)), headers={"Content-Encoding": "gzip"})
+
+    def _rucio(self, scope, name, call):
+        block = next((block for block in self.blocks if block.name == name), None)
+        if call == "datasets":
+            replicas = block.replicas if block else {}
+            rows = [{"name": name, "rse": rse, "state": state, "bytes": 1} for rse, state in replicas.items()]
+        elif block:
+            more = {"type": "FILE", "md5": None} if call == "dids" else {"guid": None, "events": None}
+            rows = [{"name": file.lfn, "bytes": 1000, "adler32": "0a0b0c0d", **more} for file in block.files]
+        else:
+            rows = [{"name": child, "type": "CONTAINER"} for child in self.containers.get(name, ())]
+            rows += [
+                {"name": b.name, "type": "DATASET", "bytes": None} for b in self.blocks if b.dataset == name
+            ]
+            if not rows:
+                return _rucio_error(404, "DataIdentifierNotFound")
+        return Reply("".join(json.dumps({"scope": scope, **row}) + "\n" for row in rows).encode())
+
+    def _cric(self, preset):
+        if preset == "data-processing":
+            columns, rows = ["phedex_name", "psn_name", "site_name"], [[*pair, "x"] for pair in self.readers]
+        else:
+            columns = ["type", "site_name", "alias"]
+            rows = [row for node, site in self.readers for row in (["phedex", "x", node], ["psn", "x", site])]
+        return {"desc": {"columns": columns}, "result": rows}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        reply = self.server.answer(self.path, self.headers)
+        self.send_response(reply.status)
+        for name, value in {**reply.headers, "Transfer-Encoding": "chunked"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        for start in range(0, len(reply.body), 61):
+            self.server.stopping.wait(reply.pause_s)
+            piece = reply.body[start : start + 61]
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
+        if reply.broken:
+            self.close_connection = True
+        else:
+            self.wfile.write(b"0\r\n\r\n")
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def cms_services(tls):
+    """`tls` is the server's SSL context."""
+    with CmsServices(tls) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.stopping.set()
+            server.shutdown()

@@ -1,0 +1,266 @@
+"""Discovery through the stand-ins for DBS, Rucio and CRIC."""
+
+import pytest
+
+from tests.support.cms_services import TOKEN, Block, File, Reply, dbs_error, dbs_list
+from worker.errors import Fail, Refuse, Retry
+from worker.model.dataset import DataFile
+
+MINI, RAW, USER = "/Muon/Run2024A-v1/MINIAOD", "/Muon/Run2024A-v1/RAW", "/Muon/alice-skim-0a1b/USER"
+ONE, TWO, TAPE = "T1_XX_One_Disk", "T2_XX_Two", "T1_XX_One_Tape"
+WHOLE, PART = "AVAILABLE", "UNAVAILABLE"
+A_LUMI = {"logical_file_name": "/a", "run_num": 1, "lumi_section_num": 1}
+
+
+@pytest.fixture
+def look_up(task, cms, cms_settings):
+    first = [File("/a", {1: [1, 2, 4], 2: [1]}, parents=("/p2", "/p1")), File("/bad", {1: [3]}, valid=False)]
+    cms.blocks = [
+        Block(f"{MINI}#1", first, {ONE: WHOLE, TAPE: WHOLE, TWO: PART}),
+        Block(f"{MINI}#2", [File("/b", {2: [2, 3]}, 50)], {TWO: WHOLE}),
+    ]
+
+    def run(settings=None, **fields):
+        fields = {"dataset": MINI, "splitting": "LumiBased", "units_per_job": 10, **fields}
+        return task(settings=cms_settings(**settings or {}), **fields)
+
+    return run
+
+
+def names(task):
+    return sorted(name for job in task.jobs for name in job.files)
+
+
+def test_a_dataset_has_its_valid_files_with_lumis_and_the_sites_of_complete_disk_copies(look_up):
+    task = look_up()
+    lumis = {1: [(1, 2), (4, 4)], 2: [(1, 1)]}
+    assert task.dataset.files[0] == DataFile(
+        lfn="/a", block=f"{MINI}#1", events=100, size=100_000, sites=("T1_XX_One",), lumis=lumis
+    )
+    assert [(job.files, job.sites, job.lumis) for job in task.jobs] == [
+        (("/b",), ("T2_XX_Two", "T3_XX_Near"), {2: [(2, 3)]}),
+        (("/a",), ("T1_XX_One",), lumis),
+    ]
+    assert task.warnings == "Skipped 1 file(s) marked invalid in DBS: /bad."
+
+
+def test_lumis_are_fetched_only_when_needed_and_within_the_limit(look_up, cms):
+    small = {"data": {"max_block_lumis": 4}}
+    assert names(look_up(small, splitting="FileBased")) == ["/a", "/b"]
+    assert not any("filelumis" in call or "fileparents" in call for call in cms.calls)
+    assert names(look_up(splitting="FileBased", run_ranges=((1, 1),))) == ["/a"]
+    with pytest.raises(Refuse, match="#1 has 5 lumis; the limit is 4"):
+        look_up(small)
+
+
+def test_chosen_blocks_and_files(look_up, cms):
+    assert names(look_up(blocks=(f"{MINI}#2",))) == ["/b"]
+    assert not any("#1" in call for call in cms.calls)
+    assert names(look_up(user_files=("/a",))) == ["/a"]
+
+
+def test_an_invalid_dataset_needs_permission(look_up, cms):
+    for block in cms.blocks:
+        block.access = "DEPRECATED"
+    with pytest.raises(Refuse, match=r"DEPRECATED, not VALID.*allowNonValidInputDataset"):
+        look_up()
+    task = look_up(allow_invalid=True)
+    assert names(task) == ["/a", "/b"]
+    assert "is DEPRECATED" in task.warnings
+
+
+def test_parents(look_up):
+    task = look_up(use_parent=True)
+    assert [(job.files, job.parents) for job in task.jobs] == [(("/a",), ("/p1", "/p2"))]
+    assert "without parents, which Data.useParent asks for: /b" in task.warnings
+
+
+def test_a_secondary_dataset_is_matched_by_lumi(look_up, cms):
+    raws = [File("/r1", {1: [1, 2]}), File("/r2", {1: [3]}), File("/r3", {1: [4], 2: [1]})]
+    cms.blocks += [
+        Block(f"{RAW}#1", [*raws, File("/r4", {1: [1]}, valid=False)], {TWO: WHOLE}),
+        Block(f"{RAW}#unneeded", [File("/r5", {9: [1]})], {TAPE: WHOLE}),
+    ]
+    task = look_up(secondary_dataset=RAW, splitting="FileBased")
+    assert [(job.files, job.parents) for job in task.jobs] == [(("/a",), ("/r1", "/r3"))]
+    assert f"whose lumis no disk has in {RAW}: /b" in task.warnings
+    cms.blocks[2].replicas = {TAPE: WHOLE}
+    with pytest.raises(Refuse, match=f"{RAW} are complete only on tape"):
+        look_up(secondary_dataset=RAW)
+
+
+def test_data_on_tape_is_refused_unless_a_part_will_do(look_up, cms):
+    cms.blocks[1].replicas = {TAPE: WHOLE}
+    with pytest.raises(Refuse, match=f"1 of 2 block.*only on tape, at {TAPE}: {MINI}#2.*partialDataset"):
+        look_up()
+    task = look_up(partial_dataset=True)
+    assert names(task) == ["/a"]
+    assert f"can run nowhere (no site has a complete copy): {MINI}#2" in task.warnings
+    task.end("1")
+    assert task.report().missing == {2: [(2, 3)]}
+
+    cms.blocks[1].replicas[TWO] = PART
+    task = look_up(partial_dataset=True)
+    assert names(task) == ["/a", "/b"]
+    assert "only partly on disk" in task.warnings
+
+    for block in cms.blocks:
+        block.replicas = {TAPE: WHOLE}
+    with pytest.raises(Refuse, match=r"2 of 2 block.*only on tape.*Rucio rule\.$"):
+        look_up(partial_dataset=True)
+
+
+@pytest.mark.parametrize(
+    ("replicas", "why"),
+    [
+        ({}, "no site has a complete copy"),
+        ({TWO: PART}, "no site has a complete copy"),
+        ({"T3_CH_CERN_OpenData": WHOLE}, "Jobs cannot read from T3_CH_CERN_OpenData"),
+        ({"T3_XX_Lone": WHOLE}, "No processing site reads from T3_XX_Lone"),
+    ],
+)
+def test_a_block_without_a_site_is_named(look_up, cms, replicas, why):
+    cms.blocks[1].replicas = replicas
+    task = look_up()
+    assert names(task) == ["/a"]
+    assert why in task.warnings
+    assert f"{MINI}#2" in task.warnings
+    with pytest.raises(Refuse, match=f"no jobs.*{why}"):
+        look_up(blocks=("2",))
+
+
+def test_the_global_blacklist_and_ignore_locality(look_up, cms):
+    cms.banned = ["T1_XX_One"]
+    cms.blocks[1].replicas = {"T3_XX_Lone": WHOLE}
+    with pytest.raises(Refuse, match="T1_XX_One: it is in the global blacklist"):
+        look_up()
+    assert names(look_up(ignore_locality=True)) == ["/a", "/b"]
+
+
+def test_a_user_dataset_is_where_it_was_made(look_up, cms):
+    cms.blocks = [
+        Block(f"{USER}#{n}", [File(f"/u{n}", {1: [n]})], origin=origin, instance="phys03")
+        for n, origin in enumerate((ONE, "UNKNOWN", None, "T3_CH_CERNBOX"))
+    ]
+    with pytest.raises(Refuse, match="usually in phys03"):
+        look_up(dataset=USER)
+    task = look_up(dataset=USER, dbs_url="Phys03")
+    assert [(job.files, job.sites) for job in task.jobs] == [(("/u0",), ("T1_XX_One",))]
+    assert "cannot read from T3_CH_CERNBOX" in task.warnings
+    assert not any("auth" in call for call in cms.calls)
+
+
+def test_a_task_chooses_among_the_allowed_instances_and_never_a_host(look_up, cms):
+    other_name = cms.url.replace("127.0.0.1", "localhost")
+    assert names(look_up(dbs_url=f"{other_name}/dbs/prod/global/DBSReader/")) == ["/a", "/b"]
+    assert cms.hosts == {cms.url.removeprefix("https://")}
+    cms.calls.clear()
+    for url in (f"{cms.url}/private", f"{cms.url}/dbs/prod/global/DBSReader/../../x", "phys01"):
+        with pytest.raises(Refuse, match="is not one of global, phys03"):
+            look_up(dbs_url=url)
+    assert not any("dbs" in call or "private" in call for call in cms.calls)
+
+
+def test_a_rucio_container_gives_files_at_any_depth(look_up, cms):
+    cms.containers = {"/Mine/all": [MINI]}
+    by_file = {"splitting": "FileBased"}
+    task = look_up(dataset="user.alice:/Mine/all", **by_file)
+    assert [(job.files, job.sites[0]) for job in task.jobs] == [
+        (("/b",), "T2_XX_Two"),
+        (("/a", "/bad"), "T1_XX_One"),
+    ]
+    assert names(look_up(dataset=f"cms:{MINI}#2", **by_file)) == ["/b"]
+    assert not any("DBSReader" in call for call in cms.calls)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"dataset": "/No/Such/AOD"}, "is not in the DBS instance global"),
+        ({"dataset": "/Muon/*/MINIAOD"}, "is not a dataset's name"),
+        ({"dataset": "cms:../../auth"}, "is not a dataset's name"),
+        ({"dataset": "cms:/No/Such"}, "Rucio does not know cms:/No/Such"),
+        ({"dataset": f"cms:{MINI}"}, "FileBased"),
+        ({"dataset": f"cms:{MINI}", "use_parent": True}, "useParent cannot be used with a Rucio container"),
+        ({"secondary_dataset": "/No/Such/RAW"}, "secondaryInputDataset /No/Such/RAW is not in"),
+        ({"blocks": (f"{RAW}#1",)}, "inputBlocks names blocks that the input does not have"),
+        ({"user_files": ("/a", "/z")}, "does not have: /z"),
+        ({"user_files": ("/bad",)}, "only files marked invalid"),
+    ],
+)
+def test_a_refusal_gives_its_reason(look_up, fields, reason):
+    with pytest.raises(Refuse, match=reason):
+        look_up(**fields)
+
+
+def test_a_dataset_without_files_is_refused(look_up, cms):
+    cms.faults["blocks"] = [Reply(b"[]")]
+    with pytest.raises(Refuse, match="DBS lists no files"):
+        look_up()
+
+
+@pytest.mark.parametrize(
+    ("call", "reply", "error", "words"),
+    [
+        ("filelumis", Reply(dbs_error("query error"), 400), Retry, "DBS .*400.*query error"),
+        ("filelumis", Reply(b"<h1>Down</h1>", 503), Retry, "DBS .*503"),
+        ("filelumis", Reply(b"Limit exceeded", 429), Retry, "429"),
+        ("filelumis", Reply(), Retry, "it is empty"),
+        ("filelumis", Reply(b"<html>Sign in</html>"), Retry, "not a JSON list"),
+        ("filelumis", Reply(dbs_list([A_LUMI])[:-2]), Retry, "cannot be used"),
+        ("filelumis", Reply(dbs_list([A_LUMI]), broken=True), Retry, "connection to DBS"),
+        # When its database fails in mid-reply, DBS closes the list and appends the error.
+        ("filelumis", Reply(dbs_list([A_LUMI]) + dbs_error("no rows")), Retry, "cannot be used"),
+        ("filelumis", Reply(dbs_list([{**A_LUMI, "run_num": None}])), Retry, "run_num"),
+        ("filelumis", Reply(status=302, headers={"Location": "/elsewhere"}), Retry, "302"),
+        ("files", Reply(status=403), Fail, "does not accept this service's certificate"),
+        ("x509", Reply(status=401), Fail, "Rucio .*certificate or account"),
+        ("x509", Reply(), Retry, "no token"),
+    ],
+)
+def test_a_bad_reply_is_never_taken_for_less_data_or_blamed_on_the_user(
+    look_up, cms, call, reply, error, words
+):
+    cms.faults[call] = [reply] * 4
+    with pytest.raises(error, match=words):
+        look_up()
+    assert "/elsewhere" not in cms.calls
+
+
+def test_a_rucio_reply_that_breaks_off_is_retried_and_shows_no_token(look_up, cms):
+    cms.faults["datasets"] = [Reply(b'{"rse": "T2_XX_Two", "sta')] * 2
+    with pytest.raises(Retry, match=r"Rucio .*cannot be used") as caught:
+        look_up(dataset=f"cms:{MINI}", splitting="FileBased")
+    assert TOKEN not in str(caught.value)
+
+
+def test_one_dropped_connection_does_not_cost_the_look_up(look_up, cms):
+    cms.faults = {"filelumis": [Reply(dbs_list([A_LUMI])[:-2], broken=True)], "files": [Reply(status=502)]}
+    assert look_up().plan.summary["total_lumis"] == 6
+
+
+@pytest.mark.parametrize("pause_s", [600, 0.05], ids=["silent", "trickling"])
+def test_a_slow_reply_is_cut_at_the_deadline(look_up, cms, pause_s):
+    cms.faults["datasets"] = [Reply(b"[" + b" " * 10**6 + b"]", pause_s=pause_s)]
+    with pytest.raises(Retry, match=r"DBS .* did not answer within 0.3 s"):
+        look_up({"data": {"request_deadline_s": 0.3}})
+
+
+def test_requests_run_together_but_bounded_and_stop_at_the_first_error(look_up, cms):
+    cms.blocks = [Block(f"{MINI}#{n}", [File(f"/{n}", {})], {TWO: WHOLE}) for n in range(30)]
+    cms.pause_s = 0.03
+    three = {"data": {"concurrent_requests": 3}}
+    assert len(names(look_up(three, splitting="FileBased"))) == 30
+    assert 1 < cms.most_at_once <= 3
+    cms.calls.clear()
+    cms.faults["files"] = [Reply(status=500)]
+    with pytest.raises(Retry, match="500"):
+        look_up(three)
+    assert len(cms.calls) < 30
+
+
+@pytest.mark.parametrize("lacking", ["certificate", "ca"])
+def test_both_ends_must_show_a_trusted_certificate(look_up, cms, lacking):
+    with pytest.raises(Retry, match="connection to"):
+        look_up({"tls": {lacking: None}})
+    assert cms.calls == []
