@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from worker.matching.reasons import Reason, some_of
+from worker.matching.reasons import Reason, shortfall, some_of
 from worker.model.needs import QueueNeeds
 from worker.settings.sites import ComputingElement, Limits, SiteSettings
 
@@ -117,13 +117,21 @@ def _sizes(demand: Demand, queue: DescribedQueue) -> Iterator[Reason]:
         asked, limit, unit = demand.minutes, queue.minutes, "minutes"
     if asked > limit:
         offer = f"allows {int(limit)}" if limit else "states no time limit, which counts as 0"
-        yield Reason("cpu_time", f"asks for {asked} {unit}; queue {queue.name} {offer}")
+        yield Reason(
+            "cpu_time", f"asks for {asked} {unit}; queue {queue.name} {offer}", shortfall(asked, limit)
+        )
     if demand.cores > queue.processors:
         yield Reason(
-            "processors", f"asks for {demand.cores} cores; queue {queue.name} has {queue.processors}"
+            "processors",
+            f"asks for {demand.cores} cores; queue {queue.name} has {queue.processors}",
+            shortfall(demand.cores, queue.processors),
         )
     if demand.memory_mb > (memory_mb := queue.max_ram or DEFAULT_MAX_RAM):
-        yield Reason("memory", f"asks for {demand.memory_mb} MB; queue {queue.name} has {memory_mb}")
+        yield Reason(
+            "memory",
+            f"asks for {demand.memory_mb} MB; queue {queue.name} has {memory_mb}",
+            shortfall(demand.memory_mb, memory_mb),
+        )
 
 
 def _lists(demand: Demand, queue: DescribedQueue) -> Iterator[Reason]:

@@ -16,6 +16,21 @@ class Reason(Frozen, frozen=True):
     rule: str
     """One of RULES."""
     text: str
+    gap: float = 1
+    """How far the offer falls short, up to 1."""
+
+
+def shortfall(asked: float, offered: float) -> float:
+    return 1 - offered / asked
+
+
+def distance(reasons: Sequence[Reason]) -> tuple[int, float]:
+    return len(reasons), sum(reason.gap for reason in reasons)
+
+
+def nearest(offers: Iterable[list[Reason]]) -> list[Reason]:
+    """Return the reasons against the offer that comes closest."""
+    return min(offers, key=distance, default=[])
 
 
 def in_rule_order(reasons: Iterable[Reason]) -> tuple[Reason, ...]:

@@ -77,6 +77,8 @@ class SiteChoice:
                 reasons.append(Reason("banned_site", "it is in the blacklist"))
         if site in self.avoided:
             reasons.append(Reason("banned_site", "the job could not read its input there"))
+        if not reasons and self.sites is not None and site not in self.sites:
+            reasons.append(Reason("site", "it is not in the site catalogue"))
         return reasons
 
     @cached_property

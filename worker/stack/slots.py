@@ -47,7 +47,7 @@ _GPU_INVENTORY = (
 )
 
 # As in a glideinWMS pool, it is the slot that reads the job's wishes. A job without them runs anywhere.
-_START = (
+_CONDITIONS = (
     "TARGET.DESIRED_SITES is undefined || stringListMember(GLIDEIN_CMSSite, TARGET.DESIRED_SITES)",
     "TARGET.DESIRED_OpSyses is undefined || stringListMember(OpSys, TARGET.DESIRED_OpSyses)",
     "TARGET.DESIRED_OpSysMajorVers is undefined "
@@ -56,6 +56,7 @@ _START = (
     "TARGET.REQUIRED_MINIMUM_MICROARCH is undefined || TARGET.REQUIRED_MINIMUM_MICROARCH <= MicroarchLevel",
     "TARGET.MaxWallTimeMins is undefined || TARGET.MaxWallTimeMins <= OfferedWallTimeMins",
 )
+START = " && ".join(f"({condition})" for condition in _CONDITIONS)
 
 
 def uses_local_pool(settings: Settings) -> bool:
@@ -71,7 +72,7 @@ def slot_config() -> str:
         # By default requests are rounded up, and a job that matches a slot exactly could not claim it.
         "MODIFY_REQUEST_EXPR_REQUESTMEMORY = RequestMemory",
         f"MACHINE_RESOURCE_INVENTORY_GPUs = /usr/bin/printf {_GPU_INVENTORY}",
-        "START = " + " && ".join(f"({condition})" for condition in _START),
+        f"START = {START}",
         f"STARTD_ATTRS = $(STARTD_ATTRS) {' '.join(_attributes(LOCAL_SITES[0]))}",
     ]
     for number, site in enumerate(LOCAL_SITES, 1):

@@ -1,0 +1,19 @@
+"""DIRAC-style job descriptions as a task format."""
+
+from worker.contracts.formats import TaskFile, TaskFormat
+from worker.errors import Refuse
+from worker.model.request import TaskRequest
+
+
+class JdlFormat(TaskFormat):
+    def recognises(self, file: TaskFile) -> bool:
+        return file.path.name.lower().endswith((".jdl", ".jdl.txt"))
+
+    def read(self, file: TaskFile) -> TaskRequest:
+        # Every format is loaded to recognise a file, and only this one needs the parser.
+        from plugins.formats.jdl.task import read_task
+
+        try:
+            return read_task(file, self.services)
+        except Refuse as error:
+            raise Refuse(f"{file.path.name}: {error}", error.code) from None

@@ -1,0 +1,86 @@
+"""Reads a description into one task. If any of its jobs is refused, the task is."""
+
+import re
+from fnmatch import fnmatchcase
+
+from plugins.formats.jdl.inputs import Inputs
+from plugins.formats.jdl.jobs import Job, job_spec
+from plugins.formats.jdl.names import Description, describe, without_effect
+from plugins.formats.jdl.parametric import expand, is_parametric
+from plugins.formats.jdl.syntax import as_text, parse
+from worker.contracts.formats import TaskFile
+from worker.errors import Refuse
+from worker.model.base import replace
+from worker.model.jobs import JobSpec
+from worker.model.request import Submitter, TaskRequest, task_name
+from worker.placement import check_site_lists
+from worker.sandbox import pack_sandbox
+from worker.services import Services
+
+
+def read_task(file: TaskFile, services: Services) -> TaskRequest:
+    settings = services.settings
+    description, warnings = describe(parse(file.text))
+    parametric = is_parametric(description)
+    warnings += without_effect(description, parametric=parametric)
+    inputs = Inputs(file.path.absolute().parent)
+    jobs: list[JobSpec] = []
+    job_groups = set()
+    for attributes in expand(description, settings.limits.max_jobs, settings.jdl.max_expanded_mb):
+        job = Job(attributes, str(len(jobs) + 1))
+        try:
+            jobs.append(_checked(job, inputs, file.user, services))
+            job_groups.add(job.text("JobGroup"))
+        except Refuse as error:
+            raise Refuse(f"{error} (job {job.id})" if parametric else str(error), error.code) from None
+    if inputs.logical_files:
+        line = description["InputSandbox"].line
+        warnings.append(
+            f"line {line}: the LFN: entries of InputSandbox have no effect: they are not fetched."
+        )
+    if len(job_groups) > 1:
+        line = description["JobGroup"].line
+        warnings.append(f"line {line}: JobGroup has no effect unless it is the same for all jobs.")
+    files = inputs.files
+    return TaskRequest(
+        name=task_name(file.user.name, _request_name(description, file.path.stem), file.now),
+        user=file.user,
+        jobs=tuple(jobs),
+        ads={"JobGroup": min(job_groups)} if len(job_groups) == 1 and all(job_groups) else {},
+        sandbox=pack_sandbox(files, file.artifacts, settings.limits.max_sandbox_mb) if files else None,
+        warnings=tuple(f"{file.path.name}: {warning}" for warning in warnings),
+    )
+
+
+def _checked(job: Job, inputs: Inputs, user: Submitter, services: Services) -> JobSpec:
+    spec = job_spec(job, services.settings)
+    assert spec.command and spec.resources and spec.needs
+    groups = {user.group, *services.settings.access.groups.get(user.name, ())}
+    for name, own in (("Owner", {user.name}), ("OwnerGroup", groups)):
+        if job.text(name) and job.text(name) not in own:
+            known = ", ".join(sorted(filter(None, own))) or "none"
+            raise job.refusal(
+                name, f"is {job.text(name)[:50]!r}, but the submitter's is {known}.", "not_owner"
+            )
+    _check_sites(job, spec.resources.whitelist or (), spec.needs.banned_sites, services)
+    return replace(spec, command=replace(spec.command, inputs=inputs.of(job, spec.command.executable)))
+
+
+def _check_sites(job: Job, wanted: tuple[str, ...], banned: tuple[str, ...], services: Services) -> None:
+    if wanted and all(any(fnmatchcase(site, ban) for ban in banned) for site in wanted):
+        raise job.refusal("Site", "names only sites that the job also bans.", "all_sites_banned")
+    # Any other catalogue is for the workers to ask; they check again.
+    if services.settings.sites.catalog == "static":
+        for name, lists in (("Site", (wanted, None)), ("BannedSite", (None, banned))):
+            try:
+                check_site_lists(services, *lists)
+            except Refuse as error:
+                raise job.refusal(name, f"is refused: {error}", error.code) from None
+
+
+def _request_name(description: Description, file_name: str) -> str:
+    label = as_text(description["JobName"].value)[:200] if "JobName" in description else ""
+    for candidate in (re.sub(r"%([nj]|(\([\w.]*\))?s)", "", label), file_name):
+        if name := "_".join(re.findall(r"[A-Za-z0-9-]+", candidate)).strip("_-"):
+            return name[:100]
+    return "jdl"

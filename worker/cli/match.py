@@ -1,0 +1,77 @@
+"""taskworker match."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from worker.matching.reasons import name_jobs, some_of
+
+if TYPE_CHECKING:
+    from worker.matching.report import Outcome, Report
+
+MAX_OUTCOMES = 10
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def match(file: Path, as_json: bool) -> None:
+    """Say where the jobs can run, and why not elsewhere.
+
+    Nothing is submitted. The exit status is 2 if some job fits no site.
+    """
+    from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
+    from worker.matching.report import report
+    from worker.services import Services
+    from worker.settings.loading import load_settings
+
+    services = Services(load_settings())
+    with scratch_artifacts() as (artifacts, _), closing(services.condor):
+        request = read_task(file, services.settings, artifacts)
+        found = report(dry_run(request, services.settings, artifacts, before="SiteMatcher"), services)
+    fits = all(outcome.fits for outcome in found.outcomes)
+    if as_json:
+        groups = [_as_dict(outcome) for outcome in found.outcomes]
+        whole = {"fits": fits, "live": found.live, "warnings": found.warnings, "groups": groups}
+        click.echo(json.dumps(whole, indent=2))
+    else:
+        for warning in found.warnings:
+            click.echo(f"Warning: {warning}", err=True)
+        click.echo("\n".join(_lines(found)))
+    if not fits:
+        raise click.exceptions.Exit(2)
+
+
+def _as_dict(outcome: "Outcome") -> dict[str, object]:
+    sites = [
+        {
+            "site": verdict.site,
+            "fits": verdict.fits,
+            "slots": verdict.slots,
+            "queues": verdict.queues,
+            "reasons": [{"rule": reason.rule, "text": reason.text} for reason in verdict.reasons],
+        }
+        for verdict in outcome.verdicts
+    ]
+    return {"jobs": outcome.job_ids, "fits": outcome.fits, "sites": sites}
+
+
+def _lines(found: "Report") -> Iterator[str]:
+    if not found.live:
+        yield "No pool was asked, so this goes by queue descriptions alone.\n"
+    for outcome in found.outcomes[:MAX_OUTCOMES]:
+        fitting = sum(verdict.fits for verdict in outcome.verdicts)
+        yield f"{name_jobs(outcome.job_ids).capitalize()}: {fitting} of {len(outcome.verdicts)} sites fit"
+        width = max((len(verdict.site) for verdict in outcome.verdicts), default=0)
+        for verdict in sorted(outcome.verdicts, key=lambda verdict: not verdict.fits):
+            offers = [f"{verdict.slots} live slot{'s' * (verdict.slots > 1)}"] if verdict.slots else []
+            offers += [f"queue {some_of(verdict.queues)}"] if verdict.queues else []
+            first, *rest = [reason.text for reason in verdict.reasons] or ["; ".join(offers)]
+            yield f"  {verdict.site:{width}}  {'yes' if verdict.fits else 'no ':3}  {first}"
+            yield from (f"  {'':{width}}       {text}" for text in rest)
+    if len(found.outcomes) > MAX_OUTCOMES:
+        yield f"And {len(found.outcomes) - MAX_OUTCOMES} more groups of jobs, which --json lists."
