@@ -53,9 +53,10 @@ def slot_ads(*, busy: bool) -> list:
             classad2.ClassAd(
                 f"""[ GLIDEIN_CMSSite = "{site}"; Arch = "X86_64"; OpSys = "LINUX"; MicroarchLevel = 3;
                 OfferedOpSysMajorVers = "{systems}"; OfferedWallTimeMins = {minutes};
-                TotalSlotCpus = {cores}; TotalSlotMemory = {memory}; TotalSlotDisk = {disk}; TotalSlotGPUs = 0;
+                TotalSlotCpus = {cores}; TotalSlotMemory = {memory}; TotalSlotDisk = {disk};
                 Cpus = {cores - used}; Memory = {memory - used * 2000}; Disk = {disk - used * 1000}; GPUs = 0;
-                AvailableGPUs = {{}}; GLIDEIN_ToDie = {1_800_000_000 + chance.randrange(10**6)};
+                TotalSlotGPUs = 0; AvailableGPUs = {{}};
+                GLIDEIN_ToDie = {1_800_000_000 + chance.randrange(10**6)};
                 START = {START}; WithinResourceLimits = {WITHIN_LIMITS};
                 Requirements = START && WithinResourceLimits ]"""
             )
@@ -98,18 +99,15 @@ def main() -> None:
         ours = sum(v.slots for outcome in found if job.id in outcome.job_ids for v in outcome.verdicts)
         assert count == ours > 0, f"job {job.id} fits {count} slots, but the matcher counted {ours}"
 
-    print(
-        f"{JOBS:,} jobs in {len(profiles)} groups; {SLOTS:,} slots in {len(shapes)} shapes at {len(SITES)} sites"
-    )
+    print(f"{JOBS:,} jobs in {len(profiles)} groups; {SLOTS:,} slots in {len(shapes)} shapes")
     print(
         f"grouped, with every reason  {seconds:8.2f} s  (median of {RUNS}; {grouping_s:.2f} s of it grouping)"
     )
     print(
         f"plain loop, yes or no       {plain_s:8.0f} s  (scaled up from {PLAIN_JOBS} jobs; the counts agree)"
     )
-    print(
-        f"ratio {plain_s / seconds:,.0f}; the target of {TARGET_S} s is {'met' if seconds < TARGET_S else 'MISSED'}"
-    )
+    verdict = "met" if seconds < TARGET_S else "MISSED"
+    print(f"ratio {plain_s / seconds:,.0f}; the target of {TARGET_S} s is {verdict}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ from typing import Any
 
 import classad2
 
+# Until this is loaded, classad2 knows neither MY. nor stringListMember, and evaluates them without complaint.
+import htcondor2  # noqa: F401
+
 _MAX_DEPTH = 20
 _TOKEN = re.compile(r"""\"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|&&|\|\||=\?=|[?()\[\]{}]""")
 _REFERENCE = re.compile(r"(?:MY\.)?([A-Za-z_]\w*)", re.IGNORECASE)

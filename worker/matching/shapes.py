@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import classad2
+import htcondor2
 
 from worker.model.base import Frozen
 
@@ -42,8 +43,6 @@ class _Group:
 
 def query_shapes(collector: Any, attributes: list[str]) -> list[Shape]:
     """Ask an htcondor2.Collector. `attributes` are those that the jobs look at. Runs in the gateway."""
-    import htcondor2
-
     return shapes_of(collector.query(htcondor2.AdType.Startd, CONSTRAINT, [*PROJECTION, *attributes]))
 
 
