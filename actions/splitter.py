@@ -1,5 +1,6 @@
 """Splitter: cuts a task into the jobs of its first round."""
 
+from worker.bulk import in_bulk
 from worker.contracts.actions import Action, Context, Done, round_for
 from worker.contracts.data import catalog_name
 from worker.contracts.registry import SPLITTERS
@@ -13,6 +14,7 @@ from worker.model.request import DataRequest
 class Splitter(Action):
     offline = True
 
+    @in_bulk()
     def run(self, context: Context) -> Done:
         if context.record.unsent_round:
             return Done("The jobs are already planned.")

@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from plugins.data.choosing import chosen_blocks, chosen_files, refuse_options, without_orphans
+from worker.bulk import in_bulk
 from worker.contracts.data import DataCatalog, Found
 from worker.errors import Refuse
 from worker.model.dataset import DataFile, some_of
@@ -32,13 +33,17 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     parents: tuple[_Name, ...] = ()
 
     def as_file(self, with_parents: bool = False) -> DataFile:
+        lumis = {}
+        for run in sorted(self.lumis):
+            if ranges := ranges_of(self.lumis[run]):
+                lumis[run] = ranges
         return DataFile(
             lfn=self.lfn,
             block=self.block,
             events=self.events,
             size=self.size,
             sites=None if self.sites is None else tuple(sorted(set(self.sites))),
-            lumis={run: ranges_of(numbers) for run, numbers in sorted(self.lumis.items()) if numbers},
+            lumis=lumis,
             parents=self.parents if with_parents else (),
         )
 
@@ -60,6 +65,7 @@ class LocalCatalog(DataCatalog):
         return without_orphans(found) if data.use_parent else found
 
 
+@in_bulk()
 def read_catalog(content: bytes, *, with_parents: bool = False) -> list[DataFile]:
     """Entries are decoded one by one, so that only one file's lumis are ever held as single numbers."""
     try:

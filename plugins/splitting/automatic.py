@@ -11,6 +11,7 @@ from statistics import fmean
 from plugins.splitting.common import plan_of, reachable, site_groups
 from plugins.splitting.file_based import jobs_of_files, selected_lumis
 from plugins.splitting.lumi_based import Walk
+from worker.bulk import in_bulk
 from worker.contracts.actions import Context
 from worker.contracts.splitting import Split, SplittingAlgorithm, Stage, check_job_count
 from worker.errors import Refuse
@@ -46,6 +47,7 @@ class _Speed:
 
 
 class Automatic(SplittingAlgorithm):
+    @in_bulk()
     def split(self, request: TaskRequest, dataset: Dataset) -> Split:
         data, automatic = request.data, self.settings.data.automatic
         minutes = self._minutes(data)

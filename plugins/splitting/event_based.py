@@ -1,6 +1,7 @@
 """EventBased: jobs that generate events."""
 
 from plugins.splitting.common import plan_of, units_per_job
+from worker.bulk import in_bulk
 from worker.contracts.splitting import Split, SplittingAlgorithm, check_job_count
 from worker.errors import Refuse
 from worker.model.dataset import Dataset
@@ -15,6 +16,7 @@ NO_INPUT = ("MCFakeFile",)
 class EventBased(SplittingAlgorithm):
     job_type = "PrivateMC"
 
+    @in_bulk()
     def split(self, request: TaskRequest, dataset: Dataset) -> Split:
         data = request.data
         per_job, left = units_per_job(data, "events"), int(data.total_units)

@@ -12,6 +12,7 @@ from plugins.splitting.common import (
     unit_limit,
     units_per_job,
 )
+from worker.bulk import in_bulk
 from worker.contracts.splitting import Split, SplittingAlgorithm, check_job_count
 from worker.errors import Refuse
 from worker.model.base import LumiRanges, replace
@@ -27,6 +28,7 @@ _name = attrgetter("lfn")
 
 
 class FileBased(SplittingAlgorithm):
+    @in_bulk()
     def split(self, request: TaskRequest, dataset: Dataset) -> Split:
         data = request.data
         per_job = units_per_job(data, "files")

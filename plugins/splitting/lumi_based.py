@@ -5,8 +5,9 @@ job is plain arithmetic, so the jobs are counted before any is made.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
+
+import msgspec
 
 from plugins.splitting.common import (
     inputs_of,
@@ -18,6 +19,7 @@ from plugins.splitting.common import (
     units_per_job,
 )
 from plugins.splitting.shared_lumis import SharedLumis
+from worker.bulk import in_bulk
 from worker.contracts.splitting import Split, SplittingAlgorithm, check_job_count
 from worker.errors import Refuse
 from worker.model.base import LumiRanges
@@ -32,6 +34,7 @@ SHARED_WARNING = "Some lumis are spread over several files. The job that has suc
 class LumiBased(SplittingAlgorithm):
     by_events: ClassVar[bool] = False
 
+    @in_bulk()
     def split(self, request: TaskRequest, dataset: Dataset) -> Split:
         data = request.data
         per_job = units_per_job(data, "events" if self.by_events else "lumis")
@@ -44,7 +47,7 @@ class EventAwareLumiBased(LumiBased):
     by_events = True
 
 
-class _Share(NamedTuple):
+class _Share(msgspec.Struct, gc=False):
     """What one file adds to the task: the first `size` of `lumis`, each of `weight` units."""
 
     file: DataFile
@@ -54,8 +57,7 @@ class _Share(NamedTuple):
     events_per_lumi: float
 
 
-@dataclass(slots=True)
-class _Draft:
+class _Draft(msgspec.Struct, gc=False):
     files: list[DataFile]
     lumis: LumiRanges
     size: int
@@ -108,7 +110,7 @@ class Walk:
         for shares in self._groups:
             room = None
             for share in shares:
-                _, _, size, weight, _ = share
+                size, weight = share.size, share.weight
                 if not weight:
                     yield share, 0 if room is None else size, size
                     room = per_job if room is None else room
@@ -130,16 +132,14 @@ class Walk:
         jobs = []
         for number, draft in enumerate(drafts, 1):
             names, parents, blocks = inputs_of(draft.files)
-            lumis = draft.lumis
-            if len(names) > 1:
-                lumis = {run: tidy(lumis[run]) for run in sorted(lumis)}
+            in_order = sorted(draft.lumis) == list(draft.lumis)
             jobs.append(
                 JobSpec(
                     id=f"{prefix}{number}",
                     files=names,
                     parents=parents,
                     blocks=blocks,
-                    lumis=lumis,
+                    lumis=draft.lumis if in_order else dict(sorted(draft.lumis.items())),
                     events=round(draft.events),
                     sites=draft.files[0].sites,
                 )
@@ -148,7 +148,9 @@ class Walk:
 
     def _drafts(self, per_job: int) -> list[_Draft]:
         drafts: list[_Draft] = []
-        for (file, lumis, left, _, density), wanted, full in self._portions(per_job):
+        from_several_files = {}
+        for share, wanted, full in self._portions(per_job):
+            file, left, density = share.file, share.size, share.events_per_lumi
             # `wanted` lumis are still owed to the last draft, and `left` to the drafts after it.
             if wanted:
                 draft = drafts[-1]
@@ -156,8 +158,10 @@ class Walk:
                 draft.size += wanted
                 draft.events += wanted * density
                 left -= wanted
-            for run, ranges in lumis.items():
+            for run, ranges in share.lumis.items():
                 taken = draft.lumis.setdefault(run, []) if wanted else []
+                if taken:
+                    from_several_files[id(taken)] = taken
                 for pair in ranges:
                     first, last = pair
                     if last - first < wanted:
@@ -175,6 +179,8 @@ class Walk:
                         taken.append((first, end))
                         wanted -= end - first + 1
                         first = end + 1
+        for ranges in from_several_files.values():
+            ranges[:] = tidy(ranges)
         return drafts
 
 

@@ -5,8 +5,8 @@ Ranges are *tidy* when they are sorted, and neither overlap nor touch. Every fun
 
 import json
 import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Sequence
 from operator import itemgetter
 
 from worker.errors import Refuse
@@ -22,18 +22,20 @@ EVENTS_PER_LUMI = 100
 """In generated lumis, unless the task says otherwise."""
 
 _MASK_EXAMPLE = '{"380001": [[1, 120], [135, 135]]}'
-_first, _last = itemgetter(0), itemgetter(1)
+_first = itemgetter(0)
 
 
-def ranges_of(numbers: Iterable[int]) -> list[Range]:
+def ranges_of(numbers: Collection[int]) -> list[Range]:
     """Return single numbers, in any order, as ranges."""
-    ordered = sorted(numbers)
-    if not ordered:
+    if not numbers:
         return []
     ranges = []
-    first = last = ordered[0]
-    for number in ordered:
-        if number - last > 1:
+    rest = iter(numbers)
+    first = last = next(rest)
+    for number in rest:
+        if number - last != 1:
+            if number <= last:
+                return ranges_of(sorted(set(numbers)))
             ranges.append((first, last))
             first = number
         last = number
@@ -54,26 +56,6 @@ def tidy(ranges: Iterable[Range]) -> list[Range]:
     return merged
 
 
-def overlap(ranges: list[Range], allowed: list[Range]) -> list[Range]:
-    """Return what two tidy lists have in common. It is quickest if the first is the shorter."""
-    common = []
-    low, high, start, stop = 0, -1, 0, len(allowed)
-    for pair in ranges:
-        first, last = pair
-        if low <= first and last <= high:
-            common.append(pair)
-            continue
-        start = bisect_left(allowed, first, start, key=_last)
-        for index in range(start, stop):
-            low, high = allowed[index]
-            if low > last:
-                break
-            common.append((low if low > first else first, high if high < last else last))
-            if high >= last:
-                break
-    return common
-
-
 def union(parts: Iterable[LumiRanges]) -> LumiRanges:
     """Return all lumis of `parts`, which need not be tidy, in order of run."""
     gathered: LumiRanges = {}
@@ -84,7 +66,31 @@ def union(parts: Iterable[LumiRanges]) -> LumiRanges:
 
 
 def intersection(lumis: LumiRanges, other: LumiRanges) -> LumiRanges:
-    return {run: kept for run, ranges in lumis.items() if (kept := overlap(ranges, other.get(run, [])))}
+    """Both must be tidy. The work grows with the size of the first."""
+    common = {}
+    for run, ranges in lumis.items():
+        allowed = other.get(run)
+        if not allowed:
+            continue
+        kept = []
+        for pair in ranges:
+            first, last = pair
+            # The last allowed range that sorts before this one, or else the first.
+            index = (bisect_right(allowed, pair) or 1) - 1
+            low, high = allowed[index]
+            if low <= first and last <= high:
+                kept.append(pair)
+                continue
+            while low <= last:
+                if high >= first:
+                    kept.append((low if low > first else first, high if high < last else last))
+                index += 1
+                if index == len(allowed):
+                    break
+                low, high = allowed[index]
+        if kept:
+            common[run] = kept
+    return common
 
 
 def difference(lumis: LumiRanges, other: LumiRanges) -> LumiRanges:

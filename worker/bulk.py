@@ -1,0 +1,17 @@
+"""For code that makes hundreds of thousands of small objects."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def in_bulk() -> Iterator[None]:
+    """Pause the cycle collector, which would spend as long as the work itself to find no cycle."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
