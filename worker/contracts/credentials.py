@@ -13,9 +13,15 @@ class Credential:
     proxy: Path | None
     """A private file on this host. Its content never goes to Redis, the artifact store or a log."""
     groups: tuple[str, ...]
+    expires: float | None = None
+    """When the proxy or its VOMS attributes run out, whichever is first."""
 
 
 class Credentials(Plugin, ABC):
     @abstractmethod
     def obtain(self, user: Submitter) -> Credential:
         """Return a credential that is good for a submission, or raise Refuse, Retry or Fail."""
+
+    def renew(self, user: Submitter) -> Credential:
+        """Return the best there is for a running task, even if it is too short for a submission."""
+        return self.obtain(user)

@@ -1,0 +1,37 @@
+"""Proxies that users, or a job of the site's, keep up to date on every worker's host."""
+
+import re
+from pathlib import Path
+
+from plugins.credentials.proxy import lasts, read_proxy, shortfall
+from worker.contracts.credentials import Credential, Credentials
+from worker.errors import Refuse
+from worker.model.request import Submitter
+
+
+class ProxyFile(Credentials):
+    def obtain(self, user: Submitter) -> Credential:
+        return self._lasting(user, self.settings.credentials.min_hours)
+
+    def renew(self, user: Submitter) -> Credential:
+        return self._lasting(user, 0)
+
+    def _lasting(self, user: Submitter, hours: float) -> Credential:
+        settings = self.settings.credentials
+        pattern = settings.proxy_file or ""
+        if not re.fullmatch(r"\w[\w.@-]*", user.name):
+            raise Refuse(f"The login {user.name!r} cannot be part of a proxy file's name.")
+        path = Path(pattern.replace("{user}", user.name)).expanduser().absolute()
+        remedy = f"Make one with `voms-proxy-init -rfc -valid {settings.min_hours + 24:.0f}:00 -out {path}`."
+        dn = (user.dn or settings.subjects.get(user.name)) if "{user}" in pattern else None
+        try:
+            if not path.is_file():
+                raise Refuse(f"{user.name} has no proxy. {remedy}", "no_proxy")
+            if path.stat().st_mode & 0o077:
+                raise Refuse(f"Others have access to the proxy {path}; give it mode 600.", "bad_proxy")
+            credential = read_proxy(path, self.settings, user.name, dn)
+        except OSError as error:
+            raise Refuse(f"The proxy {path} cannot be read: {error.strerror}.", "no_proxy") from None
+        if not lasts(credential, hours):
+            raise Refuse(f"The proxy of {user.name} {shortfall(credential, hours)}. {remedy}", "short_proxy")
+        return credential

@@ -1,0 +1,73 @@
+"""Reads a proxy file, and judges whether jobs can use it."""
+
+import re
+import time
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from plugins.credentials.tools import call, complaint
+from worker.contracts.credentials import Credential
+from worker.errors import Fail, Refuse
+from worker.settings import Settings
+
+_PROXY_INFO = "1.3.6.1.5.5.7.1.14"
+_VOMS_ATTRIBUTES = "1.3.6.1.4.1.8005.100.100.5"
+_LIMITED_POLICY = bytes.fromhex("060b2b060104019b5001010109")  # 1.3.6.1.4.1.3536.1.1.1.9 in DER
+
+
+def read_proxy(path: Path, settings: Settings, login: str, dn: str | None) -> Credential:
+    """Refuses all but a full RFC 3820 proxy with its key; given a `dn`, also another person's."""
+    what = f"The proxy of {login}"
+    content = path.read_bytes()
+    try:
+        chain = x509.load_pem_x509_certificates(content)
+        extensions = [{item.oid.dotted_string: item.value for item in link.extensions} for link in chain]
+        key = load_pem_private_key(content, None, unsafe_skip_rsa_key_validation=True)
+    except (ValueError, TypeError, x509.DuplicateExtension):
+        raise Refuse(f"{what} is not a PEM file of certificates and an open key.", "bad_proxy") from None
+    if key.public_key() != chain[0].public_key():
+        raise Refuse(f"{what} holds the key of another certificate.", "bad_proxy")
+    if _PROXY_INFO not in extensions[0]:
+        raise Refuse(f"{what} is not an RFC 3820 proxy. Make one with `voms-proxy-init -rfc`.", "bad_proxy")
+    policies = [found[_PROXY_INFO].public_bytes() for found in extensions if _PROXY_INFO in found]
+    if any(_LIMITED_POLICY in policy for policy in policies):
+        raise Refuse(f"{what} is a limited proxy, which may not start jobs. Use a full one.", "limited_proxy")
+    owner = chain[len(policies) - 1].issuer
+    if dn and not _is_named(owner, dn):
+        raise Refuse(f"{what} belongs to {owner.rfc4514_string()}, not to {dn}.", "bad_proxy")
+
+    expires = min(link.not_valid_after_utc.timestamp() for link in chain)
+    if expires <= time.time() or not any(_VOMS_ATTRIBUTES in found for found in extensions):
+        return Credential(path, (), expires)
+    groups, seconds_left = _voms_attributes(path, settings)
+    return Credential(path, groups, min(expires, time.time() + seconds_left))
+
+
+def lasts(credential: Credential, hours: float) -> bool:
+    return credential.expires is None or credential.expires - time.time() > hours * 3600
+
+
+def shortfall(credential: Credential, hours: float) -> str:
+    """Say how a proxy falls short, to follow its name in a sentence."""
+    minutes = int(((credential.expires or 0) - time.time()) // 60)
+    left = f"has {minutes // 60} h {minutes % 60} min left" if minutes > 0 else "has expired"
+    return f"{left}, and a submission needs {hours:g} h" if hours else left
+
+
+def _is_named(owner: x509.Name, dn: str) -> bool:
+    """Compare values only: programs differ in what they call the parts, and in how they write accents."""
+    plain = re.sub(rb"\\x([0-9A-Fa-f]{2})", lambda code: bytes([int(code[1], 16)]), dn.encode())
+    parts = "".join(rf"/[\w.]+={re.escape(str(part.value))}" for part in owner)
+    return bool(re.fullmatch(rf"{parts}(/CN=(\d+|proxy))*", plain.decode(errors="replace")))
+
+
+def _voms_attributes(path: Path, settings: Settings) -> tuple[tuple[str, ...], int]:
+    result = call(["voms-proxy-info", "-file", str(path), "-fqan", "-actimeleft"], settings)
+    lines = [line.strip() for line in result.stdout.splitlines()]
+    seconds = [int(line) for line in lines if line.isdecimal()]
+    if not seconds:
+        raise Fail(f"This TaskWorker cannot read a proxy's VOMS attributes: {complaint(result)}.")
+    groups = (re.sub("/(Role|Capability)=[^/]*", "", line) for line in lines if line.startswith("/"))
+    return tuple(dict.fromkeys(groups)), min(seconds)

@@ -1,0 +1,41 @@
+"""Calls the grid's command-line tools."""
+
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from worker.errors import Fail, Retry
+from worker.settings import Settings
+
+
+def call(command: Sequence[str], settings: Settings, **identity: str) -> subprocess.CompletedProcess[str]:
+    """`identity` holds the X509_USER_* variables; the tool sees none of the worker's own."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("X509_USER_")}
+    if settings.tls.ca and Path(settings.tls.ca).is_dir():
+        environment["X509_CERT_DIR"] = settings.tls.ca
+    if settings.credentials.voms_folder:
+        environment["X509_VOMS_DIR"] = settings.credentials.voms_folder
+    timeout_s = settings.credentials.timeout_s
+    try:
+        return subprocess.run(
+            command,
+            env=environment | identity,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout_s,
+            # Without a terminal, a tool that wants a pass phrase fails and does not wait for one.
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise Retry(f"{command[0]} got no answer within {timeout_s:g} s.") from None
+    except OSError as error:
+        raise Fail(f"This TaskWorker cannot run {command[0]}: {error.strerror}.") from None
+
+
+def complaint(result: subprocess.CompletedProcess[str]) -> str:
+    """Return what a tool said, in one line and without the dots that show its progress."""
+    return " ".join(re.sub(r"[.+*]{4,}", "", result.stderr or result.stdout).split())[:400].rstrip(".")
