@@ -41,13 +41,14 @@ class Authority:
         self.ca_file.write_bytes(_pem(certificate))
         self.ca_folder = folder / "certificates"
         self.ca_folder.mkdir(exist_ok=True)
-        hashing = ["openssl", "x509", "-noout", "-hash", "-in", self.ca_file]
-        stem = subprocess.check_output(hashing, text=True).strip()
-        (self.ca_folder / f"{stem}.0").write_bytes(_pem(certificate))
-        (self.ca_folder / f"{stem}.signing_policy").write_text(
-            f"access_id_CA X509 '/DC=test/CN={name}'\npos_rights globus CA:sign\n"
-            "cond_subjects globus '\"/DC=test/*\"'\n"
-        )
+        # Java's grid libraries look for the old hash.
+        hashing = ["openssl", "x509", "-noout", "-hash", "-subject_hash_old", "-in", self.ca_file]
+        for stem in subprocess.check_output(hashing, text=True).split():
+            (self.ca_folder / f"{stem}.0").write_bytes(_pem(certificate))
+            (self.ca_folder / f"{stem}.signing_policy").write_text(
+                f"access_id_CA X509 '/DC=test/CN={name}'\npos_rights globus CA:sign\n"
+                "cond_subjects globus '\"/DC=test/*\"'\n"
+            )
 
     def server(self, *hosts: str) -> Identity:
         """By default for localhost and 127.0.0.1."""

@@ -118,8 +118,8 @@ class VomsServer(ThreadingTCPServer):
 
 class _VomsHandler(BaseRequestHandler):
     def handle(self):
-        self.request.recv(1)  # GSI's "0": no delegation
-        asked = self.request.recv(1 << 16).decode()
+        # The C client begins with GSI's "0", for no delegation.
+        asked = (self.request.recv(1 << 16).removeprefix(b"0") or self.request.recv(1 << 16)).decode()
         if asked.startswith("GET"):
             status, content = self.generate(parse_qs(urlsplit(asked.split()[1]).query))
             answer = f"HTTP/1.1 {status}\r\n\r\n{XML}<voms>{content}</voms>"
