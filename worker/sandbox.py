@@ -8,11 +8,17 @@ from pathlib import Path
 from typing import IO
 
 from worker.errors import Refuse
+from worker.model.record import Record
+from worker.model.request import TaskRequest
 from worker.reading import MB
 from worker.store.artifacts import Artifacts
 
 SANDBOX = "sandbox"
 """The key in `record.artifacts` of a sandbox that was fetched from a front end."""
+
+
+def sandbox_of(request: TaskRequest, record: Record) -> str | None:
+    return record.artifacts.get(SANDBOX, request.sandbox)
 
 
 class _Capped:

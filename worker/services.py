@@ -9,6 +9,7 @@ from worker.settings import Settings
 if TYPE_CHECKING:
     from redis import Redis
 
+    from worker.condor.directory import Directory
     from worker.condor.gateway import Gateway
     from worker.contracts.registry import Kind
     from worker.engine.commands import Commands
@@ -70,6 +71,12 @@ class Services:
         from worker.condor.gateway import Gateway
 
         return Gateway(self)
+
+    @cached_property
+    def directory(self) -> "Directory":
+        from worker.condor.directory import Directory
+
+        return Directory(self)
 
     @cached_property
     def dispatcher(self) -> "Dispatcher":

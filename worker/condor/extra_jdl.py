@@ -20,10 +20,11 @@ _STRING = re.compile(r'"(?:\\"|[^"])*+"')
 _MACRO = re.compile(r"\$+\w*\((\w*\)?)")
 _KEYWORDS = {"true", "false", "undefined", "error", "is", "isnt", "my", "target", "parent"}
 _BETTER_WAY = {
-    "memory": "maxMemoryMB",
-    "cpus": "numCores",
-    "walltime": "maxJobRuntimeMin",
-    "prio": "priority",
+    "memory": "JobType.maxMemoryMB",
+    "cpus": "JobType.numCores",
+    "walltime": "JobType.maxJobRuntimeMin",
+    "prio": "JobType.priority",
+    "sites": "Site.whitelist",
 }
 
 
@@ -140,7 +141,7 @@ def _balanced(skeleton: str) -> bool:
 
 def _better_way(name: str) -> str | None:
     option = next((option for word, option in _BETTER_WAY.items() if word in name.lower()), None)
-    return f"Use JobType.{option} instead." if option else None
+    return f"Use {option} instead." if option else None
 
 
 def _lowered(names: tuple[str, ...]) -> set[str]:

@@ -17,8 +17,7 @@ PLAIN_COMMANDS = COMMANDS - {"requirements", "rank", "require_gpus"}
 """Their values may be a word or a size such as 4 GB, and need not be an expression."""
 
 ATTRIBUTES = _words(
-    """ProjectName WantFlocking JobDescription Rank RequestDisk DESIRED_SITES DESIRED_CMSDataLocations
-    CMS_ALLOW_OVERFLOW CRAB_JobReleaseTimeout"""
+    """ProjectName WantFlocking JobDescription Rank RequestDisk CMS_ALLOW_OVERFLOW CRAB_JobReleaseTimeout"""
 )
 """Attributes with a meaning, which a user may set all the same. A name without a meaning is always free."""
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from worker.services import Services
     from worker.settings import Settings
     from worker.store.artifacts import Artifacts
+    from worker.store.tasks import SeatClaim
 
 Change = Callable[[Record], Record]
 """Applied to the newest record, perhaps several times, so it has no side effects."""
@@ -30,7 +31,7 @@ class TaskHandle(Protocol):
     @property
     def record(self) -> Record: ...
 
-    def update(self, change: Change) -> Record:
+    def update(self, change: Change, seat: "SeatClaim | None" = None) -> Record:
         """Write at once. Raises LeaseLost if the task has passed to another step."""
 
     def nodes(self, numbers: Sequence[int]) -> dict[int, Nodes]: ...

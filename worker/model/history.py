@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from worker.model.jobs import Attempt, JobState, Node, Nodes, job_order
+from worker.model.jobs import Attempt, JobState, Node, Nodes, Resources, job_order
 from worker.model.record import Record, Round, RoundState
+from worker.model.states import Status
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,20 @@ class JobHistory:
     @property
     def state(self) -> JobState:
         return self.node.state
+
+    @property
+    def cause(self) -> str:
+        """Why the job failed, in one line."""
+        if self.node.note or not self.node.attempts:
+            return self.node.note
+        last = self.node.attempts[-1]
+        return f"exit code {last.exit_code}: {last.message.strip().partition(chr(10))[0]}"
+
+    @property
+    def last_asked(self) -> Resources:
+        """What a further round builds on. A round that was never started does not count."""
+        started = [node for round_, node in self.parts if round_.state is not RoundState.CANCELLED]
+        return (started[-1] if started else self.node).asked
 
     @property
     def last_attempt(self) -> Attempt | None:
@@ -48,5 +63,5 @@ def _as_shown(record: Record, round_: Round, node: Node) -> Node:
     """A round that was given up takes its unfinished jobs with it."""
     if round_.state not in (RoundState.CANCELLED, RoundState.ABANDONED) or node.state.final:
         return node
-    state = JobState.KILLED if record.status == "KILLED" else JobState.FAILED
+    state = JobState.KILLED if record.kill is Status.KILLED else JobState.FAILED
     return Node(asked=node.asked, state=state, attempts=node.attempts, note=round_.reason)

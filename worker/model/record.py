@@ -45,13 +45,13 @@ class Round(Frozen, frozen=True, kw_only=True):
     """DAGMan's own files, copied when the round ended."""
     schedd: str | None = None
     """Where it has a seat. Before the commit this can still change."""
-    collector: str | None = None
     exhausted: tuple[str, ...] = ()
     """Schedds whose tries are used up."""
     token: str | None = None
     cluster: int | None = None
     adopted: bool = False
-    false_starts: int = 0
+    tries: int = 0
+    """Failed tries at its present schedd."""
     spooled_at: float | None = None
     seen: str = ""
     """A digest of what the last look saw, so that the next can skip a quiet round."""
@@ -78,10 +78,13 @@ class Step(Frozen, frozen=True, kw_only=True):
     """This link and those after it. Empty until a worker has read them from its settings."""
     attempt: int = 0
     crashes: int = 0
-    due: float | None = None
+    due: float = 0
     parked: bool = False
     """Waiting, with no message under way."""
-    published: float = 0
+    overdue: float | None = None
+    """When the reconciler is to publish it again."""
+    deferrals: int = 0
+    """How often the reconciler has held back because of a backlog."""
     lease_until: float | None = None
 
 

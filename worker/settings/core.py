@@ -35,6 +35,7 @@ class ChainSettings(Section, frozen=True):
     """For a kill."""
     recurring: tuple[str, ...] = (
         "Reconcile",
+        "ReadCollectors",
         "LookAtSchedds",
         "Admit",
         "SweepStrays",
@@ -63,7 +64,7 @@ class EngineSettings(Section, frozen=True):
     """A step that has not started this long after it was due is published again."""
     reconcile_interval_s: Seconds = 2
     """How often overdue steps are looked for."""
-    max_crashes: Positive = 3
+    max_crashes: Positive = 5
     """A step that has crashed this often fails its task."""
     step_time_limit_s: Positive = 3600
     """A step that runs longer is killed, which counts as a crash."""
@@ -143,9 +144,7 @@ class JobSettings(Section, frozen=True):
     )
     """Errors that may pass. Their low 8 bits count too."""
     other_site_exit_codes: tuple[int, ...] = (8020, 8021)
-    """Errors that get a new round away from the site where they happened."""
-    automatic_rounds: Count = 3
-    """Further rounds that a job gets without being asked for."""
+    """Errors that get their `retries` as new rounds, away from the sites where they happened."""
     memory_factor: Annotated[float, msgspec.Meta(gt=1)] = 1.5
     """A job removed for memory gets this times what it asked for or used, whichever is more."""
     runtime_factor: Annotated[float, msgspec.Meta(gt=1)] = 1.5

@@ -1,5 +1,6 @@
 """Reads the settings: variables over the file, and the file over what a running local stack provides."""
 
+import fcntl
 import json
 import os
 import tomllib
@@ -22,12 +23,25 @@ def load_settings(environment: Mapping[str, str] = os.environ, *, with_stack: bo
     try:
         named = merge(_from_file(environment.get(CONFIG_VARIABLE)), _from_variables(environment))
         settings = convert(named, Settings)
-        stack_file = settings.home_path / STACK_FILE
-        if with_stack and stack_file.exists():
-            return convert(merge(json.loads(stack_file.read_text())["settings"], named), Settings)
+        if with_stack and (provided := running_stack(settings.home_path)):
+            return convert(merge(provided, named), Settings)
     except Refuse as error:
         raise SettingsError(f"Settings: {error}") from None
     return settings
+
+
+def running_stack(home: Path) -> Table | None:
+    """Return the settings that a local stack provides. It keeps the file locked for as long as it lives."""
+    try:
+        with (home / STACK_FILE).open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                provided: Table = json.load(file)["settings"]
+                return provided
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return None
 
 
 def merge(base: Table, above: Table) -> Table:

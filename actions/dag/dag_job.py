@@ -1,0 +1,78 @@
+"""DAGJob.jdl: the scheduler-universe job that runs DAGMan."""
+
+from actions.dag import names
+from actions.dag.task_ads import for_operators, identity
+from worker.condor import writer
+from worker.condor.dags import COLLECTED, TOKEN
+from worker.condor.extra_jdl import user_commands
+from worker.condor.gateway import HERE
+from worker.condor.writer import Commands, Expr, describe
+from worker.contracts.actions import Context
+from worker.model.jobs import Nodes
+
+COLLECTING_S = 7 * 86400
+"""How long a DAG outlives its task, at most, for its results to be copied."""
+
+_PER_SUBMISSION = "# Added for each submission: the token, the schedd's own set-up and the proxy.\n"
+
+
+def dag_job(context: Context, nodes: Nodes, lumi_mask_file: str | None, *, has_sandbox: bool) -> str:
+    """Return the part of the description that is the same at every schedd."""
+    jobs = context.settings.jobs
+    inputs = [names.BUNDLE, names.DESCRIPTION, *([names.SANDBOX] if has_sandbox else [])]
+    gone = f"CRAB_TaskEndTime + ifThenElse({COLLECTED} =?= true, 0, {COLLECTING_S})"
+    users = user_commands(context.request, context.settings)
+    commands: Commands = {
+        "universe": "scheduler",
+        "initialdir": HERE,
+        "executable": f"{HERE}/{names.BOOTSTRAP}",
+        "arguments": f"-MaxIdle {jobs.max_idle} -MaxPost {jobs.max_post}",
+        "should_transfer_files": "YES",
+        "transfer_input_files": ",".join(inputs),
+        "transfer_output_files": names.NODE_STATE,
+        "output": "dag.out",
+        "error": names.DAG_ERRORS,
+        "MY.Requirements": True,
+        "priority": max(node.asked.priority for node in nodes.values()),
+        "remove_kill_sig": "SIGUSR1",
+        "hold_kill_sig": "SIGUSR1",
+        # A DAGMan that is killed must restart and take up its nodes, which run on.
+        "on_exit_remove": Expr("ExitBySignal =!= true && ExitCode =!= undefined && ExitCode <= 2"),
+        "on_exit_hold": Expr("ExitBySignal =!= true && (ExitCode =?= 1 || ExitCode =?= 2 || ExitCode > 3) =?= true"),
+        "on_exit_hold_reason": Expr('"The round has ended with failed jobs."'),
+        "periodic_hold": Expr("JobStatus <= 2 && time() > CRAB_TaskEndTime"),
+        "periodic_hold_reason": Expr('"The task has reached the end of its life."'),
+        "periodic_remove": Expr(f"JobStatus == 5 && time() > {gone}"),
+        # So that a DAG which is not in the queue can only be one that never started.
+        "leave_in_queue": Expr(f"NumJobStarts > 0 && time() < {gone}"),
+        "MY.OtherJobRemoveRequirements": Expr('"DAGManJobId =?= $(Cluster)"'),
+        "MY.CRAB_DAGType": "BASE",
+        **identity(context),
+        **for_operators(context, nodes, lumi_mask_file),
+        **{name: value for name, value in users.items() if _is_label(name)},
+    }
+    return describe(commands) + _PER_SUBMISSION
+
+
+def _is_label(command: str) -> bool:
+    """What the jobs ask for would keep DAGMan from starting on a small schedd."""
+    return command.startswith("MY.") and not command.lower().startswith(("my.request", "my.require"))
+
+
+def for_submission(description: str, context: Context, token: str, setup: str, *, has_proxy: bool) -> str:
+    variables: dict[str, str | Expr] = {
+        "PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin",
+        **context.settings.schedds.environment,
+        "CONDOR_ID": Expr("$(Cluster).$(Process)"),
+        "CRAB_TOKEN": token,
+        "CRAB_CONDOR_SETUP": setup,
+    }
+    commands: Commands = {
+        f"MY.{TOKEN}": token,
+        "MY.RemoteCondorSetup": setup,
+        "environment": writer.environment(variables),
+        "x509userproxy": f"{HERE}/{names.PROXY}" if has_proxy else None,
+        "delegate_job_GSI_credentials_lifetime": 0 if has_proxy else None,
+    }
+    common = description.rpartition(_PER_SUBMISSION)[0]
+    return f"{common}{_PER_SUBMISSION}{describe(commands)}queue\n"

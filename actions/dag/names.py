@@ -1,0 +1,18 @@
+"""The files in a round's spool folder. The scripts in actions/runtime spell them out too."""
+
+BOOTSTRAP = "bootstrap.sh"
+BUNDLE = "bundle.tar.gz"
+DESCRIPTION = "DAGJob.jdl"
+SANDBOX = "sandbox.tar.gz"
+PROXY = "user_proxy"
+DAG = "RunJobs.dag"
+NODE_STATE = "node_state"
+JOURNAL = "journal.jsonl"
+DAGMAN_LOG = f"{DAG}.dagman.out"
+DAG_ERRORS = "dag.err"
+JOBS = "jobs"
+"""The nodes' own folder, so that nothing which a job sends back lands beside a script."""
+
+
+def result(job_id: str, retry: int | str) -> str:
+    return f"result.{job_id}.{retry}.zip"

@@ -1,0 +1,1 @@
+"""Turns what a schedd shows into the states of jobs and rounds."""

@@ -1,0 +1,64 @@
+"""DagmanKiller: ends a task once its schedds show neither a live DAG nor a live job."""
+
+from contextlib import suppress
+
+from worker.condor.dags import IS_LIVE, NEVER_SPOOLED, TOKEN, jobs_of
+from worker.condor.gateway import ScheddError
+from worker.condor.writer import Expr, all_of, any_of, equals
+from worker.contracts.actions import Action, Context, Done, End
+from worker.errors import Fail, Wait
+from worker.model.base import replace
+from worker.model.history import count_states
+from worker.model.record import RoundState
+from worker.model.request import LOCAL
+from worker.model.states import Status
+
+REASON = "The task was killed"
+
+
+class DagmanKiller(Action):
+    def run(self, context: Context) -> Done:
+        record, condor = context.record, context.services.condor
+        silent = []
+        for round_ in record.live_rounds:
+            assert round_.schedd
+            try:
+                condor.remove(round_.schedd, all_of(jobs_of(record, round_), IS_LIVE), REASON)
+            except ScheddError:
+                silent.append(round_.schedd)
+        # The periodic look repeats the removal, ends each round when it is gone, and wakes this step.
+        if silent:
+            raise Wait(f"The kill is pending: {', '.join(silent)} does not answer. It is carried out when it does.")
+        if record.live_rounds:
+            raise Wait("The kill is pending: the jobs are leaving the queue.")
+        _remove_leftovers(context)
+        if not record.rounds and record.origin != LOCAL and context.request.schedd:
+            _kill_by_name(context, context.request.schedd)
+        counts = count_states(context.histories())
+        return End(
+            "No DAG or job of the task is live.",
+            status=record.kill or Status.KILLED,
+            change=lambda record: replace(record, counts=counts),
+        )
+
+
+def _remove_leftovers(context: Context) -> None:
+    """These cannot run, so the kill does not depend on it: held rounds, and copies that were never committed."""
+    record = context.record
+    for schedd in {round_.schedd for round_ in record.rounds if round_.schedd}:
+        ended = [jobs_of(record, r) for r in record.rounds if r.schedd == schedd and r.state is RoundState.ENDED]
+        strays = [all_of(equals(TOKEN, token), NEVER_SPOOLED) for token in record.retired_tokens]
+        if ended or strays:
+            with suppress(ScheddError):
+                context.services.condor.remove(schedd, all_of(any_of(*ended, *strays), IS_LIVE), REASON)
+
+
+def _kill_by_name(context: Context, schedd: str) -> None:
+    """For a task that the front end knows and we do not, such as one from the TaskWorker that we replace."""
+    services = context.services
+    if schedd not in services.directory.schedds() and services.directory.location(schedd) is None:
+        raise Fail(f"The task is at {schedd}, which is not among this service's schedds.")
+    named = equals("CRAB_ReqName", context.record.name)
+    services.condor.remove(schedd, all_of(named, IS_LIVE), REASON)
+    if services.condor.query(schedd, all_of(named, any_of(IS_LIVE, Expr("CurrentHosts > 0"))), ["ClusterId"]):
+        raise Wait("The kill is pending: the jobs are leaving the queue.", seconds=2)

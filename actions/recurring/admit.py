@@ -1,0 +1,76 @@
+"""Gives free seats to the tasks that wait for one. Users take turns."""
+
+import math
+import time
+from collections import deque
+from typing import Any
+
+from worker.contracts.actions import RecurringAction
+from worker.engine import steps
+from worker.logs import get_logger
+from worker.model.base import replace
+from worker.model.record import Record, RoundState
+from worker.scheduling.choosing import choose
+from worker.scheduling.standing import Fitness, Standing, standings
+from worker.services import Services
+from worker.settings import Settings
+from worker.store import keys
+from worker.store.tasks import NoRoom, SeatClaim, Write
+
+LAST_TURN = "tw:last-turn"
+
+
+class Admit(RecurringAction):
+    def period(self, settings: Settings) -> float:
+        return settings.engine.reconcile_interval_s / 2
+
+    def run(self, services: Services, subject: str) -> None:
+        if services.store.sizes([keys.WAITING]) != [0]:
+            for collector in (None, *services.settings.schedds.other_collectors):
+                _admit(services, collector)
+
+
+def _admit(services: Services, collector: str | None) -> None:
+    ready = _ready(services, collector)
+    names = {name for standing in ready for name in services.store.up_to(keys.queue(standing.offer.name), math.inf, -1)}
+    lines: dict[str, deque[Record]] = {}
+    for record in sorted(services.store.get_many(names), key=lambda record: record.waiting_since or 0):
+        lines.setdefault(record.user, deque()).append(record)
+    redis: Any = services.redis
+    last_turn = {user.decode(): when for user, when in redis.zrange(LAST_TURN, 0, -1, withscores=True)}
+    users = deque(sorted(lines, key=lambda user: last_turn.get(user, 0)))
+    while users and ready:
+        user = users.popleft()
+        # A task that wants another schedd does not cost its user the turn.
+        while lines[user] and not (seated := _seat(services, lines[user].popleft(), ready)):
+            pass
+        if seated:
+            redis.zadd(LAST_TURN, {user: time.time()})
+            ready = _ready(services, collector)
+        if lines[user]:
+            users.append(user)
+
+
+def _ready(services: Services, collector: str | None) -> list[Standing]:
+    return [standing for standing in standings(services, collector) if standing.fitness is Fitness.READY]
+
+
+def _seat(services: Services, waiting: Record, ready: list[Standing]) -> bool:
+    choice = choose(services, [s for s in ready if s.offer.name in waiting.waiting_for], waiting.user)
+    if choice is None:
+        return False
+    offer, reason = choice[0].offer, choice[1]
+
+    def sit(record: Record) -> Record | Write:
+        round_ = next((round_ for round_ in record.rounds if round_.state is RoundState.PLANNED), None)
+        if round_ is None or round_.schedd or offer.name not in record.waiting_for:
+            return record
+        seated = replace(record.with_round(round_.number, schedd=offer.name, tries=0), waiting_for=(), waiting_since=None)
+        return Write(steps.wake(seated, services.settings), seat=SeatClaim(offer.name, offer.max_dags, from_queue=True))
+
+    try:
+        record = services.dispatcher.update_and_wake(waiting.name, sit)
+    except NoRoom:
+        return False
+    get_logger().info(f"Its turn has come. Chose {offer.name}: {reason}.", task=record.name)
+    return True

@@ -1,0 +1,40 @@
+"""Deletes the records and artifacts of tasks that ended long ago."""
+
+import time
+
+from worker.contracts.actions import RecurringAction
+from worker.errors import Retry
+from worker.logs import get_logger
+from worker.model.request import TASK_NAME
+from worker.services import Services
+from worker.settings import Settings
+from worker.store import keys
+
+DAY = 86400
+BATCH = 1000
+_ORPHANS_SOUGHT = "tw:orphans-sought"
+
+
+class Expire(RecurringAction):
+    def period(self, settings: Settings) -> float:
+        return settings.engine.cleanup_interval_s
+
+    def run(self, services: Services, subject: str) -> None:
+        cutoff = time.time() - services.settings.engine.keep_days * DAY
+        try:
+            for record in services.store.get_many(services.store.up_to(keys.ENDED, cutoff, BATCH)):
+                if record.ended and record.updated <= cutoff and services.store.delete(record):
+                    services.artifacts.delete(record.name)
+                    get_logger().info("Deleted an expired task.", expired=record.name)
+            if services.redis.set(_ORPHANS_SOUGHT, 1, nx=True, ex=DAY):
+                _delete_orphans(services, min(cutoff, time.time() - DAY))
+        except OSError as error:
+            raise Retry(f"The artifact store failed: {error}") from error
+
+
+def _delete_orphans(services: Services, cutoff: float) -> None:
+    """Artifacts are stored before their record and deleted after it, so a crash can leave them behind."""
+    for name in set(services.artifacts.tasks()) - set(services.store.names()):
+        # The colon is in every task's name, and spares other folders that somebody keeps in the store.
+        if TASK_NAME.fullmatch(name) and ":" in name and services.artifacts.last_write(name) < cutoff:
+            services.artifacts.delete(name)

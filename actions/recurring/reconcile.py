@@ -1,0 +1,54 @@
+"""Publishes overdue steps again, so that neither a lost message nor a dead worker strands a task."""
+
+import time
+
+from worker.contracts.actions import RecurringAction
+from worker.errors import TaskWorkerError
+from worker.logs import get_logger
+from worker.model.base import replace
+from worker.model.record import Record
+from worker.model.states import Command
+from worker.services import Services
+from worker.settings import Settings
+from worker.store import keys
+
+BATCH = 1000
+BACKLOG = 50
+"""With more messages than this in the queue, a step that has not started is probably among them."""
+BACKLOG_PATIENCE = 5
+"""Then it is given this many grace periods, since a second copy would only lengthen the queue."""
+
+
+class Reconcile(RecurringAction):
+    def period(self, settings: Settings) -> float:
+        return settings.engine.reconcile_interval_s
+
+    def run(self, services: Services, subject: str) -> None:
+        overdue = services.store.up_to(keys.DUE, time.time(), BATCH)
+        backlog = bool(overdue) and services.dispatcher.backlog() > BACKLOG
+        for name in overdue:
+            try:
+                _reconcile(services, name, backlog)
+            except (TaskWorkerError, ValueError) as error:
+                get_logger().error(f"The record cannot be read: {error}", task=name)
+
+
+def _reconcile(services: Services, name: str, backlog: bool) -> None:
+    grace_s = services.settings.engine.grace_s
+    before = services.store.require(name)
+    step = before.step
+    if step is None or step.overdue is None or step.overdue > time.time():
+        return
+    only_queued = step.lease_until is None and not step.parked and step.command is not Command.KILL
+    patient = backlog and only_queued and step.deferrals < BACKLOG_PATIENCE
+    again = replace(step, parked=False, overdue=time.time() + grace_s, deferrals=step.deferrals + 1 if patient else 0)
+
+    def postpone(record: Record) -> Record:
+        return replace(record, step=again) if record.step == step else record
+
+    record = services.store.update(name, postpone, known=before)
+    if record.step == again and not patient:
+        if not step.parked:
+            why = "its lease ran out" if step.lease_until else "it had not started"
+            get_logger().warning(f"Published {(*step.actions, 'the first step')[0]} again: {why}.", task=name)
+        services.dispatcher.publish(record)

@@ -1,0 +1,123 @@
+"""DagmanResubmitter: the last link. It waits for jobs to end, then starts a round or ends the task."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+from actions.resubmitter.automatic import rerun_for
+from worker.contracts.actions import Action, Context, Done, End, NextRound, round_for
+from worker.contracts.registry import SPLITTERS
+from worker.engine.policy import check_access
+from worker.engine.reruns import chosen_by_user
+from worker.errors import Refuse, Wait
+from worker.model.base import replace
+from worker.model.history import JobHistory, count_states
+from worker.model.jobs import JobState, Node, Nodes, Resources
+from worker.model.record import Record, Round, RoundState
+from worker.model.states import Command, Status
+
+Jobs = Mapping[str, JobHistory]
+
+
+class DagmanResubmitter(Action):
+    def run(self, context: Context) -> Done:
+        if context.record.unsent_round:
+            return NextRound(f"Round {context.round.number} has yet to be submitted.")
+        jobs = context.histories()
+        if context.record.resubmits:
+            return _users_round(context, jobs)
+        if time.time() < context.record.expires and (further := _next_stage(context, jobs) or _automatic_round(context, jobs)):
+            return further
+        if context.record.live_rounds:
+            raise Wait("Following the jobs.")
+        return _end(context.record, jobs)
+
+
+def _users_round(context: Context, jobs: Jobs) -> Done:
+    wish = context.record.resubmits[0]
+    try:
+        check_access(context.record.user, Command.RESUBMIT, context.settings)
+        # An automatic round may have taken some of the jobs since the request was accepted.
+        wish = replace(wish, job_ids=tuple(i for i in wish.job_ids if jobs[i].state is JobState.FAILED) or wish.job_ids)
+        reruns, warnings = chosen_by_user(wish, context.record, jobs, context.settings)
+    except Refuse as refusal:
+        return Done(
+            "Dropped a resubmit request.",
+            warnings=[f"A resubmit request was not carried out. {refusal}"],
+            change=lambda record: replace(record, resubmits=record.resubmits[1:]),
+        )
+    round_, nodes = _round_of(context.record, jobs, reruns, "the user asked for it")
+    rest = tuple(job_id for job_id in reruns if job_id not in nodes)
+    left = (replace(wish, job_ids=rest),) if rest else ()
+    taken = sorted(set(context.record.resubmits[0].job_ids) - set(reruns))
+    if taken:
+        warnings.append(f"Job(s) {', '.join(taken[:20])} were already running again, and keep their resources.")
+    return NextRound(
+        f"Round {round_.number} reruns {len(nodes)} job(s): {round_.reason}.",
+        warnings=warnings,
+        new_round=(replace(round_, by_user=True), nodes),
+        change=lambda record: replace(record, resubmits=(*left, *record.resubmits[1:])),
+    )
+
+
+def _next_stage(context: Context, jobs: Jobs) -> Done | None:
+    if not context.record.rounds or context.record.rounds[0].stage == "jobs":
+        return None
+    name = next(name for name in SPLITTERS.entries() if name.lower() == context.request.data.splitting.lower())
+    stage = context.services.plugin(SPLITTERS, name).next_stage(context, jobs)
+    if stage is None:
+        return None
+
+    def excuse(record: Record) -> Record:
+        return replace(record, excused=tuple(dict.fromkeys((*record.excused, *stage.excused))))
+
+    if stage.plan is None:
+        context.task.update(excuse)
+        return None
+    return NextRound(stage.reason, new_round=round_for(context, stage.plan, stage.reason), change=excuse)
+
+
+def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
+    excused = set(context.record.excused)
+    reruns = {
+        job.id: rerun for job in jobs.values() if job.id not in excused and (rerun := rerun_for(job, context.settings))
+    }
+    if not reruns:
+        return None
+    # Others of the same round are likely to fail alike, and can share the DAG.
+    waited = time.time() - min(jobs[job_id].node.since for job_id in reruns)
+    if waited < context.settings.jobs.gather_s and any(jobs[job_id].round.live for job_id in reruns):
+        raise Wait("Gathering failed jobs for a new round.", seconds=context.settings.jobs.gather_s - waited)
+    why = ", ".join(sorted({rerun.why for rerun in reruns.values()}))
+    round_, nodes = _round_of(context.record, jobs, {i: rerun.asked for i, rerun in reruns.items()}, why)
+    return NextRound(f"Round {round_.number} reruns {len(nodes)} job(s): {why}.", new_round=(round_, nodes))
+
+
+def _round_of(record: Record, jobs: Jobs, reruns: Mapping[str, Resources], reason: str) -> tuple[Round, Nodes]:
+    """A round has one plan. Jobs of another stage's plan are left for the next."""
+    source = jobs[next(iter(reruns))].round
+    nodes = {job_id: Node(asked=asked) for job_id, asked in reruns.items() if jobs[job_id].round.plan == source.plan}
+    given_up = source.schedd if source.state is RoundState.ABANDONED else None
+    round_ = Round(
+        number=len(record.rounds),
+        plan=source.plan,
+        stage=source.stage,
+        size=len(nodes),
+        reason=reason,
+        exhausted=(given_up,) if given_up else (),
+    )
+    return round_, nodes
+
+
+def _end(record: Record, jobs: Jobs) -> End:
+    excused = set(record.excused)
+    unfinished = [job for job in jobs.values() if job.state is not JobState.FINISHED and job.id not in excused]
+    failure = None
+    if unfinished:
+        cause, count = Counter(job.cause for job in unfinished).most_common(1)[0]
+        failure = f"{len(unfinished)} of {len(jobs)} job(s) failed; {count} with: {cause}"
+    return End(
+        failure or f"All {len(jobs)} job(s) are done.",
+        status=Status.FAILED if failure else Status.COMPLETED,
+        change=lambda record: replace(record, failure=failure, counts=count_states(jobs)),
+    )

@@ -1,0 +1,42 @@
+"""Which failed jobs get a new round without being asked for, and with what."""
+
+import math
+from dataclasses import dataclass
+
+from worker.engine.policy import memory_cap
+from worker.model import exit_codes
+from worker.model.base import replace
+from worker.model.history import JobHistory
+from worker.model.jobs import JobState, Resources
+from worker.model.record import RoundState
+from worker.settings import Settings
+
+
+@dataclass(frozen=True)
+class Rerun:
+    asked: Resources
+    why: str
+
+
+def rerun_for(job: JobHistory, settings: Settings) -> Rerun | None:
+    if job.state is not JobState.FAILED:
+        return None
+    asked, jobs, limits = job.node.asked, settings.jobs, settings.limits
+    if job.round.state is RoundState.ABANDONED and job.node.note == job.round.reason:
+        return Rerun(asked, "their schedd was given up")
+    # The lumis of failed probe and processing jobs go to the tail instead.
+    if not job.node.attempts or job.round.stage in ("probe", "processing"):
+        return None
+    last = job.node.attempts[-1]
+    if last.exit_code == exit_codes.MEMORY:
+        # In steps of 100 MB, so that jobs which failed alike ask alike.
+        wanted = math.ceil(max(asked.memory_mb, last.memory_mb or 0) * jobs.memory_factor / 100) * 100
+        memory = min(wanted, memory_cap(asked.cores, limits, resubmit=True))
+        return Rerun(replace(asked, memory_mb=memory), "more memory") if memory > asked.memory_mb else None
+    if last.exit_code == exit_codes.WALL_TIME:
+        minutes = min(math.ceil(asked.runtime_min * jobs.runtime_factor), limits.max_runtime_min)
+        return Rerun(replace(asked, runtime_min=minutes), "more time") if minutes > asked.runtime_min else None
+    codes = jobs.other_site_exit_codes
+    if last.exit_code in (*codes, *(code % 256 for code in codes)) and len(asked.avoid) < jobs.retries:
+        return Rerun(replace(asked, avoid=(*asked.avoid, last.site or "unknown")), "another site")
+    return None

@@ -1,0 +1,36 @@
+#!/bin/bash
+# The executable of the DAG job. Runs on the schedd, in the spool folder, at every start and restart.
+# Arguments are DAGMan's limits.
+
+if [ -n "$CRAB_CONDOR_SETUP" ]; then
+    . "$CRAB_CONDOR_SETUP"
+fi
+set -eu
+
+# The failed jobs of a round that has ended may already belong to another.
+if [ -e RunJobs.dag.rescue001 ] || grep -qsix 'CRAB_RoundEnded = true' "${_CONDOR_JOB_AD:-/dev/null}"; then
+    echo "This round has ended and does not run again. Resubmit the task's failed jobs instead." >&2
+    exit 1
+fi
+
+if [ ! -e jobs ]; then
+    tar --extract --gzip --no-same-owner --exclude bootstrap.sh --file bundle.tar.gz
+    touch node_state journal.jsonl
+    mkdir jobs
+fi
+
+export CRAB_PROXY=
+if [ -e user_proxy ]; then
+    CRAB_PROXY=$PWD/user_proxy
+fi
+
+# Without recovery, a DAG whose exit the schedd missed would run all its nodes again.
+recovery=
+if [ -s RunJobs.dag.nodes.log ]; then
+    recovery=-DoRecov
+fi
+
+export _CONDOR_DAGMAN_LOG=RunJobs.dag.dagman.out _CONDOR_MAX_DAGMAN_LOG=0 _CONDOR_DAGMAN_USE_STRICT=0
+export _CONDOR_DAGMAN_ABORT_DUPLICATES=true _CONDOR_DAGMAN_MAX_RESCUE_NUM=1
+exec condor_dagman -f -l . -Dag RunJobs.dag -Lockfile RunJobs.dag.lock -AutoRescue 0 $recovery "$@" \
+    -Suppress_notification -Dagman "$(command -v condor_dagman)" -CsdVersion "$(condor_version | head -n 1)"

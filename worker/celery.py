@@ -1,0 +1,34 @@
+"""The app that `celery -A worker worker` and `celery -A worker flower` find."""
+
+import logging
+import sys
+from typing import Any
+
+from celery import signals
+
+from worker import logs
+from worker.engine import enqueue, patches, tasks
+from worker.engine.startup import KeepHousekeeper, check_plugins
+from worker.errors import TaskWorkerError
+from worker.services import Services
+from worker.settings.loading import load_settings
+
+try:
+    services = Services(load_settings(), in_worker=True)
+    check_plugins(services)
+    app = services.dispatcher.app
+except TaskWorkerError as error:
+    sys.exit(f"taskworker: {error}")
+
+app.set_default()
+app.steps["worker"].add(KeepHousekeeper)
+tasks.register(app, services)
+enqueue.register(app, lambda: services)
+patches.survive_redis_restarts()
+
+
+def _set_up_logging(loglevel: int | None = None, **_: Any) -> None:
+    logs.configure(services.settings.log_level, loglevel or logging.WARNING, services.store.append_log)
+
+
+signals.setup_logging.connect(_set_up_logging)

@@ -1,0 +1,73 @@
+"""The `taskworker` command. A subcommand's module is imported only when it is used."""
+
+import signal
+import sys
+from importlib import import_module
+
+import click
+from redis import RedisError
+
+from worker.errors import Refuse, SettingsError, TaskWorkerError
+
+_COMMANDS = {
+    "run": "run:run",
+    "up": "up:up",
+    "submit": "submit:submit",
+    "status": "status:status",
+    "list": "status:list_tasks",
+    "resubmit": "control:resubmit",
+    "kill": "control:kill",
+    "getoutput": "results:getoutput",
+    "getlog": "results:getlog",
+    "report": "report:report",
+    "plan": "plan:plan",
+    "match": "match:match",
+    "schedds": "schedds:schedds",
+    "abandon": "control:abandon",
+    "plugins": "plugins:plugins",
+    "web": "web:web",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module, _, function = _COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(import_module(f"worker.cli.{module}"), function)
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="crab-taskworker")
+def taskworker() -> None:
+    """Run CRAB tasks as HTCondor DAGs.
+
+    Exit status: 0 done, 1 the task or the service failed, 2 the request was refused.
+    """
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # mind nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        taskworker()
+    except (Refuse, SettingsError) as error:
+        _leave(str(error), 2)
+    except TaskWorkerError as error:
+        _leave(str(error), 1)
+    except RedisError as error:
+        _leave(f"Redis cannot be used: {error}", 1)
+    except OSError as error:
+        _leave(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+
+
+def _leave(message: str, status: int) -> None:
+    from worker.cli.common import printable
+
+    click.echo(f"taskworker: {printable(message)}", err=True)
+    sys.exit(status)

@@ -1,0 +1,69 @@
+"""`taskworker plan`."""
+
+import tarfile
+from pathlib import Path
+
+import click
+import msgspec
+
+from worker.cli.common import FOLDER, file_argument, json_option, note, print_json, say, table
+from worker.contracts.actions import Context
+from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
+from worker.model.jobs import JobSpec
+from worker.settings.loading import load_settings
+
+JOBS_PRINTED = 20
+
+
+@click.command()
+@file_argument
+@click.option("--out", type=FOLDER, help="Write the files that would be sent to this folder.")
+@json_option
+def plan(file: Path, out: Path | None, as_json: bool) -> None:
+    """Show a task's jobs without submitting it. Needs neither Redis nor a pool."""
+    settings = load_settings()
+    with scratch_artifacts() as (artifacts, _):
+        context = dry_run(read_task(file, settings, artifacts), settings, artifacts)
+        planned, _ = context.round_jobs()
+        if out:
+            _write_files(context, out)
+    warnings = context.record.warnings
+    if as_json:
+        jobs = [msgspec.structs.asdict(job) for job in planned.jobs]
+        head = {"name": context.record.name, "stage": planned.stage, "summary": planned.summary}
+        print_json(head | {"warnings": warnings, "jobs": jobs})
+        return
+    for warning in warnings:
+        note(f"Warning: {warning}")
+    kind = "" if planned.stage == "jobs" else f"{planned.stage} "
+    say(f"{context.record.name}: {len(planned.jobs)} {kind}job(s)\n")
+    say(table([[f"  {key}", f"{value:g}" if isinstance(value, float) else str(value)] for key, value in planned.summary.items()]))
+    say("\n" + table([["  Job", "Work"], *([f"  {job.id}", _work(job)] for job in planned.jobs[:JOBS_PRINTED])]))
+    if len(planned.jobs) > JOBS_PRINTED:
+        say(f"  ... and {len(planned.jobs) - JOBS_PRINTED} more; --json shows all.")
+    if out:
+        say(f"\nThe files are in {out}.")
+
+
+def _work(job: JobSpec) -> str:
+    if job.command:
+        return f"{job.command.executable} {job.command.arguments}"
+    if job.first_event is not None:
+        return f"events {job.first_event}-{job.last_event}"
+    lumis = sum(last - first + 1 for ranges in job.lumis.values() for first, last in ranges)
+    return f"{len(job.files)} file(s)" + (f", {lumis} lumi(s)" if lumis else "") + "".join(f", from {name}" for name in job.files[:1])
+
+
+def _write_files(context: Context, out: Path) -> None:
+    round_, artifacts = context.round, context.artifacts
+    assert round_.bundle and round_.description
+    out.mkdir(parents=True, exist_ok=True)
+    artifacts.get_file(round_.description, out / "DAGJob.jdl")
+    if context.request.sandbox:
+        artifacts.get_file(context.request.sandbox, out / "sandbox.tar.gz")
+    with artifacts.open(round_.bundle) as packed, tarfile.open(fileobj=packed) as bundle:
+        for member in bundle:
+            content = bundle.extractfile(member)
+            assert content
+            (out / member.name).write_bytes(content.read())
+            (out / member.name).chmod(member.mode)

@@ -1,0 +1,81 @@
+"""`taskworker schedds`."""
+
+from typing import Any
+
+import click
+import msgspec
+
+from worker.cli.common import clock, json_option, note, print_json, say, table
+from worker.errors import Refuse
+from worker.scheduling.standing import Standing, standings
+from worker.services import Services
+from worker.settings.loading import load_settings
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def schedds(context: click.Context, as_json: bool) -> None:
+    """Show each schedd's statistics beside the collector's view, or drain one."""
+    if context.invoked_subcommand:
+        return
+    services = Services(load_settings())
+    found = []
+    for collector in (None, *services.settings.schedds.other_collectors):
+        listing = services.directory.refresh(collector)
+        if listing.asked - listing.answered > 1:
+            note(f"Warning: the collector does not answer. Its view is from {clock(listing.answered)}.")
+        found += standings(services, collector)
+    unlisted = sorted(set(services.store.watched_schedds()) - {standing.offer.name for standing in found})
+    for name in unlisted:
+        note(f"Warning: {name} has our tasks, but the collector does not list it.")
+    if as_json:
+        print_json([_as_json(standing) for standing in found])
+        return
+    head = ["Schedd", "State", "Weight", "Our DAGs", "Waiting", "Running", "Idle", "Held", "Submissions"]
+    say(table([head, *map(_row, found)]))
+    for standing in found:
+        stats, name = standing.stats, standing.offer.name
+        if stats.last_success:
+            say(f"{name}: last success {clock(stats.last_success)}, in {stats.last_s * 1000:.0f} ms")
+        if stats.last_failure:
+            say(f"{name}: last error {clock(stats.last_failure)}: {stats.last_error}")
+        if stats.unreachable:
+            say(f"{name}: {stats.unreachable}")
+
+
+def _as_json(standing: Standing) -> dict[str, Any]:
+    offer = standing.offer
+    head = {"name": offer.name, "state": standing.why, "weight": offer.weight, "waiting": standing.queueing}
+    stats = msgspec.structs.asdict(standing.stats)
+    return head | {"dags": offer.dags, "max_dags": offer.max_dags, **stats, "collector": dict(offer.ad)}
+
+
+def _row(standing: Standing) -> list[str]:
+    offer = standing.offer
+    jobs = [str(offer.ad.get(f"Total{state}Jobs", "?")) for state in ("Running", "Idle", "Held")]
+    ours = [f"{offer.weight:g}", f"{offer.dags}/{offer.max_dags}", str(standing.queueing)]
+    return [offer.name, standing.why, *ours, *jobs, standing.stats.summary]
+
+
+def _set_drained(name: str, drained: bool) -> None:
+    services = Services(load_settings())
+    if services.directory.location(name) is None and name not in services.directory.schedds():
+        raise Refuse(f"There is no schedd named {name!r}. Known: {', '.join(services.directory.listed())}.")
+    services.stats.set_drained(name, drained)
+
+
+@schedds.command()
+@click.argument("name")
+def drain(name: str) -> None:
+    """Send no new DAGs to a schedd. Those that it has run on."""
+    _set_drained(name, True)
+    say(f"{name} is drained: it gets no new DAGs.")
+
+
+@schedds.command()
+@click.argument("name")
+def resume(name: str) -> None:
+    """Use a drained or resting schedd again."""
+    _set_drained(name, False)
+    say(f"{name} is in use again.")

@@ -1,0 +1,89 @@
+"""`taskworker submit`."""
+
+import calendar
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from worker.cli.common import exit_status, file_argument, json_option, note, say, wait_for_end
+from worker.cli.views import show, task_lines, view_of
+from worker.contracts.data import catalog_name
+from worker.contracts.registry import DATA_CATALOGS
+from worker.engine.commands import NameTaken
+from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
+from worker.errors import Retry
+from worker.model.base import replace
+from worker.model.record import Record
+from worker.model.request import TaskRequest
+from worker.services import Services
+from worker.settings import Settings
+from worker.settings.loading import load_settings
+from worker.store.artifacts import Artifacts
+
+_STAMP = "%y%m%d_%H%M%S"
+
+
+@dataclass(frozen=True)
+class Checked:
+    request: TaskRequest
+    files: list[Path]
+    """The artifacts that it refers to."""
+
+
+def check(file: Path, settings: Settings, artifacts: Artifacts, folder: Path) -> Checked:
+    """Refuse here, before anything is stored, all that can be refused without a server."""
+    request = read_task(file, settings, artifacts)
+    files = list(folder.glob("*"))
+    catalog = catalog_name(request, settings)
+    if catalog is None or not DATA_CATALOGS.load(catalog).remote:
+        try:
+            rehearsal = dry_run(request, settings, artifacts)
+        except Retry:
+            return Checked(request, files)  # a service is away, and the worker will wait for it
+        for warning in rehearsal.record.warnings:
+            note(f"Warning: {warning}")
+    return Checked(request, files)
+
+
+def enqueue(services: Services, checked: Checked) -> Record:
+    request = checked.request
+    while True:
+        if services.store.get(request.name) is None:
+            for path in checked.files:
+                services.artifacts.of(request.name).put_file(path)
+            try:
+                return services.commands.submit(request)
+            except NameTaken:
+                pass
+        request = replace(request, name=_one_second_later(request.name))
+
+
+def _one_second_later(name: str) -> str:
+    """Names carry the time to the second, and a user may submit the same file twice within one."""
+    stamp, _, rest = name.partition(":")
+    return f"{time.strftime(_STAMP, time.gmtime(calendar.timegm(time.strptime(stamp, _STAMP)) + 1))}:{rest}"
+
+
+@click.command()
+@file_argument
+@click.option("--wait", is_flag=True, help="Return when the task has ended, with its exit status.")
+@json_option
+def submit(file: Path, wait: bool, as_json: bool) -> None:
+    """Enqueue a task, and print its name."""
+    services = Services(load_settings())
+    with scratch_artifacts() as (artifacts, folder):
+        name = enqueue(services, check(file, services.settings, artifacts, folder)).name
+    if not as_json:
+        say(name)
+    if wait:
+        wait_for_end(services, name)
+    view = view_of(services, name)
+    if as_json:
+        show(view, as_json=True)
+    elif wait:
+        note("\n".join(task_lines(view, long=False)))
+    if wait:
+        sys.exit(exit_status(view.record))

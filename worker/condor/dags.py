@@ -1,0 +1,53 @@
+"""How our DAGs and their nodes are recognised at a schedd."""
+
+from enum import IntEnum
+from typing import Any
+
+from worker.condor.writer import Expr, all_of, equals
+from worker.model.record import Record, Round
+
+TOKEN = "CRAB_SubmitToken"
+"""On a DAG and its nodes. Each token is submitted once."""
+SEALED = "CRAB_RoundEnded"
+"""Once true, the DAG cannot start again."""
+COLLECTED = "CRAB_RoundCollected"
+"""Once true, the periodic look leaves the DAG out."""
+
+SPOOLING = 16
+
+
+class JobStatus(IntEnum):
+    IDLE = 1
+    RUNNING = 2
+    REMOVED = 3
+    COMPLETED = 4
+    HELD = 5
+    TRANSFERRING = 6
+    SUSPENDED = 7
+
+
+IS_DAG = equals("CRAB_DAGType", "BASE")
+IS_NODE = equals("CRAB_DAGType", "Job")
+IS_LIVE = Expr("JobStatus != 3 && JobStatus != 4")
+NEVER_SPOOLED = Expr(f"JobStatus == 5 && HoldReasonCode =?= {SPOOLING} && (NumJobStarts ?: 0) == 0")
+"""A running DAG can show the hold code again after a restart of its schedd, so that alone would not do."""
+
+
+def jobs_of(record: Record, round_: Round) -> Expr:
+    """Select a round's DAG and nodes."""
+    if round_.token:
+        return equals(TOKEN, round_.token)
+    return all_of(equals("CRAB_ReqName", record.name), Expr(f"{TOKEN} =?= undefined"))
+
+
+def dag_of(record: Record, round_: Round) -> Expr:
+    # With the cluster id in front, the schedd need not scan its queue.
+    return all_of(Expr(f"ClusterId == {round_.cluster}"), jobs_of(record, round_))
+
+
+def has_started(ad: dict[str, Any]) -> bool:
+    return bool(ad.get("NumJobStarts"))
+
+
+def awaits_spool(ad: dict[str, Any]) -> bool:
+    return ad["JobStatus"] == JobStatus.HELD and ad.get("HoldReasonCode") == SPOOLING and not has_started(ad)

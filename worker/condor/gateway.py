@@ -1,0 +1,182 @@
+"""Every call to a schedd or a collector goes through here, and has a deadline."""
+
+import fcntl
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from worker.condor.processes import CallFailed, Helper, Helpers
+from worker.condor.writer import Expr, Value, literal
+from worker.errors import Retry, Fail, Wait
+
+if TYPE_CHECKING:
+    from worker.services import Services
+
+Ad = dict[str, Any]
+T = TypeVar("T")
+
+HERE = "/proc/self/cwd"
+"""The initialdir of a DAG job. Files are retrieved into that very path on whichever host asks,
+so it names the helper's working folder, which the gateway sets for each call."""
+
+SLOW_FAILURE_S = 15
+"""The bindings give up on a frozen schedd after 20 s, which may be before our deadline."""
+SLOT_PATIENCE_S = 1
+
+
+class ScheddError(Retry):
+    def __init__(self, schedd: str, call: str, problem: str, *, silent: bool = False) -> None:
+        super().__init__(f"{call} at schedd {schedd} failed: {problem}", schedd=schedd)
+        self.silent = silent
+        self.missing_file = "(errno 2)" in problem
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A DAG job that is in the queue, and cannot start until `spool` is called."""
+
+    cluster: int
+    spool: Callable[[], None]
+
+
+class Gateway:
+    """Schedds are named as the collector names them. Failures raise ScheddError, which is a Retry."""
+
+    def __init__(self, services: "Services") -> None:
+        self._services = services
+        self._settings = services.settings.schedds
+        self._helpers = Helpers(services.settings.condor_config)
+        self.rationed = False
+        """Set in the processes that run steps: see `_slot`."""
+
+    def query(
+        self, schedd: str, constraint: Expr, projection: Sequence[str], *, even_if_silent: bool = False
+    ) -> list[Ad]:
+        """Return job ads with their values evaluated."""
+        arguments = (constraint.text, list(projection))
+        return cast(list[Ad], self._call(schedd, "query", arguments, even_if_silent=even_if_silent))
+
+    def history(self, schedd: str, constraint: Expr, projection: Sequence[str], since: float) -> list[Ad]:
+        arguments = (constraint.text, list(projection), f"EnteredCurrentStatus < {int(since)}")
+        return cast(list[Ad], self._call(schedd, "history", arguments))
+
+    def remove(self, schedd: str, constraint: Expr, reason: str) -> int:
+        return cast(int, self._call(schedd, "remove", (constraint.text, reason)))
+
+    def edit(self, schedd: str, constraint: Expr, attribute: str, value: Value) -> None:
+        """Set an attribute in whichever jobs match, if any."""
+        self._call(schedd, "edit", (constraint.text, attribute, literal(value, attribute)))
+
+    def fetch(self, schedd: str, constraint: Expr, files: Sequence[str], folder: Path) -> None:
+        """Copy files from one job's spool folder. They arrive under their base names; missing ones do not."""
+        try:
+            arguments = (constraint.text, literal(",".join(files)), str(folder))
+            self._call(schedd, "fetch", arguments, self._settings.transfer_deadline_s)
+        except ScheddError as error:
+            if not error.missing_file:
+                raise
+            if len(files) > 1:
+                self.fetch(schedd, constraint, files[: len(files) // 2], folder)
+                self.fetch(schedd, constraint, files[len(files) // 2 :], folder)
+
+    def refresh_proxy(self, schedd: str, cluster: int, proxy: Path) -> None:
+        self._call(schedd, "refresh_proxy", (cluster, str(proxy)))
+
+    @contextmanager
+    def submit(self, schedd: str, description: str, folder: Path) -> Iterator[Submission]:
+        """Queue a job whose files are in `folder`, held for spooling."""
+        location = self._locate(schedd, "submit")
+        # In step with the size, so that a silent schedd does not cost a small DAG the long deadline.
+        size_mb = sum(file.stat().st_size for file in folder.iterdir()) >> 20
+        spool_deadline_s = min(self._settings.call_deadline_s + 3 * size_mb, self._settings.transfer_deadline_s)
+        with self._slot(schedd), self._helpers.borrowed() as helper:
+            cluster = self._ask(helper, schedd, "submit", (location, description, str(folder)), None)
+            yield Submission(
+                cluster, lambda: self._ask(helper, schedd, "spool", (location, cluster), spool_deadline_s)
+            )
+
+    def with_collector(self, function: Callable[..., T], *arguments: Any, collector: str | None = None) -> T:
+        """Return `function(htcondor2.Collector, *arguments)`, run in the helper.
+
+        The function is a module's own, and its arguments and result can be pickled.
+        """
+        collector = collector or self._services.settings.collector
+        if not collector:
+            raise Fail("No collector is named and no local pool is running; `taskworker up` starts one.")
+        try:
+            with self._helpers.borrowed() as helper:
+                call = (collector, function, arguments)
+                return cast(T, helper.call("with_collector", call, self._settings.call_deadline_s))
+        except CallFailed as error:
+            raise Retry(f"The collector {collector} did not answer: {error}") from None
+
+    def schedd_ads(self, projection: Sequence[str], collector: str | None = None) -> list[Ad]:
+        return self.with_collector(_schedd_ads, list(projection), collector=collector)
+
+    def close(self) -> None:
+        self._helpers.stop()
+
+    def _call(
+        self,
+        schedd: str,
+        call: str,
+        arguments: tuple[Any, ...],
+        deadline_s: float | None = None,
+        *,
+        even_if_silent: bool = False,
+    ) -> Any:
+        location = self._locate(schedd, call, even_if_silent)
+        with self._slot(schedd), self._helpers.borrowed() as helper:
+            return self._ask(helper, schedd, call, (location, *arguments), deadline_s)
+
+    def _locate(self, schedd: str, call: str, even_if_silent: bool = False) -> Ad:
+        if not even_if_silent and self._services.stats.get(schedd).silent:
+            raise ScheddError(schedd, call, "it is silent, and is left alone until it answers a look", silent=True)
+        location = self._services.directory.location(schedd)
+        if location is None:
+            raise ScheddError(schedd, call, "the collector does not list it")
+        return location
+
+    def _ask(
+        self, helper: Helper, schedd: str, call: str, arguments: tuple[Any, ...], deadline_s: float | None
+    ) -> Any:
+        started = time.monotonic()
+        try:
+            return helper.call(call, arguments, deadline_s or self._settings.call_deadline_s)
+        except CallFailed as failure:
+            silent = failure.timed_out or time.monotonic() - started > SLOW_FAILURE_S
+            error = ScheddError(schedd, call, str(failure), silent=silent)
+            if silent:
+                self._services.stats.set_unreachable(schedd, str(error), silent=True)
+            raise error from None
+
+    def _slot(self, schedd: str) -> Any:
+        """Until a schedd is known to be silent, calls to it could hang in every process. One is kept free."""
+        if not self.rationed:
+            return nullcontext()
+        folder = self._services.settings.home_path / "locks"
+        folder.mkdir(parents=True, exist_ok=True)
+        stem = hashlib.sha1(schedd.encode()).hexdigest()[:12]
+        slots = [folder / f"{stem}.{n}" for n in range(max(1, self._services.settings.engine.processes - 1))]
+        give_up = time.monotonic() + SLOT_PATIENCE_S
+        while time.monotonic() < give_up:
+            for slot in slots:
+                lock = slot.open("a")
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    lock.close()
+                else:
+                    return lock
+            time.sleep(0.005)
+        raise Wait(f"Schedd {schedd} is slow to answer other calls.", seconds=5)
+
+
+def _schedd_ads(collector: Any, projection: list[str]) -> list[Ad]:
+    from worker.condor import helper  # loads the bindings, so only where this runs
+
+    return helper.schedd_ads(collector, projection)

@@ -1,0 +1,117 @@
+"""The process in which the bindings run. They block holding the GIL, so only a kill can stop them."""
+
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import classad2
+import htcondor2
+
+Ad = dict[str, Any]
+
+_unspooled: dict[int, Any] = {}
+
+
+def _schedd(location: Ad) -> Any:
+    return htcondor2.Schedd(classad2.ClassAd(location))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, classad2.Value):
+        return None
+    return value if isinstance(value, str | int | float) else repr(value)
+
+
+def _evaluated(ad: Any, projection: list[str]) -> Ad:
+    return {name: _plain(ad.eval(name)) for name in projection or ad if name in ad}
+
+
+def query(location: Ad, constraint: str, projection: list[str]) -> list[Ad]:
+    return [_evaluated(ad, projection) for ad in _schedd(location).query(constraint, projection)]
+
+
+def history(location: Ad, constraint: str, projection: list[str], since: str) -> list[Ad]:
+    ads = _schedd(location).history(constraint, projection, match=-1, since=classad2.ExprTree(since))
+    return [_evaluated(ad, projection) for ad in ads]
+
+
+def submit(location: Ad, description: str, folder: str) -> int:
+    os.chdir(folder)
+    result = _schedd(location).submit(htcondor2.Submit(description), spool=True)
+    _unspooled.clear()
+    _unspooled[result.cluster()] = result
+    return int(result.cluster())
+
+
+def spool(location: Ad, cluster: int) -> None:
+    _schedd(location).spool(_unspooled.pop(cluster))
+
+
+def remove(location: Ad, constraint: str, reason: str) -> int:
+    result = _schedd(location).act(htcondor2.JobAction.Remove, constraint, reason)
+    if result.get("TotalPermissionDenied") or result.get("TotalError"):
+        raise RuntimeError("the schedd did not let us remove the jobs")
+    return int(result.get("TotalSuccess", 0))
+
+
+def edit(location: Ad, constraint: str, attribute: str, value: str) -> None:
+    schedd = _schedd(location)
+    try:
+        schedd.edit(constraint, attribute, value)
+    except htcondor2.HTCondorException:
+        # The same error stands for "nothing matched" and for a refusal.
+        if schedd.query(constraint, ["ClusterId"], limit=1):
+            raise
+
+
+def fetch(location: Ad, constraint: str, files: str, folder: str) -> None:
+    os.chdir(folder)
+    schedd = _schedd(location)
+    schedd.edit(constraint, "TransferOutput", files)
+    schedd.retrieve(constraint)
+
+
+def refresh_proxy(location: Ad, cluster: int, proxy: str) -> None:
+    _schedd(location).refreshGSIProxy(cluster, 0, proxy, 0)
+
+
+def with_collector(collector: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    return function(htcondor2.Collector(collector), *arguments)
+
+
+def schedd_ads(collector: Any, projection: list[str]) -> list[Ad]:
+    return [_evaluated(ad, projection) for ad in collector.query(htcondor2.AdType.Schedd, "true", projection)]
+
+
+CALLS: dict[str, Callable[..., Any]] = {
+    call.__name__: call
+    for call in (query, history, submit, spool, remove, edit, fetch, refresh_proxy, with_collector)
+}
+
+
+def serve(connection: Connection) -> None:
+    connection.send("ready")
+    while True:
+        name, arguments, deadline_s = connection.recv()
+        # Ends this process if the caller, who would have killed it, is itself dead.
+        signal.alarm(math.ceil(deadline_s) + 2)
+        try:
+            reply = (True, CALLS[name](*arguments))
+        except Exception as error:
+            reply = (False, " ".join(str(error).split()) or type(error).__name__)
+        signal.alarm(0)
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        serve(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        sys.exit(0)

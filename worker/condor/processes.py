@@ -1,0 +1,95 @@
+"""Long-lived helper processes, each killed at a deadline and replaced."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any
+
+START_DEADLINE_S = 60
+
+
+class CallFailed(Exception):
+    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
+
+class Helper:
+    def __init__(self, condor_config: str | None) -> None:
+        environment = {**os.environ, "_CONDOR_DELEGATE_FULL_JOB_GSI_CREDENTIALS": "true"}
+        if condor_config:
+            environment["CONDOR_CONFIG"] = condor_config
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "worker.condor.helper", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=environment,
+            )
+        self._connection = Connection(ours.detach())
+        self._ready = False
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, name: str, arguments: tuple[Any, ...], deadline_s: float) -> Any:
+        try:
+            # A slow start on a busy host is not the schedd's fault, so it has a deadline of its own.
+            self._ready = self._ready or bool(self._receive(START_DEADLINE_S))
+            self._connection.send((name, arguments, deadline_s))
+            succeeded, result = self._receive(deadline_s)
+        except (EOFError, OSError):
+            self.stop()
+            raise CallFailed(f"the HTCondor bindings died (status {self._process.returncode})") from None
+        except BaseException:
+            self.stop()
+            raise
+        if not succeeded:
+            raise CallFailed(result)
+        return result
+
+    def _receive(self, deadline_s: float) -> Any:
+        if not self._connection.poll(deadline_s):
+            raise CallFailed(f"no answer within {deadline_s:g} s", timed_out=True)
+        return self._connection.recv()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+
+class Helpers:
+    """Lends a helper to one thread at a time."""
+
+    def __init__(self, condor_config: str | None) -> None:
+        self._condor_config = condor_config
+        self._idle: dict[int, list[Helper]] = {}
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Helper]:
+        idle = self._idle.setdefault(os.getpid(), [])  # a forked process must not use its parent's
+        try:
+            helper = idle.pop()
+        except IndexError:
+            helper = Helper(self._condor_config)
+        if not helper.alive:
+            helper.stop()
+            helper = Helper(self._condor_config)
+        try:
+            yield helper
+        finally:
+            if helper.alive:
+                idle.append(helper)
+
+    def stop(self) -> None:
+        for helper in self._idle.pop(os.getpid(), []):
+            helper.stop()

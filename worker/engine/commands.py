@@ -1,0 +1,165 @@
+"""What users and front ends can ask for. Each request is one durable write, then a wake-up call."""
+
+import time
+from collections.abc import Callable
+
+from worker.engine import steps
+from worker.engine.policy import admitted, check_access
+from worker.engine.reruns import chosen_by_user
+from worker.errors import Refuse
+from worker.model.base import replace
+from worker.model.history import job_histories
+from worker.model.record import Record, RoundState
+from worker.model.request import TASK_NAME, ResubmitRequest, Submitter, TaskRequest
+from worker.model.states import MOVES, Command, Status
+from worker.services import Services
+from worker.store.tasks import Write
+
+DAY = 86400
+
+Change = Callable[[Record], Record]
+
+
+class NameTaken(Refuse):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"A task named {name} already exists.", "name_taken")
+
+
+def _unchanged(record: Record) -> Record:
+    return record
+
+
+def new_record(request: TaskRequest, services: Services) -> Record:
+    now = time.time()
+    return Record(
+        name=request.name,
+        user=request.user.name,
+        origin=request.origin,
+        created=now,
+        expires=now + services.settings.limits.lifetime_days * DAY,
+        groups=services.settings.access.groups.get(request.user.name, ()),
+    ).with_warnings(request.warnings)
+
+
+class Commands:
+    """All raise Refuse. `also` is applied in the same write, and may raise to call the request off."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._settings = services.settings
+
+    def submit(self, request: TaskRequest, also: Change = _unchanged) -> Record:
+        """The request's artifacts must be in the store already."""
+        request = admitted(request, self._settings)
+        dispatcher = self._services.dispatcher
+        links = dispatcher.links(Command.SUBMIT, request) if self._services.in_worker else ()
+        record = new_record(request, self._services).with_event("The task was accepted.")
+        record = self._create(also(steps.begin(record, Command.SUBMIT, self._settings, links)), request)
+        dispatcher.publish(record)
+        return record
+
+    def refuse(self, name: str, user: str, origin: str, reason: str, also: Change = _unchanged) -> Record:
+        """Keep the refusal of a task that could not be accepted, so that its front end hears of it."""
+        if not TASK_NAME.fullmatch(name):
+            raise Refuse(f"{name!r} is not a task name.")
+        request = TaskRequest(name=name, user=Submitter(name=user), origin=origin)
+        record = replace(new_record(request, self._services).with_event(reason), failure=reason)
+        return self._create(also(steps.end(record, Status.SUBMITREFUSED)), request)
+
+    def resubmit(self, name: str, wish: ResubmitRequest, also: Change = _unchanged) -> Record:
+        """The jobs that are to run again are in the last item of the returned record's `resubmits`."""
+        from worker.placement import check_site_lists
+
+        def ask(record: Record) -> Record:
+            record = also(record)
+            check_access(record.user, Command.RESUBMIT, self._settings)
+            if record.kill or record.status not in (Status.SUBMITTED, Status.FAILED, Status.COMPLETED):
+                state = "being stopped" if record.kill and not record.ended else record.status
+                raise Refuse(f"The task is {state}, so it has no jobs that can be resubmitted.")
+            if time.time() >= record.expires:
+                raise Refuse("The task has reached the end of its life; submit a new one.")
+            jobs = job_histories(record, self._services.store.nodes(name, range(len(record.rounds))))
+            asked_for = {job_id for earlier in record.resubmits for job_id in earlier.job_ids}
+            reruns, warnings = chosen_by_user(wish, record, jobs, self._settings, asked_for)
+            check_site_lists(self._services, wish.whitelist or (), wish.blacklist or ())
+            wishes = (*record.resubmits, replace(wish, job_ids=tuple(reruns)))
+            record = replace(record.with_warnings(warnings), resubmits=wishes, status=Status.SUBMITTED, failure=None)
+            record = record.with_event(f"The user asked to resubmit {len(reruns)} job(s).")
+            if record.ended:
+                return steps.begin(record, Command.RESUBMIT, self._settings)
+            return steps.wake(record, self._settings)
+
+        return self._services.dispatcher.update_and_wake(name, ask)
+
+    def kill(self, name: str, also: Change = _unchanged) -> Record:
+        """Accepted in every state. A task that has ended with nothing left to run keeps its status."""
+
+        def ask(record: Record) -> Record:
+            record = also(record)
+            check_access(record.user, Command.KILL, self._settings)
+            under_way = record.kill is Status.KILLED and not record.ended
+            if under_way or Status.KILLED not in MOVES[record.status]:
+                return record
+            return steps.stop(record.with_event("The user asked for a kill."), Status.KILLED, self._settings)
+
+        return self._services.dispatcher.update_and_wake(name, ask)
+
+    def kill_unknown(self, request: TaskRequest, also: Change = _unchanged) -> Record:
+        """Kill a task that a front end knows and we do not. Its jobs are sought by name at `request.schedd`."""
+        if not TASK_NAME.fullmatch(request.name):
+            raise Refuse(f"{request.name!r} is not a task name.")
+        check_access(request.user.name, Command.KILL, self._settings)
+        record = new_record(request, self._services).with_event("The user asked for a kill.")
+        record = self._create(also(steps.stop(record, Status.KILLED, self._settings)), request)
+        self._services.dispatcher.publish(record)
+        return record
+
+    def proceed(self, name: str, also: Change = _unchanged) -> Record:
+        """Continue a dry run."""
+
+        def ask(record: Record) -> Record:
+            record = also(record)
+            self._require(record, Status.UPLOADED, "Only a dry run that has stopped can proceed")
+            record = replace(record.with_event("The user let the dry run proceed."), proceeded=True, status=Status.NEW)
+            return steps.begin(record, Command.RESUBMIT, self._settings)
+
+        return self._services.dispatcher.update_and_wake(name, ask)
+
+    def restart(self, name: str, also: Change = _unchanged) -> Record:
+        """Try a failed submission again from the start. None of its rounds ever ran."""
+
+        def ask(record: Record) -> Record:
+            record = also(record)
+            self._require(record, Status.SUBMITFAILED, "Only a failed submission can be started again")
+            record = replace(record, status=Status.NEW, rounds=(), failure=None, schedd_errors={})
+            return steps.begin(record.with_event("The submission starts again."), Command.SUBMIT, self._settings)
+
+        return self._services.dispatcher.update_and_wake(name, ask)
+
+    def abandon(self, name: str, schedd: str) -> Record:
+        """Give up on a task's live rounds at a schedd that is gone for good, and run their jobs elsewhere."""
+
+        def ask(record: Record) -> Record:
+            stranded = [round_ for round_ in record.live_rounds if round_.schedd == schedd]
+            if not stranded:
+                raise Refuse(f"The task has no live round at {schedd}.")
+            reason = f"An operator gave up on schedd {schedd}."
+            for round_ in stranded:
+                record = record.with_round(round_.number, state=RoundState.ABANDONED, reason=reason)
+            record = record.with_event(reason).with_warnings([f"{reason} Jobs that ran there may run again."])
+            if record.kill:
+                return steps.begin(record, Command.KILL, self._settings)
+            return steps.follow(record, self._settings)
+
+        return self._services.dispatcher.update_and_wake(name, ask)
+
+    def _require(self, record: Record, status: Status, rule: str) -> None:
+        check_access(record.user, Command.SUBMIT, self._settings)
+        if record.status is not status or not record.ended:
+            raise Refuse(f"{rule}; this task is {record.status}.")
+
+    def _create(self, record: Record, request: TaskRequest) -> Record:
+        stored = self._services.store.create(Write(record, request=request))
+        if stored is None:
+            raise NameTaken(record.name)
+        return stored

@@ -1,0 +1,101 @@
+"""Publishes the step that a record says is due. A lost message costs only time: the reconciler repeats it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from celery import chain
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+from worker.contracts.registry import ACTIONS
+from worker.engine import steps
+from worker.engine.app import START, make_app
+from worker.engine.policy import admitted
+from worker.errors import Refuse
+from worker.logs import get_logger
+from worker.model.base import replace
+from worker.model.record import Record
+from worker.model.request import TaskRequest
+from worker.model.states import Command
+from worker.services import Services
+from worker.store.tasks import Write
+
+# On Redis, 0 is served first.
+PRIORITY = {Command.KILL: 0, Command.RESUBMIT: 3, Command.SUBMIT: 6}
+
+
+class Dispatcher:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._settings = services.settings
+
+    @cached_property
+    def app(self) -> Any:
+        return make_app(self._settings)
+
+    def links(self, command: Command, request: TaskRequest) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name in self._settings.chains.of(command)
+            if self._services.plugin(ACTIONS, name).applies(request, self._settings)
+        )
+
+    def publish(self, record: Record) -> None:
+        """Send the rest of the chain, unless the task has ended or is parked."""
+        if record.step and not record.step.actions and self._services.in_worker:
+            record = self._services.store.update(record.name, self._with_links)
+        step = record.step
+        if step is None or step.parked:
+            return
+        options = {"immutable": True, "priority": PRIORITY[step.command]}
+        if step.actions:
+            links = (
+                self.app.signature(action, (record.name, step.turn + offset), **options)
+                for offset, action in enumerate(step.actions)
+            )
+            message = chain(*links, app=self.app)
+        else:
+            message = self.app.signature(START, (record.name,), **options)
+        try:
+            message.apply_async()
+        except (OperationalError, RedisError):
+            get_logger().warning("The broker is away; the step will be published again", task=record.name)
+
+    def update_and_wake(self, name: str, change: Callable[[Record], Record | Write], known: Record | None = None) -> Record:
+        """Apply a change that may call `steps.wake` or begin a step, and publish if it did."""
+        before: list[Record] = []
+
+        def remembered(record: Record) -> Record | Write:
+            before.append(record)
+            return change(record)
+
+        record = self._services.store.update(name, remembered, known)
+        old = before[-1]
+        if record.turns != old.turns or (old.step and old.step.parked):
+            self.publish(record)
+        return record
+
+    def backlog(self) -> int:
+        """Return the number of messages that wait for a worker."""
+        with self.app.connection_for_read() as connection:
+            queue = self.app.amqp.queues[self.app.conf.task_default_queue]
+            return int(queue(connection.default_channel).queue_declare().message_count)
+
+    def _with_links(self, record: Record) -> Record | Write:
+        """A worker's settings decide on the chain and the limits, whatever the client's said."""
+        if record.step is None or record.step.actions:
+            return record
+        command = record.step.command
+        if command is Command.RESUBMIT:
+            return steps.follow(record, self._settings)
+        request = self._services.store.request(record.name)
+        if command is Command.KILL:
+            return steps.begin(record, command, self._settings, self.links(command, request))
+        try:
+            checked = admitted(request, self._settings)
+        except Refuse as refusal:
+            return steps.give_up(record, str(refusal), self._settings, refused=True)
+        record = replace(record.with_warnings(checked.warnings), groups=self._settings.access.groups.get(record.user, ()))
+        record = steps.begin(record, command, self._settings, self.links(command, checked))
+        return Write(record, request=checked if checked != request else None)

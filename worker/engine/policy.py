@@ -1,0 +1,95 @@
+"""What a request may ask for. The same checks serve every way in, and every later round."""
+
+from fnmatch import fnmatchcase
+
+from worker.errors import Refuse
+from worker.model.base import replace
+from worker.model.jobs import Resources
+from worker.model.request import TASK_NAME, TaskRequest
+from worker.model.states import Command
+from worker.settings import Settings
+from worker.settings.core import LimitSettings
+
+_MEMORY = "The memory (maxMemoryMB)"
+_RUNTIME = "The run time (maxJobRuntimeMin)"
+
+
+def check_access(user: str, command: Command, settings: Settings) -> None:
+    access = settings.access
+    if command in access.disabled_commands:
+        raise Refuse(f"{command} is switched off at present. Contact {settings.contact}.", "disabled")
+    if command is Command.KILL:
+        return
+    if any(fnmatchcase(user, pattern) for pattern in access.banned_users):
+        raise Refuse(f"The user {user} is banned from this service. Contact {settings.contact}.", "banned")
+    if not any(fnmatchcase(user, pattern) for pattern in access.users):
+        raise Refuse(f"The user {user} is not among those who may submit. Contact {settings.contact}.", "banned")
+
+
+def memory_cap(cores: int, limits: LimitSettings, *, resubmit: bool) -> int:
+    return max(limits.max_resubmit_memory_mb if resubmit else limits.max_memory_mb, limits.memory_per_core_mb * cores)
+
+
+def limited(asked: Resources, limits: LimitSettings, *, resubmit: bool) -> tuple[Resources, list[str]]:
+    """Return resources within the limits, with warnings, or raise Refuse."""
+    if not 1 <= asked.cores <= limits.max_cores:
+        raise Refuse(f"The number of cores (numCores) is {asked.cores}; it must be from 1 to {limits.max_cores}.")
+    for field, value in ((_MEMORY, asked.memory_mb), (_RUNTIME, asked.runtime_min)):
+        if value < 1:
+            raise Refuse(f"{field} is {value}; it must be at least 1.")
+    if not -(2**31) < asked.priority < 2**31:
+        raise Refuse(f"priority is {asked.priority}; it must lie within ±{2**31 - 1}.")
+    cap = memory_cap(asked.cores, limits, resubmit=resubmit)
+    if asked.memory_mb > cap:
+        raise Refuse(
+            f"{_MEMORY} is {asked.memory_mb}, above the limit of {cap} MB for {asked.cores} core(s)"
+            + (" on a resubmit." if resubmit else f". Each core allows {limits.memory_per_core_mb} MB.")
+        )
+    warnings = []
+    if asked.cores == 1 and asked.memory_mb > limits.memory_per_core_mb:
+        warnings.append(
+            f"Jobs ask for {asked.memory_mb} MB on one core. Only {limits.memory_per_core_mb} MB are sure "
+            "to be on offer, so they may wait long for a slot."
+        )
+    if asked.runtime_min > limits.max_runtime_min:
+        warnings.append(
+            f"{_RUNTIME} was lowered from {asked.runtime_min} to the limit of {limits.max_runtime_min}."
+        )
+        asked = replace(asked, runtime_min=limits.max_runtime_min)
+    return asked, warnings
+
+
+def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
+    """Return a new task's request as it will be carried out, with its warnings, or raise Refuse."""
+    from worker.condor.extra_jdl import user_commands, user_warnings  # loads the bindings
+
+    if not TASK_NAME.fullmatch(request.name):
+        raise Refuse(f"The task name {request.name!r} must be 1 to 232 letters, digits, '-', '_' or ':'.")
+    check_access(request.user.name, Command.SUBMIT, settings)
+    user_commands(request, settings)
+    request = _with_allowed_pool(request, settings)
+    asks = {request.resources, *(job.resources for job in request.jobs if job.resources)}
+    checked = {asked: limited(asked, settings.limits, resubmit=False) for asked in asks}
+    warnings = sorted({warning for _, warnings in checked.values() for warning in warnings})
+    return replace(
+        request,
+        resources=checked[request.resources][0],
+        jobs=tuple(replace(job, resources=job.resources and checked[job.resources][0]) for job in request.jobs),
+        warnings=tuple(dict.fromkeys((*request.warnings, *warnings, *user_warnings(request)))),
+    )
+
+
+def _with_allowed_pool(request: TaskRequest, settings: Settings) -> TaskRequest:
+    named = settings.schedds.weights
+    if request.schedd and named and request.schedd not in named:
+        raise Refuse(f"scheddName {request.schedd!r} is not among this site's schedds: {', '.join(named)}.")
+    if not request.collector:
+        return request
+    # crabserver drops the ports. What is contacted is always the site's own spelling.
+    allowed = [collector for collector in (settings.collector, *settings.schedds.other_collectors) if collector]
+    for collector in allowed:
+        spelt = {part.strip().lower() for part in collector.split(",")}
+        spelt |= {part.rpartition(":")[0] for part in spelt if ":" in part}
+        if {part.strip().lower() for part in request.collector.split(",")} <= spelt:
+            return replace(request, collector=collector)
+    raise Refuse(f"collector {request.collector!r} is not among those allowed: {'; '.join(allowed) or 'none'}.")

@@ -1,0 +1,164 @@
+"""Runs one link of a chain, and writes down how it went. Knows nothing of Celery."""
+
+import time
+from dataclasses import dataclass
+
+import structlog
+from redis import RedisError
+
+from worker.contracts.actions import Context, Done, End, NextRound
+from worker.contracts.registry import ACTIONS
+from worker.engine import steps
+from worker.engine.lease import Lease
+from worker.errors import Fail, LeaseLost, Refuse, Retry, TaskWorkerError, Wait
+from worker.logs import get_logger, holding_task_lines
+from worker.model.base import replace
+from worker.model.record import Record
+from worker.model.states import Command
+from worker.services import Services
+
+KEEP_ASKING_S = 60
+
+
+@dataclass(frozen=True)
+class Outcome:
+    text: str
+    next_link: bool = False
+    """The rest of the chain in the message is still right."""
+    retry_in: float | None = None
+    error: TaskWorkerError | None = None
+
+
+def run_link(services: Services, action: str, name: str, turn: int) -> Outcome:
+    bound = structlog.contextvars.bound_contextvars(task=name, action=action, attempt=None)
+    with bound, holding_task_lines() as lines:
+        try:
+            lease = Lease.claim(services, name, action, turn, lines)
+            with lease.renewed():
+                return _Link(services, action, lease).run()
+        except LeaseLost as lost:
+            get_logger().debug("Dropped a message", why=str(lost))
+            return Outcome(f"dropped: {lost}")
+        finally:
+            if lines:
+                services.store.append_log(name, lines)
+
+
+class _Link:
+    def __init__(self, services: Services, action: str, lease: Lease) -> None:
+        assert lease.record.step
+        self._services = services
+        self._settings = services.settings
+        self._action = action
+        self._lease = lease
+        self._step = lease.record.step
+        self._log = get_logger()
+        structlog.contextvars.bind_contextvars(attempt=self._step.attempt + 1)
+
+    def run(self) -> Outcome:
+        if self._step.crashes >= self._settings.engine.max_crashes:
+            crashed = f"{self._action} was started {self._step.crashes} times, and each time its worker died."
+            return self._give_up(Fail(f"{crashed} Contact {self._settings.contact}."))
+        name = self._lease.record.name
+        try:
+            request = self._services.store.request(name)
+            context = Context(request, self._lease, self._services.artifacts.of(name), self._services, self._log)
+            return self._done(self._services.plugin(ACTIONS, self._action).run(context), context)
+        except Wait as wait:
+            return self._wait(str(wait), wait.seconds)
+        except Retry as error:
+            return self._retry(error, passing=True)
+        except TaskWorkerError as error:
+            return self._give_up(error)
+        except (LeaseLost, RedisError):
+            raise
+        except Exception as error:
+            self._log.exception("Unexpected error")
+            return self._retry(Retry(f"Unexpected {type(error).__name__}: {error}"), passing=False)
+
+    def _done(self, done: Done, context: Context) -> Outcome:
+        for warning in done.warnings:
+            self._log.warning(warning)
+        self._log.info(done.summary)
+        next_link = not isinstance(done, End | NextRound) and len(self._step.actions) > 1
+
+        def advance(record: Record) -> Record:
+            record = done.applied_to(record).with_event(f"{self._action}: {done.summary}")
+            if next_link:
+                return steps.begin(record, self._step.command, self._settings, self._step.actions[1:])
+            if isinstance(done, NextRound):
+                links = self._services.dispatcher.links(Command.RESUBMIT, context.request)
+                return steps.begin(record, Command.RESUBMIT, self._settings, links)
+            if not isinstance(done, End):
+                return steps.follow(record, self._settings)
+            if record.live_rounds:
+                raise Fail(f"{self._action} tried to end the task while a round was live.")
+            return self._again(record) if self._lease.has_news(record) else steps.end(record, done.status)
+
+        nodes = {done.new_round[0].number: done.new_round[1]} if done.new_round else None
+        record = self._lease.update(advance, nodes=nodes)
+        if not next_link:
+            self._services.dispatcher.publish(record)
+        return Outcome(done.summary, next_link=next_link)
+
+    def _again(self, record: Record) -> Record:
+        return steps.begin(record, self._step.command, self._settings, self._step.actions)
+
+    def _wait(self, note: str, seconds: float | None) -> Outcome:
+        if note != self._lease.record.note:
+            self._log.info(note)
+        record = self._lease.update(
+            lambda record: self._again(record) if self._lease.has_news(record) else steps.park(record, note, seconds)
+        )
+        self._services.dispatcher.publish(record)
+        return Outcome(f"waiting: {note}")
+
+    def _retry(self, error: Retry, *, passing: bool) -> Outcome:
+        policy = self._settings.retry_policy(self._action)
+        round_ = self._lease.record.unsent_round
+        if error.schedd and round_ and round_.schedd == error.schedd and self._step.command is not Command.KILL:
+            return self._retry_schedd(error, error.schedd, round_.number, round_.tries)
+        attempt = self._step.attempt
+        if attempt < policy.max_retry:
+            seconds = policy.retry_interval[attempt]
+            note = self._announce_retry(error, seconds)
+            self._lease.update(lambda record: steps.retry_in(record, seconds, attempt + 1, note, self._settings))
+            return Outcome(str(error), retry_in=seconds, error=error)
+        following = steps.is_following(self._lease.record, self._settings)
+        if passing and (following or self._step.command is Command.KILL):
+            # Giving up would leave jobs that nobody follows.
+            return self._wait(f"{self._action} keeps trying: {error}", KEEP_ASKING_S)
+        failed = f"{self._action} failed {attempt + 1} time(s). The last error: {str(error).rstrip('.')}."
+        return self._give_up(Fail(f"{failed} Contact {self._settings.contact}."))
+
+    def _retry_schedd(self, error: Retry, schedd: str, number: int, tries: int) -> Outcome:
+        """Tries are counted per schedd. When they are used up, the action moves on or fails."""
+        policy = self._settings.retry_policy(self._action)
+        used_up = tries >= policy.max_retry
+        seconds = 0 if used_up else policy.retry_interval[tries]
+        note = self._announce_retry(error, seconds)
+        self._log.info("ScheddStats", schedd=schedd, summary=self._services.stats.failure(schedd, str(error)).summary)
+
+        def count(record: Record) -> Record:
+            exhausted = record.rounds[number].exhausted
+            if used_up and schedd not in exhausted:
+                exhausted = (*exhausted, schedd)
+            record = record.with_round(number, tries=tries + 1, exhausted=exhausted)
+            record = steps.with_schedd_error(record, schedd, str(error))
+            return steps.retry_in(record, seconds, self._step.attempt + 1, note, self._settings)
+
+        self._lease.update(count)
+        return Outcome(str(error), retry_in=seconds, error=error)
+
+    def _announce_retry(self, error: Retry, seconds: float) -> str:
+        when = time.strftime("%H:%M:%S UTC", time.gmtime(time.time() + seconds))
+        note = f"{self._action} will try again at {when}: {error}"
+        self._log.warning(note)
+        return note
+
+    def _give_up(self, error: TaskWorkerError) -> Outcome:
+        refused = isinstance(error, Refuse)
+        self._log.error(str(error))
+        record = self._lease.update(lambda record: steps.give_up(record, str(error), self._settings, refused=refused))
+        self._services.dispatcher.publish(record)
+        return Outcome(str(error), error=error)

@@ -1,0 +1,93 @@
+"""How a record moves from one step to the next. Pure functions, applied under compare-and-set."""
+
+import time
+
+from worker.model.base import replace
+from worker.model.record import Record, RoundState, Step
+from worker.model.states import Command, Status
+from worker.settings import Settings
+
+MAX_ERRORS_KEPT = 20
+
+
+def begin(record: Record, command: Command, settings: Settings, actions: tuple[str, ...] = ()) -> Record:
+    """Make a new step due. Whichever step was running or under way is stale from now on."""
+    turn = record.turns + 1
+    step = Step(command=command, turn=turn, actions=actions, overdue=time.time() + settings.engine.grace_s)
+    return replace(record, step=step, turns=turn, note="")
+
+
+def follow(record: Record, settings: Settings) -> Record:
+    """Go to the last link, which follows the jobs and decides on further rounds."""
+    return begin(record, Command.RESUBMIT, settings, settings.chains.resubmit[-1:])
+
+
+def is_following(record: Record, settings: Settings) -> bool:
+    return record.step is not None and record.step.actions[:1] == settings.chains.resubmit[-1:]
+
+
+def wake(record: Record, settings: Settings) -> Record:
+    """Tell the task that something has happened. A parked step becomes due, and must be published."""
+    step = record.step
+    if step and step.parked:
+        step = replace(step, parked=False, due=0, overdue=time.time() + settings.engine.grace_s)
+    return replace(record, news=record.news + 1, step=step)
+
+
+def park(record: Record, note: str, seconds: float | None) -> Record:
+    assert record.step
+    overdue = None if seconds is None else time.time() + seconds
+    step = replace(record.step, parked=True, lease_until=None, crashes=0, overdue=overdue)
+    return replace(record if note == record.note else record.with_event(note), step=step, note=note)
+
+
+def retry_in(record: Record, seconds: float, attempt: int, note: str, settings: Settings) -> Record:
+    assert record.step
+    due = time.time() + seconds
+    step = replace(record.step, attempt=attempt, due=due, overdue=due + settings.engine.grace_s, lease_until=None)
+    return replace(record.with_event(note), step=step, note=note)
+
+
+def with_schedd_error(record: Record, schedd: str, error: str) -> Record:
+    errors = (*record.schedd_errors.get(schedd, ()), error[:500])[-MAX_ERRORS_KEPT:]
+    return replace(record, schedd_errors={**record.schedd_errors, schedd: errors})
+
+
+def end(record: Record, status: Status) -> Record:
+    """A task that ended FAILED may be resubmitted, so only a real kill stays in force."""
+    kill = None if status is Status.FAILED else record.kill
+    ended = replace(record, status=status, step=None, kill=kill, note="", idle_reason="", resubmits=())
+    return ended.with_event(f"The task is {status}.")
+
+
+def stop(record: Record, ending: Status, settings: Settings) -> Record:
+    """Switch to the KILL chain. No commit can follow: the step that would make it has lost its lease."""
+    stopped = replace(cancel_planned(record, "The task was stopped."), kill=ending, resubmits=())
+    return begin(stopped, Command.KILL, settings)
+
+
+def cancel_planned(record: Record, reason: str) -> Record:
+    for round_ in record.rounds:
+        if round_.state is RoundState.PLANNED:
+            record = record.without_token(round_.number)
+            record = record.with_round(round_.number, state=RoundState.CANCELLED, reason=reason)
+    return replace(record, waiting_for=(), waiting_since=None)
+
+
+def give_up(record: Record, reason: str, settings: Settings, *, refused: bool = False) -> Record:
+    """The present step cannot be done. A task never ends while one of its rounds may be live."""
+    assert record.step
+    failed = replace(record.with_event(reason), failure=reason)
+    if record.step.command is Command.KILL:
+        return end(failed, Status.KILLFAILED)
+    unresolved = any(round_.state is RoundState.COMMITTED for round_ in record.rounds)
+    if record.status is Status.SUBMITTED and not unresolved and not is_following(record, settings):
+        # Only the new round is lost; the jobs of earlier ones go on.
+        warned = failed.with_warnings([f"A new round was not started: {reason}"])
+        return follow(cancel_planned(warned, reason), settings)
+    if record.live_rounds:
+        return stop(failed, Status.FAILED, settings)
+    failed = cancel_planned(failed, reason)
+    if record.status is Status.SUBMITTED:
+        return end(failed, Status.FAILED)
+    return end(failed, Status.SUBMITREFUSED if refused else Status.SUBMITFAILED)

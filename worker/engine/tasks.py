@@ -1,0 +1,34 @@
+"""The Celery tasks: one for each action, and the one that starts a chain."""
+
+from typing import Any
+
+from worker.contracts.registry import ACTIONS
+from worker.engine.app import START
+from worker.engine.runner import run_link
+from worker.errors import TaskWorkerError
+from worker.services import Services
+
+
+def register(app: Any, services: Services) -> None:
+    def link(task: Any, name: str, turn: int) -> str:
+        services.condor.rationed = True
+        outcome = run_link(services, task.name, name, turn)
+        if outcome.retry_in is not None:
+            raise task.retry(exc=TaskWorkerError(outcome.text), countdown=outcome.retry_in)
+        if outcome.error:
+            raise outcome.error
+        if not outcome.next_link:
+            task.request.chain = None
+        return outcome.text
+
+    def start(name: str) -> str:
+        record = services.store.get(name)
+        if record is None or record.step is None or record.step.actions:
+            return "dropped: the task has moved on"
+        services.dispatcher.publish(record)
+        return f"started {record.step.command}"
+
+    # Also those that the settings no longer list, since a task under way may still have them in its chain.
+    for action in ACTIONS.entries():
+        app.task(link, name=action, bind=True, max_retries=None, throws=(TaskWorkerError,), shared=False)
+    app.task(start, name=START, shared=False)

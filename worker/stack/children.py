@@ -1,0 +1,84 @@
+"""Child processes that cannot outlive us."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from worker.errors import Fail
+
+PR_SET_PDEATHSIG = 1
+START_DEADLINE_S = 120
+
+_prctl = ctypes.CDLL(None).prctl
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file at once with one that only we can read."""
+    partial = path.with_name(f".{path.name}.new")
+    partial.touch(0o600)
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+class Child:
+    """In a session of its own, so that Ctrl-C reaches only us and we stop things in order."""
+
+    def __init__(
+        self, name: str, command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None
+    ) -> None:
+        self.name = name
+        self.log = log
+        self._command = command
+        self._environment = environment
+        self.process = self._spawn()
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log:
+            return subprocess.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self._environment,
+                start_new_session=True,
+                preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+
+    def revive(self) -> bool:
+        """Start it again if it has died."""
+        if self.process.poll() is None:
+            return False
+        self.process = self._spawn()
+        return True
+
+    def wait_until(self, ready: Callable[[], object]) -> None:
+        give_up = time.monotonic() + START_DEADLINE_S
+        while not ready():
+            if self.process.poll() is not None or time.monotonic() > give_up:
+                last_lines = "\n".join(self.log.read_text(errors="replace").splitlines()[-5:])
+                raise Fail(f"{self.name} did not start. The end of {self.log}:\n{last_lines}")
+            time.sleep(0.1)
+
+    def ask_to_stop(self) -> None:
+        self.process.terminate()
+
+    def stop(self) -> None:
+        if self.process.poll() is None:
+            self.ask_to_stop()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(10)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()

@@ -1,0 +1,174 @@
+"""Starts whatever the settings do not name, and tells other commands with the same home where it is."""
+
+import fcntl
+import json
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from worker.errors import Fail
+from worker.model.base import replace
+from worker.settings import Settings
+from worker.settings.loading import CONFIG_VARIABLE, STACK_FILE, load_settings, running_stack
+from worker.stack.children import START_DEADLINE_S, Child, write_private
+from worker.stack.redis_server import RedisServer
+from worker.store import workers
+from worker.store.connection import connect
+
+C = TypeVar("C", bound=Child)
+
+LOCAL_POOL_SETTINGS: dict[str, Any] = {
+    "sites": {"local_pool": True},
+    "schedds": {"look_interval_s": 1, "collector_refresh_s": 2},
+    "jobs": {"gather_s": 15},
+}
+
+
+@dataclass
+class Stack:
+    settings: Settings
+    children: list[Child] = field(default_factory=list)
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+    def adopt(self, child: C) -> C:
+        self.children.append(child)
+        self.cleanup.callback(child.stop)
+        return child
+
+    def start_celery(self, name: str, *arguments: str) -> Child:
+        home = self.settings.home_path
+        command = [sys.executable, "-P", "-m", "celery", "-A", "worker", *arguments]
+        environment = {**os.environ, "TASKWORKER_HOME": str(home)}
+        return self.adopt(Child(name, command, home / f"{arguments[0]}.log", environment))
+
+    def supervise(self) -> None:
+        for child in self.children:
+            if child.revive():
+                print(f"{child.name} had stopped, and was started again. See {child.log}.", file=sys.stderr)
+
+
+@contextmanager
+def own_stack(settings: Settings) -> Iterator[Stack]:
+    """For `up`. `settings` are those without a stack."""
+    with _home_lock(settings) as lock:
+        if lock is None:
+            raise Fail(f"A stack is already running in {settings.home_path}. Use it, or set another TASKWORKER_HOME.")
+        with _started(settings) as stack:
+            yield stack
+
+
+@contextmanager
+def any_stack(settings: Settings) -> Iterator[Stack]:
+    """For `run`: use the service that is there, or else start one."""
+    if settings.redis_url and workers.alive(connect(settings)):
+        yield Stack(load_settings())
+        return
+    with _home_lock(settings) as lock, (settings.home_path / "guests.lock").open("w") as guests:
+        if lock is None:
+            fcntl.flock(guests, fcntl.LOCK_SH)
+            yield Stack(load_settings())
+            return
+        with _started(settings) as stack:
+            announce(stack)
+            yield stack
+            if not _try_lock(guests):
+                print("Waiting for other runs that use this stack.", file=sys.stderr)
+                fcntl.flock(guests, fcntl.LOCK_EX)
+
+
+@contextmanager
+def stored_records(settings: Settings) -> Iterator[Settings]:
+    """For commands that only read: open the records of a stack that has been stopped."""
+    with _home_lock(settings) as lock, ExitStack() as cleanup:
+        if lock is None:
+            yield load_settings()
+            return
+        server = Stack(settings, cleanup=cleanup).adopt(RedisServer(settings.home_path / "redis"))
+        server.wait_until(server.answers)
+        yield replace(settings, redis_url=server.url)
+
+
+def announce(stack: Stack) -> Path:
+    """Write the env file, whose presence says that the stack is ready."""
+    settings = stack.settings
+    exports = {
+        "TASKWORKER_HOME": str(settings.home_path),
+        CONFIG_VARIABLE: os.path.abspath(config) if (config := os.environ.get(CONFIG_VARIABLE)) else None,
+        "CONDOR_CONFIG": settings.condor_config,
+        "BROKER_URL": settings.redis_url,
+    }
+    path = settings.home_path / "env"
+    write_private(path, "".join(f"export {name}={shlex.quote(value)}\n" for name, value in exports.items() if value))
+    stack.cleanup.callback(path.unlink, missing_ok=True)
+    return path
+
+
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def _home_lock(settings: Settings) -> Iterator[IO[str] | None]:
+    """Yield the right to start servers in the home, or None once another process has a stack ready there."""
+    home = settings.home_path
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    give_up = time.monotonic() + 2 * START_DEADLINE_S
+    with (home / "stack.lock").open("w") as lock:
+        while not _try_lock(lock):
+            if running_stack(home) is not None and (home / "env").exists():
+                yield None
+                return
+            if time.monotonic() > give_up:
+                raise Fail(f"Another taskworker command is holding {home}, and has not got its stack ready.")
+            time.sleep(0.1)
+        (home / "env").unlink(missing_ok=True)
+        yield lock
+
+
+@contextmanager
+def _started(settings: Settings) -> Iterator[Stack]:
+    from worker.engine.startup import check_plugins
+    from worker.services import Services
+    from worker.stack.pool import Pool
+
+    check_plugins(Services(settings, offline=True))
+    home, stack = settings.home_path, Stack(settings)
+    with stack.cleanup:
+        provided: dict[str, Any] = {}
+        pool = None
+        if not settings.collector:
+            pool = stack.adopt(Pool(home / "pool"))
+            provided |= LOCAL_POOL_SETTINGS | {"collector": pool.collector, "condor_config": str(pool.client_config)}
+        if not settings.redis_url:
+            server = stack.adopt(RedisServer(home / "redis"))
+            server.wait_until(server.answers)
+            provided["redis_url"] = server.url
+        write_private(home / STACK_FILE, json.dumps({"format": 1, "settings": provided}))
+        stack.cleanup.callback((home / STACK_FILE).unlink, missing_ok=True)
+        fcntl.flock(stack.cleanup.enter_context((home / STACK_FILE).open()), fcntl.LOCK_EX)
+        stack.settings = load_settings()
+
+        redis = connect(stack.settings)
+        redis.ping()
+        quiet = ("--without-mingle", "--without-gossip")
+        worker = stack.start_celery("The worker", "worker", "--hostname", f"local-{os.getpid()}@%h", *quiet)
+        if pool:
+            pool.wait_until(pool.is_complete)
+        worker.wait_until(lambda: workers.worker_id(worker.process.pid) in workers.alive(redis))
+        if pool:
+            services = Services(stack.settings)
+            services.directory.refresh()
+            for schedd in services.directory.listed():
+                services.stats.set_reachable(schedd)
+            services.condor.close()
+        yield stack

@@ -1,0 +1,99 @@
+"""A private HTCondor pool on loopback: collector, negotiator, startd and two schedds, under bubblewrap."""
+
+import os
+import secrets
+import shutil
+import signal
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from worker.condor.processes import CallFailed, Helpers
+from worker.errors import Fail
+from worker.stack.children import Child, free_port
+from worker.stack.daemons import system_with_daemons
+from worker.stack.slots import LOCAL_SITES, slot_config
+
+SCHEDDS = ("crab3@one.test", "crab3@two.test")
+
+_START = "umask 077; condor_token_create -identity pool@local >tokens/pool; umask 022; exec condor_master -f"
+# HTCondor refuses jobs from root, so the sandbox shows whoever started it as the user `pool`.
+_ETC = {
+    "passwd": "root:x:0:0::/root:/bin/sh\npool:x:1000:1000::/pool:/bin/sh\n",
+    "group": "root:x:0:\npool:x:1000:\n",
+    "hosts": "127.0.0.1 localhost\n",
+}
+_SYSTEM = ("usr", "bin", "sbin", "lib", "lib64", "etc/alternatives", "etc/ld.so.cache", "etc/ssl/certs")
+
+
+class Pool(Child):
+    def __init__(self, folder: Path, extra_config: str = "", system: Path | None = None) -> None:
+        if not shutil.which("bwrap"):
+            raise Fail("A local pool needs bubblewrap. Run `apt-get install bubblewrap`, or set collector.")
+        self.folder = folder
+        self.collector = f"127.0.0.1:{free_port()}"
+        self.client_config = folder / "client_config"
+        self._lay_out(extra_config)
+        self._helpers = Helpers(str(self.client_config))
+        super().__init__("The HTCondor pool", self._command_line(system or system_with_daemons()), folder / "pool.log")
+
+    def _lay_out(self, extra_config: str) -> None:
+        for name in ("log", "spool", "spool2", "execute", "lock", "run", "keys", "tokens", "etc"):
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+        key = self.folder / "keys/POOL"
+        if not key.exists():
+            key.touch(0o600)
+            key.write_text(secrets.token_hex(32))
+        for name, text in _ETC.items():
+            (self.folder / "etc" / name).write_text(text)
+        ours = files("worker.stack")
+        collector = f"COLLECTOR_HOST = {self.collector}\n"
+        config = ours.joinpath("pool.conf").read_text() + collector + slot_config() + extra_config
+        (self.folder / "condor_config").write_text(config)
+        (self.folder / "isolate_job.sh").write_text(ours.joinpath("isolate_job.sh").read_text())
+        (self.folder / "isolate_job.sh").chmod(0o755)
+        tokens = self.folder / "tokens"
+        self.client_config.write_text(
+            f"{collector}NETWORK_INTERFACE = 127.0.0.1\nSEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS\n"
+            f"SEC_TOKEN_DIRECTORY = {tokens}\nSEC_TOKEN_SYSTEM_DIRECTORY = {tokens}\n"
+        )
+
+    def _command_line(self, system: Path) -> list[str]:
+        """The pool sees the system's programs and its own folder: nothing of the user's, or the worker's."""
+        command = ["bwrap", "--unshare-user", "--uid", "1000", "--gid", "1000", "--unshare-pid", "--die-with-parent"]
+        for name in _SYSTEM:
+            command += ["--ro-bind-try", str(system / name), f"/{name}"]
+        for name in _ETC:
+            command += ["--ro-bind", str(self.folder / "etc" / name), f"/etc/{name}"]
+        command += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--dir", "/var/tmp"]
+        command += ["--bind", str(self.folder), "/pool", "--chdir", "/pool"]
+        command += ["--ro-bind", str(self.folder / "condor_config"), "/etc/condor/condor_config"]
+        command += ["--clearenv", "--setenv", "PATH", "/usr/bin:/usr/sbin", "--setenv", "HOME", "/pool"]
+        return [*command, "sh", "-c", _START]
+
+    def is_complete(self) -> bool:
+        """Whether the collector has heard from both schedds and all sites."""
+        token = self.folder / "tokens/pool"
+        if not (token.exists() and token.stat().st_size):
+            return False
+        with suppress(CallFailed), self._helpers.borrowed() as helper:
+            if helper.call("with_collector", (self.collector, _is_complete, ()), 5):
+                helper.stop()
+                return True
+        return False
+
+    def ask_to_stop(self) -> None:
+        """End the sandbox's first process. The kernel ends all others before bubblewrap returns."""
+        self._helpers.stop()
+        with suppress(FileNotFoundError, ProcessLookupError):
+            pid = self.process.pid
+            for first in Path(f"/proc/{pid}/task/{pid}/children").read_text().split() or [str(pid)]:
+                os.kill(int(first), signal.SIGKILL)
+
+
+def _is_complete(collector: Any) -> bool:
+    import htcondor2
+
+    schedds, slots = (collector.query(kind, "true", ["Name"]) for kind in (htcondor2.AdType.Schedd, htcondor2.AdType.Startd))
+    return len(schedds) >= len(SCHEDDS) and len(slots) >= len(LOCAL_SITES)

@@ -1,0 +1,124 @@
+"""How each schedd has been doing, shared by all workers."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from redis import Redis
+
+from worker.model.base import FORMAT, Frozen
+from worker.settings.core import ScheddSettings
+
+RECENT = 50
+
+# ARGV: 1 for a success or 0, now, seconds taken, cluster or error, failures that rest it, rest time, format.
+_COUNT_TRY = f"""
+local key, good = KEYS[1], ARGV[1] == '1'
+local recent = (redis.call('HGET', key, 'recent') or '') .. (good and '+' or '-')
+redis.call('HSET', key, 'recent', string.sub(recent, -{RECENT}), 'format', ARGV[7])
+redis.call('HINCRBY', key, good and 'successes' or 'failures', 1)
+if good then
+    redis.call('HINCRBYFLOAT', key, 'total_s', ARGV[3])
+    local slowest = math.max(tonumber(ARGV[3]), tonumber(redis.call('HGET', key, 'slowest_s') or '0'))
+    redis.call('HSET', key, 'last_success', ARGV[2], 'last_cluster', ARGV[4], 'last_s', ARGV[3],
+               'slowest_s', tostring(slowest))
+    redis.call('HDEL', key, 'failures_in_a_row', 'rest_until')
+else
+    redis.call('HSET', key, 'last_failure', ARGV[2], 'last_error', ARGV[4])
+    if redis.call('HINCRBY', key, 'failures_in_a_row', 1) >= tonumber(ARGV[5]) then
+        redis.call('HSET', key, 'rest_until', tostring(ARGV[2] + ARGV[6]))
+    end
+end
+return redis.call('HGETALL', key)
+"""
+
+_CLAIM_PROBE = """
+local rest_until = redis.call('HGET', KEYS[1], 'rest_until')
+if not rest_until then return 1 end
+if tonumber(rest_until) > tonumber(ARGV[1]) then return 0 end
+redis.call('HSET', KEYS[1], 'rest_until', tostring(ARGV[1] + ARGV[2]))
+return 1
+"""
+
+
+class Stats(Frozen, frozen=True, kw_only=True, omit_defaults=False):
+    successes: int = 0
+    failures: int = 0
+    failures_in_a_row: int = 0
+    recent: str = ""
+    """The latest tries, oldest first: + for a success, - for a failure."""
+    total_s: float = 0
+    """Time in the calls of successful submissions."""
+    last_s: float = 0
+    slowest_s: float = 0
+    last_success: float | None = None
+    last_cluster: int | None = None
+    last_failure: float | None = None
+    last_error: str | None = None
+    rest_until: float | None = None
+    """Set from a run of failures until the next success."""
+    drained: bool = False
+    unreachable: str | None = None
+    """Why the last look failed."""
+    silent: bool = False
+    """It takes calls and does not answer. Only the periodic look calls it until it does."""
+
+    @property
+    def summary(self) -> str:
+        text = f"{self.successes} submitted, {self.failures} failed"
+        text += f" ({self.recent.count('-')} of the last {len(self.recent)})"
+        if self.successes:
+            text += f", {self.total_s / self.successes * 1000:.0f} ms each, last cluster {self.last_cluster}"
+        return text
+
+
+class ScheddStats:
+    def __init__(self, redis: Redis, settings: ScheddSettings) -> None:
+        self._redis: Any = redis
+        self._settings = settings
+        self._count_try = redis.register_script(_COUNT_TRY)
+        self._claim_probe = redis.register_script(_CLAIM_PROBE)
+
+    def get(self, schedd: str) -> Stats:
+        return _parse(self._redis.hgetall(_key(schedd)))
+
+    def get_many(self, schedds: Sequence[str]) -> dict[str, Stats]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for schedd in schedds:
+            pipeline.hgetall(_key(schedd))
+        return dict(zip(schedds, map(_parse, pipeline.execute()), strict=True))
+
+    def success(self, schedd: str, cluster: int, seconds: float) -> Stats:
+        return self._count(schedd, 1, seconds, cluster)
+
+    def failure(self, schedd: str, error: str) -> Stats:
+        return self._count(schedd, 0, 0, error[:1000])
+
+    def _count(self, schedd: str, good: int, seconds: float, detail: int | str) -> Stats:
+        rest = (self._settings.rest_after, self._settings.rest_s)
+        flat: Any = self._count_try([_key(schedd)], [good, time.time(), seconds, detail, *rest, FORMAT])
+        return _parse(dict(zip(flat[::2], flat[1::2], strict=True)))
+
+    def claim_probe(self, schedd: str) -> bool:
+        """Whether a task may go to this schedd. After a rest, only one caller is told yes."""
+        return bool(self._claim_probe([_key(schedd)], [time.time(), self._settings.rest_s]))
+
+    def set_drained(self, schedd: str, drained: bool) -> None:
+        self._redis.hset(_key(schedd), "drained", int(drained))
+        if not drained:
+            self._redis.hdel(_key(schedd), "rest_until", "failures_in_a_row")
+
+    def set_unreachable(self, schedd: str, error: str, *, silent: bool) -> None:
+        self._redis.hset(_key(schedd), mapping={"unreachable": error[:1000], "silent": int(silent)})
+
+    def set_reachable(self, schedd: str) -> None:
+        self._redis.hdel(_key(schedd), "unreachable", "silent")
+
+
+def _key(schedd: str) -> str:
+    return f"tw:stats:{schedd}"
+
+
+def _parse(fields: dict[bytes, bytes]) -> Stats:
+    return msgspec.convert({key.decode(): value.decode() for key, value in fields.items()}, Stats, strict=False)

@@ -1,0 +1,227 @@
+"""Task records in Redis. Every change is one compare-and-set that also keeps the indexes right."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from redis import Redis
+
+from worker.errors import Refuse
+from worker.model.base import dump, load, replace
+from worker.model.jobs import Nodes
+from worker.model.record import Record
+from worker.model.request import TaskRequest
+from worker.model.states import check_move
+from worker.store import keys
+
+MAX_LOG_LINES = 5000
+
+# ARGV: expected revision, seat limit, then commands, each preceded by its length.
+_COMPARE_AND_SET = """
+if (redis.call('HGET', KEYS[1], 'revision') or '0') ~= ARGV[1] then return 0 end
+if KEYS[2] and redis.call('ZCARD', KEYS[2]) >= tonumber(ARGV[2]) then return -1 end
+if KEYS[3] and redis.call('ZCARD', KEYS[3]) > 0 then return -1 end
+local at = 3
+while at <= #ARGV do
+    local last = at + tonumber(ARGV[at])
+    redis.call(unpack(ARGV, at + 1, last))
+    at = last + 1
+end
+return 1
+"""
+
+RedisCommand = tuple[str | bytes | float, ...]
+
+
+class NoRoom(Exception):
+    """The seat that a write claimed has been taken."""
+
+
+class UnknownTask(Refuse):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"There is no task named {name!r}. `taskworker list` shows the names.", "unknown_task")
+
+
+@dataclass(frozen=True)
+class SeatClaim:
+    """Makes a write depend on room at a schedd."""
+
+    schedd: str
+    limit: int
+    from_queue: bool = False
+    """Otherwise the claim also fails while other tasks are queueing there."""
+
+
+@dataclass(frozen=True)
+class Write:
+    record: Record
+    nodes: Mapping[int, Nodes] = field(default_factory=dict)
+    request: TaskRequest | None = None
+    log: Sequence[str] = ()
+    seat: SeatClaim | None = None
+
+
+class TaskStore:
+    def __init__(self, redis: Redis) -> None:
+        self._redis: Any = redis
+        self._script = redis.register_script(_COMPARE_AND_SET)
+
+    def get(self, name: str) -> Record | None:
+        data = self._redis.hget(keys.task(name), "record")
+        return load(data, Record) if data else None
+
+    def require(self, name: str) -> Record:
+        record = self.get(name)
+        if record is None:
+            raise UnknownTask(name)
+        return record
+
+    def get_many(self, names: Iterable[str]) -> list[Record]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for name in names:
+            pipeline.hget(keys.task(name), "record")
+        return [load(data, Record) for data in pipeline.execute() if data]
+
+    def request(self, name: str) -> TaskRequest:
+        data = self._redis.hget(keys.task(name), "request")
+        if data is None:
+            raise UnknownTask(name)
+        return load(data, TaskRequest)
+
+    def nodes(self, name: str, numbers: Sequence[int]) -> dict[int, Nodes]:
+        if not numbers:
+            return {}
+        stored = self._redis.hmget(keys.task(name), [f"nodes:{number}" for number in numbers])
+        return {number: load(data, Nodes) for number, data in zip(numbers, stored, strict=True) if data}
+
+    def snapshot(self, name: str) -> tuple[Record, dict[int, Nodes]]:
+        """Return a record with the jobs of all its rounds, as they stood at one moment."""
+        rounds = 1
+        while True:
+            fields = ["record", *(f"nodes:{number}" for number in range(rounds))]
+            data, *stored = self._redis.hmget(keys.task(name), fields)
+            if data is None:
+                raise UnknownTask(name)
+            record = load(data, Record)
+            if len(record.rounds) <= rounds:
+                return record, {number: load(nodes, Nodes) for number, nodes in enumerate(stored) if nodes}
+            rounds = len(record.rounds)
+
+    def create(self, write: Write) -> Record | None:
+        """Store a new task. Return None if its name is taken."""
+        return self._write(None, write)
+
+    def update(
+        self, name: str, change: Callable[[Record], Record | Write], known: Record | None = None
+    ) -> Record:
+        """Apply `change` to the newest record until the write goes through.
+
+        Returning the record itself writes nothing. `known` spares the first read.
+        """
+        while True:
+            old = known or self.require(name)
+            changed = change(old)
+            if changed is old and known is None:
+                return old
+            known = None
+            if changed is not old:
+                new = self._write(old, changed if isinstance(changed, Write) else Write(changed))
+                if new:
+                    return new
+
+    def delete(self, record: Record) -> bool:
+        """Delete a task, unless it has changed since `record` was read."""
+        commands: list[RedisCommand] = [("ZREM", *entry) for entry in keys.indexes(record)]
+        commands += [("ZREM", keys.OUTBOX, record.name), ("DEL", keys.task(record.name), keys.log(record.name))]
+        return self._run(record.name, record.revision, commands)
+
+    def _write(self, old: Record | None, write: Write) -> Record | None:
+        revision = old.revision if old else 0
+        new = replace(write.record, revision=revision + 1, updated=time.time())
+        if old:
+            check_move(old.status, new.status)
+        key = keys.task(new.name)
+        commands: list[RedisCommand] = [("HSET", key, "revision", new.revision, "record", dump(new))]
+        commands += [("HSET", key, f"nodes:{number}", dump(nodes)) for number, nodes in write.nodes.items()]
+        if write.request:
+            commands.append(("HSET", key, "request", dump(write.request)))
+        before, after = keys.indexes(old), keys.indexes(new)
+        commands += [("ZREM", *entry) for entry in before if entry not in after]
+        commands += [
+            ("ZADD", index, score, member)
+            for (index, member), score in after.items()
+            if before.get((index, member)) != score
+        ]
+        if new.schedd and new.schedd != (old and old.schedd):
+            commands.append(("SADD", keys.SCHEDDS, new.schedd))
+        if keys.is_reported(new):
+            commands.append(("ZADD", keys.OUTBOX, "NX", new.updated, new.name))
+        commands += _log_commands(new.name, write.log)
+        return new if self._run(new.name, revision, commands, write.seat) else None
+
+    def _run(self, name: str, revision: int, commands: list[RedisCommand], seat: SeatClaim | None = None) -> bool:
+        guarded = [keys.task(name)]
+        if seat:
+            guarded += [keys.seats(seat.schedd), *([] if seat.from_queue else [keys.queue(seat.schedd)])]
+        flat = [part for command in commands for part in (len(command), *command)]
+        outcome = self._script(keys=guarded, args=[revision, seat.limit if seat else 0, *flat])
+        if outcome == -1:
+            raise NoRoom
+        return bool(outcome)
+
+    def append_log(self, name: str, lines: Sequence[str]) -> None:
+        if self._redis.exists(keys.task(name)):
+            for command in _log_commands(name, lines):
+                self._redis.execute_command(*command)
+
+    def log(self, name: str) -> str:
+        return "".join(f"{line.decode()}\n" for line in self._redis.lrange(keys.log(name), 0, -1))
+
+    def names(self, *, user: str | None = None, status: str | None = None, limit: int = 0) -> list[str]:
+        """Return names, newest first; all of them if `limit` is 0."""
+        if user and status:
+            both = self._redis.zinter([keys.of_user(user), keys.in_status(status)])
+            return _decoded(reversed(both))[: limit or None]
+        index = keys.of_user(user) if user else keys.in_status(status) if status else keys.ALL
+        return _decoded(self._redis.zrange(index, 0, limit - 1, desc=True))
+
+    def up_to(self, index: str, score: float, limit: int) -> list[str]:
+        """Return the first members of an index in worker.store.keys."""
+        return _decoded(self._redis.zrangebyscore(index, "-inf", score, start=0, num=limit))
+
+    def sizes(self, indexes: Sequence[str]) -> list[int]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for index in indexes:
+            pipeline.zcard(index)
+        return list(pipeline.execute())
+
+    def watched(self, schedd: str) -> list[str]:
+        """Return the tasks that may have a DAG at a schedd."""
+        return _decoded(self._redis.zrange(keys.watched(schedd), 0, -1))
+
+    def watched_schedds(self) -> list[str]:
+        used = sorted(_decoded(self._redis.smembers(keys.SCHEDDS)))
+        sizes = self.sizes([keys.watched(schedd) for schedd in used])
+        return [schedd for schedd, size in zip(used, sizes, strict=True) if size]
+
+    def outbox(self, limit: int) -> list[str]:
+        """Return the tasks whose front end has yet to hear of a change, oldest first."""
+        return self.up_to(keys.OUTBOX, time.time(), limit)
+
+    def settle(self, name: str, revision: int) -> bool:
+        """Take a task out of the outbox, unless it has changed since that revision."""
+        return self._run(name, revision, [("ZREM", keys.OUTBOX, name)])
+
+    def postpone(self, name: str, until: float) -> None:
+        self._redis.zadd(keys.OUTBOX, {name: until}, xx=True)
+
+
+def _log_commands(name: str, lines: Sequence[str]) -> list[RedisCommand]:
+    if not lines:
+        return []
+    return [("RPUSH", keys.log(name), *lines[-1000:]), ("LTRIM", keys.log(name), -MAX_LOG_LINES, -1)]
+
+
+def _decoded(members: Iterable[bytes]) -> list[str]:
+    return [member.decode() for member in members]

@@ -1,0 +1,28 @@
+"""Which workers are alive."""
+
+import os
+import socket
+import time
+from typing import Any
+
+from redis import Redis
+
+BEAT_S = 5
+_KEY = "tw:workers"
+
+
+def worker_id(pid: int | None = None) -> str:
+    return f"{socket.gethostname()}:{pid or os.getpid()}"
+
+
+def beat(redis: Redis, worker: str) -> None:
+    redis.pipeline().zadd(_KEY, {worker: time.time()}).zremrangebyscore(_KEY, 0, time.time() - 3600).execute()
+
+
+def leave(redis: Redis, worker: str) -> None:
+    redis.zrem(_KEY, worker)
+
+
+def alive(redis: Redis) -> list[str]:
+    found: Any = redis.zrangebyscore(_KEY, time.time() - 3 * BEAT_S, "+inf")
+    return [worker.decode() for worker in found]
