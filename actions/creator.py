@@ -33,7 +33,9 @@ class DagmanCreator(Action):
         placement = place(context, plan, nodes)
         has_sandbox = sandbox_of(context.request, context.record) is not None
         mask_file = LUMI_MASK if context.request.data.lumi_mask else None
-        description = context.artifacts.put(dag_job(context, nodes, mask_file, has_sandbox=has_sandbox).encode())
+        description = context.artifacts.put(
+            dag_job(context, nodes, mask_file, has_sandbox=has_sandbox).encode()
+        )
         bundle = context.artifacts.put(pack(_members(context, plan, placement, has_sandbox)))
         return Done(
             f"Built the DAG of round {number}, with {len(plan.jobs)} job(s).",
@@ -42,11 +44,16 @@ class DagmanCreator(Action):
         )
 
 
-def _members(context: Context, plan: Plan, placement: Placement, has_sandbox: bool) -> Iterator[tuple[str, bytes]]:
+def _members(
+    context: Context, plan: Plan, placement: Placement, has_sandbox: bool
+) -> Iterator[tuple[str, bytes]]:
     settings, profiles = context.settings.jobs, placement.profiles
     profile_of = {job_id: number for number, profile in enumerate(profiles) for job_id in profile.job_ids}
     release_interval_s = _release_interval(context)
-    yield names.DAG, dag_file(plan.jobs, profile_of, settings.retries, staggered=bool(release_interval_s)).encode()
+    yield (
+        names.DAG,
+        dag_file(plan.jobs, profile_of, settings.retries, staggered=bool(release_interval_s)).encode(),
+    )
     shared = profiles[0].commands if len(profiles) == 1 else None
     yield "Job.submit", job_submit(context, shared, has_sandbox=has_sandbox).encode()
     if shared is None:
@@ -72,6 +79,8 @@ def _release_interval(context: Context) -> int:
     for name, value in user_commands(context.request, context.settings).items():
         if name.lower() == "my.crab_jobreleasetimeout":
             if not literal(value).isdecimal():
-                raise Refuse(f"CRAB_JobReleaseTimeout must be a whole number of seconds, not {literal(value)}.")
+                raise Refuse(
+                    f"CRAB_JobReleaseTimeout must be a whole number of seconds, not {literal(value)}."
+                )
             return int(literal(value))
     return 0

@@ -28,7 +28,9 @@ class DagmanKiller(Action):
                 silent.append(round_.schedd)
         # The periodic look repeats the removal, ends each round when it is gone, and wakes this step.
         if silent:
-            raise Wait(f"The kill is pending: {', '.join(silent)} does not answer. It is carried out when it does.")
+            raise Wait(
+                f"The kill is pending: {', '.join(silent)} does not answer. It is carried out when it does."
+            )
         if record.live_rounds:
             raise Wait("The kill is pending: the jobs are leaving the queue.")
         _remove_leftovers(context)
@@ -46,7 +48,9 @@ def _remove_leftovers(context: Context) -> None:
     """These cannot run, so the kill does not depend on it: held rounds, and copies that were never committed."""
     record = context.record
     for schedd in {round_.schedd for round_ in record.rounds if round_.schedd}:
-        ended = [jobs_of(record, r) for r in record.rounds if r.schedd == schedd and r.state is RoundState.ENDED]
+        ended = [
+            jobs_of(record, r) for r in record.rounds if r.schedd == schedd and r.state is RoundState.ENDED
+        ]
         strays = [all_of(equals(TOKEN, token), NEVER_SPOOLED) for token in record.retired_tokens]
         if ended or strays:
             with suppress(ScheddError):

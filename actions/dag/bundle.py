@@ -26,7 +26,9 @@ def dag_file(jobs: Sequence[JobSpec], profile_of: dict[str, int], retries: int, 
     return "".join(f"{line}\n" for line in _dag_lines(jobs, profile_of, retries, staggered))
 
 
-def _dag_lines(jobs: Sequence[JobSpec], profile_of: dict[str, int], retries: int, staggered: bool) -> Iterator[str]:
+def _dag_lines(
+    jobs: Sequence[JobSpec], profile_of: dict[str, int], retries: int, staggered: bool
+) -> Iterator[str]:
     """Nothing that a user wrote gets here: only job ids and numbers."""
     valid_id = re.compile(r"[0-9]+(-[0-9]+)?").fullmatch
     yield f"NODE_STATUS_FILE {names.NODE_STATE} {1 + len(jobs) // 500} ALWAYS-UPDATE"

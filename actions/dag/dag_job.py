@@ -38,7 +38,9 @@ def dag_job(context: Context, nodes: Nodes, lumi_mask_file: str | None, *, has_s
         "hold_kill_sig": "SIGUSR1",
         # A DAGMan that is killed must restart and take up its nodes, which run on.
         "on_exit_remove": Expr("ExitBySignal =!= true && ExitCode =!= undefined && ExitCode <= 2"),
-        "on_exit_hold": Expr("ExitBySignal =!= true && (ExitCode =?= 1 || ExitCode =?= 2 || ExitCode > 3) =?= true"),
+        "on_exit_hold": Expr(
+            "ExitBySignal =!= true && (ExitCode =?= 1 || ExitCode =?= 2 || ExitCode > 3) =?= true"
+        ),
         "on_exit_hold_reason": Expr('"The round has ended with failed jobs."'),
         "periodic_hold": Expr("JobStatus <= 2 && time() > CRAB_TaskEndTime"),
         "periodic_hold_reason": Expr('"The task has reached the end of its life."'),

@@ -86,7 +86,9 @@ def _removal_policy(jobs: JobSettings) -> Commands:
             exit_codes.IDLE,
             '"because its proxy expired while it was idle."',
         ),
-        _Removal("time() > CRAB_TaskEndTime", exit_codes.OTHER_REMOVAL, '"at the end of the life of its task."'),
+        _Removal(
+            "time() > CRAB_TaskEndTime", exit_codes.OTHER_REMOVAL, '"at the end of the life of its task."'
+        ),
     )
     reason = '"for an unknown reason. [crab code=50669 retry=0"'
     for removal in reversed(removals):

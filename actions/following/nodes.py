@@ -27,7 +27,9 @@ class Ending:
 
 
 def observed(nodes: Nodes, queued: Mapping[str, Ad], spool: Spool | None, ending: Ending | None) -> Nodes:
-    return {job_id: _observed(job_id, node, queued.get(job_id), spool, ending) for job_id, node in nodes.items()}
+    return {
+        job_id: _observed(job_id, node, queued.get(job_id), spool, ending) for job_id, node in nodes.items()
+    }
 
 
 def _observed(job_id: str, node: Node, ad: Ad | None, spool: Spool | None, ending: Ending | None) -> Node:
@@ -36,7 +38,9 @@ def _observed(job_id: str, node: Node, ad: Ad | None, spool: Spool | None, endin
     verdict = spool.verdicts.get(job_id) if spool else None
     if spool and len(spool.attempts.get(job_id, ())) > len(node.attempts):
         last = spool.attempts[job_id][-1]
-        node = replace(node, attempts=spool.attempts[job_id], site=last.site or node.site, condor_id=last.condor_id)
+        node = replace(
+            node, attempts=spool.attempts[job_id], site=last.site or node.site, condor_id=last.condor_id
+        )
     if verdict == "done":
         return _in_state(node, JobState.FINISHED)
     # A failed job may be handed to another round, so this one must have no way of starting it again.
@@ -66,6 +70,8 @@ def unaccounted(nodes: Nodes, queued: Mapping[str, Ad], max_idle: int) -> bool:
     """Whether some job is neither finished with nor in the queue, so that only the spool folder can tell."""
     throttled = 2 * sum(ad["JobStatus"] == JobStatus.IDLE for ad in queued.values()) >= max_idle
     return any(
-        not node.state.final and job_id not in queued and not (throttled and node.state is JobState.UNSUBMITTED)
+        not node.state.final
+        and job_id not in queued
+        and not (throttled and node.state is JobState.UNSUBMITTED)
         for job_id, node in nodes.items()
     )

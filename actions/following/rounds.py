@@ -33,7 +33,9 @@ class Sighting:
             return False
         if self.dag["JobStatus"] == JobStatus.HELD and not self.dag.get(SEALED):
             return True
-        return self.dag["JobStatus"] in (JobStatus.IDLE, JobStatus.RUNNING) or bool(self.dag.get("CurrentHosts"))
+        return self.dag["JobStatus"] in (JobStatus.IDLE, JobStatus.RUNNING) or bool(
+            self.dag.get("CurrentHosts")
+        )
 
     @property
     def is_live(self) -> bool:
@@ -77,7 +79,10 @@ def follow_round(services: Services, record: Record, round_: Round, sighting: Si
 def _will_never_start(services: Services, round_: Round, dag: Ad | None) -> bool:
     if dag is None or dag["JobStatus"] == JobStatus.REMOVED:
         return not round_.adopted
-    return awaits_spool(dag) and time.time() - (round_.spooled_at or 0) > services.settings.schedds.start_timeout_s
+    return (
+        awaits_spool(dag)
+        and time.time() - (round_.spooled_at or 0) > services.settings.schedds.start_timeout_s
+    )
 
 
 def _hand_back(services: Services, record: Record, round_: Round) -> None:
@@ -87,7 +92,9 @@ def _hand_back(services: Services, record: Record, round_: Round) -> None:
         if record.rounds[round_.number] != round_:
             return record
         record = record.with_round(round_.number, state=RoundState.COMMITTED)
-        return steps.wake(record.with_event(f"The DAG of round {round_.number} did not start."), services.settings)
+        return steps.wake(
+            record.with_event(f"The DAG of round {round_.number} did not start."), services.settings
+        )
 
     services.dispatcher.update_and_wake(record.name, unresolved)
 
@@ -135,5 +142,7 @@ def _write(services: Services, name: str, round_: Round, sighting: Sighting, spo
 
 
 def _calls_for_a_decision(record: Record, before: Nodes, after: Nodes) -> bool:
-    ended = {node.state for job_id, node in after.items() if node.state.final and not before[job_id].state.final}
+    ended = {
+        node.state for job_id, node in after.items() if node.state.final and not before[job_id].state.final
+    }
     return JobState.FAILED in ended or (bool(ended) and record.rounds[0].stage != "jobs")

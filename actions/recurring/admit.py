@@ -32,7 +32,11 @@ class Admit(RecurringAction):
 
 def _admit(services: Services, collector: str | None) -> None:
     ready = _ready(services, collector)
-    names = {name for standing in ready for name in services.store.up_to(keys.queue(standing.offer.name), math.inf, -1)}
+    names = {
+        name
+        for standing in ready
+        for name in services.store.up_to(keys.queue(standing.offer.name), math.inf, -1)
+    }
     lines: dict[str, deque[Record]] = {}
     for record in sorted(services.store.get_many(names), key=lambda record: record.waiting_since or 0):
         lines.setdefault(record.user, deque()).append(record)
@@ -65,8 +69,12 @@ def _seat(services: Services, waiting: Record, ready: list[Standing]) -> bool:
         round_ = next((round_ for round_ in record.rounds if round_.state is RoundState.PLANNED), None)
         if round_ is None or round_.schedd or offer.name not in record.waiting_for:
             return record
-        seated = replace(record.with_round(round_.number, schedd=offer.name, tries=0), waiting_for=(), waiting_since=None)
-        return Write(steps.wake(seated, services.settings), seat=SeatClaim(offer.name, offer.max_dags, from_queue=True))
+        seated = replace(
+            record.with_round(round_.number, schedd=offer.name, tries=0), waiting_for=(), waiting_since=None
+        )
+        return Write(
+            steps.wake(seated, services.settings), seat=SeatClaim(offer.name, offer.max_dags, from_queue=True)
+        )
 
     try:
         record = services.dispatcher.update_and_wake(waiting.name, sit)

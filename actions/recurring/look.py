@@ -38,13 +38,21 @@ class LookAtSchedds(RecurringAction):
             for round_ in record.rounds
             if round_.schedd == subject and (round_.live or _is_unswept(round_))
         ]
-        dag_ads, node_ads = _ask(services, subject, [record.name for record, round_ in rounds if not round_.token])
+        dag_ads, node_ads = _ask(
+            services, subject, [record.name for record, round_ in rounds if not round_.token]
+        )
         by_key = {ad.get(TOKEN) or ad["ClusterId"]: ad for ad in dag_ads}
         queued: dict[str, dict[str, Ad]] = defaultdict(dict)
         for ad in node_ads:
             queued[ad.get(TOKEN) or ad["CRAB_ReqName"]][str(ad.get("CRAB_Id"))] = ad
         sightings = [
-            (record, round_, Sighting(by_key.pop(round_.token or round_.cluster, None), queued[round_.token or record.name]))
+            (
+                record,
+                round_,
+                Sighting(
+                    by_key.pop(round_.token or round_.cluster, None), queued[round_.token or record.name]
+                ),
+            )
             for record, round_ in rounds
         ]
         _enforce(services, subject, sightings)
@@ -88,14 +96,20 @@ def _enforce(services: Services, schedd: str, sightings: list[tuple[Record, Roun
         if record.kill or round_.state is RoundState.ABANDONED:
             if nodes_left or not stopped:
                 unwanted.append(dags.jobs_of(record, round_))
-        elif dag and dag["JobStatus"] == JobStatus.HELD and not dag.get(SEALED) and not dags.awaits_spool(dag):
+        elif (
+            dag and dag["JobStatus"] == JobStatus.HELD and not dag.get(SEALED) and not dags.awaits_spool(dag)
+        ):
             held.append(dags.dag_of(record, round_))
         elif nodes_left and not sighting.dag_is_live and round_.state is not RoundState.COMMITTED:
             unwanted.append(all_of(dags.jobs_of(record, round_), dags.IS_NODE))
     for start in range(0, len(unwanted), 100):
-        services.condor.remove(schedd, all_of(any_of(*unwanted[start : start + 100]), dags.IS_LIVE), "Its round is over")
+        services.condor.remove(
+            schedd, all_of(any_of(*unwanted[start : start + 100]), dags.IS_LIVE), "Its round is over"
+        )
     for start in range(0, len(held), 100):
-        services.condor.edit(schedd, all_of(any_of(*held[start : start + 100]), Expr("JobStatus == 5")), SEALED, True)
+        services.condor.edit(
+            schedd, all_of(any_of(*held[start : start + 100]), Expr("JobStatus == 5")), SEALED, True
+        )
 
 
 def _follow(services: Services, record: Record, round_: Round, sighting: Sighting) -> None:
@@ -103,7 +117,9 @@ def _follow(services: Services, record: Record, round_: Round, sighting: Sightin
         follow_round(services, record, round_, sighting)
     elif not sighting.is_live:
         removed = f"The abandoned DAG of round {round_.number} is gone from {round_.schedd}."
-        services.store.update(record.name, lambda r: r.with_round(round_.number, swept=True).with_event(removed))
+        services.store.update(
+            record.name, lambda r: r.with_round(round_.number, swept=True).with_event(removed)
+        )
 
 
 def _mark_collected(services: Services, schedd: str, others: list[Ad]) -> None:
@@ -116,4 +132,6 @@ def _mark_collected(services: Services, schedd: str, others: list[Ad]) -> None:
         if round_.state is RoundState.ENDED or round_.swept
     }
     if tokens := [ad[TOKEN] for ad in stopped if ad[TOKEN] in over][:500]:
-        services.condor.edit(schedd, all_of(dags.IS_DAG, Expr(f"member({TOKEN}, {literal(tokens)})")), COLLECTED, True)
+        services.condor.edit(
+            schedd, all_of(dags.IS_DAG, Expr(f"member({TOKEN}, {literal(tokens)})")), COLLECTED, True
+        )

@@ -41,7 +41,9 @@ def _reconcile(services: Services, name: str, backlog: bool) -> None:
         return
     only_queued = step.lease_until is None and not step.parked and step.command is not Command.KILL
     patient = backlog and only_queued and step.deferrals < BACKLOG_PATIENCE
-    again = replace(step, parked=False, overdue=time.time() + grace_s, deferrals=step.deferrals + 1 if patient else 0)
+    again = replace(
+        step, parked=False, overdue=time.time() + grace_s, deferrals=step.deferrals + 1 if patient else 0
+    )
 
     def postpone(record: Record) -> Record:
         return replace(record, step=again) if record.step == step else record

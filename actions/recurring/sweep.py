@@ -25,5 +25,9 @@ class SweepStrays(RecurringAction):
             record = services.store.get(str(ad.get("CRAB_ReqName")))
             # Any other may be between its submit and its spool, or be another service's.
             if record and ad[TOKEN] in record.retired_tokens:
-                services.condor.remove(subject, all_of(equals(TOKEN, ad[TOKEN]), NEVER_SPOOLED), "Never committed")
-                get_logger().info(f"Swept the stray cluster {ad['ClusterId']} from {subject}.", task=record.name)
+                services.condor.remove(
+                    subject, all_of(equals(TOKEN, ad[TOKEN]), NEVER_SPOOLED), "Never committed"
+                )
+                get_logger().info(
+                    f"Swept the stray cluster {ad['ClusterId']} from {subject}.", task=record.name
+                )

@@ -26,7 +26,9 @@ class DagmanResubmitter(Action):
         jobs = context.histories()
         if context.record.resubmits:
             return _users_round(context, jobs)
-        if time.time() < context.record.expires and (further := _next_stage(context, jobs) or _automatic_round(context, jobs)):
+        if time.time() < context.record.expires and (
+            further := _next_stage(context, jobs) or _automatic_round(context, jobs)
+        ):
             return further
         if context.record.live_rounds:
             raise Wait("Following the jobs.")
@@ -38,7 +40,9 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
     try:
         check_access(context.record.user, Command.RESUBMIT, context.settings)
         # An automatic round may have taken some of the jobs since the request was accepted.
-        wish = replace(wish, job_ids=tuple(i for i in wish.job_ids if jobs[i].state is JobState.FAILED) or wish.job_ids)
+        wish = replace(
+            wish, job_ids=tuple(i for i in wish.job_ids if jobs[i].state is JobState.FAILED) or wish.job_ids
+        )
         reruns, warnings = chosen_by_user(wish, context.record, jobs, context.settings)
     except Refuse as refusal:
         return Done(
@@ -51,7 +55,9 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
     left = (replace(wish, job_ids=rest),) if rest else ()
     taken = sorted(set(context.record.resubmits[0].job_ids) - set(reruns))
     if taken:
-        warnings.append(f"Job(s) {', '.join(taken[:20])} were already running again, and keep their resources.")
+        warnings.append(
+            f"Job(s) {', '.join(taken[:20])} were already running again, and keep their resources."
+        )
     return NextRound(
         f"Round {round_.number} reruns {len(nodes)} job(s): {round_.reason}.",
         warnings=warnings,
@@ -63,7 +69,9 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
 def _next_stage(context: Context, jobs: Jobs) -> Done | None:
     if not context.record.rounds or context.record.rounds[0].stage == "jobs":
         return None
-    name = next(name for name in SPLITTERS.entries() if name.lower() == context.request.data.splitting.lower())
+    name = next(
+        name for name in SPLITTERS.entries() if name.lower() == context.request.data.splitting.lower()
+    )
     stage = context.services.plugin(SPLITTERS, name).next_stage(context, jobs)
     if stage is None:
         return None
@@ -80,7 +88,9 @@ def _next_stage(context: Context, jobs: Jobs) -> Done | None:
 def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
     excused = set(context.record.excused)
     reruns = {
-        job.id: rerun for job in jobs.values() if job.id not in excused and (rerun := rerun_for(job, context.settings))
+        job.id: rerun
+        for job in jobs.values()
+        if job.id not in excused and (rerun := rerun_for(job, context.settings))
     }
     if not reruns:
         return None
@@ -93,10 +103,16 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
     return NextRound(f"Round {round_.number} reruns {len(nodes)} job(s): {why}.", new_round=(round_, nodes))
 
 
-def _round_of(record: Record, jobs: Jobs, reruns: Mapping[str, Resources], reason: str) -> tuple[Round, Nodes]:
+def _round_of(
+    record: Record, jobs: Jobs, reruns: Mapping[str, Resources], reason: str
+) -> tuple[Round, Nodes]:
     """A round has one plan. Jobs of another stage's plan are left for the next."""
     source = jobs[next(iter(reruns))].round
-    nodes = {job_id: Node(asked=asked) for job_id, asked in reruns.items() if jobs[job_id].round.plan == source.plan}
+    nodes = {
+        job_id: Node(asked=asked)
+        for job_id, asked in reruns.items()
+        if jobs[job_id].round.plan == source.plan
+    }
     given_up = source.schedd if source.state is RoundState.ABANDONED else None
     round_ = Round(
         number=len(record.rounds),
@@ -111,7 +127,9 @@ def _round_of(record: Record, jobs: Jobs, reruns: Mapping[str, Resources], reaso
 
 def _end(record: Record, jobs: Jobs) -> End:
     excused = set(record.excused)
-    unfinished = [job for job in jobs.values() if job.state is not JobState.FINISHED and job.id not in excused]
+    unfinished = [
+        job for job in jobs.values() if job.state is not JobState.FINISHED and job.id not in excused
+    ]
     failure = None
     if unfinished:
         cause, count = Counter(job.cause for job in unfinished).most_common(1)[0]

@@ -35,7 +35,9 @@ def rerun_for(job: JobHistory, settings: Settings) -> Rerun | None:
         return Rerun(replace(asked, memory_mb=memory), "more memory") if memory > asked.memory_mb else None
     if last.exit_code == exit_codes.WALL_TIME:
         minutes = min(math.ceil(asked.runtime_min * jobs.runtime_factor), limits.max_runtime_min)
-        return Rerun(replace(asked, runtime_min=minutes), "more time") if minutes > asked.runtime_min else None
+        return (
+            Rerun(replace(asked, runtime_min=minutes), "more time") if minutes > asked.runtime_min else None
+        )
     codes = jobs.other_site_exit_codes
     if last.exit_code in (*codes, *(code % 256 for code in codes)) and len(asked.avoid) < jobs.retries:
         return Rerun(replace(asked, avoid=(*asked.avoid, last.site or "unknown")), "another site")

@@ -63,7 +63,9 @@ def too_many_failed(journal: list[str], limit: int) -> bool:
     return failed + done > limit and failed > done
 
 
-def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str, policy: dict[str, Any]) -> int:
+def post(
+    job_id: str, retry: int, max_retries: int, status: int, condor_id: str, policy: dict[str, Any]
+) -> int:
     attempt, may_pass = judge(job_id, retry, status, policy["retry_exit_codes"])
     attempt = {"ended": time.time(), **attempt, "retry": retry, "condor_id": condor_id, "result": None}
     if attempt["exit_code"] == 0:
@@ -83,7 +85,9 @@ def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str,
 
 def pre(job_id: str, policy: dict[str, Any]) -> int:
     """Hold job n back until n times CRAB_JobReleaseTimeout after the DAG's first start."""
-    due = Path("bundle.tar.gz").stat().st_mtime + int(job_id.rpartition("-")[2]) * policy["release_interval_s"]
+    due = (
+        Path("bundle.tar.gz").stat().st_mtime + int(job_id.rpartition("-")[2]) * policy["release_interval_s"]
+    )
     return DONE if time.time() >= due else NOT_YET
 
 

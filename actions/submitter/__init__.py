@@ -31,7 +31,9 @@ class DagmanSubmitter(Action):
             return recovered
         token = secrets.token_hex(12)
         # The token is in the record before it is at any schedd, and the one before it is retired.
-        schedd = take_seat(context, number, lambda record: record.without_token(number).with_round(number, token=token))
+        schedd = take_seat(
+            context, number, lambda record: record.without_token(number).with_round(number, token=token)
+        )
         if adopted := adopt_foreign(context, number):
             return adopted
         with tempfile.TemporaryDirectory(prefix="taskworker-") as folder:
@@ -49,7 +51,9 @@ def _lay_out(context: Context, number: int, folder: Path) -> str:
         context.artifacts.get_file(sandbox, folder / names.SANDBOX)
     (folder / names.BOOTSTRAP).write_bytes(runtime_file(names.BOOTSTRAP))
     (folder / names.BOOTSTRAP).chmod(0o755)
-    proxy = services.plugin(CREDENTIALS, context.settings.credentials.plugin).obtain(context.request.user).proxy
+    proxy = (
+        services.plugin(CREDENTIALS, context.settings.credentials.plugin).obtain(context.request.user).proxy
+    )
     if proxy:
         shutil.copy(proxy, folder / names.PROXY)
     setup = (services.directory.location(round_.schedd) or {}).get("RemoteCondorSetup", "")
@@ -92,4 +96,6 @@ def _withdraw(context: Context, number: int, schedd: str, token: str) -> None:
         with suppress(LeaseLost):
             context.task.update(lambda record: record.without_token(number))
         with suppress(ScheddError, Wait):
-            context.services.condor.remove(schedd, all_of(equals(TOKEN, token), NEVER_SPOOLED), "Never committed")
+            context.services.condor.remove(
+                schedd, all_of(equals(TOKEN, token), NEVER_SPOOLED), "Never committed"
+            )

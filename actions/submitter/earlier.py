@@ -16,7 +16,15 @@ ASK_AGAIN_S = 10
 HELD_AGAIN_S = 60
 CLOCK_SLACK_S = 3600
 
-_ATTRIBUTES = ("ClusterId", "JobStatus", "HoldReasonCode", "NumJobStarts", "CRAB_DAGType", "CRAB_Attempt", TOKEN)
+_ATTRIBUTES = (
+    "ClusterId",
+    "JobStatus",
+    "HoldReasonCode",
+    "NumJobStarts",
+    "CRAB_DAGType",
+    "CRAB_Attempt",
+    TOKEN,
+)
 
 
 def submitted(record: Record, number: int) -> Record:
@@ -41,7 +49,9 @@ def resolve_commit(context: Context, number: int) -> Done | None:
             f"has started. Nothing is submitted elsewhere until it does. ({error})",
             seconds=min(ASK_AGAIN_S, context.settings.schedds.look_interval_s),
         ) from None
-    if any(has_started(ad) or ad["JobStatus"] != JobStatus.REMOVED or ad["CRAB_DAGType"] == "Job" for ad in ads):
+    if any(
+        has_started(ad) or ad["JobStatus"] != JobStatus.REMOVED or ad["CRAB_DAGType"] == "Job" for ad in ads
+    ):
         return Done(
             f"Found the DAG of round {number} at {round_.schedd}, as cluster {round_.cluster}.",
             change=lambda record: submitted(record, number),
@@ -49,28 +59,42 @@ def resolve_commit(context: Context, number: int) -> Done | None:
     cleared = {"state": RoundState.PLANNED, "cluster": None, "spooled_at": None, "adopted": False}
     context.task.update(lambda record: record.without_token(number).with_round(number, **cleared))
     if round_.spooled_at:
-        raise Retry(f"Schedd {round_.schedd} took the DAG's files, but never started it.", schedd=round_.schedd)
+        raise Retry(
+            f"Schedd {round_.schedd} took the DAG's files, but never started it.", schedd=round_.schedd
+        )
     return None
 
 
 def adopt_foreign(context: Context, number: int) -> Done | None:
     """Never double a DAG of this task that the record does not know, such as another TaskWorker's."""
-    foreign = [(schedd, ad) for schedd, ad in _dags_of_task(context, number) if not _is_known(context.record, schedd, ad)]
+    foreign = [
+        (schedd, ad)
+        for schedd, ad in _dags_of_task(context, number)
+        if not _is_known(context.record, schedd, ad)
+    ]
     if not foreign:
         return None
-    schedd, ad = min(foreign, key=lambda found: (found[1]["JobStatus"] > JobStatus.RUNNING, -found[1]["JobStatus"]))
+    schedd, ad = min(
+        foreign, key=lambda found: (found[1]["JobStatus"] > JobStatus.RUNNING, -found[1]["JobStatus"])
+    )
     status, cluster = JobStatus(ad["JobStatus"]), ad["ClusterId"]
     found = f"{schedd} already has a DAG of this task (cluster {cluster}) that this service did not submit"
     if status is JobStatus.HELD:
-        raise Wait(f"{found}. It is held; waiting until it is released or removed.", seconds=_held_pause(context))
+        raise Wait(
+            f"{found}. It is held; waiting until it is released or removed.", seconds=_held_pause(context)
+        )
     if status not in (JobStatus.IDLE, JobStatus.RUNNING) or number > 0:
-        raise Fail(f"{found}, and it is {status.name.lower()}. So that no job runs twice, nothing was submitted.")
+        raise Fail(
+            f"{found}, and it is {status.name.lower()}. So that no job runs twice, nothing was submitted."
+        )
 
     def adopt(record: Record) -> Record:
         taken = {"schedd": schedd, "cluster": cluster, "token": ad.get(TOKEN), "adopted": True}
         return submitted(record.without_token(number).with_round(number, **taken), number)
 
-    return Done(f"Adopted cluster {cluster} at {schedd}.", warnings=[f"{found}; it was adopted."], change=adopt)
+    return Done(
+        f"Adopted cluster {cluster} at {schedd}.", warnings=[f"{found}; it was adopted."], change=adopt
+    )
 
 
 def _held_pause(context: Context) -> float:

@@ -32,7 +32,9 @@ def take_seat(context: Context, number: int, also: Change) -> str:
             _sit_down(context, number, standing, also)
         except NoRoom:
             continue
-        others = [f"{other.offer.name} is {other.why}" for other in usable if other.fitness is not Fitness.READY]
+        others = [
+            f"{other.offer.name} is {other.why}" for other in usable if other.fitness is not Fitness.READY
+        ]
         context.log.info(f"Chose {standing.offer.name}: " + "; ".join((reason, *others)) + ".")
         return standing.offer.name
 

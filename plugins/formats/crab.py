@@ -46,21 +46,29 @@ class CrabFormat(TaskFormat):
             user=replace(file.user, group=config.user.voGroup or None, role=config.user.voRole or None),
             payload=_payload(config),
             resources=Resources(
-                memory_mb=job.maxMemoryMB, runtime_min=job.maxJobRuntimeMin, cores=job.numCores, priority=job.priority
+                memory_mb=job.maxMemoryMB,
+                runtime_min=job.maxJobRuntimeMin,
+                cores=job.numCores,
+                priority=job.priority,
             ),
             data=self._data(config, file),
             sites=SiteRequest(
-                whitelist=site.whitelist, blacklist=site.blacklist, ignore_global_blacklist=site.ignoreGlobalBlacklist
+                whitelist=site.whitelist,
+                blacklist=site.blacklist,
+                ignore_global_blacklist=site.ignoreGlobalBlacklist,
             ),
             output=_output(config, file.user.name, request_name),
             ads={name: _ad(name, value) for name, value in config.ads.items()},
             extra_jdl=config.debug.extraJDL,
-            sandbox=pack_sandbox(_sandbox(config, file.path.parent), file.artifacts, self.settings.limits.max_sandbox_mb),
+            sandbox=pack_sandbox(
+                _sandbox(config, file.path.parent), file.artifacts, self.settings.limits.max_sandbox_mb
+            ),
             schedd=config.debug.scheddName,
             collector=config.debug.collector,
             activity=config.general.activity,
             fail_limit=config.general.failureLimit,
-            warnings=("Data.publication is ignored: outputs are not published in DBS.",) * config.data.publication,
+            warnings=("Data.publication is ignored: outputs are not published in DBS.",)
+            * config.data.publication,
         )
 
     def _data(self, config: CrabFile, file: TaskFile) -> DataRequest:
@@ -72,7 +80,9 @@ class CrabFormat(TaskFormat):
             text = read_text(folder / data.lumiMask, "Data.lumiMask", self.settings.limits.max_task_file_mb)
             mask = parse_mask(text, "Data.lumiMask")
         if data.catalog:
-            catalog = file.artifacts.put(read_text(folder / data.catalog, "Data.catalog", MAX_CATALOG_MB).encode())
+            catalog = file.artifacts.put(
+                read_text(folder / data.catalog, "Data.catalog", MAX_CATALOG_MB).encode()
+            )
         return DataRequest(
             splitting=_one_of("Data.splitting", data.splitting, sorted(SPLITTERS.entries())),
             units_per_job=data.unitsPerJob,
@@ -96,7 +106,9 @@ class CrabFormat(TaskFormat):
 def _parse(file: TaskFile) -> object:
     is_json = file.path.suffix.lower() == ".json"
     try:
-        return json.loads(file.text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(file.text)
+        return (
+            json.loads(file.text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(file.text)
+        )
     except (ValueError, RecursionError) as error:
         raise Refuse(f"{file.path} is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
 
@@ -142,8 +154,12 @@ def _gpu(site: Site) -> GpuRequest | None:
         return GpuRequest() if site.requireAccelerator else None
     if not site.requireAccelerator:
         raise Refuse("Site.acceleratorParams needs Site.requireAccelerator = true.")
-    least, most = (None if c is None else str(c) for c in (wanted.GPUMinimumCapability, wanted.GPUMaximumCapability))
-    return GpuRequest(memory_mb=wanted.GPUMemoryMB, min_capability=least, max_capability=most, runtime=wanted.GPURuntime)
+    least, most = (
+        None if c is None else str(c) for c in (wanted.GPUMinimumCapability, wanted.GPUMaximumCapability)
+    )
+    return GpuRequest(
+        memory_mb=wanted.GPUMemoryMB, min_capability=least, max_capability=most, runtime=wanted.GPURuntime
+    )
 
 
 def _output(config: CrabFile, user: str, request_name: str) -> OutputRequest:
@@ -163,7 +179,9 @@ def _output(config: CrabFile, user: str, request_name: str) -> OutputRequest:
 
 
 def _ad(name: str, value: Any) -> AdValue:
-    if not all(isinstance(item, str | int | float) for item in (value if isinstance(value, list) else [value])):
+    if not all(
+        isinstance(item, str | int | float) for item in (value if isinstance(value, list) else [value])
+    ):
         raise Refuse(f"Ads.{name} must be text, a number, true or false, or a list of those.")
     checked: AdValue = value
     return checked
@@ -181,7 +199,11 @@ def _sandbox(config: CrabFile, folder: Path) -> dict[str, Path]:
             raise Refuse(f"{field} names {name!r}, which is not a file.")
         base_name = Path(os.path.abspath(path)).name
         if base_name in WRAPPERS_FILES:
-            raise Refuse(f"{field} names {name!r}, but the job's own {base_name} would replace it. Rename it.")
+            raise Refuse(
+                f"{field} names {name!r}, but the job's own {base_name} would replace it. Rename it."
+            )
         if not files.setdefault(base_name, path).samefile(path):
-            raise Refuse(f"{field} names two files called {base_name}, and both would land in the job's folder.")
+            raise Refuse(
+                f"{field} names two files called {base_name}, and both would land in the job's folder."
+            )
     return files

@@ -71,7 +71,9 @@ def reading() -> Iterator[Services]:
         yield Services(with_redis)
 
 
-def wait_for_end(services: Services, name: str, each_look: Callable[[Record], None] = lambda _: None) -> Record:
+def wait_for_end(
+    services: Services, name: str, each_look: Callable[[Record], None] = lambda _: None
+) -> Record:
     last_answer = time.monotonic()
     record = services.store.require(name)
     while not record.ended:

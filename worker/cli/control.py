@@ -77,7 +77,9 @@ def kill(name: str, wait: bool, as_json: bool) -> None:
     if as_json:
         show(view_of(services, name), as_json=True)
     elif record.ended:
-        say(f"The task is {record.status}. {record.failure if record.status is Status.KILLFAILED else 'Nothing of it is running.'}")
+        say(
+            f"The task is {record.status}. {record.failure if record.status is Status.KILLFAILED else 'Nothing of it is running.'}"
+        )
     else:
         say("The kill is recorded. The task becomes KILLED when its jobs have left the queue.")
     sys.exit(record.status is Status.KILLFAILED)

@@ -37,8 +37,18 @@ def plan(file: Path, out: Path | None, as_json: bool) -> None:
         note(f"Warning: {warning}")
     kind = "" if planned.stage == "jobs" else f"{planned.stage} "
     say(f"{context.record.name}: {len(planned.jobs)} {kind}job(s)\n")
-    say(table([[f"  {key}", f"{value:g}" if isinstance(value, float) else str(value)] for key, value in planned.summary.items()]))
-    say("\n" + table([["  Job", "Work"], *([f"  {job.id}", _work(job)] for job in planned.jobs[:JOBS_PRINTED])]))
+    say(
+        table(
+            [
+                [f"  {key}", f"{value:g}" if isinstance(value, float) else str(value)]
+                for key, value in planned.summary.items()
+            ]
+        )
+    )
+    say(
+        "\n"
+        + table([["  Job", "Work"], *([f"  {job.id}", _work(job)] for job in planned.jobs[:JOBS_PRINTED])])
+    )
     if len(planned.jobs) > JOBS_PRINTED:
         say(f"  ... and {len(planned.jobs) - JOBS_PRINTED} more; --json shows all.")
     if out:
@@ -51,7 +61,11 @@ def _work(job: JobSpec) -> str:
     if job.first_event is not None:
         return f"events {job.first_event}-{job.last_event}"
     lumis = sum(last - first + 1 for ranges in job.lumis.values() for first, last in ranges)
-    return f"{len(job.files)} file(s)" + (f", {lumis} lumi(s)" if lumis else "") + "".join(f", from {name}" for name in job.files[:1])
+    return (
+        f"{len(job.files)} file(s)"
+        + (f", {lumis} lumi(s)" if lumis else "")
+        + "".join(f", from {name}" for name in job.files[:1])
+    )
 
 
 def _write_files(context: Context, out: Path) -> None:

@@ -27,7 +27,9 @@ def _chosen(view: TaskView, ids: Sequence[str]) -> list[JobHistory]:
     return [view.jobs[job_id] for job_id in ids or view.jobs]
 
 
-def _members(services: Services, view: TaskView, attempt: Attempt | None, folder: str) -> Iterator[tuple[str, IO[bytes]]]:
+def _members(
+    services: Services, view: TaskView, attempt: Attempt | None, folder: str
+) -> Iterator[tuple[str, IO[bytes]]]:
     """Yield the files under a folder of an attempt's result. The job made the archive, so names are checked."""
     if attempt is None or attempt.result is None:
         return
@@ -65,7 +67,11 @@ def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] 
     (out / "task.log").write_text(services.store.log(record.name), encoding="utf-8")
     for round_ in record.rounds:
         (out / f"round.{round_.number}").mkdir(exist_ok=True)
-        for name, ref in {"DAGJob.jdl": round_.description, "bundle.tar.gz": round_.bundle, **round_.spool}.items():
+        for name, ref in {
+            "DAGJob.jdl": round_.description,
+            "bundle.tar.gz": round_.bundle,
+            **round_.spool,
+        }.items():
             if ref:
                 artifacts.get_file(ref, out / f"round.{round_.number}" / name)
     for job in _chosen(view, ids):

@@ -69,7 +69,12 @@ def _follow(services: Services, stack: Stack, name: str) -> None:
 def _progress() -> Iterator[Callable[[Record], None]]:
     """A bar on a terminal, and otherwise a line for each change."""
     console = Console(stderr=True)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
         bar = progress.add_task("", total=None)
 

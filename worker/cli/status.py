@@ -21,7 +21,9 @@ def status(name: str, wait: bool, long: bool, as_json: bool) -> None:
     with reading() as services:
         if wait and not services.store.require(name).ended:
             if not load_settings().redis_url:
-                raise Fail("The task has not ended, and its stack is not running. `taskworker up` resumes it.")
+                raise Fail(
+                    "The task has not ended, and its stack is not running. `taskworker up` resumes it."
+                )
             wait_for_end(services, name)
         view = view_of(services, name)
     show(view, as_json=as_json, long=long)
@@ -31,7 +33,9 @@ def status(name: str, wait: bool, long: bool, as_json: bool) -> None:
 
 @click.command("list")
 @click.option("--user", help="Only this user's.")
-@click.option("--status", "--state", "status", type=click.Choice([s.value for s in Status], case_sensitive=False))
+@click.option(
+    "--status", "--state", "status", type=click.Choice([s.value for s in Status], case_sensitive=False)
+)
 @click.option("--limit", type=click.IntRange(0), default=50, show_default=True, help="0 shows all.")
 @json_option
 def list_tasks(user: str | None, status: str | None, limit: int, as_json: bool) -> None:

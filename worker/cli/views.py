@@ -68,7 +68,10 @@ def task_json(view: TaskView) -> dict[str, Any]:
         "unreachable_schedds": view.unreachable,
         "schedd_errors": record.schedd_errors,
         "rounds": [
-            {name: getattr(round_, name) for name in ("number", "stage", "state", "size", "reason", "schedd", "cluster")}
+            {
+                name: getattr(round_, name)
+                for name in ("number", "stage", "state", "size", "reason", "schedd", "cluster")
+            }
             for round_ in record.rounds
         ],
         "jobs": [_job_json(job, job.id in record.excused) for job in view.jobs.values()],
@@ -90,7 +93,11 @@ def _job_json(job: JobHistory, excused: bool) -> dict[str, Any]:
         "handed_on": excused,
         "attempts": [
             {"round": round_.number, "asked": msgspec.structs.asdict(node.asked)}
-            | {key: value for key, value in msgspec.structs.asdict(attempt).items() if key not in ("lumis", "result")}
+            | {
+                key: value
+                for key, value in msgspec.structs.asdict(attempt).items()
+                if key not in ("lumis", "result")
+            }
             for round_, node in job.parts
             for attempt in node.attempts
         ],
@@ -102,12 +109,20 @@ def task_lines(view: TaskView, *, long: bool) -> Iterator[str]:
     pending = " (kill pending)" if record.kill and not record.ended else ""
     head = [("Task", record.name), ("Status", record.status + pending)]
     head += [
-        (f"Round {r.number}", f"{r.size} job(s), {r.state}" + (f", cluster {r.cluster} at {r.schedd}" if r.cluster else "") + (f": {r.reason}" if r.number else ""))
+        (
+            f"Round {r.number}",
+            f"{r.size} job(s), {r.state}"
+            + (f", cluster {r.cluster} at {r.schedd}" if r.cluster else "")
+            + (f": {r.reason}" if r.number else ""),
+        )
         for r in record.rounds
     ]
     head += [("Now", record.note), ("Idle", record.idle_reason), ("Failure", record.failure or "")]
     head += [("Warning", warning) for warning in record.warnings]
-    head += [("Warning", f"{schedd} does not answer, so job states may be out of date.") for schedd in view.unreachable]
+    head += [
+        ("Warning", f"{schedd} does not answer, so job states may be out of date.")
+        for schedd in view.unreachable
+    ]
     for label, text in head:
         if text:
             yield f"{label + ':':<10}" + text.replace("\n", "\n" + " " * 10)
@@ -149,7 +164,9 @@ def _causes(failed: list[JobHistory]) -> Iterator[str]:
         ids = ", ".join(job.id for job in jobs[:10]) + (", ..." if len(jobs) > 10 else "")
         yield f"  {len(jobs)} job(s) ({ids}), {jobs[0].cause}"
         if not jobs[0].node.note:
-            yield from (f"      {line}" for line in jobs[0].node.attempts[-1].message.strip().splitlines()[1:][-5:])
+            yield from (
+                f"      {line}" for line in jobs[0].node.attempts[-1].message.strip().splitlines()[1:][-5:]
+            )
 
 
 def _asked(asked: Resources) -> str:
@@ -167,9 +184,13 @@ def _attempts(jobs: list[JobHistory]) -> str:
                 used = f"{attempt.memory_mb or 0:.0f} MB, {attempt.wall_s or 0:.0f} s"
                 outcome = f"exit code {attempt.exit_code}" if attempt.exit_code else "finished"
                 message = attempt.message.strip().partition("\n")[0]
-                rows.append([*start, attempt.site or "-", used, f"{outcome}: {message}" if message else outcome])
+                rows.append(
+                    [*start, attempt.site or "-", used, f"{outcome}: {message}" if message else outcome]
+                )
             if node.note or not node.state.final:
-                rows.append([*start, node.site or "-", "-", f"{node.state}: {node.note}" if node.note else node.state])
+                rows.append(
+                    [*start, node.site or "-", "-", f"{node.state}: {node.note}" if node.note else node.state]
+                )
     return table(rows)
 
 
@@ -178,7 +199,9 @@ def _next_commands(view: TaskView) -> list[str]:
     if view.failed:
         advice.append(f"getlog {record.name} --jobids {view.failed[0].id}")
         codes = {job.last_attempt.exit_code for job in view.failed if job.last_attempt}
-        options = " --maxmemory MB" * (exit_codes.MEMORY in codes) + " --maxjobruntime MIN" * (exit_codes.WALL_TIME in codes)
+        options = " --maxmemory MB" * (exit_codes.MEMORY in codes) + " --maxjobruntime MIN" * (
+            exit_codes.WALL_TIME in codes
+        )
         if not record.kill:
             advice.append(f"resubmit {record.name}{options}")
     elif record.status in (Status.SUBMITFAILED, Status.KILLFAILED):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from worker.condor.processes import CallFailed, Helper, Helpers
 from worker.condor.writer import Expr, Value, literal
-from worker.errors import Retry, Fail, Wait
+from worker.errors import Fail, Retry, Wait
 
 if TYPE_CHECKING:
     from worker.services import Services
@@ -92,7 +92,9 @@ class Gateway:
         location = self._locate(schedd, "submit")
         # In step with the size, so that a silent schedd does not cost a small DAG the long deadline.
         size_mb = sum(file.stat().st_size for file in folder.iterdir()) >> 20
-        spool_deadline_s = min(self._settings.call_deadline_s + 3 * size_mb, self._settings.transfer_deadline_s)
+        spool_deadline_s = min(
+            self._settings.call_deadline_s + 3 * size_mb, self._settings.transfer_deadline_s
+        )
         with self._slot(schedd), self._helpers.borrowed() as helper:
             cluster = self._ask(helper, schedd, "submit", (location, description, str(folder)), None)
             yield Submission(
@@ -135,7 +137,9 @@ class Gateway:
 
     def _locate(self, schedd: str, call: str, even_if_silent: bool = False) -> Ad:
         if not even_if_silent and self._services.stats.get(schedd).silent:
-            raise ScheddError(schedd, call, "it is silent, and is left alone until it answers a look", silent=True)
+            raise ScheddError(
+                schedd, call, "it is silent, and is left alone until it answers a look", silent=True
+            )
         location = self._services.directory.location(schedd)
         if location is None:
             raise ScheddError(schedd, call, "the collector does not list it")

@@ -83,7 +83,9 @@ class Commands:
             reruns, warnings = chosen_by_user(wish, record, jobs, self._settings, asked_for)
             check_site_lists(self._services, wish.whitelist or (), wish.blacklist or ())
             wishes = (*record.resubmits, replace(wish, job_ids=tuple(reruns)))
-            record = replace(record.with_warnings(warnings), resubmits=wishes, status=Status.SUBMITTED, failure=None)
+            record = replace(
+                record.with_warnings(warnings), resubmits=wishes, status=Status.SUBMITTED, failure=None
+            )
             record = record.with_event(f"The user asked to resubmit {len(reruns)} job(s).")
             if record.ended:
                 return steps.begin(record, Command.RESUBMIT, self._settings)
@@ -120,7 +122,9 @@ class Commands:
         def ask(record: Record) -> Record:
             record = also(record)
             self._require(record, Status.UPLOADED, "Only a dry run that has stopped can proceed")
-            record = replace(record.with_event("The user let the dry run proceed."), proceeded=True, status=Status.NEW)
+            record = replace(
+                record.with_event("The user let the dry run proceed."), proceeded=True, status=Status.NEW
+            )
             return steps.begin(record, Command.RESUBMIT, self._settings)
 
         return self._services.dispatcher.update_and_wake(name, ask)
@@ -132,7 +136,9 @@ class Commands:
             record = also(record)
             self._require(record, Status.SUBMITFAILED, "Only a failed submission can be started again")
             record = replace(record, status=Status.NEW, rounds=(), failure=None, schedd_errors={})
-            return steps.begin(record.with_event("The submission starts again."), Command.SUBMIT, self._settings)
+            return steps.begin(
+                record.with_event("The submission starts again."), Command.SUBMIT, self._settings
+            )
 
         return self._services.dispatcher.update_and_wake(name, ask)
 

@@ -62,7 +62,9 @@ class Dispatcher:
         except (OperationalError, RedisError):
             get_logger().warning("The broker is away; the step will be published again", task=record.name)
 
-    def update_and_wake(self, name: str, change: Callable[[Record], Record | Write], known: Record | None = None) -> Record:
+    def update_and_wake(
+        self, name: str, change: Callable[[Record], Record | Write], known: Record | None = None
+    ) -> Record:
         """Apply a change that may call `steps.wake` or begin a step, and publish if it did."""
         before: list[Record] = []
 
@@ -96,6 +98,8 @@ class Dispatcher:
             checked = admitted(request, self._settings)
         except Refuse as refusal:
             return steps.give_up(record, str(refusal), self._settings, refused=True)
-        record = replace(record.with_warnings(checked.warnings), groups=self._settings.access.groups.get(record.user, ()))
+        record = replace(
+            record.with_warnings(checked.warnings), groups=self._settings.access.groups.get(record.user, ())
+        )
         record = steps.begin(record, command, self._settings, self.links(command, checked))
         return Write(record, request=checked if checked != request else None)

@@ -58,7 +58,9 @@ def read_task(path: Path, settings: Settings, artifacts: Artifacts) -> TaskReque
     raise Refuse(f"{path} is in no known format. A task file ends in .toml, .json or .jdl.")
 
 
-def dry_run(request: TaskRequest, settings: Settings, artifacts: Artifacts, *, before: str | None = None) -> Context:
+def dry_run(
+    request: TaskRequest, settings: Settings, artifacts: Artifacts, *, before: str | None = None
+) -> Context:
     """Run the offline links of the SUBMIT chain, stopping short of the action named `before`."""
     services = Services(settings, offline=True)
     task = _TaskInMemory(new_record(request, services))

@@ -69,7 +69,9 @@ class Housekeeper:
 
     def _start(self, name: str, action: RecurringAction, subject: str, period: float) -> None:
         key, holder = f"tw:recurring:{name}:{subject}", uuid.uuid4().hex
-        if key not in self._running and self._services.redis.set(key, holder, nx=True, px=int(self._hold_s * 1000)):
+        if key not in self._running and self._services.redis.set(
+            key, holder, nx=True, px=int(self._hold_s * 1000)
+        ):
             self._running[key] = holder
             threading.Thread(target=self._run, args=(name, action, subject, key, period), daemon=True).start()
 

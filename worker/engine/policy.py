@@ -23,17 +23,23 @@ def check_access(user: str, command: Command, settings: Settings) -> None:
     if any(fnmatchcase(user, pattern) for pattern in access.banned_users):
         raise Refuse(f"The user {user} is banned from this service. Contact {settings.contact}.", "banned")
     if not any(fnmatchcase(user, pattern) for pattern in access.users):
-        raise Refuse(f"The user {user} is not among those who may submit. Contact {settings.contact}.", "banned")
+        raise Refuse(
+            f"The user {user} is not among those who may submit. Contact {settings.contact}.", "banned"
+        )
 
 
 def memory_cap(cores: int, limits: LimitSettings, *, resubmit: bool) -> int:
-    return max(limits.max_resubmit_memory_mb if resubmit else limits.max_memory_mb, limits.memory_per_core_mb * cores)
+    return max(
+        limits.max_resubmit_memory_mb if resubmit else limits.max_memory_mb, limits.memory_per_core_mb * cores
+    )
 
 
 def limited(asked: Resources, limits: LimitSettings, *, resubmit: bool) -> tuple[Resources, list[str]]:
     """Return resources within the limits, with warnings, or raise Refuse."""
     if not 1 <= asked.cores <= limits.max_cores:
-        raise Refuse(f"The number of cores (numCores) is {asked.cores}; it must be from 1 to {limits.max_cores}.")
+        raise Refuse(
+            f"The number of cores (numCores) is {asked.cores}; it must be from 1 to {limits.max_cores}."
+        )
     for field, value in ((_MEMORY, asked.memory_mb), (_RUNTIME, asked.runtime_min)):
         if value < 1:
             raise Refuse(f"{field} is {value}; it must be at least 1.")
@@ -74,7 +80,9 @@ def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
     return replace(
         request,
         resources=checked[request.resources][0],
-        jobs=tuple(replace(job, resources=job.resources and checked[job.resources][0]) for job in request.jobs),
+        jobs=tuple(
+            replace(job, resources=job.resources and checked[job.resources][0]) for job in request.jobs
+        ),
         warnings=tuple(dict.fromkeys((*request.warnings, *warnings, *user_warnings(request)))),
     )
 
@@ -86,10 +94,14 @@ def _with_allowed_pool(request: TaskRequest, settings: Settings) -> TaskRequest:
     if not request.collector:
         return request
     # crabserver drops the ports. What is contacted is always the site's own spelling.
-    allowed = [collector for collector in (settings.collector, *settings.schedds.other_collectors) if collector]
+    allowed = [
+        collector for collector in (settings.collector, *settings.schedds.other_collectors) if collector
+    ]
     for collector in allowed:
         spelt = {part.strip().lower() for part in collector.split(",")}
         spelt |= {part.rpartition(":")[0] for part in spelt if ":" in part}
         if {part.strip().lower() for part in request.collector.split(",")} <= spelt:
             return replace(request, collector=collector)
-    raise Refuse(f"collector {request.collector!r} is not among those allowed: {'; '.join(allowed) or 'none'}.")
+    raise Refuse(
+        f"collector {request.collector!r} is not among those allowed: {'; '.join(allowed) or 'none'}."
+    )

@@ -33,7 +33,9 @@ def chosen_by_user(
         job = jobs[job_id]
         if job.state is not JobState.FAILED:
             return f"is {job.state}"
-        return None if job.round.token or not job.round.adopted else "ran in a DAG whose results we cannot read"
+        return (
+            None if job.round.token or not job.round.adopted else "ran in a DAG whose results we cannot read"
+        )
 
     if blocked := [f"job {job_id} {why}" for job_id in wish.job_ids if (why := obstacle(job_id))]:
         raise Refuse(f"Nothing was resubmitted. Only failed jobs can be, and {', '.join(blocked[:10])}.")

@@ -12,7 +12,6 @@ from worker.engine import steps
 from worker.engine.lease import Lease
 from worker.errors import Fail, LeaseLost, Refuse, Retry, TaskWorkerError, Wait
 from worker.logs import get_logger, holding_task_lines
-from worker.model.base import replace
 from worker.model.record import Record
 from worker.model.states import Command
 from worker.services import Services
@@ -62,7 +61,9 @@ class _Link:
         name = self._lease.record.name
         try:
             request = self._services.store.request(name)
-            context = Context(request, self._lease, self._services.artifacts.of(name), self._services, self._log)
+            context = Context(
+                request, self._lease, self._services.artifacts.of(name), self._services, self._log
+            )
             return self._done(self._services.plugin(ACTIONS, self._action).run(context), context)
         except Wait as wait:
             return self._wait(str(wait), wait.seconds)
@@ -108,7 +109,9 @@ class _Link:
         if note != self._lease.record.note:
             self._log.info(note)
         record = self._lease.update(
-            lambda record: self._again(record) if self._lease.has_news(record) else steps.park(record, note, seconds)
+            lambda record: (
+                self._again(record) if self._lease.has_news(record) else steps.park(record, note, seconds)
+            )
         )
         self._services.dispatcher.publish(record)
         return Outcome(f"waiting: {note}")
@@ -116,13 +119,20 @@ class _Link:
     def _retry(self, error: Retry, *, passing: bool) -> Outcome:
         policy = self._settings.retry_policy(self._action)
         round_ = self._lease.record.unsent_round
-        if error.schedd and round_ and round_.schedd == error.schedd and self._step.command is not Command.KILL:
+        if (
+            error.schedd
+            and round_
+            and round_.schedd == error.schedd
+            and self._step.command is not Command.KILL
+        ):
             return self._retry_schedd(error, error.schedd, round_.number, round_.tries)
         attempt = self._step.attempt
         if attempt < policy.max_retry:
             seconds = policy.retry_interval[attempt]
             note = self._announce_retry(error, seconds)
-            self._lease.update(lambda record: steps.retry_in(record, seconds, attempt + 1, note, self._settings))
+            self._lease.update(
+                lambda record: steps.retry_in(record, seconds, attempt + 1, note, self._settings)
+            )
             return Outcome(str(error), retry_in=seconds, error=error)
         following = steps.is_following(self._lease.record, self._settings)
         if passing and (following or self._step.command is Command.KILL):
@@ -137,7 +147,9 @@ class _Link:
         used_up = tries >= policy.max_retry
         seconds = 0 if used_up else policy.retry_interval[tries]
         note = self._announce_retry(error, seconds)
-        self._log.info("ScheddStats", schedd=schedd, summary=self._services.stats.failure(schedd, str(error)).summary)
+        self._log.info(
+            "ScheddStats", schedd=schedd, summary=self._services.stats.failure(schedd, str(error)).summary
+        )
 
         def count(record: Record) -> Record:
             exhausted = record.rounds[number].exhausted
@@ -159,6 +171,8 @@ class _Link:
     def _give_up(self, error: TaskWorkerError) -> Outcome:
         refused = isinstance(error, Refuse)
         self._log.error(str(error))
-        record = self._lease.update(lambda record: steps.give_up(record, str(error), self._settings, refused=refused))
+        record = self._lease.update(
+            lambda record: steps.give_up(record, str(error), self._settings, refused=refused)
+        )
         self._services.dispatcher.publish(record)
         return Outcome(str(error), error=error)

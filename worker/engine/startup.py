@@ -17,7 +17,10 @@ def check_plugins(services: Services) -> None:
     settings = services.settings
     chains = settings.chains
     wanted: list[tuple[registry.Kind[object], str]] = [
-        *((registry.ACTIONS, name) for name in (*chains.submit, *chains.resubmit, *chains.kill, *settings.retries)),
+        *(
+            (registry.ACTIONS, name)
+            for name in (*chains.submit, *chains.resubmit, *chains.kill, *settings.retries)
+        ),
         *((registry.RECURRING, name) for name in chains.recurring),
         (registry.PICKERS, settings.schedds.picker),
         (registry.SITE_CATALOGS, settings.sites.catalog),

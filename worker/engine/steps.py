@@ -44,7 +44,9 @@ def park(record: Record, note: str, seconds: float | None) -> Record:
 def retry_in(record: Record, seconds: float, attempt: int, note: str, settings: Settings) -> Record:
     assert record.step
     due = time.time() + seconds
-    step = replace(record.step, attempt=attempt, due=due, overdue=due + settings.engine.grace_s, lease_until=None)
+    step = replace(
+        record.step, attempt=attempt, due=due, overdue=due + settings.engine.grace_s, lease_until=None
+    )
     return replace(record.with_event(note), step=step, note=note)
 
 

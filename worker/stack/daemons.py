@@ -28,7 +28,9 @@ def system_with_daemons() -> Path:
 
 def _unpack(partial: Path) -> Path:
     if not shutil.which("mmdebstrap"):
-        raise Fail("A local pool needs HTCondor's daemons. Run `apt-get install mmdebstrap`, or set collector.")
+        raise Fail(
+            "A local pool needs HTCondor's daemons. Run `apt-get install mmdebstrap`, or set collector."
+        )
     print("Fetching HTCondor's daemons from Debian 13. This happens once, and takes 260 MB.", file=sys.stderr)
     shutil.rmtree(partial, ignore_errors=True)
     # Nothing of the packages is run, so the warning about doing this as root does not apply.

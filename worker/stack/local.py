@@ -58,7 +58,9 @@ def own_stack(settings: Settings) -> Iterator[Stack]:
     """For `up`. `settings` are those without a stack."""
     with _home_lock(settings) as lock:
         if lock is None:
-            raise Fail(f"A stack is already running in {settings.home_path}. Use it, or set another TASKWORKER_HOME.")
+            raise Fail(
+                f"A stack is already running in {settings.home_path}. Use it, or set another TASKWORKER_HOME."
+            )
         with _started(settings) as stack:
             yield stack
 
@@ -104,7 +106,9 @@ def announce(stack: Stack) -> Path:
         "BROKER_URL": settings.redis_url,
     }
     path = settings.home_path / "env"
-    write_private(path, "".join(f"export {name}={shlex.quote(value)}\n" for name, value in exports.items() if value))
+    write_private(
+        path, "".join(f"export {name}={shlex.quote(value)}\n" for name, value in exports.items() if value)
+    )
     stack.cleanup.callback(path.unlink, missing_ok=True)
     return path
 
@@ -148,7 +152,10 @@ def _started(settings: Settings) -> Iterator[Stack]:
         pool = None
         if not settings.collector:
             pool = stack.adopt(Pool(home / "pool"))
-            provided |= LOCAL_POOL_SETTINGS | {"collector": pool.collector, "condor_config": str(pool.client_config)}
+            provided |= LOCAL_POOL_SETTINGS | {
+                "collector": pool.collector,
+                "condor_config": str(pool.client_config),
+            }
         if not settings.redis_url:
             server = stack.adopt(RedisServer(home / "redis"))
             server.wait_until(server.answers)

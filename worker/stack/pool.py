@@ -36,7 +36,9 @@ class Pool(Child):
         self.client_config = folder / "client_config"
         self._lay_out(extra_config)
         self._helpers = Helpers(str(self.client_config))
-        super().__init__("The HTCondor pool", self._command_line(system or system_with_daemons()), folder / "pool.log")
+        super().__init__(
+            "The HTCondor pool", self._command_line(system or system_with_daemons()), folder / "pool.log"
+        )
 
     def _lay_out(self, extra_config: str) -> None:
         for name in ("log", "spool", "spool2", "execute", "lock", "run", "keys", "tokens", "etc"):
@@ -61,7 +63,16 @@ class Pool(Child):
 
     def _command_line(self, system: Path) -> list[str]:
         """The pool sees the system's programs and its own folder: nothing of the user's, or the worker's."""
-        command = ["bwrap", "--unshare-user", "--uid", "1000", "--gid", "1000", "--unshare-pid", "--die-with-parent"]
+        command = [
+            "bwrap",
+            "--unshare-user",
+            "--uid",
+            "1000",
+            "--gid",
+            "1000",
+            "--unshare-pid",
+            "--die-with-parent",
+        ]
         for name in _SYSTEM:
             command += ["--ro-bind-try", str(system / name), f"/{name}"]
         for name in _ETC:
@@ -95,5 +106,7 @@ class Pool(Child):
 def _is_complete(collector: Any) -> bool:
     import htcondor2
 
-    schedds, slots = (collector.query(kind, "true", ["Name"]) for kind in (htcondor2.AdType.Schedd, htcondor2.AdType.Startd))
+    schedds, slots = (
+        collector.query(kind, "true", ["Name"]) for kind in (htcondor2.AdType.Schedd, htcondor2.AdType.Startd)
+    )
     return len(schedds) >= len(SCHEDDS) and len(slots) >= len(LOCAL_SITES)

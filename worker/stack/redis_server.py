@@ -23,7 +23,9 @@ class RedisServer(Child):
             "appendonly yes\nappendfsync always\nmaxmemory-policy noeviction\n",
         )
         self.url = f"redis://:{password}@127.0.0.1:{port}/0"
-        super().__init__("Redis", [program, str(folder / "redis.conf"), "--dir", str(folder)], folder / "redis.log")
+        super().__init__(
+            "Redis", [program, str(folder / "redis.conf"), "--dir", str(folder)], folder / "redis.log"
+        )
 
     def answers(self) -> bool:
         try:

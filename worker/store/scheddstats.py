@@ -121,4 +121,6 @@ def _key(schedd: str) -> str:
 
 
 def _parse(fields: dict[bytes, bytes]) -> Stats:
-    return msgspec.convert({key.decode(): value.decode() for key, value in fields.items()}, Stats, strict=False)
+    return msgspec.convert(
+        {key.decode(): value.decode() for key, value in fields.items()}, Stats, strict=False
+    )

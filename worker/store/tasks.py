@@ -40,7 +40,9 @@ class NoRoom(Exception):
 
 class UnknownTask(Refuse):
     def __init__(self, name: str) -> None:
-        super().__init__(f"There is no task named {name!r}. `taskworker list` shows the names.", "unknown_task")
+        super().__init__(
+            f"There is no task named {name!r}. `taskworker list` shows the names.", "unknown_task"
+        )
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,10 @@ class TaskStore:
     def delete(self, record: Record) -> bool:
         """Delete a task, unless it has changed since `record` was read."""
         commands: list[RedisCommand] = [("ZREM", *entry) for entry in keys.indexes(record)]
-        commands += [("ZREM", keys.OUTBOX, record.name), ("DEL", keys.task(record.name), keys.log(record.name))]
+        commands += [
+            ("ZREM", keys.OUTBOX, record.name),
+            ("DEL", keys.task(record.name), keys.log(record.name)),
+        ]
         return self._run(record.name, record.revision, commands)
 
     def _write(self, old: Record | None, write: Write) -> Record | None:
@@ -160,7 +165,9 @@ class TaskStore:
         commands += _log_commands(new.name, write.log)
         return new if self._run(new.name, revision, commands, write.seat) else None
 
-    def _run(self, name: str, revision: int, commands: list[RedisCommand], seat: SeatClaim | None = None) -> bool:
+    def _run(
+        self, name: str, revision: int, commands: list[RedisCommand], seat: SeatClaim | None = None
+    ) -> bool:
         guarded = [keys.task(name)]
         if seat:
             guarded += [keys.seats(seat.schedd), *([] if seat.from_queue else [keys.queue(seat.schedd)])]

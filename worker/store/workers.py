@@ -16,7 +16,10 @@ def worker_id(pid: int | None = None) -> str:
 
 
 def beat(redis: Redis, worker: str) -> None:
-    redis.pipeline().zadd(_KEY, {worker: time.time()}).zremrangebyscore(_KEY, 0, time.time() - 3600).execute()
+    pipeline = redis.pipeline()
+    pipeline.zadd(_KEY, {worker: time.time()})
+    pipeline.zremrangebyscore(_KEY, 0, time.time() - 3600)
+    pipeline.execute()
 
 
 def leave(redis: Redis, worker: str) -> None:

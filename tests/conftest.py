@@ -1,0 +1,46 @@
+"""Real servers for the tests. If one cannot be started, the tests that need it fail."""
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+from tests.support.pool import RealPool
+from tests.support.service import Service
+from worker.stack.redis_server import RedisServer
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    """One pool for each pytest process."""
+    pool = RealPool(tmp_path_factory.mktemp("pool"))
+    yield pool
+    pool.stop()
+
+
+@pytest.fixture
+def deploy(pool, tmp_path):
+    """`deploy(settings, environment=None, worker=True)` gives a Service with its own Redis and a worker."""
+    started = []
+
+    def start(settings=None, environment=None, worker=True):
+        service = Service(tmp_path / f"service{len(started)}", pool, settings, environment)
+        started.append(service)
+        if worker:
+            service.start_worker()
+        return service
+
+    yield start
+    for service in started:
+        service.stop()
+
+
+@pytest.fixture
+def redis_url(tmp_path):
+    """A real Redis, for tests that need no pool."""
+    server = RedisServer(tmp_path / "redis")
+    server.wait_until(server.answers)
+    yield server.url
+    server.process.kill()
+    server.stop()
