@@ -2,6 +2,7 @@
 
 import codecs
 from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -32,21 +33,6 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     lumis: dict[_Number, list[_Number]] = {}
     parents: tuple[_Name, ...] = ()
 
-    def as_file(self, with_parents: bool = False) -> DataFile:
-        lumis = {}
-        for run in sorted(self.lumis):
-            if ranges := ranges_of(self.lumis[run]):
-                lumis[run] = ranges
-        return DataFile(
-            lfn=self.lfn,
-            block=self.block,
-            events=self.events,
-            size=self.size,
-            sites=None if self.sites is None else tuple(sorted(set(self.sites))),
-            lumis=lumis,
-            parents=self.parents if with_parents else (),
-        )
-
 
 class _Wrapped(msgspec.Struct):
     files: list[msgspec.Raw]
@@ -65,7 +51,6 @@ class LocalCatalog(DataCatalog):
         return without_orphans(found) if data.use_parent else found
 
 
-@in_bulk()
 def read_catalog(content: bytes, *, with_parents: bool = False) -> list[DataFile]:
     """Entries are decoded one by one, so that only one file's lumis are ever held as single numbers."""
     try:
@@ -75,11 +60,33 @@ def read_catalog(content: bytes, *, with_parents: bool = False) -> list[DataFile
             f"Data.catalog is not a JSON list of files in UTF-8, like {_EXAMPLE}: {error}."
         ) from None
     entries = listed.files if isinstance(listed, _Wrapped) else listed
-    files = [_entry(text, number).as_file(with_parents) for number, text in enumerate(entries, 1)]
+    files = as_files((_entry(text, number) for number, text in enumerate(entries, 1)), with_parents)
     if not files:
         raise Refuse("Data.catalog lists no files.", "no_jobs")
     if repeated := [name for name, times in Counter(file.lfn for file in files).items() if times > 1]:
         raise Refuse(f"Data.catalog lists files more than once: {some_of(repeated, 3)}.")
+    return files
+
+
+@in_bulk()
+def as_files(entries: Iterable[Entry], with_parents: bool = False) -> list[DataFile]:
+    files = []
+    for entry in entries:
+        lumis = {}
+        for run in sorted(entry.lumis):
+            if ranges := ranges_of(entry.lumis[run]):
+                lumis[run] = ranges
+        files.append(
+            DataFile(
+                lfn=entry.lfn,
+                block=entry.block,
+                events=entry.events,
+                size=entry.size,
+                sites=None if entry.sites is None else tuple(sorted(set(entry.sites))),
+                lumis=lumis,
+                parents=tuple(dict.fromkeys(entry.parents)) if with_parents else (),
+            )
+        )
     return files
 
 
