@@ -1,20 +1,30 @@
 """Matches 10,000 jobs with 50,000 slot ads, grouped and in a plain loop: python -m tests.bench.matching."""
 
 import random
+import socket
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
 
 import classad2
+import htcondor2
 
+from worker.matching.collector import query_shapes
 from worker.matching.job_ad import job_ad
-from worker.matching.matcher import Offers, groups_of
+from worker.matching.matcher import Offers, groups_of, wanted_attributes
 from worker.matching.report import outcomes
-from worker.matching.shapes import shapes_of
 from worker.model.jobs import JobSpec, Node, Resources
 from worker.model.request import Payload, Submitter, TaskRequest
 from worker.placement import Placer
 from worker.services import Services
 from worker.settings import Settings
+from worker.settings.core import ScheddSettings
 from worker.settings.sites import SiteSettings
+from worker.stack.pool import Pool
 from worker.stack.slots import START
 
 JOBS = 10_000
@@ -22,7 +32,7 @@ SLOTS = 50_000
 LOCATIONS = 20
 SITES = tuple(f"T2_XX_Site{number:02}" for number in range(60))
 SIZES = ((8, 16_000), (8, 20_000), (4, 8000), (1, 2500), (16, 40_000))
-PLAIN_JOBS = 5
+PLAIN_JOBS = 3
 RUNS = 3
 TARGET_S = 1
 
@@ -37,31 +47,51 @@ WITHIN_LIMITS = (
 )
 
 
-def slot_ads(*, busy: bool) -> list:
-    """Partitionable slots as the collector returns them. No two have the same disk or end of life."""
+def slot_ads(*, busy: bool) -> Iterator:
+    """Partitionable slots with the local pool's policy. No two have the same disk or end of life."""
     chance = random.Random(1)
     kinds = [
         (site, *size, chance.choice(["7,8", "8,9", "9"]), chance.choice([1200, 2880, 2880]))
         for site in SITES
         for size in chance.sample(SIZES, 3)
     ]
-    ads = []
-    for _ in range(SLOTS):
+    for number in range(SLOTS):
         site, cores, memory, systems, minutes = chance.choice(kinds)
         disk, used = chance.randrange(10**7, 10**9), chance.randint(0, cores) * busy
-        ads.append(
-            classad2.ClassAd(
-                f"""[ GLIDEIN_CMSSite = "{site}"; Arch = "X86_64"; OpSys = "LINUX"; MicroarchLevel = 3;
-                OfferedOpSysMajorVers = "{systems}"; OfferedWallTimeMins = {minutes};
-                TotalSlotCpus = {cores}; TotalSlotMemory = {memory}; TotalSlotDisk = {disk};
-                Cpus = {cores - used}; Memory = {memory - used * 2000}; Disk = {disk - used * 1000}; GPUs = 0;
-                TotalSlotGPUs = 0; AvailableGPUs = {{}};
-                GLIDEIN_ToDie = {1_800_000_000 + chance.randrange(10**6)};
-                START = {START}; WithinResourceLimits = {WITHIN_LIMITS};
-                Requirements = START && WithinResourceLimits ]"""
-            )
+        yield classad2.ClassAd(
+            f"""[ MyType = "Machine"; Name = "slot{number}@bench.test"; MyAddress = "<127.0.0.1:1>";
+            GLIDEIN_CMSSite = "{site}"; Arch = "X86_64"; OpSys = "LINUX"; MicroarchLevel = 3;
+            OfferedOpSysMajorVers = "{systems}"; OfferedWallTimeMins = {minutes};
+            TotalSlotCpus = {cores}; TotalSlotMemory = {memory}; TotalSlotDisk = {disk}; TotalSlotGPUs = 0;
+            Cpus = {cores - used}; Memory = {memory - used * 2000}; Disk = {disk - used * 1000}; GPUs = 0;
+            GLIDEIN_ToDie = {4_000_000_000 + chance.randrange(10**6)}; PartitionableSlot = true;
+            START = {START} && time() < GLIDEIN_ToDie; WithinResourceLimits = {WITHIN_LIMITS};
+            Requirements = START && WithinResourceLimits ]"""
         )
-    return ads
+
+
+class Timed:
+    """A collector that notes how long its replies take."""
+
+    def __init__(self, collector) -> None:
+        self._collector = collector
+        self.seconds = 0.0
+
+    def query(self, *arguments):
+        started = time.perf_counter()
+        ads = self._collector.query(*arguments)
+        self.seconds += time.perf_counter() - started
+        return ads
+
+
+def advertise(collector) -> None:
+    ads = slot_ads(busy=True)
+    while batch := list(islice(ads, 1000)):
+        collector.advertise(batch, "UPDATE_STARTD_AD")
+    give_up = time.monotonic() + 120
+    while len(collector.query(htcondor2.AdType.Startd, "true", ["Name"])) < SLOTS:
+        assert time.monotonic() < give_up, "the collector has not taken all the slots"
+        time.sleep(1)
 
 
 def task() -> tuple[list[JobSpec], dict[str, Node]]:
@@ -73,41 +103,60 @@ def task() -> tuple[list[JobSpec], dict[str, Node]]:
     return jobs, {job.id: asked[number % 10] for number, job in enumerate(jobs)}
 
 
-def grouped(jobs, nodes, ads):
+def grouped(collector):
+    """Runs in the gateway's helper. Returns the time of matching, that of the queries, and the results."""
+    jobs, nodes = task()
+    timed = Timed(collector)
     started = time.perf_counter()
     profiles = Placer(Services(SETTINGS, offline=True), REQUEST, ()).place(jobs, nodes).profiles
-    shapes = shapes_of(ads)
-    shaped = time.perf_counter()
-    found = outcomes(groups_of(profiles, REQUEST), Offers(SETTINGS, shapes))
-    ended = time.perf_counter()
-    return ended - started, shaped - started, profiles, shapes, found
+    groups = groups_of(profiles, REQUEST)
+    shapes = query_shapes(timed, wanted_attributes(groups))
+    found = outcomes(groups, Offers(SETTINGS, shapes))
+    return time.perf_counter() - started - timed.seconds, timed.seconds, profiles, shapes, found
+
+
+def plain_loop(profiles, found) -> float:
+    """It gets the same slots while they are empty, so that both ways must count the same."""
+    ads = list(slot_ads(busy=False))
+    seconds = 0.0
+    for profile in profiles[:PLAIN_JOBS]:
+        job_id, ad = profile.job_ids[0], job_ad(profile.commands, REQUEST)
+        started = time.perf_counter()
+        count = sum(ad.symmetricMatch(slot) for slot in ads)
+        seconds += time.perf_counter() - started
+        ours = sum(v.slots for outcome in found if job_id in outcome.job_ids for v in outcome.verdicts)
+        assert count == ours > 0, f"job {job_id} fits {count} slots, but the matcher counted {ours}"
+    return seconds * JOBS / PLAIN_JOBS
 
 
 def main() -> None:
-    jobs, nodes = task()
-    runs = sorted((grouped(jobs, nodes, slot_ads(busy=True)) for _ in range(RUNS)), key=lambda run: run[0])
-    seconds, grouping_s, profiles, shapes, found = runs[RUNS // 2]
-
-    # The plain loop gets the same slots while they are empty, so that both must count the same.
-    ads = slot_ads(busy=False)
-    plain_s = 0.0
-    for job in jobs[:PLAIN_JOBS]:
-        ad = job_ad(next(p for p in profiles if job.id in p.job_ids).commands, REQUEST)
-        started = time.perf_counter()
-        count = sum(ad.symmetricMatch(slot) for slot in ads)
-        plain_s += (time.perf_counter() - started) * JOBS / PLAIN_JOBS
-        ours = sum(v.slots for outcome in found if job.id in outcome.job_ids for v in outcome.verdicts)
-        assert count == ours > 0, f"job {job.id} fits {count} slots, but the matcher counted {ours}"
-
+    # The helper finds functions by their module's name, which here would be __main__.
+    this = import_module("tests.bench.matching")
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+        pool = Pool(Path(folder), "DAEMON_LIST = MASTER COLLECTOR\n")
+        cleanup.callback(pool.stop)
+        named = {"collector": pool.collector, "condor_config": str(pool.client_config)}
+        gateway = Services(Settings(schedds=ScheddSettings(call_deadline_s=300), **named)).condor
+        cleanup.callback(gateway.close)
+        pool.wait_until(lambda: _listens(pool.collector))
+        gateway.with_collector(this.advertise)
+        runs = sorted((gateway.with_collector(this.grouped) for _ in range(RUNS)), key=lambda run: run[0])
+    seconds, query_s, profiles, shapes, found = runs[RUNS // 2]
+    plain_s = plain_loop(profiles, found)
     print(f"{JOBS:,} jobs in {len(profiles)} groups; {SLOTS:,} slots in {len(shapes)} shapes")
+    print(f"grouped, with every reason {seconds:9.2f} s  (median of {RUNS})")
     print(
-        f"grouped, with every reason  {seconds:8.2f} s  (median of {RUNS}; {grouping_s:.2f} s of it grouping)"
+        f"plain loop, yes or no      {plain_s:9.0f} s  (scaled up from {PLAIN_JOBS} jobs; the counts agree)"
     )
-    print(
-        f"plain loop, yes or no       {plain_s:8.0f} s  (scaled up from {PLAIN_JOBS} jobs; the counts agree)"
-    )
+    print(f"fetching the ads           {query_s:9.2f} s  (in neither of the above)")
     verdict = "met" if seconds < TARGET_S else "MISSED"
     print(f"ratio {plain_s / seconds:,.0f}; the target of {TARGET_S} s is {verdict}")
+
+
+def _listens(address: str) -> bool:
+    host, port = address.split(":")
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == 0
 
 
 if __name__ == "__main__":

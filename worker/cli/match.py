@@ -1,6 +1,5 @@
 """taskworker match."""
 
-import json
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from worker.cli.common import file_argument, json_option, note, print_json, say
 from worker.matching.reasons import name_jobs, some_of
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ MAX_OUTCOMES = 10
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@file_argument
+@json_option
 def match(file: Path, as_json: bool) -> None:
     """Say where the jobs can run, and why not elsewhere.
 
@@ -36,12 +36,11 @@ def match(file: Path, as_json: bool) -> None:
     fits = all(outcome.fits for outcome in found.outcomes)
     if as_json:
         groups = [_as_dict(outcome) for outcome in found.outcomes]
-        whole = {"fits": fits, "live": found.live, "warnings": found.warnings, "groups": groups}
-        click.echo(json.dumps(whole, indent=2))
+        print_json({"fits": fits, "live": found.live, "warnings": found.warnings, "groups": groups})
     else:
         for warning in found.warnings:
-            click.echo(f"Warning: {warning}", err=True)
-        click.echo("\n".join(_lines(found)))
+            note(f"Warning: {warning}")
+        say("\n".join(_lines(found)))
     if not fits:
         raise click.exceptions.Exit(2)
 

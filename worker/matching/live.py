@@ -41,7 +41,7 @@ _WISHES = {
     "crab_bannedgridces": ("banned_grid_ce", "a computing element other than"),
     "crab_bannedjobtypes": ("banned_job_type", "a queue that does not take job type"),
 }
-_SITE_LISTS = {"desired_sites", "crab_wantedsites", "crab_unwantedsites"}
+SITE_LISTS = {"desired_sites", "desired_cmsdatalocations", "crab_wantedsites", "crab_unwantedsites"}
 _MAX_SHOWN = 200
 
 
@@ -87,7 +87,7 @@ def explain(job: Side, slots: Slots, failed: Iterable[Misfit], *, site_is_exclud
     for clause, side in failed:
         of_job, of_slot = (clause.own, clause.other) if side is job else (clause.other, clause.own)
         names = [name.lower() for name in of_job]
-        if site_is_excluded and _SITE_LISTS.intersection(names):
+        if site_is_excluded and SITE_LISTS.intersection(names):
             continue
         reasons += (
             _too_small(job, slots, names)

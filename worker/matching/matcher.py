@@ -16,6 +16,8 @@ from worker.placement import Profile
 from worker.settings import Settings
 from worker.stack.slots import local_elements, uses_local_pool
 
+_Judged = list[tuple[live.Slots, list[live.Misfit]]]
+
 
 class Verdict(Frozen, frozen=True, kw_only=True):
     """What one site offers a group of jobs."""
@@ -47,6 +49,12 @@ class Group:
     @cached_property
     def side(self) -> Side:
         return Side(job_ad(self.profile.commands, self.request))
+
+    @cached_property
+    def apart_from_sites(self) -> str:
+        commands = self.profile.commands.items()
+        rest = [item for item in commands if item[0].lower().removeprefix("my.") not in live.SITE_LISTS]
+        return f"{rest} {self.profile.demand}"
 
 
 def groups_of(profiles: Iterable[Profile], request: TaskRequest) -> list[Group]:
@@ -84,6 +92,7 @@ class Offers:
             elements |= {name: e for name, e in local_elements().items() if e.site not in self._slots}
         self._queues = queues.queues_by_site(elements, settings.sites)
         self._sites = {*self._slots, *self._queues, *known}
+        self._other_reasons: dict[tuple[str, str], list[Reason]] = {}
         self.is_empty = not (self._slots or self._queues)
         self.is_complete = not self.is_empty and (
             settings.sites.descriptions_complete or settings.sites.local_pool
@@ -107,36 +116,38 @@ class Offers:
         return [self.verdict(group, site) for site in sorted({*self._sites, *(choice.data or ()), *named})]
 
     def verdict(self, group: Group, site: str) -> Verdict:
-        excluded = [] if site == UNNAMED else group.profile.choice.objections(site)
-        judged = [(slots, live.misfits(group.side, slots)) for slots in self._slots.get(site, ())]
-        if not excluded:
-            count = sum(slots.count for slots, failed in judged if not failed)
-            names = tuple(self._fitting_queues(group, site))
-            if count or names:
-                return Verdict(site=site, slots=count, queues=names)
-        return Verdict(site=site, reasons=self._reasons(group, site, judged, excluded))
+        if site != UNNAMED and (excluded := group.profile.choice.objections(site)):
+            # Most sites are ruled out by where the data is, and what else they lack is the same for all data.
+            key = (group.apart_from_sites, site)
+            if key not in self._other_reasons:
+                self._other_reasons[key] = self._reasons(
+                    group, site, self._judged(group, site), excluded=True
+                )
+            return Verdict(site=site, reasons=in_rule_order([*excluded, *self._other_reasons[key]]))
+        judged = self._judged(group, site)
+        count = sum(slots.count for slots, failed in judged if not failed)
+        names = tuple(self._fitting_queues(group, site))
+        if count or names:
+            return Verdict(site=site, slots=count, queues=names)
+        return Verdict(site=site, reasons=in_rule_order(self._reasons(group, site, judged, excluded=False)))
 
     def why_no_slot(self, group: Group, site: str) -> list[Reason]:
         """Return what keeps the jobs from the site's live slots, whatever its queues promise."""
-        judged = [(slots, live.misfits(group.side, slots)) for slots in self._slots.get(site, ())]
-        return nearest(live.explain(group.side, *pair, site_is_excluded=False) for pair in judged)
+        return nearest(
+            live.explain(group.side, *pair, site_is_excluded=False) for pair in self._judged(group, site)
+        )
+
+    def _judged(self, group: Group, site: str) -> _Judged:
+        return [(slots, live.misfits(group.side, slots)) for slots in self._slots.get(site, ())]
 
     def _fitting_queues(self, group: Group, site: str) -> Iterator[str]:
         demand = group.profile.demand
         return (queue.name for queue in self._queues.get(site, ()) if not queues.objections(demand, queue))
 
-    def _reasons(
-        self,
-        group: Group,
-        site: str,
-        judged: list[tuple[live.Slots, list[live.Misfit]]],
-        excluded: list[Reason],
-    ) -> tuple[Reason, ...]:
-        of_slots = [live.explain(group.side, *pair, site_is_excluded=bool(excluded)) for pair in judged]
+    def _reasons(self, group: Group, site: str, judged: _Judged, *, excluded: bool) -> list[Reason]:
+        of_slots = [live.explain(group.side, *pair, site_is_excluded=excluded) for pair in judged]
         of_queues = [queues.objections(group.profile.demand, queue) for queue in self._queues.get(site, ())]
         if not (of_slots or of_queues):
             lacking = "no live slot and no queue description" if self.is_live else "no queue description"
-            return in_rule_order([*excluded, Reason("no_offer", f"it has {lacking}")])
-        if not all((*of_slots, *of_queues)):
-            return in_rule_order(excluded)
-        return in_rule_order([*excluded, *nearest(of_slots), *nearest(of_queues)])
+            return [Reason("no_offer", f"it has {lacking}")]
+        return [*nearest(of_slots), *nearest(of_queues)] if all((*of_slots, *of_queues)) else []

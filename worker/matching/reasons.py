@@ -45,13 +45,13 @@ def some_of(names: Iterable[str], limit: int = 8) -> str:
 
 
 def name_jobs(job_ids: Sequence[str]) -> str:
-    """Return "job 7" or "jobs 1-40, 45"."""
+    """Return "job 7" or "jobs 1 to 40, 45". A hyphen would make a range look like the id of a tail job."""
     spans: list[list[str]] = []
     for job_id in job_ids:
         if spans and spans[-1][-1].isdigit() and job_id == str(int(spans[-1][-1]) + 1):
             spans[-1][1:] = [job_id]
         else:
             spans.append([job_id])
-    shown = ", ".join("-".join(span) for span in spans[:6])
+    shown = ", ".join(" to ".join(span) for span in spans[:6])
     rest = f", ... ({len(job_ids)} in all)" if len(spans) > 6 else ""
     return f"job{'s' * (len(job_ids) > 1)} {shown}{rest}"

@@ -1,30 +1,25 @@
-"""Boils a collector's slot ads down to the few shapes that differ in what matching can see."""
+"""Boils slot ads down to the few shapes that differ in what matching can see."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import classad2
-import htcondor2
 
 from worker.model.base import Frozen
 
 UNNAMED = "(no site name)"
+SITE = "GLIDEIN_CMSSite"
 GPU_PROPERTIES = ("Capability", "GlobalMemoryMb", "MaxSupportedVersion")
+SIZES = {name: f"TotalSlot{name}" for name in ("Cpus", "Memory", "Disk", "GPUs")}
+"""What is free just now, to what the slot has in all."""
 
-# A dynamic slot is a part of a partitionable one, which is counted at its full size.
-CONSTRAINT = "DynamicSlot =!= true"
-# The collector adds the attributes to which these refer, so START comes with all that it needs.
-PROJECTION = (
-    *("Requirements", "GLIDEIN_CMSSite", "AvailableGPUs", "Cpus", "Memory", "Disk", "GPUs"),
-    *("TotalSlotCpus", "TotalSlotMemory", "TotalSlotDisk", "TotalSlotGPUs"),
-    *(f"GPUs_{name}" for name in GPU_PROPERTIES),
-)
-_SIZES = {"Cpus": "TotalSlotCpus", "Memory": "TotalSlotMemory", "GPUs": "TotalSlotGPUs"}
 # These differ from pilot to pilot, and more is never worse. A shape has the best of its slots' values.
 _GRADED = ("TotalSlotDisk", "GLIDEIN_ToRetire", "GLIDEIN_ToDie")
-_LOOK = classad2.ExprTree('strcat(GLIDEIN_CMSSite ?: "", " ", Cpus ?: 0, " ", Memory ?: 0)')
+_OUTLINED = (SITE, "TotalSlotCpus", "TotalSlotMemory", "TotalSlotGPUs")
+_OUTLINE = itemgetter(*_OUTLINED)
+_MAX_GPUS = 1024
 
 
 class Shape(Frozen, frozen=True):
@@ -41,19 +36,19 @@ class _Group:
     best: dict[str, float] = field(default_factory=dict)
 
 
-def query_shapes(collector: Any, attributes: list[str]) -> list[Shape]:
-    """Ask an htcondor2.Collector. `attributes` are those that the jobs look at. Runs in the gateway."""
-    return shapes_of(collector.query(htcondor2.AdType.Startd, CONSTRAINT, [*PROJECTION, *attributes]))
+def shapes_of(ads: Iterable[Any], policy: Mapping[str, Any] | None = None) -> list[Shape]:
+    """Group ClassAds, which are changed on the way. Every call into the bindings counts here.
 
-
-def shapes_of(ads: Iterable[Any]) -> list[Shape]:
-    """Group ClassAds, which are changed on the way."""
+    With a `policy`, the ads lack those expressions, which they all share, and state only their full sizes.
+    """
     groups: dict[str, _Group] = {}
     alike: dict[str, list[_Group]] = {}
     for ad in ads:
-        graded = _emptied(ad)
+        if policy is None:
+            _forget_what_is_free(ad)
+        likely = alike.setdefault(_outline(ad), [])
+        graded = _take_graded(ad)
         # Comparing two ads costs a quarter of printing one, so the likeliest groups are tried first.
-        likely = alike.setdefault(_LOOK.eval(ad), [])
         for group in likely:
             if group.ad == ad:
                 break
@@ -64,33 +59,41 @@ def shapes_of(ads: Iterable[Any]) -> list[Shape]:
         for name, value in graded:
             if value > group.best.get(name, -1):
                 group.best[name] = value
-    return [_shape(group) for group in groups.values()]
+    return [_shape(group, policy or {}) for group in groups.values()]
 
 
-def _emptied(ad: Any) -> list[tuple[str, float]]:
-    """Give the slot back what its jobs have taken. Take out the graded values, and return them."""
-    for free, total in _SIZES.items():
-        try:  # noqa: SIM105 - suppress() would take longer than the rest of this loop
-            ad[free] = ad[total]
-        except KeyError:
-            pass
+def _forget_what_is_free(ad: Any) -> None:
+    for free, total in SIZES.items():
+        size = ad.pop(free, 0)
+        if total not in ad:
+            ad[total] = size
+
+
+def _outline(ad: Any) -> str:
+    """Return what tells most shapes apart."""
+    try:
+        site, cores, memory, gpus = _OUTLINE(ad)
+    except KeyError:
+        site, cores, memory, gpus = map(ad.get, _OUTLINED)
+    if gpus and isinstance(gpus, (int, float)):
+        _pool_gpus(ad, int(min(gpus, _MAX_GPUS)))
+    return f"{site} {cores} {memory}"
+
+
+def _take_graded(ad: Any) -> list[tuple[str, float]]:
     graded = []
     for name in _GRADED:
         try:
             value = ad[name]
         except KeyError:
             continue
-        if isinstance(value, (int, float)):
+        if type(value) in (int, float):
             graded.append((name, value))
             del ad[name]
-            if name == "TotalSlotDisk":
-                ad["Disk"] = 0
-    if ad.get("GPUs"):
-        _pool_gpus(ad)
     return graded
 
 
-def _pool_gpus(ad: Any) -> None:
+def _pool_gpus(ad: Any, count: int) -> None:
     """Describe the GPUs without serial numbers. Of a busy one, only what all have in common is known."""
     common = {}
     free = []
@@ -101,15 +104,13 @@ def _pool_gpus(ad: Any) -> None:
         else:
             common[name.removeprefix("GPUs_")] = value
     gpus = [classad2.ClassAd(common | gpu) for gpu in sorted(free, key=repr)]
-    with suppress(TypeError):
-        gpus += [classad2.ClassAd(common)] * (min(int(ad["GPUs"]), 1024) - len(gpus))
+    gpus += [classad2.ClassAd(common)] * (count - len(gpus))
     ad["AvailableGPUs"] = classad2.ExprTree("{" + ", ".join(map(repr, gpus)) + "}")
 
 
-def _shape(group: _Group) -> Shape:
+def _shape(group: _Group, policy: Mapping[str, Any]) -> Shape:
     ad = group.ad
-    ad.update(group.best)
-    if "TotalSlotDisk" in group.best:
-        ad["Disk"] = group.best["TotalSlotDisk"]
-    site = ad.eval("GLIDEIN_CMSSite") if "GLIDEIN_CMSSite" in ad else None
+    ad.update({**policy, **group.best})
+    ad.update({free: ad.get(total, 0) for free, total in SIZES.items()})
+    site = ad.eval(SITE) if SITE in ad else None
     return Shape(site if site and isinstance(site, str) else UNNAMED, group.slots, repr(ad))

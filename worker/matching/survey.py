@@ -4,11 +4,9 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-import classad2
-
-from worker.condor.writer import Expr
+from worker.matching.collector import query_shapes
 from worker.matching.matcher import Group, Offers, wanted_attributes
-from worker.matching.shapes import CONSTRAINT, PROJECTION, Shape, shapes_of
+from worker.matching.shapes import Shape
 
 if TYPE_CHECKING:
     from worker.services import Services
@@ -25,14 +23,7 @@ def survey(
     key = (collector, tuple(wanted_attributes(groups)))
     asked, shapes = _remembered.get(key, (None, []))
     if asked is None or time.monotonic() - asked >= max_age_s:
-        shapes = shapes_of(
-            map(
-                classad2.ClassAd,
-                services.condor.collector_query(
-                    Expr(CONSTRAINT), [*PROJECTION, *key[1]], collector=collector, raw=True
-                ),
-            )
-        )
+        shapes = services.condor.with_collector(query_shapes, key[1], collector=collector)
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
         _remembered[key] = (time.monotonic(), shapes)
