@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 from io import BytesIO
 
-_ENTRY = b"import sys\n\nfrom job.main import main\n\nsys.exit(main(sys.argv[1:]))\n"
+_ENTRY = b"import sys\n\nfrom job.start import start\n\nsys.exit(start())\n"
 
 
 @cache

@@ -1,25 +1,117 @@
-"""Gives the DAGs of running tasks fresh proxies."""
+"""Gives the DAGs of running tasks fresh proxies. HTCondor passes them on to the jobs."""
 
+import time
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from worker.condor.dags import IS_DAG, IS_LIVE, TOKEN
+from worker.condor.writer import Expr, all_of
 from worker.contracts.actions import RecurringAction
+from worker.contracts.credentials import Credential
 from worker.contracts.registry import CREDENTIALS
+from worker.errors import Retry, TaskWorkerError
+from worker.logs import get_logger
+from worker.model.base import replace
+from worker.model.record import Record, RoundState
+from worker.model.request import Submitter
 from worker.services import Services
 from worker.settings import Settings
+
+EXPIRY = "x509UserProxyExpiration"
+WARNING = "The proxy of this task could not be renewed"
+MIN_GAIN_S = 60
+
+
+@dataclass(frozen=True)
+class _Dag:
+    task: Record
+    cluster: int
+    expires: float
+    key: str
+    """Where Redis has the end of the proxy that it was last given."""
 
 
 class RenewProxies(RecurringAction):
     def period(self, settings: Settings) -> float | None:
-        return None if settings.credentials.plugin == "none" else 3600
+        return None if settings.credentials.plugin == "none" else settings.credentials.renew_interval_s
 
     def subjects(self, services: Services) -> Sequence[str]:
         return services.store.watched_schedds()
 
     def run(self, services: Services, subject: str) -> None:
         credentials = services.plugin(CREDENTIALS, services.settings.credentials.plugin)
-        for name in services.store.watched(subject):
-            record = services.store.get(name)
-            proxy = credentials.obtain(services.store.request(name).user).proxy
-            for round_ in record.live_rounds if record and proxy else ():
-                if round_.schedd == subject:
-                    services.condor.refresh_proxy(subject, round_.cluster, proxy)
+        for user, dags in _due(services, subject).items():
+            try:
+                fresh = credentials.renew(user)
+            except TaskWorkerError as error:
+                for dag in dags:
+                    _warn(services, dag, str(error))
+            else:
+                for dag in dags:
+                    _hand_over(services, subject, dag, fresh)
+
+
+def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
+    """Return the DAGs that need a proxy, gathered so that each identity costs one fetch."""
+    settings = services.settings.credentials
+    with_proxy = all_of(IS_DAG, IS_LIVE, Expr(f"{EXPIRY} =!= undefined"))
+    ads = services.condor.query(schedd, with_proxy, ["ClusterId", TOKEN, EXPIRY])
+    in_ad = {(ad["ClusterId"], ad.get(TOKEN)): ad[EXPIRY] for ad in ads}
+    due = defaultdict(list)
+    for record in filter(None, map(services.store.get, services.store.watched(schedd))):
+        for round_ in record.rounds:
+            chain_ends = in_ad.get((round_.cluster, round_.token))
+            if (
+                round_.state != RoundState.STARTED
+                or round_.schedd != schedd
+                or not round_.cluster
+                or not chain_ends
+            ):
+                continue
+            # The ad is blind to VOMS attributes, which may end sooner. A submission vouches for min_hours.
+            key = f"tw:proxy:{record.name}:{round_.number}"
+            vouched = (round_.spooled_at or record.created) + settings.min_hours * 3600
+            expires = min(chain_ends, float(services.redis.get(key) or vouched))
+            if expires < time.time() + settings.renew_below_hours * 3600:
+                due[services.store.request(record.name).user].append(
+                    _Dag(record, round_.cluster, expires, key)
+                )
+    return due
+
+
+def _hand_over(services: Services, schedd: str, dag: _Dag, fresh: Credential) -> None:
+    if fresh.proxy is None:
+        return
+    if fresh.expires is not None and fresh.expires < dag.expires + MIN_GAIN_S:
+        _warn(services, dag, "No proxy that lasts longer can be had; renew your credential.")
+        return
+    log = get_logger().bind(task=dag.task.name)
+    try:
+        services.condor.refresh_proxy(schedd, dag.cluster, fresh.proxy)
+    except Retry as error:
+        log.warning(f"The new proxy did not reach cluster {dag.cluster}: {error}")
+        return
+    ends = fresh.expires or dag.task.expires
+    services.redis.set(dag.key, ends, exat=int(dag.task.expires) + 1)
+    _set_warning(services, dag.task.name, None)
+    log.info(f"Gave cluster {dag.cluster} at {schedd} a new proxy.")
+
+
+def _warn(services: Services, dag: _Dag, cause: str) -> None:
+    when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(dag.expires))
+    warning = f"{WARNING}, and its jobs may fail from {when}. {cause}"
+    if warning not in dag.task.warnings:
+        _set_warning(services, dag.task.name, warning)
+        get_logger().warning(warning, task=dag.task.name)
+
+
+def _set_warning(services: Services, name: str, warning: str | None) -> None:
+    """A task has at most one warning of this kind."""
+
+    def change(record: Record) -> Record:
+        others = tuple(text for text in record.warnings if not text.startswith(WARNING))
+        changed = replace(record, warnings=others).with_warnings([warning] if warning else [])
+        return record if changed == record else changed
+
+    services.store.update(name, change)

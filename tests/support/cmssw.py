@@ -4,17 +4,18 @@ import pickle
 
 SETUP = """
 [ $# = 0 ] || echo "the setup script was given arguments" >&2
-export SCRAM_ARCH=site_default PATH={root}/common:$PATH
+export CMS_PATH=${BASH_SOURCE%/*}
+export SCRAM_ARCH=site_default PATH=$CMS_PATH/common:$PATH
 """
 
 SCRAM = """#!/bin/bash
 case "$1" in
   project)
-    [ -d "{root}/$SCRAM_ARCH/$3" ] || {{ echo "ERROR: Unable to find release area for $3"; exit 1; }}
-    mkdir -p "$3/lib" && ln -s "{root}/common/scramv1" "$3/lib/libUser.so" ;;
+    [ -d "$CMS_PATH/$SCRAM_ARCH/$3" ] || { echo "ERROR: Unable to find release area for $3"; exit 1; }
+    mkdir -p "$3/lib" && ln -s "$CMS_PATH/common/scramv1" "$3/lib/libUser.so" ;;
   runtime)
     echo "export CMSSW_BASE='$PWD' USER_LIBRARY='$(head -1 lib/libUser.so)';"
-    echo "export PATH='{root}/$SCRAM_ARCH/${{PWD##*/}}':\\$PATH;" ;;
+    echo "export PATH='$CMS_PATH/$SCRAM_ARCH/${PWD##*/}':\\$PATH;" ;;
 esac
 """
 
@@ -55,10 +56,10 @@ EMPTY_REPORT = b"<FrameworkJobReport>\n</FrameworkJobReport>\n"
 
 
 def install_release(root, release, arch):
-    """Return the setup script. `root` must have the same path, without blanks, where the job runs."""
+    """Return the setup script. The folder may have another path where the job runs."""
     programs = {
-        "cmsset_default.sh": SETUP.format(root=root),
-        "common/scramv1": SCRAM.format(root=root),
+        "cmsset_default.sh": SETUP,
+        "common/scramv1": SCRAM,
         f"{arch}/{release}/cmsRun": CMSRUN,
         **{f"{arch}/{release}/{tool}.py": TOOL for tool in TOOLS},
     }

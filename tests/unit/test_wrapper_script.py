@@ -161,6 +161,25 @@ def test_a_script_that_empties_the_wrappers_folder_keeps_its_own_exit_code(slot)
     assert slot("rm -rf ../*; exit 4").run().report.exit_code == 4
 
 
+def test_an_output_that_cannot_be_read_fails_the_job_and_keeps_the_log(slot):
+    outcome = slot("echo said; ln -s /proc/self/mem out", output_files=("out",)).run()
+    assert outcome.report.exit_code == 80000 and "cannot be packed" in outcome.report.message
+    assert "\nsaid\n" in outcome.log and not outcome.outputs
+
+
+@pytest.mark.parametrize("has_newer", [False, True])
+def test_an_old_python_hands_over_or_reports(slot, tmp_path, has_newer):
+    programs = tmp_path / "bin"
+    programs.mkdir()
+    pretend = "import runpy, sys; sys.version_info = (3, 6); del sys.argv[0]; "
+    pretend += "runpy.run_path(sys.argv[0], {}, '__main__')"
+    (programs / "python3").write_text(f'#!/bin/sh\nexec {sys.executable} -c "{pretend}" "$@"\n')
+    (programs / "python3").chmod(0o755)
+    if has_newer:
+        (programs / "python3.12").symlink_to(sys.executable)
+    assert slot("#!/bin/sh\n").run(PATH=str(programs)).report.exit_code == (0 if has_newer else 10043)
+
+
 def test_a_long_log_keeps_its_start_and_its_end(slot):
     log = slot("seq 1 500000", settings={"stageout": {"max_log_kb": 8}}).run().log
     assert len(log) < 8300 and "\n1\n2\n" in log and "\n500000\n" in log and "left out" in log

@@ -1,9 +1,4 @@
-"""wrapper.pyz <job id> <retry> <round> <jobs file>
-
-Runs one job in a folder that holds task.json, the jobs file and perhaps sandbox.tar.gz. Whatever happens,
-it leaves report.<id>.<retry>.json and result.<id>.<retry>.zip there, since HTCondor holds a job that lacks
-a file that it is to send back.
-"""
+"""Runs one job, and turns whatever happens into its report and its result."""
 
 from __future__ import annotations
 
@@ -13,12 +8,11 @@ import os
 import re
 import shutil
 import signal
-import sys
 import tempfile
 import time
 import traceback
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,36 +25,32 @@ from .script import run_plain
 from .shell import run_command
 from .stageout import stage_out
 
+LOG = "logs/job_out.txt"
 MAX_MESSAGE = 2000
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def main(arguments: Sequence[str]) -> int:
-    if len(arguments) != 4 or not (arguments[1].isdecimal() and arguments[2].isdecimal()):
-        print(__doc__, file=sys.stderr)
-        return 2
-    job_id, retry, round_, jobs_file = arguments
-    report_path = Path(f"report.{job_id}.{retry}.json").absolute()
-    result_path = Path(f"result.{job_id}.{retry}.zip").absolute()
-    report_path.write_bytes(b"")
-    _write_result(result_path, {})
-
-    report: dict[str, Any] = {"format": FORMAT, "retry": int(retry), "exit_code": 0, "started": time.time()}
+def main(job_id: str, retry: int, round_: int, jobs_file: Path, report_path: Path, result_path: Path) -> int:
+    report: dict[str, Any] = {"format": FORMAT, "retry": retry, "exit_code": 0, "started": time.time()}
     scratch = Path(tempfile.mkdtemp(prefix="work.", dir=Path.cwd()))
     with _recording_failure(report):
         task = read_body(Path("task.json"))
         job = Job(
             task=task,
-            spec=read_spec(Path(jobs_file), job_id, task),
-            retry=int(retry),
-            round=int(round_),
+            spec=read_spec(jobs_file, job_id, task),
+            retry=retry,
+            round=round_,
             sandbox=Path("sandbox.tar.gz").absolute(),
             scratch=scratch,
             log=Log(scratch / "job_out.txt", task["max_log_kb"] * 1024),
             report=report,
         )
         _attempt(job)
-        _write_result(result_path, job.returned)
+        try:
+            _write_result(result_path, job.returned)
+        except OSError as error:
+            _write_result(result_path, {LOG: job.log.path})
+            raise Failure(INTERNAL, f"The job's files cannot be packed: {error}.") from None
     # First make room: a full disk is one of the things to report.
     shutil.rmtree(scratch, ignore_errors=True)
     with _replacing(report_path) as file:
@@ -77,7 +67,7 @@ def _attempt(job: Job) -> None:
     verdict = job.report.get("message", "").partition(" Its last lines:")[0]
     job.log.note(f"Exit code {job.report['exit_code']}. {verdict}".strip())
     job.log.close()
-    job.returned["logs/job_out.txt"] = job.log.path
+    job.returned[LOG] = job.log.path
 
 
 def _run(job: Job) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from .failure import BAD_REPORT, Failure
 from .job import Job
 
-MAX_BYTES = 10 * 1024 * 1024
+MAX_BYTES = 2 * 1024 * 1024
 FORM = '{"events": 1200, "lumis": {"355100": [[1, 40], [42, 42]]}}'
 
 
