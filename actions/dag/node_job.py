@@ -35,6 +35,7 @@ def job_submit(context: Context, placement: Commands | None, *, has_sandbox: boo
         "arguments": Expr(f"$(id) $(retry) {context.round.number} jobs.$(shard).json"),
         "initialdir": names.JOBS,
         "log": Expr("job.$(id).$(retry).log"),
+        "error": Expr("job.$(id).$(retry).err"),
         "should_transfer_files": "YES",
         "when_to_transfer_output": "ON_EXIT",
         "transfer_input_files": Expr(", ".join(f"../{name}" for name in inputs)),

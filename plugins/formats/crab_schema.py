@@ -6,7 +6,7 @@ import msgspec
 
 from worker.model.base import Frozen
 
-AtLeastOne = Annotated[int, msgspec.Meta(ge=1, lt=2**63)]
+AtLeastOne = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
 
 
 class General(Frozen, frozen=True):
