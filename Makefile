@@ -1,0 +1,55 @@
+# Every target installs what it needs: Debian packages, a virtual environment in .venv, HTCondor's daemons.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint config/constraints.txt
+PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
+TEST_PACKAGES := git myproxy myproxy-server
+
+.PHONY: run up test lint chaos bench install install-dev clean
+
+run: install
+	$(BIN)/taskworker run config/examples/dimuon/task.toml --out results/dimuon
+	@$(BIN)/python config/examples/dimuon/show.py results/dimuon
+
+up: install
+	$(BIN)/taskworker up
+
+# The tests mostly wait for a pool, so there are more processes than cores.
+test: install-dev
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(TESTS)
+
+lint: install-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: install-dev
+	$(BIN)/python -m tests.chaos $(CHAOS)
+
+bench: install-dev
+	$(PIP) --no-deps wmcore==2.4.5.2 future
+	$(BIN)/python -m tests.bench.splitting
+	$(BIN)/python -m tests.bench.matching
+	$(BIN)/python -m tests.bench.service
+
+install: .venv/installed
+	@config/install-packages $(PACKAGES)
+	@$(BIN)/python -m worker.stack.daemons
+
+install-dev: install .venv/installed-dev
+	@config/install-packages $(TEST_PACKAGES)
+
+.venv/installed: pyproject.toml config/constraints.txt
+	@config/install-packages $(PACKAGES)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(PIP) --editable '.[dev]'
+	@touch $@
+
+clean:
+	rm -rf .venv build dist results *.egg-info .*_cache
