@@ -1,0 +1,1 @@
+"""What operators look at: metrics, Flower and the checks of `taskworker doctor`."""
