@@ -196,14 +196,14 @@ def _measured(jobs: Sequence[JobHistory], specs: Mapping[str, JobSpec], dataset:
     rates, sizes, memory = [], [], 0
     for job in jobs:
         attempt, spec = job.last_attempt, specs[job.id]
-        if job.state is not JobState.FINISHED or attempt is None:
+        if job.state is not JobState.FINISHED or attempt is None or attempt.wall_s is None:
             continue
         units: float = count(finished_lumis(job, spec.lumis))
         if by_events:
             estimate = (spec.events or 0) * units / count(spec.lumis)
             units = estimate if attempt.events is None else attempt.events
         if units:
-            rates.append(units / max(attempt.wall_s or 0, 0.001))
+            rates.append(units / max(attempt.wall_s, 0.001))
             sizes.append((attempt.output_bytes or 0) / units)
             memory = max(memory, job.node.asked.memory_mb)
     return _Speed("events" if by_events else "lumis", fmean(rates), fmean(sizes), memory) if rates else None

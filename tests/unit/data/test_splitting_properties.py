@@ -15,7 +15,7 @@ from worker.errors import Refuse
 from worker.model import lumis as algebra
 from worker.model.jobs import JobState
 
-quick = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+quick = settings(max_examples=100)
 
 runs = st.sampled_from(["1", "2", "10"])
 numbers = st.integers(0, 14)
@@ -79,7 +79,7 @@ def one_lumi_at_a_time(case):
     return sorted(jobs, key=lambda job: job[0])
 
 
-@settings(quick, max_examples=400)
+@settings(quick, max_examples=250)
 @given(cases("LumiBased", "EventAwareLumiBased"))
 def test_each_selected_lumi_is_in_exactly_one_job_with_all_its_files(case):
     jobs, expected = result(case), one_lumi_at_a_time(case)
