@@ -12,6 +12,10 @@ def in_bulk() -> Iterator[None]:
     gc.disable()
     try:
         yield
+        if was_enabled and not gc.get_freeze_count():
+            # Moves the new objects to the oldest generation, or the next collection would walk them all.
+            gc.freeze()
+            gc.unfreeze()
     finally:
         if was_enabled:
             gc.enable()

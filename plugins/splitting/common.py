@@ -45,13 +45,16 @@ def inputs_of(files: Sequence[DataFile]) -> tuple[tuple[str, ...], tuple[str, ..
     if len(files) == 1:
         file = files[0]
         return (file.lfn,), file.parents, (file.block,) if file.block else ()
-    names, blocks = {}, {}
-    parents: list[str] = []
-    for file in files:
-        names[file.lfn] = blocks[file.block] = True
-        parents += file.parents
-    blocks.pop("", None)
-    return tuple(names), tuple(dict.fromkeys(parents)) if parents else (), tuple(blocks)
+    if len(files) == 2:
+        # As common as one file, and worth sparing the general case's dictionaries.
+        one, other = files
+        if one.block == other.block and one is not other and not (one.parents or other.parents):
+            return (one.lfn, other.lfn), (), (one.block,) if one.block else ()
+    return (
+        tuple({file.lfn: None for file in files}),
+        tuple({parent: None for file in files for parent in file.parents}),
+        tuple({file.block: None for file in files if file.block}),
+    )
 
 
 def plan_of(algorithm: str, jobs: list[JobSpec], lumis_per_job: Sequence[int], stage: str = "jobs") -> Plan:

@@ -188,8 +188,9 @@ def _in_walking_order(files: list[DataFile]) -> list[DataFile]:
     """Sort by the lowest run, then by that run's list of lumis, then by name."""
     by_start = {}
     for file in files:
-        run = min(file.lumis)
-        by_start[run, file.lumis[run][0][0]] = file
+        for run, ranges in file.lumis.items():
+            by_start[run << 32 | ranges[0][0]] = file
+            break
     if len(by_start) == len(files):
         return [by_start[start] for start in sorted(by_start)]
     return sorted(files, key=_as_list_of_lumis)

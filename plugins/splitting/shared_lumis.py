@@ -1,8 +1,9 @@
 """Lumis whose events are spread over several files. One job gets such a lumi, and all of those files."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from operator import itemgetter, le
+from operator import itemgetter
 
 from worker.model.base import LumiRanges
 from worker.model.dataset import DataFile
@@ -15,13 +16,10 @@ class SharedLumis:
     """Gives each lumi to the first file that claims it, and remembers the later ones."""
 
     def __init__(self, lumis_of_files: Iterable[LumiRanges]) -> None:
-        by_run: LumiRanges = {}
+        by_run: LumiRanges = defaultdict(list)
         for lumis in lumis_of_files:
             for run, ranges in lumis.items():
-                if run in by_run:
-                    by_run[run] += ranges
-                else:
-                    by_run[run] = ranges.copy()
+                by_run[run].extend(ranges)
         # Between two cuts of a run, every lumi is in the same files.
         self._cuts = {
             run: sorted({edge for first, last in ranges for edge in (first, last + 1)})
@@ -70,4 +68,10 @@ class SharedLumis:
 
 
 def _any_overlap(ranges: list[Range]) -> bool:
-    return any(map(le, sorted(map(_first, ranges))[1:], sorted(map(_last, ranges))))
+    ranges.sort(key=_first)
+    end = -1
+    for first, last in ranges:
+        if first <= end:
+            return True
+        end = last
+    return False

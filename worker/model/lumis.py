@@ -107,8 +107,7 @@ def count(lumis: LumiRanges) -> int:
     total = 0
     for ranges in lumis.values():
         for first, last in ranges:
-            total += last - first
-        total += len(ranges)
+            total += last - first + 1
     return total
 
 
