@@ -45,7 +45,7 @@ class DagmanKiller(Action):
 
 
 def _remove_leftovers(context: Context) -> None:
-    """These cannot run, so the kill does not depend on it: held rounds, and copies that were never committed."""
+    """Held rounds, and copies that were never committed. They cannot run, so the kill need not wait."""
     record = context.record
     for schedd in {round_.schedd for round_ in record.rounds if round_.schedd}:
         ended = [

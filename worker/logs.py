@@ -83,4 +83,5 @@ def _as_text(event: EventDict) -> str:
     shown = (*_CARRIED, "timestamp", "level", "event")
     details = "".join(f" {key}={value}" for key, value in event.items() if key not in shown)
     attempt = f" attempt {event['attempt']}" if event["attempt"] else ""
-    return f"{event['timestamp'][:23]} {event['level']:<7} [{event['action']}{attempt}] {event['event']}{details}"
+    head = f"{event['timestamp'][:23]} {event['level']:<7} [{event['action']}{attempt}]"
+    return f"{head} {event['event']}{details}"

@@ -36,7 +36,8 @@ def _dag_lines(
         if not valid_id(job.id):
             raise Fail(f"{job.id!r} is not a job id.")
         yield f"JOB Job{job.id} Job.submit"
-        yield f'VARS Job{job.id} PREPEND id="{job.id}" shard="{index // SHARD}" profile="{profile_of[job.id]}"'
+        shard, profile = index // SHARD, profile_of[job.id]
+        yield f'VARS Job{job.id} PREPEND id="{job.id}" shard="{shard}" profile="{profile}"'
     yield 'VARS ALL_NODES PREPEND retry="$(RETRY)"'
     yield "SCRIPT POST ALL_NODES postjob.py post $JOB $RETRY $MAX_RETRIES $RETURN $JOBID"
     if staggered:

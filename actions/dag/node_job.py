@@ -57,7 +57,8 @@ def job_submit(context: Context, placement: Commands | None, *, has_sandbox: boo
 def _removal_policy(jobs: JobSettings) -> Commands:
     removals = (
         _Removal(
-            f"JobStatus == 2 && MemoryUsage > RequestMemory || JobStatus == 5 && HoldReasonCode == {OUT_OF_MEMORY_HOLD}",
+            f"JobStatus == 2 && MemoryUsage > RequestMemory "
+            f"|| JobStatus == 5 && HoldReasonCode == {OUT_OF_MEMORY_HOLD}",
             exit_codes.MEMORY,
             '"for memory: it used ", MemoryUsage ?: "more", " MB, and asked for ", RequestMemory, " MB."',
         ),

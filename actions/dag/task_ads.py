@@ -41,7 +41,7 @@ def identity(context: Context) -> Commands:
 
 
 def for_operators(context: Context, nodes: Nodes, lumi_mask_file: str | None) -> Commands:
-    """What operators and their monitoring expect on the DAG job, beyond the identity. Limits are the round's highest."""
+    """What operators expect on the DAG job, beyond the identity. Limits are the round's highest."""
     request, settings = context.request, context.settings
     data, output, payload = request.data, request.output, request.payload
     asks = {node.asked for node in nodes.values()}

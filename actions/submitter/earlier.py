@@ -1,4 +1,4 @@
-"""DAGs of this task that may exist already: our own committed one, and those that the record does not know."""
+"""DAGs of this task that may exist already: our committed one, and those that the record does not know."""
 
 import time
 

@@ -11,6 +11,14 @@ from worker.stack.pool import SCHEDDS, Pool
 
 ONE, TWO = SCHEDDS
 
+# A task can ask, through its ads, to be refused by some schedds or to have its DAG left idle.
+TEST_SWITCHES = """
+SUBMIT_REQUIREMENT_NAMES = Welcome
+SUBMIT_REQUIREMENT_Welcome = !stringListMember(MY.Name, TARGET.TestRefusedAt ?: "")
+SUBMIT_REQUIREMENT_Welcome_REASON = "this schedd takes no more today"
+START_SCHEDULER_UNIVERSE = TARGET.TestStayIdle =!= true
+"""
+
 
 def _schedd(collector, name):
     import htcondor2
@@ -42,7 +50,7 @@ def _submit(collector, name, description):
 
 class RealPool(Pool):
     def __init__(self, folder, extra_config="", system=None):
-        super().__init__(folder, extra_config, system)
+        super().__init__(folder, TEST_SWITCHES + extra_config, system)
         self._view = Helpers(str(self.client_config))
         self.wait_until(self.is_complete)
 

@@ -105,7 +105,7 @@ class Service:
         return write_task(self.folder / f"task{next(self._numbers)}", script, jobs, **sections)
 
     def submit(self, file, **changes):
-        """Enqueue a task file as `taskworker submit` would, with `changes` to its request. Return its name."""
+        """Enqueue a task file with `changes` to its request, and return its name."""
         with scratch_artifacts() as (artifacts, folder):
             request = replace(read_task(Path(file), self.settings, artifacts), **changes)
             return enqueue(self.services, Checked(request, list(folder.glob("*")))).name

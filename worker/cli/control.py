@@ -76,10 +76,10 @@ def kill(name: str, wait: bool, as_json: bool) -> None:
         record = wait_for_end(services, name)
     if as_json:
         show(view_of(services, name), as_json=True)
+    elif record.status is Status.KILLFAILED:
+        say(f"The kill failed: {record.failure}")
     elif record.ended:
-        say(
-            f"The task is {record.status}. {record.failure if record.status is Status.KILLFAILED else 'Nothing of it is running.'}"
-        )
+        say(f"The task is {record.status}. Nothing of it is running.")
     else:
         say("The kill is recorded. The task becomes KILLED when its jobs have left the queue.")
     sys.exit(record.status is Status.KILLFAILED)
@@ -99,9 +99,9 @@ def abandon(schedd: str, names: tuple[str, ...], yes: bool) -> None:
     if not services.stats.get(schedd).unreachable:
         raise Refuse(f"{schedd} answers, so there is no need to abandon it. Drain it, or kill the tasks.")
     risk = (
-        f"This gives up on {len(stranded)} task(s) at {schedd}. Their unfinished jobs run again elsewhere, and "
-        "a pending kill ends without confirmation. If that schedd is still running jobs or comes back, a job "
-        "can run twice and overwrite its stored output, until a look reaches the schedd and removes the old DAG."
+        f"This gives up on {len(stranded)} task(s) at {schedd}. Their unfinished jobs run again elsewhere, "
+        "and a pending kill ends without confirmation. If that schedd is still running jobs or comes back, "
+        "a job can run twice and overwrite its stored output, until we reach it and remove the old DAG."
     )
     if not yes:
         raise Refuse(f"{risk} Add --yes to accept that risk.")

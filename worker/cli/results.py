@@ -30,7 +30,7 @@ def _chosen(view: TaskView, ids: Sequence[str]) -> list[JobHistory]:
 def _members(
     services: Services, view: TaskView, attempt: Attempt | None, folder: str
 ) -> Iterator[tuple[str, IO[bytes]]]:
-    """Yield the files under a folder of an attempt's result. The job made the archive, so names are checked."""
+    """Yield the files in a folder of an attempt's result. The job made the archive, so names are checked."""
     if attempt is None or attempt.result is None:
         return
     with services.artifacts.of(view.record.name).open(attempt.result) as packed:

@@ -80,7 +80,7 @@ def _progress() -> Iterator[Callable[[Record], None]]:
 
         def draw(record: Record) -> None:
             jobs = ", ".join(f"{count} {state}" for state, count in sorted(record.counts.items()))
-            waiting = "" if record.live_rounds and not record.unsent_round else record.note
+            waiting = record.note if record.unsent_round or not record.rounds else ""
             again = f"round {len(record.rounds) - 1}" if len(record.rounds) > 1 else ""
             text = printable("  ".join(filter(None, (record.status, again, jobs, waiting))))
             if not console.is_terminal and text != progress.tasks[0].description:

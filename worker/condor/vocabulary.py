@@ -34,30 +34,31 @@ MACROS = _words("Cluster ClusterId Process ProcId")
 
 # Attributes to which HTCondor or CRAB gives a meaning. "*" stands for any ending.
 _MEANINGFUL = """
-    CRAB_* CMS_* CMSGroups DESIRED_* REQUIRED_* MaxWallTimeMins* EstimatedWallTimeMins RequiresGPU
-    _* MATCH_* SUBMIT_* Remote* Orig* Last* Num* Total* Cumulative* Committed* Current* Entered*
-    Cmd Args Arguments Env EnvDelim Environment Iwd* RootDir In Out Err Stream* Shell Interactive Manifest*
-    PreCmd PreArg* PreEnv* PostCmd PostArg* PostEnv* PostExit* PreJobPrio* PostJobPrio* ToolDaemon* Hook*
-    Transfer* ShouldTransferFiles WhenToTransferOutput OutputDestination OutputDirectory Preserve* Spool*
-    Stage* Common* PublicInputFiles FailureFiles AppendFiles CompressFiles FetchFiles LocalFiles FileRemaps
+    CRAB_* CMS_* CMSGroups DESIRED_* REQUIRED_* MaxWallTimeMins* EstimatedWallTimeMins RequiresGPU _*
+    MATCH_* SUBMIT_* Remote* Orig* Last* Num* Total* Cumulative* Committed* Current* Entered* Cmd Args
+    Arguments Env EnvDelim Environment Iwd* RootDir In Out Err Stream* Shell Interactive Manifest* PreCmd
+    PreArg* PreEnv* PostCmd PostArg* PostEnv* PostExit* PreJobPrio* PostJobPrio* ToolDaemon* Hook* Transfer*
+    ShouldTransferFiles WhenToTransferOutput OutputDestination OutputDirectory Preserve* Spool* Stage*
+    Common* PublicInputFiles FailureFiles AppendFiles CompressFiles FetchFiles LocalFiles FileRemaps
     Encrypt* DontEncrypt* EraseOutput* Checkpoint* SuccessCheckpoint* MaxTransfer* LimitDirectoryAccess
     MountUnderScratch DropJobAdInSandbox UserLog* Starter* Shadow* Email* NotifyUser CoreSize StackSize
     x509* MyProxy* Auth* OAuth* Scitokens* Delegate* SendCredential Token* Claim* PublicClaim* Capability
     Owner User OsUser OSHomeDir NTDomain UidDomain FileSystemDomain RunAsOwner Load*Profile PrimaryUnixGroup
-    Uid Gid RealUid AcctGroup* AccountingGroup NiceUser Submit* ConcurrencyLimits* FlockTo EffectiveFlockList
-    ClusterId ProcId SubProcId GlobalJobId QDate MyType TargetType MyAddress Condor* AutoCluster* ServerTime
-    Edited* CompletionDate ToE Termination* DAG* Managed* Schedd* Scheduler Startd* IsDaemonCore IsNoopJob Noop*
-    Requirements Request* Require* RetryRequest* MaxRequest* MinHosts MaxHosts MachineAttr* MachineCount GPUs*
-    MemoryUsage ResidentSetSize* ProportionalSetSize* ImageSize* DiskUsage* ExecutableSize* KeepClaimIdle
-    Periodic* OnExit* Exit* Hold* Release* Remove* Requeue* Vacate* Kill* Suspend* Timer* Leave* Transform*
-    OtherJobRemoveRequirements Allowed*Duration Deferral* Cron* NextJobStartDelay Skip* Dataflow* Nonessential
-    Want* Grid* Globus* Batch* Arc*Application ArcData* ArcRte ArcResources CERequirements EC2* Gce* Azure* AWS*
-    Annex* Cloud* Provisioner* Docker* Container* Java* JarFiles VM_* VMPARAM* Parallel* MPI* OCU* IsOCU*
-    Chirp* InitialJobStatus MaxJobRetirementTime Rank ProjectName RunInstanceID
-    JobAction JobAbort* JobAd* JobBatch* JobCool* JobCore* JobCurrent* JobDescription JobDisconnected* JobDuration
-    JobFinished* JobId JobKeyword JobLast* JobLease* JobMachine* JobMaterialize* JobMax* JobNotification JobPid
-    JobPreparing* JobPrio* JobRequires* JobRun* JobSet* JobStart* JobState JobStatus* JobSubmit* JobSuccess*
-    JobUniverse JobVM*
+    Uid Gid RealUid AcctGroup* AccountingGroup NiceUser Submit* ConcurrencyLimits* FlockTo
+    EffectiveFlockList ClusterId ProcId SubProcId GlobalJobId QDate MyType TargetType MyAddress Condor*
+    AutoCluster* ServerTime Edited* CompletionDate ToE Termination* DAG* Managed* Schedd* Scheduler Startd*
+    IsDaemonCore IsNoopJob Noop* Requirements Request* Require* RetryRequest* MaxRequest* MinHosts MaxHosts
+    MachineAttr* MachineCount GPUs* MemoryUsage ResidentSetSize* ProportionalSetSize* ImageSize* DiskUsage*
+    ExecutableSize* KeepClaimIdle Periodic* OnExit* Exit* Hold* Release* Remove* Requeue* Vacate* Kill*
+    Suspend* Timer* Leave* Transform* OtherJobRemoveRequirements Allowed*Duration Deferral* Cron*
+    NextJobStartDelay Skip* Dataflow* Nonessential Want* Grid* Globus* Batch* Arc*Application ArcData*
+    ArcRte ArcResources CERequirements EC2* Gce* Azure* AWS* Annex* Cloud* Provisioner* Docker* Container*
+    Java* JarFiles VM_* VMPARAM* Parallel* MPI* OCU* IsOCU* Chirp* InitialJobStatus MaxJobRetirementTime
+    Rank ProjectName RunInstanceID JobAction JobAbort* JobAd* JobBatch* JobCool* JobCore* JobCurrent*
+    JobDescription JobDisconnected* JobDuration JobFinished* JobId JobKeyword JobLast* JobLease* JobMachine*
+    JobMaterialize* JobMax* JobNotification JobPid JobPreparing* JobPrio* JobRequires* JobRun* JobSet*
+    JobStart* JobState JobStatus* JobSubmit* JobSuccess* JobUniverse JobVM* UseParrot Catalog*Path
+    StagingDir
 """
 # Ordinary words that merely begin like one of the families above.
 _EVERYDAY = r"num(ber|events|files|lumis|jobs$)|origin$|author|stage$|stream$|total(events|files|lumis|units)"

@@ -107,7 +107,7 @@ class Commands:
         return self._services.dispatcher.update_and_wake(name, ask)
 
     def kill_unknown(self, request: TaskRequest, also: Change = _unchanged) -> Record:
-        """Kill a task that a front end knows and we do not. Its jobs are sought by name at `request.schedd`."""
+        """Kill a task that only its front end knows. Its jobs are sought by name at `request.schedd`."""
         if not TASK_NAME.fullmatch(request.name):
             raise Refuse(f"{request.name!r} is not a task name.")
         check_access(request.user.name, Command.KILL, self._settings)

@@ -139,7 +139,7 @@ class JobSettings(Section, frozen=True):
     retries: Count = 2
     """DAGMan's retries of a job within one round, for the exit codes below."""
     retry_exit_codes: tuple[int, ...] = (
-        *(1, 134, 137, 8001, 8022, 8028, 10034, 10040),
+        *(1, 134, 137, 8001, 8022, 8028, 10034, 10040, 10043),
         *(50115, 50513, 60307, 60311, 60324, 60403),
     )
     """Errors that may pass. Their low 8 bits count too."""

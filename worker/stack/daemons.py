@@ -9,7 +9,10 @@ from pathlib import Path
 
 from worker.errors import Fail
 
-_PACKAGES = "condor,python3,python-is-python3,bubblewrap,base-files,bash,dash,coreutils,tar,gzip,grep,sed,findutils,libc-bin"
+_PACKAGES = (
+    "condor,python3,python-is-python3,bubblewrap,"
+    "base-files,bash,dash,coreutils,tar,gzip,grep,sed,findutils,libc-bin"
+)
 
 
 def system_with_daemons() -> Path:

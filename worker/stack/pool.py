@@ -77,6 +77,7 @@ class Pool(Child):
             command += ["--ro-bind-try", str(system / name), f"/{name}"]
         for name in _ETC:
             command += ["--ro-bind", str(self.folder / "etc" / name), f"/etc/{name}"]
+        command += ["--ro-bind-try", "/cvmfs", "/cvmfs"]
         command += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--dir", "/var/tmp"]
         command += ["--bind", str(self.folder), "/pool", "--chdir", "/pool"]
         command += ["--ro-bind", str(self.folder / "condor_config"), "/etc/condor/condor_config"]
