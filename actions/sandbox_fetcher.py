@@ -18,11 +18,11 @@ class SandboxFetcher(Action):
         front_end = context.services.plugin(FRONTENDS, context.request.origin)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "sandbox.tar.gz")
-            if not front_end.fetch_sandbox(context.request, path):
+            if not front_end.fetch_sandbox(context, path):
                 warning = (
                     "The jobs start without your sandbox, because this TaskWorker's settings name no place "
                     f"to fetch it from. If they need it, write to {context.settings.contact}."
                 )
-                return Done("no sandbox to be had", warnings=[warning])
+                return Done("There is no place to fetch the sandbox from.", warnings=[warning])
             stored = context.artifacts.put_file(path)
-            return Done(f"fetched a sandbox of {path.stat().st_size} bytes", artifacts={SANDBOX: stored})
+            return Done(f"Fetched a sandbox of {path.stat().st_size} bytes.", artifacts={SANDBOX: stored})

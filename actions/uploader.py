@@ -9,11 +9,14 @@ from worker.settings import Settings
 
 class Uploader(Action):
     def applies(self, request: TaskRequest, settings: Settings) -> bool:
-        return request.origin != LOCAL
+        return request.origin != LOCAL or request.dry_run
 
     def run(self, context: Context) -> Done:
-        front_end = context.services.plugin(FRONTENDS, context.request.origin)
-        summary = "uploaded the runtime files" if front_end.publish_round(context) else "nothing to upload"
-        if context.request.dry_run and not context.record.proceeded:
-            return End(f"{summary}; the dry run stops here", status=Status.UPLOADED)
-        return Done(summary)
+        request = context.request
+        done = Done("Nothing to upload.")
+        if request.origin != LOCAL:
+            done = context.services.plugin(FRONTENDS, request.origin).publish_round(context)
+        if request.dry_run and not context.record.proceeded:
+            summary = f"{done.summary} The dry run stops here."
+            return End(summary, done.warnings, done.artifacts, change=done.change, status=Status.UPLOADED)
+        return done

@@ -1,9 +1,24 @@
-"""Recurring work for crabserver."""
+"""Claims work from an unmodified crabserver."""
 
+import time
+from typing import Any
+
+from plugins.crabserver.cursor import draw_ticket
+from plugins.crabserver.intake import Claimed, take
+from plugins.crabserver.link import link_of
+from plugins.crabserver.report import reporter_for
+from plugins.crabserver.rest import Doubtful, Outage, Rejected
+from plugins.crabserver.unreadable import unreadable_rows
 from worker.contracts.actions import RecurringAction
-from worker.errors import Fail
+from worker.errors import Refuse, Retry, TaskWorkerError
+from worker.logs import get_logger
 from worker.services import Services
 from worker.settings import Settings
+
+_TURN_S = 20
+"""After this long a run claims no further batch."""
+_RECOVERED = "tw:crabserver:recovered"
+_RECOVERY_LIMIT = 1000
 
 
 class PollCrabserver(RecurringAction):
@@ -11,4 +26,86 @@ class PollCrabserver(RecurringAction):
         return settings.crabserver.poll_interval_s if settings.crabserver.url else None
 
     def run(self, services: Services, subject: str) -> None:
-        raise Fail("crabserver's REST interface is not spoken yet.")
+        try:
+            claim_work(services)
+            if not services.redis.exists(_RECOVERED):
+                _recover(services)
+                services.redis.set(
+                    _RECOVERED, 1, px=int(services.settings.crabserver.recovery_interval_s * 1000) + 1
+                )
+        except (Retry, Rejected) as error:
+            get_logger().warning("crabserver cannot be polled", error=str(error))
+
+
+def claim_work(services: Services) -> dict[str, str]:
+    """Take all that waits, and say what was done for each task. Users share seats inside the engine."""
+    settings, rest = services.settings.crabserver, link_of(services).rest
+    deadline = time.monotonic() + _TURN_S
+    done: dict[str, str] = {}
+    while True:
+        if settings.claim:
+            # Both moves are atomic, so neither can undo a kill that the server has just carried out.
+            rest.claim("WAITING", "NEW", settings.batch)
+            # More than has just come, so that a flood of new tasks keeps no kill waiting.
+            rest.claim("NEW", "HOLDING", 2 * settings.batch)
+        taken = _take_rows(services, "HOLDING", 4 * settings.batch)
+        done |= taken
+        if len(taken) < settings.batch or time.monotonic() > deadline:
+            return done
+
+
+def _recover(services: Services) -> None:
+    """Pick up what a TaskWorker of our name left half done, or what we forgot when Redis was lost."""
+    for status in ("QUEUED", "UPLOADED"):
+        _take_rows(services, status, _RECOVERY_LIMIT)
+
+
+def _take_rows(services: Services, status: str, limit: int) -> dict[str, str]:
+    rest = link_of(services).rest
+    ticket = draw_ticket(services)
+    try:
+        rows = rest.records(status, limit)
+    except Doubtful:
+        # One row that the server cannot parse fails the whole list. The rest go on once it is refused.
+        unreadable = unreadable_rows(rest, status, services.settings)
+        if not unreadable:
+            raise
+        for heading, fault in unreadable:
+            _take_row(services, heading, Claimed(status, ticket, fault))
+        return {}
+    # A dry run rests in UPLOADED until its user proceeds.
+    rows = [row for row in rows if status != "UPLOADED" or row.get("tm_dry_run") == "F"]
+    outcomes = ((row["tm_taskname"], _take_row(services, row, Claimed(status, ticket))) for row in rows)
+    return {name: outcome for name, outcome in outcomes if outcome}
+
+
+def _take_row(services: Services, row: dict[str, Any], source: Claimed) -> str | None:
+    """If this fails, the row stays as it is for the next poll, and the others go on."""
+    log = get_logger().bind(task=row["tm_taskname"])
+    try:
+        return _take_and_hold(services, row, source)
+    except Outage:
+        raise
+    except TaskWorkerError as error:
+        log.warning("A row is left for later", error=str(error))
+    except Exception:
+        log.exception("A row is left for later")
+    return None
+
+
+def _take_and_hold(services: Services, row: dict[str, Any], source: Claimed) -> str | None:
+    name, command = row["tm_taskname"], row.get("tm_task_command")
+    try:
+        outcome = take(services, row, source)
+    except Refuse as refusal:
+        with reporter_for(services, name) as reporter:
+            if reporter:
+                reporter.turn_down(source.status, command, str(refusal))
+        return f"refused: {refusal}"
+    if outcome:
+        get_logger().info("Took a row from crabserver", task=name, command=command, outcome=outcome)
+        services.store.postpone(name, time.time())  # It may be sitting out a long pause.
+    with reporter_for(services, name) as reporter:
+        if reporter:
+            reporter.hold()
+    return outcome

@@ -1,13 +1,57 @@
 """A crabserver task record in a file, as a task format."""
 
+import json
+
+from plugins.crabserver.cache import sandbox_too_large
+from plugins.crabserver.fields import read_heading
+from plugins.crabserver.translate import resubmit_request, task_request
 from worker.contracts.formats import TaskFile, TaskFormat
 from worker.errors import Refuse
-from worker.model.request import TaskRequest
+from worker.model.base import replace
+from worker.model.request import LOCAL, ResubmitRequest, TaskRequest
+from worker.model.states import Command
+from worker.reading import MB
 
 
 class RecordFormat(TaskFormat):
+    """The task is a local one: crabserver hears nothing of it, and its sandbox lies beside the file."""
+
     def recognises(self, file: TaskFile) -> bool:
         return file.text.lstrip().startswith("{") and '"tm_taskname"' in file.text.lower()
 
     def read(self, file: TaskFile) -> TaskRequest:
-        raise Refuse("Task records are not read yet.")
+        try:
+            row = json.loads(file.text)
+        except (ValueError, RecursionError) as error:
+            raise Refuse(f"{file.path} is not valid JSON: {error}.") from None
+        heading = read_heading(row)
+        command = heading.command()
+        if command is not Command.SUBMIT:
+            options = _as_options(resubmit_request(row)) if command is Command.RESUBMIT else ""
+            raise Refuse(
+                f"This record is a {command} command, and describes no new task. "
+                f"It means: taskworker {command.lower()} {heading.tm_taskname}{options}"
+            )
+        request = task_request(row)
+        local = replace(request, origin=LOCAL, remote_sandbox=None)
+        if request.remote_sandbox is None:
+            return local
+        sandbox = file.path.with_name(request.remote_sandbox)
+        if not sandbox.is_file():
+            warning = f"The jobs have no sandbox: there is no {sandbox.name} beside the record."
+            return replace(local, warnings=(*local.warnings, warning))
+        if sandbox.stat().st_size > self.settings.limits.max_sandbox_mb * MB:
+            raise sandbox_too_large(self.settings.limits.max_sandbox_mb)
+        return replace(local, sandbox=file.artifacts.put_file(sandbox))
+
+
+def _as_options(request: ResubmitRequest) -> str:
+    options = {
+        "jobids": ",".join(request.job_ids) or None,
+        "maxmemory": request.memory_mb,
+        "maxjobruntime": request.runtime_min,
+        "priority": request.priority,
+        "sitewhitelist": request.whitelist and repr(",".join(request.whitelist)),
+        "siteblacklist": request.blacklist and repr(",".join(request.blacklist)),
+    }
+    return "".join(f" --{name} {value}" for name, value in options.items() if value not in (None, ()))

@@ -1,9 +1,44 @@
-"""Recurring work for crabserver."""
+"""Empties the outbox: brings each changed task's row in line with its record.
 
+Nothing is queued but the task's name. Each report is worked out afresh from the record and the row, so one
+that is late or repeated says nothing stale.
+"""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+from redis.exceptions import LockError
+from redis.lock import Lock
+
+from plugins.crabserver.answers import Call, answer_to, calls_for, facts_of, failure
+from plugins.crabserver.cursor import cursor_of, draw_ticket, with_cursor
+from plugins.crabserver.link import link_of
+from plugins.crabserver.rest import Doubtful, Outage, Rejected, Row, UnknownTask
+from plugins.crabserver.task_logs import queue_log, upload_next_log
 from worker.contracts.actions import RecurringAction
-from worker.errors import Fail
+from worker.contracts.frontend import CRABSERVER
+from worker.logs import get_logger
+from worker.model.base import Frozen, dump, load, replace
+from worker.model.record import Record
 from worker.services import Services
 from worker.settings import Settings
+
+_TURN_S = 10
+"""After this long a run gives its process back."""
+_PATIENCE = 3
+"""Reports with doubtful errors after which the status goes out without the facts that fail."""
+_LONGEST_PAUSE_S = 3600
+_REST_IS_DOWN = "tw:crabserver:down:rest"
+
+
+class _Sent(Frozen, frozen=True, kw_only=True):
+    """What has got through. Only saves calls, so it may be lost."""
+
+    facts: str = ""
+    failures: int = 0
 
 
 class ReportToCrabserver(RecurringAction):
@@ -11,4 +46,149 @@ class ReportToCrabserver(RecurringAction):
         return settings.crabserver.report_interval_s if settings.crabserver.url else None
 
     def run(self, services: Services, subject: str) -> None:
-        raise Fail("crabserver's REST interface is not spoken yet.")
+        deadline = time.monotonic() + _TURN_S
+        for name in services.store.outbox(500):
+            if time.monotonic() > deadline or services.redis.exists(_REST_IS_DOWN):
+                return
+            with reporter_for(services, name) as reporter:
+                if reporter:
+                    reporter.report()
+        while time.monotonic() < deadline and upload_next_log(services):
+            if services.store.outbox(1):
+                return
+
+
+@contextmanager
+def reporter_for(services: Services, name: str) -> Iterator["Reporter | None"]:
+    """One worker at a time writes to a row; the others get None."""
+    lock = services.redis.lock(
+        f"tw:crabserver:lock:{name}", timeout=2 * services.settings.crabserver.timeout_s
+    )
+    if not lock.acquire(blocking=False):
+        yield None
+        return
+    try:
+        with suppress(LockError):
+            yield Reporter(services, name, lock)
+    finally:
+        with suppress(LockError):
+            lock.release()
+
+
+class Reporter:
+    def __init__(self, services: Services, name: str, lock: Lock) -> None:
+        self._services, self._name, self._lock = services, name, lock
+        self._rest = link_of(services).rest
+        self._log = get_logger().bind(task=name)
+        self._settings = services.settings.crabserver
+        self._key = f"tw:crabserver:sent:{name}"
+        stored = services.redis.get(self._key)
+        self._sent = load(cast(bytes, stored), _Sent) if stored else _Sent()
+
+    def hold(self) -> None:
+        """Move the row of a command that has just been taken to QUEUED."""
+        record = self._services.store.get(self._name)
+        if record and cursor_of(record).command and not cursor_of(record).held:
+            self._keep_turn(record, self._rest.row(self._name))
+
+    def turn_down(self, status: str, command: str | None, reason: str) -> None:
+        """Answer a command for a task that has no record. If this fails, the next poll finds the row."""
+        row = self._rest.row(self._name)
+        if (row.status, row.columns.get("tm_task_command")) == (status, command):
+            self._post("workflowdb", failure("RESUBMITFAILED", reason))
+            self._log.warning("Turned a command down", command=command, reason=reason)
+
+    def report(self) -> None:
+        store = self._services.store
+        record = store.get(self._name)
+        if record is None or record.origin != CRABSERVER:
+            store.postpone(self._name, time.time() + _LONGEST_PAUSE_S)
+            return
+        try:
+            store.settle(self._name, self._update_row(record).revision)
+        except UnknownTask as error:
+            self._log.error("A report has nowhere to go", error=str(error))
+            store.settle(self._name, record.revision)
+        except Outage as error:
+            self._log.warning("Reports are delayed", error=str(error))
+            self._services.redis.set(_REST_IS_DOWN, 1, px=int(self._settings.report_retry_s * 1000) + 1)
+            store.postpone(self._name, time.time())
+        except (Doubtful, Rejected) as error:
+            self._log.error("A report failed", error=str(error))
+            # The pauses grow only while no user waits for an answer.
+            doublings = 0 if cursor_of(record).command else min(self._sent.failures, 20)
+            self._remember(failures=self._sent.failures + 1)
+            pause = min(self._settings.report_retry_s * 2**doublings, _LONGEST_PAUSE_S)
+            store.postpone(self._name, time.time() + pause)
+
+    def _update_row(self, record: Record) -> Record:
+        """Return the record that the row now reflects."""
+        cursor = cursor_of(record)
+        facts = facts_of(record, cursor, self._settings)
+        digest = hashlib.sha256(dump(facts)).hexdigest()
+        answer = answer_to(record, cursor) if cursor.command else None
+        queue_log(self._services, self._name, urgent=record.ended or answer is not None)
+        if not (answer or digest != self._sent.facts or (cursor.command and not cursor.held)):
+            return record
+        row = self._rest.row(self._name)
+        record, ours = self._keep_turn(record, row)
+        doubt = self._send_facts(calls_for(facts, row))
+        if doubt and self._sent.failures < _PATIENCE:
+            raise doubt
+        if answer and ours:
+            self._post("workflowdb", answer)
+            self._log.info("Answered crabserver", command=cursor.command, status=answer.parameters["status"])
+            record = self._move_on(record, command=None)
+        if doubt:
+            raise doubt
+        self._remember(facts=digest, failures=0)
+        return record
+
+    def _keep_turn(self, record: Record, row: Row) -> tuple[Record, bool]:
+        """Also say whether the row still waits for the answer to the record's command."""
+        cursor = cursor_of(record)
+        if cursor.command is None:
+            return record, False
+        waiting = row.status == "QUEUED" or (row.status == cursor.found and not cursor.held)
+        if not waiting or row.columns.get("tw_name") != self._services.settings.name:
+            # Our answer got through though its reply did not, or an operator has stepped in.
+            return self._move_on(record, command=None), False
+        if row.status != "QUEUED":
+            self._post("workflowdb", Call("state", {"status": "QUEUED", "command": cursor.command.value}))
+        return record if cursor.held else self._move_on(record, held=True), True
+
+    def _move_on(self, record: Record, **changes: Any) -> Record:
+        """Return `record` as changed, under its old revision if anybody else has written since."""
+        serial, ticket = cursor_of(record).serial, draw_ticket(self._services)
+
+        def change(newest: Record) -> Record:
+            return (
+                with_cursor(newest, ticket=ticket, **changes)
+                if cursor_of(newest).serial == serial
+                else newest
+            )
+
+        written = self._services.store.update(self._name, change)
+        only_we_wrote = written.revision == record.revision + 1 and cursor_of(written).serial == serial
+        return written if only_we_wrote else change(record)
+
+    def _send_facts(self, calls: Iterator[Call]) -> Doubtful | None:
+        doubt = None
+        for call in calls:
+            try:
+                self._post("task", call)
+            except UnknownTask:
+                raise
+            except Rejected as error:
+                self._log.error("crabserver will never take this", call=call.parameters, error=str(error))
+            except Doubtful as error:
+                doubt = error
+        return doubt
+
+    def _post(self, api: str, call: Call) -> None:
+        self._lock.reacquire()  # Raises if we have been so slow that another worker may have taken over.
+        self._rest.post(api, call.subresource, self._name, **call.parameters)
+
+    def _remember(self, **changes: Any) -> None:
+        self._sent = replace(self._sent, **changes)
+        self._services.redis.set(self._key, dump(self._sent), ex=7 * 86400)

@@ -5,20 +5,18 @@ from typing import Any
 
 import msgspec
 import redis
-import structlog
 from celery import Celery
 from celery.worker.request import Request
 
 from worker.contracts.frontend import CRABSERVER
 from worker.contracts.registry import FRONTENDS
 from worker.errors import Refuse, Retry
+from worker.logs import get_logger
 from worker.services import Services
 
 ENQUEUE = "taskworker.enqueue"
 _HIDDEN = {"argsrepr": "(<task record>,)", "kwargsrepr": "{}"}
 _RETRY_S = 5
-
-log = structlog.get_logger()
 
 
 class DiscreetRequest(Request):  # type: ignore[misc]
@@ -39,7 +37,7 @@ def register(app: Celery, get_services: Callable[[], Services]) -> None:
             front_end = get_services().plugin(FRONTENDS, CRABSERVER)
             return front_end.receive(_as_object(record), None if request_id is None else str(request_id))
         except Refuse as refusal:
-            log.warning("a pushed record was refused", reason=str(refusal))
+            get_logger().warning("A pushed record was refused", reason=str(refusal))
             return f"refused: {refusal}"
         except (Retry, redis.ConnectionError, redis.TimeoutError) as error:
             raise task.retry(exc=Retry(str(error)), countdown=_RETRY_S, **_HIDDEN) from None

@@ -34,6 +34,8 @@ class CrabserverSettings(Section, frozen=True):
     """The pause after a report that failed."""
     log_interval_s: Seconds = 300
     """The least time between two uploads of the log of a running task."""
+    schedd_names: dict[str, str] = {}
+    """The name under which a schedd is reported, where that is not its own."""
     cache_url: str | None = None
     """crabserver's cache as a folder or an fsspec URL such as s3://bucket: where sandboxes are read when
     there is no `url`."""

@@ -1,0 +1,80 @@
+"""Runs one job on the user's own machine, for `crab preparelocal` and the trial of `crab submit --dryrun`.
+
+Shipped in the runtime files, so it uses only the standard library of Python 3.9. It speaks to the client in
+the terms of CRAB's wrapper (input_args.json, jobReport.json), and has our wrapper do the work.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+TRIAL = "0"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="CMSRunAnalysis.sh")
+    parser.add_argument("--jobId", required=True)
+    job_id = parser.parse_args().jobId
+    listed = [job for job in json.loads(Path("input_args.json").read_bytes()) if job["CRAB_Id"] == job_id]
+    if not listed:
+        parser.error(f"input_args.json has no job {job_id}")
+    spec = {**listed[0]["job"], "id": job_id, "keep_outputs": True}
+    task = json.loads(Path("task.json").read_bytes())
+    # A run at home must never overwrite the grid job's outputs.
+    task["body"].update(stageout=None, transfer_outputs=True, max_returned_mb=sys.maxsize)
+    if job_id == TRIAL:
+        if "first_event" not in spec and task["body"]["cmssw"]:
+            task["body"]["cmssw"]["events_per_lumi"] = None  # Only a generator's source has it.
+        first, beyond = int(listed[0]["firstEvent"]), int(listed[0]["lastEvent"])
+        spec.update(first_event=first, last_event=beyond - 1, events=beyond - first)
+    report = _run_wrapper(task, spec)
+    Path("jobReport.json").write_text(json.dumps(_as_crab_report(report, spec)))
+    print(f"Job {job_id} ended with code {report['exit_code']}. {report.get('message', '')}")
+    print("Its files are in outputs/ and logs/.")
+    return int(report["exit_code"] != 0)
+
+
+def _run_wrapper(task: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
+    shutil.rmtree("logs", ignore_errors=True)
+    with tempfile.TemporaryDirectory(dir=Path.cwd()) as name:
+        slot = Path(name)
+        (slot / "task.json").write_text(json.dumps(task))
+        (slot / "jobs.json").write_text(json.dumps({"format": task["format"], "body": [spec]}))
+        (slot / "sandbox.tar.gz").symlink_to(Path("sandbox.tar.gz").absolute())
+        wrapper = [sys.executable, str(Path("wrapper.pyz").absolute())]
+        subprocess.run([*wrapper, spec["id"], "0", "0", "jobs.json"], cwd=slot, check=False)
+        with zipfile.ZipFile(slot / f"result.{spec['id']}.0.zip") as result:
+            result.extractall()
+        report: dict[str, Any] = json.loads((slot / f"report.{spec['id']}.0.json").read_bytes())
+        return report
+
+
+def _as_crab_report(report: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
+    seconds = max(report["wall_s"], 0.001)
+    events = report.get("events") or spec.get("events") or 1
+    cpu = {"TotalJobTime": seconds, "AvgEventTime": seconds / events}
+    # cmsRun's own figure leaves out its start-up.
+    with suppress(OSError, ElementTree.ParseError, ValueError):
+        for metric in ElementTree.parse("logs/FrameworkJobReport.xml").iterfind(
+            ".//Metric[@Name='AvgEventTime']"
+        ):
+            cpu["AvgEventTime"] = float(metric.get("Value", "")) or cpu["AvgEventTime"]
+    return {
+        "exitCode": report["exit_code"],
+        "exitMsg": report.get("message") or "OK",
+        "steps": {"cmsRun": {"performance": {"cpu": cpu, "memory": {"PeakValueRss": report["memory_mb"]}}}},
+    }
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,140 @@
+"""crabserver's REST interface. Nothing here tries twice: callers come back later, and hold no process."""
+
+import ast
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from worker.errors import Fail, Retry, SettingsError
+from worker.https import https_client
+from worker.settings import Settings
+
+MAX_TEXT = 1100
+MAX_WARNINGS = 11
+_WORKER_NAME = re.compile(r"[A-Za-z0-9._-]{1,100}")
+_PASSING = {408, 429, 502, 503, 504}
+
+
+class Outage(Retry):
+    """No answer, or one that says to come back later. A write may have been applied all the same."""
+
+
+class Doubtful(Retry):
+    """An error that may last: a passing fault of the database and a lack of rights are both a bare 500."""
+
+
+class Rejected(Fail):
+    """This very call will never be accepted."""
+
+
+class UnknownTask(Rejected):
+    pass
+
+
+@dataclass(frozen=True)
+class Row:
+    """Every column of a task, as text; None where it is NULL."""
+
+    columns: dict[str, str | None]
+
+    @property
+    def status(self) -> str:
+        return self.columns["tm_task_status"] or ""
+
+    @property
+    def warnings(self) -> list[str]:
+        try:
+            return list(ast.literal_eval(self.columns.get("tm_task_warnings") or "[]"))
+        except (ValueError, TypeError, SyntaxError):
+            return []  # The owner can write anything into any column.
+
+
+def fit(text: str) -> str:
+    """Return a warning or a failure as the server and the client can take it."""
+    # The client looks for "HTTP/1." in all that curl prints, and would take it for the status line.
+    text = text.replace("HTTP/1.", "HTTP 1.").encode(errors="replace").decode()
+    note = " [cut; the rest is in the task's log]"
+    return text if len(text) <= MAX_TEXT else text[: MAX_TEXT - len(note)] + note
+
+
+class Rest:
+    def __init__(self, settings: Settings) -> None:
+        if not _WORKER_NAME.fullmatch(settings.name):
+            raise SettingsError(
+                "Settings: crabserver wants a name of 1 to 100 letters, digits, '-', '.' or '_'."
+            )
+        if not settings.tls.certificate:
+            raise SettingsError(
+                "Settings: crabserver.url needs the service's certificate in tls.certificate."
+            )
+        self._url = str(settings.crabserver.url).rstrip("/")
+        self._worker = settings.name
+        self._months = settings.crabserver.months
+        self._client = https_client(settings.tls, settings.crabserver.timeout_s)
+        self._client.headers.update({"Accept": "application/json", "Cache-Control": "no-cache"})
+
+    def get(self, api: str, **parameters: str | int) -> list[Any]:
+        result: list[Any] = self._call("GET", api, parameters)["result"]
+        return result
+
+    def post(self, api: str, subresource: str, task: str, **parameters: str | int) -> None:
+        self._call("POST", api, {"subresource": subresource, "workflow": task, **parameters})
+
+    def claim(self, old: str, new: str, limit: int) -> None:
+        """Move up to `limit` rows from one status to another under our name: the server's one atomic step."""
+        moved: dict[str, str | int] = {
+            "workername": self._worker,
+            "getstatus": old,
+            "status": new,
+            "limit": limit,
+        }
+        self._call("POST", "workflowdb", {"subresource": "process", **moved})
+
+    def records(self, status: str, limit: int) -> list[dict[str, Any]]:
+        """Return our task records in a status."""
+        rows = self.get(
+            "workflowdb", workername=self._worker, getstatus=status, limit=limit, months=self._months
+        )
+        # The name is a LIKE pattern there, in which "_" stands for any character.
+        return [row for row in rows if row.get("tw_name") == self._worker]
+
+    def row(self, task: str) -> Row:
+        reply = self._call("GET", "task", {"subresource": "search", "workflow": task})
+        values = (None if value == "None" else value for value in reply["result"])
+        return Row(dict(zip(reply["desc"]["columns"], values, strict=True)))
+
+    def _call(self, verb: str, api: str, parameters: dict[str, str | int]) -> dict[str, Any]:
+        call = f"{verb} {api} {parameters.get('subresource', '')}".strip()
+        url = f"{self._url}/{api}"
+        try:
+            if verb == "GET":
+                response = self._client.get(url, params=parameters)
+            else:
+                response = self._client.post(url, data=parameters)
+        except httpx.RequestError as error:
+            raise Outage(f"crabserver does not answer {call}: {error or type(error).__name__}") from None
+        if response.status_code != 200:
+            raise _error_for(call, response)
+        try:
+            reply: dict[str, Any] = response.json()
+            if isinstance(reply["result"], list):
+                return reply
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise Outage(f"The answer to {call} is not crabserver's JSON.")
+
+
+def _error_for(call: str, response: httpx.Response) -> Retry | Fail:
+    code = response.headers.get("X-REST-Status")
+    detail = response.headers.get("X-Error-Info") or response.headers.get("X-Error-Detail", "")
+    message = f"crabserver answers {call} with {response.status_code}: {detail or response.reason_phrase}"
+    if detail.startswith("Impossible to find task") or (response.status_code, code) == (400, "303"):
+        return UnknownTask(message)
+    if response.status_code in _PASSING or (response.status_code >= 500 and code is None):
+        return Outage(message)
+    if response.status_code in (400, 406):
+        return Rejected(message)
+    # A wrong address or an unknown certificate stops every call alike, until an operator mends it.
+    return Doubtful(message)

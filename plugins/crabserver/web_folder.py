@@ -1,0 +1,80 @@
+"""A task's web folder, made from the store whenever it is asked for, so that it is never out of date."""
+
+import html
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+
+from plugins.crabserver.status_cache import attempts_of, status_cache
+from plugins.crabserver.task_logs import full_log
+from worker.contracts.frontend import CRABSERVER, WebFile
+from worker.model.history import JobHistory, job_histories
+from worker.model.record import Record
+from worker.model.request import TASK_NAME
+from worker.reading import MB
+from worker.services import Services
+from worker.store.artifacts import Artifacts
+
+STATUS_CACHE = "status_cache.pkl"
+TASK_LOG = "twlog.txt"
+_MAX_LOG_MB = 200
+_TEXT = "text/plain; charset=utf-8"
+_JOB_LOG = re.compile(r"job_out\.([0-9-]+)\.([0-9]{1,6})\.txt")
+
+
+def folder_url(web_url: str, record: Record) -> str:
+    return f"{web_url.rstrip('/')}/{record.user}/{record.name}"
+
+
+def web_file(services: Services, path: str) -> WebFile | None:
+    """Serve .../<user>/<task>/<file>. What comes before is left to the proxies in front of us."""
+    *_, user, task, name = ["", "", *path.split("/")]
+    record = services.store.get(task) if TASK_NAME.fullmatch(task) else None
+    if record is None or (record.user, record.origin) != (user, CRABSERVER):
+        return None
+    if name == TASK_LOG:
+        return WebFile(_TEXT, iter([full_log(services, record)]))
+    job_log = _JOB_LOG.fullmatch(name)
+    if not job_log and name not in ("", STATUS_CACHE):
+        return None
+    record, nodes = services.store.snapshot(task)
+    jobs = job_histories(record, nodes)
+    if name == STATUS_CACHE:
+        return WebFile("application/octet-stream", iter([status_cache(record, jobs)]))
+    if not job_log:
+        return WebFile("text/html; charset=utf-8", iter([_index(task, jobs).encode()]))
+    attempts = attempts_of(jobs[job_log[1]]) if job_log[1] in jobs else []
+    if int(job_log[2]) >= len(attempts):
+        return None
+    attempt = attempts[int(job_log[2])]
+    return WebFile(_TEXT, _job_log(services.artifacts.of(task), attempt.result, attempt.message))
+
+
+def _job_log(artifacts: Artifacts, result: str | None, message: str) -> Iterator[bytes]:
+    """The zip comes from the user's job, so it may be broken or claim any size."""
+    if result is not None:
+        try:
+            with (
+                artifacts.open(result) as content,
+                zipfile.ZipFile(content) as archive,
+                archive.open("logs/job_out.txt") as log,
+            ):
+                for _ in range(_MAX_LOG_MB):
+                    if not (chunk := log.read(MB)):
+                        return
+                    yield chunk
+                yield f"\n== The log is cut at {_MAX_LOG_MB} MB.\n".encode()
+                return
+        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError):
+            pass
+    yield f"This attempt left no log. {message}\n".encode()
+
+
+def _index(task: str, jobs: Mapping[str, JobHistory]) -> str:
+    logs = (f"job_out.{job.id}.{n}.txt" for job in jobs.values() for n in range(len(attempts_of(job))))
+    links = (f'<li><a href="{name}">{name}</a>' for name in map(html.escape, (STATUS_CACHE, TASK_LOG, *logs)))
+    title = html.escape(task)
+    return (
+        f"<!DOCTYPE html>\n<title>{title}</title>\n<h1>{title}</h1>\n<ul>\n" + "\n".join(links) + "\n</ul>\n"
+    )

@@ -1,0 +1,77 @@
+"""What other programs do: crabserver pushes records, and the `crab` client reads files."""
+
+import io
+import json
+import pickle
+import subprocess
+import sys
+import tarfile
+from contextlib import contextmanager
+
+from worker.stack.children import Child, free_port
+
+_PUSH = """
+import json, sys
+from celery import Celery
+
+app = Celery(broker=sys.argv[1])
+for record, request_id in json.load(sys.stdin):
+    app.send_task("taskworker.enqueue", args=[record], kwargs={"request_id": request_id})
+assert not {"worker", "actions", "plugins"} & set(sys.modules)
+"""
+
+
+def push(service, *messages):
+    """Send (record, request id) pairs from a process that has none of our code."""
+    broker = service.services.dispatcher.app.conf.broker_url
+    command = [sys.executable, "-I", "-c", _PUSH, broker]
+    subprocess.run(command, input=json.dumps(messages), text=True, cwd="/", check=True, timeout=120)
+
+
+def web_settings(authority):
+    host, port = authority.server("web.localhost"), free_port()
+    return {
+        "web_url": f"https://web.localhost:{port}",
+        "web_port": port,
+        "web_certificate": str(host.certificate),
+        "web_key": str(host.key),
+    }
+
+
+@contextmanager
+def web_server(service):
+    log = service.folder / "web.log"
+    server = Child("The web server", [sys.executable, "-m", "worker", "web"], log, service.env)
+    try:
+        server.wait_until(lambda: "Listening" in log.read_text())
+        yield
+    finally:
+        server.stop()
+    assert "Traceback" not in log.read_text()
+
+
+def curl(url, authority, proxy=None):
+    """Fetch as the client does. curl itself takes *.localhost to be loopback. Return status and body."""
+    identity = ["--cert", proxy, "--key", proxy] if proxy else []
+    command = ["curl", "-sL", "--noproxy", "*", "--path-as-is", "--capath", authority.ca_folder, *identity]
+    output = subprocess.run([*command, "-w", "%{http_code}", url], capture_output=True, timeout=120).stdout
+    return int(output[-3:]), output[:-3]
+
+
+def status_cache(row, authority, proxy):
+    status, body = curl(f"{row['tm_user_webdir']}/status_cache.pkl", authority, proxy)
+    assert (status, body[:2]) == (200, b"\x80\x02")
+    return pickle.loads(body)
+
+
+def unpack_runtime_files(archive, folder):
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(folder, filter="data")
+    for inner in (
+        "CMSRunAnalysis.tar.gz",
+        "TaskManagerRun.tar.gz",
+        "run_and_lumis.tar.gz",
+        "input_files.tar.gz",
+    ):
+        with tarfile.open(folder / inner) as tar:
+            tar.extractall(folder, filter="data")
