@@ -28,6 +28,8 @@ def read_report(job_id: str, retry: int) -> dict[str, Any] | None:
     try:
         with open(f"jobs/report.{job_id}.{retry}.json", "rb") as file:
             report = json.loads(file.read(MAX_REPORT_BYTES))
+        # Python reads more than JSON allows, and the worker would skip such a line of the journal.
+        json.dumps(report, allow_nan=False, ensure_ascii=False).encode()
     except (OSError, ValueError, RecursionError):
         return None
     return report if isinstance(report, dict) and type(report.get("exit_code")) is int else None

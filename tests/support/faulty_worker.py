@@ -17,7 +17,7 @@ from worker.engine.lease import Lease
 
 __all__ = ["app"]
 
-MARKS = services.settings.home_path / "faults"
+MARKS = Path(os.environ.get("FAULT_MARKS") or services.settings.home_path / "faults")
 MARKS.mkdir(parents=True, exist_ok=True)
 
 

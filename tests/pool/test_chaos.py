@@ -1,0 +1,30 @@
+"""A short `make chaos`, on a pool of its own."""
+
+import pytest
+
+from tests.chaos.run import Chaos
+from tests.support.pool import RealPool
+
+
+@pytest.fixture
+def own_pool(tmp_path):
+    pool = RealPool(tmp_path / "pool")
+    yield pool
+    pool.stop()
+
+
+@pytest.mark.timeout(600)
+def test_the_audit_finds_nothing_after_every_kind_of_fault(own_pool, tmp_path):
+    report = Chaos(tmp_path / "service", own_pool, seed=2, aimed_share=0.2).run(tasks=30, faults=8)
+
+    assert not any(report.findings.counts.values()), report
+    assert report.statuses["COMPLETED"] and report.statuses["KILLED"] and report.resubmits
+    assert report.faults.total() >= 8
+
+
+def test_the_audit_fails_without_the_commit_step(pool, tmp_path):
+    chaos = Chaos(tmp_path, pool, seed=1, app="tests.chaos.without_commit", aimed_share=1)
+    findings = chaos.run(tasks=1, faults=0).findings
+
+    assert findings.rounds_with_two_dags
+    assert findings.twice_at_once or findings.again_after_finishing

@@ -1,0 +1,181 @@
+"""Records, leases and statistics on a real Redis."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from worker.contracts.actions import Action, Done, End
+from worker.contracts.registry import ACTIONS
+from worker.engine import steps
+from worker.engine.lease import Lease
+from worker.engine.runner import run_link
+from worker.errors import Fail, LeaseLost, Refuse, Retry, Wait
+from worker.model.base import dump, load, replace
+from worker.model.record import Record, Round, RoundState
+from worker.model.request import Submitter, TaskRequest
+from worker.model.states import Command, Status
+from worker.reading import convert
+from worker.services import Services
+from worker.settings import Settings
+from worker.store.tasks import NoRoom, SeatClaim, Write
+
+REF = "0" * 64
+
+
+@pytest.fixture
+def services(redis_url, tmp_path):
+    chosen = {"redis_url": redis_url, "home": str(tmp_path), "max_retry": 1, "retry_interval": [0]}
+    return Services(convert(chosen | {"engine": {"lease_s": 1}}, Settings), in_worker=True)
+
+
+def create(services, name="t", **fields):
+    record = Record(name=name, user="u", created=time.time(), expires=time.time() + 100, **fields)
+    record = steps.begin(record, Command.SUBMIT, services.settings, ("Probe", "Next"))
+    return services.store.create(Write(record, request=TaskRequest(name=name, user=Submitter(name="u"))))
+
+
+def run(services, behaviour):
+    class Probe(Action):
+        def run(self, context):
+            return behaviour(context)
+
+    services._plugins[ACTIONS.group, "Probe"] = Probe()
+    return run_link(services, "Probe", "t", services.store.get("t").step.turn)
+
+
+def raising(error):
+    def behaviour(_context):
+        raise error
+
+    return behaviour
+
+
+def at_once(function, times=8):
+    with ThreadPoolExecutor(times) as threads:
+        return list(threads.map(function, range(times)))
+
+
+def test_concurrent_changes_are_all_kept(services):
+    create(services)
+    at_once(lambda _: [services.store.update("t", lambda r: replace(r, news=r.news + 1)) for _ in range(10)])
+    assert services.store.get("t").news == 80
+    assert create(services) is None
+
+
+def test_a_move_outside_the_state_machine_is_not_written(services):
+    create(services)
+    with pytest.raises(ValueError, match="NEW to COMPLETED"):
+        services.store.update("t", lambda record: replace(record, status=Status.COMPLETED))
+
+
+def test_of_many_who_reach_for_a_task_one_gets_it_and_a_stale_holder_writes_nothing(services):
+    create(services)
+
+    def claim(_):
+        try:
+            return Lease.claim(services, "t", "Probe", 1, [])
+        except LeaseLost:
+            return None
+
+    (first,) = filter(None, at_once(claim))
+    services.store.update("t", lambda r: replace(r, step=replace(r.step, lease_until=1)))
+    second = claim(0)
+    assert second.record.step.crashes == 1
+    with pytest.raises(LeaseLost):
+        first.update(lambda record: replace(record, note="stale"))
+    assert services.store.get("t") == second.record
+
+
+def test_a_lease_is_renewed_while_its_step_runs(services):
+    create(services)
+
+    def slow(context):
+        first_expiry = context.record.step.lease_until
+        while services.store.get("t").step.lease_until < first_expiry + 1:
+            time.sleep(0.05)
+        return Done("slow")
+
+    assert run(services, slow).next_link
+    assert services.store.get("t").step.actions == ("Next",)
+
+
+def test_seats_are_never_oversold(services):
+    def sit(number):
+        create(services, f"t{number}")
+        seated = (Round(number=0, plan=REF, size=1, schedd="s"),)
+        try:
+            return services.store.update(
+                f"t{number}", lambda r: Write(replace(r, rounds=seated), seat=SeatClaim("s", 3))
+            )
+        except NoRoom:
+            return None
+
+    assert len(list(filter(None, at_once(sit)))) == 3
+
+
+@pytest.mark.parametrize(
+    "ending", [raising(Wait("nothing to do")), lambda _: End("done", status=Status.FAILED)]
+)
+def test_a_wake_up_during_a_step_is_not_lost(services, ending):
+    create(services)
+
+    def woken_meanwhile(context):
+        services.store.update("t", lambda record: steps.wake(record, services.settings))
+        return ending(context)
+
+    run(services, woken_meanwhile)
+    step = services.store.get("t").step
+    assert (step.actions[0], step.parked, services.dispatcher.backlog()) == ("Probe", False, 1)
+    run(services, ending)
+    record = services.store.get("t")
+    assert record.ended or (record.step.parked and record.step.attempt == 0)
+    assert services.dispatcher.backlog() == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "runs", "status"),
+    [
+        (Refuse("no"), 1, Status.SUBMITREFUSED),
+        (Fail("no"), 1, Status.SUBMITFAILED),
+        (Retry("no"), 2, Status.SUBMITFAILED),
+        (KeyError("no"), 2, Status.SUBMITFAILED),
+    ],
+)
+def test_each_kind_of_error_has_its_outcome(services, error, runs, status):
+    create(services)
+    for _ in range(runs):
+        assert not services.store.get("t").ended
+        run(services, raising(error))
+    record = services.store.get("t")
+    assert (record.status, record.ended) == (status, True) and "no" in record.failure
+
+
+def test_a_task_does_not_end_while_a_commit_is_unresolved(services):
+    committed = Round(
+        number=0, plan=REF, size=1, schedd="s", token="k", cluster=1, state=RoundState.COMMITTED
+    )
+    create(services, rounds=(committed,))
+    run(services, raising(Fail("no")))
+    record = services.store.get("t")
+    assert (record.ended, record.step.actions, record.kill) == (False, ("DagmanKiller",), Status.FAILED)
+    assert services.store.watched("s") == ["t"]
+
+
+def test_statistics_are_atomic_and_one_task_probes(services):
+    stats = services.stats
+    at_once(lambda number: [stats.success("s", number, 0.5) for _ in range(10)])
+    at_once(lambda _: stats.failure("s", "no"))
+    counted = stats.get("s")
+    assert (counted.successes, counted.failures, counted.total_s, counted.last_error) == (80, 8, 40, "no")
+    assert counted.recent == "+" * 42 + "-" * 8
+    assert not stats.claim_probe("s")
+    services.redis.hset("tw:stats:s", "rest_until", 1)
+    assert sum(at_once(lambda _: stats.claim_probe("s"))) == 1
+
+
+def test_stored_formats_are_versioned():
+    stored = b'{"format":1,"body":{"name":"t","user":"u","created":1.0,"expires":2.0,"status":"KILLED"}}'
+    assert dump(load(stored, Record)) == stored
+    with pytest.raises(Fail, match="format 2 by a newer release"):
+        load(stored.replace(b":1,", b":2,"), Record)
