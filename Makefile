@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint config/constraints.txt
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
-TEST_PACKAGES := git myproxy myproxy-server voms-clients openssl
+TEST_PACKAGES := git myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
 .PHONY: run up test lint chaos bench install install-dev clean
 
@@ -38,7 +38,7 @@ install: .venv/installed
 	@config/install-packages $(PACKAGES)
 	@$(BIN)/python -m worker.stack.daemons
 
-install-dev: install .venv/installed-dev
+install-dev: install .venv/installed-dev $(BIN)/promtool
 	@config/install-packages $(TEST_PACKAGES)
 
 .venv/installed: pyproject.toml config/constraints.txt
@@ -50,6 +50,9 @@ install-dev: install .venv/installed-dev
 .venv/installed-dev: .venv/installed
 	$(PIP) --editable '.[dev]'
 	@touch $@
+
+$(BIN)/promtool: | .venv/installed
+	@config/fetch-promtool $@
 
 clean:
 	rm -rf .venv build dist results *.egg-info .*_cache

@@ -10,6 +10,7 @@ from worker import logs
 from worker.engine import enqueue, patches, tasks
 from worker.engine.startup import KeepHousekeeper, check_plugins
 from worker.errors import TaskWorkerError
+from worker.monitoring import flower
 from worker.services import Services
 from worker.settings.loading import load_settings
 
@@ -21,6 +22,7 @@ except TaskWorkerError as error:
     sys.exit(f"taskworker: {error}")
 
 app.set_default()
+flower.set_defaults(app, services.settings)
 app.steps["worker"].add(KeepHousekeeper)
 tasks.register(app, services)
 enqueue.register(app, lambda: services)

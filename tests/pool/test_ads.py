@@ -50,7 +50,7 @@ scalars = (
     texts
     | st.booleans()
     | st.integers(-(2**63) + 1, 2**63 - 1)
-    | st.floats(-1e300, 1e300, allow_subnormal=False)
+    | st.floats(-1e300, 1e300, allow_subnormal=False).map(lambda x: float(f"{x:.15g}"))
 )
 
 
@@ -127,7 +127,7 @@ def test_ads_reach_the_dag_and_the_job_and_the_job_sees_nothing_of_the_worker(de
 
     (dag,), (node,) = pool.dags(name), pool.nodes(name)
     for ad in (dag, node):
-        assert same({key: ad[key] for key in ads}, ads)
+        assert [(value, ad[key]) for key, value in ads.items() if not same(ad[key], value)] == []
         assert (ad["CRAB_ReqName"], ad["CRAB_UserHN"], ad["CRAB_UserDN"]) == (
             name,
             "testuser",

@@ -177,8 +177,10 @@ def test_an_unresolved_commit_waits_for_its_schedd_until_an_operator_abandons_it
 def test_tasks_are_submitted_while_the_collector_is_down(deploy, pool):
     service = deploy({"schedds": {"call_deadline_s": 4}})
     submitted(service, service.submit(service.task(Ads=IDLE)))
-    with pool.frozen(pool.processes("condor_collector")[0]):
+    with pool.frozen(pool.processes("condor_master")[0]):  # so that it cannot restart the collector
+        pool.processes("condor_collector")[0].kill()
         eventually(lambda: "working from the last one" in service.worker_log())
         name = service.submit(service.task(Ads=IDLE))
         assert submitted(service, name).status == "SUBMITTED"
+    eventually(pool.is_complete)
     assert len(pool.live(name)) == 1

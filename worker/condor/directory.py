@@ -34,7 +34,7 @@ class Directory:
 
     def schedds(self, collector: str | None = None) -> dict[str, Ad]:
         """Return the ads of the schedds that we may use. Raises Retry if no recent answer can be had."""
-        listing = self._copy(collector)
+        listing = self.copy(collector)
         now = time.time()
         # ReadCollectors normally does the asking, so that a silent collector holds up no step.
         patience = self._settings.collector_refresh_s + 2 * self._settings.call_deadline_s
@@ -46,7 +46,7 @@ class Directory:
 
     def refresh(self, collector: str | None = None) -> Listing:
         """Ask the collector; if it does not answer, return the last copy."""
-        copy = self._copy(collector)
+        copy = self.copy(collector)
         try:
             found = self._services.condor.schedd_ads(_ATTRIBUTES, collector)
         except Retry:
@@ -54,7 +54,7 @@ class Directory:
                 raise
             listing = replace(copy, asked=time.time())
         else:
-            ads = {ad["Name"]: ad for ad in found if self._is_ours(ad)}
+            ads = {ad["Name"]: ad for ad in found if self.is_ours(ad)}
             listing = Listing(ads=ads, answered=time.time(), asked=time.time())
             # A collector that has just restarted knows no schedd yet.
             if not ads and copy:
@@ -73,14 +73,14 @@ class Directory:
 
     def listed(self) -> list[str]:
         """Return the schedds in the stored copies, without asking anybody."""
-        copies = map(self._copy, (None, *self._settings.other_collectors))
+        copies = map(self.copy, (None, *self._settings.other_collectors))
         return sorted({name for copy in copies if copy for name in copy.ads})
 
-    def _is_ours(self, ad: Ad) -> bool:
+    def is_ours(self, ad: Ad) -> bool:
         named = self._settings.weights
         return ad["Name"] in named if named else ad.get("CMSGWMS_Type") == "crabschedd"
 
-    def _copy(self, collector: str | None) -> Listing | None:
+    def copy(self, collector: str | None) -> Listing | None:
         data = cast(bytes | None, self._services.redis.get(self._key(collector)))
         return load(data, Listing) if data else None
 

@@ -123,7 +123,10 @@ class Commands:
             record = also(record)
             self._require(record, Status.UPLOADED, "Only a dry run that has stopped can proceed")
             record = replace(
-                record.with_event("The user let the dry run proceed."), proceeded=True, status=Status.NEW
+                record.with_event("The user let the dry run proceed."),
+                proceeded=True,
+                status=Status.NEW,
+                requeued=time.time(),
             )
             return steps.begin(record, Command.RESUBMIT, self._settings)
 
@@ -135,7 +138,9 @@ class Commands:
         def ask(record: Record) -> Record:
             record = also(record)
             self._require(record, Status.SUBMITFAILED, "Only a failed submission can be started again")
-            record = replace(record, status=Status.NEW, rounds=(), failure=None, schedd_errors={})
+            record = replace(
+                record, status=Status.NEW, requeued=time.time(), rounds=(), failure=None, schedd_errors={}
+            )
             return steps.begin(
                 record.with_event("The submission starts again."), Command.SUBMIT, self._settings
             )

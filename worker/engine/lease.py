@@ -14,7 +14,7 @@ from worker.model.jobs import Nodes
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.services import Services
-from worker.store.tasks import SeatClaim, UnknownTask, Write
+from worker.store.tasks import RedisCommand, SeatClaim, UnknownTask, Write
 
 EARLY_S = 0.25
 """A message may arrive this much before it is due, since clocks and timers are not exact."""
@@ -62,10 +62,16 @@ class Lease:
         return self._services.store.nodes(self.record.name, numbers)
 
     def update(
-        self, change: Change, seat: SeatClaim | None = None, nodes: Mapping[int, Nodes] | None = None
+        self,
+        change: Change,
+        seat: SeatClaim | None = None,
+        nodes: Mapping[int, Nodes] | None = None,
+        also: Sequence[RedisCommand] = (),
     ) -> Record:
         lines = list(self._log_lines)
-        self.record = self._fenced(lambda record: Write(change(record), nodes or {}, log=lines, seat=seat))
+        self.record = self._fenced(
+            lambda record: Write(change(record), nodes or {}, log=lines, seat=seat, also=also)
+        )
         del self._log_lines[: len(lines)]
         return self.record
 

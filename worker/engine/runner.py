@@ -1,19 +1,22 @@
 """Runs one link of a chain, and writes down how it went. Knows nothing of Celery."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import structlog
 from redis import RedisError
 
-from worker.contracts.actions import Context, Done, End, NextRound
+from worker.contracts.actions import Change, Context, Done, End, NextRound
 from worker.contracts.registry import ACTIONS
 from worker.engine import steps
 from worker.engine.lease import Lease
 from worker.errors import Fail, LeaseLost, Refuse, Retry, TaskWorkerError, Wait
 from worker.logs import get_logger, holding_task_lines
+from worker.model.jobs import Nodes
 from worker.model.record import Record
 from worker.model.states import Command
+from worker.monitoring.timings import counted
 from worker.services import Services
 
 KEEP_ASKING_S = 60
@@ -52,6 +55,7 @@ class _Link:
         self._lease = lease
         self._step = lease.record.step
         self._log = get_logger()
+        self._started = time.monotonic()
         structlog.contextvars.bind_contextvars(attempt=self._step.attempt + 1)
 
     def run(self) -> Outcome:
@@ -77,6 +81,10 @@ class _Link:
             self._log.exception("Unexpected error")
             return self._retry(Retry(f"Unexpected {type(error).__name__}: {error}"), passing=False)
 
+    def _finish(self, outcome: str, change: Change, nodes: Mapping[int, Nodes] | None = None) -> Record:
+        timing = counted(self._action, outcome, time.monotonic() - self._started)
+        return self._lease.update(change, nodes=nodes, also=timing)
+
     def _done(self, done: Done, context: Context) -> Outcome:
         for warning in done.warnings:
             self._log.warning(warning)
@@ -94,24 +102,28 @@ class _Link:
                 return steps.follow(record, self._settings)
             if record.live_rounds:
                 raise Fail(f"{self._action} tried to end the task while a round was live.")
-            return self._again(record) if self._lease.has_news(record) else steps.end(record, done.status)
+            return (
+                steps.repeat(record, self._settings)
+                if self._lease.has_news(record)
+                else steps.end(record, done.status)
+            )
 
         nodes = {done.new_round[0].number: done.new_round[1]} if done.new_round else None
-        record = self._lease.update(advance, nodes=nodes)
+        record = self._finish("done", advance, nodes)
         if not next_link:
             self._services.dispatcher.publish(record)
         return Outcome(done.summary, next_link=next_link)
 
-    def _again(self, record: Record) -> Record:
-        return steps.begin(record, self._step.command, self._settings, self._step.actions)
-
     def _wait(self, note: str, seconds: float | None) -> Outcome:
         if note != self._lease.record.note:
             self._log.info(note)
-        record = self._lease.update(
+        record = self._finish(
+            "wait",
             lambda record: (
-                self._again(record) if self._lease.has_news(record) else steps.park(record, note, seconds)
-            )
+                steps.repeat(record, self._settings)
+                if self._lease.has_news(record)
+                else steps.park(record, note, seconds)
+            ),
         )
         self._services.dispatcher.publish(record)
         return Outcome(f"waiting: {note}")
@@ -130,8 +142,8 @@ class _Link:
         if attempt < policy.max_retry:
             seconds = policy.retry_interval[attempt]
             note = self._announce_retry(error, seconds)
-            self._lease.update(
-                lambda record: steps.retry_in(record, seconds, attempt + 1, note, self._settings)
+            self._finish(
+                "retry", lambda record: steps.retry_in(record, seconds, attempt + 1, note, self._settings)
             )
             return Outcome(str(error), retry_in=seconds, error=error)
         following = steps.is_following(self._lease.record, self._settings)
@@ -159,7 +171,7 @@ class _Link:
             record = steps.with_schedd_error(record, schedd, str(error))
             return steps.retry_in(record, seconds, self._step.attempt + 1, note, self._settings)
 
-        self._lease.update(count)
+        self._finish("retry", count)
         return Outcome(str(error), retry_in=seconds, error=error)
 
     def _announce_retry(self, error: Retry, seconds: float) -> str:
@@ -171,8 +183,9 @@ class _Link:
     def _give_up(self, error: TaskWorkerError) -> Outcome:
         refused = isinstance(error, Refuse)
         self._log.error(str(error))
-        record = self._lease.update(
-            lambda record: steps.give_up(record, str(error), self._settings, refused=refused)
+        record = self._finish(
+            "refused" if refused else "failed",
+            lambda record: steps.give_up(record, str(error), self._settings, refused=refused),
         )
         self._services.dispatcher.publish(record)
         return Outcome(str(error), error=error)

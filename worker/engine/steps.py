@@ -34,10 +34,17 @@ def wake(record: Record, settings: Settings) -> Record:
     return replace(record, news=record.news + 1, step=step)
 
 
+def repeat(record: Record, settings: Settings) -> Record:
+    """Run the present link once more, because something happened while it ran."""
+    assert record.step
+    step = replace(record.step, turn=record.turns + 1, parked=True, lease_until=None)
+    return wake(replace(record, step=step, turns=step.turn), settings)
+
+
 def park(record: Record, note: str, seconds: float | None) -> Record:
     assert record.step
     overdue = None if seconds is None else time.time() + seconds
-    step = replace(record.step, parked=True, lease_until=None, crashes=0, overdue=overdue)
+    step = replace(record.step, parked=True, lease_until=None, overdue=overdue)
     return replace(record if note == record.note else record.with_event(note), step=step, note=note)
 
 

@@ -103,6 +103,8 @@ class Record(Frozen, frozen=True, kw_only=True):
     revision: int = 0
     status: Status = Status.NEW
     updated: float = 0
+    requeued: float | None = None
+    """When it last went back to NEW."""
     step: Step | None = None
     """None when the task has ended."""
     turns: int = 0

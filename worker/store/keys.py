@@ -2,6 +2,7 @@
 
 from worker.model.record import Record, RoundState
 from worker.model.request import LOCAL
+from worker.model.states import Status
 
 ALL = "tw:all"
 DUE = "tw:due"
@@ -45,6 +46,8 @@ def indexes(record: Record | None) -> dict[tuple[str, str], float]:
         return {}
     name = record.name
     entries = {(key, name): record.created for key in (ALL, of_user(record.user), in_status(record.status))}
+    if record.requeued and record.status in (Status.NEW, Status.QUEUED):
+        entries[in_status(record.status), name] = record.requeued
     if record.step and record.step.overdue is not None:
         entries[DUE, name] = record.step.overdue
     if record.ended and not record.live_rounds:

@@ -62,6 +62,8 @@ class Write:
     request: TaskRequest | None = None
     log: Sequence[str] = ()
     seat: SeatClaim | None = None
+    also: Sequence[RedisCommand] = ()
+    """Sent along, so that they cost no further write to disk."""
 
 
 class TaskStore:
@@ -162,7 +164,7 @@ class TaskStore:
             commands.append(("SADD", keys.SCHEDDS, new.schedd))
         if keys.is_reported(new):
             commands.append(("ZADD", keys.OUTBOX, "NX", new.updated, new.name))
-        commands += _log_commands(new.name, write.log)
+        commands += (*_log_commands(new.name, write.log), *write.also)
         return new if self._run(new.name, revision, commands, write.seat) else None
 
     def _run(
