@@ -1,6 +1,7 @@
 """A catalogue that comes with the task: a JSON list of files."""
 
 import codecs
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated
@@ -53,12 +54,12 @@ class LocalCatalog(DataCatalog):
 
 def read_catalog(content: bytes, *, with_parents: bool = False) -> list[DataFile]:
     """Entries are decoded one by one, so that only one file's lumis are ever held as single numbers."""
+    content = content.removeprefix(codecs.BOM_UTF8)
     try:
-        listed = msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=list[msgspec.Raw] | _Wrapped)
+        listed = msgspec.json.decode(content, type=list[msgspec.Raw] | _Wrapped)
     except (ValueError, RecursionError) as error:
-        raise Refuse(
-            f"Data.catalog is not a JSON list of files in UTF-8, like {_EXAMPLE}: {error}."
-        ) from None
+        problem = re.sub(r"byte (\d+)", lambda at: _line_of(content, int(at[1])), str(error))
+        raise Refuse(f"Data.catalog cannot be read: {problem}. It is a JSON list like {_EXAMPLE}.") from None
     entries = listed.files if isinstance(listed, _Wrapped) else listed
     files = as_files((_entry(text, number) for number, text in enumerate(entries, 1)), with_parents)
     if not files:
@@ -66,6 +67,11 @@ def read_catalog(content: bytes, *, with_parents: bool = False) -> list[DataFile
     if repeated := [name for name, times in Counter(file.lfn for file in files).items() if times > 1]:
         raise Refuse(f"Data.catalog lists files more than once: {some_of(repeated, 3)}.")
     return files
+
+
+def _line_of(content: bytes, offset: int) -> str:
+    line = content.count(b"\n", 0, offset) + 1
+    return f"line {line}"
 
 
 @in_bulk()

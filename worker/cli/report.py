@@ -2,44 +2,31 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from worker.cli.common import FOLDER, json_option, print_json, reading, say
 from worker.errors import Refuse
-
-if TYPE_CHECKING:
-    from worker.lumi_report import LumiReport
+from worker.lumi_report import LumiReport, lumi_report
+from worker.model.history import job_histories
+from worker.model.lumis import count
 
 PROCESSED, MISSING, MISSING_FILES = "processedLumis.json", "missingLumis.json", "missingFiles.txt"
 
 
 @click.command()
 @click.argument("name")
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=".",
-    help="The folder to write to. By default the current one.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--out", type=FOLDER, default=".", help="The folder to write to. By default the current one.")
+@json_option
 def report(name: str, out: Path, as_json: bool) -> None:
     """Write the processed and the missing lumis as mask files.
 
     The mask of the missing lumis can be the lumiMask of a task that does the rest.
     """
-    from worker.lumi_report import lumi_report
-    from worker.model.history import job_histories
-    from worker.model.lumis import count
-    from worker.services import Services
-    from worker.settings.loading import load_settings
-
-    services = Services(load_settings())
-    record = services.store.get(name)
-    if record is None:
-        raise Refuse(f"There is no task {name}.")
-    jobs = job_histories(record, services.store.nodes(name, range(len(record.rounds))))
-    found = lumi_report(services.store.request(name), record, jobs, services.artifacts.of(name))
+    with reading() as services:
+        record, nodes = services.store.snapshot(name)
+        request = services.store.request(name)
+        found = lumi_report(request, record, job_histories(record, nodes), services.artifacts.of(name))
     written = _write(found, out)
     if as_json:
         whole = {
@@ -53,21 +40,21 @@ def report(name: str, out: Path, as_json: bool) -> None:
             "events": found.events,
             "written": [str(path) for path in written],
         }
-        click.echo(json.dumps(whole))
+        print_json(whole)
         return
     missing = "unknown, as the input's lumis were not looked up"
     if found.missing is not None:
         missing = f"{count(found.missing):,}"
-    click.echo(f"{name} is {record.status}; {found.finished_jobs:,} of {found.jobs:,} jobs have finished.")
+    say(f"{name} is {record.status}; {found.finished_jobs:,} of {found.jobs:,} jobs have finished.")
     if found.events:
-        click.echo(f"Events read:      {found.events:,}")
-    click.echo(f"Processed lumis:  {count(found.processed):,}")
-    click.echo(f"Missing lumis:    {missing}")
-    click.echo(f"Unfinished files: {len(found.missing_files):,}")
-    click.echo(f"Wrote {', '.join(map(str, written))}")
+        say(f"Events read:      {found.events:,}")
+    say(f"Processed lumis:  {count(found.processed):,}")
+    say(f"Missing lumis:    {missing}")
+    say(f"Unfinished files: {len(found.missing_files):,}")
+    say(f"Wrote {', '.join(map(str, written))}")
 
 
-def _write(found: "LumiReport", folder: Path) -> list[Path]:
+def _write(found: LumiReport, folder: Path) -> list[Path]:
     texts = {
         PROCESSED: json.dumps(found.processed) + "\n",
         MISSING: None if found.missing is None else json.dumps(found.missing) + "\n",

@@ -1,5 +1,6 @@
 """What the reference cases leave out: CRAB's faults, refusals, warnings and the summary."""
 
+import gc
 import json
 
 import pytest
@@ -163,8 +164,8 @@ def test_a_catalogue_is_read_as_people_save_it(task, text):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not a JSON list"),
-        (json.dumps(FILES).encode("utf-16"), "in UTF-8"),
+        (b"", "It is a JSON list"),
+        (b'[\n{"lfn": "a"},\n]', r"trailing comma.*\(line 3\)"),
         (b"[]", "lists no files"),
         (b'["a.root"]', "file 1: Expected a table"),
         (b'[{"lfn": "\xff"}]', "file 1"),
@@ -180,3 +181,11 @@ def test_a_catalogue_is_read_as_people_save_it(task, text):
 def test_a_bad_catalogue_is_refused_with_the_cause(task, content, cause):
     with pytest.raises(Refuse, match=f"^Data.catalog.*{cause}"):
         task(content, **BY_LUMI)
+
+
+def test_splitting_leaves_the_garbage_collector_as_it_was(task):
+    frozen = gc.get_freeze_count()
+    task(FILES, **BY_LUMI)
+    with pytest.raises(Refuse):
+        task(FILES, **BY_LUMI, run_ranges=((9, 9),))
+    assert (gc.isenabled(), gc.get_freeze_count()) == (True, frozen)
