@@ -70,7 +70,9 @@ class MyProxy(Credentials):
         attributes = _voms_request(user, self._options.vo)
         path = self._folder / hashlib.sha256(f"{dn}\n{attributes}".encode()).hexdigest()
         kept, age_s = self._kept(path, user.name, dn)
-        if kept and age_s < self._options.cache_s and lasts(kept, max(hours, self._options.min_hours)):
+        # The user may have just delegated anew, so a proxy that is running out is never taken on trust.
+        ample = max(self._options.min_hours, self._options.renew_below_hours)
+        if kept and age_s < self._options.cache_s and lasts(kept, ample):
             return kept
         try:
             fresh = self._fetch(path, user.name, dn, attributes)
