@@ -1,5 +1,6 @@
 """Finds a round a seat at a schedd, or puts its task in the queue for one."""
 
+import re
 import time
 from typing import NoReturn
 
@@ -100,7 +101,14 @@ def _queue(context: Context, number: int, usable: list[Standing]) -> NoReturn:
 
 
 def _all_failed(context: Context, exhausted: tuple[str, ...]) -> str:
-    errors = {schedd: context.record.schedd_errors.get(schedd, ()) for schedd in exhausted}
+    # Errors that differ only in a job's id are the same error.
+    errors = {
+        schedd: [
+            re.sub(r"(?<![\d.])\d+\.0(?![\d.])", "N", error)
+            for error in context.record.schedd_errors.get(schedd, ())
+        ]
+        for schedd in exhausted
+    }
     tries = len(exhausted) * (context.settings.retry_policy("DagmanSubmitter").max_retry + 1)
     lines = [
         f"\n  {schedd}: " + "; ".join(f"{error} ({texts.count(error)}x)" for error in dict.fromkeys(texts))

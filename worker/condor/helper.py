@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -12,6 +13,8 @@ import classad2
 import htcondor2
 
 Ad = dict[str, Any]
+
+QUICK_S = 2
 
 _unspooled: dict[int, Any] = {}
 
@@ -95,6 +98,19 @@ CALLS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _call(name: str, arguments: tuple[Any, ...]) -> Any:
+    """A daemon that has restarted turns down the security session that we remember, once."""
+    started = time.monotonic()
+    try:
+        return CALLS[name](*arguments)
+    except htcondor2.HTCondorException as error:
+        never_reached_it = "Failed to connect" in str(error)
+        repeatable = name != "spool" and (name != "submit" or never_reached_it)
+        if not repeatable or time.monotonic() - started > QUICK_S:
+            raise
+    return CALLS[name](*arguments)
+
+
 def serve(connection: Connection) -> None:
     connection.send("ready")
     while True:
@@ -102,7 +118,7 @@ def serve(connection: Connection) -> None:
         # Ends this process if the caller, who would have killed it, is itself dead.
         signal.alarm(math.ceil(deadline_s) + 2)
         try:
-            reply = (True, CALLS[name](*arguments))
+            reply = (True, _call(name, arguments))
         except Exception as error:
             reply = (False, " ".join(str(error).split()) or type(error).__name__)
         signal.alarm(0)

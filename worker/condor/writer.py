@@ -28,6 +28,7 @@ Commands = Mapping[str, Value | None]
 
 _NAME = re.compile(r"(MY\.)?[A-Za-z_][A-Za-z0-9_]*")
 _MACRO_START = re.compile(r"\$(?=\w*\()")
+_NESTED_MACRO = re.compile(r"\$\w*+\((?:(?!\$\w*\()[^)])*+\$\w*\(")
 _PLAIN_WORD = re.compile(r"[\w./,:@+-]+( [\w./,:@+-]+)*", re.ASCII)
 _UNCARRIABLE = (
     (re.compile(r"[\n\r]"), "a line break"),
@@ -81,7 +82,7 @@ def environment(variables: Mapping[str, str | Expr]) -> Expr:
             entries.append(f"{name}={value.text}")
         else:
             _check_text(value, name)
-            quoted = _without_macros(value).replace("'", "''").replace('"', '""')
+            quoted = _without_macros(value, name).replace("'", "''").replace('"', '""')
             entries.append(f"{name}='{quoted}'")
     return Expr('"' + " ".join(entries) + '"')
 
@@ -100,14 +101,16 @@ def _command_value(name: str, value: Value) -> str:
             raise Refuse(f"The value of {name} must fit on one line.")
         return value.text
     if name.startswith("MY.") or not isinstance(value, str):
-        return _without_macros(literal(value, name.removeprefix("MY.")))
+        return _without_macros(literal(value, name.removeprefix("MY.")), name.removeprefix("MY."))
     # Submit commands have no quoting, so text is limited to what needs none.
     if not _PLAIN_WORD.fullmatch(value):
         raise Refuse(f"{name} cannot be {value!r}: only letters, digits and . / , : @ + - _ are possible.")
     return value
 
 
-def _without_macros(text: str) -> str:
+def _without_macros(text: str, name: str) -> str:
+    if _NESTED_MACRO.search(text):
+        raise Refuse(f"{name} holds one '$(' inside another; an HTCondor ad cannot carry that.")
     return _MACRO_START.sub("$(DOLLAR)", text)
 
 

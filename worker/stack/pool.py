@@ -59,6 +59,7 @@ class Pool(Child):
         self.client_config.write_text(
             f"{collector}NETWORK_INTERFACE = 127.0.0.1\nSEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS\n"
             f"SEC_TOKEN_DIRECTORY = {tokens}\nSEC_TOKEN_SYSTEM_DIRECTORY = {tokens}\n"
+            "DELEGATE_JOB_GSI_CREDENTIALS = false\n"
         )
 
     def _command_line(self, system: Path) -> list[str]:
