@@ -115,7 +115,7 @@ def test_a_compiled_program_is_left_as_it_is(slot):
     [
         ("touch out; echo one; printf '\\033[31mtwo\\033[0m \\377' >&2; exit 3", 3, "one\ntwo \ufffd"),
         ("kill -SEGV $$", 139, "(SIGSEGV). It wrote nothing."),
-        ("touch Out; echo oops", 60302, "its output out (there is a Out). Its last lines:\noops"),
+        ("touch Out; echo oops", 60302, "its output out (there is a Out).\nIts last lines:\noops"),
         ("mkdir out", 60302, "out is a folder"),
         ("mkfifo out", 60302, "did not write its output out"),
         ("#!/opt/none/python\n", 50110, "names /opt/none/python, which this node lacks"),

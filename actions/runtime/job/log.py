@@ -35,14 +35,15 @@ class Log:
             del self._tail[:excess]
 
     def note(self, text: str) -> None:
-        """Add a line of the wrapper's own. `last_lines` quotes only what comes after it."""
+        """Add a line of the wrapper's own. `quote` shows only what comes after it."""
         start = "\n" if self._recent and not self._recent.endswith(b"\n") else ""
         self.write(f"{start}== {text}\n".encode(errors="backslashreplace"))
         self._recent = b""
 
-    def last_lines(self) -> str:
+    def quote(self) -> str:
+        """Return the end of a message. Its first line stays whole, since summaries show only that."""
         lines = [line for line in self._recent.decode(errors="replace").splitlines() if line.strip()]
-        return "\n".join(lines[-QUOTED_LINES:])
+        return "\n".join(["", "Its last lines:", *lines[-QUOTED_LINES:]]) if lines else ""
 
     def so_far(self) -> bytes:
         with self._lock:

@@ -64,7 +64,7 @@ def _attempt(job: Job) -> None:
     job.log.note(f"Job {job.id} of {job.task['name']}, round {job.round}, retry {job.retry}, at {_site()}")
     with _recording_failure(job.report), _stoppable():
         _run(job)
-    verdict = job.report.get("message", "").partition(" Its last lines:")[0]
+    verdict = job.report.get("message", "").partition("\nIts last lines:")[0]
     job.log.note(f"Exit code {job.report['exit_code']}. {verdict}".strip())
     job.log.close()
     job.returned[LOG] = job.log.path

@@ -39,9 +39,7 @@ def missing_outputs(job: Job, names: Sequence[str]) -> Failure:
         close = difflib.get_close_matches(name.lower(), present, n=1, cutoff=0.8)
         hint = f" (there is a {present[close[0]]})" if close else ""
         problems.append(f"The job did not write its output {name}{hint}.")
-    if lines := job.log.last_lines():
-        problems.append(f"Its last lines:\n{lines}")
-    return Failure(NO_OUTPUT, " ".join(problems))
+    return Failure(NO_OUTPUT, " ".join(problems) + job.log.quote())
 
 
 def hand_back(job: Job, files: Mapping[str, Path]) -> None:

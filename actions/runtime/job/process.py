@@ -74,9 +74,8 @@ def measured(job: Job) -> Iterator[None]:
 def failed(job: Job, program: str, status: int, code: int | None = None) -> Failure:
     """Return the failure of the program that ran last, quoting what it wrote last."""
     signals = {128 + member.value: f" ({member.name})" for member in signal.Signals}
-    lines = job.log.last_lines()
-    quote = f"Its last lines:\n{lines}" if lines else "It wrote nothing."
-    return Failure(code or status, f"{program} ended with code {status}{signals.get(status, '')}. {quote}")
+    quote = job.log.quote() or " It wrote nothing."
+    return Failure(code or status, f"{program} ended with code {status}{signals.get(status, '')}.{quote}")
 
 
 def _drain(pipe: IO[bytes] | None, log: Log) -> None:
