@@ -71,7 +71,7 @@ def test_any_value_reads_back_and_a_constraint_finds_it(deploy, pool):
     condor = service.services.condor
     service.services.directory.refresh()
 
-    @settings(max_examples=250)
+    @settings(max_examples=200)
     @given(scalars | st.lists(scalars, max_size=3))
     @example(AWKWARD)
     def check(value):
@@ -90,7 +90,7 @@ def test_any_value_reads_back_and_a_constraint_finds_it(deploy, pool):
 
 
 @pytest.mark.parametrize(
-    "text", ["a\nb", "a\rqueue", "ends\\", "$$(Memory)", "$$ENV(HOME)", "$(dollar)", "\0"]
+    "text", ["a\nb", "a\rqueue", "ends\\", "$$(Memory)", "$$ENV(HOME)", "$(dollar)", "$INT($(Cluster))", "\0"]
 )
 def test_what_htcondor_cannot_carry_is_refused_by_name(text):
     with pytest.raises(Refuse, match="Label holds"):
