@@ -12,6 +12,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import IO, TypeVar
 
+from worker.bulk import in_bulk
 from worker.errors import Fail, Retry
 from worker.model import base
 from worker.model.request import TASK_NAME
@@ -119,6 +120,7 @@ class Artifacts:
         """Store a typed record as versioned JSON."""
         return self.put(base.dump(value))
 
+    @in_bulk()
     def load(self, ref: str, kind: type[T]) -> T:
         return base.load(self.get(ref), kind)
 
