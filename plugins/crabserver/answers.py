@@ -45,7 +45,9 @@ def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Fa
         columns["tm_num_jobs"] = str(sum(sizes.values()))
     sent = _last_sent(record)
     if sent:
-        columns |= {"clusterid": str(sent.cluster), "tm_dagman_status": dag_status(record)}
+        columns["clusterid"] = str(sent.cluster)
+    if sent or record.status == Status.FAILED:
+        columns["tm_dagman_status"] = dag_status(record)
     # A DAG that we adopted from another TaskWorker keeps a web folder of its own.
     ours = sent is not None and sent.token is not None
     reason = _reason(record, cursor)

@@ -65,7 +65,7 @@ def _inputs(job: JobSpec) -> bytes:
 
 
 def _pack(members: Iterable[Member], archive: IO[bytes]) -> None:
-    with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as tar:
+    with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1, format=tarfile.USTAR_FORMAT) as tar:
         for name, content in members:
             member = tarfile.TarInfo(name)
             member.size = len(content)

@@ -56,7 +56,8 @@ def _node(job: JobHistory) -> dict[str, Any]:
             attempts.append(current)
     shown |= {"Retries": max(len(attempts) - 1, 0), "Restarts": 0}
     if not attempts:
-        return shown
+        # The client counts a job that has ended in its run times, and would show a minimum of -1.
+        return shown | {"WallDurations": [0]} if node.state.final else shown
     return shown | {
         "JobIds": [attempt.condor_id for attempt in attempts],
         "SiteHistory": [attempt.site or "Unknown" for attempt in attempts],
