@@ -1,6 +1,7 @@
 """A crabserver task record in a file, as a task format."""
 
 import json
+import re
 
 from plugins.crabserver.cache import sandbox_too_large
 from plugins.crabserver.fields import read_heading
@@ -12,12 +13,14 @@ from worker.model.request import LOCAL, ResubmitRequest, TaskRequest
 from worker.model.states import Command
 from worker.reading import MB
 
+_RECORD_KEY = re.compile(r'"tm_task(name|_command)"\s*:', re.IGNORECASE)
+
 
 class RecordFormat(TaskFormat):
     """The task is a local one: crabserver hears nothing of it, and its sandbox lies beside the file."""
 
     def recognises(self, file: TaskFile) -> bool:
-        return file.text.lstrip().startswith("{") and '"tm_taskname"' in file.text.lower()
+        return file.text.lstrip().startswith("{") and bool(_RECORD_KEY.search(file.text))
 
     def read(self, file: TaskFile) -> TaskRequest:
         try:
