@@ -115,6 +115,7 @@ def _ending(record: Record, round_: Round, dag: Ad | None, spool: Spool | None) 
 
 def _write(services: Services, name: str, round_: Round, sighting: Sighting, spool: Spool | None) -> None:
     number, settings = round_.number, services.settings
+    over = not sighting.is_live and (spool is None or spool.complete)
 
     def change(record: Record) -> Record | Write:
         current = record.rounds[number] if number < len(record.rounds) else None
@@ -122,9 +123,12 @@ def _write(services: Services, name: str, round_: Round, sighting: Sighting, spo
             return record
         rounds = services.store.nodes(name, range(len(record.rounds)))
         before = rounds[number]
-        ending = None if sighting.is_live else _ending(record, round_, sighting.dag, spool)
+        ending = _ending(record, round_, sighting.dag, spool) if over else None
         after = rounds[number] = observed(before, sighting.queued, spool, ending)
-        seen = "" if unaccounted(after, sighting.queued, settings.jobs.max_idle) else sighting.digest
+        unsettled = (spool and not spool.complete) or unaccounted(
+            after, sighting.queued, settings.jobs.max_idle
+        )
+        seen = "" if unsettled else sighting.digest
         if ending:
             changed = record.with_round(number, state=RoundState.ENDED, spool=spool.kept if spool else {})
             changed = changed.with_event(f"Round {number} has ended.")
@@ -137,7 +141,7 @@ def _write(services: Services, name: str, round_: Round, sighting: Sighting, spo
         return Write(replace(changed, counts=count_states(job_histories(changed, rounds))), {number: after})
 
     record = services.dispatcher.update_and_wake(name, change)
-    if not sighting.is_live:
+    if over:
         get_logger().info(f"Round {number} has ended.", task=name, jobs=record.counts)
 
 

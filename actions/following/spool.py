@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,9 @@ from worker.model.record import Record, Round
 from worker.services import Services
 
 BATCH = 200
+FILES_PER_LOOK = 1000
+BYTES_PER_LOOK = 256 << 20
+"""A round with more to fetch continues at the next look, so that it holds up no other."""
 MAX_MESSAGE = 2000
 NODE_FAILED = 6
 
@@ -30,8 +33,12 @@ class Entry(Frozen, frozen=True):
     id: str
     verdict: str
     """done, retry or failed."""
-    has_result: bool
+    result_bytes: int
     attempt: dict[str, Any]
+
+
+Journal = dict[tuple[str, int], Entry]
+"""By job id and retry."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Spool:
     kept: dict[str, str] = field(default_factory=dict)
     errors: str = ""
     """What the DAG job wrote to its standard error."""
+    complete: bool = True
 
 
 def read_spool(services: Services, record: Record, round_: Round, known: Nodes, *, last_time: bool) -> Spool:
@@ -55,14 +63,12 @@ def read_spool(services: Services, record: Record, round_: Round, known: Nodes, 
             kept[path.name] = artifacts.put_file(path)
         if path.name != names.DAGMAN_LOG:
             texts[path.name] = path.read_text(encoding="utf-8", errors="replace")
-    entries = _journal(texts.get(names.JOURNAL, ""), known)
-
+    journal = _journal(texts.get(names.JOURNAL, ""), known)
     stored = {(job_id, attempt.retry): attempt for job_id, node in known.items() for attempt in node.attempts}
-    new = [names.result(*key) for key, entry in entries.items() if entry.has_result and key not in stored]
+    entries, new = _share_of_this_look(journal, stored)
     results = {
         path.name: artifacts.put_file(path)
         for path in _fetched(services, record, round_, [f"{names.JOBS}/{name}" for name in new])
-        if path.stat().st_size
     }
     attempts: dict[str, tuple[Attempt, ...]] = {}
     for key, entry in entries.items():
@@ -75,7 +81,24 @@ def read_spool(services: Services, record: Record, round_: Round, known: Nodes, 
         frozenset(job_id for job_id, status in statuses if int(status) == NODE_FAILED),
         kept,
         texts.get(names.DAG_ERRORS, "").strip()[-MAX_MESSAGE:],
+        complete=len(entries) == len(journal),
     )
+
+
+def _share_of_this_look(journal: Journal, stored: Container[tuple[str, int]]) -> tuple[Journal, list[str]]:
+    """Return the entries to take in now, and the result files to fetch for them."""
+    entries: Journal = {}
+    files: list[str] = []
+    size = 0
+    for key, entry in journal.items():
+        if key not in stored:
+            if size >= BYTES_PER_LOOK or len(files) >= FILES_PER_LOOK:
+                continue
+            if entry.result_bytes:
+                files.append(names.result(*key))
+                size += entry.result_bytes
+        entries[key] = entry
+    return entries, files
 
 
 def _fetched(services: Services, record: Record, round_: Round, files: Sequence[str]) -> Iterator[Path]:
@@ -88,7 +111,7 @@ def _fetched(services: Services, record: Record, round_: Round, files: Sequence[
             yield from (path for path in paths if path.is_file() and not path.is_symlink())
 
 
-def _journal(text: str, known: Nodes) -> dict[tuple[str, int], Entry]:
+def _journal(text: str, known: Nodes) -> Journal:
     entries = {}
     for line in text.split("\n"):
         with suppress(msgspec.DecodeError, RecursionError):  # the last line may be half written

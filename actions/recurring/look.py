@@ -1,5 +1,6 @@
 """The periodic look: two queries per schedd bring the states of all our jobs there into the store."""
 
+import random
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -56,6 +57,7 @@ class LookAtSchedds(RecurringAction):
             for record, round_ in rounds
         ]
         _enforce(services, subject, sightings)
+        random.shuffle(sightings)  # a round that makes the schedd miss a deadline must not always come first
         for record, round_, sighting in sightings:
             try:
                 _follow(services, record, round_, sighting)

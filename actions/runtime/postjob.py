@@ -76,7 +76,9 @@ def post(
         verdict = "retry" if may_pass and retry < max_retries else "failed"
     with open("journal.jsonl", "a+", encoding="utf-8") as journal:
         fcntl.flock(journal, fcntl.LOCK_EX)
-        entry = {"id": job_id, "verdict": verdict, "has_result": status >= 0, "attempt": attempt}
+        result = Path(f"jobs/result.{job_id}.{retry}.zip")
+        size = result.stat().st_size if result.is_file() else 0
+        entry = {"id": job_id, "verdict": verdict, "result_bytes": size, "attempt": attempt}
         journal.write(json.dumps(entry) + "\n")
         if verdict == "failed" and policy["failed_node_limit"] is not None:
             journal.seek(0)

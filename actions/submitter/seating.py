@@ -53,7 +53,9 @@ def _usable(context: Context, number: int) -> list[Standing]:
             raise Refuse(f"scheddName {wanted!r} is not among this site's schedds: {known}.")
     exhausted = record.rounds[number].exhausted
     if exhausted and all(standing.offer.name in exhausted for standing in allowed):
-        raise Fail(_all_failed(context, exhausted))
+        if abandoned.issuperset(exhausted):
+            raise Fail(f"No schedd is left besides {', '.join(exhausted)}, which was given up.")
+        raise Fail(_all_failed(context, tuple(name for name in exhausted if name not in abandoned)))
     if not allowed:
         raise Retry(f"The collector does not list {wanted or 'any schedd that may be used'}.")
     return [standing for standing in allowed if standing.offer.name not in exhausted]

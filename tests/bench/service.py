@@ -30,7 +30,14 @@ from worker.store.tasks import Write
 
 SAMPLES = 60
 # HTCondor's own intervals, and room for every DAG.
-POOL = "SCHEDD_INTERVAL = 300\nPERIODIC_EXPR_INTERVAL = 60\nMAX_RUNNING_SCHEDULER_JOBS_PER_OWNER = 100000\nSCHEDD_MIN_INTERVAL = 5\n"
+POOL = """
+SCHEDD_INTERVAL = 300
+SCHEDD_MIN_INTERVAL = 5
+PERIODIC_EXPR_INTERVAL = 60
+UPDATE_INTERVAL = 300
+NEGOTIATOR_INTERVAL = 60
+MAX_RUNNING_SCHEDULER_JOBS_PER_OWNER = 100000
+"""
 USUAL = Settings()
 SETTINGS = {
     "engine": {
@@ -225,7 +232,8 @@ def main():
             )
         many_ms, many_calls = calls_in_a_look(service)
         print(
-            f"A look at a schedd: {few_calls} calls in {few_ms:.0f} ms with 100 tasks, {many_calls} in {many_ms:.0f} ms with {live}"
+            f"A look at a schedd: {few_calls} calls in {few_ms:.0f} ms with 100 tasks, "
+            f"{many_calls} in {many_ms:.0f} ms with {live}"
         )
 
         def run(*command):
@@ -239,7 +247,8 @@ def main():
         status_ms = run("-m", "worker", "status", service.store.names(limit=1)[0])
         import_ms = run("-c", "import redis")
         print(
-            f"`taskworker status`: {status_ms:.0f} ms, {status_ms / import_ms:.2f}x `python -c 'import redis'` ({import_ms:.0f} ms); target about 300 ms"
+            f"`taskworker status`: {status_ms:.0f} ms, {status_ms / import_ms:.2f}x "
+            f"`python -c 'import redis'` ({import_ms:.0f} ms); target about 300 ms"
         )
 
 

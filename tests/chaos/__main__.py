@@ -31,7 +31,8 @@ finally:
 
 print(f"Seed {arguments.seed}: {arguments.tasks} tasks in {report.seconds} s, ending {dict(report.statuses)}")
 print(
-    f"{report.resubmits} resubmits, {report.jobs_run} jobs run, {report.restarted_by_htcondor} restarted in place by HTCondor"
+    f"{report.resubmits} resubmits, {report.jobs_run} jobs run, "
+    f"{report.restarted_by_htcondor} restarted in place by HTCondor"
 )
 print(f"{report.faults.total()} faults: {dict(report.faults)}")
 for kind, found in vars(report.findings).items():

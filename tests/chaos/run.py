@@ -109,6 +109,9 @@ class Chaos:
                         f"{len(self._sent)} sent, {len(unfinished)} unfinished, {self._struck.total()} faults"
                     )
                 self._faults.thaw()
+                # As systemd would: Celery gives up if a child is killed while it starts.
+                if sum(worker.process.poll() is None for worker in self.service.workers) < 2:
+                    self._start_worker()
                 if time.monotonic() - last_end > SETTLING_S:
                     break
                 time.sleep(0.1)

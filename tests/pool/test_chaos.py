@@ -1,9 +1,10 @@
-"""A short `make chaos`, on a pool of its own."""
+"""A short `make chaos`, and what it has found."""
 
 import pytest
 
 from tests.chaos.run import Chaos
-from tests.support.pool import RealPool
+from tests.support.pool import ONE, TWO, RealPool
+from tests.support.service import Service
 
 
 @pytest.fixture
@@ -28,3 +29,17 @@ def test_the_audit_fails_without_the_commit_step(pool, tmp_path):
 
     assert findings.rounds_with_two_dags
     assert findings.twice_at_once or findings.again_after_finishing
+
+
+def test_a_job_never_gets_the_files_of_a_dag_with_its_cluster_id_at_the_other_schedd(own_pool, tmp_path):
+    service = Service(tmp_path / "service", own_pool)
+    try:
+        service.start_worker()
+        for _ in range(2):
+            idle = service.task("exit 7", Ads={"TestStayIdle": True}, Debug={"scheddName": ONE})
+            service.until(service.submit(idle), lambda record: record.status == "SUBMITTED")
+        name = service.submit(service.task(Debug={"scheddName": TWO}))
+        service.wait(name)
+        assert [(node["ClusterId"], node["ExitCode"]) for node in own_pool.nodes(name)] == [(2, 0)]
+    finally:
+        service.stop()

@@ -21,7 +21,8 @@ def foreign_dag(pool, schedd, name, more=""):
     return pool.submit(
         schedd,
         f"universe = scheduler\nexecutable = /bin/sleep\narguments = 600\ntransfer_executable = false\n"
-        f'MY.Iwd = "/tmp"\nMY.Requirements = true\nMY.CRAB_ReqName = "{name}"\nMY.CRAB_DAGType = "BASE"\n{more}\n',
+        f'MY.Iwd = "/tmp"\nMY.Requirements = true\n'
+        f'MY.CRAB_ReqName = "{name}"\nMY.CRAB_DAGType = "BASE"\n{more}\n',
     )
 
 
@@ -33,13 +34,16 @@ def test_a_task_moves_on_when_a_schedd_has_used_up_its_tries_and_that_schedd_res
     assert [dag["schedd"] for dag in pool.dags(moved)] == [TWO]
     assert len(record.schedd_errors[ONE]) == 5
 
+    assert service.services.stats.get(ONE).rest_until is None
+    submitted(service, service.submit(service.task(Ads=IDLE | {"TestRefusedAt": ONE})))
+
     spared = service.submit(service.task(Ads=IDLE))
     assert submitted(service, spared).schedd == TWO
-    assert f"{ONE} is resting after 5 failures" in service.store.log(spared)
+    assert f"{ONE} is resting after 10 failures" in service.store.log(spared)
     stats = {row["name"]: row for row in json.loads(service.cli("schedds", "--json").stdout)}
-    assert (stats[ONE]["failures"], stats[ONE]["successes"], stats[ONE]["recent"]) == (5, 0, "-----")
+    assert (stats[ONE]["failures"], stats[ONE]["successes"], stats[ONE]["recent"]) == (10, 0, "-" * 10)
     assert "takes no more today" in stats[ONE]["last_error"]
-    assert (stats[TWO]["successes"], stats[TWO]["last_cluster"]) == (2, pool.dags(spared)[0]["ClusterId"])
+    assert (stats[TWO]["successes"], stats[TWO]["last_cluster"]) == (3, pool.dags(spared)[0]["ClusterId"])
     assert "resting" in service.cli("schedds").stdout
 
     service.services.redis.hset(f"tw:stats:{ONE}", "rest_until", time.time())
@@ -60,6 +64,10 @@ def test_a_task_moves_on_when_a_schedd_has_used_up_its_tries_and_that_schedd_res
     ):
         assert part in status["failure"]
     assert pool.queue(f'CRAB_ReqName =?= "{refused}"') == []
+    shown = service.cli("status", refused).stdout
+    assert f"taskworker resubmit {refused}" in shown and "Failures:" not in shown
+    assert "starts again" in service.cli("resubmit", refused, "--wait", check=1).stdout
+    assert service.store.log(refused).count("could not be submitted") == 2
 
 
 def test_users_choices_and_draining_are_honoured(deploy, pool):

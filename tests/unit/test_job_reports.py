@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from actions.following.nodes import observed
-from actions.following.spool import Spool, _attempt, _journal
+from actions.following.spool import Entry, Spool, _attempt, _journal, _share_of_this_look
 from actions.runtime import postjob
 from worker.cli.common import printable
 from worker.cli.results import _members
@@ -63,6 +63,13 @@ def test_a_job_is_failed_only_when_dagman_agrees_and_it_has_left_the_queue():
         observed(NODES, {"1": {"JobStatus": 2, "ClusterId": 1}}, marked, None)["1"].state is JobState.RUNNING
     )
     assert observed(NODES, {}, marked, None)["1"].state is JobState.FAILED
+
+
+def test_large_results_are_fetched_over_several_looks():
+    journal = {(str(job), 0): Entry(str(job), "done", 100 << 20, {}) for job in range(1, 8)}
+    entries, files = _share_of_this_look(journal, {("1", 0), ("7", 0)})
+    assert files == ["result.2.0.zip", "result.3.0.zip", "result.4.0.zip"]
+    assert [job for job, _ in entries] == ["1", "2", "3", "4", "7"]
 
 
 def test_outputs_cannot_leave_their_folder_or_steer_the_terminal(tmp_path):

@@ -165,7 +165,9 @@ def test_a_task_does_not_end_while_a_commit_is_unresolved(services):
 def test_statistics_are_atomic_and_one_task_probes(services):
     stats = services.stats
     at_once(lambda number: [stats.success("s", number, 0.5) for _ in range(10)])
-    at_once(lambda _: stats.failure("s", "no"))
+    at_once(lambda _: stats.failure("s", "no", "one task"), 7)
+    assert stats.get("s").rest_until is None
+    stats.failure("s", "no", "another")
     counted = stats.get("s")
     assert (counted.successes, counted.failures, counted.total_s, counted.last_error) == (80, 8, 40, "no")
     assert counted.recent == "+" * 42 + "-" * 8

@@ -8,6 +8,7 @@ import click
 from worker.cli.common import exit_status, job_ids, json_option, note, say, wait_for_end
 from worker.cli.views import show, view_of
 from worker.errors import Refuse
+from worker.model.record import Record
 from worker.model.request import ResubmitRequest
 from worker.model.states import Status
 from worker.services import Services
@@ -16,6 +17,20 @@ from worker.settings.loading import load_settings
 
 def _sites(text: str | None) -> tuple[str, ...] | None:
     return None if text is None else tuple(re.findall(r"[^,\s]+", text))
+
+
+def _resubmit(services: Services, name: str, wish: ResubmitRequest) -> tuple[Record, str]:
+    before = services.store.require(name)
+    if before.status is Status.SUBMITFAILED:
+        if wish != ResubmitRequest():
+            raise Refuse("The task was never submitted. Resubmit it without options, or submit a new one.")
+        return services.commands.restart(name), "The submission starts again."
+    record = services.commands.resubmit(name, wish)
+    for warning in record.warnings:
+        if warning not in before.warnings:
+            note(f"Warning: {warning}")
+    ids = record.resubmits[-1].job_ids
+    return record, f"{len(ids)} job(s) will run again: {', '.join(ids[:20])}{', ...' * (len(ids) > 20)}"
 
 
 @click.command()
@@ -49,14 +64,9 @@ def resubmit(
         whitelist=_sites(sitewhitelist),
         blacklist=_sites(siteblacklist),
     )
-    known = services.store.require(name).warnings
-    record = services.commands.resubmit(name, wish)
-    for warning in record.warnings:
-        if warning not in known:
-            note(f"Warning: {warning}")
-    ids = record.resubmits[-1].job_ids
+    record, outcome = _resubmit(services, name, wish)
     if not as_json:
-        say(f"{len(ids)} job(s) will run again: {', '.join(ids[:20])}{', ...' if len(ids) > 20 else ''}")
+        say(outcome)
     if wait:
         record = wait_for_end(services, name)
     if wait or as_json:

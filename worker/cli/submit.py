@@ -3,6 +3,7 @@
 import calendar
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from worker.contracts.data import catalog_name
 from worker.contracts.registry import DATA_CATALOGS
 from worker.engine.commands import NameTaken
 from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
-from worker.errors import Retry
+from worker.errors import Retry, SettingsError
 from worker.model.base import replace
 from worker.model.record import Record
 from worker.model.request import TaskRequest
@@ -38,13 +39,12 @@ def check(file: Path, settings: Settings, artifacts: Artifacts, folder: Path) ->
     request = read_task(file, settings, artifacts)
     files = list(folder.glob("*"))
     catalog = catalog_name(request, settings)
+    warnings = request.warnings
     if catalog is None or not DATA_CATALOGS.load(catalog).remote:
-        try:
-            rehearsal = dry_run(request, settings, artifacts)
-        except Retry:
-            return Checked(request, files)  # a service is away, and the worker will wait for it
-        for warning in rehearsal.record.warnings:
-            note(f"Warning: {warning}")
+        with suppress(Retry, SettingsError):  # a service that only the worker can reach
+            warnings = dry_run(request, settings, artifacts).record.warnings
+    for warning in warnings:
+        note(f"Warning: {warning}")
     return Checked(request, files)
 
 

@@ -126,20 +126,25 @@ def task_lines(view: TaskView, *, long: bool) -> Iterator[str]:
     for label, text in head:
         if text:
             yield f"{label + ':':<10}" + text.replace("\n", "\n" + " " * 10)
-    yield from _counts(view)
-    yield from _causes(view.failed)
-    shown = [job for job in view.jobs.values() if long or len(job.parts) > 1 or len(job.node.attempts) > 1]
-    if shown:
-        yield "\nAttempts:" if long else "\nJobs that ran more than once:"
-        yield _attempts(shown if long else shown[:MAX_CAUSES])
-        if len(shown) > MAX_CAUSES and not long:
-            yield f"  ... and {len(shown) - MAX_CAUSES} more jobs; --long shows all."
+    if record.status not in (Status.SUBMITREFUSED, Status.SUBMITFAILED):
+        yield from _counts(view)
+        yield from _causes(view.failed)
+        yield from _reruns(view, long=long)
     if long:
         yield "\nTimeline:"
         yield from (f"  {clock(event.time)}  {event.text}" for event in record.events)
     if advice := _next_commands(view):
         yield "\nNext:"
         yield from (f"  taskworker {command}" for command in advice)
+
+
+def _reruns(view: TaskView, *, long: bool) -> Iterator[str]:
+    shown = [job for job in view.jobs.values() if long or len(job.parts) > 1 or len(job.node.attempts) > 1]
+    if shown:
+        yield "\nAttempts:" if long else "\nJobs that ran more than once:"
+        yield _attempts(shown if long else shown[:MAX_CAUSES])
+        if len(shown) > MAX_CAUSES and not long:
+            yield f"  ... and {len(shown) - MAX_CAUSES} more jobs; --long shows all."
 
 
 def _counts(view: TaskView) -> Iterator[str]:
@@ -196,7 +201,10 @@ def _attempts(jobs: list[JobHistory]) -> str:
 
 def _next_commands(view: TaskView) -> list[str]:
     record, advice = view.record, []
-    if view.failed:
+    if record.status in (Status.SUBMITFAILED, Status.KILLFAILED):
+        again = "resubmit" if record.status is Status.SUBMITFAILED else "kill"
+        return [f"getlog {record.name}", f"{again} {record.name}"]
+    if view.failed and record.status is not Status.SUBMITREFUSED:
         advice.append(f"getlog {record.name} --jobids {view.failed[0].id}")
         codes = {job.last_attempt.exit_code for job in view.failed if job.last_attempt}
         options = " --maxmemory MB" * (exit_codes.MEMORY in codes) + " --maxjobruntime MIN" * (
@@ -204,8 +212,6 @@ def _next_commands(view: TaskView) -> list[str]:
         )
         if not record.kill:
             advice.append(f"resubmit {record.name}{options}")
-    elif record.status in (Status.SUBMITFAILED, Status.KILLFAILED):
-        advice.append(f"getlog {record.name}")
     if not record.ended:
         advice.append(f"status {record.name} --wait")
     elif any(job.state is JobState.FINISHED for job in view.jobs.values()):

@@ -88,10 +88,14 @@ def _parse(line: str, allowed: ExtraJdlSettings) -> tuple[str, str]:
             + (_better_way(name) or f"For an attribute of your own, write +{name}.")
         )
     _check_macros(text)
-    is_size_or_word = re.fullmatch(r"[\w .,:@/+-]*", _MACRO.sub("1", text))
-    plain = vocabulary.PLAIN_COMMANDS | _lowered(allowed.commands)
-    if is_attribute or not (is_size_or_word and name.lower() in plain):
-        _check_expression(_MACRO.sub("1", text), allowed)
+    expanded = _MACRO.sub("1", text)
+    plain_form = vocabulary.PLAIN_FORMS.get(name.lower())
+    if name.lower() not in vocabulary.COMMANDS:
+        plain_form = vocabulary.WORDS
+    if is_attribute or not (plain_form and re.fullmatch(plain_form, expanded, re.IGNORECASE)):
+        if not is_attribute and plain_form == vocabulary.VERSION:
+            raise Refuse(f"{name} must be a version such as 12.4.")
+        _check_expression(expanded, allowed)
     return (f"MY.{name}" if is_attribute else name.lower()), text
 
 

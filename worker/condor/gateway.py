@@ -152,6 +152,8 @@ class Gateway:
         try:
             return helper.call(call, arguments, deadline_s or self._settings.call_deadline_s)
         except CallFailed as failure:
+            if "Failed to create job ad" in str(failure):  # found in the description, not by the schedd
+                raise Fail(f"HTCondor cannot use the DAG job's description: {failure}") from None
             silent = failure.timed_out or time.monotonic() - started > SLOW_FAILURE_S
             error = ScheddError(schedd, call, str(failure), silent=silent)
             if silent:

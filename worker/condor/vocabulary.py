@@ -13,8 +13,16 @@ COMMANDS = _words(
 )
 """Submit commands that only steer matching or label the job."""
 
-PLAIN_COMMANDS = COMMANDS - {"requirements", "rank", "require_gpus"}
-"""Their values may be a word or a size such as 4 GB, and need not be an expression."""
+WORDS = r"[\w .,:@/+-]*"
+VERSION = r"\d+(\.\d+)*"
+_SIZE = r"\d+(\.\d+)? ?[KMGT]?B?"
+PLAIN_FORMS = {
+    "description": WORDS,
+    "request_disk": _SIZE,
+    "gpus_minimum_memory": _SIZE,
+    "gpus_minimum_runtime": VERSION,
+}
+"""Values that need not be expressions. A command that a site adds may take words."""
 
 ATTRIBUTES = _words(
     """ProjectName WantFlocking JobDescription Rank RequestDisk CMS_ALLOW_OVERFLOW CRAB_JobReleaseTimeout"""

@@ -159,9 +159,8 @@ class _Link:
         used_up = tries >= policy.max_retry
         seconds = 0 if used_up else policy.retry_interval[tries]
         note = self._announce_retry(error, seconds)
-        self._log.info(
-            "ScheddStats", schedd=schedd, summary=self._services.stats.failure(schedd, str(error)).summary
-        )
+        stats = self._services.stats.failure(schedd, str(error), self._lease.record.name)
+        self._log.info("ScheddStats", schedd=schedd, summary=stats.summary)
 
         def count(record: Record) -> Record:
             exhausted = record.rounds[number].exhausted

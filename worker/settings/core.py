@@ -99,7 +99,7 @@ class ScheddSettings(Section, frozen=True):
     start_timeout_s: Seconds = 30
     """A DAG that is still held for spooling this long after the spool is replaced."""
     rest_after: Positive = 3
-    """Failed submissions in a row after which a schedd is rested."""
+    """Failed submissions in a row, of more than one task, after which a schedd is rested."""
     rest_s: Seconds = 300
     """How long it rests before one task probes it."""
     collector_refresh_s: Seconds = 10

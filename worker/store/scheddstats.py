@@ -12,7 +12,8 @@ from worker.settings.core import ScheddSettings
 
 RECENT = 50
 
-# ARGV: 1 for a success or 0, now, seconds taken, cluster or error, failures that rest it, rest time, format.
+# ARGV: success (1 or 0), now, seconds or task, cluster or error, failures that rest it, rest time, format.
+# One task's failures alone never rest a schedd: the fault may be the task's, and others would pay for it.
 _COUNT_TRY = f"""
 local key, good = KEYS[1], ARGV[1] == '1'
 local recent = (redis.call('HGET', key, 'recent') or '') .. (good and '+' or '-')
@@ -23,10 +24,15 @@ if good then
     local slowest = math.max(tonumber(ARGV[3]), tonumber(redis.call('HGET', key, 'slowest_s') or '0'))
     redis.call('HSET', key, 'last_success', ARGV[2], 'last_cluster', ARGV[4], 'last_s', ARGV[3],
                'slowest_s', tostring(slowest))
-    redis.call('HDEL', key, 'failures_in_a_row', 'rest_until')
+    redis.call('HDEL', key, 'failures_in_a_row', 'rest_until', 'first_to_fail')
 else
     redis.call('HSET', key, 'last_failure', ARGV[2], 'last_error', ARGV[4])
-    if redis.call('HINCRBY', key, 'failures_in_a_row', 1) >= tonumber(ARGV[5]) then
+    redis.call('HSETNX', key, 'first_to_fail', ARGV[3])
+    if redis.call('HGET', key, 'first_to_fail') ~= ARGV[3] then
+        redis.call('HSET', key, 'first_to_fail', '*')
+    end
+    local in_a_row = redis.call('HINCRBY', key, 'failures_in_a_row', 1)
+    if in_a_row >= tonumber(ARGV[5]) and redis.call('HGET', key, 'first_to_fail') == '*' then
         redis.call('HSET', key, 'rest_until', tostring(ARGV[2] + ARGV[6]))
     end
 end
@@ -92,12 +98,12 @@ class ScheddStats:
     def success(self, schedd: str, cluster: int, seconds: float) -> Stats:
         return self._count(schedd, 1, seconds, cluster)
 
-    def failure(self, schedd: str, error: str) -> Stats:
-        return self._count(schedd, 0, 0, error[:1000])
+    def failure(self, schedd: str, error: str, task: str) -> Stats:
+        return self._count(schedd, 0, task, error[:1000])
 
-    def _count(self, schedd: str, good: int, seconds: float, detail: int | str) -> Stats:
+    def _count(self, schedd: str, good: int, subject: float | str, detail: int | str) -> Stats:
         rest = (self._settings.rest_after, self._settings.rest_s)
-        flat: Any = self._count_try([_key(schedd)], [good, time.time(), seconds, detail, *rest, FORMAT])
+        flat: Any = self._count_try([_key(schedd)], [good, time.time(), subject, detail, *rest, FORMAT])
         return _parse(dict(zip(flat[::2], flat[1::2], strict=True)))
 
     def claim_probe(self, schedd: str) -> bool:
@@ -107,7 +113,7 @@ class ScheddStats:
     def set_drained(self, schedd: str, drained: bool) -> None:
         self._redis.hset(_key(schedd), "drained", int(drained))
         if not drained:
-            self._redis.hdel(_key(schedd), "rest_until", "failures_in_a_row")
+            self._redis.hdel(_key(schedd), "rest_until", "failures_in_a_row", "first_to_fail")
 
     def set_unreachable(self, schedd: str, error: str, *, silent: bool) -> None:
         self._redis.hset(_key(schedd), mapping={"unreachable": error[:1000], "silent": int(silent)})
