@@ -15,6 +15,7 @@ from celery import chain
 
 from actions.recurring.look import LookAtSchedds
 from actions.recurring.reconcile import Reconcile
+from tests.bench.splitting_dataset import write_dataset
 from tests.support.pool import ONE, RealPool
 from tests.support.service import Service
 from tests.support.waiting import eventually
@@ -162,6 +163,24 @@ def store_ended_copies(service, total):
         store.create(Write(copy, nodes, request))
 
 
+def large_then_small(service, product):
+    """The worker's memory before, during and after a task of 10,000 jobs with long lumi lists."""
+    write_dataset(service.folder / "large", 10_000)
+    data = {"splitting": "LumiBased", "unitsPerJob": 93, "totalUnits": 0, "ignoreLocality": True}
+    data |= {
+        name: str(service.folder / f"large/{file}.json")
+        for name, file in (("catalog", "catalog"), ("lumiMask", "mask"))
+    }
+    task = service.task(JobType={"pluginName": "Analysis"}, Data=data, Ads={"TestStayIdle": True})
+    sizes = [product.memory_mb()]
+    name = service.submit(task)
+    while (record := service.store.get(name)).status in (Status.NEW, Status.QUEUED):
+        sizes.append(product.memory_mb())
+    assert record.status is Status.SUBMITTED and record.rounds[0].size > 9900, record
+    product.seconds_for(40)
+    return sizes[0], max(sizes), product.memory_mb()
+
+
 def row(what, ours, baseline, unit, target, meets):
     verdict = "met" if meets(ours / baseline) else "MISSED"
     print(
@@ -235,6 +254,17 @@ def main():
             f"A look at a schedd: {few_calls} calls in {few_ms:.0f} ms with 100 tasks, "
             f"{many_calls} in {many_ms:.0f} ms with {live}"
         )
+
+        before_mb, peak_mb, after_mb = large_then_small(service, product)
+        row(
+            "Worker memory during 10,000 jobs / before",
+            peak_mb,
+            before_mb,
+            "MB",
+            "at most 2",
+            lambda x: x <= 2,
+        )
+        row("Worker memory after it / before", after_mb, before_mb, "MB", "at most 1.2", lambda x: x <= 1.2)
 
         def run(*command):
             return median_ms(

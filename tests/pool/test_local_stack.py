@@ -110,6 +110,8 @@ def test_an_installed_copy_completes_the_example(source, tmp_path):
         [sys.executable, "-c", "import actions; print(actions.__file__)"], env=env, cwd=tmp_path
     )
     assert where.decode().startswith(str(site))
+    for name in ("worker.py", "actions.py", "json.py"):  # a user's own files must not be imported
+        (tmp_path / name).write_text("raise SystemExit(3)")
     run = start("run", DIMUON, home=None, command=[site / "bin/taskworker"], env=env, cwd=tmp_path)
     output = run.communicate(timeout=280)[0]
     assert run.returncode == 0 and "COMPLETED" in output, output

@@ -43,7 +43,11 @@ class Stack:
 
     def start_celery(self, name: str, *arguments: str) -> Child:
         home = self.settings.home_path
-        command = [sys.executable, "-P", "-m", "celery", "-A", "worker", *arguments]
+        # Celery would import the app with the current folder first on the path, and a user's worker.py
+        # or json.py may lie there. Flower's options come first so that the app can set their defaults.
+        ours = "flower.options, worker.celery" if arguments[0] == "flower" else "worker.celery"
+        launch = f"import {ours}; from celery.__main__ import main; main()"
+        command = [sys.executable, "-P", "-c", launch, "-A", "worker", *arguments]
         environment = {**os.environ, "TASKWORKER_HOME": str(home)}
         return self.adopt(Child(name, command, home / f"{arguments[0]}.log", environment))
 
