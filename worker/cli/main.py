@@ -25,6 +25,8 @@ _COMMANDS = {
     "schedds": "schedds:schedds",
     "abandon": "control:abandon",
     "plugins": "plugins:plugins",
+    "doctor": "doctor:doctor",
+    "metrics": "metrics:metrics",
     "web": "web:web",
 }
 

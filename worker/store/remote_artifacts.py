@@ -1,10 +1,10 @@
-"""An artifact store at an fsspec URL, such as s3://bucket/prefix."""
+"""An artifact store in an object store, at an fsspec URL such as s3://bucket/prefix."""
 
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from tempfile import SpooledTemporaryFile
+from tempfile import NamedTemporaryFile
 from typing import IO, Any
 
 import fsspec
@@ -43,15 +43,23 @@ class RemoteStore(ArtifactStore):
             raise OSError(f"{type(error).__name__}: {error}") from error
 
     def write(self, task: str, ref: str, content: IO[bytes]) -> None:
-        with self._reaching(task, ref) as (system, path), system.open(path, "wb") as remote:
-            shutil.copyfileobj(content, remote)
+        # Not through a remote file object: closing one after an error would publish the part that it has.
+        head = content.read(IN_MEMORY_BYTES)
+        if len(head) < IN_MEMORY_BYTES:
+            with self._reaching(task, ref) as (system, path):
+                system.pipe_file(path, head)
+            return
+        with NamedTemporaryFile() as copy:
+            copy.write(head)
+            shutil.copyfileobj(content, copy)
+            copy.flush()
+            with self._reaching(task, ref) as (system, path):
+                system.put_file(copy.name, path)
 
     def open(self, task: str, ref: str) -> IO[bytes]:
-        copy = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 (the caller closes it)
-        with self._reaching(task, ref) as (system, path), system.open(path, "rb") as remote:
-            shutil.copyfileobj(remote, copy, IN_MEMORY_BYTES)
-        copy.seek(0)
-        return copy
+        with NamedTemporaryFile() as copy, self._reaching(task, ref) as (system, path):
+            system.get_file(path, copy.name)
+            return open(copy.name, "rb")
 
     def tasks(self) -> list[str]:
         with self._reaching() as (system, path), suppress(FileNotFoundError):

@@ -1,0 +1,42 @@
+"""`taskworker metrics`."""
+
+from contextlib import suppress
+
+import click
+from prometheus_client import CollectorRegistry, generate_latest, start_http_server
+
+from worker import logs
+from worker.cli.common import say
+from worker.errors import Fail
+from worker.monitoring.metrics import ServiceMetrics
+from worker.services import Services
+from worker.settings.loading import load_settings
+from worker.store.connection import connect
+
+
+@click.command()
+@click.option("--address", help="[default: monitoring.metrics_address]")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), help="0 takes a free one.  [default: monitoring.metrics_port]"
+)
+@click.option("--once", is_flag=True, help="Print the metrics and exit.")
+def metrics(address: str | None, port: int | None, once: bool) -> None:
+    """Serve Prometheus metrics for the whole service."""
+    settings = load_settings()
+    logs.configure(settings.log_level)
+    redis = connect(settings)  # a missing or malformed URL is told now, not at the first scrape
+    registry = CollectorRegistry()
+    registry.register(ServiceMetrics(Services(settings)))
+    if once:
+        redis.ping()
+        click.echo(generate_latest(registry), nl=False)
+        return
+    address = address or settings.monitoring.metrics_address
+    port = settings.monitoring.metrics_port if port is None else port
+    try:
+        server, thread = start_http_server(port, address, registry)
+    except OSError as error:
+        raise Fail(f"The metrics cannot be served on {address}, port {port}: {error.strerror}.") from None
+    with suppress(KeyboardInterrupt):
+        say(f"Metrics: http://{f'[{address}]' if ':' in address else address}:{server.server_port}/metrics")
+        thread.join()

@@ -1,0 +1,148 @@
+"""The checks of `taskworker doctor`. One that fails does not stop the others."""
+
+import os
+import secrets
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from cryptography import x509
+
+from worker.contracts.frontend import CRABSERVER
+from worker.contracts.registry import FRONTENDS, KINDS
+from worker.engine.startup import check_plugins
+from worker.errors import SettingsError, TaskWorkerError
+from worker.monitoring.findings import Finding, failed, ok, skipped, warning
+from worker.monitoring.pool_checks import check_pool
+from worker.monitoring.redis_checks import check_redis
+from worker.services import Services
+from worker.settings import Settings
+from worker.settings.loading import CONFIG_VARIABLE, load_settings
+
+CERTIFICATE_NOTICE_DAYS = 21
+
+
+def examine() -> Iterator[Finding]:
+    file = os.environ.get(CONFIG_VARIABLE)
+    try:
+        settings = load_settings()
+    except SettingsError as error:
+        remedy = f"Correct {f'{file} or ' if file else ''}the TASKWORKER_* variables. See docs/settings.md."
+        yield failed("settings", str(error).removeprefix("Settings: "), remedy)
+        yield from (skipped(name, "It needs the settings.") for name in _CHECKS)
+        return
+    yield _settings(settings, file)
+    services = Services(settings)
+    try:
+        for name, check in _CHECKS.items():
+            try:
+                yield from check(services)
+            except Exception as error:  # a plugin's own code can raise anything
+                remedy = "Mend what failed above and try again. If nothing did, report this as a bug."
+                yield failed(name, f"The check broke off: {type(error).__name__}: {error}", remedy)
+    finally:
+        services.condor.close()
+
+
+def _settings(settings: Settings, file: str | None) -> Finding:
+    if not file:
+        return ok("settings", f"Defaults and variables; {CONFIG_VARIABLE} names no file.")
+    with suppress(ValueError):  # a malformed URL is the Redis check's to report
+        password = urlsplit(settings.redis_url or "").password
+        if (
+            password
+            and os.stat(file).st_mode & stat.S_IROTH
+            and f":{password}@".encode() in Path(file).read_bytes()
+        ):
+            problem = f"{file} holds Redis's password, and every user of this host can read it."
+            return warning("settings", problem, "Close it with chmod, or use TASKWORKER_REDIS_URL.")
+    return ok("settings", f"Read from {file}.")
+
+
+def _plugins(services: Services) -> Iterator[Finding]:
+    try:
+        check_plugins(services)
+    except SettingsError as error:
+        remedy = "No worker will start. `taskworker plugins` lists what is installed, and what is broken."
+        yield failed("plugins", error, remedy)
+    else:
+        installed = sum(len(kind.entries()) for kind in KINDS)
+        yield ok("plugins", f"{installed} are installed, and all that the settings name can be used.")
+
+
+def _artifacts(services: Services) -> Iterator[Finding]:
+    place = services.settings.artifacts_url or str(services.settings.home_path / "artifacts")
+    remedy = f"Give this user the right to create and delete files in {place}, and see that there is room."
+    if "://" in place.removeprefix("file://"):
+        remedy = (
+            "Check artifacts_url and that the bucket exists. S3 needs `pip install crab-taskworker[s3]`, "
+            "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    probe, content = f"doctor-{secrets.token_hex(8)}", secrets.token_bytes(64)
+    try:
+        artifacts = services.artifacts.of(probe)
+        ref = artifacts.put(content)
+        try:
+            intact = artifacts.get(ref) == content
+        finally:
+            services.artifacts.delete(probe)
+    except (TaskWorkerError, OSError) as error:
+        yield failed("artifacts", error, remedy)
+        return
+    if intact:
+        yield ok("artifacts", f"Wrote, read and deleted a file in {_without_login(place)}.")
+    else:
+        yield failed("artifacts", "A file came back changed.", remedy)
+
+
+def _without_login(url: str) -> str:
+    parts = urlsplit(url)
+    return url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
+
+
+def _certificate(services: Services) -> Iterator[Finding]:
+    file = services.settings.tls.certificate
+    if not file:
+        yield skipped("certificate", "tls.certificate is not set.")
+        return
+    try:
+        certificate = x509.load_pem_x509_certificate(Path(file).read_bytes())
+        Path(services.settings.tls.key or file).open("rb").close()
+    except (OSError, ValueError) as error:
+        problem = error if isinstance(error, OSError) else f"{file} is not a PEM certificate."
+        yield failed("certificate", problem, "Name PEM files that this user can read in [tls].")
+        return
+    end = certificate.not_valid_after_utc
+    days = (end - datetime.now(UTC)).days
+    detail = f"{file} {'expired' if days < 0 else 'expires'} on {end:%Y-%m-%d}."
+    if days >= CERTIFICATE_NOTICE_DAYS:
+        yield ok("certificate", detail)
+    else:
+        yield (failed if days < 0 else warning)("certificate", detail, "Renew it, and restart the workers.")
+
+
+def _crabserver(services: Services) -> Iterator[Finding]:
+    if not services.settings.crabserver.url:
+        yield skipped("crabserver", "crabserver.url is not set.")
+        return
+    try:
+        yield ok("crabserver", services.plugin(FRONTENDS, CRABSERVER).check())
+    except TaskWorkerError as error:
+        remedy = (
+            "Check crabserver.url, that tls.ca has the server's authority, "
+            "and that crabserver knows tls.certificate as an operator's."
+        )
+        yield failed("crabserver", error, remedy)
+
+
+_CHECKS: dict[str, Callable[[Services], Iterator[Finding]]] = {
+    "plugins": _plugins,
+    "redis": check_redis,
+    "artifacts": _artifacts,
+    "collector": check_pool,
+    "certificate": _certificate,
+    "crabserver": _crabserver,
+}

@@ -1,0 +1,126 @@
+"""Prometheus metrics. Each scrape reads Redis and nothing else, so one exporter speaks for all workers."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+from kombu.exceptions import OperationalError
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+from redis import RedisError
+
+from worker.logs import get_logger
+from worker.model.states import Status
+from worker.monitoring import timings
+from worker.services import Services
+from worker.store import keys, workers
+from worker.store.scheddstats import Stats
+
+_SCHEDD_GAUGES: dict[str, tuple[str, Callable[[Stats], float]]] = {
+    "reachable": ("Whether it answered the last look.", lambda stats: not stats.unreachable),
+    "drained": ("Whether an operator has drained it.", lambda stats: stats.drained),
+    "resting": ("Whether it is rested, or awaits its probe.", lambda stats: stats.rest_until is not None),
+    "failures_in_a_row": ("Failed submissions since its last success.", lambda s: s.failures_in_a_row),
+    "last_success_timestamp_seconds": ("When it last took a DAG.", lambda stats: stats.last_success or 0),
+}
+
+
+class ServiceMetrics(Collector):
+    def __init__(self, services: Services) -> None:
+        self._services = services
+
+    def collect(self) -> list[Metric]:
+        try:
+            found = [
+                metric for part in (_tasks, _engine, _actions, _schedds) for metric in part(self._services)
+            ]
+        except (RedisError, OperationalError) as error:
+            get_logger().warning(f"Redis cannot be used: {error}")
+            found = []
+        return [_gauge("redis_up", "Whether Redis answered this scrape.", bool(found)), *found]
+
+
+def _tasks(services: Services) -> Iterator[Metric]:
+    sizes = services.store.sizes([keys.in_status(status) for status in Status])
+    yield _gauges("tasks", "Stored tasks.", "status", dict(zip(Status, sizes, strict=True)))
+    ages = {
+        "submission": _oldest_s(services, keys.in_status(Status.NEW), keys.in_status(Status.QUEUED)),
+        "schedd": _oldest_s(services, keys.WAITING),
+    }
+    meaning = "The longest present wait: for a task's first DAG, or in any round for room at a schedd."
+    yield _gauges("oldest_waiting_task_seconds", meaning, "waiting_for", ages)
+    # Without a URL nobody empties the outbox, and nobody waits for it.
+    backlog = services.store.sizes([keys.OUTBOX])[0] if services.settings.crabserver.url else 0
+    yield _gauge("outbox_tasks", "Tasks with a change that crabserver has yet to hear of.", backlog)
+
+
+def _engine(services: Services) -> Iterator[Metric]:
+    yield _gauge("workers", "Workers with a recent heartbeat.", len(workers.alive(services.redis)))
+    yield _gauge("queued_messages", "Messages that wait for a worker.", services.dispatcher.backlog())
+    meaning = "How long the most overdue step has been left unpublished by the reconciler."
+    yield _gauge("overdue_step_seconds", meaning, _oldest_s(services, keys.DUE))
+
+
+def _actions(services: Services) -> Iterator[Metric]:
+    chains = services.settings.chains
+    # Series that start at zero let rate() see their first step.
+    actions = {name: timings.Timings() for name in (*chains.submit, *chains.resubmit, *chains.kill)}
+    steps = CounterMetricFamily("taskworker_steps", "Steps, by how they ended.", labels=["action", "outcome"])
+    seconds = HistogramMetricFamily("taskworker_action_seconds", "The time of one step.", labels=["action"])
+    for name, timed in sorted((actions | timings.by_action(services.redis)).items()):
+        for outcome in timings.OUTCOMES:
+            steps.add_metric([name, outcome], timed.outcomes[outcome])
+        counts = accumulate(timed.buckets[bound] for bound in timings.BUCKETS_S)
+        bounds = map(floatToGoString, timings.BUCKETS_S)
+        seconds.add_metric([name], list(zip(bounds, counts, strict=True)), timed.total_s)
+    yield from (steps, seconds)
+
+
+def _schedds(services: Services) -> Iterator[Metric]:
+    listed = services.directory.listed()
+    names = sorted({*listed, *services.store.watched_schedds(), *services.settings.schedds.weights})
+    stats = services.stats.get_many(names)
+    yield _gauges("schedd_listed", "Whether a collector lists it.", "schedd", {n: n in listed for n in names})
+    for name, (meaning, value_of) in _SCHEDD_GAUGES.items():
+        yield _gauges(f"schedd_{name}", meaning, "schedd", {n: value_of(stats[n]) for n in names})
+    for name, meaning, index in (
+        ("dags", "Our DAGs that it has or is about to get.", keys.seats),
+        ("waiting_tasks", "Tasks that wait for room at it.", keys.queue),
+    ):
+        sizes = services.store.sizes([index(schedd) for schedd in names])
+        yield _gauges(f"schedd_{name}", meaning, "schedd", dict(zip(names, sizes, strict=True)))
+
+    tries = CounterMetricFamily("taskworker_schedd_submissions", "Tries.", labels=["schedd", "result"])
+    seconds = CounterMetricFamily(
+        "taskworker_schedd_submission_seconds", "Time in successful submissions.", labels=["schedd"]
+    )
+    for name in names:
+        tries.add_metric([name, "success"], stats[name].successes)
+        tries.add_metric([name, "failure"], stats[name].failures)
+        seconds.add_metric([name], stats[name].total_s)
+    yield from (tries, seconds)
+
+    if listing := services.directory.copy(None):
+        meaning = "Since the collector last listed the schedds."
+        yield _gauge("collector_age_seconds", meaning, time.time() - listing.answered)
+
+
+def _oldest_s(services: Services, *indexes: str) -> float:
+    """Return the age of the earliest entry in indexes whose scores are times; 0 if none is in the past."""
+    redis: Any = services.redis
+    now = time.time()
+    firsts = [score for index in indexes for _, score in redis.zrange(index, 0, 0, withscores=True)]
+    return now - float(min([now, *firsts]))
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"taskworker_{name}", meaning, value)
+
+
+def _gauges(name: str, meaning: str, label: str, values: Mapping[Any, float]) -> Metric:
+    family = GaugeMetricFamily(f"taskworker_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([str(key)], value)
+    return family
