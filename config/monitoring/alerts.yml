@@ -1,0 +1,103 @@
+# The runbook in docs/operations.md has a row for each alert.
+# Exporters of one service repeat each other, so their values are never added up. Give each service its own job.
+groups:
+  - name: taskworker
+    rules:
+      - alert: TaskWorkerMetricsMissing
+        expr: absent(up{job="taskworker"} == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No exporter answers, so no other alert can fire."
+
+      - alert: TaskWorkerRedisDown
+        expr: max by (job) (taskworker_redis_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Redis does not answer. No task is taken in or moves on."
+
+      - alert: TaskWorkerNoWorkers
+        expr: max by (job) (taskworker_workers) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No worker is alive."
+
+      - alert: TaskWorkerStepsOverdue
+        expr: max by (job) (taskworker_overdue_step_seconds) > 300
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Overdue steps are not being published again."
+
+      - alert: TaskWorkerNoUsableSchedd
+        expr: |
+          sum by (job) (
+            taskworker_schedd_listed * taskworker_schedd_reachable
+              * (1 - taskworker_schedd_drained) * (1 - taskworker_schedd_resting)
+          ) == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Every schedd is unlisted, unreachable, drained or resting."
+
+      - alert: TaskWorkerScheddUnreachable
+        expr: max by (job, schedd) (taskworker_schedd_reachable) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Schedd {{ $labels.schedd }} does not answer."
+
+      - alert: TaskWorkerScheddFailing
+        expr: |
+          max by (job, schedd) (increase(taskworker_schedd_submissions_total{result="failure"}[30m])) > 3
+          and max by (job, schedd) (taskworker_schedd_resting) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Submissions to schedd {{ $labels.schedd }} keep failing."
+
+      - alert: TaskWorkerCollectorSilent
+        expr: min by (job) (taskworker_collector_age_seconds) > 600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The list of schedds is {{ $value | humanizeDuration }} old."
+
+      - alert: TaskWorkerTasksWaiting
+        expr: max by (job, waiting_for) (taskworker_oldest_waiting_task_seconds) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A task has waited {{ $value | humanizeDuration }} ({{ $labels.waiting_for }})."
+
+      - alert: TaskWorkerBacklog
+        expr: max by (job) (taskworker_queued_messages) > 500
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} messages wait for a worker."
+
+      - alert: TaskWorkerStepsFailing
+        expr: max by (job, action) (increase(taskworker_steps_total{outcome="failed"}[30m])) > 3
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.action }} is failing tasks."
+
+      - alert: TaskWorkerStepsRetrying
+        expr: |
+          max by (job, action) (increase(taskworker_steps_total{outcome="retry"}[15m]))
+            > max by (job, action) (increase(taskworker_steps_total{outcome="done"}[15m])) + 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.action }} is retried more often than it succeeds."
+
+      - alert: TaskWorkerOutboxBacklog
+        expr: max by (job) (taskworker_outbox_tasks) > 50
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "crabserver has yet to hear of changes to {{ $value }} tasks."
