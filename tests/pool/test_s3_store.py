@@ -1,0 +1,101 @@
+"""The artifact store on S3, over HTTP on loopback."""
+
+import io
+import json
+import random
+import shutil
+import time
+
+import pytest
+
+from tests.support.pool import ONE, TWO
+from tests.support.s3 import S3Server
+from worker.errors import Retry, SettingsError
+from worker.stack.children import free_port
+from worker.store.artifacts import open_store
+from worker.store.remote_artifacts import IN_MEMORY_BYTES
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.process.kill()
+    server.stop()
+
+
+@pytest.fixture
+def s3(server, monkeypatch):
+    for name, value in server.variables.items():
+        monkeypatch.setenv(name, value)
+    return server
+
+
+def test_artifacts_are_stored_listed_and_deleted_by_task(s3):
+    store = open_store("s3://taskworker/listed/")
+    assert store.tasks() == []
+    large = random.Random(1).randbytes(IN_MEMORY_BYTES + 1)
+    for task, content in (("1:a", b""), ("1:a", large), ("1:ab", b"small")):
+        assert store.of(task).get(store.of(task).put(content)) == content
+    assert sorted(store.tasks()) == ["1:a", "1:ab"]
+    assert store.last_write("1:a") == pytest.approx(time.time(), abs=300)
+
+    store.delete("1:a")
+    store.delete("1:a")
+    assert [key.split("/")[1] for key in s3.keys() if key.startswith("listed/")] == ["1:ab"]
+
+
+def test_a_write_that_breaks_off_publishes_nothing(s3):
+    class Breaking(io.BytesIO):
+        def read(self, size):
+            if self.tell() > IN_MEMORY_BYTES:
+                raise OSError("the disk failed")
+            return super().read(size)
+
+    with pytest.raises(OSError, match="the disk failed"):
+        open_store("s3://taskworker/broken").write("1:a", "0" * 64, Breaking(bytes(2 * IN_MEMORY_BYTES)))
+    assert not [key for key in s3.keys() if key.startswith("broken/")]
+
+
+def test_trouble_with_the_store_is_retried_and_a_wrong_scheme_is_not(s3, monkeypatch):
+    with pytest.raises(Retry, match="The artifact store failed"):
+        open_store(s3.url).of("1:a").get("0" * 64)
+    with pytest.raises(SettingsError, match="artifacts_url"):
+        open_store("s4://taskworker").of("1:a").put(b"")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with pytest.raises(Retry, match="Could not connect"):
+        open_store(s3.url).of("1:a").put(b"")
+
+
+def test_two_workers_with_no_folder_in_common_run_a_task(s3, deploy, tmp_path):
+    service = deploy({"artifacts_url": s3.url}, s3.variables, worker=False)
+
+    def start_on(host):
+        (tmp_path / host).mkdir()
+        return service.start_worker(TASKWORKER_HOME=f"{tmp_path}/{host}/home", TMPDIR=f"{tmp_path}/{host}")
+
+    for schedd in (ONE, TWO):
+        service.services.stats.set_drained(schedd, True)
+    first = start_on("first")
+    task = service.task("echo job $1 > out.txt", jobs=2, JobType={"outputFiles": ["out.txt"]})
+    name = service.cli("submit", task).stdout.strip()
+    shutil.rmtree(task.parent)
+    service.until(name, lambda record: record.waiting_for)
+
+    second = start_on("second")
+    first.stop()
+    shutil.rmtree(tmp_path / "first")
+    service.services.stats.set_drained(ONE, False)
+    assert service.wait(name)["status"] == "COMPLETED"
+    assert '"DagmanCreator"' in first.log.read_text() and '"DagmanCreator"' not in second.log.read_text()
+    assert "Submitted round 0" in second.log.read_text()
+
+    checks = json.loads(service.cli("doctor", "--json").stdout)["checks"]
+    assert [check["detail"] for check in checks if s3.url in check["detail"]]
+    second.stop()
+    shutil.rmtree(tmp_path / "second")
+    service.cli("getoutput", name, "--out", tmp_path / "out")
+    assert [(tmp_path / f"out/out_{job}.txt").read_text() for job in (1, 2)] == ["job 1\n", "job 2\n"]
+    assert {key.split("/")[1] for key in s3.keys() if key.startswith("artifacts/")} == {name}
+    assert not (service.settings.home_path / "artifacts").exists()
