@@ -42,7 +42,7 @@ def browser(tmp_path):
 
 
 def search(browser, url, text, until):
-    """Type into the search box of the tasks page, and return the rows, oldest first, once they pass `until`."""
+    """Type into the search box, and return the rows, oldest first, once they pass `until`."""
     rows = []
 
     def look():

@@ -42,7 +42,7 @@ def test_artifacts_are_stored_listed_and_deleted_by_task(s3):
 
     store.delete("1:a")
     store.delete("1:a")
-    assert [key.split("/")[1] for key in s3.keys() if key.startswith("listed/")] == ["1:ab"]
+    assert [key.split("/")[1] for key in s3.objects() if key.startswith("listed/")] == ["1:ab"]
 
 
 def test_a_write_that_breaks_off_publishes_nothing(s3):
@@ -54,7 +54,7 @@ def test_a_write_that_breaks_off_publishes_nothing(s3):
 
     with pytest.raises(OSError, match="the disk failed"):
         open_store("s3://taskworker/broken").write("1:a", "0" * 64, Breaking(bytes(2 * IN_MEMORY_BYTES)))
-    assert not [key for key in s3.keys() if key.startswith("broken/")]
+    assert not [key for key in s3.objects() if key.startswith("broken/")]
 
 
 def test_trouble_with_the_store_is_retried_and_a_wrong_scheme_is_not(s3, monkeypatch):
@@ -97,5 +97,5 @@ def test_two_workers_with_no_folder_in_common_run_a_task(s3, deploy, tmp_path):
     shutil.rmtree(tmp_path / "second")
     service.cli("getoutput", name, "--out", tmp_path / "out")
     assert [(tmp_path / f"out/out_{job}.txt").read_text() for job in (1, 2)] == ["job 1\n", "job 2\n"]
-    assert {key.split("/")[1] for key in s3.keys() if key.startswith("artifacts/")} == {name}
+    assert {key.split("/")[1] for key in s3.objects() if key.startswith("artifacts/")} == {name}
     assert not (service.settings.home_path / "artifacts").exists()

@@ -61,5 +61,5 @@ class S3Server(Child):
         with suppress(BotoCoreError, ClientError):
             return self.client.create_bucket(Bucket="taskworker")
 
-    def keys(self):
+    def objects(self):
         return [item["Key"] for item in self.client.list_objects_v2(Bucket="taskworker").get("Contents", [])]
