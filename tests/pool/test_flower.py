@@ -80,7 +80,7 @@ def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, poo
         "Flower", command, service.folder / "flower.log", service.env | {"FLOWER_BASIC_AUTH": "op:pw"}
     )
     service.workers.append(flower)
-    flower.wait_until(lambda: any(b"celeryev" in channel for channel in _subscribed(service)))
+    flower.wait_until(service.services.redis.pubsub_numpat)  # it listens for events
     listening = [
         c.laddr for c in psutil.Process(flower.process.pid).net_connections() if c.status == "LISTEN"
     ]
@@ -119,7 +119,7 @@ def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, poo
         f"The DAG could not be submitted.*{error}", step(rows, "DagmanSubmitter", "FAILURE")["result"], re.S
     )
 
-    rows = search(browser, url, retried, lambda rows: any("finished" in row["result"] for row in rows))
+    rows = search(browser, url, retried, lambda rows: any("are done" in row["result"] for row in rows))
     if screenshot := os.environ.get("TEST_FLOWER_SCREENSHOT"):
         browser.save_screenshot(screenshot)
     assert {row["args"] for row in rows} == {retried}
@@ -139,11 +139,6 @@ def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, poo
     )
     # The pool has been looked at every second all along, and none of that has made a row.
     assert {row["name"] for row in api.get("/tasks").json().values()} == set(links)
-
-
-def _subscribed(service):
-    # Events come by a pattern subscription, which PUBSUB CHANNELS does not list.
-    return service.services.redis.keys("_kombu.binding.*") if service.services.redis.pubsub_numpat() else []
 
 
 def test_up_starts_a_flower_of_its_own_that_changes_nothing_and_shows_no_secret(pool, tmp_path):

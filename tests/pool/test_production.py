@@ -1,6 +1,5 @@
 """The units' own command lines, on the production Redis with its password and TLS."""
 
-import json
 import os
 import subprocess
 from contextlib import suppress
@@ -13,9 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.certificates import Authority
 from tests.support.pool import ONE, TWO
 from tests.support.production import PROMTOOL, TlsRedis, unit_command
-from tests.support.service import clean_environment, run_cli
 from tests.support.waiting import eventually
 from worker.engine.app import make_app
+from worker.monitoring.redis_checks import check_redis
+from worker.services import Services
 from worker.settings import Settings
 from worker.stack.children import Child, free_port
 from worker.store import workers
@@ -129,18 +129,17 @@ def test_a_wrong_password_authority_or_host_name_is_refused_and_explained(redis,
         redis.url.replace(str(redis.authority.ca_file), str(stranger.ca_file)): "ssl_ca_certs",
         redis.url.replace("localhost", "127.0.0.1"): "host name",
         redis.url.replace("rediss:", "redis:").partition("?")[0]: "rediss://",
-        redis.url.replace(redis.ENCODED, redis.PASSWORD): "percent-encode",
+        redis.url.replace(redis.ENCODED, f"p@localhost:{redis.port}/w0rd"): "percent-encode",
     }
 
     def finding(url):
-        env = clean_environment(TASKWORKER_HOME=tmp_path / "home", TASKWORKER_REDIS_URL=url)
-        output = run_cli("doctor", "--json", env=env, check=1).stdout
-        assert "w0rd" not in output and "wr0ng" not in output
-        return next(check for check in json.loads(output)["checks"] if check["check"] == "redis")
+        found = next(check_redis(Services(Settings(redis_url=url))))
+        assert "w0rd" not in str(found) and "wr0ng" not in str(found)
+        return found
 
-    assert finding(redis.url)["detail"] == f"localhost:{redis.port} takes writes over TLS."
+    assert finding(redis.url).detail == f"localhost:{redis.port} takes writes over TLS."
     for url, remedy in wrong.items():
-        assert remedy in finding(url)["remedy"]
+        assert remedy in finding(url).remedy
     for url in list(wrong)[:4]:
         with pytest.raises(OperationalError), make_app(Settings(redis_url=url)).connection() as broker:
             broker.ensure_connection(max_retries=0)

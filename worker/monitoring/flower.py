@@ -3,16 +3,18 @@
 import ast
 import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 from kombu.utils.url import parse_url
 
+from worker.model.request import TASK_NAME
 from worker.settings import Settings
 
 COLUMNS = "name,args,state,retries,received,result,runtime,worker,uuid"
 
-# Events carry reprs, which Celery cuts short if they are long.
-_FIRST_TEXT = re.compile(r"""\w*[(\[]?('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?:, ?\d*)?[)\]]?""")
+_NAME_FIRST = re.compile(rf"[(\[]'({TASK_NAME.pattern})'")
+_ERROR_WITH_TEXT = re.compile(r"""\w+\((['"].*['"])\)""")
 
 
 def set_defaults(app: Any, settings: Settings) -> None:
@@ -32,17 +34,17 @@ def set_defaults(app: Any, settings: Settings) -> None:
 
 def in_words(row: Any) -> Any:
     """Show the task's name alone, and the result and the error as sentences in one column."""
-    row.args = _unquoted(row.args)
-    result, error = _unquoted(row.result), _unquoted(row.exception)
+    if name := _NAME_FIRST.match(row.args or ""):
+        row.args = name[1]
+    # Celery's own repr of a result escapes nothing but the quote.
+    result = (row.result or "").removeprefix("'").removesuffix("'").replace("\\'", "'")
+    error = _message(row.exception or "")
     row.result = f"{result} Last error: {error}" if result and error else result or error
     return row
 
 
-def _unquoted(text: str | None) -> str:
-    found = _FIRST_TEXT.fullmatch(text or "")
-    if not found:
-        return text or ""
-    try:
-        return str(ast.literal_eval(found[1]))
-    except (SyntaxError, ValueError):
-        return found[1][1:-1]
+def _message(error_repr: str) -> str:
+    if found := _ERROR_WITH_TEXT.fullmatch(error_repr):
+        with suppress(SyntaxError, ValueError):
+            return str(ast.literal_eval(found[1]))
+    return error_repr

@@ -1,0 +1,153 @@
+# For `promtool test rules`. Two exporters report a service, as they may in production.
+rule_files: [../../config/monitoring/alerts.yml]
+tests:
+  - name: a busy service with one schedd drained is quiet
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_redis_up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_workers{job="taskworker"}'
+        values: 2+0x40
+      - series: 'taskworker_overdue_step_seconds{job="taskworker"}'
+        values: 2+0x40
+      - series: 'taskworker_collector_age_seconds{job="taskworker"}'
+        values: 10+0x40
+      - series: 'taskworker_oldest_waiting_task_seconds{job="taskworker",waiting_for="schedd"}'
+        values: 600+0x40
+      - series: 'taskworker_queued_messages{job="taskworker",instance="a"}'
+        values: 300+0x40
+      - series: 'taskworker_queued_messages{job="taskworker",instance="b"}'
+        values: 300+0x40
+      - series: 'taskworker_outbox_tasks{job="taskworker"}'
+        values: 5+0x40
+      - series: 'taskworker_schedd_listed{job="taskworker",schedd="one"}'
+        values: 1+0x40
+      - series: 'taskworker_schedd_reachable{job="taskworker",schedd="one"}'
+        values: 1+0x40
+      - series: 'taskworker_schedd_drained{job="taskworker",schedd="one"}'
+        values: 0+0x40
+      - series: 'taskworker_schedd_resting{job="taskworker",schedd="one"}'
+        values: 0+0x40
+      - series: 'taskworker_schedd_listed{job="taskworker",schedd="two"}'
+        values: 1+0x40
+      - series: 'taskworker_schedd_reachable{job="taskworker",schedd="two"}'
+        values: 1+0x40
+      - series: 'taskworker_schedd_drained{job="taskworker",schedd="two"}'
+        values: 1+0x40
+      - series: 'taskworker_schedd_resting{job="taskworker",schedd="two"}'
+        values: 0+0x40
+      - series: 'taskworker_steps_total{job="taskworker",action="Splitter",outcome="done"}'
+        values: 0+20x40
+      - series: 'taskworker_steps_total{job="taskworker",action="Splitter",outcome="retry"}'
+        values: 0+2x40
+      - series: 'taskworker_steps_total{job="taskworker",action="Splitter",outcome="failed"}'
+        values: 50+0x40
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples: []
+
+  - name: the exporter is down
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 0+0x40
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="TaskWorkerMetricsMissing"}', value: 1}
+
+  - name: Redis is down
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_redis_up{job="taskworker",instance="a"}'
+        values: 0+0x40
+      - series: 'taskworker_redis_up{job="taskworker",instance="b"}'
+        values: 0+0x40
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="TaskWorkerRedisDown"}', value: 1}
+
+  - name: the workers are down
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_workers{job="taskworker"}'
+        values: 0+0x40
+      - series: 'taskworker_overdue_step_seconds{job="taskworker"}'
+        values: 0+60x40
+      - series: 'taskworker_collector_age_seconds{job="taskworker"}'
+        values: 0+60x40
+      - series: 'taskworker_oldest_waiting_task_seconds{job="taskworker",waiting_for="submission"}'
+        values: 3000+60x40
+      - series: 'taskworker_queued_messages{job="taskworker"}'
+        values: 0+30x40
+      - series: 'taskworker_outbox_tasks{job="taskworker"}'
+        values: 80+0x40
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="TaskWorkerNoWorkers"}', value: 1}
+          - {labels: '{alertname="TaskWorkerStepsOverdue"}', value: 1}
+          - {labels: '{alertname="TaskWorkerCollectorSilent"}', value: 1}
+          - {labels: '{alertname="TaskWorkerTasksWaiting"}', value: 1}
+          - {labels: '{alertname="TaskWorkerBacklog"}', value: 1}
+          - {labels: '{alertname="TaskWorkerOutboxBacklog"}', value: 1}
+
+  - name: one schedd is unreachable and the other refuses DAGs
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_schedd_listed{job="taskworker",schedd="one"}'
+        values: 1+0x40
+      - series: 'taskworker_schedd_reachable{job="taskworker",schedd="one"}'
+        values: 0+0x40
+      - series: 'taskworker_schedd_drained{job="taskworker",schedd="one"}'
+        values: 0+0x40
+      - series: 'taskworker_schedd_resting{job="taskworker",schedd="one"}'
+        values: 0+0x40
+      - series: 'taskworker_schedd_listed{job="taskworker",schedd="two"}'
+        values: 1+0x40
+      - series: 'taskworker_schedd_reachable{job="taskworker",schedd="two"}'
+        values: 1+0x40
+      - series: 'taskworker_schedd_drained{job="taskworker",schedd="two"}'
+        values: 0+0x40
+      - series: 'taskworker_schedd_resting{job="taskworker",schedd="two"}'
+        values: 1+0x40
+      - series: 'taskworker_schedd_submissions_total{job="taskworker",schedd="two",result="failure"}'
+        values: 0+1x40
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="TaskWorkerNoUsableSchedd"}', value: 1}
+          - {labels: '{alertname="TaskWorkerScheddUnreachable"}', value: 1}
+          - {labels: '{alertname="TaskWorkerScheddFailing"}', value: 1}
+
+  - name: an action fails
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_steps_total{job="taskworker",action="Splitter",outcome="done"}'
+        values: 9+0x40
+      - series: 'taskworker_steps_total{job="taskworker",action="Splitter",outcome="retry"}'
+        values: 0+4x40
+      - series: 'taskworker_steps_total{job="taskworker",action="Splitter",outcome="failed"}'
+        values: 0+1x40
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="TaskWorkerStepsFailing"}', value: 1}
+          - {labels: '{alertname="TaskWorkerStepsRetrying"}', value: 1}
