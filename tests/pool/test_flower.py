@@ -30,7 +30,7 @@ def browser(tmp_path):
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     # Chromium's own sandbox does not start under root. It sees only our pages, and resolves no name.
-    for flag in ("headless", "no-sandbox", "disable-gpu", "disable-dev-shm-usage", "window-size=1800,760"):
+    for flag in ("headless", "no-sandbox", "disable-gpu", "disable-dev-shm-usage", "window-size=2000,860"):
         options.add_argument(f"--{flag}")
     for flag in ("disable-background-networking", "disable-component-update", "no-proxy-server"):
         options.add_argument(f"--{flag}")
@@ -116,7 +116,9 @@ def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, poo
     assert service.wait(failing)["status"] == "SUBMITFAILED"
     rows = search(browser, url, failing, lambda rows: step(rows, "DagmanSubmitter", "FAILURE"))
     assert re.match(
-        f"The DAG could not be submitted.*{error}", step(rows, "DagmanSubmitter", "FAILURE")["result"], re.S
+        f"The DAG could not be submitted.*{error}",
+        step(rows, "DagmanSubmitter", "FAILURE")["exception"],
+        re.S,
     )
 
     rows = search(browser, url, retried, lambda rows: any("are done" in row["result"] for row in rows))
@@ -133,10 +135,8 @@ def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, poo
     ]
     assert list(dict.fromkeys(row["name"] for row in rows)) == links
     submitter = next(row for row in rows if "Submitted" in row["result"])
-    assert submitter["retries"] == "1"
-    assert re.fullmatch(
-        rf"Submitted round 0 to {ONE} as cluster \d+\. Last error: {error}", submitter["result"]
-    )
+    assert (submitter["retries"], submitter["exception"]) == ("1", error)
+    assert re.fullmatch(rf"Submitted round 0 to {ONE} as cluster \d+\.", submitter["result"])
     # The pool has been looked at every second all along, and none of that has made a row.
     assert {row["name"] for row in api.get("/tasks").json().values()} == set(links)
 

@@ -140,10 +140,8 @@ def test_flower_shows_words_in_place_of_reprs(text):
     def shown(result=None, exception=None):
         row = in_words(SimpleNamespace(args=saferepr(("1:a_b", 3)), result=result, exception=exception))
         assert row.args == "1:a_b"
-        return row.result
+        return row.result, row.exception
 
-    assert shown() == ""
-    assert shown(result=saferepr(text)) == text
-    assert shown(exception=repr(Refuse(text))) == text
-    assert shown(saferepr("Done."), repr(Refuse(text))) == f"Done. Last error: {text}"
-    assert shown(exception="TimeLimitExceeded(3600)") == "TimeLimitExceeded(3600)"
+    assert shown() == ("", "")
+    assert shown(saferepr(text), repr(Refuse(text))) == (text, text)
+    assert shown(exception="TimeLimitExceeded(3600)") == ("", "TimeLimitExceeded(3600)")

@@ -3,15 +3,24 @@
 import shlex
 import subprocess
 
+from tests.support.certificates import Authority
 from tests.support.production import CONFIG, localised
+from tests.support.service import as_variables
+from worker.engine.startup import check_plugins
+from worker.services import Services
 from worker.settings.loading import load_settings
 
 
-def test_the_production_settings_and_secrets_are_read():
+def test_a_worker_would_start_with_the_production_settings(tmp_path):
     secrets = shlex.split((CONFIG / "production/secrets.env").read_text(), comments=True)
     variables = dict(line.split("=", 1) for line in secrets)
     variables["TASKWORKER_CONFIG"] = str(CONFIG / "production/taskworker.toml")
+    authority = Authority(tmp_path)
+    variables |= as_variables(
+        {"home": str(tmp_path), "tls": authority.tls_settings(authority.client("service"))}
+    )
     settings = load_settings(variables, with_stack=False)
+    check_plugins(Services(settings, offline=True))
     assert settings.redis_url.startswith("rediss://:")
     assert settings.retry_policy("DataDiscovery").max_retry == 5
     assert settings.engine.keep_days > settings.limits.lifetime_days

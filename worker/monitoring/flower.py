@@ -11,7 +11,7 @@ from kombu.utils.url import parse_url
 from worker.model.request import TASK_NAME
 from worker.settings import Settings
 
-COLUMNS = "name,args,state,retries,received,result,runtime,worker,uuid"
+COLUMNS = "name,args,state,retries,received,result,exception,runtime,worker,uuid"
 
 _NAME_FIRST = re.compile(rf"[(\[]'({TASK_NAME.pattern})'")
 _ERROR_WITH_TEXT = re.compile(r"""\w+\((['"].*['"])\)""")
@@ -33,13 +33,12 @@ def set_defaults(app: Any, settings: Settings) -> None:
 
 
 def in_words(row: Any) -> Any:
-    """Show the task's name alone, and the result and the error as sentences in one column."""
+    """Show the task's name alone, and the result and the error as plain sentences."""
     if name := _NAME_FIRST.match(row.args or ""):
         row.args = name[1]
     # Celery's own repr of a result escapes nothing but the quote.
-    result = (row.result or "").removeprefix("'").removesuffix("'").replace("\\'", "'")
-    error = _message(row.exception or "")
-    row.result = f"{result} Last error: {error}" if result and error else result or error
+    row.result = (row.result or "").removeprefix("'").removesuffix("'").replace("\\'", "'")
+    row.exception = _message(row.exception or "")
     return row
 
 

@@ -1,6 +1,5 @@
 """Checks of Redis, and of the workers that it knows."""
 
-import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +7,7 @@ from urllib.parse import urlsplit
 
 from redis import AuthenticationError, RedisError, ResponseError
 
-from worker.errors import SettingsError, TaskWorkerError
+from worker.errors import TaskWorkerError
 from worker.monitoring.findings import Finding, failed, ok, skipped, warning
 from worker.services import Services
 from worker.store import workers
@@ -21,9 +20,6 @@ _DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "n
 
 def check_redis(services: Services) -> Iterator[Finding]:
     try:
-        # Such a URL would have a part of its password taken for the host.
-        if re.match(r"rediss?://[^/?#]*[/?#][^=]*@", services.settings.redis_url or ""):
-            raise SettingsError("The password in redis_url has a bare /, ? or #.")
         redis: Any = services.redis
         redis.set("tw:doctor", 1, ex=60)  # a replica, or a Redis with a full disk, still answers PING
     except (TaskWorkerError, RedisError, OSError, TypeError) as error:
