@@ -67,6 +67,8 @@ def _idle_reason(services: Services, record: Record) -> str:
         return f"The idle jobs would not be accepted today: {error}"
     groups = groups_of(profiles, request)
     offers = survey(services, groups, max_age_s=services.settings.sites.slots_refresh_s)
+    if offers.outage:
+        return f"The slots cannot be seen just now. {offers.outage}"
     return "The collector lists no slot at all." if offers.is_empty else wording.idle(groups, offers)
 
 

@@ -1,18 +1,16 @@
 """Matches 10,000 jobs with 50,000 slot ads, grouped and in a plain loop: python -m tests.bench.matching."""
 
 import random
-import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import closing
 from importlib import import_module
-from itertools import islice
 from pathlib import Path
 
 import classad2
-import htcondor2
 
+from tests.support.slots import Watched, advertise, empty_collector
 from worker.matching.collector import query_shapes
 from worker.matching.job_ad import job_ad
 from worker.matching.matcher import Offers, groups_of, wanted_attributes
@@ -22,9 +20,7 @@ from worker.model.request import Payload, Submitter, TaskRequest
 from worker.placement import Placer
 from worker.services import Services
 from worker.settings import Settings
-from worker.settings.core import ScheddSettings
 from worker.settings.sites import SiteSettings
-from worker.stack.pool import Pool
 from worker.stack.slots import START
 
 JOBS = 10_000
@@ -47,7 +43,7 @@ WITHIN_LIMITS = (
 )
 
 
-def slot_ads(*, busy: bool) -> Iterator:
+def slot_ads(*, busy: bool) -> Iterator[str]:
     """Partitionable slots with the local pool's policy. No two have the same disk or end of life."""
     chance = random.Random(1)
     kinds = [
@@ -55,12 +51,11 @@ def slot_ads(*, busy: bool) -> Iterator:
         for site in SITES
         for size in chance.sample(SIZES, 3)
     ]
-    for number in range(SLOTS):
+    for _ in range(SLOTS):
         site, cores, memory, systems, minutes = chance.choice(kinds)
         disk, used = chance.randrange(10**7, 10**9), chance.randint(0, cores) * busy
-        yield classad2.ClassAd(
-            f"""[ MyType = "Machine"; Name = "slot{number}@bench.test"; MyAddress = "<127.0.0.1:1>";
-            GLIDEIN_CMSSite = "{site}"; Arch = "X86_64"; OpSys = "LINUX"; MicroarchLevel = 3;
+        yield (
+            f"""[ GLIDEIN_CMSSite = "{site}"; Arch = "X86_64"; OpSys = "LINUX"; MicroarchLevel = 3;
             OfferedOpSysMajorVers = "{systems}"; OfferedWallTimeMins = {minutes};
             TotalSlotCpus = {cores}; TotalSlotMemory = {memory}; TotalSlotDisk = {disk}; TotalSlotGPUs = 0;
             Cpus = {cores - used}; Memory = {memory - used * 2000}; Disk = {disk - used * 1000}; GPUs = 0;
@@ -70,28 +65,8 @@ def slot_ads(*, busy: bool) -> Iterator:
         )
 
 
-class Timed:
-    """A collector that notes how long its replies take."""
-
-    def __init__(self, collector) -> None:
-        self._collector = collector
-        self.seconds = 0.0
-
-    def query(self, *arguments):
-        started = time.perf_counter()
-        ads = self._collector.query(*arguments)
-        self.seconds += time.perf_counter() - started
-        return ads
-
-
-def advertise(collector) -> None:
-    ads = slot_ads(busy=True)
-    while batch := list(islice(ads, 1000)):
-        collector.advertise(batch, "UPDATE_STARTD_AD")
-    give_up = time.monotonic() + 120
-    while len(collector.query(htcondor2.AdType.Startd, "true", ["Name"])) < SLOTS:
-        assert time.monotonic() < give_up, "the collector has not taken all the slots"
-        time.sleep(1)
+def fill(collector) -> None:
+    advertise(collector, slot_ads(busy=True))
 
 
 def task() -> tuple[list[JobSpec], dict[str, Node]]:
@@ -106,7 +81,7 @@ def task() -> tuple[list[JobSpec], dict[str, Node]]:
 def grouped(collector):
     """Runs in the gateway's helper. Returns the time of matching, that of the queries, and the results."""
     jobs, nodes = task()
-    timed = Timed(collector)
+    timed = Watched(collector)
     started = time.perf_counter()
     profiles = Placer(Services(SETTINGS, offline=True), REQUEST, ()).place(jobs, nodes).profiles
     groups = groups_of(profiles, REQUEST)
@@ -117,7 +92,7 @@ def grouped(collector):
 
 def plain_loop(profiles, found) -> float:
     """It gets the same slots while they are empty, so that both ways must count the same."""
-    ads = list(slot_ads(busy=False))
+    ads = [classad2.ClassAd(text) for text in slot_ads(busy=False)]
     seconds = 0.0
     for profile in profiles[:PLAIN_JOBS]:
         job_id, ad = profile.job_ids[0], job_ad(profile.commands, REQUEST)
@@ -132,14 +107,12 @@ def plain_loop(profiles, found) -> float:
 def main() -> None:
     # The helper finds functions by their module's name, which here would be __main__.
     this = import_module("tests.bench.matching")
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
-        pool = Pool(Path(folder), "DAEMON_LIST = MASTER COLLECTOR\n")
-        cleanup.callback(pool.stop)
-        named = {"collector": pool.collector, "condor_config": str(pool.client_config)}
-        gateway = Services(Settings(schedds=ScheddSettings(call_deadline_s=300), **named)).condor
-        cleanup.callback(gateway.close)
-        pool.wait_until(lambda: _listens(pool.collector))
-        gateway.with_collector(this.advertise)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        empty_collector(Path(folder)) as (_, settings),
+        closing(Services(settings).condor) as gateway,
+    ):
+        gateway.with_collector(this.fill)
         runs = sorted((gateway.with_collector(this.grouped) for _ in range(RUNS)), key=lambda run: run[0])
     seconds, query_s, profiles, shapes, found = runs[RUNS // 2]
     plain_s = plain_loop(profiles, found)
@@ -151,12 +124,6 @@ def main() -> None:
     print(f"fetching the ads           {query_s:9.2f} s  (in neither of the above)")
     verdict = "met" if seconds < TARGET_S else "MISSED"
     print(f"ratio {plain_s / seconds:,.0f}; the target of {TARGET_S} s is {verdict}")
-
-
-def _listens(address: str) -> bool:
-    host, port = address.split(":")
-    with socket.socket() as probe:
-        return probe.connect_ex((host, int(port))) == 0
 
 
 if __name__ == "__main__":

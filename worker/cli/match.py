@@ -1,7 +1,6 @@
 """taskworker match."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +8,7 @@ import click
 
 from worker.cli.common import file_argument, json_option, note, print_json, say
 from worker.matching.reasons import name_jobs, some_of
+from worker.settings.loading import load_settings
 
 if TYPE_CHECKING:
     from worker.matching.report import Outcome, Report
@@ -24,24 +24,18 @@ def match(file: Path, as_json: bool) -> None:
 
     Nothing is submitted. The exit status is 2 if some job fits no site.
     """
-    from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
     from worker.matching.report import report
-    from worker.services import Services
-    from worker.settings.loading import load_settings
 
-    services = Services(load_settings())
-    with scratch_artifacts() as (artifacts, _), closing(services.condor):
-        request = read_task(file, services.settings, artifacts)
-        found = report(dry_run(request, services.settings, artifacts, before="SiteMatcher"), services)
-    fits = all(outcome.fits for outcome in found.outcomes)
+    found = report(file, load_settings())
     if as_json:
         groups = [_as_dict(outcome) for outcome in found.outcomes]
-        print_json({"fits": fits, "live": found.live, "warnings": found.warnings, "groups": groups})
+        facts = {name: getattr(found, name) for name in ("fits", "live", "refusal", "warnings")}
+        print_json(facts | {"groups": groups})
     else:
         for warning in found.warnings:
             note(f"Warning: {warning}")
         say("\n".join(_lines(found)))
-    if not fits:
+    if not found.fits:
         raise click.exceptions.Exit(2)
 
 
@@ -61,7 +55,7 @@ def _as_dict(outcome: "Outcome") -> dict[str, object]:
 
 def _lines(found: "Report") -> Iterator[str]:
     if not found.live:
-        yield "No pool was asked, so this goes by queue descriptions alone.\n"
+        yield "No live slots were seen, so this goes by queue descriptions alone.\n"
     for outcome in found.outcomes[:MAX_OUTCOMES]:
         fitting = sum(verdict.fits for verdict in outcome.verdicts)
         yield f"{name_jobs(outcome.job_ids).capitalize()}: {fitting} of {len(outcome.verdicts)} sites fit"
@@ -74,3 +68,5 @@ def _lines(found: "Report") -> Iterator[str]:
             yield from (f"  {'':{width}}       {text}" for text in rest)
     if len(found.outcomes) > MAX_OUTCOMES:
         yield f"And {len(found.outcomes) - MAX_OUTCOMES} more groups of jobs, which --json lists."
+    if found.refusal:
+        yield f"\nWhatever the sites offer, the task would be refused: {found.refusal}"

@@ -1,6 +1,7 @@
 """Takes an ad's Requirements apart, so that the parts that fail can be named."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -37,7 +38,7 @@ class Side:
     @cached_property
     def clauses(self) -> list[Clause]:
         return [
-            Clause(text, tree, _names(self.ad.internalRefs(tree)), _names(self.ad.externalRefs(tree)))
+            Clause(text, tree, _names(self.ad.internalRefs, tree), _names(self.ad.externalRefs, tree))
             for text, tree in zip(self._texts, map(_parsed, self._texts), strict=True)
         ]
 
@@ -95,7 +96,11 @@ def _parsed(text: str) -> Any:
     return classad2.ExprTree(text)
 
 
-def _names(references: list[str]) -> tuple[str, ...]:
+def _names(references: Callable[[Any], list[str]], tree: Any) -> tuple[str, ...]:
+    try:
+        found = references(tree)
+    except ValueError:  # They run in a circle.
+        return ()
     return tuple(
-        dict.fromkeys(re.sub(r"(?i)^(target|my)\.", "", name).partition(".")[0] for name in references)
+        dict.fromkeys(re.sub(r"(?i)^(target|my)\.", "", name).partition(".")[0] for name in found if name)
     )

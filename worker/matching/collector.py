@@ -5,6 +5,7 @@ thousands. So a policy is fetched once, from a sample, and the collector is aske
 of the slots that have that very policy. The slots that are left over are fetched whole.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +17,15 @@ from worker.matching.shapes import GPU_PROPERTIES, SITE, SIZES, Shape, shapes_of
 
 FEW = 200
 """This many slots are simply fetched whole."""
-SAMPLINGS = 3
+SAMPLES = (1, 4, 12)
+"""Slots sampled per site, on each pass over those that are left."""
+MAX_POLICIES = 12
+"""Per pass. Each costs the collector a scan of its slots."""
 
 # A dynamic slot is a part of a partitionable one, which is counted at its full size.
-_WHOLE_SLOTS = "DynamicSlot =!= true"
+WHOLE_SLOTS = "DynamicSlot =!= true"
 # The collector adds the attributes to which these refer, so Requirements come with all that they need.
-_PROJECTION = (
+PROJECTION = (
     *("Requirements", SITE, "AvailableGPUs", *SIZES, *SIZES.values()),
     *(f"GPUs_{name}" for name in GPU_PROPERTIES),
 )
@@ -44,18 +48,22 @@ def query_shapes(collector: Any, attributes: Iterable[str]) -> list[Shape]:
     def ask(constraint: str, names: Iterable[str]) -> list[Any]:
         return list(collector.query(htcondor2.AdType.Startd, constraint, sorted(names)))
 
-    projection = {*_PROJECTION, *attributes}
+    projection = {*PROJECTION, *attributes}
     shapes: list[Shape] = []
-    rest = _WHOLE_SLOTS
-    for _ in range(SAMPLINGS):
-        listed = [(ad.get(SITE), ad.get("Name")) for ad in ask(rest, [SITE, "Name"])]
-        if not listed:
+    rest = WHOLE_SLOTS
+    for per_site in SAMPLES:
+        names_at: dict[str, list[Any]] = {}
+        for ad in ask(rest, [SITE, "Name"]):
+            names_at.setdefault(str(ad.get(SITE)), []).append(ad.get("Name"))
+        if not names_at:
             return shapes
-        if len(listed) <= FEW:
+        if sum(map(len, names_at.values())) <= FEW:
             break
-        one_per_site = {str(site): name for site, name in listed}
-        samples = ask(f"{rest} && {_one_of('Name', one_per_site.values())}", projection)
-        for test, policy in _policies(samples).items():
+        chosen = [name for names in names_at.values() for name in names[:: math.ceil(len(names) / per_site)]]
+        policies = _policies(ask(f"{rest} && {_one_of('Name', chosen)}", projection))
+        coverage = {test: sum(len(names_at.get(str(s), ())) for s in p.sites) for test, p in policies.items()}
+        for test in sorted(policies, key=coverage.__getitem__, reverse=True)[:MAX_POLICIES]:
+            policy = policies[test]
             selection = f"({_one_of(SITE, policy.sites)} && {_STATES_ITS_SIZE} && {test})"
             unneeded = {name.lower() for name in (*policy.expressions, *SIZES)}
             values = {name for name in (*projection, *policy.values) if name.lower() not in unneeded}

@@ -12,7 +12,7 @@ from worker.condor.writer import Commands, Expr, Value
 from worker.errors import Refuse
 from worker.model.request import TaskRequest
 
-MAX_EXPANDED = 1_000_000
+MAX_EXPANDED = 100_000
 
 SET_LATER = re.compile(
     r"owner|(os)?user|x509.*|auth.*|crab_.*|cms_.*|qdate|(cluster|proc|globaljob)id|(image|executable)size"
@@ -38,6 +38,7 @@ _GPU_LIMITS = (
 )
 _UNIT_OF = {"request_disk": "K", "request_memory": "M", "gpus_minimum_memory": "M"}
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?) *(?:([KMGT])i?B?)?", re.IGNORECASE)
+_REFERENCE = re.compile(r"(?<!\w)(?<!target\.)(\w++)(?!\s*\()")
 _STRING = re.compile(r'"(?:\\"|[^"])*+"')
 
 
@@ -69,8 +70,10 @@ def job_ad(commands: Commands, request: TaskRequest) -> Any:
             attributes["RequireGPUs"] = Expr(" && ".join(wanted))
             conditions.append("countMatches(MY.RequireGPUs, TARGET.AvailableGPUs) >= RequestGPUs")
     attributes["Requirements"] = Expr(" && ".join(conditions))
-    _check_expansion(attributes)
+    circular = _circular(attributes)
     for name, value in attributes.items():
+        if name.lower() in circular:
+            value = Expr("undefined")  # HTCondor finds the same, but only after a long search.
         ad[name] = _parsed(value.text) if isinstance(value, Expr) else value
     return ad
 
@@ -111,18 +114,25 @@ def _parsed(text: str) -> Any:
         raise Refuse(f"{text[:200]!r} is not a value that HTCondor can match on.") from None
 
 
-def _check_expansion(attributes: Mapping[str, Value]) -> None:
-    """Refuse A = B + B, B = C + C and so on, whose evaluation would never end, here or on a schedd."""
+def _circular(attributes: Mapping[str, Value]) -> set[str]:
+    """Return, in lower case, the attributes at which references come full circle.
+
+    Refuse A = B + B, B = C + C and so on, whose evaluation would never end, here or on a schedd.
+    """
     texts = {name.lower(): value.text for name, value in attributes.items() if isinstance(value, Expr)}
-    sizes: dict[str, int] = {}
+    sizes: dict[str, int | None] = {}
+    circular = set()
 
     def size_of(name: str) -> int:
         if name not in sizes:
-            sizes[name] = 0
-            words = re.findall(r"(?<![\w.])(?:my\.)?(\w+)", _STRING.sub("", texts[name]).lower())
+            sizes[name] = None
+            words = _REFERENCE.findall(_STRING.sub("", texts[name]).lower())
             sizes[name] = len(texts[name]) + sum(size_of(word) for word in words if word in texts)
-        return sizes[name]
+        if sizes[name] is None:
+            circular.add(name)
+        return sizes[name] or 0
 
     for name in texts:
         if size_of(name) > MAX_EXPANDED:
             raise Refuse(f"The extraJDL attribute {name} refers to others too often to be evaluated.")
+    return circular

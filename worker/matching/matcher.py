@@ -83,7 +83,16 @@ def wanted_attributes(groups: Iterable[Group]) -> list[str]:
 class Offers:
     """All that is known of where jobs can run. `shapes` is None if the collector was not asked."""
 
-    def __init__(self, settings: Settings, shapes: Sequence[Shape] | None, known: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        shapes: Sequence[Shape] | None,
+        known: Iterable[str] = (),
+        *,
+        outage: str = "",
+    ) -> None:
+        self.outage = outage
+        """Why the slots are missing, or out of date."""
         self.is_live = shapes is not None
         self._slots = live.slots_by_site(shapes or ())
         elements = dict(settings.sites.elements)
@@ -94,9 +103,8 @@ class Offers:
         self._sites = {*self._slots, *self._queues, *known}
         self._other_reasons: dict[tuple[str, str], list[Reason]] = {}
         self.is_empty = not (self._slots or self._queues)
-        self.is_complete = not self.is_empty and (
-            settings.sites.descriptions_complete or settings.sites.local_pool
-        )
+        promised = settings.sites.descriptions_complete or settings.sites.local_pool
+        self.is_complete = promised and not (self.is_empty or outage)
         """Whether a job that fits nothing here can never run."""
 
     def fits_somewhere(self, group: Group) -> bool:

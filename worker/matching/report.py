@@ -1,12 +1,16 @@
 """The whole answer to "where can these jobs run?"."""
 
 from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
 
 from worker.contracts.actions import Context
-from worker.errors import Retry
+from worker.errors import Refuse, Retry
+from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
+from worker.settings import Settings
 from worker.matching.matcher import Group, Offers, Verdict, groups_of
 from worker.matching.survey import survey
-from worker.model.base import Frozen
+from worker.model.base import Frozen, replace
 from worker.model.jobs import job_order
 from worker.placement import Placer
 from worker.services import Services
@@ -28,23 +32,43 @@ class Report(Frozen, frozen=True, kw_only=True):
     live: bool
     """Whether the collector's slots were seen."""
     warnings: list[str]
+    refusal: str | None = None
+    """Set if the jobs are over the service's own limit on memory."""
+
+    @property
+    def fits(self) -> bool:
+        return self.refusal is None and all(outcome.fits for outcome in self.outcomes)
 
 
-def report(context: Context, services: Services) -> Report:
-    """Match the round of a dry run. `services` reach the collector, if one is named."""
+def report(file: Path, settings: Settings) -> Report:
+    """Match a task file with the queue descriptions and, if a collector is named, its slots."""
+    services = Services(settings)
+    with scratch_artifacts() as (artifacts, _), closing(services.condor):
+        refusal = None
+        try:
+            request = read_task(file, settings, artifacts)
+        except Refuse as error:
+            # Whoever asks for too much memory wants to know what the sites have. Other faults raise again.
+            lenient = replace(settings, limits=replace(settings.limits, max_memory_mb=2**62))
+            request, refusal = read_task(file, lenient, artifacts), str(error)
+        context = dry_run(request, settings, artifacts, before="SiteMatcher")
+        return replace(_of_round(context, services), refusal=refusal)
+
+
+def _of_round(context: Context, services: Services) -> Report:
     plan, nodes = context.round_jobs()
     placer = Placer(context.services, context.request, context.record.groups)
     placement = placer.place(plan.jobs, nodes)
     groups = groups_of(placement.profiles, context.request)
     warnings = [*context.record.warnings, *placement.warnings]
-    offers = Offers(services.settings, None, placer.rules.known)
     if context.request.collector or services.settings.collector:
-        try:
-            offers = survey(services, groups, placer.rules.known)
-        except Retry as error:
-            if offers.is_empty:
-                raise
-            warnings.append(f"Only the queue descriptions were used. {error}")
+        offers = survey(services, groups, placer.rules.known)
+    else:
+        offers = Offers(services.settings, None, placer.rules.known)
+    if offers.outage:
+        if offers.is_empty:
+            raise Retry(offers.outage)
+        warnings.append(f"Only the queue descriptions were used. {offers.outage}")
     return Report(
         outcomes=outcomes(groups, offers), live=offers.is_live, warnings=list(dict.fromkeys(warnings))
     )

@@ -111,6 +111,8 @@ def queue_wishes(needs: QueueNeeds, cores: int) -> Wishes:
         wishes.conditions.append(
             "TARGET.QueueTags isnt undefined && stringListSubsetMatch(MY.DESIRED_Tags, TARGET.QueueTags)"
         )
+    if "GPU" in tags:  # HTCondor hides a slot's GPUs from a job that has not asked for one.
+        wishes.commands.update(gpu_commands(GpuRequest()))
     for index, resource in enumerate(("Cpus", "Memory")):
         if least := max((size[index] for size in sizes), default=0):
             wishes.commands[f"MY.DESIRED_Slot{resource}"] = least

@@ -121,6 +121,8 @@ class SiteSettings(Section, frozen=True):
     """Converts between normalised CPU time and wall time. A low value gives jobs more time."""
     slots_refresh_s: Seconds = 60
     """How long a process uses what it has learnt of the live slots. A misfit is always checked afresh."""
+    collector_rest_s: Seconds = 120
+    """After the collector has failed to list its slots, a process does without them for this long."""
     explain_idle_after_s: Seconds = 600
     """Jobs idle for this long are explained in `status`."""
     explain_interval_s: Seconds = 120

@@ -12,6 +12,8 @@ MAX_DEPTH = 20
 MAX_TOKENS = 500_000
 MAX_STATEMENTS = 1000
 
+_STATEMENT = re.compile(r"[\w.]++[ \t]*+=(?![=?!])")
+
 
 class Bare(str):
     """Text that was written without quotes."""
@@ -112,6 +114,8 @@ class _Seen:
         self._statements = 0
 
     def add(self, token: Token) -> None:
+        if token.type == "BARE" and token.line != self.last.line and _STATEMENT.match(token):
+            raise _no_value(self.last, self.name)
         self.before_last, self.last = self.last, token
         self._tokens += 1
         if token.type == "NAME":
@@ -132,6 +136,10 @@ class _Seen:
                 )
 
 
+def _no_value(equals: Token, name: str) -> Refuse:
+    return refusal(equals.line or 1, equals.column or 1, f'{name} has no value. For an empty one, write "".')
+
+
 def _explain(error: UnexpectedInput, seen: _Seen) -> Refuse:
     at_end = isinstance(error, UnexpectedToken) and error.token.type == "$END"
     found = error.char if isinstance(error, UnexpectedCharacters) else str(getattr(error, "token", ""))
@@ -144,8 +152,7 @@ def _explain(error: UnexpectedInput, seen: _Seen) -> Refuse:
     elif found == '"':
         problem = "this quote mark is never closed."
     elif last.type == "EQUAL":
-        line, column = last.line or 1, last.column or 1
-        problem = f'{seen.name} has no value. For an empty one, write "".'
+        return _no_value(last, seen.name)
     elif last.type == "STRING" and last.endswith('\\"'):
         problem = "a backslash does not escape a quote mark. Inside a value, use 'single quotes'."
     elif last.type == "STRING" and "\n" in last:
@@ -161,5 +168,5 @@ def _explain(error: UnexpectedInput, seen: _Seen) -> Refuse:
     elif at_end:
         problem = "the description ends too soon."
     else:
-        problem = f"{found.splitlines()[0][:30]!r} is not expected here. A statement is Name = value;"
+        problem = f"{found[:1]!r} is not expected here."
     return refusal(line, column, problem)
