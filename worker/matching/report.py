@@ -5,15 +5,15 @@ from contextlib import closing
 from pathlib import Path
 
 from worker.contracts.actions import Context
-from worker.errors import Refuse, Retry
 from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
-from worker.settings import Settings
+from worker.errors import Refuse, Retry
 from worker.matching.matcher import Group, Offers, Verdict, groups_of
 from worker.matching.survey import survey
 from worker.model.base import Frozen, replace
 from worker.model.jobs import job_order
 from worker.placement import Placer
 from worker.services import Services
+from worker.settings import Settings
 
 
 class Outcome(Frozen, frozen=True, kw_only=True):

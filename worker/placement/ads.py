@@ -118,7 +118,9 @@ def queue_wishes(needs: QueueNeeds, cores: int) -> Wishes:
             wishes.commands[f"MY.DESIRED_Slot{resource}"] = least
             wishes.conditions.append(f"TARGET.TotalSlot{resource} >= MY.DESIRED_Slot{resource}")
     if needs.whole_node:
-        wishes.commands["request_cpus"] = Expr(f"max({{{cores}, TARGET.TotalSlotCpus ?: 0}})")
+        # Not TotalSlotCpus: a schedd would then use whatever part of a node it has already claimed.
+        node = "TARGET.QueueProcessors ?: TARGET.TotalCpus ?: 0"
+        wishes.commands["request_cpus"] = Expr(f"max({{{cores}, {node}}})")
     elif needs.max_cores and needs.max_cores > cores:
         wishes.commands["request_cpus"] = Expr(
             f"max({{{cores}, min({{{needs.max_cores}, TARGET.Cpus ?: 0}})}})"

@@ -93,6 +93,7 @@ def _attributes(site: LocalSite) -> dict[str, str]:
         "MicroarchLevel": str(site.microarch),
         "QueueGridCE": f'"{site.element}"',
         "QueuePlatforms": f'"{",".join(site.platforms)}"',
+        "QueueProcessors": str(site.cores),
         "QueueTags": f'"{",".join(site.tags)}"',
     }
 
