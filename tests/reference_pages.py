@@ -23,11 +23,11 @@ SETTINGS_HEAD = f"""\
 # Settings
 
 Settings come from the TOML file that `TASKWORKER_CONFIG` names, and from variables, which override the file.
-`TASKWORKER_LIMITS__MAX_JOBS=50` sets `max_jobs` in `[limits]`; a value other than text is written as JSON. Keys may be in
-any letter case, and an unknown key is an error. A key that ends in `_s` is in seconds.
+`TASKWORKER_LIMITS__MAX_JOBS=50` sets `max_jobs` in `[limits]`; a value other than text is written as JSON.
+Keys may be in any letter case, and an unknown key is an error. A key that ends in `_s` is in seconds.
 
-Workers read the settings when they start. [config/production/taskworker.toml](../config/production/taskworker.toml) is a
-commented example, and `taskworker doctor` checks yours.
+Workers read the settings when they start. There is a
+[commented example](../config/production/taskworker.toml), and `taskworker doctor` checks yours.
 
 This page is generated from `worker/settings/` by `{COMMAND}`.
 """
@@ -35,8 +35,8 @@ This page is generated from `worker/settings/` by `{COMMAND}`.
 TASK_KEYS_HEAD = f"""\
 # The keys of a task file
 
-A task file is TOML, or JSON of the same shape, with the names of `crabConfig.py`. Keys may be in any letter case, and
-paths are relative to the file. `taskworker plan FILE` checks one without any server.
+A task file is TOML, or JSON of the same shape, with the names of `crabConfig.py`. Keys may be in any
+letter case, and paths are relative to the file. `taskworker plan FILE` checks one without any server.
 
 This page is generated from `plugins/formats/crab_schema.py` by `{COMMAND}`.
 """

@@ -1,4 +1,4 @@
-"""/etc/taskworker/flowerconfig.py: Flower with a login. Whoever logs in can send any message to the workers."""
+"""/etc/taskworker/flowerconfig.py: Flower with a login. A login can send the workers any message."""
 
 import os
 import sys

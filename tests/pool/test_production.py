@@ -143,3 +143,10 @@ def test_a_wrong_password_authority_or_host_name_is_refused_and_explained(redis,
     for url in list(wrong)[:4]:
         with pytest.raises(OperationalError), make_app(Settings(redis_url=url)).connection() as broker:
             broker.ensure_connection(max_retries=0)
+
+    server = Services(Settings(redis_url=redis.url)).redis
+    server.config_set("tls-ca-cert-file", str(redis.authority.ca_file), "tls-auth-clients", "yes")
+    client = redis.authority.client("worker")
+    with_certificate = f"{redis.url}&ssl_certfile={client.certificate}&ssl_keyfile={client.key}"
+    assert finding(redis.url).remedy and not finding(with_certificate).remedy
+    assert Services(Settings(redis_url=with_certificate)).dispatcher.backlog() == 0

@@ -86,8 +86,8 @@ def test_steps_and_schedd_statistics_are_summed(services):
             services.redis.execute_command(*command)
     services.stats.success("one", 7, 0.25)
     services.stats.set_drained("one", True)
-    for _ in range(3):
-        services.stats.failure("two", "no")
+    for task in ("1:a", "1:b", "1:c"):
+        services.stats.failure("two", "no", task)
     services.stats.set_unreachable("two", "no", silent=False)
 
     values = scrape(services.settings)

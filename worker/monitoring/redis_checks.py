@@ -22,7 +22,7 @@ def check_redis(services: Services) -> Iterator[Finding]:
     try:
         redis: Any = services.redis
         redis.set("tw:doctor", 1, ex=60)  # a replica, or a Redis with a full disk, still answers PING
-    except (TaskWorkerError, RedisError, OSError, TypeError) as error:
+    except (TaskWorkerError, RedisError, OSError) as error:
         yield _unusable(services, error)
         yield from (skipped(check, "It needs Redis.") for check in ("persistence", "workers"))
         return
@@ -35,10 +35,12 @@ def _unusable(services: Services, error: Exception) -> Finding:
     if not services.settings.redis_url:
         problem = f"No Redis is named, and no local stack is running in {services.settings.home_path}."
         return failed("redis", problem, "Start one with `taskworker up`, or set redis_url.")
-    if isinstance(error, TaskWorkerError | TypeError):  # redis-py passes unknown options on as keywords
+    if isinstance(error, TaskWorkerError):
         remedy = "Write redis_url as rediss://:PASSWORD@HOST:PORT/0, and percent-encode the password."
     elif isinstance(error, AuthenticationError):
         remedy = "Put Redis's password in redis_url, percent-encoded: rediss://:PASSWORD@HOST:PORT/0."
+    elif "CERTIFICATE_REQUIRED" in str(error):
+        remedy = "Redis wants a client certificate: add ssl_certfile and ssl_keyfile to redis_url."
     elif "CERTIFICATE" in str(error):
         remedy = "Use the host name in Redis's certificate, and add ?ssl_ca_certs=FILE to redis_url."
     elif isinstance(error, ResponseError):
