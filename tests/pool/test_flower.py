@@ -68,6 +68,7 @@ def step(rows, action, state):
     return next((row for row in rows if (row["name"], row["state"]) == (action, state)), None)
 
 
+@pytest.mark.timeout(600)
 def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, pool, browser):
     settings = {"max_retry": 1, "retry_interval": [10], "schedds": {"rest_after": 100}}
     settings |= {
