@@ -56,7 +56,8 @@ def _audit_task(task, ads, findings):
     for job_id in map(str, range(1, task.jobs + 1)):
         job = (task.name, job_id)
         runs = [ad for ad in ads if ad.get("CRAB_Id") == job_id and ad.get("JobStartDate")]
-        successes = [ad for ad in runs if ad["JobStatus"] == 4 and ad.get("ExitCode") == 0]
+        # If its schedd is killed just as a job ends, it has its exit code but is listed as removed.
+        successes = [ad for ad in runs if ad.get("ExitCode") == 0]
         if task.status and task.status != "KILLED" and (task.status != "COMPLETED" or not successes):
             findings.lost.append(job)
         if any(_overlap(first, second) for first, second in combinations(runs, 2)):
