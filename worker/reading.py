@@ -39,7 +39,7 @@ def convert(data: object, kind: type[T]) -> T:
 
 _TYPE_WORDS = {
     "int": "a whole number",
-    "float": "a number",
+    "float": "a decimal number",
     "str": "text",
     "bool": "true or false",
     "array": "a list",
@@ -59,6 +59,8 @@ def match_keys(data: object, kind: Any, place: str = "") -> object:
     """Return `data` with its keys spelt as `kind` spells them."""
     if isinstance(data, list) and get_origin(kind) in (list, tuple):
         return [match_keys(item, get_args(kind)[0], place) for item in data]
+    if isinstance(data, float) and data.is_integer() and abs(data) < 2**53 and kind not in (Any, object):
+        return int(data)  # people write a million events as 1e6
     if not isinstance(data, dict):
         return data
     if get_origin(kind) is dict:

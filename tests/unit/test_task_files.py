@@ -121,6 +121,7 @@ def test_warnings_name_bare_words_and_limits(tmp_path):
         lambda text: text.replace("\n", "\r\n"),
         lambda text: "\ufeff" + text,
         lambda text: text.replace("\n", "\n\n"),
+        lambda text: text.replace("10000", "1e4").replace("500", "500.0"),
         lambda text: text.replace("[JobType]", "[jobtype]").replace("unitsPerJob", "UNITSPERJOB"),
         lambda text: text.replace("EventBased", "eventbased").replace("PrivateMC", "privatemc"),
     ],
