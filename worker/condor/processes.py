@@ -21,6 +21,7 @@ class CallFailed(Exception):
 class Helper:
     def __init__(self, condor_config: str | None) -> None:
         environment = {**os.environ, "_CONDOR_DELEGATE_FULL_JOB_GSI_CREDENTIALS": "true"}
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # it must find the functions that we send it
         if condor_config:
             environment["CONDOR_CONFIG"] = condor_config
         ours, theirs = socket.socketpair()
