@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -89,13 +89,13 @@ class Gateway:
     @contextmanager
     def submit(self, schedd: str, description: str, folder: Path) -> Iterator[Submission]:
         """Queue a job whose files are in `folder`, held for spooling."""
-        location = self._locate(schedd, "submit")
         # In step with the size, so that a silent schedd does not cost a small DAG the long deadline.
         size_mb = sum(file.stat().st_size for file in folder.iterdir()) >> 20
         spool_deadline_s = min(
             self._settings.call_deadline_s + 3 * size_mb, self._settings.transfer_deadline_s
         )
         with self._slot(schedd), self._helpers.borrowed() as helper:
+            location = self._locate(schedd, "submit")
             cluster = self._ask(helper, schedd, "submit", (location, description, str(folder)), None)
             yield Submission(
                 cluster, lambda: self._ask(helper, schedd, "spool", (location, cluster), spool_deadline_s)
@@ -131,8 +131,9 @@ class Gateway:
         *,
         even_if_silent: bool = False,
     ) -> Any:
-        location = self._locate(schedd, call, even_if_silent)
         with self._slot(schedd), self._helpers.borrowed() as helper:
+            # Only now, since the call that had the slot may have found the schedd silent.
+            location = self._locate(schedd, call, even_if_silent)
             return self._ask(helper, schedd, call, (location, *arguments), deadline_s)
 
     def _locate(self, schedd: str, call: str, even_if_silent: bool = False) -> Ad:
@@ -160,7 +161,7 @@ class Gateway:
                 self._services.stats.set_unreachable(schedd, str(error), silent=True)
             raise error from None
 
-    def _slot(self, schedd: str) -> Any:
+    def _slot(self, schedd: str) -> AbstractContextManager[object]:
         """Until a schedd is known to be silent, calls to it could hang in every process. One is kept free."""
         if not self.rationed:
             return nullcontext()
