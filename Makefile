@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint config/constraints.txt
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
-TEST_PACKAGES := git myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
+TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
 .PHONY: run up test lint chaos bench install install-dev clean
 

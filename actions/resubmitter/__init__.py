@@ -61,7 +61,7 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
     return NextRound(
         f"Round {round_.number} reruns {len(nodes)} job(s): {round_.reason}.",
         warnings=warnings,
-        new_round=(replace(round_, by_user=True), nodes),
+        new_round=(round_, nodes),
         change=lambda record: replace(record, resubmits=(*left, *record.resubmits[1:])),
     )
 

@@ -19,7 +19,6 @@ _REFERENCE = re.compile(r"(?:MY\.)?([A-Za-z_]\w*)", re.IGNORECASE)
 @dataclass(frozen=True)
 class Clause:
     text: str
-    expression: Any
     own: tuple[str, ...]
     """The attributes that it reads in its own ad, directly or through others."""
     other: tuple[str, ...]
@@ -38,7 +37,7 @@ class Side:
     @cached_property
     def clauses(self) -> list[Clause]:
         return [
-            Clause(text, tree, _names(self.ad.internalRefs, tree), _names(self.ad.externalRefs, tree))
+            Clause(text, _names(self.ad.internalRefs, tree), _names(self.ad.externalRefs, tree))
             for text, tree in zip(self._texts, map(_parsed, self._texts), strict=True)
         ]
 

@@ -36,7 +36,6 @@ class Round(Frozen, frozen=True, kw_only=True):
     size: int
     stage: str = "jobs"
     reason: str = ""
-    by_user: bool = False
     state: RoundState = RoundState.PLANNED
     bundle: ArtifactRef | None = None
     description: ArtifactRef | None = None
