@@ -52,7 +52,9 @@ class KeepHousekeeper(bootsteps.StartStopStep):  # type: ignore[misc]
     def _keep_alive(self) -> None:
         if self._process is None or self._process.poll() is not None:
             command = [sys.executable, "-P", "-m", "worker.engine.housekeeper", str(os.getpid())]
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+            # glibc would give each of its threads a heap, and each heap would grow to the size of a look.
+            environment = {"MALLOC_ARENA_MAX": "1", **os.environ}
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
 
     def stop(self, parent: Any) -> None:
         if self._timer:
