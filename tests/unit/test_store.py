@@ -1,10 +1,12 @@
 """Records, leases and statistics on a real Redis."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.service import ROOT
 from worker.contracts.actions import Action, Done, End
 from worker.contracts.registry import ACTIONS
 from worker.engine import steps
@@ -12,6 +14,7 @@ from worker.engine.lease import Lease
 from worker.engine.runner import run_link
 from worker.errors import Fail, LeaseLost, Refuse, Retry, Wait
 from worker.model.base import dump, load, replace
+from worker.model.jobs import Plan
 from worker.model.record import Record, Round, RoundState
 from worker.model.request import Submitter, TaskRequest
 from worker.model.states import Command, Status
@@ -176,8 +179,27 @@ def test_statistics_are_atomic_and_one_task_probes(services):
     assert sum(at_once(lambda _: stats.claim_probe("s"))) == 1
 
 
-def test_stored_formats_are_versioned():
-    stored = b'{"format":1,"body":{"name":"t","user":"u","created":1.0,"expires":2.0,"status":"KILLED"}}'
-    assert dump(load(stored, Record)) == stored
+def test_a_task_stored_in_format_1_opens_whole(services):
+    """The file is a resubmitted task as a worker left it. It must never be regenerated."""
+    stored = json.loads((ROOT / "tests/data/stored_format_1.json").read_text())
+    services.redis.hset("tw:task:t", mapping=stored["hash"])
+    record, nodes = services.store.snapshot("t")
+    opened = {
+        "record": record,
+        "request": services.store.request("t"),
+        "nodes:0": nodes[0],
+        "nodes:1": nodes[1],
+    }
+
+    for field, value in opened.items():
+        assert json.loads(dump(value))["body"] == json.loads(stored["hash"][field])["body"]
+    assert load(stored["plan"].encode(), Plan).jobs[0].first_event == 1
+    assert [(node.asked.memory_mb, node.asked.runtime_min) for node in (nodes[0]["1"], nodes[1]["1"])] == [
+        (200, 1250),
+        (300, 1250),
+    ]
+
+
+def test_a_newer_format_is_refused():
     with pytest.raises(Fail, match="format 2 by a newer release"):
-        load(stored.replace(b":1,", b":2,"), Record)
+        load(b'{"format": 2, "body": {}}', Record)
