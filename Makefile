@@ -33,6 +33,7 @@ bench: install-dev
 	$(BIN)/python -m tests.bench.splitting
 	$(BIN)/python -m tests.bench.matching
 	$(BIN)/python -m tests.bench.service
+	$(BIN)/python -m tests.bench.memory
 
 install: .venv/installed
 	@config/install-packages $(PACKAGES)

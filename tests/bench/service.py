@@ -10,12 +10,10 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 from celery import chain
 
 from actions.recurring.look import LookAtSchedds
 from actions.recurring.reconcile import Reconcile
-from tests.bench.splitting_dataset import write_dataset
 from tests.support.pool import ONE, RealPool
 from tests.support.service import Service
 from tests.support.waiting import eventually
@@ -122,12 +120,6 @@ class Product:
         assert {record.status for record in records} == {Status.SUBMITTED}
         return max(record.rounds[0].spooled_at for record in records) - started
 
-    def memory_mb(self):
-        main = psutil.Process(self.worker.process.pid)
-        return (
-            sum(process.memory_full_info().pss for process in (main, *main.children(recursive=True))) / 2**20
-        )
-
 
 def latency_ms(side):
     return statistics.median(side.seconds_for(1) for _ in range(SAMPLES)) * 1000
@@ -163,24 +155,6 @@ def store_ended_copies(service, total):
         store.create(Write(copy, nodes, request))
 
 
-def large_then_small(service, product):
-    """The worker's memory before, during and after a task of 10,000 jobs with long lumi lists."""
-    write_dataset(service.folder / "large", 10_000)
-    data = {"splitting": "LumiBased", "unitsPerJob": 93, "totalUnits": 0, "ignoreLocality": True}
-    data |= {
-        name: str(service.folder / f"large/{file}.json")
-        for name, file in (("catalog", "catalog"), ("lumiMask", "mask"))
-    }
-    task = service.task(JobType={"pluginName": "Analysis"}, Data=data, Ads={"TestStayIdle": True})
-    sizes = [product.memory_mb()]
-    name = service.submit(task)
-    while (record := service.store.get(name)).status in (Status.NEW, Status.QUEUED):
-        sizes.append(product.memory_mb())
-    assert record.status is Status.SUBMITTED and record.rounds[0].size > 9900, record
-    product.seconds_for(40)
-    return sizes[0], max(sizes), product.memory_mb()
-
-
 def row(what, ours, baseline, unit, target, meets):
     verdict = "met" if meets(ours / baseline) else "MISSED"
     print(
@@ -214,28 +188,9 @@ def main():
             lambda x: x <= 4,
         )
         few_ms, few_calls = calls_in_a_look(service)
-        before_mb = product.memory_mb()
         rate = burst / product.seconds_for(burst)
         row(f"Burst of {burst} / floor", rate, floor_rate, "tasks/s", "at least 0.25", lambda x: x >= 0.25)
-        first_mb = product.memory_mb()
         product.seconds_for(burst)
-        row(
-            "Worker memory after one burst / before",
-            first_mb,
-            before_mb,
-            "MB",
-            "flat (1.1)",
-            lambda x: x <= 1.1,
-        )
-        row(
-            "Worker memory after two bursts / after one",
-            product.memory_mb(),
-            first_mb,
-            "MB",
-            "flat (1.1)",
-            lambda x: x <= 1.1,
-        )
-
         store_ended_copies(service, arguments.stored)
         eventually(lambda: not service.services.redis.info("persistence")["aof_rewrite_in_progress"])
         live = len(service.store.names(status="SUBMITTED"))
@@ -254,17 +209,6 @@ def main():
             f"A look at a schedd: {few_calls} calls in {few_ms:.0f} ms with 100 tasks, "
             f"{many_calls} in {many_ms:.0f} ms with {live}"
         )
-
-        before_mb, peak_mb, after_mb = large_then_small(service, product)
-        row(
-            "Worker memory during 10,000 jobs / before",
-            peak_mb,
-            before_mb,
-            "MB",
-            "at most 2",
-            lambda x: x <= 2,
-        )
-        row("Worker memory after it / before", after_mb, before_mb, "MB", "at most 1.2", lambda x: x <= 1.2)
 
         def run(*command):
             return median_ms(

@@ -1,11 +1,9 @@
 """What other programs do: crabserver pushes records, and the `crab` client reads files."""
 
-import io
 import json
 import pickle
 import subprocess
 import sys
-import tarfile
 from contextlib import contextmanager
 
 from worker.stack.children import Child, free_port
@@ -65,13 +63,7 @@ def status_cache(row, authority, proxy):
 
 
 def unpack_runtime_files(archive, folder):
-    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        tar.extractall(folder, filter="data")
-    for inner in (
-        "CMSRunAnalysis.tar.gz",
-        "TaskManagerRun.tar.gz",
-        "run_and_lumis.tar.gz",
-        "input_files.tar.gz",
-    ):
-        with tarfile.open(folder / inner) as tar:
-            tar.extractall(folder, filter="data")
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["tar", "-xz"], input=archive, cwd=folder, check=True)
+    for inner in ("CMSRunAnalysis", "TaskManagerRun", "run_and_lumis", "input_files"):
+        subprocess.run(["tar", "-xzf", f"{inner}.tar.gz"], cwd=folder, check=True)

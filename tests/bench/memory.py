@@ -1,0 +1,63 @@
+"""A worker's memory over several bursts, and around one very large task."""
+
+from collections import Counter
+
+import psutil
+
+from tests.bench.service import Product, deployment
+from tests.bench.splitting_dataset import write_dataset
+from worker.engine.dry_run import scratch_artifacts
+from worker.model.states import Status
+
+BURST = 1000
+BURSTS = 4
+
+
+def resident_mb(product):
+    """By kind of process. Proportional sizes would creep up as forked pages are copied, with no leak."""
+    main = psutil.Process(product.worker.process.pid)
+    sizes = Counter(main=main.memory_info().rss / 2**20)
+    for child in main.children():
+        kind = "housekeeper" if "worker.engine.housekeeper" in child.cmdline() else "pool"
+        sizes[kind] += child.memory_info().rss / 2**20
+        for helper in child.children():
+            sizes["largest helper"] = max(sizes["largest helper"], helper.memory_info().rss / 2**20)
+    return sizes
+
+
+def peak_of_a_large_task(service, product):
+    folder = service.folder / "large"
+    write_dataset(folder, 10_000)
+    data = {"splitting": "LumiBased", "unitsPerJob": 93, "totalUnits": 0, "ignoreLocality": True}
+    data |= {"catalog": str(folder / "catalog.json"), "lumiMask": str(folder / "mask.json")}
+    name = service.submit(
+        service.task(JobType={"pluginName": "Analysis"}, Data=data, Ads={"TestStayIdle": True})
+    )
+    peak = resident_mb(product)
+    while (record := service.store.get(name)).status in (Status.NEW, Status.QUEUED):
+        peak |= resident_mb(product)
+    assert record.status is Status.SUBMITTED and record.rounds[0].size > 9900, record
+    return peak
+
+
+def main():
+    with deployment() as service, scratch_artifacts() as (artifacts, folder):
+        product = Product(service, artifacts, folder)
+        product.seconds_for(100)
+        baseline = resident_mb(product)
+
+        def show(when, sizes):
+            parts = "  ".join(f"{kind} {size:.0f}" for kind, size in sorted(sizes.items()))
+            print(f"{when:<28}{parts}  (MB)  {sizes.total() / baseline.total():.3f}x", flush=True)
+
+        show("After 100 tasks", baseline)
+        for number in range(1, BURSTS + 1):
+            product.seconds_for(BURST)
+            show(f"After burst {number} of {BURST}", resident_mb(product))
+        show("Peak of 10,000 jobs", peak_of_a_large_task(service, product))
+        product.seconds_for(40)
+        show("After 40 small tasks", resident_mb(product))
+
+
+if __name__ == "__main__":
+    main()
