@@ -10,7 +10,7 @@ from worker.engine.dry_run import scratch_artifacts
 from worker.model.states import Status
 
 BURST = 1000
-BURSTS = 4
+BURSTS = 3
 
 
 def resident_mb(product):
@@ -40,24 +40,28 @@ def peak_of_a_large_task(service, product):
     return peak
 
 
-def main():
+def bursts(service, product):
+    for number in range(1, BURSTS + 1):
+        product.seconds_for(BURST)
+        yield f"After burst {number} of {BURST}", resident_mb(product)
+
+
+def large_then_small(service, product):
+    yield "Peak of 10,000 jobs", peak_of_a_large_task(service, product)
+    product.seconds_for(40)
+    yield "After 40 small tasks", resident_mb(product)
+
+
+def measure(scenario):
     with deployment() as service, scratch_artifacts() as (artifacts, folder):
         product = Product(service, artifacts, folder)
         product.seconds_for(100)
         baseline = resident_mb(product)
-
-        def show(when, sizes):
+        for when, sizes in (("After 100 tasks", baseline), *scenario(service, product)):
             parts = "  ".join(f"{kind} {size:.0f}" for kind, size in sorted(sizes.items()))
-            print(f"{when:<28}{parts}  (MB)  {sizes.total() / baseline.total():.3f}x", flush=True)
-
-        show("After 100 tasks", baseline)
-        for number in range(1, BURSTS + 1):
-            product.seconds_for(BURST)
-            show(f"After burst {number} of {BURST}", resident_mb(product))
-        show("Peak of 10,000 jobs", peak_of_a_large_task(service, product))
-        product.seconds_for(40)
-        show("After 40 small tasks", resident_mb(product))
+            print(f"{when:<28}{parts}  (MB)  {sizes.total() / baseline.total():.2f}x", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    measure(bursts)
+    measure(large_then_small)
