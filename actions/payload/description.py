@@ -5,8 +5,7 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from actions.payload.lfn import task_folder
-from actions.payload.storage import folder_url
+from actions.payload.destination import destination
 from worker.contracts.actions import Context
 from worker.errors import Refuse
 from worker.model.base import dump
@@ -31,7 +30,7 @@ def task_file(context: Context) -> bytes:
             "outputs": outputs,
             "transfer_outputs": request.output.transfer_outputs,
             "cmssw": _cmssw(request, settings),
-            "stageout": _stageout(context, outputs if request.output.transfer_outputs else []),
+            "stageout": destination(context, outputs if request.output.transfer_outputs else []),
             "max_log_kb": settings.max_log_kb,
             "max_returned_mb": settings.max_returned_mb,
             # The jobs file leaves defaults out, and the wrapper cannot import the model.
@@ -58,29 +57,6 @@ def _cmssw(request: TaskRequest, settings: StageOutSettings) -> dict[str, object
         "lhe": (payload.generator or "").lower() == "lhe",
         "events_per_lumi": request.data.events_per_lumi,
         "one_event_mode": payload.one_event_mode,
-    }
-
-
-def _stageout(context: Context, outputs: list[str]) -> dict[str, object] | None:
-    output, settings = context.request.output, context.settings.stageout
-    if not output.destination or not (outputs or output.save_logs):
-        return None
-    if not settings.endpoints and not settings.siteconf:
-        warning = (
-            f"Nothing is sent to {output.destination}, because this TaskWorker is set up with no storage "
-            "sites. Outputs and logs come back through the schedd; `taskworker getoutput` fetches them."
-        )
-        context.task.update(lambda record: record.with_warnings([warning]))
-        return None
-    lfn = task_folder(context.request, outputs)
-    return {
-        "site": output.destination,
-        "lfn": lfn,
-        "url": folder_url(output.destination, lfn, settings),
-        "save_logs": output.save_logs,
-        "command": settings.command,
-        "remove_command": settings.remove_command,
-        "timeout_s": settings.timeout_s,
     }
 
 

@@ -6,6 +6,7 @@ import msgspec
 
 from worker.model.states import Command
 from worker.settings.base import Count, NonNegative, Positive, Seconds, Section
+from worker.settings.extra_jdl import ExtraJdlSettings as ExtraJdlSettings
 
 _EVERY_ROUND = ("SiteMatcher", "DagmanCreator", "Uploader", "DagmanSubmitter", "DagmanResubmitter")
 Names = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
@@ -138,6 +139,8 @@ class JobSettings(Section, frozen=True):
 
     retries: Count = 2
     """DAGMan's retries of a job within one round, for the exit codes below."""
+    retry_delay_s: NonNegative = 900
+    """The pause before each of those retries."""
     retry_exit_codes: tuple[int, ...] = (
         *(1, 134, 137, 8001, 8022, 8028, 10034, 10040, 10043),
         *(50115, 50513, 60307, 60311, 60324, 60403),
@@ -165,17 +168,6 @@ class JobSettings(Section, frozen=True):
     """A job that uses more disk is removed."""
     seconds_per_minute: Seconds = 60
     """The length of the minutes in which run times are given. Lower it to rehearse long tasks quickly."""
-
-
-class ExtraJdlSettings(Section, frozen=True):
-    """What this site adds to the allow-lists for `[Ads]` and `extraJDL`."""
-
-    commands: tuple[str, ...] = ()
-    """Submit commands."""
-    attributes: tuple[str, ...] = ()
-    """Job attributes that have a meaning to HTCondor or CRAB."""
-    functions: tuple[str, ...] = ()
-    """ClassAd functions."""
 
 
 class AccessSettings(Section, frozen=True):

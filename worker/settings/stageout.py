@@ -1,6 +1,6 @@
 """The job wrapper and where outputs go."""
 
-from worker.settings.base import Positive, Seconds, Section
+from worker.settings.base import Count, NonNegative, Positive, Seconds, Section
 
 WEBDAV_SCHEMES = ("davs://", "https://", "dav://", "http://")
 
@@ -22,6 +22,10 @@ class StageOutSettings(Section, frozen=True):
     """Removes {destination}, after `command` has failed for this or another file of the job."""
     timeout_s: Seconds = 3600
     """For the transfer of one file."""
+    retries: Count = 2
+    """Further tries of a transfer whose error may pass."""
+    retry_pause_s: NonNegative = 60
+    """The pause before each."""
     max_log_kb: Positive = 2048
     """Size of a job's log. Of a longer one, the first quarter and the end are kept."""
     max_returned_mb: Positive = 500

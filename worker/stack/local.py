@@ -26,7 +26,8 @@ C = TypeVar("C", bound=Child)
 LOCAL_POOL_SETTINGS: dict[str, Any] = {
     "sites": {"local_pool": True},
     "schedds": {"look_interval_s": 1, "collector_refresh_s": 2},
-    "jobs": {"gather_s": 15},
+    "jobs": {"gather_s": 15, "retry_delay_s": 0},
+    "stageout": {"retry_pause_s": 1},
 }
 
 

@@ -1,0 +1,28 @@
+"""What the wrapper must know of where outputs go."""
+
+from actions.payload.lfn import task_folder
+from actions.payload.storage import folder_url
+from worker.contracts.actions import Context
+
+
+def destination(context: Context, outputs: list[str]) -> dict[str, object] | None:
+    output, settings = context.request.output, context.settings.stageout
+    if not output.destination or not (outputs or output.save_logs):
+        return None
+    if not settings.endpoints and not settings.siteconf:
+        warning = (
+            f"Nothing is sent to {output.destination}, because this TaskWorker is set up with no storage "
+            "sites. Outputs and logs come back through the schedd; `taskworker getoutput` fetches them."
+        )
+        context.task.update(lambda record: record.with_warnings([warning]))
+        return None
+    lfn = task_folder(context.request, outputs)
+    return {
+        "site": output.destination,
+        "lfn": lfn,
+        "url": folder_url(output.destination, lfn, settings),
+        "save_logs": output.save_logs,
+        "command": settings.command,
+        "remove_command": settings.remove_command,
+        "timeout_s": settings.timeout_s,
+    }
