@@ -13,6 +13,7 @@ _PACKAGES = (
     "condor,python3,python-is-python3,bubblewrap,"
     "base-files,bash,dash,coreutils,tar,gzip,grep,sed,findutils,libc-bin"
 )
+_COMPILED = ".bytecode"
 
 
 def system_with_daemons() -> Path:
@@ -26,6 +27,8 @@ def system_with_daemons() -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not tree.exists():
             _unpack(cache / "partial").rename(tree)
+        if not (tree / _COMPILED).exists():
+            _compile_python(tree)
     return tree
 
 
@@ -34,7 +37,7 @@ def _unpack(partial: Path) -> Path:
         raise Fail(
             "A local pool needs HTCondor's daemons. Run `apt-get install mmdebstrap`, or set collector."
         )
-    print("Fetching HTCondor's daemons from Debian 13. This happens once, and takes 260 MB.", file=sys.stderr)
+    print("Fetching HTCondor's daemons from Debian 13. This happens once, and takes 280 MB.", file=sys.stderr)
     shutil.rmtree(partial, ignore_errors=True)
     # Nothing of the packages is run, so the warning about doing this as root does not apply.
     options = ["--quiet", "--mode=chrootless", "--variant=extract", "--skip=check/chrootless"]
@@ -43,6 +46,23 @@ def _unpack(partial: Path) -> Path:
     if result.returncode:
         raise Fail(f"mmdebstrap could not fetch HTCondor:\n{result.stderr[-1000:]}")
     return partial
+
+
+def _compile_python(tree: Path) -> None:
+    """Do what Debian's install scripts would. Otherwise every job and script compiles all that it imports.
+
+    Files are only added, each at once, so pools that use the tree may go on.
+    """
+    if not shutil.which("bwrap"):
+        return
+    sandbox = ["bwrap", "--unshare-user", "--die-with-parent", "--bind", str(tree), "/", "--clearenv"]
+    # Unchecked, because a copy of the cache may have other time stamps, and the sources never change.
+    options = ["-q", "--invalidation-mode=unchecked-hash"]
+    libraries = [f"/{folder.relative_to(tree)}" for folder in tree.glob("usr/lib/python3.*")]
+    command = [*sandbox, "/usr/bin/python3", "-B", "-m", "compileall", *options, *libraries]
+    # Where no sandbox can be made, it is the pool that says so.
+    if subprocess.run(command, capture_output=True, check=False).returncode == 0:
+        (tree / _COMPILED).touch()
 
 
 if __name__ == "__main__":
