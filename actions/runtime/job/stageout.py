@@ -1,13 +1,13 @@
 """Copies a job's outputs to the destination site."""
 
-from __future__ import annotations
+# ruff: noqa: UP035
 
 import contextlib
 import re
 import signal
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Iterator, Mapping, Sequence
 
 from . import webdav
 from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, STAGE_OUT, STAGE_OUT_TIMEOUT, TERMINATED, Failure
@@ -42,7 +42,8 @@ def stage_out(job: Job, outputs: Mapping[str, Path]) -> None:
 
 
 def _copy(job: Job, path: Path, url: str) -> None:
-    if command := job.task["stageout"]["command"]:
+    command = job.task["stageout"]["command"]
+    if command:
         _call(job, command, {"source": str(path), "destination": url})
     else:
         job.log.note(f"Copying {path.name} to {url}")
@@ -92,7 +93,7 @@ def _packed_logs(job: Job) -> Path:
     output = job.scratch / "cmsRun-stdout.log"
     output.write_bytes(job.log.so_far())
     archive = job.scratch / "cmsRun.log.tar.gz"
-    with tarfile.open(archive, "w:gz", dereference=True) as tar:
+    with tarfile.open(str(archive), "w:gz", dereference=True) as tar:
         for path in filter(Path.is_file, (output, job.folder / REPORT_NAME)):
-            tar.add(path, f"{path.stem}-{job.id}{path.suffix}")
+            tar.add(str(path), f"{path.stem}-{job.id}{path.suffix}")
     return archive

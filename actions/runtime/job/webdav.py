@@ -1,6 +1,6 @@
 """Writes to grid storage over WebDAV, with the job's proxy as the client certificate."""
 
-from __future__ import annotations
+# ruff: noqa: UP035
 
 import contextlib
 import http.client
@@ -9,8 +9,8 @@ import re
 import socket
 import ssl
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Iterator, Optional
 from urllib.parse import urljoin, urlsplit
 
 from .failure import STAGE_OUT, STAGE_OUT_FORBIDDEN, TOO_MUCH_OUTPUT, Failure
@@ -55,7 +55,7 @@ def _make_folder(url: str) -> None:
         _request("MKCOL", url)
 
 
-def _request(method: str, url: str, body: Path | None = None) -> http.client.HTTPResponse:
+def _request(method: str, url: str, body: Optional[Path] = None) -> http.client.HTTPResponse:
     """Storage doors redirect to the server that holds the disk."""
     place = re.sub("^dav", "http", url)
     for _ in range(MAX_REDIRECTS):
@@ -69,7 +69,7 @@ def _request(method: str, url: str, body: Path | None = None) -> http.client.HTT
     return reply
 
 
-def _exchange(method: str, url: str, body: Path | None) -> http.client.HTTPResponse:
+def _exchange(method: str, url: str, body: Optional[Path]) -> http.client.HTTPResponse:
     parts = urlsplit(url)
     connection = (
         http.client.HTTPSConnection(parts.netloc, context=_tls())
@@ -109,15 +109,15 @@ def _tls() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_default_certs()
     context.load_verify_locations(capath=os.environ.get("X509_CERT_DIR") or GRID_AUTHORITIES)
-    if proxy := os.environ.get("X509_USER_PROXY"):
+    proxy = os.environ.get("X509_USER_PROXY")
+    if proxy:
         context.load_cert_chain(proxy)
     return context
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        while block := file.read(BLOCK):
-            yield block
+        yield from iter(lambda: file.read(BLOCK), b"")
 
 
 def _adler32(path: Path) -> int:
