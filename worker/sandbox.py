@@ -1,11 +1,12 @@
 """Packs the files that a user sends along with a task."""
 
+import bz2
 import gzip
 import tarfile
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from worker.errors import Refuse
 from worker.model.record import Record
@@ -15,6 +16,8 @@ from worker.store.artifacts import Artifacts
 
 SANDBOX = "sandbox"
 """The key in `record.artifacts` of a sandbox that was fetched from a front end."""
+NEVER_SENT = (".git", "objs-base", "objs-full")
+"""Within folders: history, and scram's object files."""
 
 
 def sandbox_of(request: TaskRequest, record: Record) -> str | None:
@@ -40,24 +43,39 @@ class _Capped:
         self._file.flush()
 
 
-def pack_sandbox(files: Mapping[str, Path], artifacts: Artifacts, limit_mb: int) -> str:
-    """Store files and folders as a gzipped tar file, each under its key. Links are followed."""
+def pack_sandbox(
+    files: Mapping[str, Path],
+    artifacts: Artifacts,
+    limit_mb: int,
+    *,
+    tight: bool = False,
+    keep_links_in: Collection[str] = (),
+) -> str:
+    """Store files and folders as a compressed tar file, each under its key. Links are followed.
+
+    `tight` compresses as slowly and as well as CRAB's client, so that what fits its limit fits ours.
+    """
     with tempfile.NamedTemporaryFile() as packed:
+        capped: Any = _Capped(packed, limit_mb)
         try:
             with (
-                gzip.GzipFile("", "wb", 1, _Capped(packed, limit_mb), mtime=0) as zipped,
-                tarfile.open(fileobj=zipped, mode="w", dereference=True) as tar,
+                bz2.BZ2File(capped, "wb") if tight else gzip.GzipFile("", "wb", 1, capped, mtime=0) as zipped,
+                tarfile.open(fileobj=zipped, mode="w") as tar,
             ):
                 for name, path in sorted(files.items()):
-                    tar.add(path, name, filter=_anonymous)
+                    tar.dereference = name not in keep_links_in
+                    tar.add(path, name, filter=_as_sent)
         except OSError as error:
             raise Refuse(f"{error.filename} cannot go into the sandbox: {error.strerror}.") from None
         packed.flush()
         return artifacts.put_file(Path(packed.name))
 
 
-def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    if not (member.isfile() or member.isdir()):
+def _as_sent(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    folder, _, name = member.name.rpartition("/")
+    if folder and name in NEVER_SENT:
+        return None
+    if not (member.isfile() or member.isdir() or member.issym() or member.islnk()):
         raise Refuse(f"{member.name} cannot go into the sandbox: it is neither a file nor a folder.")
     member.uid = member.gid = 0
     member.uname = member.gname = ""

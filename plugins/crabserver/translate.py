@@ -5,20 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from plugins.crabserver.fields import Resubmission, Submission, read_part, unknown_fields
+from plugins.formats.crab.request import JOB_TYPES, Prepared, request_of
+from plugins.formats.crab_schema import Accelerator, CrabFile, Data, Debug, General, JobType, Site, User
 from worker.contracts.frontend import CRABSERVER
 from worker.errors import Refuse
-from worker.model.jobs import Resources
+from worker.mistakes import Mistakes
+from worker.model.base import replace
 from worker.model.lumis import mask_from_crabserver
-from worker.model.request import (
-    DataRequest,
-    GpuRequest,
-    OutputRequest,
-    Payload,
-    ResubmitRequest,
-    SiteRequest,
-    Submitter,
-    TaskRequest,
-)
+from worker.model.request import ResubmitRequest, Submitter, TaskRequest
 
 _RUCIO_AREAS = ("/store/user/rucio/", "/store/group/rucio/")
 _UNITS = {
@@ -31,39 +25,32 @@ _UNITS = {
 
 
 def task_request(row: dict[str, Any]) -> TaskRequest:
+    """A record is a CRAB configuration that the client has prepared, and is translated as one."""
     task = read_part(row, Submission)
-    return TaskRequest(
-        name=task.tm_taskname,
-        user=Submitter(
-            name=task.tm_username,
-            dn=task.tm_user_dn,
-            vo=task.tm_user_vo,
-            role=task.tm_user_role,
-            group=task.tm_user_group,
+    if task.tm_job_type.lower() not in JOB_TYPES:
+        raise Refuse(f"tm_job_type must be Analysis or PrivateMC, not {task.tm_job_type[:40]!r}.")
+    prepared = Prepared(
+        release=task.tm_job_sw,
+        scram_arch=task.tm_job_arch,
+        microarch=task.tm_job_min_microarch,
+        edm_outputs=task.tm_edm_outfiles,
+        tfile_outputs=task.tm_tfile_outfiles,
+        lumi_mask=mask_from_crabserver(
+            list(map(str, task.tm_split_args.runs)), list(task.tm_split_args.lumis)
         ),
-        payload=_payload(task),
-        resources=Resources(
-            memory_mb=task.tm_maxmemory,
-            runtime_min=task.tm_maxjobruntime,
-            cores=task.tm_numcores,
-            priority=task.tm_priority,
-        ),
-        data=_data(task),
-        sites=SiteRequest(
-            whitelist=task.tm_site_whitelist,
-            blacklist=task.tm_site_blacklist,
-            ignore_global_blacklist=task.flag("tm_ignore_global_blacklist"),
-        ),
-        output=_output(task),
-        extra_jdl=_extra_jdl(task.tm_extrajdl),
-        remote_sandbox=task.tm_user_sandbox,
-        schedd=task.tm_schedd,
-        collector=task.tm_collector,
-        activity=task.tm_activity,
-        fail_limit=task.tm_fail_limit,
-        dry_run=task.flag("tm_dry_run"),
-        origin=CRABSERVER,
         warnings=tuple(_not_done(task, unknown_fields(row))),
+    )
+    user, mistakes = Submitter(name=task.tm_username, dn=task.tm_user_dn, vo=task.tm_user_vo), Mistakes()
+    request = request_of(_configuration(task), task.tm_taskname, user, prepared, mistakes)
+    output = request.output
+    if (output.transfer_outputs or output.save_logs) and f"{output.lfn_base}/".startswith(_RUCIO_AREAS):
+        mistakes.add(
+            f"Data.outLFNDirBase {output.lfn_base} asks for transfers by Rucio, which this TaskWorker does "
+            "not do. Choose a folder under /store/user/<you>/, to which the jobs can write themselves."
+        )
+    mistakes.refuse()
+    return replace(
+        request, remote_sandbox=task.tm_user_sandbox, dry_run=task.flag("tm_dry_run"), origin=CRABSERVER
     )
 
 
@@ -84,81 +71,82 @@ def resubmit_request(row: dict[str, Any]) -> ResubmitRequest:
     )
 
 
-def _payload(task: Submission) -> Payload:
-    job_type = {"analysis": "Analysis", "privatemc": "PrivateMC"}.get(task.tm_job_type.lower())
-    if job_type is None:
-        raise Refuse(f"tm_job_type must be Analysis or PrivateMC, not {task.tm_job_type[:40]!r}.")
-    return Payload(
-        job_type=job_type,
-        script=task.tm_scriptexe,
-        script_args=task.tm_scriptargs,
-        output_files=task.tm_outfiles,
-        edm_output_files=task.tm_edm_outfiles,
-        tfile_output_files=task.tm_tfile_outfiles,
-        release=task.tm_job_sw,
-        scram_arch=task.tm_job_arch,
-        min_microarch=task.tm_job_min_microarch,
-        # The client sends "pythia" with analysis tasks too.
-        generator=task.tm_generator if job_type == "PrivateMC" else None,
-        one_event_mode=task.flag("tm_one_event_mode"),
-        gpu=_gpu(task),
+def _configuration(task: Submission) -> CrabFile:
+    return CrabFile(
+        general=General(
+            transferOutputs=task.flag("tm_transfer_outputs"),
+            transferLogs=task.flag("tm_save_logs"),
+            activity=task.tm_activity,
+            failureLimit=task.tm_fail_limit,
+        ),
+        job_type=JobType(
+            pluginName=task.tm_job_type,
+            scriptExe=task.tm_scriptexe,
+            scriptArgs=task.tm_scriptargs,
+            outputFiles=task.tm_outfiles,
+            maxMemoryMB=task.tm_maxmemory,
+            numCores=task.tm_numcores,
+            maxJobRuntimeMin=task.tm_maxjobruntime,
+            priority=task.tm_priority,
+            eventsPerLumi=task.tm_events_per_lumi,
+            generator=task.tm_generator,
+        ),
+        data=_data(task),
+        site=_site(task),
+        user=User(voGroup=task.tm_user_group, voRole=task.tm_user_role),
+        debug=Debug(
+            extraJDL=_extra_jdl(task.tm_extrajdl),
+            scheddName=task.tm_schedd,
+            collector=task.tm_collector,
+            oneEventMode=task.flag("tm_one_event_mode"),
+        ),
     )
 
 
-def _gpu(task: Submission) -> GpuRequest | None:
-    if not task.tm_user_config.requireaccelerator:
-        return None
-    wanted = task.tm_user_config.acceleratorparams
-    if wanted is None:
-        return GpuRequest()
-    return GpuRequest(
-        memory_mb=None if wanted.GPUMemoryMB is None else int(wanted.GPUMemoryMB),
-        min_capability=wanted.GPUMinimumCapability,
-        max_capability=wanted.GPUMaximumCapability,
-        runtime=wanted.GPURuntime,
-    )
-
-
-def _data(task: Submission) -> DataRequest:
-    split = task.tm_split_args
+def _data(task: Submission) -> Data:
     algorithm = next((name for name in _UNITS if name.lower() == task.tm_split_algo.lower()), None)
     # An algorithm of the site's own takes whichever unit the record has.
-    units = (getattr(split, key) for key in ([_UNITS[algorithm]] if algorithm else _UNITS.values()))
-    return DataRequest(
-        splitting=algorithm or task.tm_split_algo,
-        units_per_job=next((count for count in units if count is not None), None),
-        total_units=task.tm_totalunits,
-        events_per_lumi=task.tm_events_per_lumi,
-        dataset=task.tm_input_dataset,
-        secondary_dataset=task.tm_secondary_input_dataset,
-        dbs_url=task.tm_dbs_url if task.tm_input_dataset else None,
-        blocks=task.tm_user_config.inputblocks,
-        user_files=task.tm_user_files,
-        lumi_mask=mask_from_crabserver([str(run) for run in split.runs], list(split.lumis)),
-        use_parent=bool(task.tm_use_parent),
-        allow_invalid=task.flag("tm_nonvalid_input_dataset"),
-        partial_dataset=task.tm_user_config.partialdataset,
-        ignore_locality=task.flag("tm_ignore_locality"),
+    units = (
+        getattr(task.tm_split_args, key) for key in ([_UNITS[algorithm]] if algorithm else _UNITS.values())
+    )
+    return Data(
+        splitting=task.tm_split_algo,
+        unitsPerJob=next((count for count in units if count is not None), None),
+        totalUnits=task.tm_totalunits,
+        inputDataset=task.tm_input_dataset,
+        secondaryInputDataset=task.tm_secondary_input_dataset,
+        inputDBS=task.tm_dbs_url,
+        inputBlocks=task.tm_user_config.inputblocks,
+        userInputFiles=task.tm_user_files,
+        useParent=bool(task.tm_use_parent),
+        allowNonValidInputDataset=task.flag("tm_nonvalid_input_dataset"),
+        partialDataset=task.tm_user_config.partialdataset,
+        ignoreLocality=task.flag("tm_ignore_locality"),
+        outLFNDirBase=task.tm_output_lfn,
+        outputPrimaryDataset=task.tm_primary_dataset,
+        outputDatasetTag=task.tm_publish_name,
+        publication=task.flag("tm_publication"),
+        publishDBS=task.tm_publish_dbs_url,
     )
 
 
-def _output(task: Submission) -> OutputRequest:
-    output = OutputRequest(
-        destination=task.tm_asyncdest,
-        lfn_base=task.tm_output_lfn,
-        primary_dataset=task.tm_primary_dataset,
-        publish_name=task.tm_publish_name,
-        publish_dbs_url=task.tm_publish_dbs_url,
-        publish=task.flag("tm_publication"),
-        transfer_outputs=task.flag("tm_transfer_outputs"),
-        save_logs=task.flag("tm_save_logs"),
+def _site(task: Submission) -> Site:
+    gpu = task.tm_user_config.acceleratorparams
+    return Site(
+        whitelist=task.tm_site_whitelist,
+        blacklist=task.tm_site_blacklist,
+        ignoreGlobalBlacklist=task.flag("tm_ignore_global_blacklist"),
+        storageSite=task.tm_asyncdest,
+        requireAccelerator=task.tm_user_config.requireaccelerator,
+        acceleratorParams=None
+        if gpu is None
+        else Accelerator(
+            GPUMemoryMB=None if gpu.GPUMemoryMB is None else int(gpu.GPUMemoryMB),
+            GPUMinimumCapability=gpu.GPUMinimumCapability,
+            GPUMaximumCapability=gpu.GPUMaximumCapability,
+            GPURuntime=gpu.GPURuntime,
+        ),
     )
-    if (output.transfer_outputs or output.save_logs) and f"{output.lfn_base}/".startswith(_RUCIO_AREAS):
-        raise Refuse(
-            f"Data.outLFNDirBase {output.lfn_base} asks for transfers by Rucio, which this TaskWorker does "
-            "not do. Choose a folder under /store/user/<you>/, to which the jobs can write themselves."
-        )
-    return output
 
 
 def _extra_jdl(value: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -176,8 +164,6 @@ def _extra_jdl(value: str | tuple[str, ...]) -> tuple[str, ...]:
 
 def _not_done(task: Submission, unknown: list[str]) -> Iterator[str]:
     """Warn of all that the record asks for and does not get."""
-    if task.flag("tm_publication") or task.flag("tm_publish_groupname"):
-        yield "Data.publication is switched off: this TaskWorker does not publish outputs in DBS."
     if task.tm_DDM_reqid:
         yield (
             f"This TaskWorker does not follow tape recalls (Rucio rule {task.tm_DDM_reqid[:32]}): "
@@ -185,8 +171,6 @@ def _not_done(task: Submission, unknown: list[str]) -> Iterator[str]:
         )
     if task.tm_user_infiles:
         yield "tm_user_infiles is ignored: send such files with JobType.inputFiles."
-    if task.tm_user_config.acceleratorparams and not task.tm_user_config.requireaccelerator:
-        yield "Site.acceleratorParams is ignored, because Site.requireAccelerator is not set."
     for option in ("halt_job_on_file_boundaries", "splitOnRun"):
         if getattr(task.tm_split_args, option):
             yield f"tm_split_args.{option} is ignored: a job may span files and runs."

@@ -20,19 +20,42 @@ class General(Frozen, frozen=True):
     """For monitoring."""
     failureLimit: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
     """A round stops once more jobs than this have ended and most of them failed."""
+    workArea: str | None = None
+    """Passed over: tasks go by their names, and have no folder."""
+    instance: str = "prod"
+    """Passed over, with a warning: the task goes to this TaskWorker."""
+    restHost: str | None = None
+    """Likewise."""
+    dbInstance: str | None = None
+    """Likewise."""
 
 
 class JobType(Frozen, frozen=True):
     pluginName: str = "Analysis"
     """`Analysis` reads input; `PrivateMC` generates events."""
+    psetName: str | None = None
+    """The CMSSW configuration. Submitting it needs `cmsenv`."""
+    pyCfgParams: tuple[str, ...] = ()
+    """Its arguments."""
     scriptExe: str | None = None
     """The program, run as `<script> <job id> <scriptArgs...>`."""
     scriptArgs: tuple[str, ...] = ()
     """Passed as they are, with no shell."""
     inputFiles: tuple[str, ...] = ()
-    """Files and folders that the job finds in its folder, under their base names."""
+    """Files and folders that the job finds in its folder, under their base names. Patterns such as `*.json`
+    work."""
     outputFiles: tuple[str, ...] = ()
     """`mass.json` comes back as `mass_<job id>.json`. A missing one fails the job."""
+    disableAutomaticOutputCollection: bool = False
+    """Keep only `outputFiles`, not all that the CMSSW configuration writes."""
+    sendExternalFolder: bool = False
+    """Send `$CMSSW_BASE/external` too."""
+    sendVenvFolder: bool = False
+    """Send `$CMSSW_BASE/venv` too."""
+    sendPythonFolder: bool = True
+    """Passed over: it is always sent."""
+    allowUndistributedCMSSW: bool = False
+    """Passed over: releases are not checked against a list."""
     maxMemoryMB: int = 2000
     """For the whole job."""
     numCores: int = 1
@@ -42,15 +65,23 @@ class JobType(Frozen, frozen=True):
     priority: int = 10
     """Among the user's own tasks; higher goes first."""
     scramArch: str | None = None
-    """The platform, such as `el9_amd64_gcc12`."""
+    """The platform, such as `el9_amd64_gcc12`. With `psetName`, by default that of the environment."""
     minMicroarch: str = "any"
-    """Such as `x86-64-v3`."""
+    """Such as `x86-64-v3`. With `psetName`, by default that of the environment."""
     cmsswRelease: str | None = None
-    """Run inside this release. The configuration goes in `inputFiles`, as `PSet.py` and `PSet.pkl`."""
+    """Without `psetName`: run inside this release, with any `PSet.py` and `PSet.pkl` from `inputFiles`."""
     eventsPerLumi: AtLeastOne | None = None
-    """For `PrivateMC`; by default 100."""
+    """For `PrivateMC`. By default a job makes one lumi with `psetName`, and otherwise a lumi has 100."""
     generator: str | None = None
-    """`lhe` if the events are read from LHE files."""
+    """`lhe` if the events are read from LHE files. With `psetName`, its source decides."""
+    externalPluginFile: str | None = None
+    """Refused: it extends CRAB's own client."""
+    copyCatTaskname: str | None = None
+    """Passed over. It serves `pluginName = "CopyCat"`, which is refused."""
+    copyCatInstance: str | None = None
+    """Likewise."""
+    copyCatWorkdir: str | None = None
+    """Likewise."""
 
 
 class Data(Frozen, frozen=True):
@@ -60,6 +91,8 @@ class Data(Frozen, frozen=True):
     """Minutes, files, lumis or events, by the algorithm."""
     totalUnits: float = 0
     """0 or -1 is everything, below 1 a fraction, otherwise a count."""
+    lumisPerFile: AtLeastOne | None = None
+    """For `PrivateMC`: the lumis that each job makes."""
     inputDataset: str | None = None
     """A dataset in DBS, or a Rucio container as `scope:name`."""
     secondaryInputDataset: str | None = None
@@ -67,13 +100,13 @@ class Data(Frozen, frozen=True):
     inputDBS: str | None = None
     """`global`, `phys03` or a URL that the site allows."""
     inputBlocks: tuple[str, ...] = ()
-    """Only these blocks of the dataset."""
+    """Only these blocks of the dataset, by their names or the part after `#`."""
     userInputFiles: tuple[str, ...] = ()
     """Names that are handed to the jobs as they are."""
     catalog: str | None = None
     """A JSON file that lists input files."""
     lumiMask: str | None = None
-    """A certification JSON file."""
+    """A certification JSON file, or its http(s) address."""
     runRange: str | int | None = None
     """Such as `"193093-193999,198050"`."""
     useParent: bool = False
@@ -90,8 +123,10 @@ class Data(Frozen, frozen=True):
     """With `storageSite`: the first folder under that."""
     outputDatasetTag: str | None = None
     """With `storageSite`: the second. By default `crab_<requestName>`."""
-    publication: bool = False
-    """Not done; true draws a warning."""
+    publication: bool | None = None
+    """Not done; true draws a warning. As in CRAB, it is true by default with `psetName` and `storageSite`."""
+    publishDBS: str | None = None
+    """Where that would be."""
 
 
 class Accelerator(Frozen, frozen=True):
@@ -136,6 +171,22 @@ class Debug(Frozen, frozen=True):
     oneEventMode: bool = False
     """With a release: one event per job."""
 
+
+RENAMED = {
+    "General.transferOutput": "transferOutputs",
+    "General.saveLogs": "transferLogs",
+    "JobType.maxmemory": "maxMemoryMB",
+    "JobType.maxjobruntime": "maxJobRuntimeMin",
+    "JobType.allowNonProductionCMSSW": "allowUndistributedCMSSW",
+    "Data.outLFN": "outLFNDirBase",
+    "Data.dbsUrl": "inputDBS",
+    "Data.publishDbsUrl": "publishDBS",
+    "Data.userInputFile": "userInputFiles",
+    "Data.secondaryDataset": "secondaryInputDataset",
+    "Data.primaryDataset": "outputPrimaryDataset",
+    "Data.publishDataName": "outputDatasetTag",
+}
+"""The names that CRAB has retired, each with today's in the same section."""
 
 _SECTIONS = {"general": "General", "job_type": "JobType", "data": "Data", "site": "Site", "user": "User"}
 

@@ -30,7 +30,7 @@ def planned(path, **settings):
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
-        ({"JobType": {"maxMemory": 1}}, "Did you mean JobType.maxMemoryMB?"),
+        ({"JobType": {"maxMemryMB": 1}}, "Did you mean JobType.maxMemoryMB?"),
         ({"Jobtyp": {}}, "Did you mean JobType?"),
         ({"unitsPerJob": 1}, "Did you mean Data.unitsPerJob?"),
         ({"JobType": {"scriptExe": "gone.py"}}, "JobType.scriptExe names 'gone.py'"),
@@ -142,7 +142,7 @@ def test_a_file_as_people_save_it_gives_the_same_request(tmp_path, save):
         ("t.json", b'{"Data": {}, "Data": {}}', "given twice"),
         ("t.json", b"[" * 100_000, "not valid JSON"),
         ("t.json", b"[]", "Expected a table"),
-        ("crabConfig.py", b"", "no known format"),
+        ("crab.cfg", b"", "no known format"),
     ],
     ids=range(6),
 )

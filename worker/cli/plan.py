@@ -23,7 +23,7 @@ def plan(file: Path, out: Path | None, as_json: bool) -> None:
     """Show a task's jobs without submitting it. Needs neither Redis nor a pool."""
     settings = load_settings()
     with scratch_artifacts() as (artifacts, _):
-        context = dry_run(read_task(file, settings, artifacts), settings, artifacts)
+        context = dry_run(read_task(file, settings, artifacts, planning=True), settings, artifacts)
         planned, _ = context.round_jobs()
         if out:
             _write_files(context, out)

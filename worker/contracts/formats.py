@@ -21,6 +21,8 @@ class TaskFile:
     now: float
     artifacts: "Artifacts"
     """For the sandbox and the like. Thrown away if the task is refused."""
+    planning: bool = False
+    """The task is only looked at, so the format may do without what only its jobs would need."""
 
 
 class TaskFormat(Plugin, ABC):

@@ -45,17 +45,17 @@ def scratch_artifacts() -> Iterator[tuple[Artifacts, Path]]:
         yield FolderStore(Path(root)).of("scratch"), Path(root, "scratch")
 
 
-def read_task(path: Path, settings: Settings, artifacts: Artifacts) -> TaskRequest:
+def read_task(path: Path, settings: Settings, artifacts: Artifacts, *, planning: bool = False) -> TaskRequest:
     """Return the checked request in a file of any installed format, or raise Refuse."""
     services = Services(settings, offline=True)
     text = read_text(path, "The task file", settings.limits.max_task_file_mb)
-    file = TaskFile(path, text, Submitter(name=getpass.getuser()), time.time(), artifacts)
+    file = TaskFile(path, text, Submitter(name=getpass.getuser()), time.time(), artifacts, planning)
     # The plain task file comes last, since it would take any JSON.
     for name in sorted(FORMATS.entries(), key=lambda name: name == "crab"):
         task_format = services.plugin(FORMATS, name)
         if task_format.recognises(file):
             return admitted(task_format.read(file), settings)
-    raise Refuse(f"{path} is in no known format. A task file ends in .toml, .json or .jdl.")
+    raise Refuse(f"{path} is in no known format. A task file ends in .py, .toml, .json or .jdl.")
 
 
 def dry_run(

@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 
 from worker.errors import Refuse
+from worker.mistakes import Mistakes
 from worker.model.base import replace
 from worker.model.jobs import Resources
 from worker.model.request import TASK_NAME, TaskRequest
@@ -36,21 +37,23 @@ def memory_cap(cores: int, limits: LimitSettings, *, resubmit: bool) -> int:
 
 def limited(asked: Resources, limits: LimitSettings, *, resubmit: bool) -> tuple[Resources, list[str]]:
     """Return resources within the limits, with warnings, or raise Refuse."""
+    mistakes = Mistakes()
     if not 1 <= asked.cores <= limits.max_cores:
-        raise Refuse(
+        mistakes.add(
             f"The number of cores (numCores) is {asked.cores}; it must be from 1 to {limits.max_cores}."
         )
     for field, value in ((_MEMORY, asked.memory_mb), (_RUNTIME, asked.runtime_min)):
         if value < 1:
-            raise Refuse(f"{field} is {value}; it must be at least 1.")
+            mistakes.add(f"{field} is {value}; it must be at least 1.")
     if not -(2**31) < asked.priority < 2**31:
-        raise Refuse(f"priority is {asked.priority}; it must lie within ±{2**31 - 1}.")
+        mistakes.add(f"priority is {asked.priority}; it must lie within ±{2**31 - 1}.")
     cap = memory_cap(asked.cores, limits, resubmit=resubmit)
     if asked.memory_mb > cap:
-        raise Refuse(
+        mistakes.add(
             f"{_MEMORY} is {asked.memory_mb}, above the limit of {cap} MB for {asked.cores} core(s)"
             + (" on a resubmit." if resubmit else f". Each core allows {limits.memory_per_core_mb} MB.")
         )
+    mistakes.refuse()
     warnings = []
     if asked.cores == 1 and asked.memory_mb > limits.memory_per_core_mb:
         warnings.append(
@@ -72,10 +75,15 @@ def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
     if not TASK_NAME.fullmatch(request.name):
         raise Refuse(f"The task name {request.name!r} must be 1 to 232 letters, digits, '-', '_' or ':'.")
     check_access(request.user.name, Command.SUBMIT, settings)
-    user_commands(request, settings)
-    request = _with_allowed_pool(request, settings)
+    mistakes = Mistakes()
+    with mistakes.noted():
+        user_commands(request, settings)
+    with mistakes.noted():
+        request = _with_allowed_pool(request, settings)
     asks = {request.resources, *(job.resources for job in request.jobs if job.resources)}
-    checked = {asked: limited(asked, settings.limits, resubmit=False) for asked in asks}
+    with mistakes.noted():
+        checked = {asked: limited(asked, settings.limits, resubmit=False) for asked in asks}
+    mistakes.refuse()
     warnings = sorted({warning for _, warnings in checked.values() for warning in warnings})
     return replace(
         request,

@@ -46,11 +46,11 @@ def report(file: Path, settings: Settings) -> Report:
     with scratch_artifacts() as (artifacts, _), closing(services.condor):
         refusal = None
         try:
-            request = read_task(file, settings, artifacts)
+            request = read_task(file, settings, artifacts, planning=True)
         except Refuse as error:
             # Whoever asks for too much memory wants to know what the sites have. Other faults raise again.
             lenient = replace(settings, limits=replace(settings.limits, max_memory_mb=2**62))
-            request, refusal = read_task(file, lenient, artifacts), str(error)
+            request, refusal = read_task(file, lenient, artifacts, planning=True), str(error)
         context = dry_run(request, settings, artifacts, before="SiteMatcher")
         return replace(_of_round(context, services), refusal=refusal)
 

@@ -109,7 +109,7 @@ class TaskRequest(Frozen, frozen=True, kw_only=True):
     ads: dict[str, AdValue] = {}
     extra_jdl: tuple[str, ...] = ()
     sandbox: ArtifactRef | None = None
-    """A gzipped tar file, unpacked only on the execute node."""
+    """A compressed tar file, unpacked only on the execute node."""
     remote_sandbox: str | None = None
     """The sandbox's name at the front end, if it has yet to be fetched."""
     schedd: str | None = None

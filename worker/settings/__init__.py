@@ -22,6 +22,7 @@ from worker.settings.jdl import JdlSettings
 from worker.settings.monitoring import MonitoringSettings
 from worker.settings.sites import SiteSettings
 from worker.settings.stageout import StageOutSettings
+from worker.settings.task_files import TaskFileSettings
 
 
 class Settings(Section, frozen=True):
@@ -62,6 +63,7 @@ class Settings(Section, frozen=True):
     data: DataSettings = DataSettings()
     sites: SiteSettings = SiteSettings()
     cric: CricSettings = CricSettings()
+    task_files: TaskFileSettings = TaskFileSettings()
     jdl: JdlSettings = JdlSettings()
     crabserver: CrabserverSettings = CrabserverSettings()
     credentials: CredentialSettings = CredentialSettings()

@@ -1,0 +1,98 @@
+"""Task files: crabConfig.py, or TOML or JSON of the same shape."""
+
+import json
+import re
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from plugins.formats.crab import cmssw, inputs
+from plugins.formats.crab.keys import read_keys
+from plugins.formats.crab.python import run_configuration
+from plugins.formats.crab.request import Prepared, request_of
+from plugins.formats.crab_schema import CrabFile
+from worker.contracts.formats import TaskFile, TaskFormat
+from worker.engine.policy import admitted
+from worker.errors import Refuse
+from worker.mistakes import Mistakes
+from worker.model.base import replace
+from worker.model.request import TaskRequest, task_name
+from worker.sandbox import pack_sandbox
+from worker.splitting_rules import chosen_splitter
+
+
+class CrabFormat(TaskFormat):
+    def recognises(self, file: TaskFile) -> bool:
+        return file.path.suffix.lower() in (".py", ".toml", ".json")
+
+    def read(self, file: TaskFile) -> TaskRequest:
+        if file.path.suffix.lower() == ".py":
+            table = run_configuration(file, self.settings)
+            # CRAB looks in the current folder, and our other files beside themselves.
+            folders = inputs.Folders((Path(), file.path.parent))
+        else:
+            table, folders = _parse(file), inputs.Folders((file.path.parent,))
+        mistakes = Mistakes()
+        config, warnings = read_keys(table, folders, mistakes)
+        prepared = self._prepare(config, file, folders, mistakes)
+        prepared = replace(prepared, warnings=(*warnings, *prepared.warnings))
+        request = request_of(config, _name(config, file, mistakes), file.user, prepared, mistakes)
+        # These would refuse it later, one after the other.
+        with mistakes.noted():
+            chosen_splitter(request)
+        with mistakes.noted():
+            admitted(request, self.settings)
+        mistakes.refuse()
+        return request
+
+    def _prepare(
+        self, config: CrabFile, file: TaskFile, folders: inputs.Folders, mistakes: Mistakes
+    ) -> Prepared:
+        """Do what CRAB's client does on the user's machine."""
+        job, limits = config.job_type, self.settings.limits
+        prepared = Prepared(release=job.cmsswRelease, scram_arch=job.scramArch, microarch=job.minMicroarch)
+        with mistakes.noted():
+            prepared = replace(prepared, lumi_mask=inputs.lumi_mask(config, folders, limits))
+        with mistakes.noted(about="catalog"):
+            prepared = replace(prepared, catalog=inputs.catalog(config, folders, file.artifacts))
+        named = inputs.named_files(config, folders, mistakes)
+        with tempfile.TemporaryDirectory(prefix="taskworker-") as scratch, mistakes.noted():
+            area: dict[str, Path] = {}
+            if job.psetName:
+                prepared, area = cmssw.prepare(config, file, folders, prepared, Path(scratch), self.settings)
+            if not mistakes:
+                links = [name for name in area if name.endswith("/venv")]
+                sandbox = pack_sandbox(
+                    named | area, file.artifacts, limits.max_sandbox_mb, tight=bool(area), keep_links_in=links
+                )
+                clashes = inputs.clashes(named, area, folders.find(job.psetName) if job.psetName else None)
+                prepared = replace(prepared, sandbox=sandbox, warnings=(*prepared.warnings, *clashes))
+        return prepared
+
+
+def _name(config: CrabFile, file: TaskFile, mistakes: Mistakes) -> str:
+    with mistakes.noted():
+        if config.general.requestName:
+            return task_name(file.user.name, config.general.requestName, file.now)
+    return task_name(file.user.name, re.sub(r"[^A-Za-z0-9_-]", "_", file.path.stem)[:100], file.now)
+
+
+def _parse(file: TaskFile) -> object:
+    is_json = file.path.suffix.lower() == ".json"
+    try:
+        return (
+            json.loads(file.text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(file.text)
+        )
+    except (ValueError, RecursionError) as error:
+        raise Refuse(f"{file.path} is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key} is given twice")
+        f"{key}{value}".encode()  # JSON can spell half of a surrogate pair, which is no text
+        table[key] = value
+    return table

@@ -1,0 +1,134 @@
+"""Finds the files that a task file names."""
+
+import glob
+import os
+import tarfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from lzma import LZMAError
+from pathlib import Path
+
+from plugins.formats.crab_schema import CrabFile
+from worker.errors import Refuse
+from worker.mistakes import Mistakes
+from worker.model.base import LumiRanges
+from worker.model.dataset import some_of
+from worker.model.lumis import parse_mask
+from worker.reading import MB, read_text
+from worker.settings.core import LimitSettings
+from worker.store.artifacts import Artifacts
+
+MAX_CATALOG_MB = 500
+MAX_MEMBERS_COMPARED = 100_000
+DOWNLOAD_TIMEOUT_S = 30
+WRAPPERS_FILES = ("job.json",)
+
+
+@dataclass(frozen=True)
+class Folders:
+    """Where relative paths are looked for, in order."""
+
+    places: tuple[Path, ...]
+
+    def find(self, name: str) -> Path:
+        """Return the first that exists, or else the first."""
+        paths = [place / name for place in self.places]
+        return next(filter(os.path.exists, paths), paths[0])
+
+    def matches(self, pattern: str) -> list[Path]:
+        if pattern.strip() and os.path.exists(path := self.find(pattern)):
+            return [path]
+        for place in self.places:
+            if "\0" not in pattern and (names := glob.glob(pattern, root_dir=place)):
+                return [place / name for name in sorted(names)]
+        return []
+
+
+def named_files(config: CrabFile, folders: Folders, mistakes: Mistakes) -> dict[str, Path]:
+    """Return the script and the input files, by their names in the job's folder."""
+    job = config.job_type
+    named = [("JobType.scriptExe", job.scriptExe)] if job.scriptExe else []
+    named += [("JobType.inputFiles", name.removeprefix("file:")) for name in job.inputFiles]
+    files: dict[str, Path] = {}
+    for field, name in named:
+        paths = folders.matches(name)
+        if not paths:
+            mistakes.add(f"{field} names {name!r}, but {folders.find(name)} does not exist.")
+        elif field == "JobType.scriptExe" and not folders.find(name).is_file():
+            mistakes.add(f"{field} names {name!r}, which is not a file.")
+        for path in paths:
+            base = Path(os.path.abspath(path)).name
+            if base in WRAPPERS_FILES:
+                mistakes.add(f"{field} names {name!r}, but the job's own {base} would replace it. Rename it.")
+            elif not os.path.exists(path):
+                mistakes.add(f"{field} names {path}, a link that leads nowhere.")
+            elif not files.setdefault(base, path).samefile(path):
+                mistakes.add(
+                    f"{field} names two files called {base}, and both would land in the job's folder."
+                )
+    return files
+
+
+def clashes(named: Mapping[str, Path], area: Mapping[str, Path], pset: Path | None) -> Iterator[str]:
+    """Warn of files that others of the same name hide. Jobs unpack the tar files among their inputs."""
+    for name in named.keys() & area.keys():
+        if not (pset and named[name].samefile(pset)):
+            yield f"The input file {name} is not sent: jobs get the one that is made from JobType.psetName."
+    holder: dict[str, str] = {}
+    for archive, path in sorted(named.items()):
+        members = _members(path) if ".t" in archive and path.is_file() else set()
+        if hidden := {name for name in members if _is_sent(name, named) or name in area}:
+            yield f"{archive} holds {some_of(hidden)}, as the task does. Jobs get the task's own."
+        for other in sorted({holder[name] for name in members - hidden if name in holder}):
+            both = {name for name in members - hidden if holder.get(name) == other}
+            yield f"{other} and {archive} both hold {some_of(both)}. Jobs keep only one copy."
+        holder |= dict.fromkeys(members, archive)
+
+
+def _is_sent(member: str, named: Mapping[str, Path]) -> bool:
+    top, _, below = member.partition("/")
+    return top in named and os.path.exists(named[top] / below)
+
+
+def _members(path: Path) -> set[str]:
+    with suppress(tarfile.TarError, zlib.error, LZMAError, EOFError, OSError), tarfile.open(path) as tar:
+        return {os.path.normpath(m.name) for m in islice(tar, MAX_MEMBERS_COMPARED) if not m.isdir()}
+    return set()
+
+
+def catalog(config: CrabFile, folders: Folders, artifacts: Artifacts) -> str | None:
+    name = config.data.catalog
+    return (
+        artifacts.put(read_text(folders.find(name), "Data.catalog", MAX_CATALOG_MB).encode())
+        if name
+        else None
+    )
+
+
+def lumi_mask(config: CrabFile, folders: Folders, limits: LimitSettings) -> LumiRanges | None:
+    name, limit_mb = (config.data.lumiMask or "").strip(), limits.max_task_file_mb
+    if not name:
+        return None
+    if name.lower().startswith(("http://", "https://")):
+        return parse_mask(_download(name, limit_mb), "Data.lumiMask")
+    return parse_mask(read_text(folders.find(name), "Data.lumiMask", limit_mb), "Data.lumiMask")
+
+
+def _download(url: str, limit_mb: int) -> str:
+    import httpx
+
+    body = bytearray()
+    try:
+        with httpx.stream("GET", url, follow_redirects=True, timeout=DOWNLOAD_TIMEOUT_S) as reply:
+            if reply.status_code != 200:
+                raise httpx.HTTPError(f"the server answers {reply.status_code} {reply.reason_phrase}")
+            for block in reply.iter_bytes():
+                body += block
+                if len(body) > limit_mb * MB:
+                    raise httpx.HTTPError(f"it is larger than the limit of {limit_mb} MB")
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise Refuse(f"Data.lumiMask cannot be fetched: {error}. Download it, and name the copy.") from None
+    return body.decode(errors="replace")

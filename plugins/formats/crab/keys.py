@@ -1,0 +1,126 @@
+"""Reads a task file's keys, with the habits and the old spellings of CRAB's users."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from plugins.formats.crab.inputs import Folders
+from plugins.formats.crab_schema import RENAMED, CrabFile, JobType
+from worker.errors import Refuse
+from worker.mistakes import Mistakes
+from worker.reading import convert, fields_of, read_text
+
+MAX_LIST_MB = 20
+_NUMBER = re.compile(r"\s*[+-]?[0-9]{1,18}(\.[0-9]*)?\s*")
+_NEED_UNITS = ("filebased", "lumibased", "eventawarelumibased", "eventbased")
+_KINDS = {section: fields_of(kind) for section, kind in fields_of(CrabFile).items()}
+_FULL_NAMES = {key.lower(): f"{section}.{key}" for section, kinds in _KINDS.items() for key in kinds}
+_OLD_NAMES = {old.lower(): new for old, new in RENAMED.items()}
+
+
+def read_keys(table: object, folders: Folders, mistakes: Mistakes) -> tuple[CrabFile, list[str]]:
+    """Return the keys that are in order, with warnings. The others go to `mistakes`."""
+    if not isinstance(table, dict):
+        raise Refuse("Expected a table of sections, such as General and JobType.")
+    sections = {name.lower(): name for name in _KINDS}
+    good: dict[str, Any] = {}
+    warnings: list[str] = []
+    for typed, entries in table.items():
+        section = sections.get(typed.lower(), typed)
+        if section in good:
+            mistakes.add(f"{section} is given twice, in different letter case.")
+        elif not _KINDS.get(section) or not isinstance(entries, dict):
+            with mistakes.noted():
+                convert({section: entries}, CrabFile)
+                good[section] = entries
+        else:
+            good[section] = {}
+            warnings += _read_section(section, entries, good[section], folders, mistakes)
+    config = convert(good, CrabFile)
+    _check(config, mistakes)
+    return config, [*warnings, *_passed_over(config)]
+
+
+def _read_section(
+    section: str,
+    entries: dict[str, Any],
+    good: dict[str, Any],
+    folders: Folders,
+    mistakes: Mistakes,
+) -> Iterator[str]:
+    kinds = _KINDS[section]
+    spelling = {name.lower(): name for name in kinds}
+    for typed, value in entries.items():
+        key = spelling.get(typed.lower(), typed)
+        if new := _OLD_NAMES.get(f"{section}.{typed}".lower()):
+            key = new
+            yield f"{section}.{typed} is read as {section}.{key}, its name today."
+        if key in kinds and value in (None, ""):
+            continue
+        with mistakes.noted(about=key):
+            if key in good:
+                raise Refuse(f"{section}.{key} is given twice, in different spellings.")
+            if key not in kinds and (elsewhere := _FULL_NAMES.get(key.lower())):
+                raise Refuse(f"Unknown key {section}.{key}. Did you mean {elsewhere}?")
+            if typed.lower() == "userinputfile" and isinstance(value, str):
+                value = read_text(folders.find(value), f"{section}.{typed}", MAX_LIST_MB).splitlines()
+            value = _as_meant(f"{section}.{key}", value, kinds.get(key))
+            convert({section: {key: value}}, CrabFile)
+            good[key] = value
+
+
+def _as_meant(name: str, value: Any, kind: Any) -> Any:
+    """CRAB sends every value as text, so it never minded 1 for True, or a number in quotes."""
+    if kind is None:
+        return value
+    if isinstance(value, dict) and (inner := fields_of(kind)):
+        return {key: _as_meant(f"{name}.{key}", item, inner.get(key)) for key, item in value.items()}
+    if _takes(kind, value):
+        return value
+    if _takes(kind, True):
+        if isinstance(value, str) and value.strip().lower() in ("false", "f", "no", "0"):
+            raise Refuse(f"{name} is the text {value!r}, which CRAB takes for true. Leave out the quotes.")
+        if isinstance(value, int) or (isinstance(value, str) and value.strip().lower() in ("true", "t", "1")):
+            return bool(value)
+    elif isinstance(value, str) and _NUMBER.fullmatch(value) and _takes(kind, 1):
+        return float(value) if "." in value else int(value)
+    elif type(value) is int and _takes(kind, ""):
+        return str(value)
+    return value
+
+
+def _takes(kind: Any, value: object) -> bool:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        return False
+    return True
+
+
+def _check(config: CrabFile, mistakes: Mistakes) -> None:
+    job, data, site = config.job_type, config.data, config.site
+    if job.externalPluginFile:
+        mistakes.add(
+            "JobType.externalPluginFile extends CRAB's own client, which is not in use here. "
+            "Use JobType.pluginName, or submit this file with `crab submit`."
+        )
+    elif not (job.scriptExe or job.psetName or job.cmsswRelease):
+        mistakes.add("JobType.scriptExe is missing: name it, or JobType.psetName, for each job to run.")
+    if data.unitsPerJob is None and data.splitting.lower() in _NEED_UNITS:
+        mistakes.add(f"{data.splitting} splitting needs Data.unitsPerJob.")
+    if site.acceleratorParams and not site.requireAccelerator:
+        mistakes.add("Site.acceleratorParams needs Site.requireAccelerator = true.")
+
+
+def _passed_over(config: CrabFile) -> Iterator[str]:
+    general, job = config.general, config.job_type
+    if config.data.splitting.lower() == "automatic" and job.maxJobRuntimeMin != JobType().maxJobRuntimeMin:
+        yield "JobType.maxJobRuntimeMin is ignored: Automatic splitting goes by Data.unitsPerJob."
+    if general.instance != "prod" or general.restHost or general.dbInstance:
+        yield "General.instance, restHost and dbInstance are ignored: the task goes to this TaskWorker."
+    if not job.psetName:
+        for key in ("pyCfgParams", "sendExternalFolder", "sendVenvFolder"):
+            if getattr(job, key):
+                yield f"JobType.{key} is ignored, because there is no JobType.psetName."

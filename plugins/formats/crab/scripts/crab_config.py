@@ -1,0 +1,148 @@
+"""Loads a crabConfig.py, and stands in for the modules of CRAB that it imports. Argument: the login."""
+
+import numbers
+import sys
+import types
+
+MYPY = False
+if MYPY:
+    from typing import Any, Callable, Sequence
+
+    from plugins.formats.crab.scripts.loading import Problem, answer, load
+else:
+    from loading import Problem, answer, load
+
+SECTIONS = ("General", "JobType", "Data", "Site", "User", "Debug")
+TEXT = (str, type(b"".decode()))
+CLIENT_ERRORS = ("ConfigurationException", "ProxyException", "UsernameException", "RESTInterfaceException")
+
+
+class Section(object):
+    def __init__(self, name=None):
+        # type: (object) -> None
+        pass
+
+    def section_(self, name):
+        # type: (str) -> Any
+        return vars(self).setdefault(name, Section())
+
+    def listSections_(self):
+        # type: () -> list[str]
+        return list(vars(self))
+
+    def dictionary_(self):
+        # type: () -> dict[str, Any]
+        return dict(vars(self))
+
+    def pythonise_(self, prefix="config"):
+        # type: (str) -> str
+        lines = []
+        for name, value in vars(self).items():
+            if isinstance(value, Section):
+                lines.append("%s.section_(%r)\n%s" % (prefix, name, value.pythonise_(prefix + "." + name)))
+            else:
+                lines.append("%s.%s = %r\n" % (prefix, name, value))
+        return "".join(lines)
+
+
+class Configuration(Section):
+    def __getattr__(self, name):
+        # type: (str) -> Any
+        """A section that is used is there: whether it was declared says nothing of the task."""
+        if name not in SECTIONS + ("Ads",):
+            raise AttributeError("a CRAB configuration has no section %s" % name)
+        return self.section_(name)
+
+    def __str__(self):
+        # type: () -> str
+        """Scripts write this to a file, and submit that."""
+        head = "from WMCore.Configuration import Configuration\nconfig = Configuration()\n"
+        return head + self.pythonise_()
+
+
+def unavailable(why):
+    # type: (str) -> Callable[..., None]
+    def call(*arguments, **options):
+        # type: (*object, **object) -> None
+        # Such calls often stand in `except Exception`.
+        raise SystemExit(Problem(why))
+
+    return call
+
+
+def stand_in(login):
+    # type: (str) -> None
+    def username(*arguments, **options):
+        # type: (*object, **object) -> str
+        return login
+
+    def nothing(*arguments, **options):
+        # type: (*object, **object) -> None
+        pass
+
+    classes = {"Configuration": Configuration, "ConfigSection": Section}
+    client_error = type("ClientException", (Exception,), {})
+    errors = dict((name, type(name, (client_error,), {})) for name in CLIENT_ERRORS)
+    utilities = {
+        "config": Configuration,
+        "getUsername": username,
+        "getUsernameFromCRIC": username,
+        "getUsernameFromSiteDB": username,
+        "setConsoleLogLevel": nothing,
+        "getLumiListInValidFiles": unavailable("getLumiListInValidFiles needs CRAB's own client"),
+    }
+    submits = unavailable("it submits tasks itself, with crabCommand. Give a file that describes one task")
+    modules = {
+        "WMCore.Configuration": classes,
+        "CRABClient.Configuration": classes,
+        "CRABClient.UserUtilities": utilities,
+        "CRABClient.ClientUtilities": {"LOGLEVEL_MUTE": 60},
+        "CRABClient.ClientExceptions": dict(errors, ClientException=client_error),
+        "CRABAPI.RawCommand": {"crabCommand": submits},
+    }  # type: dict[str, Any]
+    for name in ("WMCore", "CRABClient", "CRABAPI"):
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = []
+    for name, members in modules.items():
+        sys.modules[name] = types.ModuleType(name)
+        vars(sys.modules[name]).update(members)
+        package, last = name.split(".")
+        setattr(sys.modules[package], last, sys.modules[name])
+
+
+def plain(name, value):
+    # type: (str, Any) -> Any
+    if isinstance(value, Section):
+        value = vars(value)
+    if isinstance(value, dict):
+        return dict((str(key), plain("%s.%s" % (name, key), item)) for key, item in value.items())
+    if isinstance(value, bytes):
+        return value.decode("utf-8")
+    if isinstance(value, str) and value.encode("utf-8", "ignore").decode("utf-8") != value:
+        raise Problem("%s holds bytes that are no UTF-8 text" % name)
+    if value is None or isinstance(value, TEXT + (bool,)):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if hasattr(value, "__fspath__"):
+        return str(value)
+    if hasattr(value, "__iter__"):
+        items = [plain(name, item) for item in value]
+        return sorted(items, key=str) if isinstance(value, (set, frozenset)) else items
+    raise Problem("%s is a %s, and must be text, a number or a list" % (name, type(value).__name__))
+
+
+def sections(path, arguments):
+    # type: (str, Sequence[str]) -> object
+    stand_in(arguments[0])
+    names = load(path, ())
+    found = [
+        value for value in [names.get("config")] + list(names.values()) if isinstance(value, Configuration)
+    ]
+    if not found:
+        raise Problem("it makes no CRAB configuration, as `config = CRABClient.UserUtilities.config()` does")
+    return dict((name, keys) for name, keys in plain("config", found[0]).items() if keys != {})
+
+
+if __name__ == "__main__":
+    answer(sections)
