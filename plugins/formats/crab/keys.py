@@ -28,7 +28,7 @@ def read_keys(table: object, folders: Folders, mistakes: Mistakes) -> tuple[Crab
     good: dict[str, Any] = {}
     warnings: list[str] = []
     for typed, entries in table.items():
-        section = sections.get(typed.lower(), typed)
+        section: str = sections.get(typed.lower(), str(typed))
         if section in good:
             mistakes.add(f"{section} is given twice, in different letter case.")
         elif not _KINDS.get(section) or not isinstance(entries, dict):
