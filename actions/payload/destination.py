@@ -1,7 +1,7 @@
 """What the wrapper must know of where outputs go."""
 
 from actions.payload.lfn import task_folder
-from actions.payload.storage import folder_url
+from actions.payload.storage import check_site, folder_url
 from worker.contracts.actions import Context
 
 
@@ -16,6 +16,7 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
         )
         context.task.update(lambda record: record.with_warnings([warning]))
         return None
+    check_site(output.destination, settings)
     lfn = task_folder(context.request, outputs)
     return {
         "site": output.destination,
@@ -25,4 +26,8 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
         "command": settings.command,
         "remove_command": settings.remove_command,
         "timeout_s": settings.timeout_s,
+        "stall_s": settings.stall_s,
+        "retries": settings.retries,
+        "retry_pause_s": settings.retry_pause_s,
+        "token_domains": settings.token_domains,
     }

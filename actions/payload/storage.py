@@ -10,6 +10,9 @@ from worker.errors import Fail, Refuse, Retry
 from worker.model.base import Frozen
 from worker.settings.stageout import WEBDAV_SCHEMES, StageOutSettings
 
+# The last two are PhEDEx's names, which old configurations still have.
+_TAPE_ENDINGS = ("_Tape", "_MSS", "_Buffer")
+
 
 class _Rule(Frozen, frozen=True):
     lfn: str
@@ -29,16 +32,37 @@ class _Volume(Frozen, frozen=True):
 
     rse: str | None = None
     protocols: tuple[_Protocol, ...] = ()
+    type: str | None = None
+
+
+def check_site(site: str, settings: StageOutSettings) -> None:
+    if site in settings.rucio_only_sites:
+        raise Refuse(
+            f"storageSite {site} takes users' files only through Rucio, and this TaskWorker makes no Rucio "
+            "transfers. Choose another storageSite where you have space."
+        )
 
 
 def folder_url(site: str, lfn: str, settings: StageOutSettings) -> str:
-    if site in settings.endpoints:
+    if site in settings.endpoints and not _is_tape(site, {}):
         return re.sub("/$", "", settings.endpoints[site]) + lfn
     volumes, broken = _read_siteconf(Path(settings.siteconf)) if settings.siteconf else ({}, {})
+    disks = [
+        name
+        for name in sorted({*settings.endpoints, *volumes})
+        if not _is_tape(name, volumes) and name not in settings.rucio_only_sites
+    ]
+    if _is_tape(site, volumes):
+        beside = [name for name in disks if name.split("_")[:3] == site.split("_")[:3]]
+        example = f", such as {beside[0]}" if beside else ""
+        raise Refuse(
+            f"storageSite {site!r} is a tape volume, and jobs write only to disk. "
+            f"Choose a disk site where you have space{example}."
+        )
     if site not in volumes:
         if problem := next((text for folder, text in broken.items() if site.startswith(folder)), None):
             raise Retry(problem)
-        known = {name.lower(): name for name in sorted({*settings.endpoints, *volumes})}
+        known = {name.lower(): name for name in disks}
         close = difflib.get_close_matches(site.lower(), known, n=1)
         hint = f"Did you mean {known[close[0]]}?" if close else f"Known: {', '.join(known.values())}."
         raise Refuse(f"storageSite {site!r} is not a site that this TaskWorker can write to. {hint}")
@@ -50,6 +74,11 @@ def folder_url(site: str, lfn: str, settings: StageOutSettings) -> str:
     if not settings.command and not url.startswith(WEBDAV_SCHEMES):
         raise Fail(f"{site} is reached at {url}, which needs the setting stageout.command.")
     return url.rstrip("/")
+
+
+def _is_tape(site: str, volumes: dict[str, _Volume]) -> bool:
+    declared = volumes.get(site, _Volume()).type or ""
+    return declared.upper() == "TAPE" or site.endswith(_TAPE_ENDINGS)
 
 
 def _read_siteconf(root: Path) -> tuple[dict[str, _Volume], dict[str, str]]:

@@ -2,24 +2,18 @@
 
 import io
 import json
-import socket
 import tarfile
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from functools import partial
 
 import pytest
 
 from actions.payload import task_file
 from tests.support.certificates import Authority
+from tests.support.stageout import BOTH, FOLDER, SITE, storing_slot
 from tests.support.webdav import stored_files, webdav_server
 from tests.support.wrapper import Slot, context_for, request_for
 from worker.errors import Refuse, Retry
-from worker.model.jobs import JobSpec
 from worker.model.request import DataRequest, OutputRequest
-
-SITE = "T2_XX_Store"
-FOLDER = "/store/user/alice/CRAB_UserFiles/crab_skim/261214_091502"
-BOTH = {f"{FOLDER}/0000/a_7.root": b"first\n", f"{FOLDER}/0000/b_7": b"second\n"}
 
 
 @pytest.fixture
@@ -29,18 +23,7 @@ def disk(tmp_path):
 
 @pytest.fixture
 def slot(tmp_path):
-    def make(
-        url, job_id="7", script="echo first > a.root; echo second > b; echo said", output=None, **settings
-    ):
-        output = OutputRequest(destination=SITE, **output or {})
-        request = request_for(script="go.sh", output_files=("a.root", "b"), output=output)
-        settings = {"stageout": {"endpoints": {SITE: url}, **settings}}
-        job = JobSpec(id=job_id, keep_outputs=not job_id.startswith("0-"))
-        return Slot(
-            tmp_path / f"slot {len(list(tmp_path.iterdir()))}", request, {"go.sh": script}, job, settings
-        )
-
-    return make
+    return partial(storing_slot, tmp_path)
 
 
 def test_outputs_and_logs_arrive_under_crabs_names_with_the_users_proxy(slot, disk, tmp_path):
@@ -70,77 +53,9 @@ def test_only_successful_jobs_that_are_meant_to_store_anything_do(slot, disk):
     assert list(stored_files(disk)) == [f"{FOLDER}/0000/log/cmsRun_2-5.log.tar.gz"]
 
 
-@pytest.mark.parametrize(
-    ("method", "status", "headers", "code", "words"),
-    [
-        ("PUT", "503 Service Unavailable", [], 60307, "503 Service Unavailable"),
-        ("PUT", "403 Forbidden", [], 60322, "403 Forbidden"),
-        ("PUT", "507 Insufficient Storage", [], 60323, "507"),
-        ("PUT", "201 Created", [], 60307, "404"),
-        ("HEAD", "200 OK", [("Content-Length", "0")], 60307, "0 bytes in place of 7"),
-        ("HEAD", "200 OK", [("Digest", "adler32=0a1b2c3d")], 60307, "checksum"),
-        ("HEAD", "200 OK", [("Digest", "adler32=0b510287")], 0, "Stored"),
-    ],
-)
-def test_a_failed_transfer_fails_the_job_and_leaves_no_file(slot, disk, method, status, headers, code, words):
-    def meddle(environ):
-        second_file = environ["REQUEST_METHOD"] == method and environ["PATH_INFO"].endswith("b_7")
-        return (status, headers) if second_file else None
-
-    with webdav_server(disk, meddle=meddle) as url:
-        report = slot(url).run().report
-    assert report.exit_code == code and words in report.message
-    assert stored_files(disk) == ({} if code else BOTH)
-
-
-def test_a_door_may_redirect_before_it_has_read_the_file(slot, disk):
-    class Door(BaseHTTPRequestHandler):
-        def redirect(self):
-            self.send_response(307)
-            self.send_header("Location", url.replace("dav", "http") + self.path)
-            self.end_headers()
-
-        do_PUT = do_HEAD = do_MKCOL = do_DELETE = redirect
-
-    with webdav_server(disk) as url, HTTPServer(("127.0.0.1", 0), Door) as door:
-        threading.Thread(target=door.serve_forever, args=(0.05,), daemon=True).start()
-        job = slot(
-            f"http://127.0.0.1:{door.server_port}/", script="head -c 20000000 /dev/zero | tee b > a.root"
-        )
-        status = job.run().status
-        door.shutdown()
-    assert status == 0 and [len(data) for data in stored_files(disk).values()] == [20_000_000] * 2
-
-
-def test_a_silent_site_is_given_up(slot):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        report = slot(f"dav://127.0.0.1:{silent.getsockname()[1]}", timeout_s=0.3).run().report
-    assert report.exit_code == 60403 and "after 0.3 s" in report.message
-
-
 def test_the_sites_command_does_the_copying(slot, disk):
     outcome = slot(str(disk), command=["install", "-D", "{source}", "{destination}"]).run()
     assert outcome.status == 0 and stored_files(disk) == BOTH
-
-
-@pytest.mark.parametrize(
-    ("command", "timeout_s", "code", "words"),
-    [
-        (
-            ["sh", "-c", 'install -D "$0" "$1"; [ -z "${1##*.root}" ] || ! echo full'],
-            60,
-            60307,
-            "lines:\nfull",
-        ),
-        (["sh", "-c", "sleep 600"], 0.3, 60403, "given up"),
-        (["no-such-copy"], 60, 60307, "no-such-copy cannot be run"),
-    ],
-)
-def test_a_command_that_fails_fails_the_job(slot, disk, command, timeout_s, code, words):
-    commands = {"command": [*command, "{source}", "{destination}"], "remove_command": ["rm", "{destination}"]}
-    report = slot(str(disk), timeout_s=timeout_s, **commands).run().report
-    assert report.exit_code == code and words in report.message
-    assert not stored_files(disk)
 
 
 def target(settings=None, name="out.root", data=None, **output):
@@ -203,7 +118,7 @@ def test_urls_come_from_the_sites_storage_json(tmp_path):
     door = webdav(rules=[{"lfn": "/+(.*)", "pfn": "davs://one.test/$1", "chain": "paths"}])
     volumes = [
         {"rse": "T1_XX_One_Disk", "protocols": [{"protocol": "paths", "rules": paths}, door]},
-        {"rse": "T1_XX_One_Tape", "protocols": [webdav("site-ro", prefix="davs://tape.test")]},
+        {"rse": "T1_XX_One_Cache", "protocols": [webdav("site-ro", prefix="davs://tape.test")]},
         {"rse": "T3_XX_Guest", "protocols": [webdav(prefix="davs://guest.test/cms")]},
         {"rse": None},
     ]
@@ -214,7 +129,7 @@ def test_urls_come_from_the_sites_storage_json(tmp_path):
     assert target(settings, destination="T1_XX_One_Disk")["url"] == f"davs://one.test/disk{FOLDER}"
     assert target(settings, destination="T3_XX_Guest")["url"] == f"davs://guest.test/cms{FOLDER}"
     with pytest.raises(Refuse, match="does not let jobs write"):
-        target(settings, destination="T1_XX_One_Tape")
+        target(settings, destination="T1_XX_One_Cache")
     with pytest.raises(Retry, match="T2_XX_Broken cannot be read"):
         target(settings, destination="T2_XX_Broken")
     with pytest.raises(Retry, match="has no site"):
@@ -222,10 +137,35 @@ def test_urls_come_from_the_sites_storage_json(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("site", "words"),
+    [
+        ("T1_XX_One_Tape", "is a tape volume.* such as T1_XX_One_Disk"),
+        ("T1_XX_One_Archive", "is a tape volume.* such as T1_XX_One_Disk"),
+        ("T1_XX_One_MSS", "is a tape volume.* such as T1_XX_One_Disk"),
+        ("T0_XX_Zero_Tape", r"is a tape volume.* where you have space\.$"),
+        ("T1_XX_One_Tap", "Did you mean T1_XX_One_Disk"),
+        ("T2_XX_Rules", "only through Rucio.* Choose another storageSite"),
+    ],
+)
+def test_tape_and_sites_that_insist_on_rucio_are_refused(tmp_path, site, words):
+    protocols = [{"protocol": "WebDAV", "access": "global-rw", "prefix": "davs://one.test"}]
+    kinds = {"T1_XX_One_Disk": "DISK", "T1_XX_One_Tape": None, "T1_XX_One_Archive": "TAPE"}
+    volumes = [{"rse": name, "type": kind, "protocols": protocols} for name, kind in kinds.items()]
+    (tmp_path / "T1_XX_One").mkdir()
+    (tmp_path / "T1_XX_One/storage.json").write_text(json.dumps(volumes))
+    endpoints = dict.fromkeys(["T0_XX_Zero_Tape", "T2_XX_Rules"], "davs://se.test")
+    settings = {"siteconf": str(tmp_path), "endpoints": endpoints, "rucio_only_sites": ["T2_XX_Rules"]}
+    with pytest.raises(Refuse, match=words):
+        target(settings, destination=site)
+    assert target(settings, destination=site, transfer_outputs=False) is None
+
+
+@pytest.mark.parametrize(
     ("settings", "words"),
     [
         ({"command": ["cp", "{source}"]}, "must hold"),
         ({"endpoints": {SITE: "root://se.test/"}}, "needs a command"),
+        ({"token_domains": ["*.se.test"]}, "token_domains holds"),
     ],
 )
 def test_settings_that_cannot_work_are_rejected(settings, words):

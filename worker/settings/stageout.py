@@ -1,5 +1,7 @@
 """The job wrapper and where outputs go."""
 
+import re
+
 from worker.settings.base import Count, NonNegative, Positive, Seconds, Section
 
 WEBDAV_SCHEMES = ("davs://", "https://", "dav://", "http://")
@@ -21,7 +23,7 @@ class StageOutSettings(Section, frozen=True):
     remove_command: tuple[str, ...] = ()
     """Removes {destination}, after `command` has failed for this or another file of the job."""
     timeout_s: Seconds = 3600
-    """For the transfer of one file."""
+    """For one try at one file. A transfer that takes longer is not tried again."""
     retries: Count = 2
     """Further tries of a transfer whose error may pass."""
     retry_pause_s: NonNegative = 60
@@ -37,6 +39,13 @@ class StageOutSettings(Section, frozen=True):
         "/cvmfs/cms.cern.ch/cmsset_default.sh",
     )
     """Scripts that provide scram on an execute node. The first that exists is used."""
+    stall_s: Seconds = 600
+    """How long a WebDAV transfer may stand still before that try is given up."""
+    token_domains: tuple[str, ...] = ()
+    """Domains, such as disks.example.org, to which a job's token may follow a redirect. That of the site's
+    own URL needs no entry."""
+    rucio_only_sites: tuple[str, ...] = ()
+    """Sites that take users' files only through Rucio. They are refused as a storageSite."""
 
     def __post_init__(self) -> None:
         needs = {"command": ("{source}", "{destination}"), "remove_command": ("{destination}",)}
@@ -44,6 +53,9 @@ class StageOutSettings(Section, frozen=True):
             words = " ".join(getattr(self, name))
             if words and not all(placeholder in words for placeholder in placeholders):
                 raise ValueError(f"{name} must hold {' and '.join(placeholders)}")
+        for domain in self.token_domains:
+            if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", domain):
+                raise ValueError(f"token_domains holds {domain!r}, which is no name such as example.org")
         for site, url in self.endpoints.items():
             if not self.command and not url.startswith(WEBDAV_SCHEMES):
                 raise ValueError(f"the endpoint of {site} is no WebDAV URL, so it needs a command")

@@ -3,17 +3,31 @@
 # ruff: noqa: UP035
 
 import contextlib
+import functools
 import re
 import signal
 import tarfile
+import tempfile
+import time
 from pathlib import Path
-from typing import Iterator, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
 
 from . import webdav
-from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, STAGE_OUT, STAGE_OUT_TIMEOUT, TERMINATED, Failure
+from .failure import (
+    CANNOT_EXECUTE,
+    NO_EXECUTABLE,
+    STAGE_OUT,
+    STAGE_OUT_FORBIDDEN,
+    STAGE_OUT_TIMEOUT,
+    TERMINATED,
+    TOO_MUCH_OUTPUT,
+    Failure,
+)
 from .framework_report import REPORT_NAME
 from .job import Job
+from .login import censored, find_token, logins
 from .process import failed, run
+from .transfer_errors import Passing, lasting_code
 
 REMOVAL_TIMEOUT_S = 60
 
@@ -30,8 +44,7 @@ def stage_out(job: Job, outputs: Mapping[str, Path]) -> None:
         for name, path in files.items():
             url = f"{target['url']}/{folder}/{name}"
             begun.append(url)
-            with _deadline(target["timeout_s"], url):
-                _copy(job, path, url)
+            _copy_patiently(job, path, url)
     except Failure as failure:
         # After a signal there is no time, and the job may already be running again elsewhere.
         if failure.code != TERMINATED:
@@ -41,39 +54,94 @@ def stage_out(job: Job, outputs: Mapping[str, Path]) -> None:
         job.report["message"] = f"Stored at {target['site']} in {target['lfn']}/{folder}/: {', '.join(files)}"
 
 
+def _copy_patiently(job: Job, path: Path, url: str) -> None:
+    """A pause costs far less than running the job again."""
+    target = job.task["stageout"]
+    for retries_left in range(target["retries"], -1, -1):
+        try:
+            with _deadline(target["timeout_s"], url):
+                _copy(job, path, url)
+            return
+        except Passing as error:
+            if not retries_left:
+                raise
+            job.log.note(f"Trying again in {target['retry_pause_s']:g} s: {str(error).splitlines()[0]}")
+            time.sleep(target["retry_pause_s"])
+
+
 def _copy(job: Job, path: Path, url: str) -> None:
     command = job.task["stageout"]["command"]
     if command:
         _call(job, command, {"source": str(path), "destination": url})
-    else:
-        job.log.note(f"Copying {path.name} to {url}")
-        webdav.put(path, url)
+        return
+
+    def put(client: webdav.Client) -> None:
+        job.log.note(f"Copying {path.name} to {url} with {client.login}")
+        if not webdav.put(path, url, client):
+            job.log.note("The site gave no checksum to compare")
+
+    _with_any_login(job, url, put)
+
+
+def _with_any_login(job: Job, url: str, act: Callable[[webdav.Client], None]) -> None:
+    """A site that takes no tokens may show it by any error, so any but a full disk leads on to the proxy."""
+    target = job.task["stageout"]
+    failures = []
+    # They are read anew, since HTCondor renews them while the job runs.
+    for login in logins(job.environment(), url):
+        try:
+            act(webdav.Client(login, target["stall_s"], target["token_domains"]))
+            return
+        except Failure as failure:
+            out_of_time = failure.code == STAGE_OUT_TIMEOUT and not isinstance(failure, Passing)
+            if out_of_time or failure.code in (TERMINATED, TOO_MUCH_OUTPUT):
+                raise
+            failures.append(type(failure)(failure.code, f"With {login}: {failure}"))
+            job.log.note(str(failures[-1]))
+    # The login that has the best chance decides how the job goes on.
+    best = min(
+        failures, key=lambda found: (not isinstance(found, Passing), found.code == STAGE_OUT_FORBIDDEN)
+    )
+    raise type(best)(best.code, " ".join(map(str, failures)))
 
 
 def _remove(job: Job, urls: Sequence[str]) -> None:
     target = job.task["stageout"]
-    try:
-        with _deadline(min(target["timeout_s"], REMOVAL_TIMEOUT_S), "the site"):
-            for url in urls:
+    give_up = time.monotonic() + min(target["timeout_s"], REMOVAL_TIMEOUT_S)
+    for url in urls:
+        try:
+            with _deadline(max(round(give_up - time.monotonic(), 1), 0.1), url):
                 if not target["command"]:
-                    webdav.delete(url)
+                    _with_any_login(job, url, functools.partial(webdav.delete, url))
                 elif target["remove_command"]:
                     _call(job, target["remove_command"], {"destination": url})
-    except Failure as failure:
-        job.log.note(f"Files of this attempt may be left at {target['site']}: {failure}")
+        except Failure as failure:
+            job.log.note(f"A file of this attempt may be left at {target['site']}: {failure}")
+            if failure.code == TERMINATED or time.monotonic() > give_up:
+                return
 
 
 def _call(job: Job, template: Sequence[str], values: Mapping[str, str]) -> None:
-    # In the environment that the job came with: a release's libraries break the grid tools.
     placeholder = re.compile(rf"\{{({'|'.join(values)})\}}")
     command = [placeholder.sub(lambda found: values[found[1]], word) for word in template]
-    try:
-        status = run(job, command, job.environment())
-    except Failure as failure:
-        code = STAGE_OUT if failure.code in (NO_EXECUTABLE, CANNOT_EXECUTE) else failure.code
-        raise Failure(code, str(failure)) from None
+    # The environment that the job came with: a release's libraries break the grid tools.
+    environment = job.environment()
+    token = find_token(environment)
+    # A verbose command prints its headers and redirects, so its output does not go straight to the log.
+    with tempfile.TemporaryFile(dir=str(job.scratch)) as output:
+        try:
+            status = run(job, command, environment, streams=(output, output))
+        except Failure as failure:
+            code = STAGE_OUT if failure.code in (NO_EXECUTABLE, CANNOT_EXECUTE) else failure.code
+            raise Failure(code, str(failure)) from None
+        finally:
+            output.seek(0)
+            for line in output:
+                job.log.write(censored(line.decode(errors="replace"), token).encode())
     if status:
-        raise failed(job, f"{command[0]} for {values['destination']}", status, STAGE_OUT)
+        message = str(failed(job, f"{command[0]} for {values['destination']}", status, STAGE_OUT))
+        lasting = lasting_code(message)
+        raise Failure(lasting, message) if lasting else Passing(STAGE_OUT, message)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,7 @@
-"""Writes to grid storage over WebDAV, with the job's proxy as the client certificate."""
+"""Writes to grid storage over WebDAV."""
 
 # ruff: noqa: UP035
 
-import contextlib
 import http.client
 import os
 import re
@@ -10,122 +9,156 @@ import socket
 import ssl
 import zlib
 from pathlib import Path
-from typing import Iterator, Optional
+from typing import Mapping, NamedTuple, Optional, Sequence
 from urllib.parse import urljoin, urlsplit
 
-from .failure import STAGE_OUT, STAGE_OUT_FORBIDDEN, TOO_MUCH_OUTPUT, Failure
+from .exchange import Reply, blocks, exchange
+from .failure import STAGE_OUT, STAGE_OUT_FORBIDDEN, STAGE_OUT_TIMEOUT, TOO_MUCH_OUTPUT, Failure
+from .login import Login, censored, holds_token, logins, may_see_token, without_token
+from .transfer_errors import Passing, lasting_code
 
-GRID_AUTHORITIES = "/etc/grid-security/certificates"
-CONTINUE_WAIT_S = 3
-MAX_REDIRECTS = 5
-BLOCK = 1 << 20
+MAX_REDIRECTS = 10
+MAX_EXPLANATION = 200
 CODES = {401: STAGE_OUT_FORBIDDEN, 403: STAGE_OUT_FORBIDDEN, 507: TOO_MUCH_OUTPUT}
+# 404 and 409 tell of a folder that could not be made, or of a file that the door has not seen yet.
+PASSING = {404, 408, 409, 423, 425, 429, *range(500, 600)} - {501, 505}
 
 
-def put(path: Path, url: str) -> None:
-    """Create the folders above `url`, replace what an earlier attempt left there, and check the copy."""
-    _make_folder(_parent(url))
-    delete(url)
-    reply = _request("PUT", url, path)
+class Client(NamedTuple):
+    login: Login
+    stall_s: float = 600
+    token_domains: Sequence[str] = ()
+
+
+def put(path: Path, url: str, client: Optional[Client] = None) -> bool:
+    """Create the folders above `url`, replace what an earlier attempt left there, and check the copy.
+
+    Return whether the server gave a checksum to compare.
+    """
+    client = client or Client(logins(os.environ, url)[0])
+    _make_folder(client, _parent(url))
+    _request(client, "DELETE", url)
+    size = path.stat().st_size
+    headers = {"Content-Length": str(size)}
+    # XRootD never answers when it is asked whether it wants an empty body.
+    reply = _request(client, "PUT", url, {**headers, "Expect": "100-continue"} if size else headers, path)
+    if reply.status == 417:
+        reply = _request(client, "PUT", url, headers, path)
     if reply.status not in (200, 201, 204):
-        raise _refusal("PUT", url, reply)
-    stored = _request("HEAD", url)
+        raise _refusal(client, "PUT", url, reply)
+    return _check_copy(client, path, url)
+
+
+def delete(url: str, client: Optional[Client] = None) -> None:
+    client = client or Client(logins(os.environ, url)[0])
+    reply = _request(client, "DELETE", url)
+    if reply.status not in (200, 202, 204, 404):
+        raise _refusal(client, "DELETE", url, reply)
+
+
+def _check_copy(client: Client, path: Path, url: str) -> bool:
+    stored = _request(client, "HEAD", url, {"Want-Digest": "adler32"})
     if stored.status != 200:
-        raise _refusal("HEAD", url, stored)
-    size = str(path.stat().st_size)
-    if stored.getheader("Content-Length", size) != size:
-        raise Failure(STAGE_OUT, f"{url} has {stored.getheader('Content-Length')} bytes in place of {size}.")
-    digest = re.search(r"adler32=([0-9a-f]+)", stored.getheader("Digest", ""), re.IGNORECASE)
+        # A server without checksums may refuse the whole request, each with a status of its own.
+        stored = _request(client, "HEAD", url)
+    if stored.status != 200:
+        raise _refusal(client, "HEAD", url, stored)
+    size, length = path.stat().st_size, stored.headers.get("Content-Length", "").strip()
+    if length.isdecimal() and int(length) != size:
+        raise Passing(STAGE_OUT, f"{url} has {length} bytes in place of {size}.")
+    digests = ",".join(stored.headers.get_all("Digest", []))
+    digest = re.search(r"adler32=([0-9a-f]{1,8})\s*(,|$)", digests, re.IGNORECASE)
     if digest and int(digest[1], 16) != _adler32(path):
-        raise Failure(STAGE_OUT, f"{url} does not have the checksum of the file that was sent.")
-
-
-def delete(url: str) -> None:
-    _request("DELETE", url)
+        raise Passing(STAGE_OUT, f"{url} does not have the checksum of the file that was sent.")
+    return bool(digest)
 
 
 def _parent(url: str) -> str:
     return url.rstrip("/").rpartition("/")[0] + "/"
 
 
-def _make_folder(url: str) -> None:
+def _make_folder(client: Client, url: str) -> None:
     """Servers differ in what they say of a folder that exists, so the PUT that follows is the judge."""
-    if _request("MKCOL", url).status in (404, 409) and urlsplit(_parent(url)).path.strip("/"):
-        _make_folder(_parent(url))
-        _request("MKCOL", url)
+    if _request(client, "MKCOL", url).status in (404, 409) and urlsplit(_parent(url)).path.strip("/"):
+        _make_folder(client, _parent(url))
+        _request(client, "MKCOL", url)
 
 
-def _request(method: str, url: str, body: Optional[Path] = None) -> http.client.HTTPResponse:
-    """Storage doors redirect to the server that holds the disk."""
-    place = re.sub("^dav", "http", url)
-    for _ in range(MAX_REDIRECTS):
-        try:
-            reply = _exchange(method, place, body)
-        except (OSError, http.client.HTTPException) as error:
-            raise Failure(STAGE_OUT, f"{method} {url} failed: {error}.") from None
-        if reply.status not in (301, 302, 307, 308):
-            break
-        place = urljoin(place, reply.getheader("Location", ""))
-    return reply
-
-
-def _exchange(method: str, url: str, body: Optional[Path]) -> http.client.HTTPResponse:
-    parts = urlsplit(url)
-    connection = (
-        http.client.HTTPSConnection(parts.netloc, context=_tls())
-        if parts.scheme == "https"
-        else http.client.HTTPConnection(parts.netloc)
-    )
-    headers = {"Want-Digest": "adler32"} if method == "HEAD" else {}
-    if body:
-        headers = {"Content-Length": str(body.stat().st_size), "Expect": "100-continue"}
-    with contextlib.closing(connection):
-        connection.request(method, parts._replace(scheme="", netloc="").geturl(), headers=headers)
-        reply = _send_body(connection.sock, body) if body else connection.getresponse()
-        reply.close()
-        return reply
-
-
-def _send_body(channel: socket.socket, body: Path) -> http.client.HTTPResponse:
-    """Send only once the server wants it: a redirect or a refusal comes before the body."""
-    reply = http.client.HTTPResponse(channel)
-    channel.settimeout(CONTINUE_WAIT_S)
+def _request(
+    client: Client,
+    method: str,
+    url: str,
+    headers: Optional[Mapping[str, str]] = None,
+    body: Optional[Path] = None,
+) -> Reply:
     try:
-        wanted = reply.fp.peek(12)[9:12] == b"100"
+        return _follow_redirects(client, method, re.sub("^dav", "http", url), headers or {}, body)
     except socket.timeout:
-        reply.close()
-        reply, wanted = http.client.HTTPResponse(channel), True
-    channel.settimeout(None)
-    if wanted:
-        # A server that hangs up in the middle has usually said why.
-        with contextlib.suppress(ConnectionError):
-            for block in _blocks(body):
-                channel.sendall(block)
-    reply.begin()
-    return reply
+        raise Passing(STAGE_OUT_TIMEOUT, f"{method} {url} stood still for {client.stall_s:g} s.") from None
+    except (http.client.InvalidURL, ValueError) as error:
+        # Python's own words would quote the address, and so its signature.
+        why = str(error) if isinstance(error, ssl.CertificateError) else "it leads to a malformed address"
+        raise Failure(STAGE_OUT, f"{method} {url} failed: {why}.") from None
+    except (OSError, http.client.HTTPException) as error:
+        distrust = re.search("CERTIFICATE|UNKNOWN_CA", getattr(error, "reason", None) or "")
+        raise (Failure if distrust else Passing)(STAGE_OUT, f"{method} {url} failed: {error}.") from None
 
 
-def _tls() -> ssl.SSLContext:
+def _follow_redirects(
+    client: Client, method: str, url: str, headers: Mapping[str, str], body: Optional[Path]
+) -> Reply:
+    """A door redirects to the server with the disk. Once the way has left the site, no token follows."""
+    token, place, outsider = client.login.token, url, None
+    if not re.fullmatch(r"[A-Za-z0-9._~+/=-]*", token):
+        raise Failure(STAGE_OUT_FORBIDDEN, "BEARER_TOKEN or its file holds something that is no token.")
+    for _ in range(MAX_REDIRECTS + 1):
+        parts = urlsplit(place)
+        if token and not outsider and not may_see_token(place, url, client.token_domains):
+            outsider = f"{parts.scheme}://{parts.hostname}"
+        if outsider:
+            place = without_token(place, token)
+        if parts.scheme not in ("http", "https") or (outsider and holds_token(place, token)):
+            raise Failure(STAGE_OUT, f"{method} {url} was redirected to an address that is not safe to use.")
+        shown = token and not outsider and not holds_token(place, token)
+        authorization = {"Authorization": f"Bearer {token}"} if shown else {}
+        tls = _tls(client.login) if parts.scheme == "https" else None
+        reply = exchange(method, place, {**headers, **authorization}, body, tls, client.stall_s)
+        if outsider and reply.status in (401, 403):
+            why = f"The token is kept from {outsider}; it needs TLS, and perhaps stageout.token_domains"
+            return reply._replace(explanation=why)
+        if reply.status not in (301, 302, 307, 308) or "Location" not in reply.headers:
+            return reply
+        place = re.sub("^dav", "http", urljoin(place, reply.headers["Location"]))
+    raise Passing(STAGE_OUT, f"{method} {url} was redirected more than {MAX_REDIRECTS} times.")
+
+
+def _tls(login: Login) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_default_certs()
-    context.load_verify_locations(capath=os.environ.get("X509_CERT_DIR") or GRID_AUTHORITIES)
-    proxy = os.environ.get("X509_USER_PROXY")
-    if proxy:
-        context.load_cert_chain(proxy)
+    context.load_verify_locations(capath=login.authorities)
+    if login.proxy:
+        try:
+            context.load_cert_chain(login.proxy)
+        except OSError as error:
+            raise Failure(STAGE_OUT, f"The proxy in X509_USER_PROXY cannot be read: {error}.") from None
     return context
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(lambda: file.read(BLOCK), b"")
 
 
 def _adler32(path: Path) -> int:
     checksum = 1
-    for block in _blocks(path):
+    for block in blocks(path):
         checksum = zlib.adler32(block, checksum)
     return checksum
 
 
-def _refusal(method: str, url: str, reply: http.client.HTTPResponse) -> Failure:
-    return Failure(CODES.get(reply.status, STAGE_OUT), f"{method} {url} got {reply.status} {reply.reason}.")
+def _refusal(client: Client, method: str, url: str, reply: Reply) -> Failure:
+    words = censored(reply.explanation, client.login.token)
+    # A page of HTML or XML says no more than the status.
+    words = "" if words.lstrip().startswith("<") and "</" in words else " ".join(words.split())
+    status = f"{reply.status} {http.client.responses.get(reply.status, '')}".strip()
+    message = f"{method} {url} got {status}{words and ': '}{words[:MAX_EXPLANATION].rstrip('.')}."
+    # XRootD has the one status 500 for many errors, a full disk among them.
+    code = CODES.get(reply.status) or (lasting_code(words) if reply.status == 500 else None)
+    if code:
+        return Failure(code, message)
+    return (Passing if reply.status in PASSING else Failure)(STAGE_OUT, message)

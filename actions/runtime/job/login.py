@@ -1,0 +1,73 @@
+"""What a job shows to a storage site, and who may see it."""
+
+# ruff: noqa: UP006, UP035
+
+import re
+from pathlib import Path
+from typing import List, Mapping, NamedTuple, Sequence
+from urllib.parse import unquote, urlsplit
+
+GRID_AUTHORITIES = "/etc/grid-security/certificates"
+
+
+class Login(NamedTuple):
+    """A token, a proxy or neither. Never both, since a server judges a request by only one of them."""
+
+    token: str = ""
+    proxy: str = ""
+    authorities: str = GRID_AUTHORITIES
+
+    def __repr__(self) -> str:
+        return "the token" if self.token else "the proxy" if self.proxy else "no credentials"
+
+
+def logins(environment: Mapping[str, str], url: str) -> List[Login]:
+    """Return those to try, in order. Without TLS none can be shown."""
+    nobody = Login(authorities=environment.get("X509_CERT_DIR") or GRID_AUTHORITIES)
+    if not url.startswith(("davs:", "https:")):
+        return [nobody]
+    token, proxy = find_token(environment), environment.get("X509_USER_PROXY", "")
+    found = [nobody._replace(token=token), nobody._replace(proxy=proxy)]
+    return [login for login in found if login != nobody] or [nobody]
+
+
+def find_token(environment: Mapping[str, str]) -> str:
+    """The first two steps of WLCG's discovery. The others look in folders that a node's users share."""
+    token = environment.get("BEARER_TOKEN", "").strip()
+    if token or not environment.get("BEARER_TOKEN_FILE"):
+        return token
+    try:
+        return Path(environment["BEARER_TOKEN_FILE"]).read_bytes().decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def may_see_token(url: str, endpoint: str, domains: Sequence[str] = ()) -> bool:
+    """A site's disk servers are usually in the domain of its door; the operator names other domains."""
+    parts, door = urlsplit(url), urlsplit(endpoint).hostname or ""
+    host = parts.hostname or ""
+    own = door.partition(".")[2]
+    if "." in own and not own[-1].isdigit():
+        domains = [*domains, own]
+    in_domain = any(f".{host}".endswith(f".{domain.lower()}") for domain in domains)
+    return parts.scheme == "https" and (host == door or in_domain)
+
+
+def holds_token(url: str, token: str) -> bool:
+    return bool(token) and token in unquote(unquote(url))
+
+
+def without_token(url: str, token: str) -> str:
+    """XRootD copies the token into the query of a redirect, wherever that leads."""
+    parts = urlsplit(url)
+    kept = [field for field in parts.query.split("&") if not holds_token(field, token)]
+    return parts._replace(query="&".join(kept)).geturl()
+
+
+def censored(text: str, token: str) -> str:
+    """Hide the token, and the queries of URLs: a door signs its redirects there."""
+    if token:
+        text = text.replace(token, "<token>")
+    text = re.sub(r"\?[\w.&%-]+=\S*", "?<hidden>", text)
+    # A copy command may have traded the token for another, and a server may quote only a part of it.
+    return re.sub(r"(?i:bearer(?: |%20))[\w.~+/=%-]{20,}|\beyJ[\w.-]{10,}", "<token>", text)
