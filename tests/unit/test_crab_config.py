@@ -197,7 +197,7 @@ def test_a_flood_of_mistakes_is_cut_short(tmp_path):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ("print 'old'", r"crabConfig.py, line 7: SyntaxError"),
+        ("print 'old'", r"crabConfig.py, line 7: SyntaxError.*for Python 2"),
         ("\nimport os; os.environ['NO_SUCH']", r"line 8: KeyError: 'NO_SUCH'"),
         ("open('gone.txt')", r"line 7: FileNotFoundError.*gone.txt"),
         ("import FWCore.ParameterSet.Config", r"run `cmsenv`"),

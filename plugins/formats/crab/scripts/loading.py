@@ -52,13 +52,15 @@ def _explained(path, error):
     frames = [tuple(frame) for frame in traceback.extract_tb(sys.exc_info()[2])]
     place = "".join([", line %s" % frame[1] for frame in frames if frame[0] == path][-1:])
     if isinstance(error, SyntaxError) and error.filename == path:
-        place, what = ", line %s" % error.lineno, "SyntaxError: %s" % error.msg
+        place, what = ", line %s" % error.lineno, "SyntaxError: %s" % error.msg.split(". ")[0]
     elif isinstance(error, SystemExit):
         what = str(error.code) if isinstance(error.code, Problem) else "it exits with %r" % (error.code,)
     elif isinstance(error, Problem):
         what = str(error)
     else:
         what = "%s: %s" % (type(error).__name__, error)
-    if isinstance(error, ImportError) and "FWCore" in what:
+    if isinstance(error, ImportError) and "FWCore" in what and "CMSSW_BASE" not in os.environ:
         what += ". It needs CMSSW: run `cmsenv` in your release area first"
+    if isinstance(error, SyntaxError) and "CMSSW_BASE" not in os.environ:
+        what += ". If it is written for Python 2, run `cmsenv` in its release first"
     return "%s%s: %s." % (path, place, what.rstrip("."))
