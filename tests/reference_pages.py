@@ -35,8 +35,8 @@ This page is generated from `worker/settings/` by `{COMMAND}`.
 TASK_KEYS_HEAD = f"""\
 # The keys of a task file
 
-A task file is TOML, or JSON of the same shape, with the names of `crabConfig.py`. Keys may be in any
-letter case, and paths are relative to the file. `taskworker plan FILE` checks one without any server.
+A [task file](task-files.md) is a `crabConfig.py`, or TOML or JSON with the same keys, in any letter case.
+`taskworker plan FILE` checks one without any server.
 
 This page is generated from `plugins/formats/crab_schema.py` by `{COMMAND}`.
 """
