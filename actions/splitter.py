@@ -58,7 +58,7 @@ def _check_units(data: DataRequest) -> None:
     for name, value in (("unitsPerJob", data.units_per_job), ("eventsPerLumi", data.events_per_lumi)):
         if value is not None and value < 1:
             raise Refuse(f"{name} must be at least 1, not {value}.")
-    if not 0 <= data.total_units < 2**63:
+    if not abs(data.total_units) < 2**63:
         raise Refuse(f"Data.totalUnits must be a count, or a fraction below 1, not {data.total_units:g}.")
 
 

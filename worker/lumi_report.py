@@ -55,7 +55,7 @@ def lumi_report(
     attempts = [job.last_attempt for job in finished if job.last_attempt]
     ref = record.artifacts.get(DATASET)
     dataset = artifacts.load(ref, Dataset) if ref else Dataset()
-    whole_input = ref and not (request.data.total_units and jobs)
+    whole_input = ref and not (request.data.total_units > 0 and jobs)
 
     missing = None
     missing_files = {name for job in unfinished for name in specs[job.id].files if ref}

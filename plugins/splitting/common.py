@@ -20,8 +20,10 @@ def units_per_job(data: DataRequest, unit: str) -> int:
 
 def unit_limit(total_units: float, available: Callable[[], int], unit: str) -> int | None:
     """Return totalUnits as a count; None for everything."""
-    if not 0 < total_units < 1:
-        return int(total_units) or None
+    if total_units <= 0:
+        return None
+    if total_units >= 1:
+        return int(total_units)
     whole = available()
     if limit := int(total_units * whole + 0.5):
         return limit

@@ -29,6 +29,15 @@ from worker.model.lumis import Selection, count, tidy
 from worker.model.request import TaskRequest
 
 SHARED_WARNING = "Some lumis are spread over several files. The job that has such a lumi reads all of them."
+NO_EVENTS_WARNING = (
+    "No selected file has any events, so Data.unitsPerJob and totalUnits limit nothing. "
+    "If the counts are missing, use LumiBased splitting."
+)
+
+_EVENT = 2**60
+"""The weight of one event. Weights are whole numbers, so that their sums do not drift."""
+_HAIR = 2**30
+"""More than a task's lumis lose, in all, when their weights are cut to whole numbers."""
 
 
 class LumiBased(SplittingAlgorithm):
@@ -48,7 +57,7 @@ class EventAwareLumiBased(LumiBased):
 
 
 class _Share(msgspec.Struct, gc=False):
-    """What one file adds to the task: the first `size` of `lumis`, each of `weight` units."""
+    """What one file adds to the task: the first `size` of `lumis`, each of this `weight`."""
 
     file: DataFile
     lumis: LumiRanges
@@ -74,8 +83,10 @@ class Walk:
                 'set Data.splitting = "FileBased" and unitsPerJob.'
             )
         files = reachable(dataset)
+        self._unit = _EVENT if by_events else 1
         if by_events:
             left = unit_limit(total_units, lambda: sum(file.events for file in files), "events")
+            left = left and left * _EVENT - _HAIR
         else:
             left = unit_limit(total_units, lambda: sum(count(file.lumis) for file in files), "lumis")
         selected = {file.lfn: lumis for file in files if (lumis := selection.of(file.lumis))}
@@ -85,6 +96,8 @@ class Walk:
         self.warnings = [SHARED_WARNING] if shared else []
         if lumiless := sum(not file.lumis for file in files):
             self.warnings.append(f"Skipped {lumiless} file(s) without lumis.")
+        if by_events and not any(file.events for file in files if file.lfn in selected):
+            self.warnings.append(NO_EVENTS_WARNING)
 
         self._groups: list[list[_Share]] = []
         for group in site_groups(file for file in files if file.lfn in selected):
@@ -94,7 +107,7 @@ class Walk:
                 held = count(file.lumis)
                 size = held if lumis == file.lumis else count(lumis)
                 density = file.events / held
-                weight = round(density) if by_events else 1
+                weight = _lumi_weight(file.events, held) if by_events else 1
                 if left is not None:
                     size = 0 if left <= 0 else min(size, -(-left // weight)) if weight else size
                     left -= size * weight
@@ -107,6 +120,7 @@ class Walk:
 
     def _portions(self, per_job: int) -> Iterator[tuple[_Share, int, int]]:
         """Yield each share, how many of its lumis fit the open job, and how many fill each further job."""
+        per_job *= self._unit
         for shares in self._groups:
             room = None
             for share in shares:
@@ -182,6 +196,17 @@ class Walk:
         for ranges in from_several_files.values():
             ranges[:] = tidy(ranges)
         return drafts
+
+
+def _lumi_weight(events: int, lumis: int) -> int:
+    """Return a file's mean events per lumi: rounded as WMCore does, unless that is off by over a quarter.
+
+    Rounded, the lumis of a tight skim would weigh nothing, and one job would get them all.
+    """
+    rounded = round(events / lumis)
+    if rounded > 2 or 4 * abs(rounded * lumis - events) <= events:
+        return rounded * _EVENT
+    return events * _EVENT // lumis
 
 
 def _in_walking_order(files: list[DataFile]) -> list[DataFile]:

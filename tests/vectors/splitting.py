@@ -2,10 +2,12 @@
 
 The results in splitting.jsonl are those of WMCore 2.4.5.2, called as CRABServer (commit 419cd95) calls it.
 Where they change with Python's hash seed, a case gives bounds in place of jobs.
+We differ on purpose in aware-rounds-half-to-even, where WMCore takes lumis of half an event for empty ones.
 """
 
 import json
 import tempfile
+from fractions import Fraction
 from functools import cache
 
 from tests.support.datasets import OfflineTask, expanded, offline_services
@@ -67,6 +69,12 @@ def agrees(case: dict, found: object) -> bool:
     return all(low <= totals[name] <= high for name, (low, high) in expected["invariants"].items())
 
 
+def lumi_weight(file: dict) -> Fraction:
+    """Return what a lumi of this file counts for in EventAwareLumiBased."""
+    mean = Fraction(file["events"], sum(map(len, file["lumis"].values())))
+    return mean if abs(round(mean) - mean) > mean / 4 else Fraction(round(mean))
+
+
 def broken_rules(case: dict, jobs: list[dict]) -> list[str]:
     """Check what holds for any correct split by lumis, one lumi at a time."""
     request = case["request"]
@@ -79,8 +87,7 @@ def broken_rules(case: dict, jobs: list[dict]) -> list[str]:
                     holders.setdefault((int(run), lumi), []).append(file)
 
     def weight(file):
-        aware = request["algorithm"] == "EventAwareLumiBased"
-        return round(file["events"] / sum(map(len, file["lumis"].values()))) if aware else 1
+        return lumi_weight(file) if request["algorithm"] == "EventAwareLumiBased" else 1
 
     taken = [lumi for job in jobs for lumi in expanded(job["lumis"])]
     if not holders.keys() >= set(taken):

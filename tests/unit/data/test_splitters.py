@@ -8,7 +8,7 @@ import pytest
 from tests.support.datasets import entry
 from worker.errors import Refuse
 from worker.model.jobs import JobSpec
-from worker.model.lumis import mask_from_crabserver
+from worker.model.lumis import count, mask_from_crabserver
 
 FILES = [entry("a", [1, 2, 3], 300, block="/D#x"), entry("b", {1: [4], 2: [1, 2]}, 30, block="/D#y")]
 BY_LUMI = {"splitting": "LumiBased", "units_per_job": 2}
@@ -42,6 +42,57 @@ def test_a_lumi_keeps_its_part_in_a_later_file_after_the_count_is_reached(task):
 
 def test_lumi_0_is_not_joined_to_the_next_across_a_gap(task):
     assert work(task([entry("a", [0, 5])], **BY_LUMI)) == [(("a",), {1: [(0, 0), (5, 5)]})]
+
+
+def skim(files, lumis, events):
+    return [entry(f"f{run}", {run: range(1, lumis + 1)}, events) for run in range(1, files + 1)]
+
+
+def test_lumis_with_a_fraction_of_an_event_add_up(task):
+    aware = {"splitting": "EventAwareLumiBased", "units_per_job": 100}
+    split = task(skim(200, 1000, 19), **aware)
+    # 5263 lumis hold 99.997 events, so 38 jobs leave 6 lumis over.
+    assert [count(job.lumis) for job in split.jobs] == [5263] * 38 + [6]
+    assert {job.events for job in split.jobs[:-1]} == {100}
+    for total_units, lumis in ((190, 10_000), (191, 10_053), (0.5, 100_000)):
+        assert (
+            task(skim(200, 1000, 19), **aware, total_units=total_units).plan.summary["total_lumis"] == lumis
+        )
+
+
+@pytest.mark.parametrize(
+    ("events", "lumis_per_job"),
+    [
+        *[(10, 1000), (50, 200), (79, 126), (134, 74), (140, 71), (150, 66), (159, 62)],
+        *[(80, 100), (133, 100), (160, 50), (250, 50), (260, 33)],  # as in WMCore
+    ],
+)
+def test_events_per_lumi_are_rounded_unless_that_is_off_by_over_a_quarter(task, events, lumis_per_job):
+    split = task(skim(20, 100, events), splitting="EventAwareLumiBased", units_per_job=100)
+    assert count(split.jobs[0].lumis) == lumis_per_job
+
+
+def test_splitting_by_events_that_nobody_counted_draws_a_warning(task):
+    aware = {"splitting": "EventAwareLumiBased", "units_per_job": 1}
+    assert "No selected file has any events" in task(skim(2, 5, 0), **aware).warnings
+    assert task(skim(2, 5, 1), **aware).warnings == task(skim(2, 5, 0), **BY_LUMI).warnings == ""
+
+
+@pytest.mark.parametrize("splitting", ["FileBased", "LumiBased", "EventAwareLumiBased", "Automatic"])
+@pytest.mark.parametrize("total_units", [-1, -0.5, -100])
+def test_negative_total_units_mean_everything(task, splitting, total_units):
+    files = [*FILES, entry("nowhere", [9], sites=[])]
+    split = task(files, splitting=splitting, units_per_job=200, total_units=total_units)
+    assert split.jobs == task(files, splitting=splitting, units_per_job=200).jobs
+    assert split.report().missing == {1: [(1, 4), (9, 9)], 2: [(1, 2)]}
+
+
+def test_user_files_keep_their_spelling_and_options_for_datasets_are_passed_over(task):
+    names = ("/store/user/a.root", "file:b.root", "file:/eos/c.root", "root://host:1094//store/d.root?x=1")
+    split = task(user_files=names, **BY_FILE, use_parent=True, blocks=("x",), secondary_dataset="/A/B/RAW")
+    assert [(job.files, job.parents) for job in split.jobs] == [((name,), ()) for name in sorted(names)]
+    for option in ("useParent", "inputBlocks", "secondaryInputDataset"):
+        assert f"Data.{option} has no effect" in split.warnings
 
 
 def test_a_fraction_of_user_files_is_that_fraction(task):
@@ -82,7 +133,7 @@ def test_spelt_out_jobs_need_no_splitting_but_obey_the_limit(task):
     [
         (FILES, {**BY_LUMI, "units_per_job": 0}, "unitsPerJob must be at least 1"),
         (FILES, {"splitting": "LumiBased"}, "needs Data.unitsPerJob: the lumis per job"),
-        (FILES, {**BY_LUMI, "total_units": -1}, "totalUnits must be a count"),
+        (FILES, {**BY_LUMI, "total_units": float("-inf")}, "totalUnits must be a count"),
         (FILES, {**BY_LUMI, "total_units": float("nan")}, "totalUnits must be a count"),
         (FILES, {**BY_LUMI, "total_units": 0.01}, "0.01 of the input's 6 lumis rounds to none"),
         (FILES, {**BY_FILE, "total_units": 0.1}, "0.1 of the input's 2 files rounds to none"),
@@ -101,11 +152,11 @@ def test_spelt_out_jobs_need_no_splitting_but_obey_the_limit(task):
         (None, BY_FILE, "needs input"),
         (None, {"user_files": ("a",)}, 'set Data.splitting = "FileBased"'),
         (None, {**BY_FILE, "user_files": (" ",)}, "only blank names"),
-        (None, {**BY_FILE, "user_files": ("a",), "use_parent": True}, "useParent cannot be used"),
         (None, {**BY_FILE, "user_files": ("a",), "run_ranges": ((1, 2**31),)}, "the limit is 1,000,000"),
         (None, {"dataset": "/A/B/C"}, "this service has no DBS"),
         (None, {"job_type": "PrivateMC"}, "with JobType.pluginName PrivateMC, use EventBased"),
         (None, {**MC, "total_units": 0.5}, "needs Data.totalUnits"),
+        (None, {**MC, "total_units": -1}, "needs Data.totalUnits"),
         (None, {**MC, "events_per_lumi": 0}, "eventsPerLumi must be at least 1"),
         (None, {**MC, "total_units": 1e18}, "100,000,000,000,000,000 jobs; the limit is 10,000"),
         (None, {**MC, "units_per_job": 2**33, "total_units": 2**33}, "one job can number at most"),

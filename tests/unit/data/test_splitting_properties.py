@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from plugins.data.local import read_catalog
 from plugins.data.secondary import LumiIndex
 from tests.support.datasets import OfflineTask, expanded, offline_services
-from tests.vectors.splitting import broken_rules, result, task_fields
+from tests.vectors.splitting import broken_rules, lumi_weight, result, task_fields
 from worker.errors import Refuse
 from worker.model import lumis as algebra
 from worker.model.jobs import JobState
@@ -66,7 +66,7 @@ def one_lumi_at_a_time(case):
     for sites in sorted({tuple(sorted(file["sites"])) for file in usable}, reverse=True):
         job, load = None, 0
         for file in sorted((f for f in usable if f["lumis"] and set(f["sites"]) == set(sites)), key=order):
-            weight = round(file["events"] / len(lumis_in(file))) if aware else 1
+            weight = lumi_weight(file) if aware else 1
             for lumi in lumis_in(file, request["lumi_mask"]):
                 if lumi not in owners and left > 0:
                     if job is None or (weight and load + weight > request["units_per_job"]):
