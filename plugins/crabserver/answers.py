@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from plugins.crabserver.cache import held_up
 from plugins.crabserver.cursor import Cursor
 from plugins.crabserver.rest import MAX_WARNINGS, Row, fit
 from plugins.crabserver.status_cache import dag_status
@@ -55,7 +56,7 @@ def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Fa
         schedd=settings.schedd_names.get(sent.schedd, sent.schedd) if sent and sent.schedd else None,
         webdir=folder_url(settings.web_url, record) if ours and settings.web_url else None,
         columns=columns,
-        warnings=[fit(warning) for warning in record.warnings if warning],
+        warnings=[fit(warning) for warning in (*record.warnings, *held_up(record)) if warning],
         reason=fit(reason) if reason else None,
     )
 

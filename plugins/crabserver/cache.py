@@ -9,9 +9,13 @@ import httpx
 
 from plugins.crabserver.rest import Doubtful, Outage, Rest
 from worker.errors import Refuse, Retry
-from worker.https import https_client
+from worker.https import connection_fault, https_client
+from worker.model.record import Record
 from worker.reading import MB
 from worker.settings import Settings
+
+_CACHE = "crabserver's cache"
+"""Begins the message of each of its outages."""
 
 
 class Cache:
@@ -20,7 +24,7 @@ class Cache:
     def __init__(self, rest: Rest, settings: Settings) -> None:
         self._rest = rest
         self._limit_mb = settings.limits.max_sandbox_mb
-        self._client = https_client(settings.tls, settings.crabserver.timeout_s, identify=False)
+        self._client = https_client(settings.tls, settings.crabserver.timeout_s, identify=False, public=True)
 
     def fetch_sandbox(self, user: str, name: str, path: Path) -> None:
         [url] = self._rest.get(
@@ -41,14 +45,32 @@ class Cache:
             response = self._client.post(url, data=fields, files={"file": (object_type, content)})
         _check(response, f"the upload of {object_type}")
 
+    def check(self) -> None:
+        """Ask for a sandbox that does not exist, which leaves nothing behind."""
+        [url] = self._rest.get(
+            "cache", subresource="download", objecttype="sandbox", tarballname="no-such.tgz"
+        )
+        with _reaching_the_cache():
+            response = self._client.get(url)
+        # S3 admits that an object is missing only to those who may list the bucket.
+        if response.status_code != 404 and "<Code>AccessDenied<" not in response.text:
+            _check(response, "a download")
+
+
+def held_up(record: Record) -> list[str]:
+    """Return a warning if the task waits for the cache. `crab status` would show only QUEUED."""
+    if not record.note.startswith(_CACHE):
+        return []
+    return [f"The task was held up, and goes on by itself once this is mended: {record.note}"]
+
 
 def copy_sandbox(cache_url: str, user: str, name: str, path: Path, limit_mb: int) -> None:
     """Read a sandbox straight from the cache's bucket or folder."""
-    import fsspec  # slow to import
+    from worker.store.remote_artifacts import as_os_errors, file_system  # fsspec is slow to import
 
+    files, root = file_system(cache_url, "crabserver.cache_url")
     try:
-        files, root = fsspec.url_to_fs(cache_url)
-        with files.open(f"{root}/{user}/sandboxes/{name}", "rb") as content:
+        with as_os_errors(), files.open(f"{root}/{user}/sandboxes/{name}", "rb") as content:
             _save(iter(lambda: content.read(MB), b""), path, limit_mb)
     except FileNotFoundError:
         raise _missing(name) from None
@@ -78,7 +100,7 @@ def _save(chunks: Iterable[bytes], path: Path, limit_mb: int) -> None:
 def _check(response: httpx.Response, what: str) -> None:
     if not response.is_success:
         kind = Outage if response.is_server_error or response.status_code == 429 else Doubtful
-        raise kind(f"crabserver's cache answers {what} with {response.status_code}.")
+        raise kind(f"{_CACHE} answers {what} with {response.status_code}.")
 
 
 @contextmanager
@@ -86,4 +108,4 @@ def _reaching_the_cache() -> Iterator[None]:
     try:
         yield
     except httpx.RequestError as error:
-        raise Outage(f"crabserver's cache does not answer: {error or type(error).__name__}") from None
+        raise Outage(f"{_CACHE} does not answer: {connection_fault(error)}") from None

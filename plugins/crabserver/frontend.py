@@ -71,6 +71,7 @@ class Crabserver(FrontEnd):
         if not self.settings.crabserver.url:
             return "not configured"
         [welcome] = link_of(self.services).rest.get("info")
+        link_of(self.services).cache.check()
         return f"version {welcome.get('version')} answers at {self.settings.crabserver.url}"
 
     @contextmanager

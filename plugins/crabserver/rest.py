@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 
 from worker.errors import Fail, Retry, SettingsError
-from worker.https import https_client
+from worker.https import connection_fault, https_client
 from worker.settings import Settings
 
 MAX_TEXT = 1100
@@ -114,7 +114,7 @@ class Rest:
             else:
                 response = self._client.post(url, data=parameters)
         except httpx.RequestError as error:
-            raise Outage(f"crabserver does not answer {call}: {error or type(error).__name__}") from None
+            raise Outage(f"crabserver does not answer {call}: {connection_fault(error)}") from None
         if response.status_code != 200:
             raise _error_for(call, response)
         try:

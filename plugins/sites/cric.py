@@ -47,6 +47,7 @@ class CricSites(SiteCatalog):
                 _usability,
                 cric.blacklist_refresh_s,
                 self.settings,
+                public=True,
             )
 
     def processing_sites(self) -> frozenset[str]:
@@ -102,10 +103,17 @@ class _KeptList:
     """A downloaded list. The processes of one host share its copy."""
 
     def __init__(
-        self, name: str, url: str, read: Callable[[Chunks], Pairs], refresh_s: float, settings: Settings
+        self,
+        name: str,
+        url: str,
+        read: Callable[[Chunks], Pairs],
+        refresh_s: float,
+        settings: Settings,
+        *,
+        public: bool = False,
     ) -> None:
         self._name, self._url, self._read = name, url, read
-        self._refresh_s, self._settings = refresh_s, settings
+        self._refresh_s, self._settings, self._public = refresh_s, settings, public
         self._path = (
             settings.home_path / "cache" / f"sites-{hashlib.sha256(url.encode()).hexdigest()[:16]}.json"
         )
@@ -132,7 +140,7 @@ class _KeptList:
     def _refresh(self) -> None:
         deadline = self._settings.cric.request_deadline_s
         try:
-            with https_client(self._settings.tls, deadline) as client:
+            with https_client(self._settings.tls, deadline, public=self._public) as client:
                 pairs = WebService(self._name, self._url, client, deadline).get("", {}, self._read)
         except (Retry, Fail) as error:
             self._failure, self._failed_at = error, time.monotonic()

@@ -1,11 +1,13 @@
 """`taskworker doctor`, on a sound installation and on ones with faults."""
 
 import json
+import ssl
 
 import pytest
 from redis import Redis
 
 from tests.support.certificates import Authority
+from tests.support.cms_services import Reply, cms_services
 from tests.support.pool import ONE, TWO, RealPool
 from tests.support.service import as_variables, clean_environment, run_cli
 from worker.stack.children import free_port
@@ -106,6 +108,24 @@ def test_broken_settings_are_explained(environment, tmp_path, text, words):
     output = run_cli("doctor", env=environment(config=str(config)), check=1).stdout
     assert output.startswith("FAILED   settings: ") and words in output
     assert f"Remedy: Correct {config}" in output and "skipped  redis" in output
+
+
+def test_each_catalogue_is_asked_with_the_trust_that_workers_use(environment, tmp_path):
+    grid, public = Authority(tmp_path / "grid"), Authority(tmp_path / "public", "Public CA")
+    tls = public.server_context(public.server())
+    tls.verify_mode = ssl.CERT_NONE
+    with cms_services(grid.server_context(grid.server())) as cms, cms_services(tls) as elsewhere:
+        settings = cms.settings() | {"tls": grid.tls_settings(grid.client("service"))}
+        settings["cric"]["blacklist_url"] = elsewhere.settings()["cric"]["blacklist_url"]
+        catalogues = {"dbs global", "dbs phys03", "rucio", "rucio login", "cric", "blacklist"}
+        findings = examine(environment(**settings) | {"SSL_CERT_FILE": str(public.ca_file)})
+        assert catalogues <= with_verdict(findings, "ok")
+
+        settings["data"]["rucio_account"] = "nobody"
+        cms.faults["query"] = [Reply(status=503)]
+        findings = examine(environment(**settings))
+    assert catalogues & with_verdict(findings, "failed") == {"rucio login", "cric", "blacklist"}
+    assert "does not trust its certificate" in findings["blacklist"]["detail"]
 
 
 def test_with_nothing_running_it_says_what_to_start(environment):

@@ -8,8 +8,10 @@ import time
 
 import pytest
 
+from plugins.crabserver.cache import copy_sandbox
+from tests.support.certificates import Authority
 from tests.support.pool import ONE, TWO
-from tests.support.s3 import S3Server
+from tests.support.s3 import S3Server, old_gateway
 from worker.errors import Retry, SettingsError
 from worker.stack.children import free_port
 from worker.store.artifacts import open_store
@@ -45,6 +47,25 @@ def test_artifacts_are_stored_listed_and_deleted_by_task(s3):
     assert [key.split("/")[1] for key in s3.objects() if key.startswith("listed/")] == ["1:ab"]
 
 
+def test_a_gateway_that_rejects_the_newer_checksums_can_be_used(s3, monkeypatch, tmp_path):
+    s3.client.put_object(Bucket="taskworker", Key="cache/alice/sandboxes/a.tgz", Body=b"sandbox")
+    with old_gateway(s3, Authority(tmp_path)) as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        store = open_store("s3://taskworker/old")
+        for content in (b"small", bytes(IN_MEMORY_BYTES + 1)):
+            assert store.of("1:a").get(store.of("1:a").put(content)) == content
+        store.delete("1:a")
+        assert store.tasks() == []
+        copy_sandbox("s3://taskworker/cache", "alice", "a.tgz", tmp_path / "a.tgz", 1)
+        assert (tmp_path / "a.tgz").read_bytes() == b"sandbox"
+
+        monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_supported")
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        with pytest.raises(Retry, match="The artifact store failed"):
+            open_store("s3://taskworker/old").of("1:a").put(b"small")
+
+
 def test_a_write_that_breaks_off_publishes_nothing(s3):
     class Breaking(io.BytesIO):
         def read(self, size):
@@ -57,7 +78,7 @@ def test_a_write_that_breaks_off_publishes_nothing(s3):
     assert not [key for key in s3.objects() if key.startswith("broken/")]
 
 
-def test_trouble_with_the_store_is_retried_and_a_wrong_scheme_is_not(s3, monkeypatch):
+def test_trouble_with_the_store_is_retried_and_a_wrong_scheme_is_not(s3, monkeypatch, tmp_path):
     with pytest.raises(Retry, match="The artifact store failed"):
         open_store(s3.url).of("1:a").get("0" * 64)
     with pytest.raises(SettingsError, match="artifacts_url"):
@@ -66,6 +87,8 @@ def test_trouble_with_the_store_is_retried_and_a_wrong_scheme_is_not(s3, monkeyp
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     with pytest.raises(Retry, match="Could not connect"):
         open_store(s3.url).of("1:a").put(b"")
+    with pytest.raises(Retry, match=r"cache cannot be read.*Could not connect"):
+        copy_sandbox(s3.url, "alice", "a.tgz", tmp_path / "a.tgz", 1)
 
 
 def test_two_workers_with_no_folder_in_common_run_a_task(s3, deploy, tmp_path):

@@ -6,14 +6,17 @@ CRIC, whose source is not public, its client in WMCore 2.4.5.2.
 
 import gzip
 import json
+import re
 import sys
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 TOKEN = "crab_server-stand-in-token"
+_DBS_NAME = re.compile(r"/[\w.-]+/(\*|[A-Za-z][\w.-]*)/[A-Z_.-]+")
 _DBS_PARAMETERS = {
     "datasets": {"dataset", "detail", "dataset_access_type"},
     "blocks": {"dataset", "detail"},
@@ -64,14 +67,14 @@ def dbs_list(rows) -> bytes:
     return ("[\n" + ",".join(json.dumps(row) + "\n" for row in rows) + "]\n" if rows else "[]").encode()
 
 
-def dbs_error(message) -> bytes:
-    error = {"reason": message, "message": message, "function": "dbs.executeAll", "code": 101}
+def dbs_error(message, code=103, reason="nil") -> bytes:
+    error = {"reason": reason, "message": message, "function": "dbs.executeAll", "code": code}
     record = {"error": error, "http": {"method": "GET", "code": 400}, "exception": 400, "type": "HTTPError"}
     return json.dumps([{**record, "message": message}]).encode()
 
 
-def _rucio_error(status, kind):
-    problem = {"ExceptionClass": kind, "ExceptionMessage": kind}
+def rucio_error(status, kind, message=None):
+    problem = {"ExceptionClass": kind, "ExceptionMessage": message or kind}
     return Reply(json.dumps(problem).encode(), status, problem)
 
 
@@ -91,6 +94,9 @@ class CmsServices(ThreadingHTTPServer):
         self.banned: list[str] = []
         self.faults: dict[str, list[Reply]] = {}
         """Replies to give first, by the last part of the path."""
+        self.calls_per_token = sys.maxsize
+        """Rucio's tokens run out after this many calls."""
+        self.tokens: dict[str, int] = {}
         self.pause_s = 0
         self.calls: list[str] = []
         self.hosts: set[str] = set()
@@ -126,16 +132,18 @@ class CmsServices(ThreadingHTTPServer):
             self._at_once -= 1
         query = dict(parse_qsl(url.query, keep_blank_values=True))
         match path:
+            case ["dbs", "prod", _, "DBSReader", "serverinfo"] | ["ping"]:
+                return Reply(b"{}")
             case ["dbs", "prod", instance, "DBSReader", call]:
                 return self._dbs(instance, call, query)
             case ["auth", "x509"] if headers["X-Rucio-Account"] == "crab_server":
-                return Reply(headers={"X-Rucio-Auth-Token": TOKEN})
-            case ["replicas" | "dids", _, name, call] if headers["X-Rucio-Auth-Token"] == TOKEN:
+                return Reply(headers={"X-Rucio-Auth-Token": self._new_token()})
+            case ["replicas" | "dids", _, name, call] if self._spend(headers["X-Rucio-Auth-Token"]):
                 if headers["Accept"] != "application/x-json-stream":
-                    return _rucio_error(406, "UnsupportedRequestedContentType")
+                    return rucio_error(406, "UnsupportedRequestedContentType")
                 return self._rucio(path[1], name, call)
             case ["auth" | "replicas" | "dids", *_]:
-                return _rucio_error(401, "CannotAuthenticate")
+                return rucio_error(401, "CannotAuthenticate")
             case ["api", "cms", "site", "query"] if "json" in query:
                 return Reply(json.dumps(self._cric(query["preset"])).encode())
             case ["usableSites.json"]:
@@ -144,13 +152,29 @@ class CmsServices(ThreadingHTTPServer):
                 return Reply(json.dumps(rows).encode())
         return Reply(b"404 page not found", 404)
 
+    def _new_token(self):
+        with self._lock:
+            token = f"{TOKEN}-{len(self.tokens)}"
+            self.tokens[token] = self.calls_per_token
+        return token
+
+    def _spend(self, token):
+        with self._lock:
+            if self.tokens.get(token):
+                self.tokens[token] -= 1
+                return True
+
     def _dbs(self, instance, call, query):
         if query.keys() - _DBS_PARAMETERS[call]:
-            return Reply(dbs_error("invalid parameter(s)"), 400)
-        names = (query.get("dataset"), query.get("block_name"))
+            return Reply(dbs_error("invalid parameter(s)", 118), 400)
+        wanted = query.get("dataset", "")
+        if wanted and not _DBS_NAME.fullmatch(wanted):
+            inner = f"\nDBSError\n   Code: 118\n   Message: unable to match 'dataset' value '{wanted}'\n"
+            return Reply(dbs_error("not str type", 113, inner), 400)
         blocks = [
-            b for b in self.blocks if b.instance == instance and (b.dataset in names or b.name in names)
+            b for b in self.blocks if fnmatchcase(b.dataset, wanted) or b.name == query.get("block_name")
         ]
+        blocks = [b for b in blocks if b.instance == instance]
         files = [(block, file) for block in blocks for file in block.files]
         if query.get("validFileOnly") == "1":
             files = [(b, f) for b, f in files if f.valid and b.access in ("VALID", "PRODUCTION")]
@@ -158,7 +182,7 @@ class CmsServices(ThreadingHTTPServer):
         rows = {
             "datasets": [
                 {"dataset": block.dataset, "dataset_id": 1, "dataset_access_type": block.access}
-                for block in blocks[:1]
+                for block in {b.dataset: b for b in blocks}.values()
                 if query.get("dataset_access_type", "VALID") in ("*", block.access)
             ],
             "blocks": [{"block_name": block.name} for block in blocks],
@@ -198,7 +222,7 @@ class CmsServices(ThreadingHTTPServer):
                 {"name": b.name, "type": "DATASET", "bytes": None} for b in self.blocks if b.dataset == name
             ]
             if not rows:
-                return _rucio_error(404, "DataIdentifierNotFound")
+                return rucio_error(404, "DataIdentifierNotFound")
         return Reply("".join(json.dumps({"scope": scope, **row}) + "\n" for row in rows).encode())
 
     def _cric(self, preset):

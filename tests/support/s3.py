@@ -3,7 +3,10 @@
 import json
 import os
 import sys
-from contextlib import suppress
+import threading
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
 from botocore.config import Config
@@ -35,7 +38,7 @@ class S3Server(Child):
     url = "s3://taskworker/artifacts"
 
     def __init__(self, folder):
-        port = free_port()
+        self.port = port = free_port()
         self.variables = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
             "AWS_ACCESS_KEY_ID": KEY,
@@ -63,3 +66,46 @@ class S3Server(Child):
 
     def objects(self):
         return [item["Key"] for item in self.client.list_objects_v2(Bucket="taskworker").get("Contents", [])]
+
+
+class _OldGateway(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        if any("checksum" in name.lower() or name.lower() == "x-amz-trailer" for name in self.headers):
+            self.send_error(400)
+            return
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with closing(HTTPConnection("127.0.0.1", self.server.behind.port)) as s3:
+            s3.request(self.command, self.path, body, dict(self.headers))
+            reply = s3.getresponse()
+            content = reply.read()
+        self.send_response_only(reply.status)
+        length = reply.getheader("Content-Length", len(content))
+        for name, value in {**dict(reply.getheaders()), "Content-Length": length}.items():
+            if name.lower() not in ("connection", "transfer-encoding"):
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def old_gateway(behind, authority):
+    """Yield the variables for an HTTPS front that, like an older Ceph, rejects S3's newer checksums."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _OldGateway) as front:
+        tls = authority.server_context(authority.server(), require_client=False)
+        front.behind, front.socket = behind, tls.wrap_socket(front.socket, server_side=True)
+        threading.Thread(target=front.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield {
+                "AWS_ENDPOINT_URL": f"https://127.0.0.1:{front.server_port}",
+                "AWS_CA_BUNDLE": str(authority.ca_file),
+            }
+        finally:
+            front.shutdown()

@@ -18,6 +18,7 @@ from worker.errors import SettingsError, TaskWorkerError
 from worker.monitoring.findings import Finding, failed, ok, skipped, warning
 from worker.monitoring.pool_checks import check_pool
 from worker.monitoring.redis_checks import check_redis
+from worker.monitoring.web_checks import check_web_services
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.loading import CONFIG_VARIABLE, load_settings
@@ -79,7 +80,8 @@ def _artifacts(services: Services) -> Iterator[Finding]:
     if "://" in place.removeprefix("file://"):
         remedy = (
             "Check artifacts_url and that the bucket exists. S3 needs `pip install crab-taskworker[s3]`, "
-            "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. "
+            "A private authority goes in AWS_CA_BUNDLE."
         )
     probe, content = f"doctor-{secrets.token_hex(8)}", secrets.token_bytes(64)
     try:
@@ -133,7 +135,8 @@ def _crabserver(services: Services) -> Iterator[Finding]:
     except TaskWorkerError as error:
         remedy = (
             "Check crabserver.url, that tls.ca has the server's authority, "
-            "and that crabserver knows tls.certificate as an operator's."
+            "and that crabserver knows tls.certificate as an operator's. "
+            "The authority of its S3 cache may be in tls.ca or among the system's."
         )
         yield failed("crabserver", error, remedy)
 
@@ -145,4 +148,5 @@ _CHECKS: dict[str, Callable[[Services], Iterator[Finding]]] = {
     "collector": check_pool,
     "certificate": _certificate,
     "crabserver": _crabserver,
+    "catalogues": check_web_services,
 }

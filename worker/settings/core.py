@@ -191,4 +191,5 @@ class CertificateSettings(Section, frozen=True):
     key: str | None = None
     """Its key, if that is in another file."""
     ca: str | None = None
-    """A file or hashed folder of trusted authorities. By default the system's."""
+    """A file or hashed folder of trusted authorities. By default the system's, which crabserver's S3 cache
+    and the global blacklist may use in any case."""

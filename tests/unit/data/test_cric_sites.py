@@ -1,6 +1,9 @@
+import ssl
+
 import pytest
 
-from tests.support.cms_services import Reply
+from tests.support.certificates import Authority
+from tests.support.cms_services import Reply, cms_services
 from tests.support.datasets import offline_services
 from worker.contracts.registry import SITE_CATALOGS
 from worker.errors import Retry, SettingsError
@@ -55,6 +58,20 @@ def test_without_a_usable_copy_an_outage_is_retried_and_bans_nothing(start, cms,
         catalog.processing_sites()
     assert catalog.banned_sites() == set()
     assert catalog.processing_sites() == SITES
+
+
+def test_the_system_vouches_for_the_blacklist_but_not_for_cric(start, cms, tmp_path, monkeypatch):
+    public = Authority(tmp_path / "public", "Public CA")
+    tls = public.server_context(public.server())
+    tls.verify_mode = ssl.CERT_NONE
+    with cms_services(tls) as elsewhere:
+        elsewhere.banned = ["T2_XX_Two"]
+        urls = elsewhere.settings()["cric"]
+        assert start(**urls).banned_sites() == set()
+        monkeypatch.setenv("SSL_CERT_FILE", str(public.ca_file))
+        assert start(**urls).banned_sites() == {"T2_XX_Two"}
+        with pytest.raises(Retry, match=r"CRIC .*does not trust its certificate"):
+            start(**urls).processing_sites()
 
 
 def test_it_needs_a_url(start):
