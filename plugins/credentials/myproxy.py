@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from plugins.credentials.old_voms import add_identified_link
 from plugins.credentials.proxy import lasts, read_proxy, shortfall
 from plugins.credentials.tools import call, complaint
+from plugins.credentials.voms_errors import voms_error
 from worker.contracts.credentials import Credential, Credentials
 from worker.errors import Fail, Refuse, Retry, SettingsError
 from worker.model.request import Submitter
@@ -27,11 +28,6 @@ CLOCK_MARGIN_S = 600
 
 _USERS_FAULT_AT_MYPROXY = re.compile(
     "ERROR from myproxy-server.*(No credentials exist|authentication failed|expired|locked)", re.IGNORECASE
-)
-# The C client drops the server's reason for a refusal, and says only that it cannot decode the answer.
-_USERS_FAULT_AT_VOMS = re.compile(
-    "unknown to this VO|Unable to satisfy|not authorized|suspended|not active|Error decoding AC",
-    re.IGNORECASE,
 )
 
 
@@ -162,16 +158,8 @@ class MyProxy(Credentials):
             self.settings,
             X509_USER_PROXY=str(path),
         )
-        if result.returncode == 0:
-            return
-        said = complaint(result)
-        if _USERS_FAULT_AT_VOMS.search(said):
-            raise Refuse(
-                f"VOMS does not grant {attributes} to {login}. Check your membership, voGroup and voRole "
-                f"with `voms-proxy-init -voms {attributes}`.",
-                "not_in_vo",
-            )
-        raise Retry(f"VOMS gave no attributes for {login}: {said}.")
+        if result.returncode != 0:
+            raise voms_error(result, path, login, attributes, self.settings)
 
     def _forget_expired(self) -> None:
         """The folder may be shared, so only our own kinds of name go."""

@@ -18,6 +18,14 @@ XML = '<?xml version="1.0" encoding="UTF-8"?>'
 ERROR = "<error><code>{}</code><message>{}</message></error>"
 
 
+def iam_error(number, message, *, old_format=False):
+    """IAM (commit e998e43) answers 200. The C client gets the old format, but not for the usage policy."""
+    if not old_format:
+        return "200 OK", f"{XML}<voms>{ERROR.format(number, message)}</voms>"
+    error = f"<error><item><number>{number}</number><message>{message}</message></item></error>"
+    return "200 OK", f"{XML}<vomsans><version>3</version>{error}<ac>QQ==\n</ac></vomsans>"
+
+
 def tool_environment(authority, **more):
     return {
         "PATH": f"{os.environ['PATH']}:/usr/sbin",
@@ -90,6 +98,8 @@ class VomsServer(ThreadingTCPServer):
         self.port = self.server_address[1]
         self.members = {}
         self.max_hours = 192
+        self.as_iam = None
+        """If set, every request gets this status and body, as from Indigo IAM behind its web server."""
         self.socket = authority.server_context(self.identity).wrap_socket(self.socket, server_side=True)
         (folder / "vomsdir/cms").mkdir(parents=True)
         (folder / "vomsdir/cms/localhost.lsc").write_text(f"{self.identity.dn}\n/DC=test/CN=Throw-away CA\n")
@@ -120,7 +130,10 @@ class _VomsHandler(BaseRequestHandler):
     def handle(self):
         # The C client begins with GSI's "0", for no delegation.
         asked = (self.request.recv(1 << 16).removeprefix(b"0") or self.request.recv(1 << 16)).decode()
-        if asked.startswith("GET"):
+        if self.server.as_iam:
+            status, body = self.server.as_iam if asked.startswith("GET") else ("400 Bad Request", "<html>")
+            answer = f"HTTP/1.1 {status}\r\n\r\n{body}"
+        elif asked.startswith("GET"):
             status, content = self.generate(parse_qs(urlsplit(asked.split()[1]).query))
             answer = f"HTTP/1.1 {status}\r\n\r\n{XML}<voms>{content}</voms>"
         else:  # after most refusals the client tries the older protocol

@@ -8,7 +8,7 @@ import pytest
 
 from actions.credentials import CredentialCheck
 from tests.support.certificates import Identity
-from tests.support.myproxy import running_grid
+from tests.support.myproxy import iam_error, running_grid
 from tests.support.wrapper import context_for, request_for
 from worker.contracts.registry import CREDENTIALS
 from worker.errors import Refuse, Retry, SettingsError
@@ -125,6 +125,28 @@ def test_what_the_user_must_put_right_is_refused(grid, plugin, alice):
     dave = grid.authority.client("dave")
     grid.myproxy.delegate(alice, grid.service, name_of=dave)
     refused(submitter(dave), "belongs to CN=alice,DC=test, not to /DC=test/CN=dave")
+
+
+@pytest.mark.parametrize(
+    ("answer", "error", "words"),
+    [
+        (
+            iam_error(1004, "User alice needs to sign AUP for this organization in order to proceed."),
+            Refuse,
+            r"alice must sign the usage policy\. Sign the acceptable use policy \(AUP\) of cms",
+        ),
+        (iam_error(1004, "User 'alice' is not active.", old_format=True), Refuse, "VOMS does not grant"),
+        (iam_error(1006, "Internal server error.", old_format=True), Retry, "Internal server error"),
+        (("503 Service Unavailable", "<html>"), Retry, r"answers 503 Service Unavailable\.$"),
+        (("200 OK", "<html>"), Retry, "incorrectly formatted.*usage policy"),
+    ],
+)
+def test_iams_reason_is_found_though_the_client_drops_it(
+    grid, plugin, alice, monkeypatch, answer, error, words
+):
+    monkeypatch.setattr(grid.voms, "as_iam", answer)
+    with pytest.raises(error, match=words):
+        plugin().obtain(submitter(alice))
 
 
 def test_myproxy_needs_its_settings_and_tools(plugin, grid, monkeypatch):
