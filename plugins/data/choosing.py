@@ -38,8 +38,27 @@ def chosen_files(data: DataRequest, files: list[DataFile]) -> Found:
         return Found(Dataset(files=files))
     by_name = {file.lfn: file for file in files}
     if unknown := [name for name in names if name not in by_name]:
-        raise Refuse(f"Data.userInputFiles names files that the input does not have: {some_of(unknown)}.")
+        raise Refuse(
+            f"Data.userInputFiles names files that the input does not have: {some_of(unknown)}."
+            + _without_prefix(unknown, by_name)
+        )
     return Found(Dataset(files=[by_name[name] for name in names]), warnings)
+
+
+def _without_prefix(unknown: list[str], known: Collection[str]) -> str:
+    """Advise on a name like root://host//store/..., which says where to read as well as what."""
+    for name in unknown:
+        if (lfn := "".join(name.partition("/store/")[1:])) in known:
+            return (
+                f" Write them as the input does, like {lfn}, or give Data.userInputFiles as the only input."
+            )
+    return ""
+
+
+def in_blocks(found: Found, blocks: Iterable[str]) -> Found:
+    wanted = set(blocks)
+    outside = {file.lfn for file in found.dataset.files if file.block not in wanted}
+    return without(found, outside, "of Data.userInputFiles outside Data.inputBlocks")
 
 
 def without(found: Found, names: Collection[str], why: str) -> Found:

@@ -1,33 +1,38 @@
 """CMS datasets: files and lumis from DBS, their places from Rucio, and sites from the site catalogue."""
 
-import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
 
 import httpx
 
-from plugins.data.choosing import chosen_blocks, chosen_files, refuse_options, without, without_orphans
+from plugins.data.choosing import (
+    chosen_blocks,
+    chosen_files,
+    in_blocks,
+    refuse_options,
+    without,
+    without_orphans,
+)
 from plugins.data.dbs_reader import DbsReader
+from plugins.data.names import CONTAINER_NAME, DATASET_NAME, GLOBAL, dbs_instance, nearest, not_a_dataset
+from plugins.data.on_disk import Storage, on_disk
 from plugins.data.rucio import Copies, Did, Rucio
 from plugins.data.secondary import LumiIndex
 from plugins.data.web import WebService, for_each
+from plugins.data.web_errors import Malformed
 from worker.contracts.data import DataCatalog, Found
 from worker.contracts.registry import SITE_CATALOGS
-from worker.errors import Refuse
+from worker.errors import Fail, Refuse, Retry
 from worker.https import https_client
 from worker.model.base import LumiRanges, replace
 from worker.model.dataset import DataFile, Dataset, some_of
 from worker.model.request import DataRequest
 from worker.services import Services
-from worker.settings.data import DataSettings
 from worker.store.artifacts import Artifacts
 
 T = TypeVar("T")
-
-DATASET_NAME = re.compile(r"(/[A-Za-z0-9][A-Za-z0-9_.-]{0,254}){3}")
-CONTAINER_NAME = re.compile(r"(\w[\w.-]{0,63}):((?!.*\.\.)/?\w[\w./#-]{0,499})", re.ASCII)
-GLOBAL = "global"
 
 
 class DbsCatalog(DataCatalog):
@@ -40,26 +45,6 @@ class DbsCatalog(DataCatalog):
             container = CONTAINER_NAME.fullmatch(name)
             dataset = lookup.container(Did(*container.groups())) if container else lookup.dataset(name)
         return Found(dataset, lookup.warnings)
-
-
-def dbs_instance(wanted: str | None, settings: DataSettings) -> str:
-    """Return the allowed instance that a task means. Of a URL only the path counts, never the host."""
-    if not settings.dbs_instances:
-        raise Refuse(
-            "Data.inputDataset cannot be looked up, as this service has no DBS (the setting "
-            "data.dbs_instances). List the files in Data.userInputFiles or Data.catalog."
-        )
-    spelling = _path_of(wanted or GLOBAL)
-    for name, url in settings.dbs_instances.items():
-        if spelling in (name.lower(), _path_of(url)):
-            return name
-    raise Refuse(
-        f"Data.inputDBS {wanted or GLOBAL!r:.200} is not one of {', '.join(settings.dbs_instances)}."
-    )
-
-
-def _path_of(url: str) -> str:
-    return re.sub("^https?://[^/]*", "", url.strip().lower()).strip("/")
 
 
 class _Lookup:
@@ -89,9 +74,12 @@ class _Lookup:
         data = self.data
         if data.secondary_dataset:
             refuse_options("Data.secondaryInputDataset", useParent=data.use_parent)
-        blocks = chosen_blocks(data, self._blocks(name, "inputDataset"))
-        listed, invalid = self._files(name, blocks)
-        files = self._noted(without(chosen_files(data, listed), invalid, "marked invalid in DBS"))
+        known = self._blocks(name, "inputDataset")
+        blocks = chosen_blocks(data, known)
+        # Only the whole list tells a named file of another block from a mistake.
+        listed, invalid = self._files(name, sorted(known) if data.user_files else blocks)
+        found = in_blocks(chosen_files(data, listed), blocks)
+        files = self._noted(without(found, invalid, "marked invalid in DBS"))
         files = self._at_sites(files, self._storage(name, files))
         by_lumi = data.splitting.lower() != "filebased" or data.lumi_mask is not None or data.run_ranges
         lumis_known = bool(by_lumi or data.secondary_dataset)
@@ -120,17 +108,19 @@ class _Lookup:
         }
         files = self._noted(chosen_files(data, list(unique.values())))
         copies = self._per_block(lambda block: self.rucio.copies(dids[block]), files)
-        return Dataset(files=self._at_sites(files, self._on_disk(container.name, copies)), lumis_known=False)
+        # CRAB never recalls a container: it runs on the blocks that are on disk.
+        storage = self._on_disk(container.name, copies, skip_tape=True)
+        return Dataset(files=self._at_sites(files, storage), lumis_known=False)
 
     def _blocks(self, name: str, field: str) -> list[str]:
         if not DATASET_NAME.fullmatch(name):
-            raise Refuse(
-                f"Data.{field} {name!r:.200} is not a dataset's name, such as /Muon0/Run2024C-v1/MINIAOD."
-            )
-        access = self.dbs.access_type(name)
+            raise not_a_dataset(field, name)
+        try:
+            access = self.dbs.access_type(name)
+        except Malformed:  # Each DBS has rules of its own for names.
+            raise not_a_dataset(field, name) from None
         if access is None:
-            hint = " USER datasets are usually in phys03: set Data.inputDBS." * name.endswith("/USER")
-            raise Refuse(f"Data.{field} {name} is not in the DBS instance {self.instance}.{hint}")
+            raise Refuse(f"Data.{field} {name} is not in the DBS instance {self.instance}.{self._hint(name)}")
         if access != "VALID":
             if not self.data.allow_invalid:
                 raise Refuse(
@@ -139,6 +129,17 @@ class _Lookup:
                 )
             self.warnings.append(f"{name} is {access}, not VALID. Only its valid files are read.")
         return self.dbs.blocks(name)
+
+    def _hint(self, name: str) -> str:
+        """Guess why DBS does not have a dataset."""
+        if name.endswith("/USER") and self.instance == GLOBAL:
+            return " USER datasets are usually in phys03: set Data.inputDBS."
+        if not name.endswith("/USER") and self.instance != GLOBAL:
+            return " All but USER datasets are usually in global: remove Data.inputDBS."
+        with suppress(Retry, Fail):
+            if likely := nearest(name, self.dbs.siblings(name)):
+                return f" Did you mean {likely}?"
+        return ""
 
     def _files(self, name: str, blocks: list[str]) -> tuple[list[DataFile], set[str]]:
         """Return the files of some blocks, and the names of the invalid ones among them."""
@@ -155,7 +156,7 @@ class _Lookup:
             raise Refuse(f"DBS lists no files in {name}.", "no_jobs")
         return files, invalid
 
-    def _storage(self, name: str, files: list[DataFile]) -> dict[str, frozenset[str]]:
+    def _storage(self, name: str, files: list[DataFile]) -> Storage:
         """Return the storage nodes from which each block of `files` can be read."""
         if name.endswith("/USER") and self.instance != GLOBAL:
             origins = self._per_block(self.dbs.origins, files)
@@ -163,35 +164,13 @@ class _Lookup:
         rucio, scope = self.rucio, self.settings.rucio_scope
         return self._on_disk(name, self._per_block(lambda block: rucio.copies(Did(scope, block)), files))
 
-    def _on_disk(self, name: str, copies: dict[str, Copies]) -> dict[str, frozenset[str]]:
-        ignored = frozenset(self.settings.ignored_storage)
-        storage = {block: held.disk - ignored for block, held in copies.items()}
-        lacking = {block: copies[block] for block, nodes in storage.items() if not nodes}
-        if closed := ignored & {node for held in lacking.values() for node in held.disk}:
-            self.warnings.append(f"Jobs cannot read from {some_of(closed)}.")
-        taped = [block for block, held in lacking.items() if held.tape]
-        partial = {block: nodes for block, held in lacking.items() if (nodes := held.incomplete - ignored)}
-        if not self.data.partial_dataset:
-            partial = {}
-        if taped:
-            tapes = some_of({node for block in taped for node in copies[block].tape})
-            where = f"{len(taped)} of {len(copies)} block(s) of {name} are complete only on tape, at {tapes}"
-            any_on_disk = any(storage.values()) or any(held.incomplete - ignored for held in lacking.values())
-            if not (any_on_disk and self.data.partial_dataset):
-                other_way = ", or set Data.partialDataset = true to run on what is on disk" * any_on_disk
-                raise Refuse(
-                    f"{where}: {some_of(taped, 3)}. Have them recalled with a Rucio rule{other_way}.",
-                    "on_tape",
-                )
-            self.warnings.append(f"{where}. As Data.partialDataset is set, only what is on disk is read.")
-        if partial:
-            self.warnings.append(
-                f"{len(partial)} block(s) are only partly on disk, so some jobs may not find their files: "
-                f"{some_of(partial, 3)}."
-            )
-        return storage | partial
+    def _on_disk(self, name: str, copies: dict[str, Copies], *, skip_tape: bool = False) -> Storage:
+        ignored, partial = self.settings.ignored_storage, self.data.partial_dataset
+        storage, warnings = on_disk(name, copies, ignored, partial=partial, skip_tape=skip_tape)
+        self.warnings += warnings
+        return storage
 
-    def _at_sites(self, files: list[DataFile], storage: dict[str, frozenset[str]]) -> list[DataFile]:
+    def _at_sites(self, files: list[DataFile], storage: Storage) -> list[DataFile]:
         readers = self.services.plugin(SITE_CATALOGS, self.services.settings.sites.catalog).storage_map()
         sites: dict[str, tuple[str, ...] | None] = {}
         unmapped: set[str] = set()

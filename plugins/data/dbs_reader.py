@@ -26,6 +26,10 @@ class _DatasetRow(msgspec.Struct):
     dataset_access_type: str
 
 
+class _NameRow(msgspec.Struct):
+    dataset: str
+
+
 class _BlockRow(msgspec.Struct):
     block_name: str
     origin_site_name: str | None = None
@@ -56,6 +60,11 @@ class DbsReader:
         """Return VALID, INVALID and so on; None if there is no such dataset."""
         rows = self._rows("datasets", _DatasetRow, dataset=dataset, detail="1", dataset_access_type="*")
         return rows[0].dataset_access_type if rows else None
+
+    def siblings(self, dataset: str) -> list[str]:
+        """Return the valid datasets that have the same primary dataset and tier."""
+        _, primary, _, tier = dataset.split("/")
+        return [row.dataset for row in self._rows("datasets", _NameRow, dataset=f"/{primary}/*/{tier}")]
 
     def blocks(self, dataset: str) -> list[str]:
         return [row.block_name for row in self._rows("blocks", _BlockRow, dataset=dataset)]

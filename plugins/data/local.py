@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from plugins.data.choosing import chosen_blocks, chosen_files, refuse_options, without_orphans
+from plugins.data.choosing import chosen_blocks, chosen_files, in_blocks, refuse_options, without_orphans
 from worker.bulk import in_bulk
 from worker.contracts.data import DataCatalog, Found
 from worker.errors import Refuse
@@ -48,7 +48,8 @@ class LocalCatalog(DataCatalog):
         assert data.catalog
         files = read_catalog(artifacts.get(data.catalog), with_parents=data.use_parent)
         blocks = set(chosen_blocks(data, (file.block for file in files)))
-        found = chosen_files(data, [file for file in files if file.block in blocks])
+        listed = files if data.user_files else [file for file in files if file.block in blocks]
+        found = in_blocks(chosen_files(data, listed), blocks)
         return without_orphans(found) if data.use_parent else found
 
 

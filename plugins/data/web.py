@@ -1,5 +1,7 @@
 """Streamed GET requests to a CMS web service, with a deadline, and errors that say who is at fault."""
 
+import math
+import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -10,21 +12,18 @@ import httpx
 import ijson
 import msgspec
 
-from worker.errors import Fail, Retry
+from plugins.data.web_errors import Hiccup, Throttled, error_for
+from worker.errors import Retry
+from worker.https import connection_fault
 
 T = TypeVar("T")
 R = TypeVar("R")
 Chunks = Iterator[bytes]
 
-_SEND_AGAIN = (502, 503, 504)
-
-
-class NotFound(Retry):
-    """HTTP 404. Only the caller knows whether the user named something that does not exist."""
-
-
-class _Hiccup(Retry):
-    pass
+_THROTTLED_PAUSES_S = (0.1, 0.4, 1, 2, 4, 8)
+_LONGEST_PAUSE_S = 30
+"""Of one call, in all. For longer, the step gives its process back and is retried."""
+_ERROR_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -40,11 +39,23 @@ class WebService:
         return self.exchange(path, query, lambda _, chunks: read(chunks))
 
     def exchange(self, path: str, query: Mapping[str, str], read: Callable[[httpx.Headers, Chunks], T]) -> T:
-        try:
-            return self._once(path, query, read)
-        except _Hiccup:
-            # One dropped connection in thousands should not cost a whole look-up.
-            return self._once(path, query, read)
+        """One dropped connection or rate limit among thousands of calls should not cost a whole look-up."""
+        pauses, hiccups = iter(_THROTTLED_PAUSES_S), 0
+        patience_s = min(self.deadline_s, _LONGEST_PAUSE_S)
+        while True:
+            try:
+                return self._once(path, query, read)
+            except Hiccup:
+                hiccups += 1
+                if hiccups > 1:
+                    raise
+            except Throttled as error:
+                # Uneven, so that the threads that were turned away together do not come back together.
+                pause_s = error.pause_s + next(pauses, math.inf) * random.uniform(1, 1.5)
+                patience_s -= pause_s
+                if patience_s < 0:
+                    raise
+                time.sleep(pause_s)
 
     def _once(self, path: str, query: Mapping[str, str], read: Callable[[httpx.Headers, Chunks], T]) -> T:
         url = httpx.URL(f"{self.url.rstrip('/')}/{path}" if path else self.url)
@@ -53,27 +64,25 @@ class WebService:
         deadline = time.monotonic() + self.deadline_s
         try:
             with self.client.stream("GET", url, headers=self.headers, timeout=self.deadline_s) as reply:
-                _check_status(who, reply)
+                if reply.status_code != 200:
+                    raise error_for(who, reply, _error_body(_until(deadline, reply)))
                 return read(reply.headers, _until(deadline, reply))
         except httpx.TimeoutException:
             raise Retry(f"{who} did not answer within {self.deadline_s:g} s.") from None
         except httpx.RequestError as error:
-            raise _Hiccup(f"The connection to {who} failed: {error}") from None
+            raise Hiccup(f"The connection to {who} failed: {connection_fault(error)}") from None
         except (ValueError, ijson.JSONError) as error:
             problem = str(error).partition("\n")[0][:200]
             raise Retry(f"{who} gave a reply that cannot be used: {problem}") from None
 
 
-def _check_status(who: str, reply: httpx.Response) -> None:
-    status = reply.status_code
-    if status == 200:
-        return
-    answer = f"{who} answered {status} {reply.reason_phrase}"
-    if status in (401, 403):
-        raise Fail(f"{answer}: it does not accept this service's certificate or account.")
-    detail = " ".join(next(reply.iter_text(), "")[:300].split())
-    kind = NotFound if status == 404 else _Hiccup if status in _SEND_AGAIN else Retry
-    raise kind(f"{answer}: {detail}" if detail else f"{answer}.")
+def _error_body(chunks: Chunks) -> bytes:
+    body = b""
+    for chunk in chunks:
+        body += chunk
+        if len(body) >= _ERROR_BYTES:
+            break
+    return body[:_ERROR_BYTES]
 
 
 def _until(deadline: float, reply: httpx.Response) -> Chunks:

@@ -1,10 +1,15 @@
 """Discovery through the stand-ins for DBS, Rucio and CRIC."""
 
+import re
+from collections import Counter
+
 import pytest
 
-from tests.support.cms_services import TOKEN, Block, File, Reply, dbs_error, dbs_list
+from plugins.data.names import dbs_instance
+from tests.support.cms_services import TOKEN, Block, File, Reply, dbs_error, dbs_list, rucio_error
 from worker.errors import Fail, Refuse, Retry
 from worker.model.dataset import DataFile
+from worker.settings.data import DataSettings
 
 MINI, RAW, USER = "/Muon/Run2024A-v1/MINIAOD", "/Muon/Run2024A-v1/RAW", "/Muon/alice-skim-0a1b/USER"
 ONE, TWO, TAPE = "T1_XX_One_Disk", "T2_XX_Two", "T1_XX_One_Tape"
@@ -115,6 +120,9 @@ def test_data_on_tape_is_refused_unless_a_part_will_do(look_up, cms):
     [
         ({}, "no site has a complete copy"),
         ({TWO: PART}, "no site has a complete copy"),
+        ({TWO: PART, TAPE: PART}, f"still on their way to {TWO}"),
+        ({TAPE: PART}, "no site has a complete copy"),
+        ({f"{TWO}_Temp": WHOLE}, "no site has a complete copy"),
         ({"T3_CH_CERN_OpenData": WHOLE}, "Jobs cannot read from T3_CH_CERN_OpenData"),
         ({"T3_XX_Lone": WHOLE}, "No processing site reads from T3_XX_Lone"),
     ],
@@ -127,6 +135,36 @@ def test_a_block_without_a_site_is_named(look_up, cms, replicas, why):
     assert f"{MINI}#2" in task.warnings
     with pytest.raises(Refuse, match=f"no jobs.*{why}"):
         look_up(blocks=("2",))
+
+
+def test_neither_a_block_on_its_way_nor_a_temporary_copy_is_ever_read(look_up, cms):
+    for replicas in ({TWO: PART, TAPE: PART}, {f"{TWO}_Temp": WHOLE}):
+        cms.blocks[1].replicas = replicas
+        assert names(look_up(partial_dataset=True, ignore_locality=True)) == ["/a"]
+    cms.blocks[1].replicas[TAPE] = WHOLE
+    with pytest.raises(Refuse, match="complete only on tape"):
+        look_up()
+
+
+def test_a_container_runs_on_the_blocks_that_are_on_disk(look_up, cms):
+    container = {"dataset": f"cms:{MINI}", "splitting": "FileBased"}
+    cms.blocks[0].replicas = {TAPE: WHOLE, TWO: PART}
+    task = look_up(**container)
+    assert (names(task), "1 of 2 block(s)" in task.warnings) == (["/b"], True)
+    cms.blocks[1].replicas = {TAPE: WHOLE}
+    with pytest.raises(Refuse, match="complete only on tape"):
+        look_up(**container)
+
+
+def test_named_files_of_a_dataset_run_where_their_blocks_are(look_up, cms):
+    cms.blocks[0].files.append(File("/store/c.root", {3: [1]}))
+    cms.blocks[1].replicas = {TAPE: WHOLE}
+    task = look_up(user_files=("/store/c.root\n", "/b"), blocks=(f"{MINI}#1",), splitting="FileBased")
+    assert [(job.files, job.sites) for job in task.jobs] == [(("/store/c.root",), ("T1_XX_One",))]
+    assert "Skipped 1 file(s) of Data.userInputFiles outside Data.inputBlocks: /b" in task.warnings
+    for prefix in ("root://xrootd.example.org/", "file:/eos/cms"):
+        with pytest.raises(Refuse, match=r"Write them as the input does, like /store/c\.root"):
+            look_up(user_files=(f"{prefix}/store/c.root",))
 
 
 def test_the_global_blacklist_and_ignore_locality(look_up, cms):
@@ -161,6 +199,50 @@ def test_a_task_chooses_among_the_allowed_instances_and_never_a_host(look_up, cm
     assert not any("dbs" in call or "private" in call for call in cms.calls)
 
 
+@pytest.mark.parametrize("reader", ["/dbs/prod/{}/DBSReader", "/our-copy-of-{}/"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "https://cmsweb.cern.ch/dbs/prod/{}/DBSReader",
+        "https://cmsweb.cern.ch/dbs/prod/{}/DBSReader/",
+        "https://cmsweb-prod.cern.ch:8443/dbs/prod/{}/DBSReader/",
+        "prod/{}",
+    ],
+)
+def test_cmswebs_address_names_an_instance_wherever_our_reader_is(reader, spelling):
+    instances = {name: f"https://dbs.example.org{reader.format(name)}" for name in ("global", "phys03")}
+    for name in instances:
+        assert dbs_instance(spelling.format(name), DataSettings(dbs_instances=instances)) == name
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("/Muon/Run2024A-v1/miniaod", f"Did you mean {MINI}?"),
+        ("Muon/Run2024A-v1/MiniAOD/", f"Did you mean {MINI}?"),
+        (f"dataset={MINI}", f"Did you mean {MINI}?"),
+        ("'//Muon/Run2024A-v1 /MINIAOD',", f"Did you mean {MINI}?"),
+        (f"{MINI}#1", f"Did you mean {MINI}? Blocks go in Data.inputBlocks."),
+        ("/Muon/Run2024a-v2/MINIAOD", f"is not in the DBS instance global. Did you mean {MINI}?"),
+        ("/Muon/Elsewhere/MINIAOD", "is not in the DBS instance global."),
+        ("root://host//store/data/a.root", "Files go in Data.userInputFiles."),
+        ("/Muon/*/MINIAOD", "without wildcards."),
+        ("/Muon/MINIAOD", "One looks like /Muon0/Run2024C-v1/MINIAOD."),
+        ("/Muon/2024A-v1/MINIAOD", "One looks like /Muon0/Run2024C-v1/MINIAOD."),  # only DBS objects
+    ],
+)
+def test_a_wrong_name_is_refused_with_the_likely_spelling(look_up, name, advice):
+    for field in ("dataset", "secondary_dataset"):
+        with pytest.raises(Refuse, match=rf"^Data\.\w+Dataset [^{{]*{re.escape(advice)}$"):
+            look_up(**{field: name})
+
+
+def test_a_refusal_does_not_depend_on_the_search_for_a_likely_name(look_up, cms):
+    cms.faults["datasets"] = [Reply(b"[]"), Reply(status=500)]
+    with pytest.raises(Refuse, match=r"is not in the DBS instance global\.$"):
+        look_up()
+
+
 def test_a_rucio_container_gives_files_at_any_depth(look_up, cms):
     cms.containers = {"/Mine/all": [MINI]}
     by_file = {"splitting": "FileBased"}
@@ -177,7 +259,7 @@ def test_a_rucio_container_gives_files_at_any_depth(look_up, cms):
     ("fields", "reason"),
     [
         ({"dataset": "/No/Such/AOD"}, "is not in the DBS instance global"),
-        ({"dataset": "/Muon/*/MINIAOD"}, "is not a dataset's name"),
+        ({"dbs_url": "phys03"}, "usually in global: remove Data.inputDBS"),
         ({"dataset": "cms:../../auth"}, "is not a dataset's name"),
         ({"dataset": "cms:/No/Such"}, "Rucio does not know cms:/No/Such"),
         ({"dataset": f"cms:{MINI}"}, "FileBased"),
@@ -202,9 +284,13 @@ def test_a_dataset_without_files_is_refused(look_up, cms):
 @pytest.mark.parametrize(
     ("call", "reply", "error", "words"),
     [
-        ("filelumis", Reply(dbs_error("query error"), 400), Retry, "DBS .*400.*query error"),
-        ("filelumis", Reply(b"<h1>Down</h1>", 503), Retry, "DBS .*503"),
-        ("filelumis", Reply(b"Limit exceeded", 429), Retry, "429"),
+        ("filelumis", Reply(dbs_error("query error"), 400), Retry, r"DBS .*400 Bad Request: query error\.$"),
+        ("datasets", Reply(dbs_error("transaction error", 102), 400), Retry, r": transaction error\.$"),
+        ("files", Reply(dbs_error("not str type", 113, " Message: no match\n"), 400), Fail, r": no match\.$"),
+        ("files", Reply(b'{"unheard": "of"}', 400), Retry, r"400 Bad Request\.$"),
+        ("filelumis", Reply(b"<h1>Down</h1>", 503), Retry, r"DBS .*503 Service Unavailable\.$"),
+        ("filelumis", Reply(b"Limit exceeded", 429, {"Retry-After": "600"}), Retry, "429.*Limit exceeded"),
+        ("filelumis", Reply(b"", 429, {"X-RateLimit-Reset": "9999999999"}), Retry, "429"),
         ("filelumis", Reply(), Retry, "it is empty"),
         ("filelumis", Reply(b"<html>Sign in</html>"), Retry, "not a JSON list"),
         ("filelumis", Reply(dbs_list([A_LUMI])[:-2]), Retry, "cannot be used"),
@@ -237,6 +323,45 @@ def test_a_rucio_reply_that_breaks_off_is_retried_and_shows_no_token(look_up, cm
 def test_one_dropped_connection_does_not_cost_the_look_up(look_up, cms):
     cms.faults = {"filelumis": [Reply(dbs_list([A_LUMI])[:-2], broken=True)], "files": [Reply(status=502)]}
     assert look_up().plan.summary["total_lumis"] == 6
+
+
+def test_a_rate_limit_repeats_only_the_call_that_met_it(look_up, cms):
+    one_at_a_time = {"data": {"concurrent_requests": 1}}
+    limit = Reply(b"Limit exceeded", 429, {"X-RateLimit-Reset": "1"})
+    cms.faults["filelumis"] = [limit] * 2
+    assert look_up(one_at_a_time).plan.summary["total_lumis"] == 6
+    assert [(call.rpartition("/DBSReader/")[2], n) for call, n in Counter(cms.calls).items() if n > 1] == [
+        (f"filelumis?block_name={MINI}#1", 3)
+    ]
+    cms.faults["filelumis"] = [limit] * 100
+    with pytest.raises(Retry, match="429"):
+        look_up({"data": {"request_deadline_s": 1}})
+
+
+def test_a_rucio_token_that_runs_out_is_renewed_once_for_all_threads(look_up, cms):
+    cms.blocks = [Block(f"{MINI}#{n}", [File(f"/{n}", {})], {TWO: WHOLE}) for n in range(30)]
+    cms.calls_per_token = 20
+    assert len(names(look_up(splitting="FileBased"))) == 30
+    assert len(cms.tokens) == 2
+    cms.calls_per_token = 0
+    with pytest.raises(Fail, match=r"Rucio .*does not accept this service's certificate or account"):
+        look_up()
+
+
+def test_rucios_own_reason_is_given(look_up, cms):
+    container = {"dataset": f"cms:{MINI}", "splitting": "FileBased"}
+    cms.faults["dids"] = [rucio_error(401, "AccessDenied", "Account crab_server cannot list")]
+    with pytest.raises(Fail, match=r"lacks a permission \(Account crab_server cannot list\)"):
+        look_up(**container)
+    assert len(cms.tokens) == 1
+    cms.faults["dids"] = [
+        rucio_error(400, "ValueError"),
+        rucio_error(500, "DatabaseException", "It is busy."),
+    ]
+    with pytest.raises(Refuse, match="Rucio does not know"):
+        look_up(**container)
+    with pytest.raises(Retry, match=r"500 Internal Server Error: It is busy\.$"):
+        look_up(**container)
 
 
 @pytest.mark.parametrize("pause_s", [600, 0.05], ids=["silent", "trickling"])

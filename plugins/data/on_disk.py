@@ -1,0 +1,53 @@
+"""Decides from which storage nodes jobs may read each block."""
+
+from collections.abc import Collection, Mapping
+
+from plugins.data.rucio import Copies
+from worker.errors import Refuse
+from worker.model.dataset import some_of
+
+Storage = dict[str, frozenset[str]]
+
+
+def on_disk(
+    name: str, copies: Mapping[str, Copies], ignored: Collection[str], *, partial: bool, skip_tape: bool
+) -> tuple[Storage, list[str]]:
+    """Return each block's nodes, and warnings. A block that is complete only on tape refuses the task.
+
+    With `partial`, its incomplete copies on disk are read instead; with `skip_tape`, it is left out.
+    """
+    storage = {block: held.disk.difference(ignored) for block, held in copies.items()}
+    lacking = {block: copies[block] for block, nodes in storage.items() if not nodes}
+    parts = {
+        block: nodes for block, held in lacking.items() if (nodes := held.incomplete.difference(ignored))
+    }
+    taped = [block for block, held in lacking.items() if held.tape]
+    warnings = []
+    if closed := {node for held in lacking.values() for node in held.disk}:
+        warnings.append(f"Jobs cannot read from {some_of(closed)}.")
+    if coming := parts.keys() - taped:
+        places = some_of({node for block in coming for node in parts[block]})
+        warnings.append(f"{len(coming)} block(s) of {name} are still on their way to {places}.")
+    if not taped:
+        return storage, warnings
+
+    parts = {block: parts[block] for block in taped if block in parts}
+    tapes = some_of({node for block in taped for node in copies[block].tape})
+    where = f"{len(taped)} of {len(copies)} block(s) of {name} are complete only on tape, at {tapes}"
+    any_complete = any(storage.values())
+    if skip_tape and any_complete and not partial:
+        return storage, [*warnings, f"{where}."]
+    if not (partial and (any_complete or parts)):
+        other_way = ", or set Data.partialDataset = true to run on what is on disk" * bool(
+            any_complete or parts
+        )
+        raise Refuse(
+            f"{where}: {some_of(taped, 3)}. Have them recalled with a Rucio rule{other_way}.", "on_tape"
+        )
+    warnings.append(f"{where}. As Data.partialDataset is set, only what is on disk is read.")
+    if parts:
+        warnings.append(
+            f"{len(parts)} block(s) are only partly on disk, so some jobs may not find their files: "
+            f"{some_of(parts, 3)}."
+        )
+    return storage | parts, warnings
