@@ -12,7 +12,7 @@ def chosen_splitter(request: TaskRequest) -> str:
     for key, value in (("unitsPerJob", data.units_per_job), ("eventsPerLumi", data.events_per_lumi)):
         if value is not None and value < 1:
             mistakes.add(f"{key} must be at least 1, not {value}.")
-    if not 0 <= data.total_units < 2**63:
+    if not abs(data.total_units) < 2**63:
         mistakes.add(f"Data.totalUnits must be a count, or a fraction below 1, not {data.total_units:g}.")
     known = sorted(SPLITTERS.entries())
     name = next((name for name in known if name.lower() == data.splitting.lower()), "")
