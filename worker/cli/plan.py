@@ -7,10 +7,12 @@ import click
 import msgspec
 
 from worker.cli.common import FOLDER, file_argument, json_option, note, print_json, say, table
+from worker.cli.submit import read_with_paths
 from worker.contracts.actions import Context
-from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
+from worker.engine.dry_run import dry_run, scratch_artifacts
 from worker.model.jobs import JobSpec
 from worker.settings.loading import load_settings
+from worker.stack.unseen import unseen_warnings
 
 JOBS_PRINTED = 20
 
@@ -23,11 +25,12 @@ def plan(file: Path, out: Path | None, as_json: bool) -> None:
     """Show a task's jobs without submitting it. Needs neither Redis nor a pool."""
     settings = load_settings()
     with scratch_artifacts() as (artifacts, _):
-        context = dry_run(read_task(file, settings, artifacts, planning=True), settings, artifacts)
+        request, paths = read_with_paths(file, settings, artifacts, planning=True)
+        context = dry_run(request, settings, artifacts)
         planned, _ = context.round_jobs()
         if out:
             _write_files(context, out)
-    warnings = context.record.warnings
+    warnings = [*context.record.warnings, *unseen_warnings(paths, settings)]
     if as_json:
         jobs = [msgspec.structs.asdict(job) for job in planned.jobs]
         head = {"name": context.record.name, "stage": planned.stage, "summary": planned.summary}

@@ -12,13 +12,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from worker.cli.common import FOLDER, exit_status, file_argument, json_option, note, printable, wait_for_end
 from worker.cli.results import save_logs, save_outputs
-from worker.cli.submit import check, enqueue
+from worker.cli.submit import check, enqueue, warn_of_unseen
+from worker.cli.up import show_option, warn_if_not_shown
 from worker.cli.views import show, view_of
 from worker.engine.dry_run import scratch_artifacts
 from worker.model.record import Record
 from worker.services import Services
 from worker.settings.loading import load_settings
 from worker.stack.local import Stack, any_stack
+from worker.stack.node import Shown
 
 KILL_PATIENCE_S = 6
 
@@ -26,15 +28,18 @@ KILL_PATIENCE_S = 6
 @click.command()
 @file_argument
 @click.option("--out", type=FOLDER, help="Folder for the outputs.  [default: results/<request name>]")
+@show_option
 @json_option
-def run(file: Path, out: Path | None, as_json: bool) -> None:
+def run(file: Path, out: Path | None, as_json: bool, folders: tuple[Path, ...] = ()) -> None:
     """Run a task to its end and fetch its outputs, starting whatever the settings do not name."""
     with scratch_artifacts() as (artifacts, folder):
         checked = check(file, load_settings(), artifacts, folder)
         out = out or Path("results", checked.request.name.partition("_crab_")[2] or "task")
         out.mkdir(parents=True, exist_ok=True)
         note("Starting.")
-        with any_stack(load_settings(with_stack=False)) as stack:
+        with any_stack(load_settings(with_stack=False), Shown(folders, checked.paths.found)) as stack:
+            warn_if_not_shown(folders, stack.settings)
+            warn_of_unseen(checked, stack.settings)
             services = Services(stack.settings)
             name = enqueue(services, checked).name
             note(f"Submitted {name}")

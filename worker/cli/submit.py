@@ -4,7 +4,7 @@ import calendar
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import click
@@ -22,6 +22,9 @@ from worker.model.request import TaskRequest
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.loading import load_settings
+from worker.stack.slots import uses_local_pool
+from worker.stack.task_paths import TaskPaths, with_local_paths
+from worker.stack.unseen import unseen_warnings
 from worker.store.artifacts import Artifacts
 
 _STAMP = "%y%m%d_%H%M%S"
@@ -32,11 +35,19 @@ class Checked:
     request: TaskRequest
     files: list[Path]
     """The artifacts that it refers to."""
+    paths: TaskPaths = field(default_factory=TaskPaths)
+
+
+def read_with_paths(
+    file: Path, settings: Settings, artifacts: Artifacts, *, planning: bool = False
+) -> tuple[TaskRequest, TaskPaths]:
+    request = read_task(file, settings, artifacts, planning=planning)
+    return with_local_paths(request, file.parent, artifacts, anchor=uses_local_pool(settings))
 
 
 def check(file: Path, settings: Settings, artifacts: Artifacts, folder: Path) -> Checked:
     """Refuse here, before anything is stored, all that can be refused without a server."""
-    request = read_task(file, settings, artifacts)
+    request, paths = read_with_paths(file, settings, artifacts)
     files = list(folder.glob("*"))
     catalog = catalog_name(request, settings)
     warnings = request.warnings
@@ -45,7 +56,12 @@ def check(file: Path, settings: Settings, artifacts: Artifacts, folder: Path) ->
             warnings = dry_run(request, settings, artifacts).record.warnings
     for warning in warnings:
         note(f"Warning: {warning}")
-    return Checked(request, files)
+    return Checked(request, files, paths)
+
+
+def warn_of_unseen(checked: Checked, settings: Settings) -> None:
+    for warning in unseen_warnings(checked.paths, settings):
+        note(f"Warning: {warning}")
 
 
 def enqueue(services: Services, checked: Checked) -> Record:
@@ -75,7 +91,9 @@ def submit(file: Path, wait: bool, as_json: bool) -> None:
     """Enqueue a task, and print its name."""
     services = Services(load_settings())
     with scratch_artifacts() as (artifacts, folder):
-        name = enqueue(services, check(file, services.settings, artifacts, folder)).name
+        checked = check(file, services.settings, artifacts, folder)
+        warn_of_unseen(checked, services.settings)
+        name = enqueue(services, checked).name
     if not as_json:
         say(name)
     if wait:

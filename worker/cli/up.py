@@ -5,20 +5,35 @@ import socket
 import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 
 import click
 
-from worker.cli.common import say
+from worker.cli.common import note, say
 from worker.errors import Fail
+from worker.settings import Settings
 from worker.settings.loading import load_settings
 from worker.stack.children import free_port
 from worker.stack.local import Stack, announce, own_stack
+from worker.stack.node import Shown, seen_on_stack
+
+show_option = click.option(
+    "--show",
+    "folders",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    callback=lambda _context, _option, paths: tuple(path.absolute() for path in paths),
+    help="A folder or file that jobs on the local pool may read. May be repeated.",
+)
 
 
 @click.command()
-def up() -> None:
+@show_option
+def up(folders: tuple[Path, ...] = ()) -> None:
     """Run the whole service and Flower in the foreground, starting whatever the settings do not name."""
-    with suppress(KeyboardInterrupt), own_stack(load_settings(with_stack=False)) as stack:
+    settings = load_settings(with_stack=False)
+    with suppress(KeyboardInterrupt), own_stack(settings, Shown(folders)) as stack:
+        warn_if_not_shown(folders, stack.settings)
         say(f"Flower: {_start_flower(stack)}")
         env_file = announce(stack)
         say(f"Ready. For celery and the HTCondor bindings: . {env_file}")
@@ -26,6 +41,13 @@ def up() -> None:
         while True:
             time.sleep(1)
             stack.supervise()
+
+
+def warn_if_not_shown(folders: tuple[Path, ...], settings: Settings) -> None:
+    seen = seen_on_stack(settings)
+    for folder in folders:
+        if not (seen and seen.view.sees(folder)):
+            note(f"Warning: --show {folder} has no effect, since this command did not start the pool.")
 
 
 def _start_flower(stack: Stack) -> str:

@@ -1,5 +1,5 @@
 #!/bin/sh
 # Daemons and jobs of the private pool share one user. This leaves a job its own folder, and hides the
-# pool's keys, the spool folders and the other jobs.
-exec bwrap --unshare-user --die-with-parent --ro-bind / / --dev /dev \
-    --tmpfs /tmp --tmpfs /pool --bind "$_CONDOR_SCRATCH_DIR" "$_CONDOR_SCRATCH_DIR" -- "$@"
+# pool's keys, the spool folders and the other jobs. The pool fills in what else the job sees.
+exec bwrap --unshare-user --die-with-parent @NODE@ --dev /dev \
+    --tmpfs /pool --bind "$_CONDOR_SCRATCH_DIR" "$_CONDOR_SCRATCH_DIR" -- "$@"

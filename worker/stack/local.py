@@ -17,12 +17,14 @@ from worker.model.base import replace
 from worker.settings import Settings
 from worker.settings.loading import CONFIG_VARIABLE, STACK_FILE, load_settings, running_stack
 from worker.stack.children import START_DEADLINE_S, Child, write_private
+from worker.stack.node import Shown, node_for, publish
 from worker.stack.redis_server import RedisServer
 from worker.store import workers
 from worker.store.connection import connect
 
 C = TypeVar("C", bound=Child)
 
+NOTHING = Shown()
 LOCAL_POOL_SETTINGS: dict[str, Any] = {
     "sites": {"local_pool": True},
     "schedds": {"look_interval_s": 1, "collector_refresh_s": 2},
@@ -59,19 +61,19 @@ class Stack:
 
 
 @contextmanager
-def own_stack(settings: Settings) -> Iterator[Stack]:
+def own_stack(settings: Settings, shown: Shown = NOTHING) -> Iterator[Stack]:
     """For `up`. `settings` are those without a stack."""
     with _home_lock(settings) as lock:
         if lock is None:
             raise Fail(
                 f"A stack is already running in {settings.home_path}. Use it, or set another TASKWORKER_HOME."
             )
-        with _started(settings) as stack:
+        with _started(settings, shown) as stack:
             yield stack
 
 
 @contextmanager
-def any_stack(settings: Settings) -> Iterator[Stack]:
+def any_stack(settings: Settings, shown: Shown = NOTHING) -> Iterator[Stack]:
     """For `run`: use the service that is there, or else start one."""
     if settings.redis_url and workers.alive(connect(settings)):
         yield Stack(load_settings())
@@ -81,7 +83,7 @@ def any_stack(settings: Settings) -> Iterator[Stack]:
             fcntl.flock(guests, fcntl.LOCK_SH)
             yield Stack(load_settings())
             return
-        with _started(settings) as stack:
+        with _started(settings, shown) as stack:
             announce(stack)
             yield stack
             if not _try_lock(guests):
@@ -145,7 +147,7 @@ def _home_lock(settings: Settings) -> Iterator[IO[str] | None]:
 
 
 @contextmanager
-def _started(settings: Settings) -> Iterator[Stack]:
+def _started(settings: Settings, shown: Shown) -> Iterator[Stack]:
     from worker.engine.startup import check_plugins
     from worker.services import Services
     from worker.stack.pool import Pool
@@ -156,7 +158,9 @@ def _started(settings: Settings) -> Iterator[Stack]:
         provided: dict[str, Any] = {}
         pool = None
         if not settings.collector:
-            pool = stack.adopt(Pool(home / "pool"))
+            node = node_for(shown, settings)
+            publish(node, home)
+            pool = stack.adopt(Pool(home / "pool", node=node))
             provided |= LOCAL_POOL_SETTINGS | {
                 "collector": pool.collector,
                 "condor_config": str(pool.client_config),

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 import shutil
 import signal
 from contextlib import suppress
@@ -13,6 +14,7 @@ from worker.condor.processes import CallFailed, Helpers
 from worker.errors import Fail
 from worker.stack.children import Child, free_port
 from worker.stack.daemons import system_with_daemons
+from worker.stack.node import ROOT, Node
 from worker.stack.slots import LOCAL_SITES, slot_config
 
 SCHEDDS = ("crab3@one.test", "crab3@two.test")
@@ -25,13 +27,19 @@ _ETC = {
     "hosts": "127.0.0.1 localhost\n",
 }
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib64", "etc/alternatives", "etc/ld.so.cache", "etc/ssl/certs")
+_BARE_NODE = "--ro-bind / / --tmpfs /tmp"
+_AS_IN_A_GLIDEIN = ' --bind "$_CONDOR_SCRATCH_DIR" /srv'
 
 
 class Pool(Child):
-    def __init__(self, folder: Path, extra_config: str = "", system: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, extra_config: str = "", system: Path | None = None, node: Node | None = None
+    ) -> None:
+        """Without a `node`, jobs see only the system that the daemons come from."""
         if not shutil.which("bwrap"):
             raise Fail("A local pool needs bubblewrap. Run `apt-get install bubblewrap`, or set collector.")
         self.folder = folder
+        self._node = node
         self.collector = f"127.0.0.1:{free_port()}"
         self.client_config = folder / "client_config"
         self._lay_out(extra_config)
@@ -53,8 +61,7 @@ class Pool(Child):
         collector = f"COLLECTOR_HOST = {self.collector}\n"
         config = ours.joinpath("pool.conf").read_text() + collector + slot_config() + extra_config
         (self.folder / "condor_config").write_text(config)
-        (self.folder / "isolate_job.sh").write_text(ours.joinpath("isolate_job.sh").read_text())
-        (self.folder / "isolate_job.sh").chmod(0o755)
+        self._lay_out_isolation()
         tokens = self.folder / "tokens"
         self.client_config.write_text(
             f"{collector}NETWORK_INTERFACE = 127.0.0.1\nSEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS\n"
@@ -62,8 +69,19 @@ class Pool(Child):
             "DELEGATE_JOB_GSI_CREDENTIALS = false\n"
         )
 
+    def _lay_out_isolation(self) -> None:
+        node, script = self._node, self.folder / "isolate_job.sh"
+        options = shlex.join(node.job_arguments()) if node else _BARE_NODE
+        if not (node and any(path.is_relative_to("/srv") for path in node.view.mounts)):
+            options += _AS_IN_A_GLIDEIN
+        template = files("worker.stack").joinpath(script.name).read_text()
+        script.write_bytes(os.fsencode(template.replace("@NODE@", options)))
+        script.chmod(0o755)
+        if node:
+            node.lay_out(self.folder / "node")
+
     def _command_line(self, system: Path) -> list[str]:
-        """The pool sees the system's programs and its own folder: nothing of the user's, or the worker's."""
+        """The pool sees the system's programs, its own folder and the node: nothing of the worker's."""
         command = [
             "bwrap",
             "--unshare-user",
@@ -76,9 +94,12 @@ class Pool(Child):
         ]
         for name in _SYSTEM:
             command += ["--ro-bind-try", str(system / name), f"/{name}"]
-        for name in _ETC:
-            command += ["--ro-bind", str(self.folder / "etc" / name), f"/etc/{name}"]
-        command += ["--ro-bind-try", "/cvmfs", "/cvmfs"]
+        if self._node:
+            command += self._node.pool_arguments(self.folder / "node")
+        for root in ("", ROOT) if self._node else ("",):
+            for name in _ETC:
+                command += ["--ro-bind", str(self.folder / "etc" / name), f"{root}/etc/{name}"]
+        command += ["--ro-bind-try", "/cvmfs", "/cvmfs", "--dir", "/srv"]
         command += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--dir", "/var/tmp"]
         command += ["--bind", str(self.folder), "/pool", "--chdir", "/pool"]
         command += ["--ro-bind", str(self.folder / "condor_config"), "/etc/condor/condor_config"]

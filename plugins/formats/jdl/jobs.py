@@ -119,7 +119,8 @@ def job_spec(job: Job, settings: Settings) -> JobSpec:
         priority=jdl.default_priority if priority is None else priority,
         whitelist=tuple(site for site in job.wanted("Site") if site.upper() != "ANY"),
     )
-    return JobSpec(id=job.id, command=command, resources=resources, needs=needs)
+    files = tuple(job.items("InputData"))
+    return JobSpec(id=job.id, files=files, command=command, resources=resources, needs=needs)
 
 
 def _command(job: Job) -> ShellCommand:

@@ -1,0 +1,132 @@
+"""The execute node of `run` and `up`: this machine's programs, and the user's Python and files.
+
+The programs are this machine's, not the pool's, because the user's Python and packages are built on them.
+"""
+
+import json
+import os
+import shlex
+import shutil
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from worker.errors import Refuse
+from worker.settings import Settings
+from worker.settings.loading import running_stack
+from worker.stack.children import write_private
+from worker.stack.hidden import hidden_paths
+from worker.stack.user_python import UserPython, user_python
+from worker.stack.view import Mount, View, is_jobs_own, is_too_wide, is_within, view_of
+
+ROOT = "/node"
+"""Where the pool's sandbox has what becomes a job's root folder."""
+SEEN_FILE = "seen.json"
+
+_ETC = ("alternatives", "ld.so.cache", "ssl/certs", "pki/tls/certs", "pki/ca-trust", "resolv.conf")
+_ETC_EXTRAS = ("os-release", "localtime", "fonts", "matplotlibrc")
+SYSTEM = frozenset(
+    [Path("/", name) for name in ("usr", "bin", "sbin", "lib", "lib64", "cvmfs")]
+    + [Path("/etc", name) for name in _ETC + _ETC_EXTRAS]
+)
+_HELPERS = "/.taskworker"
+_SYSTEM_PYTHON = Path("/usr/bin/python3")
+
+
+@dataclass(frozen=True)
+class Shown:
+    """What the user's own command asks to show. Nothing that reaches a worker can add to it."""
+
+    folders: tuple[Path, ...] = ()
+    """From --show."""
+    named: tuple[Path, ...] = ()
+    """By the task that `run` was given."""
+
+
+@dataclass(frozen=True)
+class Node:
+    view: View
+    python: UserPython
+
+    def lay_out(self, folder: Path) -> None:
+        """The wrapper takes the first python3 on its PATH, which steps aside for the user's.
+
+        So the wrapper starts on the system's Python, which has its bytecode and none of the user's hooks.
+        """
+        shutil.rmtree(folder, ignore_errors=True)
+        for name in ("wrapper", "bin"):
+            (folder / name).mkdir(parents=True)
+        for name in ("python", "python3"):
+            (folder / "bin" / name).symlink_to(self.python.program)
+        quick = shlex.quote(str(_SYSTEM_PYTHON if _SYSTEM_PYTHON.exists() else self.python.program))
+        (folder / "wrapper/python3").write_text(f'#!/bin/sh\nPATH=${{PATH#*:}}\nexec {quick} -s "$@"\n')
+        (folder / "wrapper/python3").chmod(0o755)
+
+    def pool_arguments(self, folder: Path) -> list[str]:
+        """Return bubblewrap's options for the pool. `folder` is the one that was laid out."""
+        options = [*self.view.arguments(ROOT), "--ro-bind", str(folder), ROOT + _HELPERS]
+        for name in ("dev", "proc", "tmp", "var/tmp", "pool", "srv"):
+            options += [] if Path("/", name) in self.view.mounts else ["--dir", f"{ROOT}/{name}"]
+        return options
+
+    def job_arguments(self) -> list[str]:
+        """Return bubblewrap's options for a job, which gets a /tmp of its own around what is shown there."""
+        options = ["--ro-bind", ROOT, "/", "--ro-bind", "/proc", "/proc", "--tmpfs", "/tmp"]
+        for top in {Path(*path.parts[:3]) for path in self.view.mounts if path.is_relative_to("/tmp")}:
+            link = self.view.mounts.get(top, Mount()).link
+            options += ["--symlink", link, str(top)] if link else ["--ro-bind-try", f"{ROOT}{top}", str(top)]
+        # A link from elsewhere would run the environment's Python without its packages.
+        ours = [] if self.python.is_environment else [f"{_HELPERS}/bin"]
+        path = [f"{_HELPERS}/wrapper", *ours, str(self.python.program.parent), "/usr/local/bin:/usr/bin:/bin"]
+        for name, value in (self.python.variables | {"PATH": ":".join(path)}).items():
+            options += ["--setenv", name, value]
+        return options
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a running stack tells other commands about its node."""
+
+    view: View
+    python: Path
+
+
+def node_for(shown: Shown, settings: Settings) -> Node:
+    hidden = hidden_paths(settings)
+    _check(shown.folders, hidden)
+    python = user_python()
+    needed = [path for path in python.paths if not is_too_wide(Path(os.path.realpath(path)))]
+    view = view_of([*SYSTEM, *needed, *shown.folders], shown.named, hidden)
+    if not view.sees(python.program):
+        raise Refuse(
+            f"Jobs are to use {python.program}, but it lies among the service's own files, which they may "
+            "not see. Set TASKWORKER_HOME to a folder of its own."
+        )
+    return Node(view, python)
+
+
+def _check(folders: Iterable[Path], hidden: set[Path]) -> None:
+    for folder in folders:
+        real = Path(os.path.realpath(folder))
+        if is_jobs_own(real):
+            raise Refuse(f"--show {folder}: jobs have their own. Name the folder that holds your files.")
+        if is_within(real, hidden):
+            raise Refuse(f"--show {folder}: jobs may not see the service's own files, or credentials.")
+
+
+def publish(node: Node, home: Path) -> None:
+    mounts = [(str(path), *astuple(mount)) for path, mount in node.view.mounts.items()]
+    write_private(home / SEEN_FILE, json.dumps({"mounts": mounts, "python": str(node.python.program)}))
+
+
+def seen_on_stack(settings: Settings) -> Seen | None:
+    """Return None unless the settings' pool is that of a running stack."""
+    provided = running_stack(settings.home_path) or {}
+    if not settings.collector or provided.get("collector") != settings.collector:
+        return None
+    try:
+        told = json.loads((settings.home_path / SEEN_FILE).read_bytes())
+    except FileNotFoundError:
+        return None
+    mounts = {Path(path): Mount(*fields) for path, *fields in told["mounts"]}
+    return Seen(View(mounts), Path(told["python"]))

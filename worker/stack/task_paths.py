@@ -1,0 +1,131 @@
+"""Finds the paths on this machine that a task names. Only for the user's own commands, never a worker."""
+
+import codecs
+import glob
+import os
+import re
+import shlex
+import tarfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from worker.model.base import replace
+from worker.model.request import TaskRequest
+from worker.stack.view import is_too_wide
+from worker.store.artifacts import Artifacts
+
+MAX_ENTRIES_SEARCHED = 20_000
+
+_FILE_PREFIX = re.compile(r"file:(//(localhost)?(?=/))?")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:/")
+_ARCHIVE = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2?|txz)\Z")
+_PATH_IN_TEXT = re.compile(r"(?:^-\w|(?<![\w./*?)}:-]))(/[^\s,;:'\"<>|&(){}`]+)")
+
+_Entry = dict[str, msgspec.Raw]
+
+
+@dataclass(frozen=True)
+class TaskPaths:
+    found: tuple[Path, ...] = ()
+    """Files and folders that exist here, and the links in those folders."""
+    missing: tuple[str, ...] = ()
+    """Input files that are named as local ones, and are neither here nor in the sandbox."""
+
+
+def with_local_paths(
+    request: TaskRequest, folder: Path, artifacts: Artifacts, *, anchor: bool
+) -> tuple[TaskRequest, TaskPaths]:
+    """With `anchor`, input files that are named relative to `folder` get their full names."""
+    found: list[Path] = []
+    missing: list[str] = []
+    packed = cache(lambda: _sandbox_names(request, artifacts))
+
+    @cache
+    def locate(name: str) -> str:
+        prefix = _FILE_PREFIX.match(name)
+        plain = os.path.expanduser(name[prefix.end() :] if prefix else name)
+        relative = not os.path.isabs(plain)
+        if (not prefix and _URL.match(name)) or (relative and os.path.normpath(plain) in packed()):
+            return name
+        if not os.path.exists(path := folder.absolute() / plain):
+            elsewhere = name.startswith("/store/") or (relative and any(map(_ARCHIVE.search, packed())))
+            missing.extend([] if elsewhere else [name])
+            return name
+        found.append(path)
+        return f"{'file:' if prefix else ''}{path}" if anchor and not name.endswith(str(path)) else name
+
+    data = request.data
+    if not data.dataset or data.catalog:
+        catalog = data.catalog and _with_names(data.catalog, artifacts, locate)
+        data = replace(data, user_files=tuple(map(locate, data.user_files)), catalog=catalog)
+    found += [path for text in dict.fromkeys(_texts(request)) for path in _paths_in(text)]
+    unique = dict.fromkeys(found)
+    links = [link for path in unique if os.path.isdir(path) for link in _links_in(path)]
+    return replace(request, data=data), TaskPaths((*unique, *links), tuple(missing))
+
+
+def _sandbox_names(request: TaskRequest, artifacts: Artifacts) -> set[str]:
+    if not request.sandbox:
+        return set()
+    with artifacts.open(request.sandbox) as packed, tarfile.open(fileobj=packed) as sandbox:
+        return set(map(os.path.normpath, sandbox.getnames()))
+
+
+def _with_names(catalog: str, artifacts: Artifacts, rename: Callable[[str], str]) -> str:
+    """A catalogue that is not understood stays as it is, for its own reader to say what is wrong."""
+    changed = False
+    with suppress(ValueError, KeyError, RecursionError):
+        content = artifacts.get(catalog).removeprefix(codecs.BOM_UTF8)
+        listed = msgspec.json.decode(content, type=list[_Entry] | _Entry)
+        entries = (
+            listed if isinstance(listed, list) else msgspec.json.decode(listed["files"], type=list[_Entry])
+        )
+        for entry in entries:
+            for key in (key for key in entry if key.lower() in ("lfn", "parents")):
+                old = msgspec.json.decode(entry[key], type=str | list[str])
+                new = [rename(name) for name in old] if isinstance(old, list) else old and rename(old)
+                if new != old:
+                    entry[key], changed = msgspec.Raw(msgspec.json.encode(new)), True
+        if changed:
+            return artifacts.put(msgspec.json.encode(entries))
+    return catalog
+
+
+def _texts(request: TaskRequest) -> Iterator[str]:
+    """Yield the words in which an absolute path may stand."""
+    yield from request.payload.script_args
+    for job in request.jobs:
+        yield from job.files
+        if job.command:
+            yield from (job.command.executable, job.command.arguments, *job.command.environment.values())
+            with suppress(ValueError):
+                yield from shlex.split(job.command.arguments) if "/" in job.command.arguments else ()
+
+
+def _paths_in(text: str) -> Iterator[Path]:
+    """Most text that looks like a path is something else, so only what exists counts."""
+    if "/" not in text or "\0" in text:
+        return
+    text = _FILE_PREFIX.sub("", text)
+    value = text.partition("=")[2]
+    listed = [] if "://" in text else re.split("[,:]", value or text)
+    for name in dict.fromkeys([text, value, *listed, *_PATH_IN_TEXT.findall(text)]):
+        # A pattern such as /*/*/NANOAOD is a dataset's, and would search the whole machine.
+        if re.match(r"/+[^/*?\[]+(/|\Z)", name):
+            matches = [name] if os.path.exists(name) else sorted(glob.glob(name))
+            yield from (Path("/", match.lstrip("/")) for match in matches if os.path.exists(match))
+
+
+def _links_in(folder: Path) -> Iterator[Path]:
+    if is_too_wide(Path(os.path.realpath(folder))):
+        return
+    entries = (Path(at, name) for at, folders, files in os.walk(folder) for name in folders + files)
+    for path in islice(entries, MAX_ENTRIES_SEARCHED):
+        if os.path.islink(path) and os.path.exists(path):
+            yield path
