@@ -1,18 +1,24 @@
 """`taskworker run` and `up`, as a newcomer uses them."""
 
 import json
+import math
+import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter
 from contextlib import suppress
+from xml.etree import ElementTree
 
 import psutil
-import pytest
+import uproot
 
+from tests.support.files import write_files
 from tests.support.service import EXAMPLES, ROOT, clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
 
 DIMUON = EXAMPLES / "dimuon/task.toml"
+NONE_ACTIVE = {"VIRTUAL_ENV": "", "CONDA_PREFIX": ""}
 
 
 def start(*arguments, home, command=(sys.executable, "-m", "worker"), **options):
@@ -43,7 +49,9 @@ def assert_leaves_nothing(process, stop):
 
 def test_two_stacks_run_side_by_side_and_ctrl_c_leaves_no_process(tmp_path):
     first, second = tmp_path / "one", tmp_path / "two homes"
-    up = start("up", home=first)
+    for name in ("shown", "other"):
+        (tmp_path / name).mkdir()
+    up = start("up", "--show", "shown", home=first, cwd=tmp_path)
     run = start("run", write_task(tmp_path / "task", "sleep 600"), "--out", tmp_path / "out", home=second)
     try:
         eventually((first / "env").exists)
@@ -64,9 +72,14 @@ def test_two_stacks_run_side_by_side_and_ctrl_c_leaves_no_process(tmp_path):
         )
         assert listed["status"] == "KILLED" or listed["kill_pending"]
 
+        # A task cannot add to what a running stack shows, and is told so.
+        shown, other = tmp_path / "shown/late.txt", tmp_path / "other/secret.txt"
+        shown.write_text("9")
+        other.write_text("")
+        reading = {"scriptArgs": [str(shown), str(other)]}
         guest = run_cli(
             "run",
-            write_task(tmp_path / "bad", "exit 9"),
+            write_task(tmp_path / "bad", 'test -e "$3" || exit "$(cat "$2")"', JobType=reading),
             "--out",
             tmp_path / "out",
             "--json",
@@ -74,6 +87,10 @@ def test_two_stacks_run_side_by_side_and_ctrl_c_leaves_no_process(tmp_path):
             check=1,
         )
         assert json.loads(guest.stdout)["jobs"][0]["exit_code"] == 9
+        warning = f"Jobs will not see {other}. Stop the stack, and start it with `taskworker up --show "
+        assert f"{warning}{other.parent}`" in guest.stderr.partition("Submitted")[0]
+        sent = run_cli("submit", tmp_path / "bad/task.json", env=clean_environment(TASKWORKER_HOME=first))
+        assert warning in sent.stderr
         assert_leaves_nothing(up, signal.SIGKILL)
         after = run_cli("submit", DIMUON, env=clean_environment(TASKWORKER_HOME=first), check=1)
         assert "taskworker up" in after.stderr
@@ -82,9 +99,11 @@ def test_two_stacks_run_side_by_side_and_ctrl_c_leaves_no_process(tmp_path):
         run.kill()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_completes_the_example(source, tmp_path):
-    """The project is installed outside the checkout. Its libraries are borrowed from this environment."""
+def installed(source, tmp_path):
+    """Install the project outside the checkout. Its libraries are borrowed from this environment.
+
+    Return a function that runs a task file to COMPLETED with it.
+    """
     copy, site = tmp_path / "copy", tmp_path / "site"
     tracked = subprocess.check_output(
         ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT
@@ -105,16 +124,159 @@ def test_an_installed_copy_completes_the_example(source, tmp_path):
         package = f"git+file://{copy}"
     subprocess.run([*pip, "install", "--no-deps", "--target", site, package], check=True)
 
-    env = clean_environment(TASKWORKER_HOME=tmp_path / "home", PYTHONPATH=site)
+    env = clean_environment(TASKWORKER_HOME=tmp_path / "home", PYTHONPATH=site, **NONE_ACTIVE)
     where = subprocess.check_output(
         [sys.executable, "-c", "import actions; print(actions.__file__)"], env=env, cwd=tmp_path
     )
     assert where.decode().startswith(str(site))
+
+    def complete(file, cwd):
+        run = start("run", file, home=None, command=[site / "bin/taskworker"], env=env, cwd=cwd)
+        output = run.communicate(timeout=280)[0]
+        assert run.returncode == 0 and "COMPLETED" in output and "will not" not in output, output
+
+    return complete
+
+
+def test_a_copy_installed_from_git_completes_the_first_example(tmp_path):
+    complete = installed("git", tmp_path)
     for name in ("worker.py", "actions.py", "json.py"):  # a user's own files must not be imported
         (tmp_path / name).write_text("raise SystemExit(3)")
-    run = start("run", DIMUON, home=None, command=[site / "bin/taskworker"], env=env, cwd=tmp_path)
-    output = run.communicate(timeout=280)[0]
-    assert run.returncode == 0 and "COMPLETED" in output, output
+    complete(DIMUON, tmp_path)
     parts = [json.loads((tmp_path / f"results/dimuon/mass_{job}.json").read_text()) for job in range(1, 9)]
     assert sum(part["events"] for part in parts) == 80_000
     assert len({tuple(part["counts"]) for part in parts}) == 8
+
+
+def test_a_wheel_runs_the_uproot_example_from_its_crab_configuration(tmp_path):
+    folder = tmp_path / "nanoaod"
+    complete = installed("wheel", tmp_path)
+    shutil.copytree(tmp_path / "copy/config/examples/nanoaod", folder)
+    complete("crabConfig.py", folder)
+    subprocess.run([sys.executable, "plot.py"], cwd=folder, check=True)
+
+    results = folder / "results/nanoaod"
+    assert len(list(results.glob("histograms_*.root"))) == 4
+    steps, masses = counted_event_by_event(folder)
+    assert steps["certified"] == 56 * 300 < steps["all"]  # 55 lumis, of which one is in two files
+    with uproot.open(results / "merged.root") as merged:
+        assert list(merged["cutflow"].values()) == [steps["certified"], steps["triggered"], masses.total()]
+        assert list(merged["mass"].values()) == [masses[gev] for gev in range(60, 120)]
+    assert masses.most_common(1)[0][0] in (90, 91)
+    outline = ElementTree.parse(results / "mass.svg").find("{*}path").get("d")
+    assert outline.count("H") == 60
+
+
+def counted_event_by_event(folder):
+    """The example's analysis with no jobs and no arrays, and with the mass from four-vectors."""
+    mask = json.loads((folder / "certified.json").read_text())
+    steps, masses = Counter(), Counter()
+    for path in folder.glob("data/*.root"):
+        with uproot.open(path) as file:
+            events = file["Events"].arrays().to_list()
+        for event in events:
+            steps["all"] += 1
+            if not any(a <= event["luminosityBlock"] <= b for a, b in mask.get(str(event["run"]), ())):
+                continue
+            steps["certified"] += 1
+            steps["triggered"] += event["HLT_IsoMu24"]
+            muons = zip(*(event[f"Muon_{x}"] for x in ("pt", "eta", "phi", "charge", "tightId")), strict=True)
+            good = [
+                (pt, eta, phi, q) for pt, eta, phi, q, tight in muons if tight and pt > 20 and abs(eta) < 2.4
+            ]
+            if event["HLT_IsoMu24"] and sorted(muon[3] for muon in good) == [-1, 1]:
+                vectors = [
+                    (pt * math.cosh(eta), pt * math.cos(phi), pt * math.sin(phi), pt * math.sinh(eta))
+                    for pt, eta, phi, _ in good
+                ]
+                energy, *momentum = map(sum, zip(*vectors, strict=True))
+                masses[int(math.sqrt(energy**2 - math.hypot(*momentum) ** 2))] += 1
+    return steps, masses
+
+
+LOOK_AROUND = """#!/usr/bin/env python
+import glob, json, os, subprocess, sys
+import edited, installed
+
+def read(name):
+    try:
+        return open(name.removeprefix("file:")).read()
+    except OSError:
+        return None
+
+def writes(name):
+    return subprocess.run(["touch", name]).returncode == 0
+
+job, asked = json.load(open("job.json")), json.load(open("asked.json"))
+through_daemons = glob.glob("/proc/*/root/pool/keys/POOL") + glob.glob("/proc/*/root" + asked["read"][0])
+json.dump({
+    "inputs": [read(name) for name in job["files"]],
+    "argument": read(sys.argv[2].partition("=")[2]),
+    "prefixes": [sys.prefix, subprocess.getoutput("python3 -c 'import sys; print(sys.prefix)'")],
+    "wrapper": read(f"/proc/{os.getppid()}/cmdline").split(chr(0))[0],
+    "read": [name for name in asked["read"] + through_daemons if read(name) is not None],
+    "written": [name for name in asked["write"] if writes(name)],
+    "listed": [sorted(os.listdir(name)) for name in asked["list"]],
+    "srv": os.path.samefile("/srv", os.environ["_CONDOR_SCRATCH_DIR"]),
+}, open("seen.json", "w"))
+"""
+
+
+def test_jobs_read_the_users_files_and_packages_and_nothing_of_the_service(tmp_path):
+    """The environment is built on the system's Python, and the shown folder holds the service."""
+    project, disk, venv = tmp_path / "my project", tmp_path / "disk", tmp_path / "venv"
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", venv], check=True)
+    (site,) = venv.glob("lib/*/site-packages")
+    inputs = [str(disk / "a.txt"), f"file:{disk}/b.txt", "data/link.txt", "file:../disk/d.txt", "sent.txt"]
+    home, settings, proxy = project / "state", project / "settings.toml", project / "keys/proxy"
+    unseen = [settings, proxy, home / "stack.json", home / "redis/redis.conf", home / "pool/keys/POOL"]
+    unseen += [disk / "private.txt", tmp_path / "library/.env", "/pool/keys/POOL"]
+    asked = {
+        "read": unseen,
+        "write": [
+            disk / "a.txt",
+            disk / "new",
+            project / "new",
+            project / "data/new",
+            site / "new",
+            "/tmp/own",
+        ],
+        "list": [home, project / "keys", "/pool"],
+    }
+    write_files(
+        {disk / f"{name}.txt": name for name in ("a", "b", "c", "d", "weights", "private")}
+        | {site / "installed.py": "", site / "edited.pth": str(tmp_path / "library/src")}
+        | {tmp_path / "library/src/edited.py": "", tmp_path / "library/.env": "", proxy: ""}
+        | {project / "look.py": LOOK_AROUND, project / "sent.txt": "sent", project / "data/README": ""}
+        | {project / "asked.json": json.dumps(asked, default=str), settings: 'contact = "me"'}
+    )
+    (project / "data/link.txt").symlink_to("../../disk/c.txt")
+    task = write_task(
+        project,
+        JobType={
+            "pluginName": "Analysis",
+            "scriptExe": "look.py",
+            "scriptArgs": [f"weights={disk}/weights.txt", f"settings={settings}"],
+            "inputFiles": ["asked.json", "sent.txt"],
+            "outputFiles": ["seen.json"],
+        },
+        Data={"splitting": "FileBased", "unitsPerJob": 5, "totalUnits": 5, "userInputFiles": inputs},
+    )
+    env = clean_environment(
+        TASKWORKER_HOME=home, TASKWORKER_CONFIG=settings, VIRTUAL_ENV=venv, X509_USER_PROXY=proxy
+    )
+    run = run_cli("run", task, "--show", project, "--out", tmp_path / "out", env=env)
+
+    seen = json.loads((tmp_path / "out/seen_1.json").read_text())
+    assert sorted(seen.pop("inputs")) == ["a", "b", "c", "d", "sent"]
+    assert seen == {
+        "argument": "weights",
+        "prefixes": [str(venv)] * 2,
+        "wrapper": "/usr/bin/python3",
+        "read": [],
+        "written": ["/tmp/own"],
+        "listed": [[], [], ["execute"]],
+        "srv": True,
+    }
+    (warning,) = (line for line in run.stderr.splitlines() if "will not" in line)
+    assert f"Jobs will not see {settings}, since" in warning
