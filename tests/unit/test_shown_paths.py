@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -223,3 +224,16 @@ def test_an_environment_brings_its_editable_installs_and_no_more(tmp_path, monke
     (project / "bin/python").write_text("")
     with pytest.raises(Refuse, match="does not run"):
         node_for(Shown(), Settings())
+
+
+def test_a_conda_base_is_shown_without_its_other_environments_and_settings(tmp_path, monkeypatch):
+    """The system's Python is laid out as conda's would be."""
+    base, python = tmp_path / "miniforge", Path("/usr/bin/python3").resolve()
+    names = ("conda-meta/history", "bin/root", "lib/libCore.so", "fonts/a", "envs/other/x", ".condarc")
+    write_files({base / name: "" for name in names})
+    shutil.copy(python, base / "bin/python")
+    (base / "lib" / python.name).symlink_to(Path("/usr/lib", python.name))
+    monkeypatch.setenv("CONDA_PREFIX", str(base))
+    node = node_for(Shown(), Settings())
+    assert node.python.variables == {"CONDA_PREFIX": str(base)}
+    assert files_seen(node.view, base) == {*names[:4], "bin/python", f"lib/{python.name}"}
