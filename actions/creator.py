@@ -1,21 +1,23 @@
 """DagmanCreator: writes the files of a round's DAG."""
 
+import time
 from collections.abc import Iterator
 
 import msgspec
 
 from actions.dag import names
-from actions.dag.bundle import SHARD, dag_file, pack, runtime_file
+from actions.dag.bundle import SHARD, NodeFacts, dag_file, pack, runtime_file
 from actions.dag.dag_job import dag_job
+from actions.dag.job_ads import block_file, block_numbers
 from actions.dag.node_job import job_submit
 from actions.dag.task_ads import failed_node_limit
-from actions.payload import task_file, wrapper_archive
+from actions.payload import task_description, wrapper_archive
 from worker.condor.extra_jdl import user_commands
 from worker.condor.writer import describe, literal
 from worker.contracts.actions import Action, Context, Done
 from worker.errors import Refuse
 from worker.model.base import dump
-from worker.model.jobs import Plan
+from worker.model.jobs import Plan, job_order
 from worker.placement import Placement, place
 from worker.sandbox import sandbox_of
 
@@ -48,14 +50,19 @@ def _members(
     context: Context, plan: Plan, placement: Placement, has_sandbox: bool
 ) -> Iterator[tuple[str, bytes]]:
     settings, profiles = context.settings.jobs, placement.profiles
-    profile_of = {job_id: number for number, profile in enumerate(profiles) for job_id in profile.job_ids}
-    release_interval_s = _release_interval(context)
-    yield (
-        names.DAG,
-        dag_file(plan.jobs, profile_of, settings.retries, staggered=bool(release_interval_s)).encode(),
+    task, blocks = task_description(context), block_numbers(plan.jobs)
+    facts = NodeFacts(
+        profile={job_id: number for number, profile in enumerate(profiles) for job_id in profile.job_ids},
+        earlier_attempts=_earlier_attempts(context),
+        held_back_s=_held_back(context, plan),
+        block_numbers=blocks,
     )
+    yield names.DAG, dag_file(plan.jobs, facts, settings).encode()
     shared = profiles[0].commands if len(profiles) == 1 else None
-    yield "Job.submit", job_submit(context, shared, has_sandbox=has_sandbox).encode()
+    yield (
+        "Job.submit",
+        job_submit(context, task, shared, has_sandbox=has_sandbox, has_blocks=bool(blocks)).encode(),
+    )
     if shared is None:
         for number, profile in enumerate(profiles):
             yield f"profile.{number}.submit", describe(profile.commands).encode()
@@ -64,15 +71,33 @@ def _members(
     policy = {
         "retry_exit_codes": settings.retry_exit_codes,
         "failed_node_limit": failed_node_limit(context),
-        "release_interval_s": release_interval_s,
+        "retry_delay_s": settings.retry_delay_s,
     }
     yield "policy.json", dump(policy)
     yield "wrapper.pyz", wrapper_archive()
-    yield "task.json", task_file(context)
+    yield "task.json", dump(task)
     for start in range(0, len(plan.jobs), SHARD):
-        yield f"jobs.{start // SHARD}.json", dump(plan.jobs[start : start + SHARD])
+        shard = plan.jobs[start : start + SHARD]
+        yield f"jobs.{start // SHARD}.json", dump(shard)
+        if blocks:
+            yield f"blocks.{start // SHARD}.submit", block_file(shard, blocks).encode()
     if context.request.data.lumi_mask:
         yield LUMI_MASK, msgspec.json.encode(context.request.data.lumi_mask)
+
+
+def _earlier_attempts(context: Context) -> dict[str, int]:
+    if context.round.number == 0:
+        return {}
+    return {job.id: sum(len(node.attempts) for _, node in job.parts) for job in context.histories().values()}
+
+
+def _held_back(context: Context, plan: Plan) -> dict[str, int]:
+    """Job n is due n times CRAB_JobReleaseTimeout into the task. Later rounds do not wait again."""
+    interval_s = _release_interval(context)
+    if not interval_s:
+        return {}
+    passed_s = int(time.time() - context.record.created) if context.round.number else 0
+    return {job.id: max(job_order(job.id)[1] * interval_s - passed_s, 0) for job in plan.jobs}
 
 
 def _release_interval(context: Context) -> int:

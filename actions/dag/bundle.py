@@ -1,9 +1,11 @@
 """The archive that a DAG unpacks on its schedd."""
 
 import gzip
+import math
 import re
 import tarfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from io import BytesIO
@@ -12,9 +14,11 @@ from actions.dag import names
 from actions.runtime import postjob
 from worker.errors import Fail
 from worker.model.jobs import JobSpec
+from worker.settings.core import JobSettings
 
 SHARD = 100
 """Jobs per data file. A job is sent only its own file, and the schedd is spared a file for each job."""
+LONGEST_DEFERRAL_S = 2**31 - 1
 
 
 @cache
@@ -22,31 +26,56 @@ def runtime_file(name: str) -> bytes:
     return files("actions.runtime").joinpath(name).read_bytes()
 
 
-def dag_file(jobs: Sequence[JobSpec], profile_of: dict[str, int], retries: int, *, staggered: bool) -> str:
-    return "".join(f"{line}\n" for line in _dag_lines(jobs, profile_of, retries, staggered))
+@dataclass(frozen=True)
+class NodeFacts:
+    """What the DAG file says of single jobs. Only job ids and numbers get there, never a user's text."""
+
+    profile: Mapping[str, int]
+    earlier_attempts: Mapping[str, int]
+    held_back_s: Mapping[str, int]
+    block_numbers: Mapping[str, int]
+    """By the block's name; the others are by job id."""
 
 
-def _dag_lines(
-    jobs: Sequence[JobSpec], profile_of: dict[str, int], retries: int, staggered: bool
-) -> Iterator[str]:
-    """Nothing that a user wrote gets here: only job ids and numbers."""
+def dag_file(jobs: Sequence[JobSpec], facts: NodeFacts, settings: JobSettings) -> str:
+    return "".join(f"{line}\n" for line in _dag_lines(jobs, facts, settings))
+
+
+def _dag_lines(jobs: Sequence[JobSpec], facts: NodeFacts, settings: JobSettings) -> Iterator[str]:
     valid_id = re.compile(r"[0-9]+(-[0-9]+)?").fullmatch
     yield f"NODE_STATUS_FILE {names.NODE_STATE} {1 + len(jobs) // 500} ALWAYS-UPDATE"
     for index, job in enumerate(jobs):
         if not valid_id(job.id):
             raise Fail(f"{job.id!r} is not a job id.")
         yield f"JOB Job{job.id} Job.submit"
-        shard, profile = index // SHARD, profile_of[job.id]
-        yield f'VARS Job{job.id} PREPEND id="{job.id}" shard="{shard}" profile="{profile}"'
+        yield f'VARS Job{job.id} PREPEND id="{job.id}" shard="{index // SHARD}"{_macros(job, facts)}'
+        if seconds := facts.held_back_s.get(job.id):
+            yield f"SCRIPT {_deferral(seconds)} PRE Job{job.id} postjob.py pre {seconds}"
     yield 'VARS ALL_NODES PREPEND retry="$(RETRY)"'
-    yield "SCRIPT POST ALL_NODES postjob.py post $JOB $RETRY $MAX_RETRIES $RETURN $JOBID"
-    if staggered:
-        yield f"SCRIPT DEFER {postjob.NOT_YET} 5 PRE ALL_NODES postjob.py pre $JOB"
+    arguments = "$JOB $RETRY $MAX_RETRIES $RETURN $JOBID"
+    yield f"SCRIPT {_deferral(settings.retry_delay_s)} POST ALL_NODES postjob.py post {arguments}"
     yield f"ABORT-DAG-ON ALL_NODES {postjob.STOP_THE_DAG} RETURN 2"
-    yield f"RETRY ALL_NODES {retries} UNLESS-EXIT {postjob.FAILED}"
+    yield f"RETRY ALL_NODES {settings.retries} UNLESS-EXIT {postjob.FAILED}"
     for job in jobs:
         if job.retries is not None:
             yield f"RETRY Job{job.id} {job.retries} UNLESS-EXIT {postjob.FAILED}"
+
+
+def _macros(job: JobSpec, facts: NodeFacts) -> str:
+    """The submit description has defaults for those that are left out."""
+    text = f' profile="{facts.profile[job.id]}"'
+    if earlier := facts.earlier_attempts.get(job.id):
+        text += f' earlier="{earlier}"'
+    if thousand := int(job.id.rpartition("-")[2]) // 1000:
+        text += f' thousand="{thousand:04d}"'
+    if job.blocks and job.blocks[0] in facts.block_numbers:
+        text += f' block="{facts.block_numbers[job.blocks[0]]}"'
+    return text
+
+
+def _deferral(seconds: float) -> str:
+    """DAGMan counts whole seconds. With one more, the script is never asked again too early."""
+    return f"DEFER {postjob.NOT_YET} {min(math.ceil(seconds) + 1, LONGEST_DEFERRAL_S)}"
 
 
 def pack(members: Iterable[tuple[str, bytes]]) -> bytes:

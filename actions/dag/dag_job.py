@@ -68,6 +68,7 @@ def for_submission(description: str, context: Context, token: str, setup: str, *
         "CONDOR_ID": Expr("$(Cluster).$(Process)"),
         "CRAB_TOKEN": token,
         "CRAB_CONDOR_SETUP": setup,
+        "CRAB_OAUTH_SERVICE": context.settings.jobs.token_service or "",
     }
     commands: Commands = {
         f"MY.{TOKEN}": token,

@@ -4,14 +4,20 @@ BOOTSTRAP = "bootstrap.sh"
 BUNDLE = "bundle.tar.gz"
 DESCRIPTION = "DAGJob.jdl"
 SANDBOX = "sandbox.tar.gz"
-PROXY = "user_proxy"
+PROXY = ".crab_proxy"
+"""It has this name in the job's folder too, among the user's files."""
 DAG = "RunJobs.dag"
 NODE_STATE = "node_state"
 JOURNAL = "journal.jsonl"
 DAGMAN_LOG = f"{DAG}.dagman.out"
+NODES_LOG = f"{DAG}.nodes.log"
 DAG_ERRORS = "dag.err"
 JOBS = "jobs"
 """The nodes' own folder, so that nothing which a job sends back lands beside a script."""
+
+
+def report(job_id: str, retry: int | str) -> str:
+    return f"report.{job_id}.{retry}.json"
 
 
 def result(job_id: str, retry: int | str) -> str:

@@ -1,20 +1,31 @@
 """Job.submit: the one submit description of all of a round's nodes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from actions.dag import names
+from actions.dag.job_ads import CRAB_RETRY, job_ads
 from actions.dag.task_ads import identity
+from actions.runtime.job.place import OWN_FOLDER
 from worker.condor.dags import TOKEN
 from worker.condor.writer import Commands, Expr, any_of, describe
 from worker.contracts.actions import Context
 from worker.model import exit_codes
 from worker.settings.core import JobSettings
 
-OUT_OF_MEMORY_HOLD = 34
+OUT_OF_RESOURCES_HOLD = 34
+DISK_SUBCODE = 104
 PASSING_HOLDS = "{6, 13, 28, 30}"
 DAY = 86400
 
 _IN_STATE_S = "(time() - EnteredCurrentStatus)"
+_OVER_A_LIMIT = f"JobStatus == 5 && HoldReasonCode == {OUT_OF_RESOURCES_HOLD}"
+_AWAITS_ITS_EXIT_CODE = Expr(
+    '(JobStatus == 4 && ExitCode =!= 0 || JobStatus == 3 && regexp("crab code=", RemoveReason ?: "")) '
+    f"&& JobExitCode =?= undefined && {_IN_STATE_S} < 1800"
+)
+"""A job itself may set only Chirp attributes, so a failed one waits for the POST script to set the other."""
 
 
 @dataclass(frozen=True)
@@ -26,39 +37,76 @@ class _Removal:
     may_pass: bool = False
 
 
-def job_submit(context: Context, placement: Commands | None, *, has_sandbox: bool) -> str:
-    """Without `placement`, each node includes that of its own profile."""
-    inputs = ["task.json", "jobs.$(shard).json", *([names.SANDBOX] if has_sandbox else [])]
+def job_submit(
+    context: Context,
+    task: Mapping[str, Any],
+    placement: Commands | None,
+    *,
+    has_sandbox: bool,
+    has_blocks: bool,
+) -> str:
+    """`task` is what the wrapper is told. Without `placement`, each node includes that of its own profile."""
+    jobs = context.settings.jobs
     commands: Commands = {
         "universe": "vanilla",
+        **job_ads(context, task),
         "executable": "wrapper.pyz",
-        "arguments": Expr(f"$(id) $(retry) {context.round.number} jobs.$(shard).json"),
+        "arguments": Expr(f"$(id) $(retry) {context.round.number} jobs.$(shard).json {CRAB_RETRY}"),
+        **_files(has_sandbox),
+        "job_machine_attrs": "GLIDEIN_CMSSite",
+        "coresize": 0,
+        # These variables are the DAG job's, on the schedd.
+        "x509userproxy": Expr("$ENV(CRAB_PROXY)"),
+        "use_oauth_services": Expr("$ENV(CRAB_OAUTH_SERVICE)") if jobs.token_service else None,
+        f"MY.{TOKEN}": Expr('"$ENV(CRAB_TOKEN)"'),
+        "MY.CRAB_DAGType": "Job",
+        **identity(context),
+        **_removal_policy(jobs),
+        "leave_in_queue": _AWAITS_ITS_EXIT_CODE,
+    }
+    own = "include : profile.$(profile).submit\n" if placement is None else describe(placement)
+    blocks = "include : blocks.$(shard).submit\n" if has_blocks else ""
+    return f"{describe(commands)}{blocks}{own}{_for_retries(jobs)}queue\n"
+
+
+def _files(has_sandbox: bool) -> Commands:
+    inputs = ["task.json", "jobs.$(shard).json", *([names.SANDBOX] if has_sandbox else [])]
+    # In this order, a report that has arrived vouches for its result.
+    outputs = [names.result("$(id)", "$(retry)"), names.report("$(id)", "$(retry)")]
+    return {
         "initialdir": names.JOBS,
         "log": Expr("job.$(id).$(retry).log"),
         "error": Expr("job.$(id).$(retry).err"),
         "should_transfer_files": "YES",
-        "when_to_transfer_output": "ON_EXIT",
         "transfer_input_files": Expr(", ".join(f"../{name}" for name in inputs)),
-        "transfer_output_files": Expr(f"report.$(id).$(retry).json, {names.result('$(id)', '$(retry)')}"),
-        "job_machine_attrs": "GLIDEIN_CMSSite",
-        # These two variables are the DAG job's, on the schedd.
-        "x509userproxy": Expr("$ENV(CRAB_PROXY)"),
-        f"MY.{TOKEN}": Expr('"$ENV(CRAB_TOKEN)"'),
-        "MY.CRAB_DAGType": "Job",
-        "MY.CRAB_Id": Expr('"$(id)"'),
-        "MY.CRAB_Retry": Expr("$(retry)"),
-        **identity(context),
-        **_removal_policy(context.settings.jobs),
+        "transfer_output_files": Expr(", ".join(f"{OWN_FOLDER}/{name}" for name in outputs)),
+        # A job that is stopped sends its log to where any result goes, and does not get it back at a restart.
+        "when_to_transfer_output": "ON_EXIT_OR_EVICT",
+        "MY.SpoolOnEvict": False,
     }
-    own = "include : profile.$(profile).submit\n" if placement is None else describe(placement)
-    return f"{describe(commands)}{own}queue\n"
 
 
-def _removal_policy(jobs: JobSettings) -> Commands:
-    removals = (
+def _for_retries(jobs: JobSettings) -> str:
+    """The POST script lists the machines that have failed the job. They may be the only ones that fit."""
+    seconds = min(jobs.avoid_node_s, jobs.retry_delay_s)
+    elsewhere = '!stringListIMember(TARGET.Machine ?: "", MY.CRAB_FailedMachines)'
+    avoiding = {
+        "requirements": Expr(f"($(requirements)) && ({elsewhere} || time() - QDate >= {seconds:.0f})")
+    }
+    listed = f"include : {names.JOBS}/retry.$(id).$(retry).submit\n"
+    return f"if $(retry)\n{listed}{describe(avoiding)}endif\n" if seconds else ""
+
+
+def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
+    """The first that applies gives the reason."""
+    return (
         _Removal(
-            f"JobStatus == 2 && MemoryUsage > RequestMemory "
-            f"|| JobStatus == 5 && HoldReasonCode == {OUT_OF_MEMORY_HOLD}",
+            f"{_OVER_A_LIMIT} && HoldReasonSubCode =?= {DISK_SUBCODE}",
+            exit_codes.DISK,
+            '"for disk: ", HoldReason ?: "it used more than its slot has."',
+        ),
+        _Removal(
+            f"JobStatus == 2 && MemoryUsage > RequestMemory || {_OVER_A_LIMIT}",
             exit_codes.MEMORY,
             '"for memory: it used ", MemoryUsage ?: "more", " MB, and asked for ", RequestMemory, " MB."',
         ),
@@ -92,6 +140,10 @@ def _removal_policy(jobs: JobSettings) -> Commands:
             "time() > CRAB_TaskEndTime", exit_codes.OTHER_REMOVAL, '"at the end of the life of its task."'
         ),
     )
+
+
+def _removal_policy(jobs: JobSettings) -> Commands:
+    removals = _removals(jobs)
     reason = '"for an unknown reason. [crab code=50669 retry=0"'
     for removal in reversed(removals):
         mark = f'" [crab code={removal.exit_code} retry={int(removal.may_pass)}"'

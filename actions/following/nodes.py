@@ -5,10 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from actions.following.spool import Spool
-from worker.condor.dags import JobStatus
+from worker.condor.dags import IS_LIVE, JobStatus
 from worker.condor.gateway import Ad
+from worker.condor.writer import Expr, any_of
 from worker.model.base import replace
 from worker.model.jobs import JobState, Node, Nodes
+from worker.settings.core import JobSettings
+
+NOT_YET_GONE = any_of(IS_LIVE, Expr("JobExitCode =?= undefined && LeaveJobInQueue =!= true"))
+"""Leaves out the failed jobs that stay in the queue only to get their exit code."""
 
 _IN_QUEUE = {
     JobStatus.IDLE: JobState.IDLE,
@@ -66,12 +71,14 @@ def _in_state(node: Node, state: JobState, note: str = "", since: float | None =
     return replace(node, state=state, note=note, since=since or time.time())
 
 
-def unaccounted(nodes: Nodes, queued: Mapping[str, Ad], max_idle: int) -> bool:
+def unaccounted(nodes: Nodes, queued: Mapping[str, Ad], jobs: JobSettings) -> bool:
     """Whether some job is neither finished with nor in the queue, so that only the spool folder can tell."""
-    throttled = 2 * sum(ad["JobStatus"] == JobStatus.IDLE for ad in queued.values()) >= max_idle
+    throttled = 2 * sum(ad["JobStatus"] == JobStatus.IDLE for ad in queued.values()) >= jobs.max_idle
+    paused_since = time.time() - jobs.retry_delay_s
     return any(
         not node.state.final
         and job_id not in queued
         and not (throttled and node.state is JobState.UNSUBMITTED)
+        and not (node.state is JobState.COOLOFF and node.since > paused_since)
         for job_id, node in nodes.items()
     )

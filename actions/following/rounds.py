@@ -67,9 +67,10 @@ def follow_round(services: Services, record: Record, round_: Round, sighting: Si
         return None
 
     known = services.store.nodes(record.name, [round_.number])[round_.number]
-    max_idle = services.settings.jobs.max_idle
     behind = sighting.ended_by_dagman > sum(node.state.final for node in known.values())
-    worth_reading = not sighting.is_live or behind or unaccounted(known, sighting.queued, max_idle)
+    worth_reading = (
+        not sighting.is_live or behind or unaccounted(known, sighting.queued, services.settings.jobs)
+    )
     spool = None
     if worth_reading and round_.token and sighting.dag and has_started(sighting.dag):
         spool = read_spool(services, record, round_, known, last_time=not sighting.is_live)
@@ -125,9 +126,7 @@ def _write(services: Services, name: str, round_: Round, sighting: Sighting, spo
         before = rounds[number]
         ending = _ending(record, round_, sighting.dag, spool) if over else None
         after = rounds[number] = observed(before, sighting.queued, spool, ending)
-        unsettled = (spool and not spool.complete) or unaccounted(
-            after, sighting.queued, settings.jobs.max_idle
-        )
+        unsettled = (spool and not spool.complete) or unaccounted(after, sighting.queued, settings.jobs)
         seen = "" if unsettled else sighting.digest
         if ending:
             changed = record.with_round(number, state=RoundState.ENDED, spool=spool.kept if spool else {})

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from actions.dag import names
+from actions.following.unjudged import attempt_from, last_started
 from worker.condor.dags import dag_of
 from worker.model.base import Frozen, replace
 from worker.model.jobs import Attempt, Nodes
@@ -23,6 +24,8 @@ BYTES_PER_LOOK = 256 << 20
 """A round with more to fetch continues at the next look, so that it holds up no other."""
 MAX_MESSAGE = 2000
 NODE_FAILED = 6
+UNJUDGED_BYTES = 256 << 10
+"""A guess at the size of a result that the journal does not list."""
 
 _NODE_STATUS = re.compile(r'Node = "Job([\d-]+)";\s*NodeStatus = (\d+);')
 
@@ -32,7 +35,7 @@ class Entry(Frozen, frozen=True):
 
     id: str
     verdict: str
-    """done, retry or failed."""
+    """done, retry or failed; or stopped, for an attempt that no POST script saw."""
     result_bytes: int
     attempt: dict[str, Any]
 
@@ -64,6 +67,8 @@ def read_spool(services: Services, record: Record, round_: Round, known: Nodes, 
         if path.name != names.DAGMAN_LOG:
             texts[path.name] = path.read_text(encoding="utf-8", errors="replace")
     journal = _journal(texts.get(names.JOURNAL, ""), known)
+    if last_time:
+        journal = dict(sorted({**journal, **_unjudged(services, record, round_, known, journal)}.items()))
     stored = {(job_id, attempt.retry): attempt for job_id, node in known.items() for attempt in node.attempts}
     entries, new = _share_of_this_look(journal, stored)
     results = {
@@ -83,6 +88,35 @@ def read_spool(services: Services, record: Record, round_: Round, known: Nodes, 
         texts.get(names.DAG_ERRORS, "").strip()[-MAX_MESSAGE:],
         complete=len(entries) == len(journal),
     )
+
+
+def _unjudged(services: Services, record: Record, round_: Round, known: Nodes, journal: Journal) -> Journal:
+    """The jobs that were running when their DAG stopped have sent their logs all the same."""
+    last = {entry.id: entry for entry in journal.values()}
+    unfinished = [job_id for job_id in known if job_id not in last or last[job_id].verdict == "retry"]
+    started: dict[str, str] = {}
+    for path in _fetched(services, record, round_, [names.NODES_LOG] if unfinished else []):
+        with path.open(encoding="utf-8", errors="replace") as events:
+            started = last_started(events)
+    judged = {entry.attempt["condor_id"] for entry in journal.values()}
+    keys = {
+        names.report(job_id, retry): (job_id, retry)
+        for job_id in unfinished
+        if job_id in started and started[job_id] not in judged
+        for retry in [last[job_id].attempt["retry"] + 1 if job_id in last else 0]
+    }
+
+    def entry(job_id: str, retry: int, report: Path | None) -> Entry:
+        attempt = attempt_from(report, retry, started[job_id])
+        verdict = "done" if attempt["exit_code"] == 0 else "stopped"
+        return Entry(job_id, verdict, UNJUDGED_BYTES if report else 0, attempt)
+
+    entries = {key: entry(*key, None) for key in keys.values()}
+    # A look may have taken some of them in already, and with them their verdicts.
+    new = [name for name, (job_id, retry) in keys.items() if len(known[job_id].attempts) <= retry]
+    for path in _fetched(services, record, round_, [f"{names.JOBS}/{name}" for name in new]):
+        entries[keys[path.name]] = entry(*keys[path.name], path)
+    return entries
 
 
 def _share_of_this_look(journal: Journal, stored: Container[tuple[str, int]]) -> tuple[Journal, list[str]]:

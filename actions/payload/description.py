@@ -1,7 +1,9 @@
 """Writes task.json."""
 
 import re
+import shlex
 from pathlib import PurePosixPath
+from typing import Any
 
 import msgspec
 
@@ -10,38 +12,62 @@ from worker.contracts.actions import Context
 from worker.errors import Refuse
 from worker.model.base import dump
 from worker.model.jobs import JobSpec
-from worker.model.request import TaskRequest
+from worker.model.request import Payload, TaskRequest
 from worker.reading import fields_of
+from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
+
+_CRAB_ARGUMENT = re.compile(r'[\w+.,:?/"-]+ ?= ?[\w=.,:?/"()-]+', re.ASCII)
+"""The only form of scriptArgs that crabserver accepts."""
 
 
 def task_file(context: Context) -> bytes:
+    return dump(task_description(context))
+
+
+def task_description(context: Context) -> dict[str, Any]:
     """Return all that the wrapper needs to know of the task. Needs no server."""
     request, settings = context.request, context.settings.stageout
     payload = request.payload
     outputs = list(dict.fromkeys(_inside(name, "The output file") for name in payload.all_outputs))
     if any("\0" in argument for argument in payload.script_args):
         raise Refuse("scriptArgs holds a NUL character, which no program can be given.")
-    return dump(
-        {
-            "name": request.name,
-            "script": payload.script and _inside(payload.script, "The script"),
-            "script_args": payload.script_args,
-            "outputs": outputs,
-            "transfer_outputs": request.output.transfer_outputs,
-            "cmssw": _cmssw(request, settings),
-            "stageout": destination(context, outputs if request.output.transfer_outputs else []),
-            "max_log_kb": settings.max_log_kb,
-            "max_returned_mb": settings.max_returned_mb,
-            # The jobs file leaves defaults out, and the wrapper cannot import the model.
-            "job_defaults": _defaults(JobSpec),
-            "part_defaults": {
-                name: _defaults(next(option for option in kind.__args__ if fields_of(option)))
-                for name, kind in fields_of(JobSpec).items()
-                if fields_of(kind)
-            },
-        }
-    )
+    return {
+        "name": request.name,
+        "script": payload.script and _inside(payload.script, "The script"),
+        "script_args": _script_words(payload),
+        "scram_arch": payload.scram_arch,
+        "token": _token(payload, context.settings.jobs),
+        "outputs": outputs,
+        "transfer_outputs": request.output.transfer_outputs,
+        "cmssw": _cmssw(request, settings),
+        "stageout": destination(context, outputs if request.output.transfer_outputs else []),
+        "max_log_kb": settings.max_log_kb,
+        "max_returned_mb": settings.max_returned_mb,
+        # The jobs file leaves defaults out, and the wrapper cannot import the model.
+        "job_defaults": _defaults(JobSpec),
+        "part_defaults": {
+            name: _defaults(next(option for option in kind.__args__ if fields_of(option)))
+            for name, kind in fields_of(JobSpec).items()
+            if fields_of(kind)
+        },
+    }
+
+
+def _script_words(payload: Payload) -> list[str]:
+    """CRAB gives its arguments to a shell, which splits them at spaces and takes the quotes away."""
+    words = []
+    for argument in payload.script_args:
+        as_in_crab = payload.release and _CRAB_ARGUMENT.fullmatch(argument) and argument.count('"') % 2 == 0
+        words += shlex.split(argument) if as_in_crab else [argument]
+    return words
+
+
+def _token(payload: Payload, jobs: JobSettings) -> dict[str, object] | None:
+    series = re.match(r"CMSSW_([0-9]{1,9})_", payload.release or "")
+    if not jobs.token_service or (series and int(series[1]) < jobs.token_min_release):
+        return None
+    return {"service": jobs.token_service, "sites": jobs.token_sites}
 
 
 def _cmssw(request: TaskRequest, settings: StageOutSettings) -> dict[str, object] | None:

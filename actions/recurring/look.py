@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
+from actions.following.nodes import NOT_YET_GONE
 from actions.following.rounds import Sighting, follow_round
 from worker.condor import dags
 from worker.condor.dags import COLLECTED, SEALED, TOKEN, JobStatus
@@ -81,7 +82,7 @@ def _ask(services: Services, schedd: str, adopted: list[str]) -> tuple[list[Ad],
         if before.unreachable:
             services.stats.set_reachable(schedd)
             get_logger().info("The schedd answers again.", schedd=schedd)
-        return dag_ads, services.condor.query(schedd, all_of(dags.IS_NODE, ours), _OF_NODES)
+        return dag_ads, services.condor.query(schedd, all_of(dags.IS_NODE, ours, NOT_YET_GONE), _OF_NODES)
     except ScheddError as error:
         if not error.silent:
             services.stats.set_unreachable(schedd, str(error), silent=False)

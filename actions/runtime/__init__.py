@@ -1,1 +1,1 @@
-"""Code that runs on schedds and execute nodes: standard library of Python 3.9 only."""
+"""Code for schedds (Python 3.9) and, in `job`, for execute nodes (Python 3.6). Standard library only."""

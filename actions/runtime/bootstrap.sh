@@ -20,8 +20,15 @@ if [ ! -e jobs ]; then
 fi
 
 export CRAB_PROXY=
-if [ -e user_proxy ]; then
-    CRAB_PROXY=$PWD/user_proxy
+if [ -e .crab_proxy ]; then
+    CRAB_PROXY=$PWD/.crab_proxy
+fi
+
+# The schedd would accept no job that asks for a token which it does not have.
+if [ -n "${CRAB_OAUTH_SERVICE:-}" ] &&
+    ! condor_store_cred query-oauth -s "$CRAB_OAUTH_SERVICE" 2>&1 | grep -q 'is valid'; then
+    echo "This schedd has no token of $CRAB_OAUTH_SERVICE, so the jobs get none."
+    CRAB_OAUTH_SERVICE=
 fi
 
 # Without recovery, a DAG whose exit the schedd missed would run all its nodes again.

@@ -1,10 +1,10 @@
 """Runs one job on the user's own machine, for `crab preparelocal` and the trial of `crab submit --dryrun`.
 
-Shipped in the runtime files, so it uses only the standard library of Python 3.9. It speaks to the client in
+Shipped in the runtime files, so it uses only the standard library of Python 3.6. It speaks to the client in
 the terms of CRAB's wrapper (input_args.json, jobReport.json), and has our wrapper do the work.
 """
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
 import argparse
 import json
@@ -15,7 +15,7 @@ import tempfile
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict
 from xml.etree import ElementTree
 
 TRIAL = "0"
@@ -39,27 +39,32 @@ def main() -> int:
         spec.update(first_event=first, last_event=beyond - 1, events=beyond - first)
     report = _run_wrapper(task, spec)
     Path("jobReport.json").write_text(json.dumps(_as_crab_report(report, spec)))
-    print(f"Job {job_id} ended with code {report['exit_code']}. {report.get('message', '')}")
-    print("Its files are in outputs/ and logs/.")
+    ending = f"Job {job_id} ended with code {report['exit_code']}. {report.get('message', '')}"
+    sys.stdout.buffer.write(f"{ending}\nIts files are in outputs/ and logs/.\n".encode())
     return int(report["exit_code"] != 0)
 
 
-def _run_wrapper(task: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
+def _run_wrapper(task: Dict[str, Any], spec: Dict[str, Any]) -> Dict[str, Any]:
     shutil.rmtree("logs", ignore_errors=True)
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as name:
         slot = Path(name)
-        (slot / "task.json").write_text(json.dumps(task))
-        (slot / "jobs.json").write_text(json.dumps({"format": task["format"], "body": [spec]}))
+        (slot / "task.json").write_bytes(_as_json(task))
+        (slot / "jobs.json").write_bytes(_as_json({"format": task["format"], "body": [spec]}))
         (slot / "sandbox.tar.gz").symlink_to(Path("sandbox.tar.gz").absolute())
         wrapper = [sys.executable, str(Path("wrapper.pyz").absolute())]
         subprocess.run([*wrapper, spec["id"], "0", "0", "jobs.json"], cwd=slot, check=False)
         with zipfile.ZipFile(slot / f"result.{spec['id']}.0.zip") as result:
             result.extractall()
-        report: dict[str, Any] = json.loads((slot / f"report.{spec['id']}.0.json").read_bytes())
+        report: Dict[str, Any] = json.loads((slot / f"report.{spec['id']}.0.json").read_bytes())
         return report
 
 
-def _as_crab_report(report: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
+def _as_json(value: object) -> bytes:
+    """In UTF-8, which the wrapper passes on whatever its locale."""
+    return json.dumps(value, ensure_ascii=False).encode()
+
+
+def _as_crab_report(report: Dict[str, Any], spec: Dict[str, Any]) -> Dict[str, Any]:
     seconds = max(report["wall_s"], 0.001)
     events = report.get("events") or spec.get("events") or 1
     cpu = {"TotalJobTime": seconds, "AvgEventTime": seconds / events}

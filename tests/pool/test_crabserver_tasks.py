@@ -120,6 +120,7 @@ def test_submit_fail_resubmit_and_kill_while_the_server_keeps_dying(crabserver, 
         folder = row["tm_user_webdir"]
         assert b"Exit code 9" in curl(f"{folder}/job_out.2.0.txt", authority, proxy)[1]
         assert b"Exit code 0" in curl(f"{folder}/job_out.2.1.txt", authority, proxy)[1]
+        assert pool.nodes(name)[-1]["CRAB_JobLogURL"] == f"{folder}/job_out.2.1.txt"
         assert b"job_out.2.1.txt" in curl(folder, authority, proxy)[1]
         for missing in ("job_out.2.2.txt", "job_out.4.0.txt", "../../twlog.txt", "task.json"):
             assert curl(f"{folder}/{missing}", authority, proxy)[0] == 404

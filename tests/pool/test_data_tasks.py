@@ -27,7 +27,7 @@ def masks(service, name):
     return written
 
 
-def test_the_examples_process_each_selected_lumi_once(deploy, tmp_path):
+def test_the_examples_process_each_selected_lumi_once(deploy, pool, tmp_path):
     service = deploy(tomllib.loads((EXAMPLES / "automatic/settings.toml").read_text()))
     crashing = shutil.copytree(EXAMPLES / "automatic", tmp_path / "crashing")
     with (crashing / "analyse.py").open("a") as script:
@@ -47,6 +47,7 @@ def test_the_examples_process_each_selected_lumi_once(deploy, tmp_path):
         assert masks(service, name) == [wanted, {}]
 
     assert service.job_states(by_lumi) == dict.fromkeys("1234", "finished")
+    assert {node["CRAB_DataBlock"] for node in pool.nodes(by_lumi)} == {"/Example/Run2024A-v1/MINIAOD#1"}
     assert [round_.stage for round_ in service.store.get(automatic).rounds] == ["probe", "processing", "tail"]
     assert set(service.job_states(automatic).values()) == {"finished"}
     assert service.store.get(crashed).excused == ("0-1", "1")

@@ -22,6 +22,13 @@ def test_a_job_that_outgrows_its_memory_completes_in_a_later_round(deploy, pool,
     first, second = [node for node in pool.nodes(name) if node["CRAB_Id"] == "2"]
     assert (first["RequestMemory"], first["CRAB_Attempt"], first["JobStatus"]) == (100, 0, 3)
     assert "Removed for memory" in first["RemoveReason"]
+    assert (first["JobExitCode"], first["Chirp_CRAB3_Job_ExitCode"], second["CRAB_Retry"]) == (
+        50660,
+        50660,
+        1,
+    )
+    service.cli("getlog", name, "--out", tmp_path)
+    assert "stopped from outside" in (tmp_path / "job_out.2.0.txt").read_text()
     assert second["RequestMemory"] >= 300
     assert (second["CRAB_Attempt"], second["ExitCode"]) == (1, 0)
     assert [job_id for (job_id,) in runs(pool, name)] == ["1", "2", "2", "3"]
@@ -39,10 +46,11 @@ def test_a_job_that_outgrows_its_memory_completes_in_a_later_round(deploy, pool,
 
 def test_wall_time_is_raised_up_to_the_limit_and_failures_share_a_round(deploy, pool):
     service = deploy({"jobs": {"seconds_per_minute": 1, "gather_s": 100}, "limits": {"max_runtime_min": 3}})
-    name = service.submit(service.task("sleep 600", jobs=2, JobType={"maxJobRuntimeMin": 2}))
+    name = service.submit(service.task("echo begun; sleep 600", jobs=2, JobType={"maxJobRuntimeMin": 2}))
     status = service.wait(name)
 
     assert status["status"] == "FAILED" and "50664" in status["failure"]
+    assert service.cli("getlog", name, "--jobids", "1,2").stdout.count("\nbegun\n") == 2
     expected = [("1", 0, 2), ("1", 1, 3), ("2", 0, 2), ("2", 1, 3)]
     assert runs(pool, name, "CRAB_Attempt", "MaxWallTimeMinsRun") == expected
 
@@ -50,8 +58,8 @@ def test_wall_time_is_raised_up_to_the_limit_and_failures_share_a_round(deploy, 
 def test_resubmit_reruns_only_failed_jobs_with_their_new_resources(deploy, pool, tmp_path):
     service = deploy()
     script = (
-        MY_AD
-        + "[ $1 = 3 ] && sleep 600\n[ $1 = 2 ] && [ $(ad CRAB_Attempt) -lt 2 ] && exit 7\necho $1 >out.txt"
+        "[ $1 = 3 ] && echo begun && sleep 600\n"
+        "[ $1 = 2 ] && [ $CRAB_Retry -lt 2 ] && exit 7\necho $1 >out.txt"
     )
     name = service.submit(
         service.task(script, jobs=3, JobType={"outputFiles": ["out.txt"], "maxMemoryMB": 2000})
@@ -86,6 +94,7 @@ def test_resubmit_reruns_only_failed_jobs_with_their_new_resources(deploy, pool,
     assert "KILLED" in service.cli("kill", name, "--wait").stdout
     assert pool.live(name) == []
     assert service.job_states(name) == {"1": "finished", "2": "finished", "3": "killed"}
+    assert "\nbegun\n" in service.cli("getlog", name, "--jobids", "3").stdout
     assert "KILLED" in service.cli("resubmit", name, check=2).stderr
     service.cli("kill", name)
 

@@ -45,7 +45,8 @@ import json, os, pickle, sys
 assert sys.argv[1] == "-j" and os.path.exists(sys.argv[3])
 process = pickle.load(open("PSet.pkl", "rb"))
 print("Begin processing")
-if (report := process.pop("report")) is not None:
+report = process.pop("report")
+if report is not None:
     open(sys.argv[2], "wb").write(report)
 json.dump({**process, "environment": dict(os.environ)}, open("out.root", "w"))
 sys.exit(process["status"])

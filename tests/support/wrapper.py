@@ -3,7 +3,6 @@
 import io
 import os
 import subprocess
-import sys
 import tarfile
 import zipfile
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from types import SimpleNamespace
 import msgspec
 
 from actions.payload import task_file, wrapper_archive
+from tests.support.old_python import old_python_folder
 from worker.contracts.actions import Context
 from worker.model.base import dump
 from worker.model.jobs import Attempt, JobSpec
@@ -85,11 +85,10 @@ class Slot:
             (folder / "sandbox.tar.gz").write_bytes(tar_of(files))
 
     def start(self, **environment):
-        """WRAPPER_PYTHON names the folder of another python3 to try, such as a real 3.9."""
-        python = os.environ.get("WRAPPER_PYTHON") or os.path.dirname(sys.executable)
-        self.inputs = set(os.listdir(self.folder))
+        """WRAPPER_PYTHON names the folder of another python3 to try than the oldest that must work."""
+        python = os.environ.get("WRAPPER_PYTHON") or old_python_folder()
         return subprocess.Popen(
-            ["./wrapper.pyz", self.job_id, "1", "2", "jobs.json"],
+            ["./wrapper.pyz", self.job_id, "1", "2", "jobs.json", "4"],
             cwd=self.folder,
             env={
                 "PATH": f"{python}:/usr/bin:/bin",
@@ -101,9 +100,8 @@ class Slot:
     def finish(self, process):
         """Also checks what must hold for every job."""
         status = process.wait(120)
-        report_file = self.folder / f"report.{self.job_id}.1.json"
-        result_file = self.folder / f"result.{self.job_id}.1.zip"
-        assert set(os.listdir(self.folder)) - self.inputs == {report_file.name, result_file.name}
+        report_file = self.folder / f".crab_wrapper/report.{self.job_id}.1.json"
+        result_file = self.folder / f".crab_wrapper/result.{self.job_id}.1.zip"
         assert not report_file.is_symlink() and not result_file.is_symlink()
         report = msgspec.json.decode(report_file.read_bytes(), type=Attempt)
         assert (status == 0) == (report.exit_code == 0)

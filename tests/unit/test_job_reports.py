@@ -1,12 +1,13 @@
 """A job can send back anything. None of it may harm the schedd, the worker or the user."""
 
+import time
 import zipfile
 from io import BytesIO
 from types import SimpleNamespace
 
 import pytest
 
-from actions.following.nodes import observed
+from actions.following.nodes import observed, unaccounted
 from actions.following.spool import Entry, Spool, _attempt, _journal, _share_of_this_look
 from actions.runtime import postjob
 from worker.cli.common import printable
@@ -16,7 +17,7 @@ from worker.services import Services
 from worker.settings import Settings
 
 NODES = {"1": Node(asked=Resources(), state=JobState.RUNNING)}
-POLICY = {"retry_exit_codes": [8001], "failed_node_limit": None}
+POLICY = {"retry_exit_codes": [8001], "failed_node_limit": None, "retry_delay_s": 0}
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,12 @@ def test_a_job_is_failed_only_when_dagman_agrees_and_it_has_left_the_queue():
         observed(NODES, {"1": {"JobStatus": 2, "ClusterId": 1}}, marked, None)["1"].state is JobState.RUNNING
     )
     assert observed(NODES, {}, marked, None)["1"].state is JobState.FAILED
+
+
+@pytest.mark.parametrize(("waited_s", "read"), [(10, False), (1000, True)])
+def test_the_spool_folder_is_not_read_for_a_job_that_waits_for_its_retry(waited_s, read):
+    waiting = Node(asked=Resources(), state=JobState.COOLOFF, since=time.time() - waited_s)
+    assert unaccounted({"1": waiting}, {}, Settings().jobs) == read
 
 
 def test_large_results_are_fetched_over_several_looks():

@@ -104,10 +104,24 @@ def test_a_generating_job_gets_its_event_range(run, lhe):
 
 
 def test_a_script_runs_in_the_release_with_the_adapted_configuration(run):
-    files = {**configuration(), "go.sh": "cmsRun -j FrameworkJobReport.xml PSet.py"}
+    script = "cmsRun -j FrameworkJobReport.xml PSet.py; cmp PSet-Original.pkl sent && [ -s PSetTweak.json ]"
+    files = {**configuration(), "sent": configuration()["PSet.pkl"], "go.sh": script}
     outcome = run(files, script="go.sh", one_event_mode=True)
     assert seen_by_cmsrun(outcome)[1]["process.maxEvents.input"] == ["int32", 1]
     assert outcome.report.lumis is None, "an empty report from a script must not read as 'did nothing'"
+
+
+def test_arguments_of_crabs_form_are_read_as_its_shell_reads_them(run):
+    files = {"go.sh": 'printf "[%s]" "$@" >out.root'}
+    arguments = ('era="2018"', "n = 5", "two words", "it's", 'odd="')
+    outcome = run(files, script="go.sh", script_args=arguments)
+    assert outcome.outputs == {"out_7.root": b"[7][era=2018][n][=][5][two words][it's][odd=\"]"}
+
+
+def test_a_compiled_programs_lines_are_not_lost_when_it_dies(run):
+    script = "{ echo buffered; until [ -s seen ]; do sleep 0.05; done; kill -KILL 0; } | sed '' | tee seen"
+    outcome = run({"go.sh": script}, script="go.sh")
+    assert outcome.report.exit_code == 137 and "\nbuffered\n" in outcome.log
 
 
 def test_cmsrun_that_skipped_every_file_did_nothing(run):
@@ -132,6 +146,14 @@ def error(code):
     [
         (configuration(error(8020), 84), {}, 8020, "Fatal\nno ?\ufffd file"),
         (configuration(error(8192), 0), {}, 8192, "Fatal"),
+        (configuration(report("<FrameworkError>no code</FrameworkError>")), {}, 8001, "no code"),
+        (configuration(error(0)), {}, 99999, "Fatal"),
+        (
+            configuration(report('<FrameworkError ExitStatus="0"/><FrameworkError ExitStatus="8021"/>')),
+            {},
+            8021,
+            "",
+        ),
         (configuration(status=65), {}, 65, "Begin processing"),
         (configuration(b"<FrameworkJobReport><Inp", 139), {}, 50115, "cmsRun ended with code 139"),
         (

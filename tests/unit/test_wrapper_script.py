@@ -38,11 +38,11 @@ def gone(pid):
     return True
 
 
-def test_the_wrapper_is_python_3_9_with_only_the_standard_library():
+def test_the_wrapper_is_python_3_6_with_only_the_standard_library():
     archive = zipfile.ZipFile(io.BytesIO(wrapper_archive()))
     imported = set()
     for name in archive.namelist():
-        for node in ast.walk(ast.parse(archive.read(name), feature_version=(3, 9))):
+        for node in ast.walk(ast.parse(archive.read(name), feature_version=(3, 6))):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
@@ -53,12 +53,15 @@ def test_the_wrapper_is_python_3_9_with_only_the_standard_library():
     assert {member.date_time for member in archive.infolist()} == {(1980, 1, 1, 0, 0, 0)}
 
 
-def test_a_script_gets_its_arguments_and_its_job_and_is_measured(slot):
+@pytest.mark.parametrize("python", ["", str(Path(sys.executable).parent)], ids=["oldest", "ours"])
+def test_a_script_gets_its_arguments_and_its_job_and_is_measured(slot, monkeypatch, python):
+    monkeypatch.setenv("WRAPPER_PYTHON", python)
     script = """
-import json, sys, time
+import json, os, sys, time
 ballast = bytearray(b"x") * (80 << 20)
 while time.process_time() < 0.2: pass
-json.dump({"argv": sys.argv[1:], "job": json.load(open("job.json")), "model": open("model").read()},
+json.dump({"argv": [os.fsencode(word).decode() for word in sys.argv[1:]],
+           "job": json.load(open("job.json")), "model": open("model").read()},
           open("mass.json", "w"))
 json.dump({"events": 12, "lumis": {"355100": [[1, 4]]}}, open("progress.json", "w"))
 print("done")
@@ -151,33 +154,23 @@ def test_broken_inputs_still_give_a_report(slot, broken, content, code, words):
 
 
 def test_both_files_are_regular_whatever_the_script_does_to_them(slot):
-    text = "cd ../..; rm report.* result.*; ln -s task.json report.7.1.json; mkdir -p result.7.1.zip/x"
+    text = (
+        "cd .crab_wrapper; rm report.* result.*; ln -s task.json report.7.1.json; mkdir -p result.7.1.zip/x"
+    )
     job = slot(text)
     assert job.run().status == 0
-    assert TASK in (job.folder / "task.json").read_text()
+    assert TASK in (job.folder / ".crab_wrapper/task.json").read_text()
 
 
 def test_a_script_that_empties_the_wrappers_folder_keeps_its_own_exit_code(slot):
-    assert slot("rm -rf ../*; exit 4").run().report.exit_code == 4
+    outcome = slot("echo said; rm -rf * .crab_wrapper; exit 4").run()
+    assert outcome.report.exit_code == 4 and "\nsaid\n" in outcome.log
 
 
 def test_an_output_that_cannot_be_read_fails_the_job_and_keeps_the_log(slot):
     outcome = slot("echo said; ln -s /proc/self/mem out", output_files=("out",)).run()
     assert outcome.report.exit_code == 80000 and "cannot be packed" in outcome.report.message
     assert "\nsaid\n" in outcome.log and not outcome.outputs
-
-
-@pytest.mark.parametrize("has_newer", [False, True])
-def test_an_old_python_hands_over_or_reports(slot, tmp_path, has_newer):
-    programs = tmp_path / "bin"
-    programs.mkdir()
-    pretend = "import runpy, sys; sys.version_info = (3, 6); del sys.argv[0]; "
-    pretend += "runpy.run_path(sys.argv[0], {}, '__main__')"
-    (programs / "python3").write_text(f'#!/bin/sh\nexec {sys.executable} -c "{pretend}" "$@"\n')
-    (programs / "python3").chmod(0o755)
-    if has_newer:
-        (programs / "python3.12").symlink_to(sys.executable)
-    assert slot("#!/bin/sh\n").run(PATH=str(programs)).report.exit_code == (0 if has_newer else 10043)
 
 
 def test_a_long_log_keeps_its_start_and_its_end(slot):
@@ -197,8 +190,8 @@ def test_a_signal_reaches_the_script_and_is_reported(slot, tmp_path):
     deadline = time.monotonic() + 60
     while not ready.exists() and time.monotonic() < deadline:
         time.sleep(0.02)
-    assert (job.folder / "report.7.1.json").read_bytes() == b""
-    assert zipfile.is_zipfile(job.folder / "result.7.1.zip")
+    assert (job.folder / ".crab_wrapper/report.7.1.json").read_bytes() == b""
+    assert zipfile.is_zipfile(job.folder / ".crab_wrapper/result.7.1.zip")
     process.terminate()
     outcome = job.finish(process)
     assert outcome.report.exit_code == 50669 and "\nleaving\n" in outcome.log

@@ -40,7 +40,7 @@ def test_a_job_gets_only_its_own_inputs_under_their_names(run):
         "1/in.txt": "one ",
         "2/in.txt": "two ",
         "3/conf/a": "folder ",
-        "4/more.tar.gz": tar_of({"packed": "archive"}),
+        "4/more.tar.gz": tar_of({"packed": "archive", "go.sh": "exit 1", "conf/a": "older "}),
     }
     inputs = {"go.sh": "0/go.sh", "in.txt": "2/in.txt", "conf": "3/conf", "more.tar.gz": "4/more.tar.gz"}
     seen = run("go.sh", files=files, inputs=inputs, outputs=("seen",)).outputs["3/seen"].decode()
@@ -54,6 +54,22 @@ def test_a_job_gets_only_its_own_inputs_under_their_names(run):
 def test_the_path_comes_before_the_jobs_folder(run, executable, said):
     outcome = run(executable, "x", {"echo": "echo mine"}, inputs={"echo": "echo"}, outputs=("std.out",))
     assert outcome.outputs == {"3/std.out": said}
+
+
+def test_no_pattern_brings_back_what_htcondor_or_the_wrapper_put_there(tmp_path):
+    command = ShellCommand(executable="touch", arguments="mine", outputs=("*", ".*", "."), stderr="std.out")
+    slot = Slot(tmp_path / "slot", request_for(), job=JobSpec(id="3", command=command))
+    for name in (".crab_proxy", "_condor_stderr"):
+        (slot.folder / name).write_text("not the job's")
+    outputs = slot.run().outputs
+    assert set(outputs) == {"3/mine", "3/std.out", "3/slot.tar"}
+    with tarfile.open(fileobj=io.BytesIO(outputs["3/slot.tar"])) as tar:
+        assert "slot/mine" in tar.getnames() and not any(".crab_" in name for name in tar.getnames())
+
+
+def test_a_job_that_is_stopped_has_its_streams_in_the_log(run):
+    outcome = run("echo", "so far; kill $PPID; sleep 600")
+    assert outcome.report.exit_code == 50669 and "\nso far\n" in outcome.log
 
 
 def test_patterns_and_folders_come_back(run):

@@ -141,6 +141,9 @@ class JobSettings(Section, frozen=True):
     """DAGMan's retries of a job within one round, for the exit codes below."""
     retry_delay_s: NonNegative = 900
     """The pause before each of those retries."""
+    avoid_node_s: NonNegative = 600
+    """After that pause, a retry waits this long for a machine that has not failed the job, but never longer
+    than the pause itself. Then any will do."""
     retry_exit_codes: tuple[int, ...] = (
         *(1, 134, 137, 8001, 8022, 8028, 10034, 10040, 10043),
         *(50115, 50513, 60307, 60311, 60324, 60403),
@@ -168,6 +171,13 @@ class JobSettings(Section, frozen=True):
     """A job that uses more disk is removed."""
     seconds_per_minute: Seconds = 60
     """The length of the minutes in which run times are given. Lower it to rehearse long tasks quickly."""
+    token_service: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")] | None = None
+    """The OAuth service, such as cms_crab, whose token a schedd that has one sends along with every job.
+    Users can read that token."""
+    token_sites: tuple[str, ...] = ("*",)
+    """Sites or patterns. At these, BEARER_TOKEN_FILE names that token."""
+    token_min_release: Count = 15
+    """It does not in a CMSSW series before this one."""
 
 
 class AccessSettings(Section, frozen=True):

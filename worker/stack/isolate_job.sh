@@ -1,5 +1,10 @@
 #!/bin/sh
 # Daemons and jobs of the private pool share one user. This leaves a job its own folder, and hides the
 # pool's keys, the spool folders and the other jobs. The pool fills in what else the job sees.
-exec bwrap --unshare-user --die-with-parent @NODE@ --dev /dev \
-    --tmpfs /pool --bind "$_CONDOR_SCRATCH_DIR" "$_CONDOR_SCRATCH_DIR" -- "$@"
+bwrap --unshare-user --die-with-parent @NODE@ --dev /dev \
+    --tmpfs /pool --bind "$_CONDOR_SCRATCH_DIR" "$_CONDOR_SCRATCH_DIR" -- "$@" &
+
+# bubblewrap would die of HTCondor's request to stop, and leave the job no time to write its log.
+sandbox=$!
+trap 'kill -TERM $(cat /proc/$sandbox/task/$sandbox/children); wait $sandbox; exit $?' TERM
+wait $sandbox

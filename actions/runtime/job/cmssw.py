@@ -1,20 +1,19 @@
 """Runs cmsRun, or the task's script, in a CMSSW release."""
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
-import json
 import os
 import shutil
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Dict, List, Mapping
 
 from .failure import BAD_REPORT, CONFIGURATION, NO_RELEASE, Failure
 from .framework_report import REPORT_NAME, read_framework_report
 from .job import Job
 from .process import failed, measured, run
-from .progress import read_progress
+from .progress import progress_stamp, read_progress
 from .sandbox import unpack_sandbox
 from .script import run_script
+from .text import in_unicode, to_json
 
 PICKLE = "PSet.pkl"
 TWEAKS = "PSetTweak.json"
@@ -37,11 +36,13 @@ def run_cmssw(job: Job) -> None:
     configured = (job.folder / PICKLE).is_file()
     if configured:
         _adapt_configuration(job, environment)
+    before = progress_stamp(job)
     if job.task["script"]:
-        status = run_script(job, environment)
+        status = run_script(job, environment, _line_buffered(environment))
     elif configured:
         with measured(job):
-            status = run(job, ["cmsRun", "-j", REPORT_NAME, "PSet.py"], environment)
+            prefix = _line_buffered(environment) if shutil.which("cmsRun", path=environment["PATH"]) else []
+            status = run(job, [*prefix, "cmsRun", "-j", REPORT_NAME, "PSet.py"], environment)
     else:
         raise Failure(CONFIGURATION, f"The task has no script, and its sandbox has no {PICKLE} for cmsRun.")
 
@@ -54,7 +55,12 @@ def run_cmssw(job: Job) -> None:
     if status:
         raise failed(job, program, status)
     if job.task["script"]:
-        read_progress(job)
+        read_progress(job, before)
+
+
+def _line_buffered(environment: Mapping[str, str]) -> List[str]:
+    """Return the words that keep a compiled program's last lines from dying with it."""
+    return ["stdbuf", "-oL", "-eL"] if shutil.which("stdbuf", path=environment["PATH"]) else []
 
 
 def _scram(job: Job, step: str, title: str) -> None:
@@ -63,8 +69,10 @@ def _scram(job: Job, step: str, title: str) -> None:
     setup = next(filter(os.path.isfile, places), None)
     if setup is None:
         raise Failure(NO_RELEASE, f"This node has no CMS software: none of {', '.join(places)} exists.")
-    # The wrapper's own Python must not leak into the release's.
+    # The packages of the node's Python must not leak into the release's.
     environment.pop("PYTHONPATH", None)
+    if "OSG_APP" in environment:
+        environment.setdefault("VO_CMS_SW_DIR", os.path.dirname(setup))
     values = [setup, cmssw["scram_arch"] or "", cmssw["release"], str(job.scratch / "environment")]
     status = run(job, ["bash", "-c", _PRELUDE + _ARCH + step, "scram", *values], environment)
     if status:
@@ -74,24 +82,27 @@ def _scram(job: Job, step: str, title: str) -> None:
 def _adapt_configuration(job: Job, environment: Mapping[str, str]) -> None:
     """Use the release's own tools, since only its Python can load the configuration."""
     cmssw = job.task["cmssw"]
-    (job.folder / TWEAKS).write_text(json.dumps(tweaks(job.spec, cmssw)), encoding="utf-8")
-    tools = [["edm_pset_tweak.py", "--json", TWEAKS, "--create_untracked_psets"]]
+    changes = to_json(tweaks(in_unicode(job.spec), cmssw))
+    (job.scratch / TWEAKS).write_bytes(changes)
+    job.offer(TWEAKS, changes)
+    job.offer("PSet-Original.pkl", (job.folder / PICKLE).read_bytes())
+    tools = [["edm_pset_tweak.py", "--json", str(job.scratch / TWEAKS), "--create_untracked_psets"]]
     if cmssw["lhe"]:
         tools.append(["cmssw_enable_lazy_download.py"])
     tools.append(["cmssw_handle_random_seeds.py", "--seeding", "dummy"])
     if job.spec["first_event"] is not None:
         tools.append(["cmssw_handle_nEvents.py"])
-    changed = job.folder / f"{PICKLE}.new"
+    changed = job.scratch / PICKLE
     for tool in tools:
         if not shutil.which(tool[0], path=environment["PATH"]):
             raise Failure(CONFIGURATION, f"{tool[0]} is not on the PATH of {cmssw['release']}.")
-        status = run(job, [*tool, "--input_pkl", PICKLE, "--output_pkl", changed.name], environment)
+        status = run(job, [*tool, "--input_pkl", PICKLE, "--output_pkl", str(changed)], environment)
         if status or not changed.is_file():
             raise failed(job, f"{tool[0]}, which adapts {PICKLE} to the job,", status, CONFIGURATION)
         changed.replace(job.folder / PICKLE)
 
 
-def tweaks(spec: Mapping[str, Any], cmssw: Mapping[str, Any]) -> dict[str, str]:
+def tweaks(spec: Mapping[str, Any], cmssw: Mapping[str, Any]) -> Dict[str, str]:
     """Return the parameters for edm_pset_tweak.py, which evaluates each value as Python."""
     first = spec["first_event"]
     generating = first is not None

@@ -1,12 +1,12 @@
 """Reads the report that cmsRun writes."""
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
 import re
-from collections.abc import Sequence
+from typing import Dict, List, Sequence
 from xml.etree import ElementTree
 
-from .failure import Failure
+from .failure import CMS_EXCEPTION, UNKNOWN_ERROR, Failure
 from .job import Job
 
 REPORT_NAME = "FrameworkJobReport.xml"
@@ -32,9 +32,14 @@ def read_framework_report(job: Job) -> None:
 
 
 def _raise_first_error(root: ElementTree.Element) -> None:
-    for error in root.findall("FrameworkError"):
-        if code := int(error.get("ExitStatus", "0")):
-            raise Failure(code, f"cmsRun failed: {error.get('Type', 'error')}\n{(error.text or '').strip()}")
+    """As in WMCore, any error fails the job, and one with a code comes before one whose code is 0."""
+    errors = [
+        (int(error.get("ExitStatus", CMS_EXCEPTION)), error) for error in root.findall("FrameworkError")
+    ]
+    if errors:
+        code, error = min(errors, key=lambda pair: pair[0] == 0)
+        message = f"cmsRun failed: {error.get('Type', 'error')}\n{(error.text or '').strip()}"
+        raise Failure(code or UNKNOWN_ERROR, message)
 
 
 def _note_work(job: Job, root: ElementTree.Element) -> None:
@@ -56,14 +61,14 @@ def _note_work(job: Job, root: ElementTree.Element) -> None:
         job.log.write(f"== cmsRun skipped {skipped.get('Lfn') or skipped.get('Pfn')}\n".encode())
 
 
-def _lumi_ranges(inputs: Sequence[ElementTree.Element]) -> dict[int, list[list[int]]]:
+def _lumi_ranges(inputs: Sequence[ElementTree.Element]) -> Dict[int, List[List[int]]]:
     seen = {
         (int(run.get("ID", "")), int(lumi.get("ID", "")))
         for file in inputs
         for run in file.findall("Runs/Run")
         for lumi in run.findall("LumiSection")
     }
-    runs: dict[int, list[list[int]]] = {}
+    runs: Dict[int, List[List[int]]] = {}
     for run_number, number in sorted(seen):
         ranges = runs.setdefault(run_number, [])
         if ranges and ranges[-1][1] == number - 1:

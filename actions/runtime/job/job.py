@@ -1,63 +1,71 @@
 """What the wrapper knows of its job, and what it has learnt while running it."""
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
-import json
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict, FrozenSet, NamedTuple
 
 from .failure import INTERNAL, Failure
 from .log import Log
+from .text import from_json, to_json
 
 FORMAT = 1
+DESCRIPTION = "job.json"
 
 
-@dataclass(frozen=True)
-class Job:
-    task: dict[str, Any]
+class Job(NamedTuple):
+    task: Dict[str, Any]
     """The body of task.json."""
-    spec: dict[str, Any]
+    spec: Dict[str, Any]
     """The JobSpec, with every field."""
     retry: int
     round: int
     sandbox: Path
+    folder: Path
+    """Where the user's program runs."""
     scratch: Path
-    """The wrapper's own folder, removed at the end."""
+    """The wrapper's own folder."""
+    found: FrozenSet[str]
+    """What HTCondor had put in the job's folder."""
+    variables: Dict[str, str]
+    """Added to the node's environment."""
     log: Log
-    report: dict[str, Any]
+    report: Dict[str, Any]
     """Filled in as the job goes, so that a failure keeps what was measured before it."""
-    returned: dict[str, Path] = field(default_factory=dict)
-    """The files that go back through the schedd, by their name in the result."""
+    returned: Dict[str, Path]
+    """The files that go back through the schedd beside the log, by their name in the result."""
 
     @property
     def id(self) -> str:
         return str(self.spec["id"])
 
-    @property
-    def folder(self) -> Path:
-        """Where the user's program runs."""
-        return self.scratch / "job"
-
-    def environment(self) -> dict[str, str]:
+    def environment(self) -> Dict[str, str]:
         # Buffered output would be lost in a crash, and would reach the log after the traceback.
-        usual = {"PATH": os.defpath, "HOME": str(self.folder), "PYTHONUNBUFFERED": "1"}
-        return {**usual, **os.environ, "PWD": str(self.folder)}
+        usual = {"PATH": os.defpath.lstrip(":"), "PYTHONUNBUFFERED": "1"}
+        folder = str(self.folder)
+        ours = {"PWD": folder, "JOBSTARTDIR": folder, "HOME": os.environ.get("HOME") or folder}
+        return {**usual, **os.environ, **ours, **self.variables}
+
+    def offer(self, name: str, content: bytes) -> None:
+        """Put a file in the job's folder, unless the user has one of that name."""
+        if not os.path.lexists(self.folder / name):
+            (self.folder / name).write_bytes(content)
 
     def write_description(self) -> None:
-        described = {**self.spec, "task": self.task["name"], "round": self.round, "retry": self.retry}
-        (self.folder / "job.json").write_text(json.dumps(described), encoding="utf-8")
+        content = to_json({**self.spec, "task": self.task["name"], "round": self.round, "retry": self.retry})
+        (self.scratch / DESCRIPTION).write_bytes(content)
+        self.offer(DESCRIPTION, content)
 
 
 def read_body(path: Path) -> Any:
-    envelope = json.loads(path.read_bytes())
+    envelope = from_json(path.read_bytes())
     if envelope["format"] > FORMAT:
         raise Failure(INTERNAL, f"{path.name} is in format {envelope['format']}, too new for this wrapper.")
     return envelope["body"]
 
 
-def read_spec(jobs_file: Path, job_id: str, task: dict[str, Any]) -> dict[str, Any]:
+def read_spec(jobs_file: Path, job_id: str, task: Dict[str, Any]) -> Dict[str, Any]:
     """Return one job of the file, with the defaults that the file leaves out."""
     stored = next((job for job in read_body(jobs_file) if job["id"] == job_id), None)
     if stored is None:

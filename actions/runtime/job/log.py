@@ -1,43 +1,44 @@
 """A log of bounded size."""
 
-from __future__ import annotations
-
+import contextlib
 import threading
 from pathlib import Path
+
+from .text import readable
 
 QUOTED_LINES = 10
 QUOTED_BYTES = 1500
 
 
 class Log:
-    """Keeps the start and the end of what is written. The start is on disk at once, for condor_ssh_to_job."""
+    """Keeps the start and the end of what is written. The start is on disk too, for condor_ssh_to_job."""
 
     def __init__(self, path: Path, limit_bytes: int) -> None:
-        self.path = path
+        self.written = 0
         self._file = path.open("wb", buffering=0)
-        self._room = limit_bytes // 4
-        self._tail_limit = limit_bytes - self._room
+        self._head_limit = limit_bytes // 4
+        self._tail_limit = limit_bytes - self._head_limit
+        self._head = bytearray()
         self._tail = bytearray()
-        self._left_out = 0
         self._recent = b""
         self._lock = threading.Lock()
 
     def write(self, data: bytes) -> None:
         with self._lock:
+            self.written += len(data)
             self._recent = (self._recent + data[-QUOTED_BYTES:])[-QUOTED_BYTES:]
-            head = data[: self._room]
-            if head and not self._file.closed:
-                self._room -= len(head)
-                self._file.write(head)
+            head = data[: self._head_limit - len(self._head)]
+            self._head += head
             self._tail += data[len(head) :]
-            excess = max(len(self._tail) - self._tail_limit, 0)
-            self._left_out += excess
-            del self._tail[:excess]
+            del self._tail[: -self._tail_limit]
+            if head:
+                with contextlib.suppress(OSError):  # a full disk is one of the things to log
+                    self._file.write(head)
 
     def note(self, text: str) -> None:
         """Add a line of the wrapper's own. `quote` shows only what comes after it."""
         start = "\n" if self._recent and not self._recent.endswith(b"\n") else ""
-        self.write(f"{start}== {text}\n".encode(errors="backslashreplace"))
+        self.write(f"{start}== {readable(text)}\n".encode())
         self._recent = b""
 
     def quote(self) -> str:
@@ -47,12 +48,6 @@ class Log:
 
     def so_far(self) -> bytes:
         with self._lock:
-            return self.path.read_bytes() + self._end()
-
-    def close(self) -> None:
-        with self._lock, self._file:
-            self._file.write(self._end())
-
-    def _end(self) -> bytes:
-        gap = f"\n== {self._left_out} bytes of output are left out here\n" if self._left_out else ""
-        return gap.encode() + self._tail
+            left_out = self.written - len(self._head) - len(self._tail)
+            gap = f"\n== {left_out} bytes of output are left out here\n" if left_out else ""
+            return b"".join((self._head, gap.encode(), self._tail))

@@ -1,104 +1,157 @@
 """Runs one job, and turns whatever happens into its report and its result."""
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
 import contextlib
-import json
-import os
-import re
+import importlib
 import shutil
 import signal
-import tempfile
+import sys
 import time
 import traceback
-import zipfile
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Optional
 
-from .cmssw import run_cmssw
+from . import node
 from .failure import INTERNAL, TERMINATED, Failure
-from .job import FORMAT, Job, read_body, read_spec
+from .job import DESCRIPTION, FORMAT, Job, read_body, read_spec
 from .log import Log
 from .outputs import declared_outputs, hand_back
-from .script import run_plain
-from .shell import run_command
-from .stageout import stage_out
+from .place import RESERVED, Place
+from .result import printable, replacing, saving_log, write_result
+from .text import to_json
 
-LOG = "logs/job_out.txt"
 MAX_MESSAGE = 2000
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def main(job_id: str, retry: int, round_: int, jobs_file: Path, report_path: Path, result_path: Path) -> int:
-    report: dict[str, Any] = {"format": FORMAT, "retry": retry, "exit_code": 0, "started": time.time()}
-    scratch = Path(tempfile.mkdtemp(prefix="work.", dir=Path.cwd()))
+class Call(NamedTuple):
+    """The wrapper's arguments."""
+
+    job_id: str
+    retry: int
+    round: int
+    crab_retry: int
+    """Counts on from round to round."""
+    jobs_file: str
+
+
+class Steps(NamedTuple):
+    run: Callable[[Job], None]
+    deliver: Callable[[Job, Mapping[str, Path]], None]
+
+
+def main(call: Call, place: Place) -> int:
+    report: Dict[str, Any] = {"format": FORMAT, "retry": call.retry, "exit_code": 0, "started": time.time()}
+    site = report["site"] = node.site_name()
+    starter = node.chirp_contact(place.start) if place.in_pool else []
     with _recording_failure(report):
-        task = read_body(Path("task.json"))
+        task = read_body(place.take("task.json"))
+        spec = read_spec(place.take(call.jobs_file), call.job_id, task)
+        steps = _steps(task, spec)
+        place.take(sys.argv[0])
         job = Job(
             task=task,
-            spec=read_spec(jobs_file, job_id, task),
-            retry=retry,
-            round=round_,
-            sandbox=Path("sandbox.tar.gz").absolute(),
-            scratch=scratch,
-            log=Log(scratch / "job_out.txt", task["max_log_kb"] * 1024),
+            spec=spec,
+            retry=call.retry,
+            round=call.round,
+            sandbox=place.take("sandbox.tar.gz"),
+            folder=place.folder,
+            scratch=place.scratch,
+            found=place.names(),
+            variables=_variables(call, place, task, site),
+            log=Log(place.scratch / "job_out.txt", task["max_log_kb"] * 1024),
             report=report,
+            returned={},
         )
-        _attempt(job)
+        with saving_log(job.log, place.result):
+            _attempt(job, steps)
         try:
-            _write_result(result_path, job.returned)
+            write_result(place.result, job.log.so_far(), job.returned)
         except OSError as error:
-            _write_result(result_path, {LOG: job.log.path})
+            _make_room(place)
+            write_result(place.result, job.log.so_far(), {})
             raise Failure(INTERNAL, f"The job's files cannot be packed: {error}.") from None
-    # First make room: a full disk is one of the things to report.
-    shutil.rmtree(scratch, ignore_errors=True)
-    with _replacing(report_path) as file:
-        file.write(json.dumps({**report, "ended": time.time(), "site": _site()}).encode())
+    _write_report(place, {**report, "ended": time.time()})
     code: int = report["exit_code"]
+    node.chirp_exit_code(starter, code)
     return (code & 0xFF) or int(code != 0)
 
 
-def _attempt(job: Job) -> None:
-    job.folder.mkdir()
-    job.log.note(f"Job {job.id} of {job.task['name']}, round {job.round}, retry {job.retry}, at {_site()}")
+def _steps(task: Mapping[str, Any], spec: Mapping[str, Any]) -> Steps:
+    """Load only the code that this job needs, and all of it before the wrapper's archive is moved."""
+
+    def load(module: str) -> Any:
+        return importlib.import_module(f".{module}", __package__)
+
+    if spec["command"]:
+        return Steps(load("shell").run_command, hand_back)
+    run = load("cmssw").run_cmssw if task["cmssw"] else load("script").run_plain
+    return Steps(run, load("stageout").stage_out if task["stageout"] else hand_back)
+
+
+def _variables(call: Call, place: Place, task: Mapping[str, Any], site: Optional[str]) -> Dict[str, str]:
+    variables = {
+        "CRAB_Id": call.job_id,
+        "CRAB_Retry": call.crab_retry,
+        "CRAB_Reqname": task["name"],
+        "CRAB_JOB_JSON": place.scratch / DESCRIPTION,
+        "FRONTIER_ID": f"CRAB-{task['name']}",
+        "SCRAM_ARCH": task["scram_arch"],
+        "BEARER_TOKEN_FILE": node.token_file(task["token"], site, place.start),
+    }
+    return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def _attempt(job: Job, steps: Steps) -> None:
+    where = f"round {job.round}, retry {job.retry}, at {job.report['site']}"
+    job.log.note(f"Job {job.id} of {job.task['name']}, {where}, with Python {sys.version.split()[0]}")
     with _recording_failure(job.report), _stoppable():
-        _run(job)
+        steps.run(job)
+        if not job.spec["command"]:
+            declared = declared_outputs(job)
+            if job.spec["keep_outputs"]:
+                steps.deliver(job, declared if job.task["transfer_outputs"] else {})
     verdict = job.report.get("message", "").partition("\nIts last lines:")[0]
     job.log.note(f"Exit code {job.report['exit_code']}. {verdict}".strip())
-    job.log.close()
-    job.returned[LOG] = job.log.path
 
 
-def _run(job: Job) -> None:
-    if job.spec["command"]:
-        run_command(job)
-        return
-    if job.task["cmssw"]:
-        run_cmssw(job)
-    else:
-        run_plain(job)
-    declared = declared_outputs(job)
-    if not job.spec["keep_outputs"]:
-        return
-    wanted = declared if job.task["transfer_outputs"] else {}
-    if job.task["stageout"]:
-        stage_out(job, wanted)
-    else:
-        hand_back(job, wanted)
+def _write_report(place: Place, report: Mapping[str, Any]) -> None:
+    def write() -> None:
+        with replacing(place.report) as file:
+            file.write(to_json(report))
+
+    if not place.in_pool:
+        shutil.rmtree(place.scratch, ignore_errors=True)
+    try:
+        write()
+    except OSError:
+        _make_room(place)
+        write()
+
+
+def _make_room(place: Place) -> None:
+    """A full disk is one of the things to report."""
+    for path in place.folder.glob("*"):
+        if path.name.startswith((RESERVED, "_condor_")):
+            continue
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 @contextlib.contextmanager
-def _recording_failure(report: dict[str, Any]) -> Iterator[None]:
+def _recording_failure(report: Dict[str, Any]) -> Iterator[None]:
     """The first failure is the job's."""
     try:
         yield
     except Exception as error:
         if not isinstance(error, Failure):
-            traceback.print_exc()
+            with contextlib.suppress(OSError):
+                traceback.print_exc()
             error = Failure(INTERNAL, f"The job wrapper failed: {type(error).__name__}: {error}")
         if not report["exit_code"]:
-            report.update(exit_code=error.code, message=_printable(str(error))[:MAX_MESSAGE])
+            report.update(exit_code=error.code, message=printable(str(error))[:MAX_MESSAGE])
 
 
 @contextlib.contextmanager
@@ -119,40 +172,3 @@ def _stoppable() -> Iterator[None]:
         yield
     finally:
         deaf()
-
-
-def _printable(text: str) -> str:
-    """Messages end up on terminals, so colours and other control codes go."""
-    plain = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
-    return plain.encode(errors="backslashreplace").decode()
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write a regular file all at once, whatever the user's program has put in its place."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        try:
-            yield file
-            file.flush()
-        except BaseException:
-            os.unlink(file.name)
-            raise
-    os.chmod(file.name, 0o644)
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    os.replace(file.name, path)
-
-
-def _write_result(path: Path, files: Mapping[str, Path]) -> None:
-    with _replacing(path) as file, zipfile.ZipFile(file, "w", strict_timestamps=False) as result:
-        for name, source in sorted(files.items()):
-            result.write(source, _printable(name), zipfile.ZIP_DEFLATED, compresslevel=1)
-
-
-def _site() -> str | None:
-    try:
-        ad = Path(os.environ["_CONDOR_MACHINE_AD"]).read_text(encoding="utf-8", errors="replace")
-    except (KeyError, OSError):
-        return None
-    found = re.search(r'^GLIDEIN_CMSSite\s*=\s*"(.*)"\s*$', ad, re.IGNORECASE | re.MULTILINE)
-    return found[1] if found else None

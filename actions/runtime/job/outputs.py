@@ -1,16 +1,16 @@
 """Finds the declared outputs, and gives them CRAB's names."""
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
-import difflib
 import posixpath
-from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Dict, Mapping, Sequence
 
 from .failure import NO_OUTPUT, TOO_MUCH_OUTPUT, Failure
-from .job import Job
+from .job import DESCRIPTION, Job
 
 MB = 1024 * 1024
+CRABS_LOG = "cmsRun-stdout.log"
 
 
 def numbered(name: str, job_id: str) -> str:
@@ -20,17 +20,23 @@ def numbered(name: str, job_id: str) -> str:
     return posixpath.join(folder, f"{stem}_{job_id}.{suffix}" if dot else f"{file}_{job_id}")
 
 
-def declared_outputs(job: Job) -> dict[str, Path]:
+def declared_outputs(job: Job) -> Dict[str, Path]:
     """Return the files by their final names."""
     paths = {name: job.folder / name for name in job.task["outputs"]}
-    if missing := [name for name, path in paths.items() if not path.is_file()]:
+    if CRABS_LOG in paths:
+        job.offer(CRABS_LOG, job.log.so_far())
+    missing = [name for name, path in paths.items() if not path.is_file()]
+    if missing:
         raise missing_outputs(job, missing)
     job.report["output_bytes"] = sum(path.stat().st_size for path in paths.values())
     return {numbered(name, job.id): path for name, path in paths.items()}
 
 
 def missing_outputs(job: Job, names: Sequence[str]) -> Failure:
-    present = {path.name.lower(): path.name for path in job.folder.glob("*") if path.name != "job.json"}
+    import difflib
+
+    names_here = {path.name for path in job.folder.glob("*")} - job.found - {DESCRIPTION}
+    present = {name.lower(): name for name in names_here}
     problems = []
     for name in names:
         if (job.folder / name).is_dir():

@@ -1,21 +1,20 @@
 """Runs programs, and leaves none of their processes behind."""
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
 import contextlib
 import os
 import resource
-import shlex
 import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import IO
+from typing import IO, Iterator, Mapping, Optional, Sequence, Tuple
 
 from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, Failure
 from .job import Job
 from .log import Log
+from .text import shell_line
 
 GRACE_S = 5
 BLOCK = 1 << 16
@@ -26,10 +25,10 @@ def run(
     command: Sequence[str],
     environment: Mapping[str, str],
     *,
-    streams: tuple[IO[bytes], IO[bytes]] | None = None,
+    streams: Optional[Tuple[IO[bytes], IO[bytes]]] = None,
 ) -> int:
     """Return the exit code as a shell would. Output goes to the log, unless `streams` take it."""
-    job.log.note(f"Running {shlex.join(command)}")
+    job.log.note(f"Running {shell_line(command)}")
     stdout, stderr = streams or (subprocess.PIPE, subprocess.STDOUT)
     try:
         process = subprocess.Popen(
@@ -71,24 +70,22 @@ def measured(job: Job) -> Iterator[None]:
         )
 
 
-def failed(job: Job, program: str, status: int, code: int | None = None) -> Failure:
+def failed(job: Job, program: str, status: int, code: Optional[int] = None) -> Failure:
     """Return the failure of the program that ran last, quoting what it wrote last."""
     signals = {128 + member.value: f" ({member.name})" for member in signal.Signals}
     quote = job.log.quote() or " It wrote nothing."
     return Failure(code or status, f"{program} ended with code {status}{signals.get(status, '')}.{quote}")
 
 
-def _drain(pipe: IO[bytes] | None, log: Log) -> None:
+def _drain(pipe: Optional[IO[bytes]], log: Log) -> None:
     if pipe is None:
         return
     with pipe:
-        while data := os.read(pipe.fileno(), BLOCK):
-            # On a full disk the program must not block on a pipe that nobody reads.
-            with contextlib.suppress(OSError):
-                log.write(data)
+        for data in iter(lambda: os.read(pipe.fileno(), BLOCK), b""):
+            log.write(data)
 
 
-def _end_group(process: subprocess.Popen[bytes]) -> None:
+def _end_group(process: "subprocess.Popen[bytes]") -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGTERM)

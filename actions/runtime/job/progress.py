@@ -1,9 +1,9 @@
 """Reads progress.json, in which a script says how far it got."""
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
 import json
-from typing import Any
+from typing import Any, Dict, List, Optional, Tuple
 
 from .failure import BAD_REPORT, Failure
 from .job import Job
@@ -12,9 +12,18 @@ MAX_BYTES = 2 * 1024 * 1024
 FORM = '{"events": 1200, "lumis": {"355100": [[1, 40], [42, 42]]}}'
 
 
-def read_progress(job: Job) -> None:
+Stamp = Optional[Tuple[int, int]]
+
+
+def progress_stamp(job: Job) -> Stamp:
+    """Taken before the script runs, so that an input of that name is not mistaken for its report."""
     path = job.folder / "progress.json"
-    if not path.is_file():
+    return (path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else None
+
+
+def read_progress(job: Job, before: Stamp) -> None:
+    path = job.folder / "progress.json"
+    if progress_stamp(job) in (None, before):
         return
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -28,11 +37,12 @@ def read_progress(job: Job) -> None:
         job.log.note(problem)
 
 
-def _checked(progress: object) -> dict[str, Any]:
+def _checked(progress: object) -> Dict[str, Any]:
     if not isinstance(progress, dict):
         raise ValueError("it is not a JSON object")
     given = {key.lower(): value for key, value in progress.items() if value is not None}
-    if unknown := sorted(given.keys() - {"events", "lumis"}):
+    unknown = sorted(given.keys() - {"events", "lumis"})
+    if unknown:
         raise ValueError(f"it has the unknown key {unknown[0][:40]!r}")
     if "events" in given:
         given["events"] = _count(given["events"], "events")
@@ -53,7 +63,7 @@ def _run(text: str) -> int:
     return _count(int(text) if text.isdecimal() else None, f"the run {text[:40]!r}")
 
 
-def _ranges(ranges: object, run: str) -> list[list[int]]:
+def _ranges(ranges: object, run: str) -> List[List[int]]:
     if not isinstance(ranges, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in ranges):
         raise ValueError(f"run {run} is not a list of [first, last] pairs")
     pairs = [[_count(end, f"a lumi of run {run}") for end in pair] for pair in ranges]

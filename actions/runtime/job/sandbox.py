@@ -1,52 +1,93 @@
 """Unpacks the user's files."""
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
+import os
+import re
 import tarfile
 import zlib
-from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
+from typing import Callable, Iterator, List, Sequence
 
-from .failure import BAD_SANDBOX, Failure
+from .failure import BAD_SANDBOX, TERMINATED, Failure
 from .job import Job
+from .place import RESERVED
+from .process import run
+from .text import native
 
-ARCHIVES = (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_ARCHIVE = re.compile(r"\.(tar|tgz|tbz|tbz2|txz|tar\.\w+)$", re.IGNORECASE)
 
 
-def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool] | None = None) -> list[str]:
-    """Return the names of the members that were unpacked."""
+def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool]) -> List[str]:
+    """Return the names of the files that were unpacked."""
+    files = []
+
+    def members(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+        for member in tar:
+            member.name, member.linkname = native(member.name), native(member.linkname)
+            name = PurePosixPath(member.name)
+            if name.is_absolute() or ".." in name.parts:
+                raise tarfile.TarError(f"{member.name} lies outside the job's folder")
+            if not wanted(name):
+                continue
+            path = folder / name
+            if member.isdir():
+                member.mode |= 0o700
+            else:
+                files.append(str(name))
+                # As tar does: replace a link that scram made, and do not write through it.
+                if path.is_symlink() or (path.is_file() and member.linkname != member.name):
+                    path.unlink()
+            yield member
+
     try:
-        with tarfile.open(archive) as tar:
-            members = [member for member in tar if wanted is None or wanted(PurePosixPath(member.name))]
-            for member in members:
-                if member.name.startswith("/") or ".." in PurePosixPath(member.name).parts:
-                    raise tarfile.TarError(f"{member.name} lies outside the job's folder")
-                if member.isdir():
-                    member.mode |= 0o700
-                elif (folder / member.name).is_symlink():
-                    # As tar does: replace a link that scram made, and do not write through it.
-                    (folder / member.name).unlink()
+        with tarfile.open(archive, encoding="utf-8") as tar:
             # Newer Pythons would otherwise refuse the links into /cvmfs that a CMSSW area holds.
             tar.extraction_filter = getattr(tarfile, "tar_filter", None)
-            tar.extractall(folder, members)
+            tar.extractall(str(folder), members(tar))
     except (tarfile.TarError, zlib.error, EOFError, OSError, KeyError) as error:
         raise Failure(BAD_SANDBOX, f"{archive.name} cannot be unpacked: {error}.") from None
-    return [member.name for member in members]
+    return files
 
 
-def unpack_archives(job: Job, names: Iterable[str]) -> None:
-    """Unpack the tar files among the inputs, and keep them. One that is no tar file is just a file."""
-    for name in names:
-        if name.lower().endswith(ARCHIVES) and (job.folder / name).is_file():
-            try:
-                unpack(job.folder / name, job.folder)
-            except Failure as failure:
-                job.log.note(str(failure))
+def unpack_archives(job: Job, inputs: Sequence[str], kept: Sequence[str]) -> None:
+    """Unpack the tar files among the inputs, and keep them. None may replace a file in `kept`."""
+    archives = [name for name in inputs if _ARCHIVE.search(name) and (job.folder / name).is_file()]
+    named = {_real(job, PurePosixPath(name)) for name in kept} if archives else set()
+
+    def is_free(name: PurePosixPath) -> bool:
+        if _real(job, name) in named:
+            job.log.note(f"The input {name} is kept, although an archive holds a file of that name too.")
+            return False
+        return _is_allowed(job, name)
+
+    for name in archives:
+        try:
+            if tarfile.is_tarfile(str(job.folder / name)):
+                unpack(job.folder / name, job.folder, is_free)
+            else:
+                # The node's tar may know a compression that its Python lacks.
+                command = ["tar", "--extract", "--skip-old-files", "--file", str(job.folder / name)]
+                run(job, command, job.environment())
+        except (Failure, zlib.error, EOFError, OSError) as error:
+            if isinstance(error, Failure) and error.code == TERMINATED:
+                raise
+            job.log.note(f"{name} is left as it is: {error}")
 
 
 def unpack_sandbox(job: Job) -> None:
     if job.sandbox.exists():
-        unpack_archives(job, unpack(job.sandbox, job.folder))
-    if (job.folder / "job.json").exists():
-        job.log.note("The input file job.json is replaced by the description of this job.")
+        inputs = unpack(job.sandbox, job.folder, lambda name: _is_allowed(job, name))
+        unpack_archives(job, inputs, inputs)
     job.write_description()
+
+
+def _real(job: Job, name: PurePosixPath) -> str:
+    return os.path.join(os.path.realpath(job.folder / name.parent), name.name)
+
+
+def _is_allowed(job: Job, name: PurePosixPath) -> bool:
+    if str(name).startswith(RESERVED):
+        job.log.note(f"{name} is not unpacked: names that begin with {RESERVED} are the wrapper's.")
+        return False
+    return True

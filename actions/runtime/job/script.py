@@ -1,17 +1,18 @@
 """Runs the task's script, however it was saved."""
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
 import codecs
 import os
 import stat
-from collections.abc import Mapping
 from pathlib import Path
+from typing import List, Mapping, Sequence
 
+from .crab_files import offer_crab_files
 from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, Failure
 from .job import Job
 from .process import failed, measured, run
-from .progress import read_progress
+from .progress import progress_stamp, read_progress
 from .sandbox import unpack_sandbox
 
 
@@ -20,21 +21,23 @@ def run_plain(job: Job) -> None:
     if not job.task["script"]:
         raise Failure(NO_EXECUTABLE, "The task has neither a script nor a CMSSW release.")
     unpack_sandbox(job)
+    before = progress_stamp(job)
     status = run_script(job, job.environment())
     if status:
         raise failed(job, job.task["script"], status)
-    read_progress(job)
+    read_progress(job, before)
 
 
-def run_script(job: Job, environment: Mapping[str, str]) -> int:
+def run_script(job: Job, environment: Mapping[str, str], prefix: Sequence[str] = ()) -> int:
     script = job.folder / job.task["script"]
     if not script.is_file():
         raise Failure(NO_EXECUTABLE, f"The script {job.task['script']} is not in the sandbox.")
+    offer_crab_files(job)
     with measured(job):
-        return run(job, [*launcher(script), job.id, *job.task["script_args"]], environment)
+        return run(job, [*prefix, *launcher(script), job.id, *job.task["script_args"]], environment)
 
 
-def launcher(program: Path) -> list[str]:
+def launcher(program: Path) -> List[str]:
     """Make one of the user's files runnable, and return the words that run it."""
     program.chmod(program.stat().st_mode | stat.S_IRWXU)
     with program.open("rb") as file:
@@ -59,7 +62,8 @@ def _cleaned(program: Path) -> bytes:
     saved = program.read_bytes()
     if b"\0" in saved:
         return saved  # a script with an archive at its end
-    text = saved.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    text = saved[len(codecs.BOM_UTF8) :] if saved.startswith(codecs.BOM_UTF8) else saved
+    text = text.replace(b"\r\n", b"\n")
     if b"\n" not in text:
         text = text.replace(b"\r", b"\n")
     if text.lstrip().startswith(b"#!"):

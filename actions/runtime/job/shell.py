@@ -1,28 +1,30 @@
 """Runs a job that brings its own command, by the rules of DIRAC's job descriptions."""
 
-from __future__ import annotations
+# ruff: noqa: UP006, UP035
 
 import contextlib
+import functools
 import glob
 import os
-import shlex
 import shutil
 import string
 import tarfile
-from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
+from typing import Dict, List, Mapping, Optional
 
 from .failure import BAD_SANDBOX, CANNOT_EXECUTE, NO_EXECUTABLE, Failure
-from .job import Job
+from .job import DESCRIPTION, Job
 from .outputs import hand_back, missing_outputs
+from .place import RESERVED
 from .process import BLOCK, failed, measured, run
 from .sandbox import unpack, unpack_archives
 from .script import launcher
+from .text import shell_line
 
 
 def run_command(job: Job) -> None:
-    job.write_description()
     _place_inputs(job, job.spec["command"]["inputs"])
+    job.write_description()
     try:
         _execute(job)
     except Failure:
@@ -42,16 +44,23 @@ def _place_inputs(job: Job, inputs: Mapping[str, str]) -> None:
     staging = job.scratch / "sandbox"
     sources = {PurePosixPath(source) for source in inputs.values()}
     unpack(job.sandbox, staging, lambda name: not sources.isdisjoint([name, *name.parents]))
+    placed = []
     for name, source in inputs.items():
         if not (staging / source).exists():
             raise Failure(BAD_SANDBOX, f"The input {name} is not in the sandbox.")
-        (job.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if (staging / source).is_dir():
-            shutil.copytree(staging / source, job.folder / name, symlinks=True, dirs_exist_ok=True)
-        else:
-            shutil.copy(staging / source, job.folder / name)
+        placed += _copy(staging / source, job.folder / name)
     shutil.rmtree(staging, ignore_errors=True)
-    unpack_archives(job, inputs)
+    unpack_archives(job, list(inputs), [os.path.relpath(path, job.folder) for path in placed])
+
+
+def _copy(source: Path, target: Path) -> List[Path]:
+    """Copy a file, or a folder into one that may exist. Return the new files."""
+    if source.is_dir() and not source.is_symlink():
+        target.mkdir(parents=True, exist_ok=True)
+        return [file for part in source.iterdir() for file in _copy(part, target / part.name)]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, target, follow_symlinks=False)
+    return [target]
 
 
 def _execute(job: Job) -> None:
@@ -59,7 +68,7 @@ def _execute(job: Job) -> None:
     environment = {**job.environment(), **command["environment"]}
     program = _find(job, command["executable"], environment)
     ours = job.folder.resolve() in program.resolve().parents
-    line = f"{shlex.join(launcher(program) if ours else [str(program)])} {command['arguments']}"
+    line = f"{shell_line(launcher(program) if ours else [str(program)])} {command['arguments']}"
     paths = [job.folder / command["stdout"], job.folder / command["stderr"]]
     with contextlib.ExitStack() as stack:
         try:
@@ -71,14 +80,18 @@ def _execute(job: Job) -> None:
         except OSError as error:
             raise Failure(CANNOT_EXECUTE, f"{error.filename} cannot be written: {error.strerror}.") from None
         shell = shutil.which("bash") or "/bin/sh"
+        stack.callback(_copy_to_log, job, paths)
         with measured(job):
             status = run(job, [shell, "-c", line], environment, streams=(stdout, stderr))
-    for path in filter(Path.is_file, dict.fromkeys(paths)):
-        with path.open("rb") as stream:
-            while data := stream.read(BLOCK):
-                job.log.write(data)
     if status:
         raise failed(job, command["executable"], status)
+
+
+def _copy_to_log(job: Job, streams: List[Path]) -> None:
+    for path in filter(Path.is_file, dict.fromkeys(streams)):
+        with path.open("rb") as stream:
+            for data in iter(functools.partial(stream.read, BLOCK), b""):
+                job.log.write(data)
 
 
 def _find(job: Job, executable: str, environment: Mapping[str, str]) -> Path:
@@ -92,7 +105,7 @@ def _find(job: Job, executable: str, environment: Mapping[str, str]) -> Path:
 
 
 def _collect(job: Job) -> None:
-    files: dict[str, Path] = {}
+    files: Dict[str, Path] = {}
     missing = []
     for pattern in job.spec["command"]["outputs"]:
         found = _matches(job, pattern)
@@ -113,16 +126,23 @@ def _collect(job: Job) -> None:
         raise missing_outputs(job, missing)
 
 
-def _matches(job: Job, pattern: str) -> list[Path]:
+def _matches(job: Job, pattern: str) -> List[Path]:
     paths = [job.folder / pattern]
     if not os.path.exists(paths[0]):
         paths = [Path(name) for name in glob.glob(os.path.join(glob.escape(str(job.folder)), pattern))]
-        if "job.json" not in job.spec["command"]["inputs"]:
-            paths = [path for path in paths if path != job.folder / "job.json"]
+        others = {
+            job.folder / name for name in {*job.found, DESCRIPTION} - set(job.spec["command"]["inputs"])
+        }
+        paths = [path for path in paths if path not in others and not path.name.startswith(RESERVED)]
     return sorted(path for path in paths if path.is_file() or path.is_dir())
+
+
+def _users_own(member: tarfile.TarInfo) -> Optional[tarfile.TarInfo]:
+    """The job's whole folder may be an output, and it holds credentials and this very archive."""
+    return None if os.path.basename(member.name).startswith((RESERVED, ".condor_creds", ".chirp")) else member
 
 
 def _tarred(folder: Path, archive: Path) -> Path:
     with tarfile.open(archive, "w") as tar:
-        tar.add(folder.resolve(), folder.name)
+        tar.add(str(folder.resolve()), folder.name, filter=_users_own)
     return archive

@@ -1,46 +1,40 @@
-"""wrapper.pyz <job id> <retry> <round> <jobs file>
+"""wrapper.pyz <job id> <retry> <round> <jobs file> [<CRAB_Retry>]
 
-Runs one job in a folder that holds task.json, the jobs file and perhaps sandbox.tar.gz. Whatever happens,
-it leaves report.<id>.<retry>.json and result.<id>.<retry>.zip there, since HTCondor holds a job that lacks
-a file that it is to send back.
+Runs one job, given a folder that holds task.json, the jobs file and perhaps sandbox.tar.gz. Whatever happens,
+it leaves report.<id>.<retry>.json and result.<id>.<retry>.zip.
+
+A DAG gives the last argument. The job then runs in that folder itself, and the two files are in
+.crab_wrapper. Without it, the job runs in a temporary folder, and the two files are in this one.
 """
 
-# This module and `failure` must also run on the Python 3.6 that older nodes call python3.
-
-import json
 import os
-import shutil
 import sys
-import zipfile
-from pathlib import Path
 
-from .failure import OLD_PYTHON
+from .place import prepare
 
-NEEDED = (3, 9)
+JOBS_LIBRARY_PATH = "CRAB_JOBS_LIBRARY_PATH"
+"""Set by the launcher when this Python needs libraries of its own: "=" and the job's path, or empty."""
 
 
 def start() -> int:
-    if len(sys.argv) != 5 or not (sys.argv[2].isdecimal() and sys.argv[3].isdecimal()):
+    numbers = sys.argv[2:4] + sys.argv[5:]
+    if len(sys.argv) not in (5, 6) or not all(number.isdecimal() for number in numbers):
         print(__doc__, file=sys.stderr)
         return 2
-    job_id, retry, round_, jobs_file = sys.argv[1:]
-    report = Path(f"report.{job_id}.{retry}.json").absolute()
-    result = Path(f"result.{job_id}.{retry}.zip").absolute()
-    report.write_bytes(b"")
-    zipfile.ZipFile(result, "w").close()
-    if sys.version_info < NEEDED:
-        return _hand_to_newer_python(report, int(retry))
+    job_id, jobs_file = sys.argv[1], sys.argv[4]
+    retry, round_, *given = map(int, numbers)
+    place = prepare(job_id, retry, in_pool=bool(given))
+    _restore_library_path()
 
-    from .main import main
+    from .main import Call, main
 
-    return main(job_id, int(retry), int(round_), Path(jobs_file), report, result)
+    return main(Call(job_id, retry, round_, given[0] if given else retry, jobs_file), place)
 
 
-def _hand_to_newer_python(report: Path, retry: int) -> int:
-    for minor in range(NEEDED[1], 20):
-        python = shutil.which(f"python3.{minor}")
-        if python:
-            os.execv(python, [python, *sys.argv])
-    message = f"Jobs need Python 3.9 or newer, and this node has only {sys.version.split()[0]}."
-    report.write_text(json.dumps({"retry": retry, "exit_code": OLD_PYTHON, "message": message}))
-    return OLD_PYTHON & 0xFF
+def _restore_library_path() -> None:
+    """The loader has read the variable already, so this Python keeps its libraries."""
+    saved = os.environ.pop(JOBS_LIBRARY_PATH, None)
+    if saved:
+        os.environ["LD_LIBRARY_PATH"] = saved[1:]
+    elif saved is not None:
+        del os.environ["LD_LIBRARY_PATH"]

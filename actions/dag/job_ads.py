@@ -1,0 +1,57 @@
+"""The ads that differ from job to job, which monitoring and users' scripts read.
+
+One submit description serves all jobs, so these hold macros. Text that is not plain is therefore left out.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from actions.runtime.job.outputs import numbered
+from worker.condor.writer import Commands, Expr, describe, literal
+from worker.contracts.actions import Context
+from worker.contracts.frontend import CRABSERVER
+from worker.model.jobs import JobSpec
+
+CRAB_RETRY = "$INT(crab_retry)"
+
+_is_plain = re.compile(r"[\w/#.:@+?=-]*", re.ASCII).fullmatch
+
+
+def job_ads(context: Context, task: Mapping[str, Any]) -> Commands:
+    """`task` is what the wrapper is told."""
+    outputs = {name: numbered(name, "$(id)") for name in task["outputs"]}
+    ads = {"CRAB_Id": "$(id)"}
+    if outputs and all(map(_is_plain, outputs)):
+        ads["CRAB_localOutputFiles"] = ", ".join(f"{name}={final}" for name, final in outputs.items())
+    if task["stageout"] and all(map(_is_plain, (task["stageout"]["url"], *outputs))):
+        folder = f"{task['stageout']['url']}/$(thousand:0000)"
+        stored = ("log/cmsRun_$(id).log.tar.gz", *outputs.values())
+        ads["CRAB_Destination"] = ", ".join(f"{folder}/{name}" for name in stored)
+    record, web_url = context.record, context.settings.crabserver.web_url
+    web_folder = f"{(web_url or '').rstrip('/')}/{record.user}/{record.name}"
+    if web_url and record.origin == CRABSERVER and _is_plain(web_folder):
+        ads["CRAB_JobLogURL"] = f"{web_folder}/job_out.$(id).{CRAB_RETRY}.txt"
+    return {
+        "crab_retry": Expr("$(retry) + $(earlier:0)"),
+        "MY.CRAB_Retry": Expr(CRAB_RETRY),
+        **{f"MY.{name}": Expr(f'"{text}"') for name, text in ads.items()},
+    }
+
+
+def block_numbers(jobs: Sequence[JobSpec]) -> dict[str, int]:
+    """Number the blocks that jobs begin in."""
+    blocks = dict.fromkeys(job.blocks[0] for job in jobs if job.blocks)
+    return {block: number for number, block in enumerate(filter(_is_plain, blocks))}
+
+
+def block_file(jobs: Sequence[JobSpec], numbers: Mapping[str, int]) -> str:
+    """Return the part of the submit description that gives these jobs their CRAB_DataBlock."""
+    return describe(dict(_block_commands(jobs, numbers)))
+
+
+def _block_commands(jobs: Sequence[JobSpec], numbers: Mapping[str, int]) -> Iterator[tuple[str, Expr]]:
+    for block in block_numbers(jobs):
+        yield f"block_{numbers[block]}", Expr(literal(block))
+    yield "block_none", Expr("undefined")
+    yield "MY.CRAB_DataBlock", Expr("$(block_$(block:none))")

@@ -1,0 +1,125 @@
+"""The DAG file, the nodes' submit description and the script that DAGMan runs around each job."""
+
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import time
+
+import classad2
+import htcondor2
+import pytest
+
+from actions.following.unjudged import attempt_from, last_started
+from actions.payload import task_description
+from actions.runtime import postjob
+from tests.support.service import write_task
+from tests.support.wrapper import context_for, request_for
+from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
+from worker.reading import convert
+from worker.settings import Settings
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    """Unpack a task's DAG, as its schedd does."""
+
+    def unpack(settings=None, **task):
+        settings = convert(settings or {}, Settings)
+        with scratch_artifacts() as (artifacts, _):
+            request = read_task(write_task(tmp_path / "task", **task), settings, artifacts)
+            packed = dry_run(request, settings, artifacts).round.bundle
+            with artifacts.open(packed) as file, tarfile.open(fileobj=file) as tar:
+                tar.extractall(tmp_path / "spool")
+        (tmp_path / "spool/jobs").mkdir()
+        return tmp_path / "spool"
+
+    return unpack
+
+
+def script(spool, *arguments):
+    environment = {"PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}"}
+    return subprocess.run(["./postjob.py", *arguments], cwd=spool, env=environment).returncode
+
+
+def age(path, seconds):
+    os.utime(path, (time.time() - seconds,) * 2)
+
+
+@pytest.mark.parametrize(("subcode", "code"), [(102, 50660), (0, 50660), (104, 50662)])
+def test_a_hold_for_disk_is_not_taken_for_one_for_memory(bundle, subcode, code):
+    policy = dict(line.partition(" = ")[::2] for line in (bundle() / "Job.submit").read_text().splitlines())
+    job = classad2.ClassAd(
+        {"JobStatus": 5, "HoldReasonCode": 34, "HoldReasonSubCode": subcode, "RequestMemory": 9}
+    )
+    job["Remove"] = classad2.ExprTree(policy["periodic_remove"])
+    job["Reason"] = classad2.ExprTree(policy["MY.PeriodicRemoveReason"])
+    assert job.eval("Remove") is True and f"[crab code={code} retry=0" in job.eval("Reason")
+
+
+def test_a_job_that_is_released_late_is_deferred_once(bundle):
+    spool = bundle(jobs=221, Debug={"extraJDL": ["+CRAB_JobReleaseTimeout = 300"]})
+    lines = re.findall(
+        r"SCRIPT DEFER 4 (\d+) PRE Job(\d+) postjob.py pre (\d+)", (spool / "RunJobs.dag").read_text()
+    )
+    assert lines == [(str(300 * n + 1), str(n), str(300 * n)) for n in range(1, 222)]
+    (spool / "bundle.tar.gz").touch()
+    age(spool / "bundle.tar.gz", 601)
+    assert [script(spool, "pre", seconds) for seconds in ("600", "900")] == [postjob.DONE, postjob.NOT_YET]
+
+
+def test_a_retry_waits_its_time_and_its_attempt_is_written_down_once(bundle):
+    spool = bundle()
+    assert "SCRIPT DEFER 4 901 POST" in (spool / "RunJobs.dag").read_text()
+    (spool / "jobs/job.1.0.log").write_text("001 (7.0.0)\n\tSlotName: slot1_2@glidein_4_5@wn-3.example.org\n")
+    post = ("post", "Job1", "0", "2", "1", "7.0")
+    assert [script(spool, *post), script(spool, *post)] == [postjob.NOT_YET] * 2
+    age(spool / "jobs/retry.1.1.submit", 901)
+    assert script(spool, *post) == postjob.RETRY
+    assert len((spool / "journal.jsonl").read_text().splitlines()) == 1
+    assert (spool / "jobs/retry.1.1.submit").read_text() == 'MY.CRAB_FailedMachines = "wn-3.example.org"\n'
+    assert script(spool, "post", "Job1", "2", "2", "1", "9.0") == postjob.FAILED
+
+
+def test_a_job_finds_in_its_ad_where_its_outputs_go(bundle):
+    where = {"stageout": {"endpoints": {"T2_XX_Store": "davs://store.test/cms"}}}
+    spool = bundle(
+        where, jobs=1001, JobType={"outputFiles": ["out.root"]}, Site={"storageSite": "T2_XX_Store"}
+    )
+    macros = re.search(r"VARS Job1001 PREPEND (.*)", (spool / "RunJobs.dag").read_text())[1].replace('"', "")
+    submit = htcondor2.Submit("\n".join([*macros.split(), "retry=0", (spool / "Job.submit").read_text()]))
+    folder = r"davs://store.test/cms/store/user/\S+/0001"
+    destination = submit.expand("MY.CRAB_Destination")
+    assert re.fullmatch(rf'"{folder}/log/cmsRun_1001.log.tar.gz, {folder}/out_1001.root"', destination)
+
+
+@pytest.mark.parametrize("name", ["$ENV(HOME).txt", 'a"b'])
+def test_an_odd_output_name_stays_out_of_the_submit_description(bundle, name):
+    assert "CRAB_localOutputFiles" not in (bundle(JobType={"outputFiles": [name]}) / "Job.submit").read_text()
+
+
+@pytest.mark.parametrize(
+    ("release", "named"), [("CMSSW_14_0_7", False), ("CMSSW_15_0_1", True), (None, True)]
+)
+def test_old_releases_are_not_shown_the_token(release, named):
+    context = context_for(request_for(release=release), {"jobs": {"token_service": "cms_crab"}})
+    assert bool(task_description(context)["token"]) == named
+
+
+def test_only_jobs_that_ran_are_looked_for_when_a_dag_stops(tmp_path):
+    events = [
+        *("000 (011.000.000) Job submitted", "    DAG Node: Job1", "..."),
+        *("000 (012.000.000) Job submitted", "    DAG Node: Job1-2", "..."),
+        *("001 (011.000.000) Job executing", "...", "016 (011.000.000) POST Script", "    DAG Node: Job1"),
+        *("000 (013.000.000) Job submitted", "    DAG Node: Job1", "...", "001 (013.000.000) Job executing"),
+    ]
+    assert last_started(f"{line}\n" for line in events) == {"1": "13.0"}
+    (tmp_path / "report").write_text('{"exit_code": 0, "retry": 9, "result": "../x"}')
+    assert attempt_from(tmp_path / "report", 1, "13.0") == {
+        "exit_code": 0,
+        "retry": 1,
+        "condor_id": "13.0",
+        "result": None,
+    }
+    assert attempt_from(None, 1, "13.0")["exit_code"] == 50669
