@@ -6,7 +6,7 @@ from typing import Any
 
 from actions.dag import names
 from actions.dag.job_ads import CRAB_RETRY, job_ads
-from actions.dag.task_ads import identity
+from actions.dag.task_ads import for_jobs
 from actions.runtime.job.place import OWN_FOLDER
 from worker.condor.dags import TOKEN
 from worker.condor.writer import Commands, Expr, any_of, describe
@@ -60,7 +60,7 @@ def job_submit(
         "use_oauth_services": Expr("$ENV(CRAB_OAUTH_SERVICE)") if jobs.token_service else None,
         f"MY.{TOKEN}": Expr('"$ENV(CRAB_TOKEN)"'),
         "MY.CRAB_DAGType": "Job",
-        **identity(context),
+        **for_jobs(context),
         **_removal_policy(jobs),
         "leave_in_queue": _AWAITS_ITS_EXIT_CODE,
     }
@@ -152,8 +152,10 @@ def _removal_policy(jobs: JobSettings) -> Commands:
         '" site=", MachineAttrGLIDEIN_CMSSite0 ?: "", " memory=", MemoryUsage ?: 0, '
         f'" wall=", ifThenElse(JobStatus == 2, {_IN_STATE_S}, 0), "]"'
     )
+    # By these words HammerCloud knows that the site is not to blame.
+    excuse = 'ifThenElse((time() > x509UserProxyExpiration) =?= true, " Likely due to proxy expiration.", "")'
     return {
         "periodic_remove": any_of(*(Expr(f"({removal.when}) =?= true") for removal in removals)),
-        "MY.PeriodicRemoveReason": Expr(f'strcat("Removed ", {reason}, {facts})'),
+        "MY.PeriodicRemoveReason": Expr(f'strcat("Removed ", {reason}, {facts}, {excuse})'),
         "periodic_release": Expr(f"member(HoldReasonCode, {PASSING_HOLDS}) && NumShadowStarts < 4"),
     }

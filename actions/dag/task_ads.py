@@ -1,87 +1,66 @@
 """The ads that describe a task, on its DAGs and on their nodes. One without a value is left out."""
 
-import json
+from contextlib import suppress
 
-from worker.condor.writer import Commands, Value
+from actions.payload.lfn import task_folder
+from worker.condor.writer import Commands, Expr, Value
 from worker.contracts.actions import Context
+from worker.errors import Refuse
+from worker.model.base import LumiRanges
 from worker.model.jobs import Nodes
+from worker.model.request import DataRequest, TaskRequest
+
+MAX_MASK_TEXT = 20_000
+"""Every job's ad repeats CRAB_AlgoArgs, so a longer lumi mask is left out of it."""
+MAX_RUNS = 1000
+LAST_LUMI = 0xFFFFFFF
+
+_UNITS = {"FileBased": "files_per_job", "LumiBased": "lumis_per_job", "Automatic": "minutes_per_job"}
+_MATCHED_SITE = Expr('"$$(GLIDEIN_CMSSite:Unknown)"')
+
+Ads = dict[str, Value | None]
 
 
-def as_attributes(ads: dict[str, Value | None]) -> Commands:
+def as_attributes(ads: Ads) -> Commands:
     return {f"MY.{name}": value for name, value in ads.items()}
 
 
 def identity(context: Context) -> Commands:
-    request, user, payload = context.request, context.request.user, context.request.payload
-    return as_attributes(
-        {
-            "CRAB_ReqName": request.name,
-            "CRAB_Workflow": request.name,
-            "CRAB_Attempt": context.round.number,
-            "CRAB_UserHN": user.name,
-            "CRAB_UserDN": user.dn,
-            "CRAB_UserVO": user.vo,
-            "CRAB_UserRole": user.role,
-            "CRAB_UserGroup": user.group,
-            "CRAB_TaskWorker": context.settings.name,
-            "CRAB_TaskEndTime": int(context.record.expires),
-            "CRAB_JobSW": payload.release,
-            "CRAB_JobArch": payload.scram_arch,
-            "CRAB_AsyncDest": request.output.destination,
-            "CRAB_PrimaryDataset": request.output.primary_dataset,
-            "CRAB_SplitAlgo": None if request.jobs else request.data.splitting,
-            "DESIRED_CMSDataset": request.data.dataset,
-            "CMS_SubmissionTool": "CRAB",
-            "CMS_JobType": "Analysis",
-            "CMS_Type": "Analysis",
-            "CMS_WMTool": "User",
-            "CMS_TaskType": "cmsRun" if payload.release and not payload.script else "script",
-        }
-    )
+    """What monitoring and users' scripts find on a DAG and on each of its jobs."""
+    request = context.request
+    return as_attributes({**_origin(context), **_kind(request), **_work(context), **_outputs(context)})
+
+
+def for_jobs(context: Context) -> Commands:
+    """The identity, and what only a job has. The schedd fills in the site when it has found a slot."""
+    resources = context.request.resources
+    ads: Ads = {
+        "CRAB_RequestedCores": resources.cores,
+        "CRAB_RequestedMemory": resources.memory_mb,
+        **dict.fromkeys(("JOBGLIDEIN_CMSSite", "JOB_GLIDEIN_CMSSite", "JOB_CMSSite"), _MATCHED_SITE),
+    }
+    return {**identity(context), **as_attributes(ads)}
 
 
 def for_operators(context: Context, nodes: Nodes, lumi_mask_file: str | None) -> Commands:
     """What operators expect on the DAG job, beyond the identity. Limits are the round's highest."""
-    request, settings = context.request, context.settings
-    data, output, payload = request.data, request.output, request.payload
+    jobs = context.settings.jobs
     asks = {node.asked for node in nodes.values()}
     minutes = max(asked.runtime_min for asked in asks)
-    host, _, instance = (settings.crabserver.url or "").partition("://")[2].partition("/crabserver/")
-    algorithm = {"units_per_job": data.units_per_job, "total_units": data.total_units}
     return as_attributes(
         {
             "CMSGroups": ",".join(context.record.groups) or None,
-            "CRAB_TaskSubmitTime": int(context.record.created),
-            "CRAB_TaskLifetimeDays": settings.limits.lifetime_days,
-            "CRAB_RestHost": host or None,
-            "CRAB_DbInstance": instance.strip("/") or None,
-            "CRAB_ISB": request.remote_sandbox or request.sandbox,
-            "CRAB_DBSURL": data.dbs_url,
-            "CRAB_AlgoArgs": None if request.jobs else json.dumps(algorithm),
             "CRAB_LumiMask": lumi_mask_file,
-            "CRAB_JobCount": context.round.size,
-            "CRAB_AdditionalOutputFiles": payload.output_files or None,
-            "CRAB_EDMOutputFiles": payload.edm_output_files or None,
-            "CRAB_TFileOutputFiles": payload.tfile_output_files or None,
-            "CRAB_TransferOutputs": int(output.transfer_outputs),
-            "CRAB_SaveLogsFlag": int(output.save_logs),
-            "CRAB_Publish": int(output.publish),
-            "CRAB_RetryOnASOFailures": 1,
-            "CRAB_PublishName": output.publish_name,
-            "CRAB_PublishDBSURL": output.publish_dbs_url,
-            "CRAB_SiteWhitelist": request.sites.whitelist or None,
-            "CRAB_SiteBlacklist": request.sites.blacklist or None,
             "CRAB_RequestedCores": max(asked.cores for asked in asks),
             "CRAB_RequestedMemory": max(asked.memory_mb for asked in asks),
             "MaxWallTimeMins": minutes,
             "MaxWallTimeMinsRun": minutes,
             "MaxWallTimeMinsProbe": minutes if context.round.stage == "probe" else None,
             "MaxWallTimeMinsTail": minutes if context.round.stage == "tail" else None,
-            "CRAB_NumAutomJobRetries": settings.jobs.retries,
             "CRAB_FailedNodeLimit": failed_node_limit(context),
-            "CRAB_MaxIdle": settings.jobs.max_idle,
-            "CRAB_MaxPost": settings.jobs.max_post,
-            "CRAB_DashboardTaskType": request.activity or "analysis",
+            "CRAB_MaxIdle": jobs.max_idle,
+            "CRAB_MaxPost": jobs.max_post,
+            "CRAB_DashboardTaskType": context.request.activity or "analysis",
         }
     )
 
@@ -89,3 +68,120 @@ def for_operators(context: Context, nodes: Nodes, lumi_mask_file: str | None) ->
 def failed_node_limit(context: Context) -> int | None:
     own = context.request.fail_limit
     return own if own is not None else context.settings.jobs.failed_node_limit
+
+
+def _origin(context: Context) -> Ads:
+    request, user, settings = context.request, context.request.user, context.settings
+    host, _, instance = (settings.crabserver.url or "").partition("://")[2].partition("/crabserver/")
+    return {
+        "CRAB_ReqName": request.name,
+        "CRAB_Workflow": request.name,
+        "CRAB_Attempt": context.round.number,
+        "CRAB_UserHN": user.name,
+        "CRAB_UserDN": user.dn,
+        "CRAB_UserVO": user.vo,
+        "CRAB_UserRole": user.role,
+        "CRAB_UserGroup": user.group,
+        "CRAB_TaskWorker": settings.name,
+        "CRAB_RestHost": host or None,
+        "CRAB_DbInstance": instance.strip("/") or None,
+        "CRAB_TaskSubmitTime": int(context.record.created),
+        "CRAB_TaskEndTime": int(context.record.expires),
+        "CRAB_TaskLifetimeDays": settings.limits.lifetime_days,
+    }
+
+
+def _kind(request: TaskRequest) -> Ads:
+    """How CMS's monitoring files the jobs. HammerCloud's are tests, and no part of users' analysis."""
+    payload = request.payload
+    is_hammercloud = "HC" in (request.activity or "").upper()
+    program = "cmsRun" if payload.release and not payload.script else "script"
+    return {
+        "CMS_SubmissionTool": "CRAB",
+        "CMS_JobType": "Analysis",
+        "CMS_Type": "Test" if is_hammercloud else "Analysis",
+        "CMS_WMTool": "HammerCloud" if is_hammercloud else "User",
+        "CMS_TaskType": request.activity if is_hammercloud else program,
+    }
+
+
+def _work(context: Context) -> Ads:
+    request, data, payload = context.request, context.request.data, context.request.payload
+    return {
+        "CRAB_JobSW": payload.release,
+        "CRAB_JobArch": payload.scram_arch,
+        "CRAB_ISB": request.remote_sandbox or request.sandbox,
+        "CRAB_oneEventMode": int(payload.one_event_mode),
+        "DESIRED_CMSDataset": data.dataset,
+        "CRAB_DBSURL": data.dbs_url,
+        "CRAB_SplitAlgo": None if request.jobs else data.splitting,
+        "CRAB_AlgoArgs": None if request.jobs else _algorithm_arguments(data),
+        "CRAB_JobCount": _job_count(context),
+        "CRAB_NumAutomJobRetries": context.settings.jobs.retries,
+        "CRAB_SiteWhitelist": request.sites.whitelist,
+        "CRAB_SiteBlacklist": request.sites.blacklist,
+    }
+
+
+def _outputs(context: Context) -> Ads:
+    output, payload = context.request.output, context.request.payload
+    is_kept = context.round.stage != "probe"
+    return {
+        "CRAB_AdditionalOutputFiles": payload.output_files,
+        "CRAB_EDMOutputFiles": payload.edm_output_files,
+        "CRAB_TFileOutputFiles": payload.tfile_output_files,
+        "CRAB_TransferOutputs": int(output.transfer_outputs and is_kept),
+        "CRAB_SaveLogsFlag": int(output.save_logs and is_kept),
+        "CRAB_AsyncDest": output.destination,
+        "CRAB_OutLFNDir": _output_folder(context.request),
+        "CRAB_StageoutPolicy": "remote",
+        "CRAB_RetryOnASOFailures": 1,
+        "CRAB_PrimaryDataset": output.primary_dataset,
+        "CRAB_Publish": int(output.publish),
+        "CRAB_PublishName": output.publish_name,
+        "CRAB_PublishDBSURL": output.publish_dbs_url,
+    }
+
+
+def _job_count(context: Context) -> int:
+    """The task's jobs so far. Probes count only while there are no others."""
+    if context.round.number == 0:
+        return context.round.size
+    jobs = context.histories().values()
+    return sum(job.round.stage != "probe" for job in jobs) or len(jobs)
+
+
+def _output_folder(request: TaskRequest) -> str | None:
+    if request.output.destination:
+        with suppress(Refuse):  # A bad name is stage-out's to refuse, and only if something is to be sent.
+            return task_folder(request, request.payload.all_outputs or ["none"])
+    return None
+
+
+def _algorithm_arguments(data: DataRequest) -> str:
+    """As crabserver stores them: a Python dict, with each run's lumis as first,last,first,last."""
+    mask = _mask(data)
+    selection = {
+        "runs": [str(run) for run in mask or ()],
+        "lumis": [",".join(f"{first},{last}" for first, last in ranges) for ranges in (mask or {}).values()],
+    }
+    arguments = {
+        "halt_job_on_file_boundaries": False,
+        "splitOnRun": False,
+        _UNITS.get(data.splitting, "events_per_job"): data.units_per_job,
+    }
+    fits = mask is not None and len(str(selection)) <= MAX_MASK_TEXT
+    return str({**arguments, **selection} if fits else arguments)
+
+
+def _mask(data: DataRequest) -> LumiRanges | None:
+    """Return the lumi mask within the run ranges, or None if there are too many runs to list."""
+    if data.lumi_mask:
+        return {
+            run: ranges
+            for run, ranges in data.lumi_mask.items()
+            if not data.run_ranges or any(first <= run <= last for first, last in data.run_ranges)
+        }
+    if sum(last - first + 1 for first, last in data.run_ranges) > MAX_RUNS:
+        return None
+    return {run: [(1, LAST_LUMI)] for first, last in data.run_ranges for run in range(first, last + 1)}

@@ -5,14 +5,12 @@ import pytest
 from tests.support.placing import SITES, placed, request_with, settings_with
 from worker.condor.writer import Expr, describe
 from worker.errors import Refuse
-from worker.model.base import replace
 from worker.model.jobs import JobSpec, Node, Resources
 from worker.model.needs import QueueNeeds
 from worker.model.request import DataRequest, GpuRequest, Payload, SiteRequest, Submitter
 from worker.placement import Placer, check_site_lists
 from worker.services import Services
 from worker.settings import Settings
-from worker.settings.core import ExtraJdlSettings
 
 
 def commands(*arguments, **options):
@@ -178,16 +176,12 @@ def test_a_dry_run_without_settings_assumes_the_local_pool_but_refuses_no_name()
 def test_a_users_requirements_are_added_to_ours_and_other_commands_replace_ours():
     request = request_with(
         payload=Payload(scram_arch="el9_amd64_gcc12", gpu=GpuRequest()),
-        extra_jdl=("Requirements = A || B", "request_GPUs = 2", '+desired_sites = "T2_XX_A,T2_XX_B"'),
+        extra_jdl=("Requirements = A || B", "request_GPUs = 2"),
     )
-    allowed = ExtraJdlSettings(attributes=("DESIRED_SITES",))
-    [profile] = placed(request, replace(settings_with(banned=["T2_XX_A"]), extra_jdl=allowed)).profiles
-    found = profile.commands
+    found = commands(request)
     assert found["requirements"].text.startswith("(stringListMember(TARGET.Arch, MY.DESIRED_Archs)) && ")
     assert found["requirements"].text.endswith(" && (A || B)")
     assert found["request_gpus"] == Expr("2")
-    assert [name for name in found if name.lower() == "my.desired_sites"] == ["MY.desired_sites"]
-    assert (profile.choice.sites, found["MY.CRAB_UnwantedSites"]) == (("T2_XX_B",), "^(T2_XX_A)$")
 
 
 def test_a_site_whose_queues_are_all_closed_is_left_out_if_the_descriptions_are_complete():

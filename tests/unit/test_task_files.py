@@ -76,14 +76,13 @@ def test_bad_input_is_refused_with_the_field_named(tmp_path, sections, message):
         *(
             "request_memory = 99999",
             "+RequestMemory = 99999",
-            "+MaxWallTimeMinsRun = 99999",
             "+JobUniverse = 7",
         ),
         *('+cmd = "/bin/sh"', 'MY.Iwd = "/"', '+TransferInput = "/etc/passwd"', '+Environment = "A=b"'),
         *(
             '+CRAB_ReqName = "other"',
             '+crab_submittoken = "x"',
-            '+DESIRED_SITES = "T2_XX_A"',
+            "+DESIRED_SITES = Anywhere",
             '+PreCmd = "x"',
         ),
         *('+x509userproxy = "/tmp/other"', '+UserLog = "/etc/x"', '+A = userHome("root")', '+A = eval("1")'),

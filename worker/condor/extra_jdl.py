@@ -1,16 +1,18 @@
 """Checks a user's [Ads] and extraJDL lines, before any schedd is contacted."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import classad2
 
 from worker.condor import vocabulary
-from worker.condor.writer import Expr, Value, describe
+from worker.condor.writer import Expr, Value, describe, literal
 from worker.errors import Refuse
+from worker.mistakes import Mistakes
 from worker.model.request import TaskRequest
 from worker.settings import Settings
-from worker.settings.core import ExtraJdlSettings
+from worker.settings.extra_jdl import ExtraJdlSettings
 
 MAX_LINES = 200
 MAX_LINE = 4000
@@ -26,30 +28,73 @@ _BETTER_WAY = {
     "prio": "JobType.priority",
     "sites": "Site.whitelist",
 }
+_FOR_OPERATORS = re.compile(r"acc(oun)?t(ing)?_?group\w*|crab_hc", re.IGNORECASE)
+_ASK = "ask the operators to grant it to you in [extra_jdl.grants]."
+
+
+@dataclass(frozen=True)
+class Line:
+    source: str
+    name: str
+    """MY.Name for an attribute; a command is in lower case."""
+    text: str
+    is_written: bool = True
+    """False if it never reaches HTCondor: see worker.condor.habits."""
 
 
 def user_commands(request: TaskRequest, settings: Settings) -> dict[str, Value]:
     """Return the user's own submit commands, or raise Refuse. Plain commands are in lower case."""
+    lines = user_lines(request, settings)
+    given: list[tuple[str, Value]] = [(f"MY.{name}", value) for name, value in request.ads.items()]
+    given += [(line.name, Expr(line.text)) for line in lines if line.is_written]
+    return dict({name.lower(): (name, value) for name, value in given}.values())
+
+
+def user_lines(request: TaskRequest, settings: Settings) -> list[Line]:
+    """Return the extraJDL lines, or raise Refuse with all that is wrong in them and in [Ads]."""
     if len(request.ads) + len(request.extra_jdl) > MAX_LINES:
         raise Refuse(f"Ads and extraJDL together are limited to {MAX_LINES} entries.")
-    commands: dict[str, Value] = {}
+    allowed, mistakes = settings.extra_jdl.for_user(request.user.name), Mistakes()
+    seen = set()
     for name, value in request.ads.items():
         try:
-            _check_attribute(name, settings.extra_jdl)
+            _check_attribute(name, value, allowed)
             describe({f"MY.{name}": value})
-            if any(f"my.{name}".lower() == other.lower() for other in commands):
+            if name.lower() in seen:
                 raise Refuse("it is given twice; HTCondor ignores letter case in names.")
         except Refuse as error:
-            raise Refuse(f"Ads.{name} is refused: {error}") from None
-        commands[f"MY.{name}"] = value
+            mistakes.add(f"Ads.{name} is refused: {error}")
+        seen.add(name.lower())
+    lines = []
     for line in _lines(request):
         try:
-            name, text = _parse(line, settings.extra_jdl)
+            lines.append(_parse(line, allowed))
         except Refuse as error:
-            raise Refuse(f"The extraJDL line {line[:200]!r} is refused: {error}") from None
-        commands = {other: value for other, value in commands.items() if other.lower() != name.lower()}
-        commands[name] = Expr(text)
-    return commands
+            mistakes.add(f"The extraJDL line {line[:200]!r} is refused: {error}")
+    mistakes.refuse()
+    return lines
+
+
+def attribute_of(commands: Mapping[str, Value], attribute: str) -> str | int | None:
+    """Return the value that a user gave an attribute, if it is plain text, an integer or a boolean."""
+    wanted = f"my.{attribute}".lower()
+    return next((_constant(value) for name, value in commands.items() if name.lower() == wanted), None)
+
+
+def names_in(commands: Mapping[str, Value], attribute: str) -> tuple[str, ...]:
+    """Return the names in a user's attribute that is a string list."""
+    text = attribute_of(commands, attribute)
+    return tuple(text.replace(",", " ").split()) if isinstance(text, str) else ()
+
+
+def _constant(value: Value) -> str | int | None:
+    if not isinstance(value, Expr):
+        return value if isinstance(value, str | int) else None
+    if re.fullmatch(r'"[^"$\\]*"', value.text):
+        return value.text[1:-1]
+    if re.fullmatch(r"[0-9]{1,18}", value.text):
+        return int(value.text)
+    return {"true": True, "false": False}.get(value.text.lower())
 
 
 def user_warnings(request: TaskRequest) -> list[str]:
@@ -71,7 +116,7 @@ def _lines(request: TaskRequest) -> Iterator[str]:
     return (line for line in stripped if line and not (line.startswith("#") and "\n" not in line))
 
 
-def _parse(line: str, allowed: ExtraJdlSettings) -> tuple[str, str]:
+def _parse(line: str, allowed: ExtraJdlSettings) -> Line:
     if len(line) > MAX_LINE:
         raise Refuse(f"it is longer than {MAX_LINE} characters.")
     if re.search(r"[\n\r\x00\ud800-\udfff]|\\\Z", line):
@@ -79,14 +124,26 @@ def _parse(line: str, allowed: ExtraJdlSettings) -> tuple[str, str]:
     match = _LINE.fullmatch(line)
     if not match:
         raise Refuse('write +Name = value for an attribute (text in "quotes"), or command = value.')
-    is_attribute, name, text = bool(match[1]), match[2], match[3]
-    if is_attribute:
-        _check_attribute(name, allowed)
-    elif name.lower() not in vocabulary.COMMANDS | _lowered(allowed.commands):
-        raise Refuse(
-            f"{name} is not among the submit commands allowed here. "
-            + (_better_way(name) or f"For an attribute of your own, write +{name}.")
-        )
+    name, text = (f"MY.{match[2]}" if match[1] else match[2].lower()), match[3]
+    # What the site has allowed by name goes to HTCondor as it stands.
+    if match[2].lower() not in _lowered(allowed.attributes if match[1] else allowed.commands):
+        name = vocabulary.SPELLINGS.get(name.lower(), name)
+        if name.lower() in {*vocabulary.KEYS, *vocabulary.RUN_TIMES} or vocabulary.FORGOT_THE_PLUS.match(
+            name
+        ):
+            return Line(line, name, text, is_written=False)
+        if not name.startswith("MY.") and name not in vocabulary.COMMANDS:
+            raise Refuse(
+                f"{match[2]} is not among the submit commands allowed here. "
+                + (_better_way(name) or f"For an attribute of your own, write +{match[2]}; or {_ASK}")
+            )
+    if name.startswith("MY."):
+        _check_attribute(match[2], Expr(text), allowed)
+    _check_value(name.removeprefix("MY."), text, allowed, is_attribute=name.startswith("MY."))
+    return Line(line, name, text)
+
+
+def _check_value(name: str, text: str, allowed: ExtraJdlSettings, *, is_attribute: bool) -> None:
     _check_macros(text)
     expanded = _MACRO.sub("1", text)
     plain_form = vocabulary.PLAIN_FORMS.get(name.lower())
@@ -96,18 +153,21 @@ def _parse(line: str, allowed: ExtraJdlSettings) -> tuple[str, str]:
         if not is_attribute and plain_form == vocabulary.VERSION:
             raise Refuse(f"{name} must be a version such as 12.4.")
         _check_expression(expanded, allowed)
-    return (f"MY.{name}" if is_attribute else name.lower()), text
 
 
-def _check_attribute(name: str, allowed: ExtraJdlSettings) -> None:
+def _check_attribute(name: str, value: Value, allowed: ExtraJdlSettings) -> None:
     if not re.fullmatch(r"[A-Za-z_]\w{0,99}", name, re.ASCII) or name.lower() in _KEYWORDS:
         raise Refuse("a name is up to 100 letters, digits and '_', starts with a letter, and is no keyword.")
-    permitted = vocabulary.ATTRIBUTES | _lowered(allowed.attributes)
-    if vocabulary.has_meaning(name) and name.lower() not in permitted:
+    if name.lower() in _lowered(allowed.attributes):
+        return
+    if vocabulary.has_meaning(name) and name.lower() not in vocabulary.ATTRIBUTES:
         raise Refuse(
             f"the attribute {name} belongs to HTCondor or CRAB, and is not among those allowed here. "
-            + (_better_way(name) or "Choose another name, or ask the operators to allow it.")
+            + (_better_way(name) or f"Choose another name, or {_ASK}")
         )
+    example = vocabulary.CONSTANTS.get(name.lower())
+    if example is not None and not isinstance(_constant(value), type(example)):
+        raise Refuse(f"{name} must be a plain value, such as {literal(example)}.")
 
 
 def _check_macros(text: str) -> None:
@@ -144,6 +204,8 @@ def _balanced(skeleton: str) -> bool:
 
 
 def _better_way(name: str) -> str | None:
+    if _FOR_OPERATORS.fullmatch(name):
+        return f"It decides how jobs are counted, and on whose share. Leave it out, or {_ASK}"
     option = next((option for word, option in _BETTER_WAY.items() if word in name.lower()), None)
     return f"Use {option} instead." if option else None
 

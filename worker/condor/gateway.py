@@ -65,7 +65,8 @@ class Gateway:
         return cast(list[Ad], self._call(schedd, "history", arguments))
 
     def remove(self, schedd: str, constraint: Expr, reason: str) -> int:
-        return cast(int, self._call(schedd, "remove", (constraint.text, reason)))
+        # HammerCloud counts a removed job against its site, unless the reason mentions condor_rm.
+        return cast(int, self._call(schedd, "remove", (constraint.text, f"{reason} (as by condor_rm)")))
 
     def edit(self, schedd: str, constraint: Expr, attribute: str, value: Value) -> None:
         """Set an attribute in whichever jobs match, if any."""

@@ -57,7 +57,8 @@ def spool(location: Ad, cluster: int) -> None:
 
 
 def remove(location: Ad, constraint: str, reason: str) -> int:
-    result = _schedd(location).act(htcondor2.JobAction.Remove, constraint, reason)
+    # The bindings drop a reason that is plain text. They pass it on only when it is paired with a code.
+    result = _schedd(location).act(htcondor2.JobAction.Remove, constraint, (reason, None))
     if result.get("TotalPermissionDenied") or result.get("TotalError"):
         raise RuntimeError("the schedd did not let us remove the jobs")
     return int(result.get("TotalSuccess", 0))

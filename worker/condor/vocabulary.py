@@ -1,6 +1,7 @@
 """What users may say to HTCondor. Sites extend the three allow-lists in the [extra_jdl] settings."""
 
 import re
+from typing import NamedTuple
 
 
 def _words(text: str) -> frozenset[str]:
@@ -25,9 +26,54 @@ PLAIN_FORMS = {
 """Values that need not be expressions. A command that a site adds may take words."""
 
 ATTRIBUTES = _words(
-    """ProjectName WantFlocking JobDescription Rank RequestDisk CMS_ALLOW_OVERFLOW CRAB_JobReleaseTimeout"""
+    """ProjectName WantFlocking JobDescription Rank RequestDisk CMS_ALLOW_OVERFLOW CRAB_JobReleaseTimeout
+    CRAB_NoWNStageout CRAB_StageoutPolicy DESIRED_SITES DESIRED_Archs DESIRED_OpSyses DESIRED_OpSysMajorVers
+    REQUIRED_OS REQUIRED_ARCH REQUIRED_MINIMUM_MICROARCH RequiresGPU RequiresTools"""
 )
 """Attributes with a meaning, which a user may set all the same. A name without a meaning is always free."""
+
+CONSTANTS: dict[str, str | int] = {
+    "crab_nownstageout": 1,
+    "crab_stageoutpolicy": "remote",
+    "desired_sites": "T2_CH_CERN,T2_US_MIT",
+    "desired_archs": "X86_64",
+    "desired_opsysmajorvers": "8,9",
+    "required_os": "rhel9",
+    "required_arch": "X86_64",
+}
+"""Attributes that we must read ourselves, which therefore cannot be expressions. With an example each."""
+
+SPELLINGS = {
+    "my.requirements": "requirements",
+    "my.jobprio": "priority",
+    "requestdisk": "request_disk",
+    **{
+        f"{prefix}request{resource}": f"request_{resource}"
+        for prefix in ("", "my.")
+        for resource in ("memory", "cpus", "gpus")
+    },
+}
+"""Other names for a submit command."""
+
+
+class Key(NamedTuple):
+    key: str
+    field: str
+    """Of Resources."""
+
+
+KEYS = {
+    "request_memory": Key("JobType.maxMemoryMB", "memory_mb"),
+    "request_cpus": Key("JobType.numCores", "cores"),
+    "priority": Key("JobType.priority", "priority"),
+}
+"""Commands that are read as a key, so that the limits hold and a later round can change the value."""
+
+RUN_TIMES = _words("MY.MaxWallTimeMins MY.MaxWallTimeMinsRun MY.EstimatedWallTimeMins")
+"""CRAB overwrites these for each job."""
+
+FORGOT_THE_PLUS = re.compile(r"(crab|cms|desired|required)_\w+")
+"""To HTCondor such a command is a macro that nothing uses."""
 
 FUNCTIONS = _words(
     """ifThenElse isUndefined isError isString isInteger isReal isBoolean isList int real string bool floor

@@ -70,14 +70,15 @@ def limited(asked: Resources, limits: LimitSettings, *, resubmit: bool) -> tuple
 
 def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
     """Return a new task's request as it will be carried out, with its warnings, or raise Refuse."""
-    from worker.condor.extra_jdl import user_commands, user_warnings  # loads the bindings
+    from worker.condor.extra_jdl import user_warnings  # loads the bindings
+    from worker.condor.habits import with_lines_as_keys
 
     if not TASK_NAME.fullmatch(request.name):
         raise Refuse(f"The task name {request.name!r} must be 1 to 232 letters, digits, '-', '_' or ':'.")
     check_access(request.user.name, Command.SUBMIT, settings)
     mistakes = Mistakes()
     with mistakes.noted():
-        user_commands(request, settings)
+        request = with_lines_as_keys(request, settings, lambda r: limited(r, settings.limits, resubmit=False))
     with mistakes.noted():
         request = _with_allowed_pool(request, settings)
     asks = {request.resources, *(job.resources for job in request.jobs if job.resources)}

@@ -55,7 +55,7 @@ def job_ad(commands: Commands, request: TaskRequest) -> Any:
         for name, value in given.items()
         if name in _ATTRIBUTE_OF or name.startswith("MY.")
     }
-    if "accounting_group" in given:
+    if {"accounting_group", "accounting_group_user"} <= given.keys():
         attributes["AccountingGroup"] = f"{given['accounting_group']}.{given['accounting_group_user']}"
     conditions = [
         f"({_text(given['requirements'])})",
@@ -82,6 +82,8 @@ def _converted(name: str, value: Value) -> Value:
     """Turn a size with a unit, and a CUDA version, into the number that the ad holds."""
     if not isinstance(value, Expr):
         return list(value) if isinstance(value, tuple) else value
+    if name.startswith("accounting_group"):
+        return value.text
     if name in _UNIT_OF and (size := _SIZE.fullmatch(value.text)):
         steps = "KMGT".index((size[2] or _UNIT_OF[name]).upper()) - "KMGT".index(_UNIT_OF[name])
         return min(math.ceil(float(size[1]) * 1024.0**steps), 2**62)

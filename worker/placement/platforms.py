@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from worker.condor.extra_jdl import names_in
 from worker.condor.writer import Value
 from worker.errors import Refuse
 from worker.settings.sites import Architecture, OperatingSystem, SiteSettings
@@ -29,27 +30,29 @@ _CMSSW_MICROARCH = 2
 
 @dataclass(frozen=True)
 class Platform:
-    system: OperatingSystem
-    architecture: Architecture
+    """What a job needs of a node. An empty part is no restriction."""
 
-    @property
-    def archs(self) -> tuple[str, ...]:
-        return self.architecture.runs_on or (self.architecture.required_arch,)
+    required_os: str = "any"
+    opsys: str | None = None
+    major_versions: tuple[int, ...] = ()
+    required_arch: str | None = None
+    archs: tuple[str, ...] = ()
 
     @property
     def queue_platforms(self) -> tuple[str, ...]:
         """Its names in queue descriptions."""
-        return tuple(f"EL{version}" for version in self.system.major_versions)
+        return tuple(f"EL{version}" for version in self.major_versions)
 
     @property
     def ads(self) -> dict[str, Value]:
-        return {
-            "MY.REQUIRED_OS": self.system.required_os,
-            "MY.REQUIRED_ARCH": self.architecture.required_arch,
-            "MY.DESIRED_OpSyses": self.system.opsys,
-            "MY.DESIRED_OpSysMajorVers": ",".join(map(str, self.system.major_versions)),
+        ads = {
+            "MY.REQUIRED_OS": self.required_os,
+            "MY.REQUIRED_ARCH": self.required_arch,
+            "MY.DESIRED_OpSyses": self.opsys,
+            "MY.DESIRED_OpSysMajorVers": ",".join(map(str, self.major_versions)),
             "MY.DESIRED_Archs": ",".join(self.archs),
         }
+        return {name: value for name, value in ads.items() if value}
 
 
 def platform_of(scram_arch: str, settings: SiteSettings) -> Platform:
@@ -63,7 +66,35 @@ def platform_of(scram_arch: str, settings: SiteSettings) -> Platform:
             f"and known architectures {', '.join(sorted(architectures))}.",
             "unknown_platform",
         )
-    return Platform(systems[system], architectures[architecture])
+    os, cpu = systems[system], architectures[architecture]
+    archs = cpu.runs_on or (cpu.required_arch,)
+    return Platform(os.required_os, os.opsys, os.major_versions, cpu.required_arch, archs)
+
+
+def overridden(
+    platform: Platform, users: Mapping[str, Value], settings: SiteSettings
+) -> tuple[Platform, list[str]]:
+    """Bring the other ads into line with those that the user set, or no slot could meet them all."""
+    warnings = []
+    if (wanted := names_in(users, "REQUIRED_OS")) and wanted != (platform.required_os,):
+        systems = (OPERATING_SYSTEMS | settings.operating_systems).values()
+        versions = {system.required_os: system.major_versions for system in systems}
+        if unknown := sorted(set(wanted) - {*versions, "any"}):
+            warnings.append(
+                f"REQUIRED_OS names {', '.join(unknown)[:100]}, which is none of any, {', '.join(versions)}. "
+                "The jobs may stay idle."
+            )
+        known = {version for name in wanted for version in versions.get(name, ())}
+        platform = replace(
+            platform, major_versions=() if unknown or "any" in wanted else tuple(sorted(known))
+        )
+    if numbers := [
+        word for word in names_in(users, "DESIRED_OpSysMajorVers") if re.fullmatch("[0-9]{1,3}", word)
+    ]:
+        platform = replace(platform, major_versions=tuple(map(int, numbers)))
+    if archs := names_in(users, "DESIRED_Archs") or names_in(users, "REQUIRED_ARCH"):
+        platform = replace(platform, archs=archs)
+    return platform, warnings
 
 
 def microarch_level(name: str | None) -> int | None:

@@ -1,26 +1,27 @@
 """Groups a round's jobs by what they ask for, and gives each group its submit commands."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from worker.condor.extra_jdl import user_commands
+from worker.condor.extra_jdl import attribute_of, names_in, user_commands
 from worker.condor.writer import Expr, Value, all_of
 from worker.contracts.actions import Context
 from worker.errors import Refuse
 from worker.matching.queues import Demand, policy, queues_by_site
 from worker.matching.reasons import Reason, name_jobs, some_of
+from worker.model.base import replace
 from worker.model.jobs import JobSpec, Nodes, Plan, Resources
 from worker.model.needs import QueueNeeds
 from worker.model.request import TaskRequest
 from worker.placement import ads
-from worker.placement.platforms import microarch_level, platform_of
-from worker.placement.site_lists import SiteChoice, SiteRules, check_site_lists
+from worker.placement.platforms import Platform, microarch_level, overridden, platform_of
+from worker.placement.site_lists import SiteChoice, SiteRules, check_site_lists, is_listed
 
 if TYPE_CHECKING:
     from worker.services import Services
 
+_DESIRED_SITES = "my.desired_sites"
 _Key = tuple[tuple[str, ...] | None, Resources, QueueNeeds | None]
 
 
@@ -59,11 +60,15 @@ class Placer:
         payload = request.payload
         self._services = services
         self._payload = payload
-        self._warnings: list[str] = []
+        self._lists = request.sites
         self.rules = SiteRules(services, request)
         self._groups = frozenset(filter(None, (*groups, request.user.group)))
-        self._platform = platform_of(payload.scram_arch, settings.sites) if payload.scram_arch else None
         self._users = user_commands(request, settings)
+        self._named_sites = _named_sites(services, self._users)
+        if self._named_sites:  # written by us, less the sites that are banned
+            self._users = {n: value for n, value in self._users.items() if n.lower() != _DESIRED_SITES}
+        platform = platform_of(payload.scram_arch, settings.sites) if payload.scram_arch else Platform()
+        self._platform, self._warnings = overridden(platform, self._users, settings.sites)
         self._choices: dict[object, SiteChoice] = {}
         described = settings.sites.elements if settings.sites.descriptions_complete else {}
         self._queues = queues_by_site(described, settings.sites)
@@ -74,12 +79,13 @@ class Placer:
                 "so it is ignored."
             )
         self._shared: dict[str, Value] = {
-            **(self._platform.ads if self._platform else {"MY.REQUIRED_OS": "any"}),
+            **self._platform.ads,
             "MY.REQUIRED_MINIMUM_MICROARCH": level or 0,
             **ads.gpu_commands(payload.gpu),
-            **ads.accounting_commands(request.user.name, self._groups, settings.sites),
             **({"MY.CMSGroups": ",".join(groups)} if groups else {}),
         }
+        if attribute_of(self._users, "AccountingGroup") is None:
+            self._shared |= ads.accounting_commands(request.user.name, self._groups, settings.sites)
 
     def place(self, jobs: Iterable[JobSpec], nodes: Nodes) -> Placement:
         """Like `place`, but a profile may have no site."""
@@ -106,7 +112,10 @@ class Placer:
         }
         if data is not None:
             commands["MY.DESIRED_CMSDataLocations"] = ",".join(sorted(data))
-        conditions = [Expr("stringListMember(TARGET.Arch, MY.DESIRED_Archs)")] if self._platform else []
+        for name, resubmitted in (("Whitelist", asked.whitelist), ("Blacklist", asked.blacklist)):
+            if resubmitted is not None and needs is None:
+                commands[f"MY.CRAB_Site{name}"] = resubmitted
+        conditions = [Expr("stringListMember(TARGET.Arch, MY.DESIRED_Archs)")] if self._platform.archs else []
         for wish in wishes:
             commands |= wish.commands
             conditions += map(Expr, wish.conditions)
@@ -124,19 +133,20 @@ class Placer:
             return Demand(needs, asked.cores, asked.memory_mb, self._groups)
         platform = self._platform
         needs = QueueNeeds(
-            platforms=platform.queue_platforms if platform else (),
+            platforms=platform.queue_platforms,
             job_types=(self._payload.job_type,),
             tags=("GPU",) if self._payload.gpu or "request_gpus" in self._users else (),
         )
-        archs = platform.archs if platform else ()
-        return Demand(needs, asked.cores, asked.memory_mb, self._groups, asked.runtime_min, archs)
+        return Demand(needs, asked.cores, asked.memory_mb, self._groups, asked.runtime_min, platform.archs)
 
     def _sites(
         self, data: tuple[str, ...] | None, asked: Resources, demand: Demand
     ) -> tuple[SiteChoice, ads.Wishes]:
-        own = next((value for name, value in self._users.items() if name.lower() == "my.desired_sites"), None)
-        if own is not None:
-            return self._own_sites(own, demand)
+        if any(name.lower() == _DESIRED_SITES for name in self._users):
+            return self._computed_sites(demand)
+        # With a resubmit, crabserver repeats the task's own lists. Only another list is a new wish.
+        if self._named_sites and asked.whitelist in (None, self._lists.whitelist):
+            data, asked = None, self._within_named_sites(asked)
         bans = self._bans(demand)
         key = (data, asked.whitelist, asked.blacklist, asked.avoid, *bans.items())
         if key not in self._choices:
@@ -145,12 +155,19 @@ class Placer:
         choice = self._choices[key]
         return choice, ads.site_wishes(choice, enforce=not self.rules.pool_is_known)
 
-    def _own_sites(self, own: Value, demand: Demand) -> tuple[SiteChoice, ads.Wishes]:
-        """A user's DESIRED_SITES replaces the lists and the data's location, but lifts no ban."""
-        if isinstance(own, Expr) and (quoted := re.fullmatch(r'"([^"]*)"', own.text)):
-            own = quoted[1]
-        named = tuple(own.replace(",", " ").split()) if isinstance(own, str) else ()
-        choice = self.rules.choose(None, Resources(whitelist=named, blacklist=()), self._bans(demand))
+    def _within_named_sites(self, asked: Resources) -> Resources:
+        """A user's DESIRED_SITES replaces the task's lists. A resubmit's blacklist still takes sites away."""
+        unwanted = set(asked.blacklist or ()) - set(self._lists.blacklist)
+        left = [site for site in self._named_sites if not is_listed(site, unwanted)]
+        if not left:
+            raise Refuse(
+                "The blacklist leaves none of your DESIRED_SITES. Resubmit with a whitelist.", "no_site"
+            )
+        return replace(asked, whitelist=tuple(left), blacklist=())
+
+    def _computed_sites(self, demand: Demand) -> tuple[SiteChoice, ads.Wishes]:
+        """The site lets DESIRED_SITES be an expression, so only the requirements can keep the bans."""
+        choice = self.rules.choose(None, Resources(whitelist=(), blacklist=()), self._bans(demand))
         wishes = ads.pattern_wishes((), choice.bans)
         if not self.rules.pool_is_known:
             wishes.conditions.append(f"stringListMember({ads.SITE}, MY.DESIRED_SITES)")
@@ -165,6 +182,17 @@ class Placer:
             if all(any(policy(demand, queue)) for queue in queues):
                 bans[site] = (*bans.get(site, ()), *policy(demand, queues[0]))
         return bans
+
+
+def _named_sites(services: "Services", users: dict[str, Value]) -> tuple[str, ...]:
+    named = names_in(users, "DESIRED_SITES")
+    if not named and isinstance(attribute_of(users, "DESIRED_SITES"), str):
+        raise Refuse("Your DESIRED_SITES names no site. Name some, or leave it out.")
+    try:
+        check_site_lists(services, named, None)
+    except Refuse as error:
+        raise Refuse(f"Your DESIRED_SITES serves as the whitelist. {error}", error.code) from None
+    return named
 
 
 def _no_site_left(profile: Profile, known: frozenset[str]) -> str:

@@ -70,10 +70,10 @@ class SiteChoice:
             reasons.append(Reason("site", f"the input data is only at {some_of(self.data)}"))
         if self.gpu_sites is not None and site not in self.gpu_sites:
             reasons.append(Reason("gpu", "it is not one of the GPU sites"))
-        if not _listed(site, self.whitelist):
+        if not is_listed(site, self.whitelist):
             if self.whitelist:
                 reasons.append(Reason("site", f"it is not in the whitelist ({some_of(self.whitelist)})"))
-            if _listed(site, self.blacklist):
+            if is_listed(site, self.blacklist):
                 reasons.append(Reason("banned_site", "it is in the blacklist"))
         if site in self.avoided:
             reasons.append(Reason("banned_site", "the job could not read its input there"))
@@ -157,14 +157,14 @@ class SiteRules:
         check_site_lists(self._services, whitelist, blacklist)
         names = {*self.known, *self.banned, *whitelist, *blacklist}
         wanted = {
-            name for name in names if _listed(name, whitelist) and not (self.pool_is_known and "*" in name)
+            name for name in names if is_listed(name, whitelist) and not (self.pool_is_known and "*" in name)
         }
         if overlap := wanted & self.banned:
             self.warnings.append(
                 f"The whitelist names sites in the global blacklist, which wins: {some_of(overlap, 20)}. "
                 "Set Site.ignoreGlobalBlacklist to use them all the same."
             )
-        if overlap := {site for site in wanted - self.banned if _listed(site, blacklist)}:
+        if overlap := {site for site in wanted - self.banned if is_listed(site, blacklist)}:
             self.warnings.append(
                 f"Sites are in both the blacklist and the whitelist, which wins: {some_of(overlap, 20)}."
             )
@@ -186,7 +186,7 @@ def _catalog(services: "Services") -> SiteCatalog:
     return services.plugin(SITE_CATALOGS, services.settings.sites.catalog)
 
 
-def _listed(site: str, entries: Iterable[str]) -> bool:
+def is_listed(site: str, entries: Iterable[str]) -> bool:
     return any(fnmatchcase(site, entry) if "*" in entry else site == entry for entry in entries)
 
 
