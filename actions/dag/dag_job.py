@@ -47,7 +47,10 @@ def dag_job(context: Context, nodes: Nodes, lumi_mask_file: str | None, *, has_s
         "periodic_remove": Expr(f"JobStatus == 5 && time() > {gone}"),
         # So that a DAG which is not in the queue can only be one that never started.
         "leave_in_queue": Expr(f"NumJobStarts > 0 && time() < {gone}"),
-        "MY.OtherJobRemoveRequirements": Expr('"DAGManJobId =?= $(Cluster)"'),
+        # The schedd quotes this as the nodes' RemoveReason, in which HammerCloud looks for condor_rm.
+        "MY.OtherJobRemoveRequirements": Expr(
+            r'"DAGManJobId =?= $(Cluster) && isString(\"as by condor_rm\")"'
+        ),
         "MY.CRAB_DAGType": "BASE",
         **identity(context),
         **for_operators(context, nodes, lumi_mask_file),

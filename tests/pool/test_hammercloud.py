@@ -61,7 +61,7 @@ def test_hammerclouds_jobs_run_at_their_site_and_a_kill_does_not_count_against_i
     assert (first["JobStatus"], first["ExitCode"], first["MATCH_EXP_JOB_GLIDEIN_CMSSite"]) == (4, 0, SITE)
     reasons = [ad.get("RemoveReason", "") for ad in killed]
     assert all("condor_rm" in reason for reason in reasons), reasons
-    assert any("The task was killed" in reason for reason in reasons)
+    assert pool.dags(name)[0]["RemoveReason"].startswith("The task was killed")
 
 
 def test_a_users_lines_steer_the_job_and_it_reads_the_tasks_ads_in_every_round(deploy, pool, tmp_path):
