@@ -41,6 +41,7 @@ install: .venv/installed
 
 install-dev: install .venv/installed-dev $(BIN)/promtool
 	@config/install-packages $(TEST_PACKAGES)
+	@$(BIN)/python -m tests.support.xrootd
 
 .venv/installed: pyproject.toml config/constraints.txt
 	@config/install-packages $(PACKAGES)

@@ -4,8 +4,6 @@ Shipped in the runtime files, so it uses only the standard library of Python 3.6
 the terms of CRAB's wrapper (input_args.json, jobReport.json), and has our wrapper do the work.
 """
 
-# ruff: noqa: UP006, UP035
-
 import argparse
 import json
 import shutil

@@ -40,7 +40,7 @@ class JobType(Frozen, frozen=True):
     scriptExe: str | None = None
     """The program, run as `<script> <job id> <scriptArgs...>`."""
     scriptArgs: tuple[str, ...] = ()
-    """Passed as they are, with no shell."""
+    """Passed as they are, with no shell. With a release, `name="value"` loses its quotes, as in CRAB."""
     inputFiles: tuple[str, ...] = ()
     """Files and folders that the job finds in its folder, under their base names. Patterns such as `*.json`
     work."""

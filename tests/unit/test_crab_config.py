@@ -210,6 +210,7 @@ def test_a_flood_of_mistakes_is_cut_short(tmp_path):
         ("config.JobType.pluginName = 'CopyCat'", "^JobType.pluginName.*`crab submit`"),
         ("config.JobType.externalPluginFile = 'x.py'", "externalPluginFile"),
         ("config.JobType.maxmemory = config.JobType.maxMemoryMB = 5", "given twice"),
+        ("config.JobType.inputFiles = ['.crab_x']", "wrapper's"),
         ("del config.Data.unitsPerJob", "needs Data.unitsPerJob"),
         ("config.JobType.psetName = 'gone_cfg.py'", "psetName names 'gone_cfg.py'"),
         (
@@ -219,6 +220,7 @@ def test_a_flood_of_mistakes_is_cut_short(tmp_path):
     ],
 )
 def test_a_configuration_that_cannot_be_used_is_explained(tmp_path, lines, message):
+    (tmp_path / ".crab_x").touch()
     with pytest.raises(Refuse, match=message):
         read(write_config(tmp_path, lines))
 

@@ -1,7 +1,5 @@
 """Runs cmsRun, or the task's script, in a CMSSW release."""
 
-# ruff: noqa: UP006, UP035
-
 import os
 import shutil
 from typing import Any, Dict, List, Mapping

@@ -1,7 +1,5 @@
 """The files that CRAB's wrapper has in a job's folder, and from which scripts read their work."""
 
-# ruff: noqa: UP006, UP035
-
 import io
 import os
 import re

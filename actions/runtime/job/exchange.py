@@ -3,8 +3,6 @@
 http.client cannot listen while it sends, and a door may redirect or refuse at any moment of an upload.
 """
 
-# ruff: noqa: UP035
-
 import contextlib
 import http.client
 import io

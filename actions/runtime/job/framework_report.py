@@ -1,7 +1,5 @@
 """Reads the report that cmsRun writes."""
 
-# ruff: noqa: UP006, UP035
-
 import re
 from typing import Dict, List, Sequence
 from xml.etree import ElementTree

@@ -1,7 +1,5 @@
 """What the wrapper knows of its job, and what it has learnt while running it."""
 
-# ruff: noqa: UP006, UP035
-
 import os
 from pathlib import Path
 from typing import Any, Dict, FrozenSet, NamedTuple

@@ -1,7 +1,5 @@
 """What a job shows to a storage site, and who may see it."""
 
-# ruff: noqa: UP006, UP035
-
 import re
 from pathlib import Path
 from typing import List, Mapping, NamedTuple, Sequence

@@ -1,7 +1,5 @@
 """Runs one job, and turns whatever happens into its report and its result."""
 
-# ruff: noqa: UP006, UP035
-
 import contextlib
 import importlib
 import shutil

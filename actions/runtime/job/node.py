@@ -1,7 +1,5 @@
 """What HTCondor gives a job on its node: the site's name, a token, and a line to the job's ad."""
 
-# ruff: noqa: UP006, UP035
-
 import contextlib
 import fnmatch
 import os

@@ -1,7 +1,5 @@
 """Finds the declared outputs, and gives them CRAB's names."""
 
-# ruff: noqa: UP006, UP035
-
 import posixpath
 from pathlib import Path
 from typing import Dict, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Where a job runs, and where the wrapper keeps its own files so that no name of the user's can clash."""
 
-# ruff: noqa: UP006, UP035
-
 import os
 from pathlib import Path
 from typing import FrozenSet, NamedTuple

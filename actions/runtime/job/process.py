@@ -1,7 +1,5 @@
 """Runs programs, and leaves none of their processes behind."""
 
-# ruff: noqa: UP006, UP035
-
 import contextlib
 import os
 import resource

@@ -1,7 +1,5 @@
 """Reads progress.json, in which a script says how far it got."""
 
-# ruff: noqa: UP006, UP035
-
 import json
 from typing import Any, Dict, List, Optional, Tuple
 

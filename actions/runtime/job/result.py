@@ -1,7 +1,5 @@
 """Writes the two files that go back to the schedd."""
 
-# ruff: noqa: UP035
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Unpacks the user's files."""
 
-# ruff: noqa: UP006, UP035
-
 import os
 import re
 import tarfile

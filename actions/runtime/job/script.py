@@ -1,7 +1,5 @@
 """Runs the task's script, however it was saved."""
 
-# ruff: noqa: UP006, UP035
-
 import codecs
 import os
 import stat

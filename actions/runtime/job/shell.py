@@ -1,7 +1,5 @@
 """Runs a job that brings its own command, by the rules of DIRAC's job descriptions."""
 
-# ruff: noqa: UP006, UP035
-
 import contextlib
 import functools
 import glob

@@ -1,7 +1,5 @@
 """Copies a job's outputs to the destination site."""
 
-# ruff: noqa: UP035
-
 import contextlib
 import functools
 import re

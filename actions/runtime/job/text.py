@@ -3,8 +3,6 @@
 Inside the wrapper, all text is as the system gives it, so that names and arguments keep their UTF-8 bytes.
 """
 
-# ruff: noqa: UP035
-
 import json
 import os
 import shlex

@@ -1,7 +1,5 @@
 """Writes to grid storage over WebDAV."""
 
-# ruff: noqa: UP035
-
 import http.client
 import os
 import re

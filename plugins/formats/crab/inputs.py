@@ -24,7 +24,7 @@ from worker.store.artifacts import Artifacts
 MAX_CATALOG_MB = 500
 MAX_MEMBERS_COMPARED = 100_000
 DOWNLOAD_TIMEOUT_S = 30
-WRAPPERS_FILES = ("job.json",)
+WRAPPERS_PREFIX = ".crab_"
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,10 @@ def named_files(config: CrabFile, folders: Folders, mistakes: Mistakes) -> dict[
             mistakes.add(f"{field} names {name!r}, which is not a file.")
         for path in paths:
             base = Path(os.path.abspath(path)).name
-            if base in WRAPPERS_FILES:
-                mistakes.add(f"{field} names {name!r}, but the job's own {base} would replace it. Rename it.")
+            if base.startswith(WRAPPERS_PREFIX):
+                mistakes.add(
+                    f"{field} names {name!r}, but names like {WRAPPERS_PREFIX}* are the job wrapper's."
+                )
             elif not os.path.exists(path):
                 mistakes.add(f"{field} names {path}, a link that leads nowhere.")
             elif not files.setdefault(base, path).samefile(path):
