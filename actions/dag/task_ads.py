@@ -8,12 +8,12 @@ from worker.contracts.actions import Context
 from worker.errors import Refuse
 from worker.model.base import LumiRanges
 from worker.model.jobs import Nodes
+from worker.model.lumis import WHOLE_RUN
 from worker.model.request import DataRequest, TaskRequest
 
 MAX_MASK_TEXT = 20_000
 """Every job's ad repeats CRAB_AlgoArgs, so a longer lumi mask is left out of it."""
 MAX_RUNS = 1000
-LAST_LUMI = 0xFFFFFFF
 
 _UNITS = {"FileBased": "files_per_job", "LumiBased": "lumis_per_job", "Automatic": "minutes_per_job"}
 _MATCHED_SITE = Expr('"$$(GLIDEIN_CMSSite:Unknown)"')
@@ -184,4 +184,4 @@ def _mask(data: DataRequest) -> LumiRanges | None:
         }
     if sum(last - first + 1 for first, last in data.run_ranges) > MAX_RUNS:
         return None
-    return {run: [(1, LAST_LUMI)] for first, last in data.run_ranges for run in range(first, last + 1)}
+    return {run: [WHOLE_RUN] for first, last in data.run_ranges for run in range(first, last + 1)}

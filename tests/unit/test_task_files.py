@@ -86,7 +86,7 @@ def test_bad_input_is_refused_with_the_field_named(tmp_path, sections, message):
             '+PreCmd = "x"',
         ),
         *('+x509userproxy = "/tmp/other"', '+UserLog = "/etc/x"', '+A = userHome("root")', '+A = eval("1")'),
-        *("request_disk = a lot", "gpus_minimum_runtime = new"),
+        *("request_disk = a lot", "+JobExitCode = 0", "gpus_minimum_runtime = new"),
         "+A = " + "(" * 500 + "1" + ")" * 500,
     ],
 )

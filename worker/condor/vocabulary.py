@@ -109,7 +109,8 @@ _MEANINGFUL = """
     ArcRte ArcResources CERequirements EC2* Gce* Azure* AWS* Annex* Cloud* Provisioner* Docker* Container*
     Java* JarFiles VM_* VMPARAM* Parallel* MPI* OCU* IsOCU* Chirp* InitialJobStatus MaxJobRetirementTime
     Rank ProjectName RunInstanceID JobAction JobAbort* JobAd* JobBatch* JobCool* JobCore* JobCurrent*
-    JobDescription JobDisconnected* JobDuration JobFinished* JobId JobKeyword JobLast* JobLease* JobMachine*
+    JobDescription JobDisconnected* JobDuration JobExitCode
+    JobFinished* JobId JobKeyword JobLast* JobLease* JobMachine*
     JobMaterialize* JobMax* JobNotification JobPid JobPreparing* JobPrio* JobRequires* JobRun* JobSet*
     JobStart* JobState JobStatus* JobSubmit* JobSuccess* JobUniverse JobVM* UseParrot Catalog*Path
     StagingDir
