@@ -132,7 +132,10 @@ def installed(source, tmp_path):
 
     def complete(file, cwd):
         run = start("run", file, home=None, command=[site / "bin/taskworker"], env=env, cwd=cwd)
-        output = run.communicate(timeout=280)[0]
+        try:
+            output = run.communicate(timeout=280)[0]
+        finally:
+            run.kill()
         assert run.returncode == 0 and "COMPLETED" in output and "will not" not in output, output
 
     return complete
