@@ -137,6 +137,7 @@ def installed(source, tmp_path):
         finally:
             run.kill()
         assert run.returncode == 0 and "COMPLETED" in output and "will not" not in output, output
+        return output
 
     return complete
 
@@ -155,7 +156,7 @@ def test_a_wheel_runs_the_uproot_example_from_its_crab_configuration(tmp_path):
     folder = tmp_path / "nanoaod"
     complete = installed("wheel", tmp_path)
     shutil.copytree(tmp_path / "copy/config/examples/nanoaod", folder)
-    complete("crabConfig.py", folder)
+    assert "T2_CH_CERN, T2_DE_* have no effect" in complete("crabConfig.py", folder)
     subprocess.run([sys.executable, "plot.py"], cwd=folder, check=True)
 
     results = folder / "results/nanoaod"

@@ -33,7 +33,7 @@ KILL_PATIENCE_S = 6
 def run(file: Path, out: Path | None, as_json: bool, folders: tuple[Path, ...] = ()) -> None:
     """Run a task to its end and fetch its outputs, starting whatever the settings do not name."""
     with scratch_artifacts() as (artifacts, folder):
-        checked = check(file, load_settings(), artifacts, folder)
+        checked = check(file, load_settings(), artifacts, folder, to_run=True)
         out = out or Path("results", checked.request.name.partition("_crab_")[2] or "task")
         out.mkdir(parents=True, exist_ok=True)
         note("Starting.")

@@ -22,6 +22,7 @@ from worker.model.request import TaskRequest
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.loading import load_settings
+from worker.stack.grid_sites import without_grid_sites
 from worker.stack.slots import uses_local_pool
 from worker.stack.task_paths import TaskPaths, with_local_paths
 from worker.stack.unseen import unseen_warnings
@@ -45,9 +46,13 @@ def read_with_paths(
     return with_local_paths(request, file.parent, artifacts, anchor=uses_local_pool(settings))
 
 
-def check(file: Path, settings: Settings, artifacts: Artifacts, folder: Path) -> Checked:
+def check(
+    file: Path, settings: Settings, artifacts: Artifacts, folder: Path, *, to_run: bool = False
+) -> Checked:
     """Refuse here, before anything is stored, all that can be refused without a server."""
     request, paths = read_with_paths(file, settings, artifacts)
+    if to_run and uses_local_pool(settings):
+        request = without_grid_sites(request)
     files = list(folder.glob("*"))
     catalog = catalog_name(request, settings)
     warnings = request.warnings

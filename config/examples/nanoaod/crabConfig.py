@@ -9,8 +9,9 @@ import sys
 
 from CRABClient.UserUtilities import config
 
-if not os.path.exists("catalog.json"):
-    subprocess.check_call([sys.executable, "write_data.py"])
+here = os.path.dirname(__file__)
+if not os.path.exists(os.path.join(here, "catalog.json")):
+    subprocess.check_call([sys.executable, os.path.join(here, "write_data.py")])
 
 config = config()
 
@@ -29,3 +30,5 @@ config.Data.lumiMask = "certified.json"
 config.Data.splitting = "LumiBased"
 config.Data.unitsPerJob = 15
 config.Data.publication = False
+
+config.Site.whitelist = ["T2_CH_CERN", "T2_DE_*"]
