@@ -61,10 +61,11 @@ def save_outputs(services: Services, view: TaskView, out: Path, ids: Sequence[st
     ]
 
 
-def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] = ()) -> None:
+def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] = ()) -> list[Path]:
     record, artifacts = view.record, services.artifacts.of(view.record.name)
     out.mkdir(parents=True, exist_ok=True)
     (out / "task.log").write_text(services.store.log(record.name), encoding="utf-8")
+    saved = [out / "task.log"]
     for round_ in record.rounds:
         (out / f"round.{round_.number}").mkdir(exist_ok=True)
         for name, ref in {
@@ -73,12 +74,14 @@ def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] 
             **round_.spool,
         }.items():
             if ref:
-                artifacts.get_file(ref, out / f"round.{round_.number}" / name)
+                saved.append(out / f"round.{round_.number}" / name)
+                artifacts.get_file(ref, saved[-1])
     for job in _chosen(view, ids):
         for number, attempt in enumerate(attempt for _, node in job.parts for attempt in node.attempts):
             for name, content in _members(services, view, attempt, "logs"):
                 stem = f"job_out.{job.id}.{number}"
-                _write(out / (f"{stem}.txt" if name == MAIN_LOG else f"{stem}/{name}"), content)
+                saved.append(_write(out / (f"{stem}.txt" if name == MAIN_LOG else f"{stem}/{name}"), content))
+    return saved
 
 
 @click.command()

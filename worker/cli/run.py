@@ -10,6 +10,7 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from worker.cli import earlier_run
 from worker.cli.common import FOLDER, exit_status, file_argument, json_option, note, printable, wait_for_end
 from worker.cli.results import save_logs, save_outputs
 from worker.cli.submit import check, enqueue, warn_of_unseen
@@ -17,6 +18,7 @@ from worker.cli.up import show_option, warn_if_not_shown
 from worker.cli.views import show, view_of
 from worker.engine.dry_run import scratch_artifacts
 from worker.model.record import Record
+from worker.model.states import Status
 from worker.services import Services
 from worker.settings.loading import load_settings
 from worker.stack.local import Stack, any_stack
@@ -45,10 +47,15 @@ def run(file: Path, out: Path | None, as_json: bool, folders: tuple[Path, ...] =
             note(f"Submitted {name}")
             _follow(services, stack, name)
             view = view_of(services, name)
+            if aside := earlier_run.move_aside(out, stack.settings.home_path):
+                note(f"The files of the run before this one are now in {aside}.")
             saved = save_outputs(services, view, out)
-            save_logs(services, view, out / "logs")
+            logs = save_logs(services, view, out / "logs")
+            earlier_run.remember(out, stack.settings.home_path, name, [*saved, *logs])
     show(view, as_json=as_json)
     note(f"\n{len(saved)} output file(s) are in {out}, and the logs in {out / 'logs'}.")
+    if stack.children and view.record.status is Status.FAILED:
+        note("The service has stopped with this run. To resubmit, start `taskworker up` first.")
     sys.exit(exit_status(view.record))
 
 

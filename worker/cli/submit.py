@@ -24,7 +24,7 @@ from worker.settings import Settings
 from worker.settings.loading import load_settings
 from worker.stack.grid_sites import without_grid_sites
 from worker.stack.slots import uses_local_pool
-from worker.stack.task_paths import TaskPaths, with_local_paths
+from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths
 from worker.stack.unseen import unseen_warnings
 from worker.store.artifacts import Artifacts
 
@@ -43,7 +43,11 @@ def read_with_paths(
     file: Path, settings: Settings, artifacts: Artifacts, *, planning: bool = False
 ) -> tuple[TaskRequest, TaskPaths]:
     request = read_task(file, settings, artifacts, planning=planning)
-    return with_local_paths(request, file.parent, artifacts, anchor=uses_local_pool(settings))
+    local = uses_local_pool(settings)
+    request, paths = with_local_paths(request, file.parent, artifacts, anchor=local)
+    return request, with_cmssw(
+        paths, settings.stageout.cms_setup
+    ) if local and request.payload.release else paths
 
 
 def check(

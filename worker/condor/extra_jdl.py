@@ -27,6 +27,8 @@ _BETTER_WAY = {
     "walltime": "JobType.maxJobRuntimeMin",
     "prio": "JobType.priority",
     "sites": "Site.whitelist",
+    "wantos": '+REQUIRED_OS = "rhel7" or the like',
+    "env": "`export` in your script",
 }
 _FOR_OPERATORS = re.compile(r"acc(oun)?t(ing)?_?group\w*|crab_hc", re.IGNORECASE)
 _ASK = "ask the operators to grant it to you in [extra_jdl.grants]."
@@ -135,7 +137,7 @@ def _parse(line: str, allowed: ExtraJdlSettings) -> Line:
         if not name.startswith("MY.") and name not in vocabulary.COMMANDS:
             raise Refuse(
                 f"{match[2]} is not among the submit commands allowed here. "
-                + (_better_way(name) or f"For an attribute of your own, write +{match[2]}; or {_ASK}")
+                + (_better_way(name) or f"Leave it out, or {_ASK} An attribute of your own begins with +.")
             )
     if name.startswith("MY."):
         _check_attribute(match[2], Expr(text), allowed)
@@ -167,7 +169,8 @@ def _check_attribute(name: str, value: Value, allowed: ExtraJdlSettings) -> None
         )
     example = vocabulary.CONSTANTS.get(name.lower())
     if example is not None and not isinstance(_constant(value), type(example)):
-        raise Refuse(f"{name} must be a plain value, such as {literal(example)}.")
+        quotes = ", with its quotes" * isinstance(example, str)
+        raise Refuse(f"{name} must be a plain value, such as {literal(example)}{quotes}.")
 
 
 def _check_macros(text: str) -> None:

@@ -172,7 +172,8 @@ class SiteRules:
             unknown := list(_unmatched((*whitelist, *blacklist), self.known))
         ):
             self.warnings.append(
-                f"The local pool has no site {some_of(unknown)}; it has {some_of(self.known)}."
+                f"The local pool has no site {some_of(unknown)}; it has {some_of(self.known)}. "
+                "`taskworker run` passes over the grid's sites."
             )
 
 

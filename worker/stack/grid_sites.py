@@ -1,5 +1,6 @@
 """Lets `run` try a task that was written for the grid on the local pool."""
 
+import re
 from fnmatch import fnmatchcase
 
 from worker.model.base import replace
@@ -11,21 +12,30 @@ from worker.stack.slots import LOCAL_SITES
 def without_grid_sites(request: TaskRequest) -> TaskRequest:
     """CRAB demands a whitelist with userInputFiles, so such a task names sites that are not here."""
     sites = request.sites
-    elsewhere = {
-        entry
-        for entry in (*sites.whitelist, *sites.blacklist)
-        # A name like the local ones is a slip, and is refused as one.
-        if "_xx_" not in entry.lower() and not any(fnmatchcase(site.name, entry) for site in LOCAL_SITES)
-    }
+    lines = {line: _desired_sites(line) for line in request.extra_jdl}
+    dropped = [line for line, names in lines.items() if names and all(map(_is_elsewhere, names))]
+    named = (*sites.whitelist, *sites.blacklist, *(name for line in dropped for name in lines[line]))
+    elsewhere = set(filter(_is_elsewhere, named))
     if not elsewhere:
         return request
     whitelist, blacklist = (
         tuple(entry for entry in entries if entry not in elsewhere)
         for entries in (sites.whitelist, sites.blacklist)
     )
-    warning = f"The jobs run on this machine, so the site lists' {some_of(elsewhere)} have no effect."
+    warning = f"The jobs run on this machine, so the task's sites {some_of(elsewhere)} have no effect."
     return replace(
         request,
         sites=replace(sites, whitelist=whitelist, blacklist=blacklist),
+        extra_jdl=tuple(line for line in request.extra_jdl if line not in dropped),
         warnings=(*request.warnings, warning),
     )
+
+
+def _desired_sites(line: str) -> list[str]:
+    found = re.fullmatch(r'(?:\+|MY\.)DESIRED_SITES\s*=\s*"(.*)"', line.strip(), re.IGNORECASE)
+    return found[1].replace(",", " ").split() if found else []
+
+
+def _is_elsewhere(entry: str) -> bool:
+    """A name like the local ones is a slip, and is refused as one."""
+    return "_xx_" not in entry.lower() and not any(fnmatchcase(site.name, entry) for site in LOCAL_SITES)

@@ -1,12 +1,13 @@
 """Finds the paths on this machine that a task names. Only for the user's own commands, never a worker."""
 
 import codecs
+import dataclasses
 import glob
 import os
 import re
 import shlex
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -36,6 +37,15 @@ class TaskPaths:
     """Files and folders that exist here, and the links in those folders."""
     missing: tuple[str, ...] = ()
     """Input files that are named as local ones, and are neither here nor in the sandbox."""
+    lacks_cmssw: bool = False
+
+
+def with_cmssw(paths: TaskPaths, places: Iterable[str]) -> TaskPaths:
+    """Add the software area in which local jobs will find scram. They get none of our variables."""
+    setup = next((Path(place) for place in places if "$" not in place and os.path.isfile(place)), None)
+    if setup is None:
+        return dataclasses.replace(paths, lacks_cmssw=True)
+    return dataclasses.replace(paths, found=(*paths.found, setup.parent))
 
 
 def with_local_paths(
@@ -57,6 +67,8 @@ def with_local_paths(
             elsewhere = name.startswith("/store/") or (relative and any(map(_ARCHIVE.search, packed())))
             missing.extend([] if elsewhere else [name])
             return name
+        if ".." in path.parts:  # jobs may not see the folder that it leaves
+            path = Path(os.path.realpath(path.parent), path.name)
         found.append(path)
         return f"{'file:' if prefix else ''}{path}" if anchor and not name.endswith(str(path)) else name
 

@@ -27,6 +27,13 @@ def unseen_warnings(paths: TaskPaths, settings: Settings) -> list[str]:
         warnings.append(
             f"Jobs will not find {some_of(missing, NAMES_PRINTED)}: neither this machine nor the sandbox has "
             "such a file. Correct the name; a relative one starts at the task file's folder."
+            + " Patterns are not expanded there; use Python's glob."
+            * any("*" in name for name in missing)
+        )
+    if paths.lacks_cmssw:
+        warnings.append(
+            "Jobs on the local pool will find no CMSSW. Mount /cvmfs, or name your cmsset_default.sh in the "
+            "setting stageout.cms_setup."
         )
     ours = [path for path in paths.found if not is_jobs_own(path)]
     if seen:

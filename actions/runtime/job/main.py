@@ -111,7 +111,12 @@ def _attempt(job: Job, steps: Steps) -> None:
             if job.spec["keep_outputs"]:
                 steps.deliver(job, declared if job.task["transfer_outputs"] else {})
     verdict = job.report.get("message", "").partition("\nIts last lines:")[0]
-    job.log.note(f"Exit code {job.report['exit_code']}. {verdict}".strip())
+    if job.report["exit_code"] == TERMINATED:
+        job.log.note(
+            f"{verdict} The task's status says why, such as for memory or time, and with which code."
+        )
+    else:
+        job.log.note(f"Exit code {job.report['exit_code']}. {verdict}".strip())
 
 
 def _write_report(place: Place, report: Mapping[str, Any]) -> None:

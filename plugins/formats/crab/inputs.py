@@ -56,7 +56,10 @@ def named_files(config: CrabFile, folders: Folders, mistakes: Mistakes) -> dict[
     for field, name in named:
         paths = folders.matches(name)
         if not paths:
-            mistakes.add(f"{field} names {name!r}, but {folders.find(name)} does not exist.")
+            mistakes.add(
+                f"{field} names {name!r}, but {folders.find(name)} does not exist."
+                + " As in CRAB, neither ~ nor $ is expanded." * (name.startswith("~") or "$" in name)
+            )
         elif field == "JobType.scriptExe" and not folders.find(name).is_file():
             mistakes.add(f"{field} names {name!r}, which is not a file.")
         for path in paths:

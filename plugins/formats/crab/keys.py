@@ -66,6 +66,10 @@ def _read_section(
                 raise Refuse(f"Unknown key {section}.{key}. Did you mean {elsewhere}?")
             if typed.lower() == "userinputfile" and isinstance(value, str):
                 value = read_text(folders.find(value), f"{section}.{typed}", MAX_LIST_MB).splitlines()
+            if key == "userInputFiles" and isinstance(value, str):
+                raise Refuse(
+                    f"Data.{key}: Expected a list, got text. In Python, open(NAME).readlines() reads one."
+                )
             value = _as_meant(f"{section}.{key}", value, kinds.get(key))
             convert({section: {key: value}}, CrabFile)
             good[key] = value

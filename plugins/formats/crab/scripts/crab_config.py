@@ -50,7 +50,9 @@ class Configuration(Section):
         # type: (str) -> Any
         """A section that is used is there: whether it was declared says nothing of the task."""
         if name not in SECTIONS + ("Ads",):
-            raise AttributeError("a CRAB configuration has no section %s" % name)
+            raise AttributeError(
+                "a CRAB configuration has no section %s, only %s" % (name, ", ".join(SECTIONS))
+            )
         return self.section_(name)
 
     def __str__(self):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import traceback
 import types
@@ -10,6 +11,7 @@ MYPY = False
 if MYPY:
     from typing import Any, Callable, Sequence
 
+PYTHON_2 = "Missing parenth|parenthesized|tabs|unindent|leading zeros"
 HERE = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -61,6 +63,6 @@ def _explained(path, error):
         what = "%s: %s" % (type(error).__name__, error)
     if isinstance(error, ImportError) and "FWCore" in what and "CMSSW_BASE" not in os.environ:
         what += ". It needs CMSSW: run `cmsenv` in your release area first"
-    if isinstance(error, SyntaxError) and "CMSSW_BASE" not in os.environ:
+    if isinstance(error, SyntaxError) and re.search(PYTHON_2, what) and "CMSSW_BASE" not in os.environ:
         what += ". If it is written for Python 2, run `cmsenv` in its release first"
     return "%s%s: %s." % (path, place, what.rstrip("."))

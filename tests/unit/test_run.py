@@ -1,0 +1,50 @@
+"""What `run` does for a task beside running it."""
+
+from tests.support.cmsenv import write_files
+from tests.support.task_files import write_config
+from worker.cli import earlier_run
+from worker.cli.submit import check
+from worker.engine.dry_run import scratch_artifacts
+from worker.reading import convert
+from worker.settings import Settings
+from worker.stack.unseen import unseen_warnings
+
+
+def checked(path, **settings):
+    with scratch_artifacts() as (artifacts, folder):
+        return check(path, convert(settings, Settings), artifacts, folder, to_run=True)
+
+
+def test_the_files_of_an_earlier_run_make_way_and_the_users_own_stay(tmp_path):
+    out, home = tmp_path / "out", tmp_path / "home"
+    write_files(out, {"h_1.root": "old", "logs/job_out.1.0.txt": "", "notes.txt": "mine"})
+    assert earlier_run.move_aside(out, home) is None
+    earlier_run.remember(out, home, "1:a", [out / "h_1.root", out / "logs/job_out.1.0.txt", out / "gone"])
+    aside = earlier_run.move_aside(out, home)
+    files = {str(path.relative_to(out)) for path in out.rglob("*.*") if path.is_file()}
+    assert files == {"notes.txt", ".earlier/1_a/h_1.root", ".earlier/1_a/logs/job_out.1.0.txt"}
+    assert (aside / "h_1.root").read_text() == "old" and earlier_run.move_aside(out, home) is None
+
+
+def test_the_grids_sites_are_passed_over_and_paths_do_not_climb(tmp_path):
+    write_files(tmp_path, {"data/a.root": ""})
+    lines = """
+config.Site.whitelist = ["T2_CH_CERN", "T3_*"]
+config.Debug.extraJDL = ['+DESIRED_Sites="T2_DE_DESY,T2_IT_Pisa"', "+A=1"]
+config.Data.userInputFiles = ["../data/a.root"]
+"""
+    request = checked(write_config(tmp_path / "task", lines)).request
+    assert (request.sites.whitelist, request.extra_jdl) == (("T3_*",), ("+A=1",))
+    assert "T2_CH_CERN, T2_DE_DESY, T2_IT_Pisa have no effect" in request.warnings[-1]
+    assert request.data.user_files == (str(tmp_path / "data/a.root"),)
+
+
+def test_a_release_is_shown_or_its_absence_is_named(tmp_path):
+    config = write_config(tmp_path, "config.JobType.cmsswRelease = 'CMSSW_14_0_7'")
+    stageout = {"cms_setup": [str(tmp_path / "cms/cmsset_default.sh")]}
+    [warning] = unseen_warnings(
+        checked(config, stageout=stageout).paths, Settings(home=str(tmp_path / "home"))
+    )
+    assert "stageout.cms_setup" in warning
+    write_files(tmp_path, {"cms/cmsset_default.sh": ""})
+    assert checked(config, stageout=stageout).paths.found == (tmp_path / "cms",)
