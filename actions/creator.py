@@ -6,26 +6,27 @@ from collections.abc import Iterator
 import msgspec
 
 from actions.dag import names
-from actions.dag.bundle import SHARD, NodeFacts, dag_file, pack, runtime_file
+from actions.dag.bundle import SHARD, NodeFacts, dag_file, runtime_file
 from actions.dag.dag_job import dag_job
 from actions.dag.job_ads import block_file, block_numbers
 from actions.dag.node_job import job_submit
 from actions.dag.task_ads import failed_node_limit
 from actions.payload import task_description, wrapper_archive
+from worker.api import DAG, JOBS, Action, Context, Done, Plan, Refuse, dump
 from worker.condor.extra_jdl import user_commands
 from worker.condor.writer import describe, literal
-from worker.contracts.actions import Action, Context, Done
-from worker.errors import Refuse
-from worker.model.base import dump
-from worker.model.jobs import Plan, job_order
-from worker.placement import Placement, place
-from worker.sandbox import sandbox_of
+from worker.model.jobs import job_order
+from worker.sites.placement import Placement, place
+from worker.store.bundle import Member, pack
+from worker.store.sandbox import sandbox_of
 
 LUMI_MASK = "lumi_mask.json"
 
 
 class DagmanCreator(Action):
     offline = True
+    needs = (JOBS,)
+    makes = (DAG,)
 
     def run(self, context: Context) -> Done:
         number = context.round.number
@@ -38,7 +39,8 @@ class DagmanCreator(Action):
         description = context.artifacts.put(
             dag_job(context, nodes, mask_file, has_sandbox=has_sandbox).encode()
         )
-        bundle = context.artifacts.put(pack(_members(context, plan, placement, has_sandbox)))
+        members = _members(context, plan, placement, has_sandbox)
+        bundle = context.artifacts.put(pack(members, executable_scripts=True))
         return Done(
             f"Built the DAG of round {number}, with {len(plan.jobs)} job(s).",
             warnings=placement.warnings,
@@ -46,9 +48,7 @@ class DagmanCreator(Action):
         )
 
 
-def _members(
-    context: Context, plan: Plan, placement: Placement, has_sandbox: bool
-) -> Iterator[tuple[str, bytes]]:
+def _members(context: Context, plan: Plan, placement: Placement, has_sandbox: bool) -> Iterator[Member]:
     settings, profiles = context.settings.jobs, placement.profiles
     task, blocks = task_description(context), block_numbers(plan.jobs)
     facts = NodeFacts(
@@ -74,8 +74,8 @@ def _members(
         "retry_delay_s": settings.retry_delay_s,
     }
     yield "policy.json", dump(policy)
-    yield "wrapper.pyz", wrapper_archive()
-    yield "task.json", dump(task)
+    yield names.WRAPPER, wrapper_archive()
+    yield names.TASK, dump(task)
     for start in range(0, len(plan.jobs), SHARD):
         shard = plan.jobs[start : start + SHARD]
         yield f"jobs.{start // SHARD}.json", dump(shard)

@@ -2,17 +2,14 @@
 
 from pathlib import Path
 
-from worker.contracts.actions import Action, Context, Done
-from worker.contracts.registry import CREDENTIALS
-from worker.errors import Refuse, Retry
-from worker.model.base import replace
-from worker.model.request import TaskRequest
-from worker.settings import Settings
+from worker.api import CREDENTIALS, Action, Context, Done, Refuse, Retry, Settings, TaskRequest, replace
 
 
 class CredentialCheck(Action):
+    makes = ()
+
     def applies(self, request: TaskRequest, settings: Settings) -> bool:
-        return settings.credentials.plugin != "none"
+        return CREDENTIALS.load(settings.credentials.plugin).needed
 
     def run(self, context: Context) -> Done:
         user, settings = context.request.user, context.settings
@@ -38,7 +35,7 @@ def _local_sites(siteconf: Path, login: str) -> list[str]:
         lists = {
             site.name: site / "GlideinConfig" / "local-users.txt"
             for site in siteconf.iterdir()
-            if site.name != "local"  # a link to the site that the host is at
+            if site.name != "local"  # a symlink to the site that the host is at
         }
         return [site for site, path in lists.items() if path.is_file() and login.lower() in _logins(path)]
     except OSError as error:

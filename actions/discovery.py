@@ -1,20 +1,28 @@
 """DataDiscovery: finds a task's input files, and where jobs may read them."""
 
-from worker.contracts.actions import Action, Context, Done
+from worker.api import (
+    DATA_CATALOGS,
+    DATASET,
+    INPUT,
+    Action,
+    Context,
+    DataFile,
+    Done,
+    Refuse,
+    Settings,
+    TaskRequest,
+    replace,
+    some_of,
+)
 from worker.contracts.data import catalog_name
-from worker.contracts.registry import DATA_CATALOGS
-from worker.errors import Refuse
-from worker.model.base import replace
-from worker.model.dataset import DATASET, DataFile, some_of
-from worker.model.request import TaskRequest
-from worker.placement import SiteRules
-from worker.settings import Settings
+from worker.sites.placement import SiteRules
 
 _REASONS_SHOWN = 5
 
 
 class DataDiscovery(Action):
     offline = True
+    makes = (INPUT,)
 
     def applies(self, request: TaskRequest, settings: Settings) -> bool:
         return request.payload.job_type != "PrivateMC" and catalog_name(request, settings) is not None

@@ -2,21 +2,34 @@
 
 from contextlib import suppress
 
+from actions.failures import announce_failures
+from worker.api import (
+    LOCAL,
+    Action,
+    Context,
+    Done,
+    End,
+    Expr,
+    Fail,
+    RoundState,
+    Status,
+    Wait,
+    all_of,
+    any_of,
+    equals,
+    replace,
+)
 from worker.condor.dags import IS_LIVE, NEVER_SPOOLED, TOKEN, jobs_of
 from worker.condor.gateway import ScheddError
-from worker.condor.writer import Expr, all_of, any_of, equals
-from worker.contracts.actions import Action, Context, Done, End
-from worker.errors import Fail, Wait
-from worker.model.base import replace
 from worker.model.history import count_states
-from worker.model.record import RoundState
-from worker.model.request import LOCAL
-from worker.model.states import Status
 
 REASON = "The task was killed"
 
 
 class DagmanKiller(Action):
+    makes = ()
+    last = True
+
     def run(self, context: Context) -> Done:
         record, condor = context.record, context.services.condor
         silent = []
@@ -36,7 +49,9 @@ class DagmanKiller(Action):
         _remove_leftovers(context)
         if not record.rounds and record.origin != LOCAL and context.request.schedd:
             _kill_by_name(context, context.request.schedd)
-        counts = count_states(context.histories())
+        jobs = context.histories()
+        announce_failures(context, jobs.values())
+        counts = count_states(jobs)
         return End(
             "No DAG or job of the task is live.",
             status=record.kill or Status.KILLED,

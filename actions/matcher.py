@@ -1,15 +1,16 @@
 """SiteMatcher: finds out whether a round's jobs can run anywhere, before a schedd hears of them."""
 
-from worker.contracts.actions import Action, Context, Done
-from worker.errors import Refuse
-from worker.matching import wording
-from worker.matching.matcher import Group, Offers, groups_of
-from worker.matching.survey import survey
-from worker.placement import place
+from worker.api import JOBS, Action, Context, Done, Refuse
+from worker.sites.matching import wording
+from worker.sites.matching.matcher import Group, Offers, groups_of
+from worker.sites.matching.survey import survey
+from worker.sites.placement import place
 
 
 class SiteMatcher(Action):
     offline = True
+    needs = (JOBS,)
+    makes = ()
 
     def run(self, context: Context) -> Done:
         plan, nodes = context.round_jobs()
@@ -37,7 +38,7 @@ class SiteMatcher(Action):
 
 
 def _match(context: Context, groups: list[Group]) -> tuple[Offers, list[Group]]:
-    """Slots that were seen a moment ago can pass a job, but only a fresh look can fail it."""
+    """Slots that were seen a moment ago can pass a job, but only a fresh query can fail it."""
     services = context.services
     for max_age_s in (services.settings.sites.slots_refresh_s, 0):
         offers = (

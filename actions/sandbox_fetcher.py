@@ -3,14 +3,14 @@
 import tempfile
 from pathlib import Path
 
-from worker.contracts.actions import Action, Context, Done
+from worker.api import Action, Context, Done, Settings, TaskRequest
 from worker.contracts.registry import FRONTENDS
-from worker.model.request import TaskRequest
-from worker.sandbox import SANDBOX
-from worker.settings import Settings
+from worker.store.sandbox import SANDBOX
 
 
 class SandboxFetcher(Action):
+    makes = ()
+
     def applies(self, request: TaskRequest, settings: Settings) -> bool:
         return request.remote_sandbox is not None
 

@@ -1,17 +1,29 @@
 """Splitter: cuts a task into the jobs of its first round."""
 
-from worker.bulk import in_bulk
-from worker.contracts.actions import Action, Context, Done, round_for
-from worker.contracts.registry import SPLITTERS
-from worker.contracts.splitting import Split, check_job_count
-from worker.errors import Fail, Refuse
-from worker.model.dataset import DATASET, Dataset
-from worker.model.jobs import Plan
-from worker.splitting_rules import chosen_splitter
+from worker.api import (
+    DATASET,
+    INPUT,
+    JOBS,
+    SPLITTERS,
+    Action,
+    Context,
+    Dataset,
+    Done,
+    Fail,
+    Plan,
+    Refuse,
+    Split,
+    check_job_count,
+    in_bulk,
+    round_for,
+)
+from worker.engine.splitting_rules import chosen_splitter
 
 
 class Splitter(Action):
     offline = True
+    uses = (INPUT,)
+    makes = (JOBS,)
 
     @in_bulk()
     def run(self, context: Context) -> Done:

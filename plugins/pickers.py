@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from worker.contracts.picking import Choice, Offer, ScheddPicker
+from worker.api import Choice, Offer, ScheddPicker
 
 
 class CapacityPicker(ScheddPicker):

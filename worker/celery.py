@@ -8,7 +8,8 @@ from celery import signals
 
 from worker import logs
 from worker.engine import enqueue, patches, tasks
-from worker.engine.startup import KeepHousekeeper, check_plugins
+from worker.engine.keep_housekeeper import KeepHousekeeper
+from worker.engine.startup import check_plugins
 from worker.errors import TaskWorkerError
 from worker.monitoring import flower
 from worker.services import Services

@@ -17,6 +17,7 @@ _held_lines: ContextVar[list[str] | None] = ContextVar("held_lines", default=Non
 
 
 def get_logger() -> FilteringBoundLogger:
+    """Return the log. A line with `task=name` also goes to that task's own."""
     logger: FilteringBoundLogger = structlog.get_logger()
     return logger
 

@@ -17,6 +17,8 @@ class _Several(Refuse):
 
 
 class Mistakes:
+    """Gathers refusals, to raise them as one."""
+
     def __init__(self) -> None:
         self._found: dict[str, Refuse] = {}
         self._faulty_keys: set[str] = set()

@@ -11,6 +11,7 @@ from worker.errors import Refuse
 
 T = TypeVar("T")
 MB = 1024 * 1024
+"""The bytes in a megabyte, as limits count them."""
 
 
 def read_text(path: Path, what: str, limit_mb: int) -> str:

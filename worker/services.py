@@ -1,31 +1,35 @@
 """Everything that a process talks to, made when it is first needed."""
 
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from worker.errors import Fail
+from worker.model.read_only import read_only
 from worker.settings import Settings
 
 if TYPE_CHECKING:
     from redis import Redis
 
-    from worker.condor.directory import Directory
     from worker.condor.gateway import Gateway
+    from worker.contracts.artifacts import ArtifactStore
+    from worker.contracts.hooks import Hook
     from worker.contracts.registry import Kind
     from worker.engine.commands import Commands
     from worker.engine.dispatch import Dispatcher
-    from worker.store.artifacts import ArtifactStore
+    from worker.schedds.directory import Directory
     from worker.store.scheddstats import ScheddStats
     from worker.store.tasks import TaskStore
 
 T = TypeVar("T")
+H = TypeVar("H", bound="Hook")
 
 
 class Services:
     """Imports are deferred, so that `taskworker status` loads neither Celery nor HTCondor."""
 
     def __init__(self, settings: Settings, *, offline: bool = False, in_worker: bool = False) -> None:
-        self.settings = settings
+        self.settings = read_only(settings)
         self.offline = offline
         """A dry run: neither Redis nor the pool may be used."""
         self.in_worker = in_worker
@@ -39,9 +43,14 @@ class Services:
             self._plugins[kind.group, name] = make(self) if issubclass(make, Plugin) else make()
         return cast(T, self._plugins[kind.group, name])
 
+    def hooks(self, kind: "Kind[H]") -> Mapping[str, H]:
+        """Return the hooks of a kind that are in use, in order of name."""
+        names = sorted(kind.entries().keys() - set(self.settings.hooks.disabled))
+        return {name: hook for name in names if (hook := self.plugin(kind, name)).in_use()}
+
     @cached_property
     def redis(self) -> "Redis":
-        """Replies are bytes. Our keys begin with "tw:"."""
+        """Replies are bytes. Every key of ours is named in worker.store.keys."""
         from worker.store.connection import connect
 
         if self.offline:
@@ -70,22 +79,28 @@ class Services:
     def condor(self) -> "Gateway":
         from worker.condor.gateway import Gateway
 
-        return Gateway(self)
+        return Gateway(self.settings, lambda: self.stats, lambda schedd: self.directory.location(schedd))
 
     @cached_property
     def directory(self) -> "Directory":
-        from worker.condor.directory import Directory
+        from worker.schedds.directory import Directory
 
-        return Directory(self)
+        return Directory(self.settings, self.redis, self.condor)
 
     @cached_property
     def dispatcher(self) -> "Dispatcher":
+        from worker.contracts.registry import ACTIONS
         from worker.engine.dispatch import Dispatcher
 
-        return Dispatcher(self)
+        return Dispatcher(self.settings, self.store, partial(self.plugin, ACTIONS), in_worker=self.in_worker)
 
     @cached_property
     def commands(self) -> "Commands":
         from worker.engine.commands import Commands
 
-        return Commands(self)
+        def check_sites(whitelist: Sequence[str], blacklist: Sequence[str]) -> None:
+            from worker.sites.placement import check_site_lists  # loads the bindings
+
+            check_site_lists(self, whitelist, blacklist)
+
+        return Commands(self.settings, self.store, self.dispatcher, check_sites)

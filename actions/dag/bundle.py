@@ -1,19 +1,15 @@
-"""The archive that a DAG unpacks on its schedd."""
+"""The DAG file and the scripts in a round's bundle."""
 
-import gzip
 import math
 import re
-import tarfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from io import BytesIO
 
 from actions.dag import names
 from actions.runtime import postjob
-from worker.errors import Fail
-from worker.model.jobs import JobSpec
+from worker.api import Fail, JobSpec
 from worker.settings.core import JobSettings
 
 SHARD = 100
@@ -76,17 +72,3 @@ def _macros(job: JobSpec, facts: NodeFacts) -> str:
 def _deferral(seconds: float) -> str:
     """DAGMan counts whole seconds. With one more, the script is never asked again too early."""
     return f"DEFER {postjob.NOT_YET} {min(math.ceil(seconds) + 1, LONGEST_DEFERRAL_S)}"
-
-
-def pack(members: Iterable[tuple[str, bytes]]) -> bytes:
-    packed = BytesIO()
-    with (
-        gzip.GzipFile("", "wb", 1, packed, mtime=0) as zipped,
-        tarfile.open(fileobj=zipped, mode="w", format=tarfile.USTAR_FORMAT) as tar,
-    ):
-        for name, content in members:
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            member.mode = 0o755 if content.startswith(b"#!") else 0o644
-            tar.addfile(member, BytesIO(content))
-    return packed.getvalue()

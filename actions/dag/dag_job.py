@@ -2,15 +2,16 @@
 
 from actions.dag import names
 from actions.dag.task_ads import for_operators, identity
+from worker.api import Context, Expr, Nodes
 from worker.condor import writer
 from worker.condor.dags import COLLECTED, TOKEN
 from worker.condor.extra_jdl import user_commands
 from worker.condor.gateway import HERE
-from worker.condor.writer import Commands, Expr, describe
-from worker.contracts.actions import Context
-from worker.model.jobs import Nodes
+from worker.condor.writer import describe
+from worker.model.ads import SubmitCommands
+from worker.model.base import DAY
 
-COLLECTING_S = 7 * 86400
+COLLECTING_S = 7 * DAY
 """How long a DAG outlives its task, at most, for its results to be copied."""
 
 _PER_SUBMISSION = "# Added for each submission: the token, the schedd's own set-up and the proxy.\n"
@@ -22,7 +23,7 @@ def dag_job(context: Context, nodes: Nodes, lumi_mask_file: str | None, *, has_s
     inputs = [names.BUNDLE, names.DESCRIPTION, *([names.SANDBOX] if has_sandbox else [])]
     gone = f"CRAB_TaskEndTime + ifThenElse({COLLECTED} =?= true, 0, {COLLECTING_S})"
     users = user_commands(context.request, context.settings)
-    commands: Commands = {
+    commands: SubmitCommands = {
         "universe": "scheduler",
         "initialdir": HERE,
         "executable": f"{HERE}/{names.BOOTSTRAP}",
@@ -73,7 +74,7 @@ def for_submission(description: str, context: Context, token: str, setup: str, *
         "CRAB_CONDOR_SETUP": setup,
         "CRAB_OAUTH_SERVICE": context.settings.jobs.token_service or "",
     }
-    commands: Commands = {
+    commands: SubmitCommands = {
         f"MY.{TOKEN}": token,
         "MY.RemoteCondorSetup": setup,
         "environment": writer.environment(variables),

@@ -7,18 +7,18 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from actions.front_end import front_end_of
 from actions.runtime.job.outputs import numbered
-from worker.condor.writer import Commands, Expr, describe, literal
-from worker.contracts.actions import Context
-from worker.contracts.frontend import CRABSERVER
-from worker.model.jobs import JobSpec
+from worker.api import Context, Expr, JobSpec
+from worker.condor.writer import describe, literal
+from worker.model.ads import SubmitCommands
 
 CRAB_RETRY = "$INT(crab_retry)"
 
 _is_plain = re.compile(r"[\w/#.:@+?=-]*", re.ASCII).fullmatch
 
 
-def job_ads(context: Context, task: Mapping[str, Any]) -> Commands:
+def job_ads(context: Context, task: Mapping[str, Any]) -> SubmitCommands:
     """`task` is what the wrapper is told."""
     outputs = {name: numbered(name, "$(id)") for name in task["outputs"]}
     ads = {"CRAB_Id": "$(id)"}
@@ -28,9 +28,9 @@ def job_ads(context: Context, task: Mapping[str, Any]) -> Commands:
         folder = f"{task['stageout']['url']}/$(thousand:0000)"
         stored = ("log/cmsRun_$(id).log.tar.gz", *outputs.values())
         ads["CRAB_Destination"] = ", ".join(f"{folder}/{name}" for name in stored)
-    record, web_url = context.record, context.settings.crabserver.web_url
-    web_folder = f"{(web_url or '').rstrip('/')}/{record.user}/{record.name}"
-    if web_url and record.origin == CRABSERVER and _is_plain(web_folder):
+    front_end = front_end_of(context)
+    web_folder = front_end and front_end.web_folder(context.record)
+    if web_folder and _is_plain(web_folder):
         ads["CRAB_JobLogURL"] = f"{web_folder}/job_out.$(id).{CRAB_RETRY}.txt"
     return {
         "crab_retry": Expr("$(retry) + $(earlier:0)"),

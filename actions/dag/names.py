@@ -1,8 +1,12 @@
 """The files in a round's spool folder. The scripts in actions/runtime spell them out too."""
 
+from worker.store import bundle
+
 BOOTSTRAP = "bootstrap.sh"
-BUNDLE = "bundle.tar.gz"
-DESCRIPTION = "DAGJob.jdl"
+BUNDLE = bundle.BUNDLE
+DESCRIPTION = bundle.DESCRIPTION
+WRAPPER = bundle.WRAPPER
+TASK = bundle.TASK
 SANDBOX = "sandbox.tar.gz"
 PROXY = ".crab_proxy"
 """It has this name in the job's folder too, among the user's files."""

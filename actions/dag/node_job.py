@@ -8,16 +8,17 @@ from actions.dag import names
 from actions.dag.job_ads import CRAB_RETRY, job_ads
 from actions.dag.task_ads import for_jobs
 from actions.runtime.job.place import OWN_FOLDER
+from worker.api import Context, Expr, any_of
 from worker.condor.dags import TOKEN
-from worker.condor.writer import Commands, Expr, any_of, describe
-from worker.contracts.actions import Context
+from worker.condor.writer import describe
 from worker.model import exit_codes
+from worker.model.ads import SubmitCommands
+from worker.model.base import DAY
 from worker.settings.core import JobSettings
 
 OUT_OF_RESOURCES_HOLD = 34
 DISK_SUBCODE = 104
 PASSING_HOLDS = "{6, 13, 28, 30}"
-DAY = 86400
 
 _IN_STATE_S = "(time() - EnteredCurrentStatus)"
 _OVER_A_LIMIT = f"JobStatus == 5 && HoldReasonCode == {OUT_OF_RESOURCES_HOLD}"
@@ -40,17 +41,17 @@ class _Removal:
 def job_submit(
     context: Context,
     task: Mapping[str, Any],
-    placement: Commands | None,
+    placement: SubmitCommands | None,
     *,
     has_sandbox: bool,
     has_blocks: bool,
 ) -> str:
     """`task` is what the wrapper is told. Without `placement`, each node includes that of its own profile."""
     jobs = context.settings.jobs
-    commands: Commands = {
+    commands: SubmitCommands = {
         "universe": "vanilla",
         **job_ads(context, task),
-        "executable": "wrapper.pyz",
+        "executable": names.WRAPPER,
         "arguments": Expr(f"$(id) $(retry) {context.round.number} jobs.$(shard).json {CRAB_RETRY}"),
         **_files(has_sandbox),
         "job_machine_attrs": "GLIDEIN_CMSSite",
@@ -69,8 +70,8 @@ def job_submit(
     return f"{describe(commands)}{blocks}{own}{_for_retries(jobs)}queue\n"
 
 
-def _files(has_sandbox: bool) -> Commands:
-    inputs = ["task.json", "jobs.$(shard).json", *([names.SANDBOX] if has_sandbox else [])]
+def _files(has_sandbox: bool) -> SubmitCommands:
+    inputs = [names.TASK, "jobs.$(shard).json", *([names.SANDBOX] if has_sandbox else [])]
     # In this order, a report that has arrived vouches for its result.
     outputs = [names.result("$(id)", "$(retry)"), names.report("$(id)", "$(retry)")]
     return {
@@ -142,7 +143,7 @@ def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
     )
 
 
-def _removal_policy(jobs: JobSettings) -> Commands:
+def _removal_policy(jobs: JobSettings) -> SubmitCommands:
     removals = _removals(jobs)
     reason = '"for an unknown reason. [crab code=50669 retry=0"'
     for removal in reversed(removals):

@@ -2,36 +2,33 @@
 
 from contextlib import suppress
 
+from actions.front_end import front_end_of
 from actions.payload.lfn import task_folder
-from worker.condor.writer import Commands, Expr, Value
-from worker.contracts.actions import Context
-from worker.errors import Refuse
-from worker.model.base import LumiRanges
-from worker.model.jobs import Nodes
+from worker.api import Context, DataRequest, Expr, LumiRanges, Nodes, Refuse, TaskRequest, Value
+from worker.engine.splitting_rules import UNITS
+from worker.model.ads import SubmitCommands
 from worker.model.lumis import WHOLE_RUN
-from worker.model.request import DataRequest, TaskRequest
 
 MAX_MASK_TEXT = 20_000
 """Every job's ad repeats CRAB_AlgoArgs, so a longer lumi mask is left out of it."""
 MAX_RUNS = 1000
 
-_UNITS = {"FileBased": "files_per_job", "LumiBased": "lumis_per_job", "Automatic": "minutes_per_job"}
 _MATCHED_SITE = Expr('"$$(GLIDEIN_CMSSite:Unknown)"')
 
 Ads = dict[str, Value | None]
 
 
-def as_attributes(ads: Ads) -> Commands:
+def as_attributes(ads: Ads) -> SubmitCommands:
     return {f"MY.{name}": value for name, value in ads.items()}
 
 
-def identity(context: Context) -> Commands:
+def identity(context: Context) -> SubmitCommands:
     """What monitoring and users' scripts find on a DAG and on each of its jobs."""
     request = context.request
     return as_attributes({**_origin(context), **_kind(request), **_work(context), **_outputs(context)})
 
 
-def for_jobs(context: Context) -> Commands:
+def for_jobs(context: Context) -> SubmitCommands:
     """The identity, and what only a job has. The schedd fills in the site when it has found a slot."""
     resources = context.request.resources
     ads: Ads = {
@@ -42,7 +39,7 @@ def for_jobs(context: Context) -> Commands:
     return {**identity(context), **as_attributes(ads)}
 
 
-def for_operators(context: Context, nodes: Nodes, lumi_mask_file: str | None) -> Commands:
+def for_operators(context: Context, nodes: Nodes, lumi_mask_file: str | None) -> SubmitCommands:
     """What operators expect on the DAG job, beyond the identity. Limits are the round's highest."""
     jobs = context.settings.jobs
     asks = {node.asked for node in nodes.values()}
@@ -72,8 +69,9 @@ def failed_node_limit(context: Context) -> int | None:
 
 def _origin(context: Context) -> Ads:
     request, user, settings = context.request, context.request.user, context.settings
-    host, _, instance = (settings.crabserver.url or "").partition("://")[2].partition("/crabserver/")
+    front_end = front_end_of(context)
     return {
+        **(front_end.ads(context.record) if front_end else {}),
         "CRAB_ReqName": request.name,
         "CRAB_Workflow": request.name,
         "CRAB_Attempt": context.round.number,
@@ -83,8 +81,6 @@ def _origin(context: Context) -> Ads:
         "CRAB_UserRole": user.role,
         "CRAB_UserGroup": user.group,
         "CRAB_TaskWorker": settings.name,
-        "CRAB_RestHost": host or None,
-        "CRAB_DbInstance": instance.strip("/") or None,
         "CRAB_TaskSubmitTime": int(context.record.created),
         "CRAB_TaskEndTime": int(context.record.expires),
         "CRAB_TaskLifetimeDays": settings.limits.lifetime_days,
@@ -168,7 +164,7 @@ def _algorithm_arguments(data: DataRequest) -> str:
     arguments = {
         "halt_job_on_file_boundaries": False,
         "splitOnRun": False,
-        _UNITS.get(data.splitting, "events_per_job"): data.units_per_job,
+        UNITS.get(data.splitting, "events_per_job"): data.units_per_job,
     }
     fits = mask is not None and len(str(selection)) <= MAX_MASK_TEXT
     return str({**arguments, **selection} if fits else arguments)

@@ -5,11 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from actions.following.spool import Spool
+from worker.api import Ad, Expr, JobState, Node, Nodes, any_of, replace
 from worker.condor.dags import IS_LIVE, JobStatus
-from worker.condor.gateway import Ad
-from worker.condor.writer import Expr, any_of
-from worker.model.base import replace
-from worker.model.jobs import JobState, Node, Nodes
 from worker.settings.core import JobSettings
 
 NOT_YET_GONE = any_of(IS_LIVE, Expr("JobExitCode =?= undefined && LeaveJobInQueue =!= true"))

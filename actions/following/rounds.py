@@ -6,17 +6,23 @@ from dataclasses import dataclass
 
 from actions.following.nodes import Ending, observed, unaccounted
 from actions.following.spool import Spool, read_spool
+from worker.api import (
+    Ad,
+    JobState,
+    Nodes,
+    Record,
+    Round,
+    RoundState,
+    Services,
+    Status,
+    get_logger,
+    job_histories,
+    replace,
+)
 from worker.condor.dags import SEALED, JobStatus, awaits_spool, has_started
-from worker.condor.gateway import Ad
+from worker.contracts.store import Write
 from worker.engine import steps
-from worker.logs import get_logger
-from worker.model.base import replace
-from worker.model.history import count_states, job_histories
-from worker.model.jobs import JobState, Nodes
-from worker.model.record import Record, Round, RoundState
-from worker.model.states import Status
-from worker.services import Services
-from worker.store.tasks import Write
+from worker.model.history import count_states
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,8 @@ import msgspec
 
 from actions.dag import names
 from actions.following.unjudged import attempt_from, last_started
+from worker.api import Attempt, Frozen, Nodes, Record, Round, Services, replace
 from worker.condor.dags import dag_of
-from worker.model.base import Frozen, replace
-from worker.model.jobs import Attempt, Nodes
-from worker.model.record import Record, Round
-from worker.services import Services
 
 BATCH = 200
 FILES_PER_LOOK = 1000

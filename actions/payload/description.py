@@ -8,12 +8,7 @@ from typing import Any
 import msgspec
 
 from actions.payload.destination import destination
-from worker.contracts.actions import Context
-from worker.errors import Refuse
-from worker.model.base import dump
-from worker.model.jobs import JobSpec
-from worker.model.request import Payload, TaskRequest
-from worker.reading import fields_of
+from worker.api import Context, JobSpec, Payload, Refuse, TaskRequest, dump, fields_of
 from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
 

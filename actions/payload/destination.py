@@ -2,7 +2,7 @@
 
 from actions.payload.lfn import task_folder
 from actions.payload.storage import check_site, folder_url
-from worker.contracts.actions import Context
+from worker.api import Context
 
 
 def destination(context: Context, outputs: list[str]) -> dict[str, object] | None:

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 
 from actions.runtime.job.outputs import numbered
-from worker.errors import Refuse
-from worker.model.request import TaskRequest
+from worker.api import Refuse, TaskRequest
 
 MAX_LENGTH = 500
 _AREA = re.compile(r"/store/(user|group|local)/[^/]")

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from worker.errors import Fail, Refuse, Retry
-from worker.model.base import Frozen
+from worker.api import Fail, Frozen, Refuse, Retry
 from worker.settings.stageout import WEBDAV_SCHEMES, StageOutSettings
 
 # The last two are PhEDEx's names, which old configurations still have.

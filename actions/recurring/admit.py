@@ -1,23 +1,15 @@
-"""Gives free seats to the tasks that wait for one. Users take turns."""
+"""Gives free seats to the tasks that wait for one. The user who was seated longest ago is first."""
 
 import math
-import time
 from collections import deque
-from typing import Any
 
-from worker.contracts.actions import RecurringAction
+from worker.api import Record, RecurringAction, RoundState, Services, Settings, get_logger
+from worker.contracts.store import NoRoom, SeatClaim, Write
 from worker.engine import steps
-from worker.logs import get_logger
-from worker.model.base import replace
-from worker.model.record import Record, RoundState
-from worker.scheduling.choosing import choose
-from worker.scheduling.standing import Fitness, Standing, standings
-from worker.services import Services
-from worker.settings import Settings
+from worker.schedds.choosing import choose
+from worker.schedds.standing import Fitness, Standing, standings
 from worker.store import keys
-from worker.store.tasks import NoRoom, SeatClaim, Write
-
-LAST_TURN = "tw:last-turn"
+from worker.store.bookkeeping import Bookkeeping
 
 
 class Admit(RecurringAction):
@@ -40,16 +32,16 @@ def _admit(services: Services, collector: str | None) -> None:
     lines: dict[str, deque[Record]] = {}
     for record in sorted(services.store.get_many(names), key=lambda record: record.waiting_since or 0):
         lines.setdefault(record.user, deque()).append(record)
-    redis: Any = services.redis
-    last_turn = {user.decode(): when for user, when in redis.zrange(LAST_TURN, 0, -1, withscores=True)}
-    users = deque(sorted(lines, key=lambda user: last_turn.get(user, 0)))
+    books = Bookkeeping(services.redis)
+    last_seated = books.last_seated()
+    users = deque(sorted(lines, key=lambda user: last_seated.get(user, 0)))
     while users and ready:
         user = users.popleft()
-        # A task that wants another schedd does not cost its user the turn.
+        # A task that wants another schedd does not cost its user the seat.
         while lines[user] and not (seated := _seat(services, lines[user].popleft(), ready)):
             pass
         if seated:
-            redis.zadd(LAST_TURN, {user: time.time()})
+            books.note_seated(user)
             ready = _ready(services, collector)
         if lines[user]:
             users.append(user)
@@ -69,9 +61,7 @@ def _seat(services: Services, waiting: Record, ready: list[Standing]) -> bool:
         round_ = next((round_ for round_ in record.rounds if round_.state is RoundState.PLANNED), None)
         if round_ is None or round_.schedd or offer.name not in record.waiting_for:
             return record
-        seated = replace(
-            record.with_round(round_.number, schedd=offer.name, tries=0), waiting_for=(), waiting_since=None
-        )
+        seated = steps.seated(record, round_.number, offer.name)
         return Write(
             steps.wake(seated, services.settings), seat=SeatClaim(offer.name, offer.max_dags, from_queue=True)
         )
@@ -80,5 +70,5 @@ def _seat(services: Services, waiting: Record, ready: list[Standing]) -> bool:
         record = services.dispatcher.update_and_wake(waiting.name, sit)
     except NoRoom:
         return False
-    get_logger().info(f"Its turn has come. Chose {offer.name}: {reason}.", task=record.name)
+    get_logger().info(f"There is room now. Chose {offer.name}: {reason}.", task=record.name)
     return True

@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-from worker.contracts.actions import RecurringAction
-from worker.logs import get_logger
-from worker.services import Services
-from worker.settings import Settings
+from worker.api import RecurringAction, Services, Settings, get_logger
 
 
 class ReadCollectors(RecurringAction):

@@ -2,17 +2,12 @@
 
 import time
 
-from worker.contracts.actions import RecurringAction
-from worker.errors import Retry
-from worker.logs import get_logger
-from worker.model.request import TASK_NAME
-from worker.services import Services
-from worker.settings import Settings
+from worker.api import TASK_NAME, RecurringAction, Retry, Services, Settings, get_logger
+from worker.model.base import DAY
 from worker.store import keys
+from worker.store.bookkeeping import Bookkeeping
 
-DAY = 86400
 BATCH = 1000
-_ORPHANS_SOUGHT = "tw:orphans-sought"
 
 
 class Expire(RecurringAction):
@@ -26,7 +21,7 @@ class Expire(RecurringAction):
                 if record.ended and record.updated <= cutoff and services.store.delete(record):
                     services.artifacts.delete(record.name)
                     get_logger().info("Deleted an expired task.", expired=record.name)
-            if services.redis.set(_ORPHANS_SOUGHT, 1, nx=True, ex=DAY):
+            if Bookkeeping(services.redis).claim_orphan_search():
                 _delete_orphans(services, min(cutoff, time.time() - DAY))
         except OSError as error:
             raise Retry(f"The artifact store failed: {error}") from error

@@ -2,27 +2,26 @@
 
 import time
 from functools import partial
-from typing import cast
 
-import structlog
-
-from worker.contracts.actions import RecurringAction
-from worker.errors import Refuse, TaskWorkerError
-from worker.matching import wording
-from worker.matching.matcher import groups_of
-from worker.matching.survey import survey
-from worker.model.base import replace
-from worker.model.jobs import JobState, Nodes, Plan
-from worker.model.record import Record
-from worker.model.states import Status
-from worker.placement import Placer, Profile
-from worker.services import Services
-from worker.settings import Settings
-
-EXPLAINED = "tw:idle-explained"
-"""The tasks that may hold an explanation, so that it is cleared even after they have ended."""
-
-log = structlog.get_logger()
+from worker.api import (
+    JobState,
+    Nodes,
+    Plan,
+    Record,
+    RecurringAction,
+    Refuse,
+    Services,
+    Settings,
+    Status,
+    TaskWorkerError,
+    get_logger,
+    replace,
+)
+from worker.sites.matching import wording
+from worker.sites.matching.matcher import groups_of
+from worker.sites.matching.survey import survey
+from worker.sites.placement import Placer, Profile
+from worker.store.bookkeeping import Bookkeeping
 
 
 class ExplainIdleJobs(RecurringAction):
@@ -30,25 +29,26 @@ class ExplainIdleJobs(RecurringAction):
         return settings.sites.explain_interval_s
 
     def run(self, services: Services, subject: str) -> None:
-        explained = {name.decode() for name in cast(set[bytes], services.redis.smembers(EXPLAINED))}
+        books = Bookkeeping(services.redis)
+        explained = books.explained()
         records = services.store.get_many({*services.store.names(status=Status.SUBMITTED), *explained})
         for name in explained.difference(record.name for record in records):
-            services.redis.srem(EXPLAINED, name)
+            books.forget_explained(name)
         for record in records:
             try:
-                _update(services, record, record.name in explained)
+                _update(services, books, record, record.name in explained)
             except TaskWorkerError as error:
-                log.warning("idle jobs were not explained", task=record.name, error=str(error))
+                get_logger().warning("idle jobs were not explained", task=record.name, error=str(error))
 
 
-def _update(services: Services, record: Record, explained: bool) -> None:
+def _update(services: Services, books: Bookkeeping, record: Record, explained: bool) -> None:
     reason = _idle_reason(services, record)
     if reason:
-        services.redis.sadd(EXPLAINED, record.name)
+        books.note_explained(record.name)
     if reason != record.idle_reason:
         services.store.update(record.name, partial(replace, idle_reason=reason))
     if explained and not reason:
-        services.redis.srem(EXPLAINED, record.name)
+        books.forget_explained(record.name)
 
 
 def _idle_reason(services: Services, record: Record) -> str:

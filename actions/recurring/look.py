@@ -6,16 +6,25 @@ from collections.abc import Sequence
 
 from actions.following.nodes import NOT_YET_GONE
 from actions.following.rounds import Sighting, follow_round
+from worker.api import (
+    Ad,
+    Expr,
+    Record,
+    RecurringAction,
+    Round,
+    RoundState,
+    Services,
+    Settings,
+    TaskWorkerError,
+    all_of,
+    any_of,
+    equals,
+    get_logger,
+)
 from worker.condor import dags
 from worker.condor.dags import COLLECTED, SEALED, TOKEN, JobStatus
-from worker.condor.gateway import Ad, ScheddError
-from worker.condor.writer import Expr, all_of, any_of, equals, literal
-from worker.contracts.actions import RecurringAction
-from worker.errors import TaskWorkerError
-from worker.logs import get_logger
-from worker.model.record import Record, Round, RoundState
-from worker.services import Services
-from worker.settings import Settings
+from worker.condor.gateway import ScheddError
+from worker.condor.writer import literal
 
 _COMMON = (TOKEN, "CRAB_ReqName", "ClusterId", "JobStatus", "HoldReason")
 _OF_DAGS = (

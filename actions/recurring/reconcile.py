@@ -2,14 +2,16 @@
 
 import time
 
-from worker.contracts.actions import RecurringAction
-from worker.errors import TaskWorkerError
-from worker.logs import get_logger
-from worker.model.base import replace
-from worker.model.record import Record
-from worker.model.states import Command
-from worker.services import Services
-from worker.settings import Settings
+from worker.api import (
+    Command,
+    Record,
+    RecurringAction,
+    Services,
+    Settings,
+    TaskWorkerError,
+    get_logger,
+    replace,
+)
 from worker.store import keys
 
 BATCH = 1000
@@ -20,6 +22,8 @@ BACKLOG_PATIENCE = 5
 
 
 class Reconcile(RecurringAction):
+    essential = True
+
     def period(self, settings: Settings) -> float:
         return settings.engine.reconcile_interval_s
 
@@ -51,6 +55,6 @@ def _reconcile(services: Services, name: str, backlog: bool) -> None:
     record = services.store.update(name, postpone, known=before)
     if record.step == again and not patient:
         if not step.parked:
-            why = "its lease ran out" if step.lease_until else "it had not started"
+            why = "its process fell silent" if step.lease_until else "it had not started"
             get_logger().warning(f"Published {(*step.actions, 'the first step')[0]} again: {why}.", task=name)
         services.dispatcher.publish(record)

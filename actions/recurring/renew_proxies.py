@@ -5,18 +5,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from worker.api import (
+    CREDENTIALS,
+    Credential,
+    Expr,
+    Record,
+    RecurringAction,
+    Retry,
+    RoundState,
+    Services,
+    Settings,
+    Submitter,
+    TaskWorkerError,
+    all_of,
+    get_logger,
+    replace,
+)
 from worker.condor.dags import IS_DAG, IS_LIVE, TOKEN
-from worker.condor.writer import Expr, all_of
-from worker.contracts.actions import RecurringAction
-from worker.contracts.credentials import Credential
-from worker.contracts.registry import CREDENTIALS
-from worker.errors import Retry, TaskWorkerError
-from worker.logs import get_logger
-from worker.model.base import replace
-from worker.model.record import Record, RoundState
-from worker.model.request import Submitter
-from worker.services import Services
-from worker.settings import Settings
+from worker.store.bookkeeping import Bookkeeping
 
 EXPIRY = "x509UserProxyExpiration"
 WARNING = "The proxy of this task could not be renewed"
@@ -26,15 +32,15 @@ MIN_GAIN_S = 60
 @dataclass(frozen=True)
 class _Dag:
     task: Record
+    round: int
     cluster: int
     expires: float
-    key: str
-    """Where Redis has the end of the proxy that it was last given."""
 
 
 class RenewProxies(RecurringAction):
     def period(self, settings: Settings) -> float | None:
-        return None if settings.credentials.plugin == "none" else settings.credentials.renew_interval_s
+        needed = CREDENTIALS.load(settings.credentials.plugin).needed
+        return settings.credentials.renew_interval_s if needed else None
 
     def subjects(self, services: Services) -> Sequence[str]:
         return services.store.watched_schedds()
@@ -58,7 +64,7 @@ def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
     with_proxy = all_of(IS_DAG, IS_LIVE, Expr(f"{EXPIRY} =!= undefined"))
     ads = services.condor.query(schedd, with_proxy, ["ClusterId", TOKEN, EXPIRY])
     in_ad = {(ad["ClusterId"], ad.get(TOKEN)): ad[EXPIRY] for ad in ads}
-    due = defaultdict(list)
+    books, due = Bookkeeping(services.redis), defaultdict(list)
     for record in filter(None, map(services.store.get, services.store.watched(schedd))):
         for round_ in record.rounds:
             chain_ends = in_ad.get((round_.cluster, round_.token))
@@ -70,12 +76,11 @@ def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
             ):
                 continue
             # The ad is blind to VOMS attributes, which may end sooner. A submission vouches for min_hours.
-            key = f"tw:proxy:{record.name}:{round_.number}"
             vouched = (round_.spooled_at or record.created) + settings.min_hours * 3600
-            expires = min(chain_ends, float(services.redis.get(key) or vouched))
+            expires = min(chain_ends, books.proxy_end(record, round_.number) or vouched)
             if expires < time.time() + settings.renew_below_hours * 3600:
                 due[services.store.request(record.name).user].append(
-                    _Dag(record, round_.cluster, expires, key)
+                    _Dag(record, round_.number, round_.cluster, expires)
                 )
     return due
 
@@ -92,8 +97,7 @@ def _hand_over(services: Services, schedd: str, dag: _Dag, fresh: Credential) ->
     except Retry as error:
         log.warning(f"The new proxy did not reach cluster {dag.cluster}: {error}")
         return
-    ends = fresh.expires or dag.task.expires
-    services.redis.set(dag.key, ends, exat=int(dag.task.expires) + 1)
+    Bookkeeping(services.redis).note_proxy_end(dag.task, dag.round, fresh.expires or dag.task.expires)
     _set_warning(services, dag.task.name, None)
     log.info(f"Gave cluster {dag.cluster} at {schedd} a new proxy.")
 

@@ -2,12 +2,8 @@
 
 from collections.abc import Sequence
 
+from worker.api import Expr, RecurringAction, Services, Settings, all_of, equals, get_logger
 from worker.condor.dags import IS_DAG, NEVER_SPOOLED, TOKEN
-from worker.condor.writer import Expr, all_of, equals
-from worker.contracts.actions import RecurringAction
-from worker.logs import get_logger
-from worker.services import Services
-from worker.settings import Settings
 
 
 class SweepStrays(RecurringAction):
@@ -29,5 +25,6 @@ class SweepStrays(RecurringAction):
                     subject, all_of(equals(TOKEN, ad[TOKEN]), NEVER_SPOOLED), "Never committed"
                 )
                 get_logger().info(
-                    f"Swept the stray cluster {ad['ClusterId']} from {subject}.", task=record.name
+                    f"Removed cluster {ad['ClusterId']} from {subject}: it could never start.",
+                    task=record.name,
                 )

@@ -4,26 +4,49 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
-from actions.resubmitter.automatic import rerun_for
-from worker.contracts.actions import Action, Context, Done, End, NextRound, round_for
-from worker.contracts.registry import SPLITTERS
-from worker.engine.policy import check_access
+from actions.failures import announce_failures
+from actions.resubmitter.automatic import LEFT_TO_THE_TAIL, rerun_for
+from worker.api import (
+    SPLITTERS,
+    SUBMISSION,
+    Action,
+    Command,
+    Context,
+    Done,
+    End,
+    JobHistory,
+    JobState,
+    NextRound,
+    Node,
+    Nodes,
+    Record,
+    Refuse,
+    Resources,
+    Round,
+    RoundState,
+    Status,
+    Wait,
+    replace,
+    round_for,
+)
+from worker.engine.admission import check_access
 from worker.engine.reruns import chosen_by_user
-from worker.errors import Refuse, Wait
-from worker.model.base import replace
-from worker.model.history import JobHistory, count_states
-from worker.model.jobs import JobState, Node, Nodes, Resources
-from worker.model.record import Record, Round, RoundState
-from worker.model.states import Command, Status
+from worker.model.failures import jobs_failure
+from worker.model.history import count_states
 
 Jobs = Mapping[str, JobHistory]
 
 
 class DagmanResubmitter(Action):
+    needs = (SUBMISSION,)
+    makes = ()
+    last = True
+
     def run(self, context: Context) -> Done:
         if context.record.unsent_round:
             return NextRound(f"Round {context.round.number} has yet to be submitted.")
         jobs = context.histories()
+        announce_failures(context, (job for job in jobs.values() if _is_given_up(job, context)))
         if context.record.resubmits:
             return _users_round(context, jobs)
         if time.time() < context.record.expires and (
@@ -32,7 +55,13 @@ class DagmanResubmitter(Action):
             return further
         if context.record.live_rounds:
             raise Wait("Following the jobs.")
+        announce_failures(context, jobs.values())
         return _end(context.record, jobs)
+
+
+def _is_given_up(job: JobHistory, context: Context) -> bool:
+    """Until the task ends, a later stage may still take over the work of a probe or processing job."""
+    return job.round.stage not in LEFT_TO_THE_TAIL and not rerun_for(job, context.settings)
 
 
 def _users_round(context: Context, jobs: Jobs) -> Done:
@@ -133,7 +162,7 @@ def _end(record: Record, jobs: Jobs) -> End:
     failure = None
     if unfinished:
         cause, count = Counter(job.cause for job in unfinished).most_common(1)[0]
-        failure = f"{len(unfinished)} of {len(jobs)} job(s) failed; {count} with: {cause}"
+        failure = jobs_failure(len(unfinished), len(jobs), cause, count)
     return End(
         failure or f"All {len(jobs)} job(s) are done.",
         status=Status.FAILED if failure else Status.COMPLETED,

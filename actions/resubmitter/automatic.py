@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from worker.engine.policy import memory_cap
+from worker.api import JobHistory, JobState, Resources, RoundState, Settings, replace
+from worker.engine.admission import memory_cap
 from worker.model import exit_codes
-from worker.model.base import replace
-from worker.model.history import JobHistory
-from worker.model.jobs import JobState, Resources
-from worker.model.record import RoundState
-from worker.settings import Settings
+
+LEFT_TO_THE_TAIL = ("probe", "processing")
+"""The lumis of jobs that fail in these stages go to the tail, and the jobs are not run again."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,7 @@ def rerun_for(job: JobHistory, settings: Settings) -> Rerun | None:
     asked, jobs, limits = job.node.asked, settings.jobs, settings.limits
     if job.round.state is RoundState.ABANDONED and job.node.note == job.round.reason:
         return Rerun(asked, "their schedd was given up")
-    # The lumis of failed probe and processing jobs go to the tail instead.
-    if not job.node.attempts or job.round.stage in ("probe", "processing"):
+    if not job.node.attempts or job.round.stage in LEFT_TO_THE_TAIL:
         return None
     last = job.node.attempts[-1]
     if last.exit_code == exit_codes.MEMORY:

@@ -12,17 +12,30 @@ from actions.dag.bundle import runtime_file
 from actions.dag.dag_job import for_submission
 from actions.submitter.earlier import adopt_foreign, resolve_commit, submitted
 from actions.submitter.seating import take_seat
+from worker.api import (
+    CREDENTIALS,
+    DAG,
+    SUBMISSION,
+    Action,
+    Context,
+    Done,
+    Fail,
+    Record,
+    RoundState,
+    Wait,
+    all_of,
+    equals,
+)
 from worker.condor.dags import NEVER_SPOOLED, TOKEN
 from worker.condor.gateway import ScheddError
-from worker.condor.writer import all_of, equals
-from worker.contracts.actions import Action, Context, Done
-from worker.contracts.registry import CREDENTIALS
-from worker.errors import Fail, LeaseLost, Wait
-from worker.model.record import Record, RoundState
-from worker.sandbox import sandbox_of
+from worker.errors import LeaseLost
+from worker.store.sandbox import sandbox_of
 
 
 class DagmanSubmitter(Action):
+    needs = (DAG,)
+    makes = (SUBMISSION,)
+
     def run(self, context: Context) -> Done:
         if context.record.unsent_round is None:
             return Done("There is no round to submit.")

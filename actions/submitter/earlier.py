@@ -2,15 +2,23 @@
 
 import time
 
+from worker.api import (
+    Ad,
+    Context,
+    Done,
+    Fail,
+    Record,
+    Retry,
+    RoundState,
+    Status,
+    Wait,
+    all_of,
+    equals,
+    replace,
+)
 from worker.condor.dags import IS_DAG, NEVER_SPOOLED, TOKEN, JobStatus, has_started, jobs_of
-from worker.condor.gateway import Ad, ScheddError
-from worker.condor.writer import all_of, equals
-from worker.contracts.actions import Context, Done
-from worker.errors import Fail, Retry, Wait
-from worker.model.base import replace
-from worker.model.record import Record, RoundState
-from worker.model.states import Status
-from worker.scheduling.standing import standings
+from worker.condor.gateway import ScheddError
+from worker.schedds.standing import standings
 
 ASK_AGAIN_S = 10
 HELD_AGAIN_S = 60

@@ -4,16 +4,14 @@ import re
 import time
 from typing import NoReturn
 
-from worker.contracts.actions import Change, Context
-from worker.errors import Fail, Refuse, Retry, Wait
-from worker.model.base import replace
-from worker.model.record import Record, RoundState
-from worker.scheduling.choosing import choose
-from worker.scheduling.standing import Fitness, Standing, standings
-from worker.store.tasks import NoRoom, SeatClaim
+from worker.api import Change, Context, Fail, Record, Refuse, Retry, RoundState, Wait, replace
+from worker.contracts.store import NoRoom, SeatClaim
+from worker.engine import steps
+from worker.schedds.choosing import choose
+from worker.schedds.standing import Fitness, Standing, standings
 
-LOOK_AGAIN_S = 120
-"""Admit wakes a task whose turn has come. This catches what it cannot see, such as a new schedd."""
+TRY_AGAIN_S = 120
+"""Admit wakes a task that has got a seat. This catches what it cannot see, such as a new schedd."""
 
 
 def take_seat(context: Context, number: int, also: Change) -> str:
@@ -75,8 +73,7 @@ def _choice(context: Context, usable: list[Standing]) -> tuple[Standing, str] | 
 
 def _sit_down(context: Context, number: int, standing: Standing, also: Change) -> None:
     def sit(record: Record) -> Record:
-        record = record.with_round(number, schedd=standing.offer.name, tries=0)
-        return also(replace(record, waiting_for=(), waiting_since=None))
+        return also(steps.seated(record, number, standing.offer.name))
 
     last_resort = standing.fitness is Fitness.UNREACHABLE
     context.task.update(sit, SeatClaim(standing.offer.name, standing.offer.max_dags, from_queue=last_resort))
@@ -99,7 +96,7 @@ def _queue(context: Context, number: int, usable: list[Standing]) -> NoReturn:
         f"{s.offer.name} is {'serving tasks that came earlier' if s.fitness is Fitness.READY else s.why}"
         for s in usable
     )
-    raise Wait(f"Waiting for its turn at a schedd: {'; '.join(reasons)}.", seconds=LOOK_AGAIN_S)
+    raise Wait(f"Waiting for room at a schedd: {'; '.join(reasons)}.", seconds=TRY_AGAIN_S)
 
 
 def _all_failed(context: Context, exhausted: tuple[str, ...]) -> str:

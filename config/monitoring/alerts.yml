@@ -101,3 +101,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "crabserver has yet to hear of changes to {{ $value }} tasks."
+
+      - alert: TaskWorkerListenerBehind
+        expr: max by (job, listener) (taskworker_undelivered_events) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Listener {{ $labels.listener }} has yet to deal with {{ $value }} events."

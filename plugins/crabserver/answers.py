@@ -1,21 +1,18 @@
 """What crabserver's row should say about a task, worked out from the record alone."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from plugins.crabserver.cache import held_up
+from plugins.crabserver.cache import CacheOutage
 from plugins.crabserver.cursor import Cursor
 from plugins.crabserver.rest import MAX_WARNINGS, Row, fit
+from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.status_cache import dag_status
 from plugins.crabserver.web_folder import folder_url
-from worker.model.base import Frozen
-from worker.model.record import Record, Round, RoundState
-from worker.model.states import Command, Status
-from worker.settings.crabserver import CrabserverSettings
+from worker.api import Command, Frozen, Record, Round, RoundState, Status
+from worker.model.failures import failed_through_its_jobs
 
 MORE_WARNINGS = "There are more warnings than crabserver can keep. The task's log has them all."
-_JOBS_FAILED = re.compile(r"\d+ of \d+ job\(s\) failed")
 _NOTHING_RUNS = (Status.KILLED, Status.COMPLETED, Status.SUBMITREFUSED, Status.SUBMITFAILED)
 
 
@@ -56,7 +53,7 @@ def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Fa
         schedd=settings.schedd_names.get(sent.schedd, sent.schedd) if sent and sent.schedd else None,
         webdir=folder_url(settings.web_url, record) if ours and settings.web_url else None,
         columns=columns,
-        warnings=[fit(warning) for warning in (*record.warnings, *held_up(record)) if warning],
+        warnings=[fit(warning) for warning in (*record.warnings, *_held_up(record)) if warning],
         reason=fit(reason) if reason else None,
     )
 
@@ -114,13 +111,20 @@ def failure(status: str, text: str | None) -> Call:
     return Call("failure", {"status": status, "failure": fit(text or "The reason is in the task's log.")})
 
 
+def _held_up(record: Record) -> list[str]:
+    """Return a warning if the task waits for the cache. `crab status` would show only QUEUED."""
+    if not CacheOutage.holds_up(record):
+        return []
+    return [f"The task was held up, and goes on by itself once this is mended: {record.note}"]
+
+
 def _reason(record: Record, cursor: Cursor) -> str | None:
     """The client shows the failure column only under a status that has FAILED in it."""
     if record.status == Status.SUBMITREFUSED:
         return record.failure if cursor.command is Command.SUBMIT else None
     if record.status in (Status.FAILED, Status.KILLED):
         # The client lists failed jobs itself, and a warning would outlive their resubmission.
-        return None if _JOBS_FAILED.match(record.failure or "") else record.failure
+        return None if failed_through_its_jobs(record) else record.failure
     return None
 
 

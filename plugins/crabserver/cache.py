@@ -7,15 +7,24 @@ from typing import IO
 
 import httpx
 
-from plugins.crabserver.rest import Doubtful, Outage, Rest
-from worker.errors import Refuse, Retry
-from worker.https import connection_fault, https_client
-from worker.model.record import Record
-from worker.reading import MB
-from worker.settings import Settings
+from plugins.crabserver.rest import Doubtful, Outage, Rest, is_outage
+from plugins.crabserver.settings import CrabserverSettings
+from worker.api import MB, Record, Refuse, Retry, Settings, connection_fault, https_client
 
-_CACHE = "crabserver's cache"
-"""Begins the message of each of its outages."""
+
+class CacheOutage(Outage):
+    """While a task sits one out, its message is the record's `note`, and all that tells what it waits for."""
+
+    _START = "crabserver's cache "
+    """In stored records, so it cannot change."""
+
+    @classmethod
+    def that(cls, happened: str) -> "CacheOutage":
+        return cls(cls._START + happened)
+
+    @classmethod
+    def holds_up(cls, record: Record) -> bool:
+        return record.note.startswith(cls._START)
 
 
 class Cache:
@@ -24,7 +33,9 @@ class Cache:
     def __init__(self, rest: Rest, settings: Settings) -> None:
         self._rest = rest
         self._limit_mb = settings.limits.max_sandbox_mb
-        self._client = https_client(settings.tls, settings.crabserver.timeout_s, identify=False, public=True)
+        self._client = https_client(
+            settings.tls, settings.of(CrabserverSettings).timeout_s, identify=False, public=True
+        )
 
     def fetch_sandbox(self, user: str, name: str, path: Path) -> None:
         [url] = self._rest.get(
@@ -55,13 +66,6 @@ class Cache:
         # S3 admits that an object is missing only to those who may list the bucket.
         if response.status_code != 404 and "<Code>AccessDenied<" not in response.text:
             _check(response, "a download")
-
-
-def held_up(record: Record) -> list[str]:
-    """Return a warning if the task waits for the cache. `crab status` would show only QUEUED."""
-    if not record.note.startswith(_CACHE):
-        return []
-    return [f"The task was held up, and goes on by itself once this is mended: {record.note}"]
 
 
 def copy_sandbox(cache_url: str, user: str, name: str, path: Path, limit_mb: int) -> None:
@@ -98,9 +102,11 @@ def _save(chunks: Iterable[bytes], path: Path, limit_mb: int) -> None:
 
 
 def _check(response: httpx.Response, what: str) -> None:
+    answer = f"answers {what} with {response.status_code}."
+    if is_outage(response):
+        raise CacheOutage.that(answer)
     if not response.is_success:
-        kind = Outage if response.is_server_error or response.status_code == 429 else Doubtful
-        raise kind(f"{_CACHE} answers {what} with {response.status_code}.")
+        raise Doubtful(f"crabserver's cache {answer}")
 
 
 @contextmanager
@@ -108,4 +114,4 @@ def _reaching_the_cache() -> Iterator[None]:
     try:
         yield
     except httpx.RequestError as error:
-        raise Outage(f"{_CACHE} does not answer: {connection_fault(error)}") from None
+        raise CacheOutage.that(f"does not answer: {connection_fault(error)}") from None

@@ -1,6 +1,6 @@
 """Which of crabserver's commands a task is answering, kept in `record.frontend`.
 
-A row has no command id, and the server has no compare-and-set. What it does have is a turn order: a user
+A row has no command id, and the server has no compare-and-set. What it does have is ownership: a user
 cannot touch a row in HOLDING or QUEUED, and we write a status only to such a row. So a command goes through
 
     taken     the row is HOLDING, and the command is in our record
@@ -13,10 +13,7 @@ and a row that is HOLDING once more after "held" can only carry a newer command.
 import json
 from typing import Any
 
-from worker.model.base import Frozen, dump, load, replace
-from worker.model.record import Record
-from worker.model.states import Command
-from worker.services import Services
+from worker.api import Command, Frozen, Record, dump, load, replace
 
 
 class Cursor(Frozen, frozen=True, kw_only=True):
@@ -42,8 +39,3 @@ def cursor_of(record: Record) -> Cursor:
 
 def with_cursor(record: Record, **changes: Any) -> Record:
     return replace(record, frontend=json.loads(dump(replace(cursor_of(record), **changes))))
-
-
-def draw_ticket(services: Services) -> int:
-    """Return a number that orders events across workers, whatever their clocks say."""
-    return int(services.redis.incr("tw:crabserver:ticket"))

@@ -5,11 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from worker.errors import Refuse
-from worker.model.base import Frozen
-from worker.model.request import TASK_NAME
-from worker.model.states import Command
-from worker.reading import convert, fields_of
+from worker.api import TASK_NAME, Command, Frozen, Refuse, convert, fields_of
 
 T = TypeVar("T")
 Texts = tuple[str, ...]

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,21 +11,26 @@ from plugins.crabserver.cache import copy_sandbox
 from plugins.crabserver.cursor import with_cursor
 from plugins.crabserver.fields import read_heading
 from plugins.crabserver.intake import Pushed, take
-from plugins.crabserver.link import link_of
+from plugins.crabserver.link import clients_of
 from plugins.crabserver.poll import claim_work
 from plugins.crabserver.rest import Doubtful, Outage, Rejected
 from plugins.crabserver.runtime_files import write_runtime_files
-from plugins.crabserver.web_folder import web_file
-from worker.contracts.actions import Context, Done
-from worker.contracts.frontend import FrontEnd, WebFile
-from worker.errors import Retry, Wait
-from worker.model.record import Record
+from plugins.crabserver.settings import CrabserverSettings
+from plugins.crabserver.web_folder import folder_url, web_file
+from worker.api import Context, Done, Finding, FrontEnd, Record, Retry, Value, Wait, WebFile, WebPlace
+from worker.contracts.findings import skipped
 
 
 class Crabserver(FrontEnd):
+    remedy = (
+        "Check crabserver.url, that tls.ca has the server's authority, "
+        "and that crabserver knows tls.certificate as an operator's. "
+        "The authority of its S3 cache may be in tls.ca or among the system's."
+    )
+
     def receive(self, record: dict[str, Any], request_id: str | None) -> str:
         name = read_heading(record).tm_taskname
-        if not self.settings.crabserver.url:
+        if not self.settings.of(CrabserverSettings).url:
             return f"{name}: {take(self.services, record, Pushed(request_id)) or 'a repeat'}"
         # The row is the authority, so the push is only a reason to poll now.
         try:
@@ -34,11 +39,11 @@ class Crabserver(FrontEnd):
             return f"{name}: left to the next poll. {error}"
 
     def fetch_sandbox(self, context: Context, path: Path) -> bool:
-        settings = self.settings.crabserver
+        settings = self.settings.of(CrabserverSettings)
         user, name = context.request.user.name, str(context.request.remote_sandbox)
         if settings.url:
             with self._sitting_out_outages(context.record):
-                link_of(self.services).cache.fetch_sandbox(user, name, path)
+                clients_of(self.services).cache.fetch_sandbox(user, name, path)
         elif settings.cache_url:
             copy_sandbox(settings.cache_url, user, name, path, self.settings.limits.max_sandbox_mb)
         return bool(settings.url or settings.cache_url)
@@ -47,13 +52,13 @@ class Crabserver(FrontEnd):
         has_new_jobs = all(
             old.plan != context.round.plan for old in context.record.rounds[: context.round.number]
         )
-        if not (self.settings.crabserver.url and has_new_jobs):
+        if not (self.settings.of(CrabserverSettings).url and has_new_jobs):
             return Done("Nothing to upload.")
         try:
             with tempfile.TemporaryFile() as archive, self._sitting_out_outages(context.record):
                 write_runtime_files(context, archive)
                 archive.seek(0)
-                link_of(self.services).cache.upload(context.request.name, "runtimefiles", archive)
+                clients_of(self.services).cache.upload(context.request.name, "runtimefiles", archive)
         except (Doubtful, Rejected) as error:
             if context.request.dry_run and not context.record.proceeded:
                 raise
@@ -64,15 +69,38 @@ class Crabserver(FrontEnd):
             )
         return Done("Uploaded the runtime files.", change=lambda record: with_cursor(record, uploaded=True))
 
+    def empties_outbox(self) -> bool:
+        return bool(self.settings.of(CrabserverSettings).url)
+
+    def ads(self, record: Record) -> Mapping[str, Value]:
+        host, _, instance = (
+            (self.settings.of(CrabserverSettings).url or "").partition("://")[2].partition("/crabserver/")
+        )
+        return {"CRAB_RestHost": host, "CRAB_DbInstance": instance.strip("/")} if host else {}
+
+    def web_folder(self, record: Record) -> str | None:
+        web_url = self.settings.of(CrabserverSettings).web_url
+        return folder_url(web_url, record) if web_url else None
+
+    def web_place(self) -> WebPlace:
+        own = self.settings.of(CrabserverSettings)
+        return WebPlace(own.web_address, own.web_port, own.web_certificate, own.web_key)
+
     def web_file(self, path: str) -> WebFile | None:
         return web_file(self.services, path)
 
     def check(self) -> str:
-        if not self.settings.crabserver.url:
+        if not self.settings.of(CrabserverSettings).url:
             return "not configured"
-        [welcome] = link_of(self.services).rest.get("info")
-        link_of(self.services).cache.check()
-        return f"version {welcome.get('version')} answers at {self.settings.crabserver.url}"
+        [welcome] = clients_of(self.services).rest.get("info")
+        clients_of(self.services).cache.check()
+        return f"version {welcome.get('version')} answers at {self.settings.of(CrabserverSettings).url}"
+
+    def findings(self) -> Iterator[Finding]:
+        if self.settings.of(CrabserverSettings).url:
+            yield from super().findings()
+        else:
+            yield skipped("crabserver", "crabserver.url is not set.")
 
     @contextmanager
     def _sitting_out_outages(self, record: Record) -> Iterator[None]:
@@ -82,4 +110,5 @@ class Crabserver(FrontEnd):
         except Outage as error:
             if time.time() > record.expires:
                 raise
-            raise Wait(str(error), seconds=self.settings.crabserver.report_retry_s) from None
+            # As it is: CacheOutage knows its own message in the record's note.
+            raise Wait(str(error), seconds=self.settings.of(CrabserverSettings).report_retry_s) from None

@@ -5,16 +5,21 @@ from typing import Any
 
 from plugins.crabserver.cursor import Cursor, cursor_of, with_cursor
 from plugins.crabserver.fields import Heading, Submission, read_heading, read_part
+from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.translate import resubmit_request, task_request
-from worker.contracts.actions import Change
+from worker.api import (
+    Change,
+    Command,
+    NameTaken,
+    Record,
+    Refuse,
+    Services,
+    Status,
+    Submitter,
+    TaskRequest,
+    replace,
+)
 from worker.contracts.frontend import CRABSERVER
-from worker.engine.commands import NameTaken
-from worker.errors import Refuse
-from worker.model.base import replace
-from worker.model.record import Record
-from worker.model.request import Submitter, TaskRequest
-from worker.model.states import Command, Status
-from worker.services import Services
 
 _REMEMBERED_REQUESTS = 100
 
@@ -163,7 +168,7 @@ class _Intake:
         if not self.heading.tm_schedd:
             return None
         named = str(self.heading.tm_schedd)
-        reported = self.services.settings.crabserver.schedd_names
+        reported = self.services.settings.of(CrabserverSettings).schedd_names
         return next((own for own, shown in reported.items() if shown == named), named)
 
     def _note(self, command: Command, refusal: str | None = None) -> Change:

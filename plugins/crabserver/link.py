@@ -5,21 +5,21 @@ from weakref import WeakKeyDictionary
 
 from plugins.crabserver.cache import Cache
 from plugins.crabserver.rest import Rest
-from worker.services import Services
+from worker.api import Services
 
 
 @dataclass(frozen=True)
-class Link:
+class Clients:
     rest: Rest
     cache: Cache
 
 
-_links: "WeakKeyDictionary[Services, Link]" = WeakKeyDictionary()
+_clients: "WeakKeyDictionary[Services, Clients]" = WeakKeyDictionary()
 
 
-def link_of(services: Services) -> Link:
+def clients_of(services: Services) -> Clients:
     """Kept, because a TLS handshake costs more than most calls."""
-    if services not in _links:
+    if services not in _clients:
         rest = Rest(services.settings)
-        _links[services] = Link(rest, Cache(rest, services.settings))
-    return _links[services]
+        _clients[services] = Clients(rest, Cache(rest, services.settings))
+    return _clients[services]

@@ -3,44 +3,41 @@
 import time
 from typing import Any
 
-from plugins.crabserver.cursor import draw_ticket
 from plugins.crabserver.intake import Claimed, take
-from plugins.crabserver.link import link_of
+from plugins.crabserver.link import clients_of
 from plugins.crabserver.report import reporter_for
 from plugins.crabserver.rest import Doubtful, Outage, Rejected
+from plugins.crabserver.settings import CrabserverSettings
+from plugins.crabserver.store import Store
 from plugins.crabserver.unreadable import unreadable_rows
-from worker.contracts.actions import RecurringAction
-from worker.errors import Refuse, Retry, TaskWorkerError
-from worker.logs import get_logger
-from worker.services import Services
-from worker.settings import Settings
+from worker.api import RecurringAction, Refuse, Retry, Services, Settings, TaskWorkerError, get_logger
 
-_TURN_S = 20
+_RUN_S = 20
 """After this long a run claims no further batch."""
-_RECOVERED = "tw:crabserver:recovered"
 _RECOVERY_LIMIT = 1000
 
 
 class PollCrabserver(RecurringAction):
     def period(self, settings: Settings) -> float | None:
-        return settings.crabserver.poll_interval_s if settings.crabserver.url else None
+        return (
+            settings.of(CrabserverSettings).poll_interval_s if settings.of(CrabserverSettings).url else None
+        )
 
     def run(self, services: Services, subject: str) -> None:
         try:
             claim_work(services)
-            if not services.redis.exists(_RECOVERED):
+            recovered = Store(services).recovered
+            if not recovered.is_set():
                 _recover(services)
-                services.redis.set(
-                    _RECOVERED, 1, px=int(services.settings.crabserver.recovery_interval_s * 1000) + 1
-                )
+                recovered.set()
         except (Retry, Rejected) as error:
             get_logger().warning("crabserver cannot be polled", error=str(error))
 
 
 def claim_work(services: Services) -> dict[str, str]:
     """Take all that waits, and say what was done for each task. Users share seats inside the engine."""
-    settings, rest = services.settings.crabserver, link_of(services).rest
-    deadline = time.monotonic() + _TURN_S
+    settings, rest = services.settings.of(CrabserverSettings), clients_of(services).rest
+    deadline = time.monotonic() + _RUN_S
     done: dict[str, str] = {}
     while True:
         if settings.claim:
@@ -61,8 +58,8 @@ def _recover(services: Services) -> None:
 
 
 def _take_rows(services: Services, status: str, limit: int) -> dict[str, str]:
-    rest = link_of(services).rest
-    ticket = draw_ticket(services)
+    rest = clients_of(services).rest
+    ticket = Store(services).draw_ticket()
     try:
         rows = rest.records(status, limit)
     except Doubtful:

@@ -6,12 +6,7 @@ import re
 from plugins.crabserver.cache import sandbox_too_large
 from plugins.crabserver.fields import read_heading
 from plugins.crabserver.translate import resubmit_request, task_request
-from worker.contracts.formats import TaskFile, TaskFormat
-from worker.errors import Refuse
-from worker.model.base import replace
-from worker.model.request import LOCAL, ResubmitRequest, TaskRequest
-from worker.model.states import Command
-from worker.reading import MB
+from worker.api import LOCAL, MB, Command, Refuse, ResubmitRequest, TaskFile, TaskFormat, TaskRequest, replace
 
 _RECORD_KEY = re.compile(r'"tm_task(name|_command)"\s*:', re.IGNORECASE)
 

@@ -5,50 +5,39 @@ that is late or repeated says nothing stale.
 """
 
 import hashlib
+import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, cast
-
-from redis.exceptions import LockError
-from redis.lock import Lock
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from plugins.crabserver.answers import Call, answer_to, calls_for, facts_of, failure
-from plugins.crabserver.cursor import cursor_of, draw_ticket, with_cursor
-from plugins.crabserver.link import link_of
+from plugins.crabserver.cursor import cursor_of, with_cursor
+from plugins.crabserver.link import clients_of
 from plugins.crabserver.rest import Doubtful, Outage, Rejected, Row, UnknownTask
+from plugins.crabserver.settings import CrabserverSettings
+from plugins.crabserver.store import Store
 from plugins.crabserver.task_logs import queue_log, upload_next_log
-from worker.contracts.actions import RecurringAction
+from worker.api import Record, RecurringAction, Services, Settings, dump, get_logger, replace
 from worker.contracts.frontend import CRABSERVER
-from worker.logs import get_logger
-from worker.model.base import Frozen, dump, load, replace
-from worker.model.record import Record
-from worker.services import Services
-from worker.settings import Settings
 
-_TURN_S = 10
+_RUN_S = 10
 """After this long a run gives its process back."""
 _PATIENCE = 3
 """Reports with doubtful errors after which the status goes out without the facts that fail."""
 _LONGEST_PAUSE_S = 3600
-_REST_IS_DOWN = "tw:crabserver:down:rest"
-
-
-class _Sent(Frozen, frozen=True, kw_only=True):
-    """What has got through. Only saves calls, so it may be lost."""
-
-    facts: str = ""
-    failures: int = 0
 
 
 class ReportToCrabserver(RecurringAction):
     def period(self, settings: Settings) -> float | None:
-        return settings.crabserver.report_interval_s if settings.crabserver.url else None
+        return (
+            settings.of(CrabserverSettings).report_interval_s if settings.of(CrabserverSettings).url else None
+        )
 
     def run(self, services: Services, subject: str) -> None:
-        deadline = time.monotonic() + _TURN_S
+        deadline = time.monotonic() + _RUN_S
         for name in services.store.outbox(500):
-            if time.monotonic() > deadline or services.redis.exists(_REST_IS_DOWN):
+            if time.monotonic() > deadline or Store(services).rest_is_down.is_set():
                 return
             with reporter_for(services, name) as reporter:
                 if reporter:
@@ -61,35 +50,24 @@ class ReportToCrabserver(RecurringAction):
 @contextmanager
 def reporter_for(services: Services, name: str) -> Iterator["Reporter | None"]:
     """One worker at a time writes to a row; the others get None."""
-    lock = services.redis.lock(
-        f"tw:crabserver:lock:{name}", timeout=2 * services.settings.crabserver.timeout_s
-    )
-    if not lock.acquire(blocking=False):
-        yield None
-        return
-    try:
-        with suppress(LockError):
-            yield Reporter(services, name, lock)
-    finally:
-        with suppress(LockError):
-            lock.release()
+    with Store(services).row_lock(name) as renew_lock:
+        yield Reporter(services, name, renew_lock) if renew_lock else None
 
 
 class Reporter:
-    def __init__(self, services: Services, name: str, lock: Lock) -> None:
-        self._services, self._name, self._lock = services, name, lock
-        self._rest = link_of(services).rest
+    def __init__(self, services: Services, name: str, renew_lock: Callable[[], object]) -> None:
+        self._services, self._name, self._renew_lock = services, name, renew_lock
+        self._rest = clients_of(services).rest
         self._log = get_logger().bind(task=name)
-        self._settings = services.settings.crabserver
-        self._key = f"tw:crabserver:sent:{name}"
-        stored = services.redis.get(self._key)
-        self._sent = load(cast(bytes, stored), _Sent) if stored else _Sent()
+        self._settings = services.settings.of(CrabserverSettings)
+        self._own_store = Store(services)
+        self._sent = self._own_store.sent(name)
 
     def hold(self) -> None:
         """Move the row of a command that has just been taken to QUEUED."""
         record = self._services.store.get(self._name)
         if record and cursor_of(record).command and not cursor_of(record).held:
-            self._keep_turn(record, self._rest.row(self._name))
+            self._hold_row(record, self._rest.row(self._name))
 
     def turn_down(self, status: str, command: str | None, reason: str) -> None:
         """Answer a command for a task that has no record. If this fails, the next poll finds the row."""
@@ -102,7 +80,7 @@ class Reporter:
         store = self._services.store
         record = store.get(self._name)
         if record is None or record.origin != CRABSERVER:
-            store.postpone(self._name, time.time() + _LONGEST_PAUSE_S)
+            store.postpone(self._name, math.inf)  # another front end's
             return
         try:
             store.settle(self._name, self._update_row(record).revision)
@@ -111,7 +89,7 @@ class Reporter:
             store.settle(self._name, record.revision)
         except Outage as error:
             self._log.warning("Reports are delayed", error=str(error))
-            self._services.redis.set(_REST_IS_DOWN, 1, px=int(self._settings.report_retry_s * 1000) + 1)
+            self._own_store.rest_is_down.set()
             store.postpone(self._name, time.time())
         except (Doubtful, Rejected) as error:
             self._log.error("A report failed", error=str(error))
@@ -131,7 +109,7 @@ class Reporter:
         if not (answer or digest != self._sent.facts or (cursor.command and not cursor.held)):
             return record
         row = self._rest.row(self._name)
-        record, ours = self._keep_turn(record, row)
+        record, ours = self._hold_row(record, row)
         doubt = self._send_facts(calls_for(facts, row))
         if doubt and self._sent.failures < _PATIENCE:
             raise doubt
@@ -144,7 +122,7 @@ class Reporter:
         self._remember(facts=digest, failures=0)
         return record
 
-    def _keep_turn(self, record: Record, row: Row) -> tuple[Record, bool]:
+    def _hold_row(self, record: Record, row: Row) -> tuple[Record, bool]:
         """Also say whether the row still waits for the answer to the record's command."""
         cursor = cursor_of(record)
         if cursor.command is None:
@@ -159,7 +137,7 @@ class Reporter:
 
     def _move_on(self, record: Record, **changes: Any) -> Record:
         """Return `record` as changed, under its old revision if anybody else has written since."""
-        serial, ticket = cursor_of(record).serial, draw_ticket(self._services)
+        serial, ticket = cursor_of(record).serial, self._own_store.draw_ticket()
 
         def change(newest: Record) -> Record:
             return (
@@ -186,9 +164,9 @@ class Reporter:
         return doubt
 
     def _post(self, api: str, call: Call) -> None:
-        self._lock.reacquire()  # Raises if we have been so slow that another worker may have taken over.
+        self._renew_lock()  # Raises if we have been so slow that another worker may have taken over.
         self._rest.post(api, call.subresource, self._name, **call.parameters)
 
     def _remember(self, **changes: Any) -> None:
         self._sent = replace(self._sent, **changes)
-        self._services.redis.set(self._key, dump(self._sent), ex=7 * 86400)
+        self._own_store.note_sent(self._name, self._sent)

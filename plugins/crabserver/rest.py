@@ -7,14 +7,12 @@ from typing import Any
 
 import httpx
 
-from worker.errors import Fail, Retry, SettingsError
-from worker.https import connection_fault, https_client
-from worker.settings import Settings
+from plugins.crabserver.settings import CrabserverSettings
+from worker.api import Fail, Retry, Settings, SettingsError, connection_fault, https_client
 
 MAX_TEXT = 1100
 MAX_WARNINGS = 11
 _WORKER_NAME = re.compile(r"[A-Za-z0-9._-]{1,100}")
-_PASSING = {408, 429, 502, 503, 504}
 
 
 class Outage(Retry):
@@ -69,10 +67,10 @@ class Rest:
             raise SettingsError(
                 "Settings: crabserver.url needs the service's certificate in tls.certificate."
             )
-        self._url = str(settings.crabserver.url).rstrip("/")
+        self._url = str(settings.of(CrabserverSettings).url).rstrip("/")
         self._worker = settings.name
-        self._months = settings.crabserver.months
-        self._client = https_client(settings.tls, settings.crabserver.timeout_s)
+        self._months = settings.of(CrabserverSettings).months
+        self._client = https_client(settings.tls, settings.of(CrabserverSettings).timeout_s)
         self._client.headers.update({"Accept": "application/json", "Cache-Control": "no-cache"})
 
     def get(self, api: str, **parameters: str | int) -> list[Any]:
@@ -126,13 +124,19 @@ class Rest:
         raise Outage(f"The answer to {call} is not crabserver's JSON.")
 
 
+def is_outage(response: httpx.Response) -> bool:
+    """Whether the server, or one in front of it, is busy or away. crabserver signs its own errors."""
+    signed = "X-REST-Status" in response.headers
+    return response.status_code in (429, 502, 503, 504) or (response.status_code >= 500 and not signed)
+
+
 def _error_for(call: str, response: httpx.Response) -> Retry | Fail:
     code = response.headers.get("X-REST-Status")
     detail = response.headers.get("X-Error-Info") or response.headers.get("X-Error-Detail", "")
     message = f"crabserver answers {call} with {response.status_code}: {detail or response.reason_phrase}"
     if detail.startswith("Impossible to find task") or (response.status_code, code) == (400, "303"):
         return UnknownTask(message)
-    if response.status_code in _PASSING or (response.status_code >= 500 and code is None):
+    if is_outage(response) or response.status_code == 408:
         return Outage(message)
     if response.status_code in (400, 406):
         return Rejected(message)

@@ -5,10 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from worker.model.history import JobHistory
-from worker.model.jobs import Attempt, JobState
-from worker.model.record import Record, RoundState
-from worker.model.states import Status
+from worker.api import Attempt, JobHistory, JobState, Record, RoundState, Status
 
 
 def dag_status(record: Record) -> str:

@@ -7,21 +7,12 @@ from typing import Any
 from plugins.crabserver.fields import Resubmission, Submission, read_part, unknown_fields
 from plugins.formats.crab.request import JOB_TYPES, Prepared, request_of
 from plugins.formats.crab_schema import Accelerator, CrabFile, Data, Debug, General, JobType, Site, User
+from worker.api import Mistakes, Refuse, ResubmitRequest, Submitter, TaskRequest, replace
 from worker.contracts.frontend import CRABSERVER
-from worker.errors import Refuse
-from worker.mistakes import Mistakes
-from worker.model.base import replace
+from worker.engine.splitting_rules import UNITS
 from worker.model.lumis import mask_from_crabserver
-from worker.model.request import ResubmitRequest, Submitter, TaskRequest
 
 _RUCIO_AREAS = ("/store/user/rucio/", "/store/group/rucio/")
-_UNITS = {
-    "FileBased": "files_per_job",
-    "LumiBased": "lumis_per_job",
-    "EventBased": "events_per_job",
-    "EventAwareLumiBased": "events_per_job",
-    "Automatic": "minutes_per_job",
-}
 
 
 def task_request(row: dict[str, Any]) -> TaskRequest:
@@ -104,10 +95,10 @@ def _configuration(task: Submission) -> CrabFile:
 
 
 def _data(task: Submission) -> Data:
-    algorithm = next((name for name in _UNITS if name.lower() == task.tm_split_algo.lower()), None)
+    algorithm = next((name for name in UNITS if name.lower() == task.tm_split_algo.lower()), None)
     # An algorithm of the site's own takes whichever unit the record has.
     units = (
-        getattr(task.tm_split_args, key) for key in ([_UNITS[algorithm]] if algorithm else _UNITS.values())
+        getattr(task.tm_split_args, key) for key in ([UNITS[algorithm]] if algorithm else UNITS.values())
     )
     return Data(
         splitting=task.tm_split_algo,

@@ -5,7 +5,8 @@ import json
 from typing import Any
 
 from plugins.crabserver.rest import Rest, Row
-from worker.settings import Settings
+from plugins.crabserver.settings import CrabserverSettings
+from worker.api import Settings
 
 _LISTS = (
     *("tm_site_whitelist", "tm_site_blacklist", "tm_outfiles", "tm_tfile_outfiles", "tm_edm_outfiles"),
@@ -16,7 +17,7 @@ _HEADING = ("tm_taskname", "tm_task_command", "tm_username", "tm_schedd", "tm_co
 
 def unreadable_rows(rest: Rest, status: str, settings: Settings) -> list[tuple[dict[str, Any], str]]:
     """Return the heading of each such row of ours, and the reason for its user."""
-    minutes = settings.crabserver.months * 31 * 24 * 60
+    minutes = settings.of(CrabserverSettings).months * 31 * 24 * 60
     counts = rest.get("task", subresource="counttasksbyuserandstatus", minutes=minutes)
     found = []
     for user in (user for user, state, _ in counts if state == status):

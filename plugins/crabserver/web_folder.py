@@ -2,19 +2,15 @@
 
 import html
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
 
 from plugins.crabserver.status_cache import attempts_of, status_cache
 from plugins.crabserver.task_logs import full_log
-from worker.contracts.frontend import CRABSERVER, WebFile
-from worker.model.history import JobHistory, job_histories
-from worker.model.record import Record
-from worker.model.request import TASK_NAME
-from worker.reading import MB
-from worker.services import Services
-from worker.store.artifacts import Artifacts
+from worker.api import TASK_NAME, Artifacts, JobHistory, Record, Services, WebFile, job_histories
+from worker.contracts.frontend import CRABSERVER
+from worker.store.results import LOGS, MAIN_LOG, DamagedResult, result_files
 
 STATUS_CACHE = "status_cache.pkl"
 TASK_LOG = "twlog.txt"
@@ -52,29 +48,21 @@ def web_file(services: Services, path: str) -> WebFile | None:
 
 
 def _job_log(artifacts: Artifacts, result: str | None, message: str) -> Iterator[bytes]:
-    """The zip comes from the user's job, so it may be broken or claim any size."""
-    if result is not None:
-        try:
-            with (
-                artifacts.open(result) as content,
-                zipfile.ZipFile(content) as archive,
-                archive.open("logs/job_out.txt") as log,
-            ):
-                for _ in range(_MAX_LOG_MB):
-                    if not (chunk := log.read(MB)):
-                        return
-                    yield chunk
-                yield f"\n== The log is cut at {_MAX_LOG_MB} MB.\n".encode()
+    """The log comes from the user's job, so it may have any size."""
+    with suppress(DamagedResult):
+        for name, chunks in result_files(artifacts, result, LOGS):
+            if name == MAIN_LOG:
+                yield from islice(chunks, _MAX_LOG_MB)
+                if next(chunks, None):
+                    yield f"\n== The log is cut at {_MAX_LOG_MB} MB.\n".encode()
                 return
-        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError):
-            pass
     yield f"This attempt left no log. {message}\n".encode()
 
 
 def _index(task: str, jobs: Mapping[str, JobHistory]) -> str:
     logs = (f"job_out.{job.id}.{n}.txt" for job in jobs.values() for n in range(len(attempts_of(job))))
-    links = (f'<li><a href="{name}">{name}</a>' for name in map(html.escape, (STATUS_CACHE, TASK_LOG, *logs)))
+    items = (f'<li><a href="{name}">{name}</a>' for name in map(html.escape, (STATUS_CACHE, TASK_LOG, *logs)))
     title = html.escape(task)
     return (
-        f"<!DOCTYPE html>\n<title>{title}</title>\n<h1>{title}</h1>\n<ul>\n" + "\n".join(links) + "\n</ul>\n"
+        f"<!DOCTYPE html>\n<title>{title}</title>\n<h1>{title}</h1>\n<ul>\n" + "\n".join(items) + "\n</ul>\n"
     )

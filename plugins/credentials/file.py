@@ -4,20 +4,19 @@ import re
 from pathlib import Path
 
 from plugins.credentials.proxy import lasts, read_proxy, shortfall
-from worker.contracts.credentials import Credential, Credentials
-from worker.errors import Refuse
-from worker.model.request import Submitter
+from plugins.credentials.settings import CredentialSettings
+from worker.api import Credential, Credentials, Refuse, Submitter
 
 
 class ProxyFile(Credentials):
     def obtain(self, user: Submitter) -> Credential:
-        return self._lasting(user, self.settings.credentials.min_hours)
+        return self._lasting(user, self.settings.of(CredentialSettings).min_hours)
 
     def renew(self, user: Submitter) -> Credential:
         return self._lasting(user, 0)
 
     def _lasting(self, user: Submitter, hours: float) -> Credential:
-        settings = self.settings.credentials
+        settings = self.settings.of(CredentialSettings)
         pattern = settings.proxy_file or ""
         if not re.fullmatch(r"\w[\w.@-]*", user.name):
             raise Refuse(f"The login {user.name!r} cannot be part of a proxy file's name.")

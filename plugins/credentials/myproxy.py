@@ -11,16 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from plugins.credentials.old_voms import add_identified_link
+from plugins.credentials.old_voms import add_identified_proxy
 from plugins.credentials.proxy import lasts, read_proxy, shortfall
+from plugins.credentials.settings import CredentialSettings
 from plugins.credentials.tools import call, complaint
 from plugins.credentials.voms_errors import voms_error
-from worker.contracts.credentials import Credential, Credentials
-from worker.errors import Fail, Refuse, Retry, SettingsError
-from worker.model.request import Submitter
+from worker.api import Credential, Credentials, Fail, Refuse, Retry, SettingsError, Submitter
 
 if TYPE_CHECKING:
-    from worker.services import Services
+    from worker.api import Services
 
 REMEDY = "Run `crab createmyproxy` to delegate a new credential."
 CLOCK_MARGIN_S = 600
@@ -34,7 +33,7 @@ _USERS_FAULT_AT_MYPROXY = re.compile(
 class MyProxy(Credentials):
     def __init__(self, services: "Services") -> None:
         super().__init__(services)
-        self._options = self.settings.credentials
+        self._options = self.settings.of(CredentialSettings)
         self._folder = (
             Path(self._options.folder or self.settings.home_path / "proxies").expanduser().absolute()
         )
@@ -141,7 +140,7 @@ class MyProxy(Credentials):
         before = path.read_bytes()
         self._ask_voms(path, login, attributes, seconds)
         if path.read_bytes() == before:
-            add_identified_link(path)
+            add_identified_proxy(path)
             self._ask_voms(path, login, attributes, seconds)
         credential = read_proxy(path, self.settings, login, None)
         if not credential.groups:

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 PEM = serialization.Encoding.PEM
 
 
-def add_identified_link(path: Path) -> None:
+def add_identified_proxy(path: Path) -> None:
     """Replace a proxy by a proxy of it that has the same life and rights, and a key identifier."""
     content = path.read_bytes()
     chain = x509.load_pem_x509_certificates(content)
@@ -34,5 +34,7 @@ def add_identified_link(path: Path) -> None:
     key_text = key.private_bytes(
         PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
     )
-    link = builder.sign(signer, hashes.SHA256())
-    path.write_bytes(link.public_bytes(PEM) + key_text + b"".join(older.public_bytes(PEM) for older in chain))
+    certificate = builder.sign(signer, hashes.SHA256())
+    path.write_bytes(
+        certificate.public_bytes(PEM) + key_text + b"".join(older.public_bytes(PEM) for older in chain)
+    )

@@ -8,9 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from plugins.credentials.tools import call, complaint
-from worker.contracts.credentials import Credential
-from worker.errors import Fail, Refuse
-from worker.settings import Settings
+from worker.api import Credential, Fail, Refuse, Settings
 
 _PROXY_INFO = "1.3.6.1.5.5.7.1.14"
 _VOMS_ATTRIBUTES = "1.3.6.1.4.1.8005.100.100.5"
@@ -23,7 +21,9 @@ def read_proxy(path: Path, settings: Settings, login: str, dn: str | None) -> Cr
     content = path.read_bytes()
     try:
         chain = x509.load_pem_x509_certificates(content)
-        extensions = [{item.oid.dotted_string: item.value for item in link.extensions} for link in chain]
+        extensions = [
+            {item.oid.dotted_string: item.value for item in certificate.extensions} for certificate in chain
+        ]
         key = load_pem_private_key(content, None, unsafe_skip_rsa_key_validation=True)
     except (ValueError, TypeError, x509.DuplicateExtension):
         raise Refuse(f"{what} is not a PEM file of certificates and an open key.", "bad_proxy") from None
@@ -38,7 +38,7 @@ def read_proxy(path: Path, settings: Settings, login: str, dn: str | None) -> Cr
     if dn and not _is_named(owner, dn):
         raise Refuse(f"{what} belongs to {owner.rfc4514_string()}, not to {dn}.", "bad_proxy")
 
-    expires = min(link.not_valid_after_utc.timestamp() for link in chain)
+    expires = min(certificate.not_valid_after_utc.timestamp() for certificate in chain)
     if expires <= time.time() or not any(_VOMS_ATTRIBUTES in found for found in extensions):
         return Credential(path, (), expires)
     groups, seconds_left = _voms_attributes(path, settings)

@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from worker.errors import Fail, Retry
-from worker.settings import Settings
+from plugins.credentials.settings import CredentialSettings
+from worker.api import Fail, Retry, Settings
 
 
 def call(command: Sequence[str], settings: Settings, **identity: str) -> subprocess.CompletedProcess[str]:
@@ -15,9 +15,9 @@ def call(command: Sequence[str], settings: Settings, **identity: str) -> subproc
     environment = {name: value for name, value in os.environ.items() if not name.startswith("X509_USER_")}
     if settings.tls.ca and Path(settings.tls.ca).is_dir():
         environment["X509_CERT_DIR"] = settings.tls.ca
-    if settings.credentials.voms_folder:
-        environment["X509_VOMS_DIR"] = settings.credentials.voms_folder
-    timeout_s = settings.credentials.timeout_s
+    if voms_folder := settings.of(CredentialSettings).voms_folder:
+        environment["X509_VOMS_DIR"] = voms_folder
+    timeout_s = settings.of(CredentialSettings).timeout_s
     try:
         return subprocess.run(
             command,

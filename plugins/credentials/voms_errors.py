@@ -14,10 +14,9 @@ from pathlib import Path
 
 import httpx
 
+from plugins.credentials.settings import CredentialSettings
 from plugins.credentials.tools import complaint
-from worker.errors import Refuse, Retry, SettingsError
-from worker.https import https_client
-from worker.settings import Settings
+from worker.api import Refuse, Retry, Settings, SettingsError, https_client
 from worker.settings.core import CertificateSettings
 
 _GRID_AUTHORITIES = "/etc/grid-security/certificates"
@@ -59,8 +58,8 @@ def _servers_reason(proxy: Path, attributes: str, settings: Settings) -> str | N
     authorities = settings.tls.ca or os.environ.get("X509_CERT_DIR", _GRID_AUTHORITIES)
     as_user = CertificateSettings(certificate=str(proxy), ca=authorities)
     status = None
-    with suppress(SettingsError), https_client(as_user, settings.credentials.timeout_s) as client:
-        for server in _servers(vo, Path(settings.credentials.vomses or "/etc/vomses")):
+    with suppress(SettingsError), https_client(as_user, settings.of(CredentialSettings).timeout_s) as client:
+        for server in _servers(vo, Path(settings.of(CredentialSettings).vomses or "/etc/vomses")):
             with suppress(httpx.RequestError, httpx.InvalidURL):
                 reply = client.get(f"https://{server}/generate-ac", params={"fqans": fqan, "lifetime": 3600})
                 if message := re.search("<error>.*?<message>([^<]+)<", reply.text, re.DOTALL):

@@ -2,11 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from worker.contracts.data import Found
-from worker.errors import Refuse
-from worker.model.base import replace
-from worker.model.dataset import DataFile, Dataset, some_of
-from worker.model.request import DataRequest
+from worker.api import DataFile, DataRequest, Dataset, Found, Refuse, replace, some_of
 
 
 def file_names(data: DataRequest) -> tuple[list[str], list[str]]:

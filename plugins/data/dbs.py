@@ -1,6 +1,6 @@
 """CMS datasets: files and lumis from DBS, their places from Rucio, and sites from the site catalogue."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
@@ -16,21 +16,32 @@ from plugins.data.choosing import (
     without_orphans,
 )
 from plugins.data.dbs_reader import DbsReader
+from plugins.data.endpoints import Endpoint, finding
 from plugins.data.names import CONTAINER_NAME, DATASET_NAME, GLOBAL, dbs_instance, nearest, not_a_dataset
 from plugins.data.on_disk import Storage, on_disk
 from plugins.data.rucio import Copies, Did, Rucio
 from plugins.data.secondary import LumiIndex
+from plugins.data.settings import DataSettings
 from plugins.data.web import WebService, for_each
 from plugins.data.web_errors import Malformed
-from worker.contracts.data import DataCatalog, Found
-from worker.contracts.registry import SITE_CATALOGS
-from worker.errors import Fail, Refuse, Retry
-from worker.https import https_client
-from worker.model.base import LumiRanges, replace
-from worker.model.dataset import DataFile, Dataset, some_of
-from worker.model.request import DataRequest
-from worker.services import Services
-from worker.store.artifacts import Artifacts
+from worker.api import (
+    SITE_CATALOGS,
+    Artifacts,
+    DataCatalog,
+    DataFile,
+    DataRequest,
+    Dataset,
+    Fail,
+    Finding,
+    Found,
+    LumiRanges,
+    Refuse,
+    Retry,
+    Services,
+    https_client,
+    replace,
+    some_of,
+)
 
 T = TypeVar("T")
 
@@ -40,11 +51,24 @@ class DbsCatalog(DataCatalog):
 
     def discover(self, data: DataRequest, artifacts: Artifacts) -> Found:
         name = (data.dataset or "").strip()
-        with https_client(self.settings.tls, self.settings.data.request_deadline_s) as client:
+        with https_client(self.settings.tls, self.settings.of(DataSettings).request_deadline_s) as client:
             lookup = _Lookup(data, client, self.services)
             container = CONTAINER_NAME.fullmatch(name)
             dataset = lookup.container(Did(*container.groups())) if container else lookup.dataset(name)
         return Found(dataset, lookup.warnings)
+
+    def findings(self) -> Iterator[Finding]:
+        data = self.settings.of(DataSettings)
+        endpoints = [
+            Endpoint(f"dbs {name}", f"data.dbs_instances.{name}", f"{url.rstrip('/')}/serverinfo")
+            for name, url in data.dbs_instances.items()
+        ]
+        if data.rucio_url:
+            login = f"{(data.rucio_auth_url or data.rucio_url).rstrip('/')}/auth/x509"
+            account = {"X-Rucio-Account": data.rucio_account}
+            endpoints.append(Endpoint("rucio", "data.rucio_url", f"{data.rucio_url.rstrip('/')}/ping"))
+            endpoints.append(Endpoint("rucio login", "data.rucio_auth_url and rucio_account", login, account))
+        return (finding(endpoint, self.settings) for endpoint in endpoints)
 
 
 class _Lookup:
@@ -54,7 +78,7 @@ class _Lookup:
         self.data = data
         self.client = client
         self.services = services
-        self.settings = services.settings.data
+        self.settings = services.settings.of(DataSettings)
         self.warnings: list[str] = []
 
     @cached_property

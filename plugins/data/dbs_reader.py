@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from plugins.data.web import WebService, list_items
-from worker.model.base import LumiRanges
+from worker.api import LumiRanges
 from worker.model.lumis import MAX_NUMBER, ranges_of
 
 Row = TypeVar("Row")

@@ -9,15 +9,9 @@ from typing import Annotated
 import msgspec
 
 from plugins.data.choosing import chosen_blocks, chosen_files, in_blocks, refuse_options, without_orphans
-from worker.bulk import in_bulk
-from worker.contracts.data import DataCatalog, Found
-from worker.errors import Refuse
-from worker.model.dataset import DataFile, some_of
+from worker.api import Artifacts, DataCatalog, DataFile, DataRequest, Found, Refuse, convert, in_bulk, some_of
 from worker.model.lumis import MAX_NUMBER, ranges_of
-from worker.model.request import DataRequest
-from worker.reading import convert
 from worker.settings.sites import Name as SiteName
-from worker.store.artifacts import Artifacts
 
 _Number = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
 _Amount = Annotated[int, msgspec.Meta(ge=0, le=2**62)]

@@ -4,8 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
-from worker.errors import Refuse
-from worker.settings.data import DataSettings
+from plugins.data.settings import DataSettings
+from worker.api import Refuse
 
 DATASET_NAME = re.compile(r"(/[A-Za-z0-9][A-Za-z0-9_.-]{0,254}){2}/[A-Z0-9][A-Z0-9_.-]{0,254}")
 CONTAINER_NAME = re.compile(r"(\w[\w.-]{0,63}):((?!.*\.\.)/?\w[\w./#-]{0,499})", re.ASCII)

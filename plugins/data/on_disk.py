@@ -3,8 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from plugins.data.rucio import Copies
-from worker.errors import Refuse
-from worker.model.dataset import some_of
+from worker.api import Refuse, some_of
 
 Storage = dict[str, frozenset[str]]
 

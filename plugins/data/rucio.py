@@ -9,10 +9,10 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
+from plugins.data.settings import DataSettings
 from plugins.data.web import WebService, line_items
 from plugins.data.web_errors import Malformed, NotFound, Unrecognised
-from worker.errors import Refuse, Retry, SettingsError
-from worker.settings.data import DataSettings
+from worker.api import Refuse, Retry, SettingsError
 
 T = TypeVar("T")
 

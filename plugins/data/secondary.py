@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from operator import itemgetter
 
-from worker.model.base import LumiRanges
-from worker.model.dataset import DataFile
+from worker.api import DataFile, LumiRanges
 
 
 class LumiIndex:

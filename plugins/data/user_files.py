@@ -1,10 +1,7 @@
 """Files that the user lists by name."""
 
 from plugins.data.choosing import file_names
-from worker.contracts.data import DataCatalog, Found
-from worker.model.dataset import DataFile, Dataset
-from worker.model.request import DataRequest
-from worker.store.artifacts import Artifacts
+from worker.api import Artifacts, DataCatalog, DataFile, DataRequest, Dataset, Found
 
 
 class UserFiles(DataCatalog):

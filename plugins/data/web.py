@@ -13,8 +13,7 @@ import ijson
 import msgspec
 
 from plugins.data.web_errors import Hiccup, Throttled, error_for
-from worker.errors import Retry
-from worker.https import connection_fault
+from worker.api import Retry, connection_fault
 
 T = TypeVar("T")
 R = TypeVar("R")

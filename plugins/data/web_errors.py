@@ -7,7 +7,7 @@ from contextlib import suppress
 import httpx
 import msgspec
 
-from worker.errors import Fail, Retry
+from worker.api import Fail, Retry
 
 _SEND_AGAIN = (502, 503, 504)
 _MALFORMED = {"113", "114", "118", "InvalidObject", "ValueError"}

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from worker.model.base import Frozen
+from worker.api import Frozen
 
 AtLeastOne = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
 

@@ -5,29 +5,37 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
-import structlog
 
+from plugins.data.endpoints import Endpoint, finding
 from plugins.data.web import Chunks, WebService, list_items
-from worker.contracts.sites import SiteCatalog
-from worker.errors import Fail, Retry, SettingsError
-from worker.https import https_client
-from worker.model.base import Frozen, dump, load
-from worker.services import Services
-from worker.settings import Settings
+from plugins.sites.settings import CricSettings
+from worker.api import (
+    Fail,
+    Finding,
+    Frozen,
+    Retry,
+    Services,
+    Settings,
+    SettingsError,
+    SiteCatalog,
+    dump,
+    get_logger,
+    https_client,
+    load,
+)
+from worker.store.last_good import Answer, LastGood
 
 Pairs = list[tuple[str, str]]
-
-log = structlog.get_logger()
 
 
 class CricSites(SiteCatalog):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
-        cric = self.settings.cric
+        cric = self.settings.of(CricSettings)
         if not cric.url:
             raise SettingsError('Settings: sites.catalog = "cric" needs cric.url.')
 
@@ -65,6 +73,15 @@ class CricSites(SiteCatalog):
         except (Retry, Fail):
             return frozenset()  # As in CRAB, a list that has never been seen bans nothing.
         return frozenset(name for name, value in sites if value == "not_usable")
+
+    def findings(self) -> Iterator[Finding]:
+        cric = self.settings.of(CricSettings)
+        names = f"{cric.url}".rstrip("/") + "/api/cms/site/query/?json&preset=site-names"
+        yield finding(Endpoint("cric", "cric.url", names), self.settings)
+        if cric.blacklist_url:
+            yield finding(
+                Endpoint("blacklist", "cric.blacklist_url", cric.blacklist_url, public=True), self.settings
+            )
 
 
 class _Description(msgspec.Struct):
@@ -118,42 +135,39 @@ class _KeptList:
             settings.home_path / "cache" / f"sites-{hashlib.sha256(url.encode()).hexdigest()[:16]}.json"
         )
         self._lock = threading.Lock()
-        self._copy: _Copy | None = None
-        self._failure: Retry | Fail | None = None
-        self._failed_at = 0.0
+        self._heard: LastGood[Pairs] = LastGood(settings.of(CricSettings).retry_s, (Retry, Fail))
 
     def get(self) -> Pairs:
         with self._lock:
-            if self._stale():
-                self._copy = _stored(self._path) or self._copy
-            resting = self._failure and time.monotonic() - self._failed_at < self._settings.cric.retry_s
-            if self._stale() and not resting:
-                self._refresh()
-            if self._copy is None:
-                assert self._failure
-                raise self._failure.with_traceback(None)
-            return self._copy.pairs
+            if not self._heard.is_fresh(self._url, self._refresh_s) and (copy := _stored(self._path)):
+                self._heard.answers[self._url] = Answer(copy.pairs, copy.fetched)
+            answer, failure = self._heard.get(self._url, self._download, self._refresh_s)
+            if answer is None:
+                assert failure
+                raise failure.with_traceback(None)
+            return answer.value
 
-    def _stale(self) -> bool:
-        return self._copy is None or not 0 <= time.time() - self._copy.fetched < self._refresh_s
-
-    def _refresh(self) -> None:
-        deadline = self._settings.cric.request_deadline_s
+    def _download(self) -> Pairs:
+        deadline = self._settings.of(CricSettings).request_deadline_s
         try:
             with https_client(self._settings.tls, deadline, public=self._public) as client:
                 pairs = WebService(self._name, self._url, client, deadline).get("", {}, self._read)
         except (Retry, Fail) as error:
-            self._failure, self._failed_at = error, time.monotonic()
-            log.warning("site list not refreshed", error=str(error), has_old_copy=self._copy is not None)
-            return
-        self._copy, self._failure = _Copy(time.time(), pairs), None
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._path.parent, delete=False) as partial:
-                partial.write(dump(self._copy))
-            os.replace(partial.name, self._path)
-        except OSError as error:
-            log.warning("site list not saved", error=str(error))
+            has_old_copy = bool(self._heard.answers)
+            get_logger().warning("site list not refreshed", error=str(error), has_old_copy=has_old_copy)
+            raise
+        _store(self._path, _Copy(time.time(), pairs))
+        return pairs
+
+
+def _store(path: Path, copy: _Copy) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+            partial.write(dump(copy))
+        os.replace(partial.name, path)
+    except OSError as error:
+        get_logger().warning("site list not saved", error=str(error))
 
 
 def _stored(path: Path) -> _Copy | None:

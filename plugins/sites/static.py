@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from worker.contracts.sites import SiteCatalog
-from worker.services import Services
-from worker.stack.slots import LOCAL_SITES, uses_local_pool
+from worker.api import Services, SiteCatalog
+from worker.sites.local_sites import local_elements
 
 
 class StaticSites(SiteCatalog):
@@ -13,9 +12,8 @@ class StaticSites(SiteCatalog):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         sites = self.settings.sites
-        known = {*sites.names, *(element.site for element in sites.elements.values())}
-        if uses_local_pool(self.settings):
-            known.update(site.name for site in LOCAL_SITES)
+        elements = (*sites.elements.values(), *local_elements(self.settings).values())
+        known = {*sites.names, *(element.site for element in elements)}
         self._known = frozenset(known)
         # A dry run without settings may be of a task that is meant for another pool.
         self.complete = bool(sites.names) or sites.local_pool or (sites.descriptions_complete and bool(known))

@@ -8,20 +8,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from plugins.data.settings import DataSettings
 from plugins.splitting.common import plan_of, reachable, site_groups
 from plugins.splitting.file_based import jobs_of_files, selected_lumis
 from plugins.splitting.lumi_based import Walk
-from worker.bulk import in_bulk
-from worker.contracts.actions import Context
-from worker.contracts.splitting import Split, SplittingAlgorithm, Stage, check_job_count
-from worker.errors import Refuse
-from worker.lumi_report import finished_lumis, specs_of
-from worker.model.base import replace
-from worker.model.dataset import DATASET, DataFile, Dataset
-from worker.model.history import JobHistory
-from worker.model.jobs import JobSpec, JobState, Resources
+from worker.api import (
+    DATASET,
+    Context,
+    DataFile,
+    DataRequest,
+    Dataset,
+    JobHistory,
+    JobSpec,
+    JobState,
+    Refuse,
+    Resources,
+    Split,
+    SplittingAlgorithm,
+    Stage,
+    TaskRequest,
+    check_job_count,
+    in_bulk,
+    replace,
+)
 from worker.model.lumis import Selection, count, difference, union
-from worker.model.request import DataRequest, TaskRequest
+from worker.store.lumi_report import finished_lumis, specs_of
 
 NAME = "Automatic"
 PROBE_FILES = 100
@@ -49,7 +60,7 @@ class _Speed:
 class Automatic(SplittingAlgorithm):
     @in_bulk()
     def split(self, request: TaskRequest, dataset: Dataset) -> Split:
-        data, automatic = request.data, self.settings.data.automatic
+        data, automatic = request.data, self.settings.of(DataSettings).automatic
         minutes = self._minutes(data)
         selection = Selection(data.lumi_mask, data.run_ranges)
         # Whatever would stop the processing stage is refused now, before any probe has run.
@@ -77,7 +88,7 @@ class Automatic(SplittingAlgorithm):
         return None
 
     def _processing(self, context: Context, probes: list[JobHistory]) -> Stage:
-        data, automatic = context.request.data, self.settings.data.automatic
+        data, automatic = context.request.data, self.settings.of(DataSettings).automatic
         dataset = _dataset(context)
         speed = _measured(probes, specs_of(probes, context.artifacts), dataset)
         if speed is None:
@@ -106,7 +117,7 @@ class Automatic(SplittingAlgorithm):
         processing: list[JobHistory],
         tails: list[JobHistory],
     ) -> Stage | None:
-        automatic = self.settings.data.automatic
+        automatic = self.settings.of(DataSettings).automatic
         ended = [job for job in processing if job.state.final]
         last = max((int(job.id.partition("-")[0]) for job in tails), default=0)
         number = last + 1
@@ -141,7 +152,7 @@ class Automatic(SplittingAlgorithm):
 
     def _minutes(self, data: DataRequest) -> int:
         """Return the run time to aim for."""
-        automatic, longest = self.settings.data.automatic, self.settings.limits.max_runtime_min
+        automatic, longest = self.settings.of(DataSettings).automatic, self.settings.limits.max_runtime_min
         minutes = data.units_per_job or automatic.default_min
         if minutes < automatic.shortest_min:
             raise Refuse(
@@ -156,7 +167,9 @@ class Automatic(SplittingAlgorithm):
     def _units(self, speed: _Speed, minutes: float) -> int:
         units = speed.units_per_s * minutes * self.settings.jobs.seconds_per_minute
         if speed.bytes_per_unit:
-            units = min(units, self.settings.data.automatic.max_output_mb * 1e6 / speed.bytes_per_unit)
+            units = min(
+                units, self.settings.of(DataSettings).automatic.max_output_mb * 1e6 / speed.bytes_per_unit
+            )
         return max(1, int(units))
 
     def _asking(self, usual: Resources, minutes: float, memory_mb: int = 0) -> Resources:

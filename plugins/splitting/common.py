@@ -3,11 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
-from worker.errors import Refuse
-from worker.model.dataset import DataFile, Dataset
-from worker.model.jobs import JobSpec, Plan
+from worker.api import DataFile, DataRequest, Dataset, JobSpec, Plan, Refuse
 from worker.model.lumis import Selection, ranges_of, spell, union
-from worker.model.request import DataRequest
 
 Sites = tuple[str, ...] | None
 

@@ -1,13 +1,17 @@
 """EventBased: jobs that generate events."""
 
 from plugins.splitting.common import plan_of, units_per_job
-from worker.bulk import in_bulk
-from worker.contracts.splitting import Split, SplittingAlgorithm, check_job_count
-from worker.errors import Refuse
-from worker.model.dataset import Dataset
-from worker.model.jobs import JobSpec
+from worker.api import (
+    Dataset,
+    JobSpec,
+    Refuse,
+    Split,
+    SplittingAlgorithm,
+    TaskRequest,
+    check_job_count,
+    in_bulk,
+)
 from worker.model.lumis import EVENTS_PER_LUMI, MAX_NUMBER
-from worker.model.request import TaskRequest
 
 EVENT_WRAP = 2**32
 NO_INPUT = ("MCFakeFile",)

@@ -12,14 +12,20 @@ from plugins.splitting.common import (
     unit_limit,
     units_per_job,
 )
-from worker.bulk import in_bulk
-from worker.contracts.splitting import Split, SplittingAlgorithm, check_job_count
-from worker.errors import Refuse
-from worker.model.base import LumiRanges, replace
-from worker.model.dataset import DataFile, Dataset
-from worker.model.jobs import JobSpec
+from worker.api import (
+    DataFile,
+    Dataset,
+    JobSpec,
+    LumiRanges,
+    Refuse,
+    Split,
+    SplittingAlgorithm,
+    TaskRequest,
+    check_job_count,
+    in_bulk,
+    replace,
+)
 from worker.model.lumis import WHOLE_RUN, Selection, count, union
-from worker.model.request import TaskRequest
 
 MAX_COPIED_RANGES = 1_000_000
 """Over all jobs, when each gets the whole mask."""

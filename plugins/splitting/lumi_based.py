@@ -19,14 +19,19 @@ from plugins.splitting.common import (
     units_per_job,
 )
 from plugins.splitting.shared_lumis import SharedLumis
-from worker.bulk import in_bulk
-from worker.contracts.splitting import Split, SplittingAlgorithm, check_job_count
-from worker.errors import Refuse
-from worker.model.base import LumiRanges
-from worker.model.dataset import DataFile, Dataset
-from worker.model.jobs import JobSpec
+from worker.api import (
+    DataFile,
+    Dataset,
+    JobSpec,
+    LumiRanges,
+    Refuse,
+    Split,
+    SplittingAlgorithm,
+    TaskRequest,
+    check_job_count,
+    in_bulk,
+)
 from worker.model.lumis import Selection, count, tidy
-from worker.model.request import TaskRequest
 
 SHARED_WARNING = "Some lumis are spread over several files. The job that has such a lumi reads all of them."
 NO_EVENTS_WARNING = (

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
-from worker.model.base import LumiRanges
-from worker.model.dataset import DataFile
+from worker.api import DataFile, LumiRanges
 from worker.model.lumis import Range, tidy
 
 _first, _last = itemgetter(0), itemgetter(1)

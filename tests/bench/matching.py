@@ -11,16 +11,16 @@ from pathlib import Path
 import classad2
 
 from tests.support.slots import Watched, advertise, empty_collector
-from worker.matching.collector import query_shapes
-from worker.matching.job_ad import job_ad
-from worker.matching.matcher import Offers, groups_of, wanted_attributes
-from worker.matching.report import outcomes
+from worker.cli.match_report import outcomes
 from worker.model.jobs import JobSpec, Node, Resources
 from worker.model.request import Payload, Submitter, TaskRequest
-from worker.placement import Placer
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.sites import SiteSettings
+from worker.sites.matching.collector import query_shapes
+from worker.sites.matching.job_ad import job_ad
+from worker.sites.matching.matcher import Offers, groups_of, wanted_attributes
+from worker.sites.placement import Placer
 from worker.stack.slots import START
 
 JOBS = 10_000

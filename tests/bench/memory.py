@@ -6,8 +6,8 @@ import psutil
 
 from tests.bench.service import Product, deployment
 from tests.bench.splitting_dataset import write_dataset
-from worker.engine.dry_run import scratch_artifacts
 from worker.model.states import Status
+from worker.planning import scratch_artifacts
 
 BURST = 1000
 BURSTS = 3

@@ -20,10 +20,10 @@ from tests.support.waiting import eventually
 from worker.cli.submit import Checked, enqueue
 from worker.cli.views import task_json, view_of
 from worker.condor.processes import Helper
-from worker.engine.dry_run import read_task, scratch_artifacts
 from worker.model.base import replace
 from worker.model.record import RoundState
 from worker.model.states import Status
+from worker.planning import read_task, scratch_artifacts
 from worker.settings import Settings
 from worker.store.tasks import Write
 

@@ -18,7 +18,7 @@ UNITS = {"FileBased": 1, "LumiBased": 93, "EventAwareLumiBased": 94_000, "EventB
 
 
 def best(repeat, *runs):
-    """Take turns with `runs`, and return the quickest of each. Other load only ever adds time."""
+    """Alternate between `runs`, and return the quickest of each. Other load only ever adds time."""
     rounds = [[_measure(*run) for run in runs] for _ in range(repeat)]
     return [min(tries, key=lambda figures: figures["cpu_s"]) for tries in zip(*rounds, strict=True)]
 

@@ -144,9 +144,9 @@ def splitter(folder, algorithm, units, max_jobs):
 
 def path(folder, algorithm, units, max_jobs):
     """From the two files on disk to the DAG bundle in the artifact store, through the real links."""
-    from worker.engine.dry_run import dry_run
     from worker.errors import Refuse
     from worker.model.lumis import parse_mask
+    from worker.planning import dry_run
     from worker.store.artifacts import FolderStore
 
     settings, figures = _settings(max_jobs), {}

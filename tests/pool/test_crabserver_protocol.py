@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from plugins.crabserver.answers import MORE_WARNINGS
-from plugins.crabserver.cursor import draw_ticket
 from plugins.crabserver.intake import Claimed, take
+from plugins.crabserver.store import Store
 from tests.support.certificates import Authority
 from tests.support.crabserver import sample
 from tests.support.crabserver.desk import SCHEDD, Desk, record_named
@@ -96,10 +96,10 @@ def test_the_row_outranks_the_pushed_record(crabserver, desk):
 def test_polls_pushes_and_reports_at_once_take_each_command_once(crabserver, desk, running):
     names = [crabserver.submit(record_named(f"n{number}")) for number in range(6)]
     crabserver.command(running, "resubmit2", jobids=["2"])
-    work = [desk.turn, lambda: desk.front_end.receive(record_named("n0"), None), desk.report] * 4
+    work = [desk.poll_and_report, lambda: desk.front_end.receive(record_named("n0"), None), desk.report] * 4
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda job: job(), work))
-    desk.turn()
+    desk.poll_and_report()
     assert [(desk.cursor(name).serial, state(crabserver, name)[0]) for name in names] == [(1, "QUEUED")] * 6
     assert (desk.cursor(running).serial, state(crabserver, running)) == (2, ("SUBMITTED", None))
     assert [wish.job_ids for wish in desk.store.get(running).resubmits] == [("2",)]
@@ -107,7 +107,7 @@ def test_polls_pushes_and_reports_at_once_take_each_command_once(crabserver, des
 
 def test_a_list_of_rows_that_arrives_late_is_not_acted_on_again(crabserver, desk, running):
     crabserver.command(running, "resubmit2", jobids=["2"])
-    slow = crabserver.table.record(running), Claimed("HOLDING", draw_ticket(desk.services))
+    slow = crabserver.table.record(running), Claimed("HOLDING", Store(desk.services).draw_ticket())
     desk.poll()
     assert take(desk.services, *slow) is None
     desk.report()
@@ -120,11 +120,11 @@ def test_the_server_may_die_at_any_call_of_a_resubmission(crabserver, desk, runn
     crabserver.command(running, "resubmit2", jobids=["2"], maxmemory=4000)
     crabserver.on({}, times=call)
     crabserver.on({}, **{moment: crabserver.die})
-    desk.turn()
+    desk.poll_and_report()
     assert not crabserver.alive
-    desk.turn()
+    desk.poll_and_report()
     crabserver.start()
-    desk.turn()
+    desk.poll_and_report()
     assert state(crabserver, running) == ("SUBMITTED", None)
     assert [(wish.job_ids, wish.memory_mb) for wish in desk.store.get(running).resubmits] == [(("2",), 4000)]
     assert desk.store.outbox(10) == []
@@ -142,7 +142,7 @@ def test_a_late_report_leaves_a_newer_command_alone(crabserver, desk, claimed):
         crabserver.table.rows[name]["tm_task_status"] = "HOLDING"
     desk.report()
     assert state(crabserver, name) == ("HOLDING" if claimed else "NEW", "KILL")
-    desk.turn()
+    desk.poll_and_report()
     assert (desk.store.get(name).kill, state(crabserver, name)) == (Status.KILLED, ("QUEUED", "KILL"))
     desk.end(name, Status.KILLED)
     desk.report()
@@ -152,11 +152,11 @@ def test_a_late_report_leaves_a_newer_command_alone(crabserver, desk, claimed):
 def test_two_equal_resubmissions_are_two_commands(crabserver, desk, running):
     for _ in range(2):
         crabserver.command(running, "resubmit2", jobids=["2"])
-        desk.turn()
+        desk.poll_and_report()
     assert state(crabserver, running)[0] == "RESUBMITFAILED"
     assert "job 2 is already about to run again" in crabserver.row(running)["tm_task_failure"]
     crabserver.command(running, "resubmit2", jobids=["3"])
-    desk.turn()
+    desk.poll_and_report()
     assert state(crabserver, running)[0] == "SUBMITTED"
 
 
@@ -169,7 +169,7 @@ def test_rows_left_half_claimed_are_picked_up(crabserver, desk_with, status):
         crabserver.submit(record_named("dry"), tm_task_status="UPLOADED", tw_name="tw_1", tm_dry_run="T"),
         crabserver.submit(record_named("unclaimed"), tm_task_status="NEW"),
     ]
-    desk.turn()
+    desk.poll_and_report()
     assert (desk.store.names(), state(crabserver, ours)) == ([ours], ("QUEUED", "SUBMIT"))
     assert all(len(crabserver.table.statuses[name]) == 1 for name in others)
 
@@ -186,8 +186,8 @@ def test_unreadable_records_are_refused_and_the_rest_go_on(crabserver, desk):
     for_the_server = crabserver.submit(record_named("for_the_server", tm_outfiles="['a"))
     no_command = crabserver.submit(record_named("no_command"), tm_task_command=None)
     sound = crabserver.submit(record_named("sound"))
-    desk.turn()
-    desk.turn()
+    desk.poll_and_report()
+    desk.poll_and_report()
     for name, words in ((for_us, "tm_extrajdl"), (for_the_server, "tm_outfiles")):
         assert state(crabserver, name) == ("SUBMITREFUSED", "SUBMIT")
         assert words in crabserver.row(name)["tm_task_warnings"][-1]
@@ -209,7 +209,7 @@ def test_a_failed_submission_starts_again_without_being_tied_to_a_schedd(crabser
     )
     crabserver.table.rows[name]["tm_schedd"] = SCHEDD
     crabserver.command(name, "resubmit2")
-    desk.turn()
+    desk.poll_and_report()
     assert (desk.store.get(name).status, desk.store.request(name).schedd) == (Status.NEW, None)
     assert state(crabserver, name) == ("QUEUED", "SUBMIT")
 
@@ -234,22 +234,22 @@ def test_refused_commands_leave_a_running_task_killable(crabserver, desk_with, r
         ("kill", "KILLFAILED", "switched off"),
     ):
         crabserver.command(running, command)
-        desk.turn()
+        desk.poll_and_report()
         assert state(crabserver, running)[0] == status
         assert words in crabserver.row(running)["tm_task_failure"]
     crabserver.command(running, "kill")
-    desk_with().turn()
+    desk_with().poll_and_report()
     assert desk.store.get(running).kill is Status.KILLED
 
 
 def test_a_task_of_another_taskworker_can_be_killed_but_not_resubmitted(crabserver, desk):
     name = crabserver.submit(record_named("old"), tm_task_status="SUBMITTED", tm_schedd=SCHEDD, clusterid=7)
     crabserver.command(name, "resubmit2", jobids=["1"])
-    desk.turn()
+    desk.poll_and_report()
     assert state(crabserver, name)[0] == "RESUBMITFAILED"
     assert "another TaskWorker" in crabserver.row(name)["tm_task_failure"]
     crabserver.command(name, "kill")
-    desk.turn()
+    desk.poll_and_report()
     assert (desk.store.get(name).kill, desk.store.request(name).schedd) == (Status.KILLED, SCHEDD)
     assert state(crabserver, name) == ("QUEUED", "KILL")
 
@@ -295,7 +295,7 @@ def test_permanent_errors_are_not_repeated(crabserver, desk, running):
 def test_a_broken_cache_delays_only_the_log(crabserver, desk):
     crabserver.cache_status = 503
     name = crabserver.submit(record_named("refused", tm_numcores=0))
-    desk.turn()
+    desk.poll_and_report()
     assert (state(crabserver, name)[0], crabserver.object_of(name, "twlog")) == ("SUBMITREFUSED", None)
     crabserver.cache_status = None
     desk.report()

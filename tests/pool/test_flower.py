@@ -109,7 +109,7 @@ def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, poo
     for name in (revoked, stuck, retried):
         assert service.wait(name)["status"] == "COMPLETED"
         assert len(pool.dags(name)) == len(pool.nodes(name)) == 1
-    for name, why in ((revoked, "it had not started"), (stuck, "its lease ran out")):
+    for name, why in ((revoked, "it had not started"), (stuck, "its process fell silent")):
         assert f"Published DagmanSubmitter again: {why}" in service.store.log(name)
         search(browser, url, name, lambda rows: step(rows, "DagmanSubmitter", "REVOKED"))
 

@@ -10,12 +10,12 @@ import pytest
 from tests.support.placing import placed, request_with, slot
 from tests.support.service import EXAMPLES
 from tests.support.slots import advertise, counted_query, empty_collector, whole_shapes
-from worker.matching.collector import FEW
-from worker.matching.matcher import groups_of
-from worker.matching.survey import survey
 from worker.model.base import replace
 from worker.services import Services
 from worker.settings.sites import SiteSettings
+from worker.sites.matching.collector import FEW
+from worker.sites.matching.matcher import groups_of
+from worker.sites.matching.survey import survey
 from worker.stack.slots import LOCAL_SITES
 
 

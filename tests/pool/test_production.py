@@ -83,7 +83,7 @@ def test_a_rolling_restart_under_load_loses_nothing_and_the_metrics_add_up(redis
         (name, kind) for name in names for kind in ("BASE", "Job")
     )
     log = service.worker_log()
-    assert "its lease ran out" not in log and "Traceback" not in log
+    assert "its process fell silent" not in log and "Traceback" not in log
     assert redis.ENCODED not in log and redis.PASSWORD not in log
 
     text = page(f"http://127.0.0.1:{port}/metrics").text

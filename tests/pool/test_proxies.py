@@ -86,8 +86,8 @@ def test_a_proxy_reaches_the_job_and_is_renewed_there(deploy, pool, grid):
         chains = [result.read(f"outputs/{which}_1.pem") for which in ("first", "second")]
     first, second = map(x509.load_pem_x509_certificates, chains)
     assert "CN=alice" in first[0].subject.rfc4514_string()
-    assert not any(LIMITED in link.tbs_certificate_bytes for link in first + second)
-    assert any(b"/cms/de/Role=NULL" in link.tbs_certificate_bytes for link in first)
+    assert not any(LIMITED in certificate.tbs_certificate_bytes for certificate in first + second)
+    assert any(b"/cms/de/Role=NULL" in certificate.tbs_certificate_bytes for certificate in first)
     assert (second[0].not_valid_after_utc - first[0].not_valid_after_utc).total_seconds() > 130 * HOUR
 
     grid.myproxy.stop()

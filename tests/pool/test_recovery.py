@@ -121,7 +121,7 @@ def test_another_worker_takes_over_from_one_that_died_with_the_default_timings(d
     service.start_worker()
 
     submitted(service, name)
-    assert "its lease ran out" in service.store.log(name)
+    assert "its process fell silent" in service.store.log(name)
     engine = type(service.settings.engine)()
     assert 2 * engine.lease_s + engine.reconcile_interval_s < 60
     eventually(lambda: [dag["JobStatus"] for dag in pool.live(name)] == [1])

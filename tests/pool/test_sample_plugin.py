@@ -1,36 +1,39 @@
-"""A third-party package adds an action and a picker, through entry points and settings alone."""
+"""A third-party package adds its plugins through entry points and settings alone."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
 import tomllib
 
 import pytest
 
+from tests.support.plugins import install
 from tests.support.pool import ONE, TWO
 from tests.support.service import ROOT, clean_environment, run_cli, write_task
+from tests.support.waiting import eventually
 from worker.model.request import Submitter
 
-SAMPLE = ROOT / "tests/sample_plugin"
-SETTINGS = tomllib.loads((SAMPLE / "settings.toml").read_text())
+SAMPLES = {"today's": ROOT / "tests/sample_plugin", "released": ROOT / "tests/released/sample_plugin"}
+
+
+@pytest.fixture(scope="module", params=SAMPLES)
+def sample(request):
+    return SAMPLES[request.param]
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The variable with which a process finds the package."""
-    folder = tmp_path_factory.mktemp("sample")
-    source = shutil.copytree(SAMPLE, folder / "source")
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
-    subprocess.run([*pip, "--target", folder / "site", source], check=True)
-    return {"PYTHONPATH": f"{ROOT}{os.pathsep}{folder / 'site'}"}
+def installed(sample, tmp_path_factory):
+    return install(sample, tmp_path_factory.mktemp("sample"))
 
 
-def test_its_action_and_its_picker_decide_on_a_real_pool(installed, deploy, pool):
-    service = deploy(SETTINGS, installed)
+def settings_of(sample):
+    return tomllib.loads((sample / "settings.toml").read_text())
+
+
+def test_its_action_and_its_picker_decide_on_a_real_pool(sample, installed, deploy, pool):
+    service = deploy(settings_of(sample), installed)
     listed = json.loads(service.cli("plugins", "--json").stdout)
-    assert {plugin["name"] for plugin in listed if plugin["package"] == "campus-rules"} == {
+    assert {plugin["name"] for plugin in listed if plugin["package"] == "campus-rules"} >= {
         "BudgetCheck",
         "home",
     }
@@ -51,8 +54,8 @@ def test_its_action_and_its_picker_decide_on_a_real_pool(installed, deploy, pool
         assert "21 of 50 core hours" in log and f"Chose {home}: the home of" in log
 
 
-def test_plan_runs_its_action_and_a_mistake_in_its_settings_stops_the_worker(installed, tmp_path):
-    env = clean_environment(TASKWORKER_HOME=tmp_path, TASKWORKER_CONFIG=SAMPLE / "settings.toml", **installed)
+def test_plan_runs_its_action_and_a_mistake_in_its_settings_stops_the_worker(sample, installed, tmp_path):
+    env = clean_environment(TASKWORKER_HOME=tmp_path, TASKWORKER_CONFIG=sample / "settings.toml", **installed)
     assert "the limit is 50" in run_cli("plan", write_task(tmp_path, jobs=3), env=env, check=2).stderr
 
     env["TASKWORKER_PLUGINS"] = '{"campus": {"max_core_hour": 5}}'
@@ -60,3 +63,29 @@ def test_plan_runs_its_action_and_a_mistake_in_its_settings_stops_the_worker(ins
     worker = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     assert worker.returncode == 1
     assert "plugins.campus: Unknown key max_core_hour. Did you mean max_core_hours?" in worker.stderr
+
+
+def test_its_front_end_its_shaper_and_its_listener_serve_a_task(deploy, pool, tmp_path):
+    installed = install(SAMPLES["today's"], tmp_path)
+    (tmp_path / "ledger").mkdir()
+    variables = {"TASKWORKER_PLUGINS__CAMPUS__LEDGER": tmp_path / "ledger"}
+    variables["TASKWORKER_PLUGINS__CAMPUS__MAX_CORE_HOURS"] = 77
+    service = deploy({"chains": {"after": {"Splitter": ["BudgetCheck"]}}}, installed | variables)
+    ticket = {"number": 17, "opened": 1_800_000_000, "user": "alice", "command": "echo from a ticket"}
+    for record in (ticket, ticket, {"number": "x"}):
+        service.services.dispatcher.app.send_task("taskworker.enqueue", [record], {"front_end": "tickets"})
+
+    name = "270115_080000:alice_crab_ticket17"
+    assert service.wait(name)["status"] == "COMPLETED"
+    assert service.store.names() == [name] and "of 77 core hours" in service.store.log(name)
+    [job] = pool.nodes(name)
+    assert (job["CostCentre"], job["ExitCode"]) == ("physics/alice", 0)
+    assert "T3_XX_Local" in job["DESIRED_SITES"] and "T2_XX_Gpu" not in job["DESIRED_SITES"]
+    entry = tmp_path / "ledger" / name
+    eventually(lambda: entry.exists() and entry.read_text() == "alice COMPLETED\n", "the ledger")
+    assert "| `max_core_hours` | integer > 0 | `1000` |" in service.cli("settings").stdout
+    checks = {
+        finding["check"]
+        for finding in json.loads(service.cli("doctor", "--json", check=None).stdout)["checks"]
+    }
+    assert {"tickets", "crabserver"} <= checks

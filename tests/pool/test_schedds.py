@@ -93,13 +93,13 @@ def test_users_choices_and_draining_are_honoured(deploy, pool):
     assert service.services.stats.get(ONE).failures == service.services.stats.get(TWO).failures == 0
 
 
-def test_when_there_is_no_room_users_take_turns_and_nobody_fails(deploy, pool):
+def test_when_there_is_no_room_users_alternate_and_nobody_fails(deploy, pool):
     service = deploy({"schedds": {"max_dags": 2}})
     task = service.task(Ads=IDLE)
     many = [service.submit(task, user=Submitter(name="busy")) for _ in range(20)]
     eventually(lambda: service.store.sizes(["tw:waiting"]) == [16])
     late = service.submit(task, user=Submitter(name="late"))
-    assert "Waiting for its turn" in service.until(late, lambda record: record.note).note
+    assert "Waiting for room at a schedd" in service.until(late, lambda record: record.note).note
     seated = eventually(lambda: len(names := service.store.names(status="SUBMITTED")) == 4 and names)
     assert sum(len(pool.live(name)) for name in many) == 4
 

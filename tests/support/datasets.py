@@ -9,7 +9,6 @@ from actions.discovery import DataDiscovery
 from actions.splitter import Splitter
 from worker.contracts.actions import Context, Done, round_for
 from worker.contracts.registry import SPLITTERS
-from worker.lumi_report import lumi_report
 from worker.model.base import replace
 from worker.model.dataset import DATASET, Dataset
 from worker.model.jobs import Attempt, JobState, Plan
@@ -17,6 +16,7 @@ from worker.model.record import Record
 from worker.model.request import DataRequest, Payload, SiteRequest, Submitter, TaskRequest
 from worker.services import Services
 from worker.settings import Settings
+from worker.store.lumi_report import lumi_report
 
 NAME = "260101_000000:alice_crab_split"
 

@@ -4,15 +4,15 @@ from contextlib import contextmanager
 
 import classad2
 
-from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
-from worker.matching.matcher import Offers, groups_of
-from worker.matching.shapes import shapes_of
 from worker.model.jobs import JobSpec, Node, Resources
 from worker.model.request import Submitter, TaskRequest
-from worker.placement import Placer
+from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
+from worker.sites.matching.matcher import Offers, groups_of
+from worker.sites.matching.shapes import shapes_of
+from worker.sites.placement import Placer
 from worker.stack.slots import START
 
 SITES = ["T1_XX_Big", "T2_XX_A", "T2_XX_B", "T2_US_C", "T3_US_D"]

@@ -13,8 +13,8 @@ from pathlib import Path
 from tests.support.waiting import eventually
 from worker.cli.submit import Checked, enqueue
 from worker.cli.views import task_json, view_of
-from worker.engine.dry_run import read_task, scratch_artifacts
 from worker.model.base import replace
+from worker.planning import read_task, scratch_artifacts
 from worker.services import Services
 from worker.settings.loading import load_settings, merge
 from worker.stack.children import Child

@@ -9,10 +9,10 @@ import classad2
 import htcondor2
 
 from tests.support.waiting import eventually
-from worker.matching.collector import PROJECTION, WHOLE_SLOTS, query_shapes
-from worker.matching.shapes import shapes_of
 from worker.settings import Settings
 from worker.settings.core import ScheddSettings
+from worker.sites.matching.collector import PROJECTION, WHOLE_SLOTS, query_shapes
+from worker.sites.matching.shapes import shapes_of
 from worker.stack.pool import Pool
 
 

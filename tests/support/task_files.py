@@ -3,7 +3,7 @@
 import tarfile
 
 from tests.support.cmsenv import write_files
-from worker.engine.dry_run import read_task, scratch_artifacts
+from worker.planning import read_task, scratch_artifacts
 from worker.reading import convert
 from worker.settings import Settings
 
@@ -28,7 +28,7 @@ def read(path, **settings):
 
 
 def sandbox_of(path):
-    """Return each file's content, or where it leads if it is a link."""
+    """Return each file's content, or where it leads if it is a symlink."""
     with scratch_artifacts() as (artifacts, folder):
         request = read_task(path, Settings(), artifacts)
         with tarfile.open(folder / request.sandbox) as tar:

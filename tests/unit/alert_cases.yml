@@ -22,6 +22,8 @@ tests:
         values: 300+0x40
       - series: 'taskworker_outbox_tasks{job="taskworker"}'
         values: 5+0x40
+      - series: 'taskworker_undelivered_events{job="taskworker",listener="webhook"}'
+        values: 3+0x19 0 3+0x19
       - series: 'taskworker_schedd_listed{job="taskworker",schedd="one"}'
         values: 1+0x40
       - series: 'taskworker_schedd_reachable{job="taskworker",schedd="one"}'
@@ -151,3 +153,21 @@ tests:
         exp_samples:
           - {labels: '{alertname="TaskWorkerStepsFailing"}', value: 1}
           - {labels: '{alertname="TaskWorkerStepsRetrying"}', value: 1}
+
+  - name: one of two listeners keeps failing
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_undelivered_events{job="taskworker",listener="webhook",instance="a"}'
+        values: 2+0x40
+      - series: 'taskworker_undelivered_events{job="taskworker",listener="webhook",instance="b"}'
+        values: 2+0x40
+      - series: 'taskworker_undelivered_events{job="taskworker",listener="ledger",instance="a"}'
+        values: 0+0x40
+    alert_rule_test:
+      - alertname: TaskWorkerListenerBehind
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {job: taskworker, listener: webhook, severity: warning}
+            exp_annotations: {summary: "Listener webhook has yet to deal with 2 events."}

@@ -2,31 +2,44 @@
 
 import json
 import pickle
+from pathlib import Path
 
+import httpx
 import pytest
 
+from actions.resubmitter import _end
 from actions.sandbox_fetcher import SandboxFetcher
 from actions.uploader import Uploader
+from plugins.crabserver import cache, local_run, rest
+from plugins.crabserver.answers import facts_of
+from plugins.crabserver.cursor import Cursor
+from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.status_cache import status_cache
 from plugins.crabserver.translate import task_request
 from tests.support.crabserver import sample
 from tests.support.crabserver.client import unpack_runtime_files
 from worker.contracts.actions import End, round_for
-from worker.engine.dry_run import dry_run, scratch_artifacts
+from worker.engine import steps
 from worker.errors import Refuse, Retry, Wait
 from worker.model.base import replace
 from worker.model.history import job_histories
 from worker.model.jobs import Attempt, JobSpec, JobState, Node, Plan, Resources
 from worker.model.record import Record, Round, RoundState, Step
 from worker.model.states import Command, Status
+from worker.planning import dry_run, scratch_artifacts
 from worker.reading import MB, convert
-from worker.sandbox import SANDBOX
 from worker.settings import Settings
+from worker.store.bundle import TO_RUN_A_JOB, files_to_run_a_job
+from worker.store.sandbox import SANDBOX
 
 pytest_plugins = ["tests.support.crabserver.fixtures"]
 
 RECORD = sample("user_files_filebased_scriptexe")
 NAME = RECORD["tm_taskname"]
+
+
+def facts(record):
+    return facts_of(record, Cursor(), CrabserverSettings())
 
 
 @pytest.fixture
@@ -72,9 +85,63 @@ def test_an_outage_costs_no_attempt_until_the_task_expires(crabserver, context_w
     with pytest.raises(Wait, match="503") as waiting:
         action().run(context)
     assert "Signature" not in str(waiting.value)
+    running = steps.begin(context.task.record, Command.SUBMIT, context.settings)
+    assert "held up" in facts(steps.park(running, str(waiting.value), 1)).warnings[-1]
     context.task.update(lambda record: replace(record, expires=0))
     with pytest.raises(Retry):
         action().run(context)
+
+
+@pytest.mark.parametrize(
+    ("stored_note", "is_shown"),
+    [
+        ("crabserver's cache answers the download of the sandbox with 503.", True),
+        ("crabserver's cache does not answer: ConnectError", True),
+        ("crabserver does not answer GET cache download: ConnectError", False),
+        ("Uploader will try again at 10:00:00 UTC: crabserver's cache answers the upload with 403.", False),
+        ("Following the jobs.", False),
+    ],
+)
+def test_a_stored_wait_for_the_cache_becomes_a_warning(stored_note, is_shown):
+    warnings = facts(Record(name=NAME, user="u", created=5, expires=9, note=stored_note)).warnings
+    assert [warning.endswith(stored_note) for warning in warnings] == [True] * is_shown
+
+
+def test_a_failure_becomes_a_warning_unless_the_client_lists_its_jobs():
+    rounds = (Round(number=0, plan="0" * 64, size=1, state=RoundState.ENDED),)
+    record = Record(name=NAME, user="u", created=5, expires=9, status=Status.FAILED, rounds=rounds)
+    jobs = job_histories(record, {0: {"1": Node(asked=Resources(), state=JobState.FAILED, note="It broke.")}})
+    ended = _end(record, jobs).applied_to(record)
+    assert ended.failure == "1 of 1 job(s) failed; 1 with: It broke.", "stored records have this form"
+    assert facts(ended).reason is None
+    other = "DagmanResubmitter failed 3 time(s). The last error: 1 of 2 job(s) failed."
+    assert facts(replace(ended, failure=other)).reason == other
+
+
+@pytest.mark.parametrize(
+    ("status", "of_the_api", "if_it_signs", "of_the_cache"),
+    [
+        (400, rest.Rejected, rest.Rejected, rest.Doubtful),
+        (403, rest.Doubtful, rest.Doubtful, rest.Doubtful),
+        (408, rest.Outage, rest.Outage, rest.Doubtful),
+        (429, rest.Outage, rest.Outage, cache.CacheOutage),
+        (500, rest.Outage, rest.Doubtful, cache.CacheOutage),
+        (503, rest.Outage, rest.Outage, cache.CacheOutage),
+    ],
+)
+def test_what_a_status_means(status, of_the_api, if_it_signs, of_the_cache):
+    assert type(rest._error_for("a call", httpx.Response(status))) is of_the_api
+    signed = httpx.Response(status, headers={"X-REST-Status": "403"})
+    assert type(rest._error_for("a call", signed)) is if_it_signs
+    with pytest.raises(of_the_cache):
+        cache._check(httpx.Response(status), "a call")
+
+
+def test_the_creators_bundle_has_what_a_run_at_home_opens(context_with):
+    context = context_with({})
+    found = dict(files_to_run_a_job(context.artifacts.get(context.round.bundle)))
+    assert tuple(found) == TO_RUN_A_JOB == ("wrapper.pyz", "task.json"), "stored bundles have these names"
+    assert all(f'Path("{name}")' in Path(local_run.__file__).read_text() for name in found)
 
 
 def test_only_a_dry_run_cannot_do_without_its_runtime_files(crabserver, context_with):

@@ -16,7 +16,7 @@ from actions.payload import task_description
 from actions.runtime import postjob
 from tests.support.service import write_task
 from tests.support.wrapper import context_for, request_for
-from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
+from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
 from worker.settings import Settings
 

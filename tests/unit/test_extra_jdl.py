@@ -9,12 +9,12 @@ import pytest
 from tests.support.placing import placed, request_with, settings_with, slot, verdicts
 from tests.support.service import write_task
 from worker.condor.writer import describe
-from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
-from worker.engine.policy import admitted
+from worker.engine.admission import admitted
 from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.jobs import Resources
 from worker.model.request import OutputRequest, Payload, SiteRequest, Submitter
+from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
 from worker.settings import Settings
 from worker.settings.extra_jdl import ExtraJdlSettings

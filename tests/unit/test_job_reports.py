@@ -3,7 +3,6 @@
 import time
 import zipfile
 from io import BytesIO
-from types import SimpleNamespace
 
 import pytest
 
@@ -11,10 +10,10 @@ from actions.following.nodes import observed, unaccounted
 from actions.following.spool import Entry, Spool, _attempt, _journal, _share_of_this_look
 from actions.runtime import postjob
 from worker.cli.common import printable
-from worker.cli.results import _members
 from worker.model.jobs import Attempt, JobState, Node, Resources
 from worker.services import Services
 from worker.settings import Settings
+from worker.store.results import result_files
 
 NODES = {"1": Node(asked=Resources(), state=JobState.RUNNING)}
 POLICY = {"retry_exit_codes": [8001], "failed_node_limit": None, "retry_delay_s": 0}
@@ -86,6 +85,7 @@ def test_outputs_cannot_leave_their_folder_or_steer_the_terminal(tmp_path):
             archive.writestr(name, "")
     services = Services(Settings(home=str(tmp_path)))
     attempt = Attempt(retry=0, exit_code=0, result=services.artifacts.of("t").put(packed.getvalue()))
-    view = SimpleNamespace(record=SimpleNamespace(name="t"))
-    assert [name for name, _ in _members(services, view, attempt, "outputs")] == ["fine"]
+    assert [name for name, _ in result_files(services.artifacts.of("t"), attempt.result, "outputs")] == [
+        "fine"
+    ]
     assert printable("a\x1b[2Jb\n") == "a?[2Jb\n"

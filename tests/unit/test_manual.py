@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from tests.reference_pages import COMMAND, DOCS, pages, tables
+from tests.reference_pages import COMMAND, DOCS, pages
 from tests.support.service import ROOT
+from worker.cli.reference import tables
 from worker.contracts.registry import KINDS
 from worker.settings.base import Positive, Section
 
@@ -41,7 +42,7 @@ def test_a_key_gets_a_row_and_needs_a_string_under_it():
 def test_the_page_on_plugins_has_every_kind_and_quotes_the_sample_as_it_is():
     page = (DOCS / "plugins.md").read_text(encoding="utf-8")
     for kind in KINDS:
-        assert re.search(rf"`{kind.group.partition('.')[2]}` \| `\w+\.{kind.base.__name__}`", page)
+        assert re.search(rf"`{kind.group.partition('.')[2]}` \| `{kind.base.__name__}`", page)
     files = (ROOT / "tests/sample_plugin").rglob("*")
     sample = "".join(file.read_text() for file in files if file.suffix in (".py", ".toml"))
     quotes = re.findall(r"```(?:python|toml)\n(.*?)```", page, re.S)

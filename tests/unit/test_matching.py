@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 from tests.support.placing import placed, planned, request_with, settings_with, slot, texts, verdicts
 from tests.support.service import clean_environment, run_cli, write_task
 from tests.vectors import matching
+from worker.cli.match_report import report
 from worker.errors import Refuse
-from worker.matching import wording
-from worker.matching.job_ad import job_ad
-from worker.matching.matcher import Offers, groups_of
-from worker.matching.report import report
-from worker.matching.shapes import UNNAMED, shapes_of
 from worker.model.jobs import JobSpec, Node, Resources
 from worker.model.needs import QueueNeeds
 from worker.model.request import GpuRequest, Payload, SiteRequest
-from worker.placement import Placer
 from worker.services import Services
 from worker.settings import Settings
+from worker.sites.matching import wording
+from worker.sites.matching.job_ad import job_ad
+from worker.sites.matching.matcher import Offers, groups_of
+from worker.sites.matching.shapes import UNNAMED, shapes_of
+from worker.sites.placement import Placer
 
 VECTORS = [
     json.loads(line) for line in Path(matching.__file__).with_suffix(".jsonl").read_text().splitlines()

@@ -10,19 +10,20 @@ import pytest
 from celery.utils.saferepr import saferepr
 from prometheus_client import CollectorRegistry
 
+from plugins.crabserver.settings import CrabserverSettings
 from tests.support.production import CONFIG, PROMTOOL
 from tests.support.service import ROOT, clean_environment, run_cli
-from worker.condor.directory import Listing
 from worker.errors import Refuse
 from worker.model.base import dump, replace
 from worker.model.record import Record, Step
 from worker.model.states import Command, Status
-from worker.monitoring import timings
 from worker.monitoring.flower import in_words
 from worker.monitoring.metrics import ServiceMetrics
+from worker.schedds.directory import Listing
 from worker.services import Services
 from worker.settings import Settings
-from worker.settings.crabserver import CrabserverSettings
+from worker.store import timings
+from worker.store.events import EventQueue
 from worker.store.tasks import Write
 
 MONITORING = CONFIG / "monitoring"
@@ -34,6 +35,7 @@ def services(redis_url):
     services = Services(Settings(redis_url=redis_url, collector="collector.test"))
     listing = Listing(ads={"one": {}, "two": {}}, answered=time.time() - 700, asked=0)
     services.redis.set("tw:collector:collector.test", dump(listing))
+    EventQueue(services.redis).enrol(["webhook"])
     return services
 
 
@@ -78,6 +80,23 @@ def test_tasks_waits_and_backlogs_are_read_from_the_store(services):
     assert (values["queued_messages",], values["workers",], values["outbox_tasks",]) == (1, 0, 0)
     behind_crabserver = CrabserverSettings(url="https://rest.test/crabserver/prod")
     assert scrape(replace(services.settings, crabserver=behind_crabserver))["outbox_tasks",] == 1
+
+
+def test_events_are_counted_until_their_listener_has_dealt_with_them(services):
+    def undelivered():
+        return scrape(services.settings)["undelivered_events", "webhook"]
+
+    assert undelivered() == 0
+    for name in ("one", "two"):
+        store(services, name, 0, step=Step(command=Command.SUBMIT, turn=1))
+    assert undelivered() == 2
+    queue = EventQueue(services.redis)
+    (first, _), _ = queue.due("webhook", again_after_s=1000)
+    assert undelivered() == 2
+    queue.settle("webhook", first)
+    assert undelivered() == 1
+    switched_off = replace(services.settings, hooks=replace(services.settings.hooks, disabled=("webhook",)))
+    assert ("undelivered_events", "webhook") not in scrape(switched_off)
 
 
 def test_steps_and_schedd_statistics_are_summed(services):

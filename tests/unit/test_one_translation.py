@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from plugins.crabserver.translate import task_request
 from tests.support.cmsenv import write_files
 from tests.support.task_files import HEAD, read
-from worker.engine.policy import admitted
+from worker.engine.admission import admitted
 from worker.model.base import replace
 from worker.settings import Settings
 

@@ -7,7 +7,7 @@ import pytest
 
 from plugins.pickers import CapacityPicker, MemoryPicker
 from worker.contracts.picking import Offer
-from worker.scheduling.standing import Fitness, _fitness
+from worker.schedds.standing import Fitness, _fitness
 from worker.services import Services
 from worker.settings import Settings
 from worker.store.scheddstats import Stats

@@ -8,9 +8,9 @@ from worker.errors import Refuse
 from worker.model.jobs import JobSpec, Node, Resources
 from worker.model.needs import QueueNeeds
 from worker.model.request import DataRequest, GpuRequest, Payload, SiteRequest, Submitter
-from worker.placement import Placer, check_site_lists
 from worker.services import Services
 from worker.settings import Settings
+from worker.sites.placement import Placer, check_site_lists
 
 
 def commands(*arguments, **options):

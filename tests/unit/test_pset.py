@@ -116,7 +116,7 @@ def test_what_would_make_every_job_fail_is_refused(tmp_path, area, lines, messag
         read(write_config(tmp_path, WITH_PSET + lines))
 
 
-def test_a_link_that_leads_in_a_circle_is_named(tmp_path, area):
+def test_a_symlink_that_leads_in_a_circle_is_named(tmp_path, area):
     (area / "lib").mkdir()
     os.symlink(".", area / "lib/again")
     with pytest.raises(Refuse, match=r"lib/again.*cannot go into the sandbox"):

@@ -4,7 +4,7 @@ from tests.support.cmsenv import write_files
 from tests.support.task_files import write_config
 from worker.cli import earlier_run
 from worker.cli.submit import check
-from worker.engine.dry_run import scratch_artifacts
+from worker.planning import scratch_artifacts
 from worker.reading import convert
 from worker.settings import Settings
 from worker.stack.unseen import unseen_warnings

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.service import clean_environment
-from worker.engine.policy import check_access
+from worker.engine.admission import check_access
 from worker.engine.startup import check_plugins
 from worker.errors import Refuse, SettingsError
 from worker.model.states import Command

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from plugins.credentials.settings import CredentialSettings
 from tests.support.files import write_files
 from tests.support.service import clean_environment, run_cli, write_task
 from worker.cli.submit import read_with_paths
-from worker.engine.dry_run import scratch_artifacts
 from worker.errors import Refuse
+from worker.planning import scratch_artifacts
 from worker.settings import Settings
 from worker.settings.core import CertificateSettings
-from worker.settings.credentials import CredentialSettings
 from worker.stack.daemons import system_with_daemons
 from worker.stack.node import Shown, node_for
 from worker.stack.view import FEW_MOUNTS, MAX_MOUNTS, view_of

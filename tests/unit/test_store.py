@@ -77,7 +77,7 @@ def test_of_many_who_reach_for_a_task_one_gets_it_and_a_stale_holder_writes_noth
 
     def claim(_):
         try:
-            return Lease.claim(services, "t", "Probe", 1, [])
+            return Lease.claim(services.store, services.settings.engine.lease_s, "t", "Probe", 1, [])
         except LeaseLost:
             return None
 

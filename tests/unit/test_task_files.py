@@ -11,9 +11,9 @@ from click.testing import CliRunner
 
 from tests.support.service import EXAMPLES, clean_environment, run_cli, write_task
 from worker.cli.main import taskworker
-from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
 from worker.errors import Refuse
 from worker.model.base import replace
+from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings

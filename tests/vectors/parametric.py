@@ -4,9 +4,9 @@ from plugins.formats.jdl.jobs import Job, job_spec
 from plugins.formats.jdl.names import describe
 from plugins.formats.jdl.parametric import expand
 from plugins.formats.jdl.syntax import parse
+from plugins.formats.settings import JdlSettings
 from worker.errors import Refuse
 from worker.settings import Settings
-from worker.settings.jdl import JdlSettings
 
 SETTINGS = Settings(jdl=JdlSettings(job_types=()))
 

@@ -72,12 +72,12 @@ def reading() -> Iterator[Services]:
 
 
 def wait_for_end(
-    services: Services, name: str, each_look: Callable[[Record], None] = lambda _: None
+    services: Services, name: str, each_poll: Callable[[Record], None] = lambda _: None
 ) -> Record:
     last_answer = time.monotonic()
     record = services.store.require(name)
     while not record.ended:
-        each_look(record)
+        each_poll(record)
         time.sleep(POLL_S)
         try:
             record, last_answer = services.store.require(name), time.monotonic()

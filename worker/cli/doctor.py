@@ -6,8 +6,8 @@ import click
 
 from worker import logs
 from worker.cli.common import json_option, print_json, say
+from worker.contracts.findings import Finding, Verdict
 from worker.monitoring.doctor import examine
-from worker.monitoring.findings import Finding, Verdict
 
 
 @click.command()

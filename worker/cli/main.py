@@ -25,6 +25,7 @@ _COMMANDS = {
     "schedds": "schedds:schedds",
     "abandon": "control:abandon",
     "plugins": "plugins:plugins",
+    "settings": "settings:settings",
     "doctor": "doctor:doctor",
     "metrics": "metrics:metrics",
     "web": "web:web",

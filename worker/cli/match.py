@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import click
 
 from worker.cli.common import file_argument, json_option, note, print_json, say
-from worker.matching.reasons import name_jobs, some_of
 from worker.settings.loading import load_settings
+from worker.sites.reasons import name_jobs, some_of
 
 if TYPE_CHECKING:
-    from worker.matching.report import Outcome, Report
+    from worker.cli.match_report import Outcome, Report
 
 MAX_OUTCOMES = 10
 
@@ -24,7 +24,7 @@ def match(file: Path, as_json: bool) -> None:
 
     Nothing is submitted. The exit status is 2 if some job fits no site.
     """
-    from worker.matching.report import report
+    from worker.cli.match_report import report
 
     found = report(file, load_settings())
     if as_json:

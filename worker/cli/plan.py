@@ -9,10 +9,11 @@ import msgspec
 from worker.cli.common import FOLDER, file_argument, json_option, note, print_json, say, table
 from worker.cli.submit import read_with_paths
 from worker.contracts.actions import Context
-from worker.engine.dry_run import dry_run, scratch_artifacts
 from worker.model.jobs import JobSpec
+from worker.planning import dry_run, scratch_artifacts
 from worker.settings.loading import load_settings
 from worker.stack.unseen import unseen_warnings
+from worker.store.bundle import DESCRIPTION
 
 JOBS_PRINTED = 20
 
@@ -75,7 +76,7 @@ def _write_files(context: Context, out: Path) -> None:
     round_, artifacts = context.round, context.artifacts
     assert round_.bundle and round_.description
     out.mkdir(parents=True, exist_ok=True)
-    artifacts.get_file(round_.description, out / "DAGJob.jdl")
+    artifacts.get_file(round_.description, out / DESCRIPTION)
     if context.request.sandbox:
         artifacts.get_file(context.request.sandbox, out / "sandbox.tar.gz")
     with artifacts.open(round_.bundle) as packed, tarfile.open(fileobj=packed) as bundle:

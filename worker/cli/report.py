@@ -7,9 +7,9 @@ import click
 
 from worker.cli.common import FOLDER, json_option, print_json, reading, say
 from worker.errors import Refuse
-from worker.lumi_report import LumiReport, lumi_report
 from worker.model.history import job_histories
 from worker.model.lumis import count
+from worker.store.lumi_report import LumiReport, lumi_report
 
 PROCESSED, MISSING, MISSING_FILES = "processedLumis.json", "missingLumis.json", "missingFiles.txt"
 

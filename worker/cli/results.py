@@ -1,10 +1,9 @@
 """`taskworker getoutput` and `getlog`."""
 
-import shutil
-import zipfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
-from typing import IO
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
 
 import click
 
@@ -14,9 +13,11 @@ from worker.errors import Fail, Refuse
 from worker.model.history import JobHistory
 from worker.model.jobs import Attempt, JobState
 from worker.services import Services
+from worker.store.bundle import BUNDLE, DESCRIPTION
+from worker.store.results import LOGS, MAIN_LOG, OUTPUTS, Chunks, DamagedResult, result_files
 
 JOBS_PRINTED = 10
-MAIN_LOG = "job_out.txt"
+MB_PRINTED = 10
 
 jobids_option = click.option("--jobids", help="Such as 2,7.")
 
@@ -27,38 +28,39 @@ def _chosen(view: TaskView, ids: Sequence[str]) -> list[JobHistory]:
     return [view.jobs[job_id] for job_id in ids or view.jobs]
 
 
-def _members(
+@contextmanager
+def _files_of(
     services: Services, view: TaskView, attempt: Attempt | None, folder: str
-) -> Iterator[tuple[str, IO[bytes]]]:
-    """Yield the files in a folder of an attempt's result. The job made the archive, so names are checked."""
-    if attempt is None or attempt.result is None:
-        return
-    with services.artifacts.of(view.record.name).open(attempt.result) as packed:
-        try:
-            with zipfile.ZipFile(packed) as archive:
-                for member in archive.infolist():
-                    parts = PurePosixPath(member.filename).parts
-                    if len(parts) > 1 and parts[0] == folder and ".." not in parts and not member.is_dir():
-                        with archive.open(member) as content:
-                            yield "/".join(parts[1:]), content
-        except zipfile.BadZipFile as error:
-            note(f"Warning: what {attempt.condor_id} sent back is damaged: {error}")
+) -> Iterator[Iterator[tuple[str, Chunks]]]:
+    """Damage to the attempt's result ends the block, with a warning."""
+    try:
+        yield result_files(
+            services.artifacts.of(view.record.name), attempt.result if attempt else None, folder
+        )
+    except DamagedResult as error:
+        assert attempt
+        note(f"Warning: what {attempt.condor_id} sent back is damaged: {error}")
 
 
-def _write(path: Path, content: IO[bytes]) -> Path:
+def _write(path: Path, chunks: Chunks) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        shutil.copyfileobj(content, file)
+    try:
+        with path.open("wb") as file:
+            file.writelines(chunks)
+    except DamagedResult:
+        path.unlink()
+        raise
     return path
 
 
 def save_outputs(services: Services, view: TaskView, out: Path, ids: Sequence[str] = ()) -> list[Path]:
-    return [
-        _write(out / name, content)
-        for job in _chosen(view, ids)
-        if job.state.final
-        for name, content in _members(services, view, job.last_attempt, "outputs")
-    ]
+    saved = []
+    for job in _chosen(view, ids):
+        if job.state.final:
+            with _files_of(services, view, job.last_attempt, OUTPUTS) as files:
+                for name, chunks in files:
+                    saved.append(_write(out / name, chunks))
+    return saved
 
 
 def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] = ()) -> list[Path]:
@@ -68,19 +70,17 @@ def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] 
     saved = [out / "task.log"]
     for round_ in record.rounds:
         (out / f"round.{round_.number}").mkdir(exist_ok=True)
-        for name, ref in {
-            "DAGJob.jdl": round_.description,
-            "bundle.tar.gz": round_.bundle,
-            **round_.spool,
-        }.items():
+        for name, ref in {DESCRIPTION: round_.description, BUNDLE: round_.bundle, **round_.spool}.items():
             if ref:
                 saved.append(out / f"round.{round_.number}" / name)
                 artifacts.get_file(ref, saved[-1])
     for job in _chosen(view, ids):
         for number, attempt in enumerate(attempt for _, node in job.parts for attempt in node.attempts):
-            for name, content in _members(services, view, attempt, "logs"):
-                stem = f"job_out.{job.id}.{number}"
-                saved.append(_write(out / (f"{stem}.txt" if name == MAIN_LOG else f"{stem}/{name}"), content))
+            stem = f"job_out.{job.id}.{number}"
+            with _files_of(services, view, attempt, LOGS) as files:
+                for name, chunks in files:
+                    path = out / (f"{stem}.txt" if name == MAIN_LOG else f"{stem}/{name}")
+                    saved.append(_write(path, chunks))
     return saved
 
 
@@ -124,8 +124,9 @@ def getlog(name: str, out: Path | None, jobids: str | None) -> None:
             say(services.store.log(name))
         for job in jobs if jobids else jobs[:JOBS_PRINTED]:
             say(f"--- Job {job.id}: {job.state}" + (f", {job.cause}" if job.state is JobState.FAILED else ""))
-            for member, content in _members(services, view, job.last_attempt, "logs"):
-                if member == MAIN_LOG:
-                    say(content.read(10_000_000).decode(errors="replace"))
+            with _files_of(services, view, job.last_attempt, LOGS) as files:
+                for member, chunks in files:
+                    if member == MAIN_LOG:
+                        say(b"".join(islice(chunks, MB_PRINTED)).decode(errors="replace"))
         if not jobids and len(jobs) > JOBS_PRINTED:
             note(f"These are {JOBS_PRINTED} of {len(jobs)} jobs. Use --jobids or --out for the others.")

@@ -16,9 +16,9 @@ from worker.cli.results import save_logs, save_outputs
 from worker.cli.submit import check, enqueue, warn_of_unseen
 from worker.cli.up import show_option, warn_if_not_shown
 from worker.cli.views import show, view_of
-from worker.engine.dry_run import scratch_artifacts
 from worker.model.record import Record
 from worker.model.states import Status
+from worker.planning import scratch_artifacts
 from worker.services import Services
 from worker.settings.loading import load_settings
 from worker.stack.local import Stack, any_stack
@@ -62,12 +62,12 @@ def run(file: Path, out: Path | None, as_json: bool, folders: tuple[Path, ...] =
 def _follow(services: Services, stack: Stack, name: str) -> None:
     with _progress() as draw:
 
-        def each_look(record: Record) -> None:
+        def each_poll(record: Record) -> None:
             stack.supervise()
             draw(record)
 
         try:
-            draw(wait_for_end(services, name, each_look))
+            draw(wait_for_end(services, name, each_poll))
         except KeyboardInterrupt:
             note("Interrupted: killing the task.")
             services.commands.kill(name)

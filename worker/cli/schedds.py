@@ -7,7 +7,7 @@ import msgspec
 
 from worker.cli.common import clock, json_option, note, print_json, say, table
 from worker.errors import Refuse
-from worker.scheduling.standing import Standing, standings
+from worker.schedds.standing import Standing, standings
 from worker.services import Services
 from worker.settings.loading import load_settings
 

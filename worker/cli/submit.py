@@ -11,14 +11,15 @@ import click
 
 from worker.cli.common import exit_status, file_argument, json_option, note, say, wait_for_end
 from worker.cli.views import show, task_lines, view_of
+from worker.contracts.artifacts import Artifacts
+from worker.contracts.commands import NameTaken
 from worker.contracts.data import catalog_name
 from worker.contracts.registry import DATA_CATALOGS
-from worker.engine.commands import NameTaken
-from worker.engine.dry_run import dry_run, read_task, scratch_artifacts
 from worker.errors import Retry, SettingsError
 from worker.model.base import replace
 from worker.model.record import Record
 from worker.model.request import TaskRequest
+from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.loading import load_settings
@@ -26,7 +27,6 @@ from worker.stack.grid_sites import without_grid_sites
 from worker.stack.slots import uses_local_pool
 from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths
 from worker.stack.unseen import unseen_warnings
-from worker.store.artifacts import Artifacts
 
 _STAMP = "%y%m%d_%H%M%S"
 

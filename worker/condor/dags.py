@@ -1,9 +1,9 @@
 """How our DAGs and their nodes are recognised at a schedd."""
 
 from enum import IntEnum
-from typing import Any
 
-from worker.condor.writer import Expr, all_of, equals
+from worker.condor.writer import all_of, equals
+from worker.model.ads import Ad, Expr
 from worker.model.record import Record, Round
 
 TOKEN = "CRAB_SubmitToken"
@@ -45,9 +45,9 @@ def dag_of(record: Record, round_: Round) -> Expr:
     return all_of(Expr(f"ClusterId == {round_.cluster}"), jobs_of(record, round_))
 
 
-def has_started(ad: dict[str, Any]) -> bool:
+def has_started(ad: Ad) -> bool:
     return bool(ad.get("NumJobStarts"))
 
 
-def awaits_spool(ad: dict[str, Any]) -> bool:
+def awaits_spool(ad: Ad) -> bool:
     return ad["JobStatus"] == JobStatus.HELD and ad.get("HoldReasonCode") == SPOOLING and not has_started(ad)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import classad2
 
 from worker.condor import vocabulary
-from worker.condor.writer import Expr, Value, describe, literal
+from worker.condor.writer import describe, literal
 from worker.errors import Refuse
 from worker.mistakes import Mistakes
+from worker.model.ads import Expr, Value
 from worker.model.request import TaskRequest
 from worker.settings import Settings
 from worker.settings.extra_jdl import ExtraJdlSettings
@@ -18,7 +19,7 @@ MAX_LINES = 200
 MAX_LINE = 4000
 
 _LINE = re.compile(r"(\+|MY\.)?([A-Za-z_]\w*)[ \t]*=[ \t]*(\S.*)", re.IGNORECASE | re.ASCII)
-_STRING = re.compile(r'"(?:\\"|[^"])*+"')
+STRING_LITERAL = re.compile(r'"(?:\\"|[^"])*+"')
 _MACRO = re.compile(r"\$+\w*\((\w*\)?)")
 _KEYWORDS = {"true", "false", "undefined", "error", "is", "isnt", "my", "target", "parent"}
 _BETTER_WAY = {
@@ -60,7 +61,7 @@ def user_lines(request: TaskRequest, settings: Settings) -> list[Line]:
     seen = set()
     for name, value in request.ads.items():
         try:
-            _check_attribute(name, value, allowed)
+            check_attribute(name, value, allowed)
             describe({f"MY.{name}": value})
             if name.lower() in seen:
                 raise Refuse("it is given twice; HTCondor ignores letter case in names.")
@@ -140,7 +141,7 @@ def _parse(line: str, allowed: ExtraJdlSettings) -> Line:
                 + (_better_way(name) or f"Leave it out, or {_ASK} An attribute of your own begins with +.")
             )
     if name.startswith("MY."):
-        _check_attribute(match[2], Expr(text), allowed)
+        check_attribute(match[2], Expr(text), allowed)
     _check_value(name.removeprefix("MY."), text, allowed, is_attribute=name.startswith("MY."))
     return Line(line, name, text)
 
@@ -157,7 +158,7 @@ def _check_value(name: str, text: str, allowed: ExtraJdlSettings, *, is_attribut
         _check_expression(expanded, allowed)
 
 
-def _check_attribute(name: str, value: Value, allowed: ExtraJdlSettings) -> None:
+def check_attribute(name: str, value: Value, allowed: ExtraJdlSettings) -> None:
     if not re.fullmatch(r"[A-Za-z_]\w{0,99}", name, re.ASCII) or name.lower() in _KEYWORDS:
         raise Refuse("a name is up to 100 letters, digits and '_', starts with a letter, and is no keyword.")
     if name.lower() in _lowered(allowed.attributes):
@@ -184,7 +185,7 @@ def _check_macros(text: str) -> None:
 
 def _check_expression(text: str, allowed: ExtraJdlSettings) -> None:
     # Strings are in the old syntax, which classad2 would misread; their content cannot be malformed.
-    skeleton = _STRING.sub("0", text)
+    skeleton = STRING_LITERAL.sub("0", text)
     # Comments and quoted names could hide a function, or swallow the bracket that we close.
     if re.search(r"""["'\\#;]|//|/\*|[^\t -~]""", skeleton) or not _balanced(skeleton):
         raise Refuse('it is not a valid ClassAd expression. Text goes in "double quotes".')
@@ -192,7 +193,7 @@ def _check_expression(text: str, allowed: ExtraJdlSettings) -> None:
         if function.lower() not in vocabulary.FUNCTIONS | _lowered(allowed.functions) | {"is", "isnt"}:
             raise Refuse(f"the function {function} is not among those allowed here.")
     try:
-        classad2.ClassAd("[ value = (" + _STRING.sub('""', text) + ") ]")
+        classad2.ClassAd("[ value = (" + STRING_LITERAL.sub('""', text) + ") ]")
     except (ValueError, classad2.ClassAdException):
         raise Refuse('it is not a valid ClassAd expression. Text goes in "double quotes".') from None
 

@@ -5,18 +5,16 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from worker.condor.processes import CallFailed, Helper, Helpers
-from worker.condor.writer import Expr, Value, literal
+from worker.condor.writer import literal
+from worker.contracts.schedds import ScheddStats, Submission
 from worker.errors import Fail, Retry, Wait
+from worker.model.ads import Ad, Expr, Value
+from worker.settings import Settings
 
-if TYPE_CHECKING:
-    from worker.services import Services
-
-Ad = dict[str, Any]
 T = TypeVar("T")
 
 HERE = "/proc/self/cwd"
@@ -35,21 +33,20 @@ class ScheddError(Retry):
         self.missing_file = "(errno 2)" in problem
 
 
-@dataclass(frozen=True)
-class Submission:
-    """A DAG job that is in the queue, and cannot start until `spool` is called."""
-
-    cluster: int
-    spool: Callable[[], None]
-
-
 class Gateway:
     """Schedds are named as the collector names them. Failures raise ScheddError, which is a Retry."""
 
-    def __init__(self, services: "Services") -> None:
-        self._services = services
-        self._settings = services.settings.schedds
-        self._helpers = Helpers(services.settings.condor_config)
+    def __init__(
+        self, settings: Settings, stats: Callable[[], ScheddStats], location_of: Callable[[str], Ad | None]
+    ) -> None:
+        """`stats` and `location_of` need Redis, which a call to a collector does without."""
+        self._stats = stats
+        self._location_of = location_of
+        self._settings = settings.schedds
+        self._collector = settings.collector
+        self._locks = settings.home_path / "locks"
+        self._calls_per_schedd = max(1, settings.engine.processes - 1)
+        self._helpers = Helpers(settings.condor_config)
         self.rationed = False
         """Set in the processes that run steps: see `_slot`."""
 
@@ -107,7 +104,7 @@ class Gateway:
 
         The function is a module's own, and its arguments and result can be pickled.
         """
-        collector = collector or self._services.settings.collector
+        collector = collector or self._collector
         if not collector:
             raise Fail("No collector is named and no local pool is running; `taskworker up` starts one.")
         try:
@@ -138,11 +135,11 @@ class Gateway:
             return self._ask(helper, schedd, call, (location, *arguments), deadline_s)
 
     def _locate(self, schedd: str, call: str, even_if_silent: bool = False) -> Ad:
-        if not even_if_silent and self._services.stats.get(schedd).silent:
+        if not even_if_silent and self._stats().get(schedd).silent:
             raise ScheddError(
-                schedd, call, "it is silent, and is left alone until it answers a look", silent=True
+                schedd, call, "it is silent, and is left alone until it answers a periodic query", silent=True
             )
-        location = self._services.directory.location(schedd)
+        location = self._location_of(schedd)
         if location is None:
             raise ScheddError(schedd, call, "the collector does not list it")
         return location
@@ -159,17 +156,16 @@ class Gateway:
             silent = failure.timed_out or time.monotonic() - started > SLOW_FAILURE_S
             error = ScheddError(schedd, call, str(failure), silent=silent)
             if silent:
-                self._services.stats.set_unreachable(schedd, str(error), silent=True)
+                self._stats().set_unreachable(schedd, str(error), silent=True)
             raise error from None
 
     def _slot(self, schedd: str) -> AbstractContextManager[object]:
         """Until a schedd is known to be silent, calls to it could hang in every process. One is kept free."""
         if not self.rationed:
             return nullcontext()
-        folder = self._services.settings.home_path / "locks"
-        folder.mkdir(parents=True, exist_ok=True)
+        self._locks.mkdir(parents=True, exist_ok=True)
         stem = hashlib.sha1(schedd.encode()).hexdigest()[:12]
-        slots = [folder / f"{stem}.{n}" for n in range(max(1, self._services.settings.engine.processes - 1))]
+        slots = [self._locks / f"{stem}.{n}" for n in range(self._calls_per_schedd)]
         give_up = time.monotonic() + SLOT_PATIENCE_S
         while time.monotonic() < give_up:
             for slot in slots:

@@ -12,7 +12,7 @@ from typing import Any
 import classad2
 import htcondor2
 
-Ad = dict[str, Any]
+from worker.model.ads import Ad
 
 QUICK_S = 2
 

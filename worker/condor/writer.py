@@ -6,25 +6,15 @@ only the double quote is escaped, so classad2.quote (which writes the new one) w
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from worker.errors import Refuse
+from worker.model.ads import Expr, SubmitCommands, Value
 
+Commands = SubmitCommands
+"""Its released name."""
 MAX_TEXT = 100_000
 
-
-@dataclass(frozen=True)
-class Expr:
-    """Written as it is. Never make one of a user's text: see worker.condor.extra_jdl."""
-
-    text: str
-
-
-Scalar = str | bool | int | float | Expr
-Value = Scalar | Sequence[Scalar]
-Commands = Mapping[str, Value | None]
-"""Submit commands. "MY.Name" is a job attribute; None leaves the command out."""
 
 _NAME = re.compile(r"(MY\.)?[A-Za-z_][A-Za-z0-9_]*")
 _MACRO_START = re.compile(r"\$(?=\w*\()")
@@ -66,10 +56,12 @@ def equals(attribute: str, value: Value) -> Expr:
 
 
 def all_of(*conditions: Expr) -> Expr:
+    """Return a constraint that holds if all of these do."""
     return Expr(" && ".join(f"({condition.text})" for condition in conditions) or "true")
 
 
 def any_of(*conditions: Expr) -> Expr:
+    """Return a constraint that holds if one of these does."""
     return Expr(" || ".join(f"({condition.text})" for condition in conditions) or "false")
 
 
@@ -87,7 +79,7 @@ def environment(variables: Mapping[str, str | Expr]) -> Expr:
     return Expr('"' + " ".join(entries) + '"')
 
 
-def describe(commands: Commands) -> str:
+def describe(commands: SubmitCommands) -> str:
     """Return the lines of a submit description, without `queue`."""
     return "".join(
         f"{name} = {_command_value(name, value)}\n" for name, value in commands.items() if value is not None

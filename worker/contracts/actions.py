@@ -1,28 +1,34 @@
 """Actions: the links of a chain, and recurring work."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
+from worker.contracts.artifacts import Artifacts
+from worker.contracts.services import Services
+from worker.contracts.store import SeatClaim
 from worker.errors import Fail
 from worker.model.base import replace
 from worker.model.history import JobHistory, job_histories
 from worker.model.jobs import Node, Nodes, Plan
-from worker.model.record import Record, Round
+from worker.model.read_only import read_only
+from worker.model.record import Change, Record, Round
 from worker.model.request import TaskRequest
 from worker.model.states import Status
+from worker.settings import Settings
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
-    from worker.services import Services
-    from worker.settings import Settings
-    from worker.store.artifacts import Artifacts
-    from worker.store.tasks import SeatClaim
-
-Change = Callable[[Record], Record]
-"""Applied to the newest record, perhaps several times, so it has no side effects."""
+INPUT = "the input files"
+"""For an action's `needs`: made by DataDiscovery."""
+JOBS = "the jobs"
+"""For an action's `needs`: made by Splitter."""
+DAG = "the DAG"
+"""For an action's `needs`: made by DagmanCreator."""
+SUBMISSION = "the submitted DAG"
+"""For an action's `needs`: made by DagmanSubmitter."""
 
 
 class TaskHandle(Protocol):
@@ -31,7 +37,7 @@ class TaskHandle(Protocol):
     @property
     def record(self) -> Record: ...
 
-    def update(self, change: Change, seat: "SeatClaim | None" = None) -> Record:
+    def update(self, change: Change, seat: SeatClaim | None = None) -> Record:
         """Write at once. Raises LeaseLost if the task has passed to another step."""
 
     def nodes(self, numbers: Sequence[int]) -> dict[int, Nodes]: ...
@@ -39,28 +45,32 @@ class TaskHandle(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    """All that an action gets."""
+    """All that an action gets. It is read-only: changes go into the Done that the action returns."""
 
     request: TaskRequest
     task: TaskHandle
-    artifacts: "Artifacts"
-    services: "Services"
+    artifacts: Artifacts
+    services: Services
     log: "FilteringBoundLogger"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "request", read_only(self.request))
 
     @property
     def record(self) -> Record:
-        return self.task.record
+        return read_only(self.task.record)
 
     @property
-    def settings(self) -> "Settings":
+    def settings(self) -> Settings:
         return self.services.settings
 
     @property
     def round(self) -> Round:
         """The round that is being prepared."""
-        if self.record.unsent_round is None:
+        round_ = self.task.record.unsent_round
+        if round_ is None:
             raise Fail("No jobs have been planned: the chain needs Splitter before this action.")
-        return self.record.unsent_round
+        return read_only(round_)
 
     def round_jobs(self) -> tuple[Plan, Nodes]:
         """Return the plan cut down to the jobs of the round in preparation, and what each asks for."""
@@ -105,16 +115,25 @@ class End(Done):
 
 
 class Action(ABC):
-    """A link. It may run again after a crash, and never sleeps, changes directory or sets the environment.
+    """A step of a chain. It may run again after a crash.
 
-    It stops by raising Refuse, Retry, Wait or Fail from worker.errors.
+    It never sleeps, changes directory or sets the environment. It stops by raising Refuse, Retry, Wait
+    or Fail.
     """
 
     offline: ClassVar[bool] = False
     """Whether `taskworker plan` runs it. Then `services.offline` is true, and there is no Redis or pool."""
+    needs: ClassVar[tuple[str, ...]] = ()
+    """What earlier actions must have made, such as JOBS. No worker starts with a chain that lacks it."""
+    uses: ClassVar[tuple[str, ...]] = ()
+    """What it can do without, but must come after if some action makes it."""
+    makes: ClassVar[tuple[str, ...] | None] = None
+    """What it makes for later ones; None if it does not say."""
+    last: ClassVar[bool] = False
+    """Whether it ends its chain."""
 
-    def applies(self, request: TaskRequest, settings: "Settings") -> bool:
-        """Whether this task's chain needs the link at all."""
+    def applies(self, request: TaskRequest, settings: Settings) -> bool:
+        """Whether this task's chain needs it at all."""
         return True
 
     @abstractmethod
@@ -124,16 +143,19 @@ class Action(ABC):
 class RecurringAction(ABC):
     """Periodic work. One worker at a time does it, but it must be safe to do twice at once."""
 
+    essential: ClassVar[bool] = False
+    """Whether it runs even if the settings do not list it. A listed subclass takes its place."""
+
     @abstractmethod
-    def period(self, settings: "Settings") -> float | None:
+    def period(self, settings: Settings) -> float | None:
         """Seconds from the end of one run to the next; None if these settings have no use for it."""
 
-    def subjects(self, services: "Services") -> Sequence[str]:
+    def subjects(self, services: Services) -> Sequence[str]:
         """Each subject, such as a schedd, gets runs of its own, so that a slow one delays no other."""
         return [""]
 
     @abstractmethod
-    def run(self, services: "Services", subject: str) -> None: ...
+    def run(self, services: Services, subject: str) -> None: ...
 
 
 def round_for(context: Context, plan: Plan, reason: str) -> tuple[Round, Nodes]:

@@ -1,14 +1,21 @@
 """What all plugins share."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
-if TYPE_CHECKING:
-    from worker.services import Services
+from worker.contracts.findings import Finding
+from worker.contracts.services import Services
 
 
 class Plugin:
-    """Made once per process, and used by several threads. Raise SettingsError here for bad settings."""
+    """The base of plugins, with `settings` and `services`.
 
-    def __init__(self, services: "Services") -> None:
+    Made once per process, and used by several threads. Raise SettingsError in __init__ for bad settings.
+    """
+
+    def __init__(self, services: Services) -> None:
         self.services = services
         self.settings = services.settings
+
+    def findings(self) -> Iterable[Finding]:
+        """Say how it is, for `taskworker doctor`, which asks the plugins that the settings use."""
+        return ()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from worker.contracts.base import Plugin
 from worker.model.request import Submitter
@@ -10,6 +11,8 @@ from worker.model.request import Submitter
 
 @dataclass(frozen=True)
 class Credential:
+    """What a user has to run jobs with."""
+
     proxy: Path | None
     """A private file on this host. Its content never goes to Redis, the artifact store or a log."""
     groups: tuple[str, ...]
@@ -18,6 +21,11 @@ class Credential:
 
 
 class Credentials(Plugin, ABC):
+    """Gets the proxy with which a user's jobs run."""
+
+    needed: ClassVar[bool] = True
+    """If not, no task is checked for one, and nothing is renewed."""
+
     @abstractmethod
     def obtain(self, user: Submitter) -> Credential:
         """Return a credential that is good for a submission, or raise Refuse, Retry or Fail."""

@@ -8,19 +8,24 @@ from typing import TYPE_CHECKING, ClassVar
 from worker.contracts.base import Plugin
 from worker.model.dataset import Dataset
 from worker.model.request import DataRequest, TaskRequest
+from worker.settings.choices import CatalogChoice
 
 if TYPE_CHECKING:
+    from worker.contracts.artifacts import Artifacts
     from worker.settings import Settings
-    from worker.store.artifacts import Artifacts
 
 
 @dataclass(frozen=True)
 class Found:
+    """A data catalogue's answer."""
+
     dataset: Dataset
     warnings: Sequence[str] = ()
 
 
 class DataCatalog(Plugin, ABC):
+    """Finds a task's input files."""
+
     remote: ClassVar[bool] = False
     """Whether it needs the network. If not, `taskworker submit` tries it before it enqueues a task."""
 
@@ -32,12 +37,13 @@ class DataCatalog(Plugin, ABC):
 def catalog_name(request: TaskRequest, settings: "Settings | None" = None) -> str | None:
     """Return the plugin that finds a task's input; None if the task names none.
 
-    Without `settings`, a dataset is taken to be in DBS.
+    Without `settings`, it is the default for that kind of input.
     """
     if request.jobs:
         return None
+    chosen = settings.data if settings else CatalogChoice()
     if request.data.catalog:
-        return "local"
+        return chosen.file_catalog
     if request.data.dataset:
-        return settings.data.catalog if settings else "dbs"
-    return "user_files" if request.data.user_files else None
+        return chosen.catalog
+    return chosen.list_catalog if request.data.user_files else None

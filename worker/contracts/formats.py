@@ -3,17 +3,19 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from worker.contracts.base import Plugin
 from worker.model.request import Submitter, TaskRequest
 
 if TYPE_CHECKING:
-    from worker.store.artifacts import Artifacts
+    from worker.contracts.artifacts import Artifacts
 
 
 @dataclass(frozen=True)
 class TaskFile:
+    """A file that a user has given to a command."""
+
     path: Path
     text: str
     """Without a byte-order mark, and with line ends as "\\n"."""
@@ -27,6 +29,9 @@ class TaskFile:
 
 class TaskFormat(Plugin, ABC):
     """Reads a file on the user's own machine. Workers never see the file."""
+
+    last_resort: ClassVar[bool] = False
+    """Whether it is asked only after the others, as it recognises more than is its own."""
 
     @abstractmethod
     def recognises(self, file: TaskFile) -> bool: ...

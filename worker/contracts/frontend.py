@@ -1,30 +1,54 @@
 """Front ends: the services that hand us tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from worker.contracts.actions import Context, Done
 from worker.contracts.base import Plugin
+from worker.contracts.findings import Finding, failed, ok
+from worker.errors import TaskWorkerError
+from worker.model.ads import Value
+from worker.model.record import Record
 
 CRABSERVER = "crabserver"
-"""The front end that receives `taskworker.enqueue`."""
+"""The `origin` of crabserver's tasks. The engine does not use it."""
 
 
 @dataclass(frozen=True)
 class WebFile:
+    """A reply of `taskworker web`."""
+
     content_type: str
     chunks: Iterator[bytes]
 
 
+@dataclass(frozen=True)
+class WebPlace:
+    """Where `taskworker web` listens for a front end."""
+
+    address: str = "127.0.0.1"
+    port: int = 8443
+    certificate: str | None = None
+    """With one it speaks HTTPS, and admits only clients from an authority in `tls.ca`."""
+    key: str | None = None
+
+
 class FrontEnd(Plugin, ABC):
-    """Its entry-point name is the `origin` of its tasks."""
+    """A service that hands us tasks. Its entry-point name is the `origin` of its tasks."""
+
+    remedy: ClassVar[str] = "Check the settings of this front end."
+    """What `taskworker doctor` advises when `check` fails."""
 
     @abstractmethod
     def receive(self, record: dict[str, Any], request_id: str | None) -> str:
         """Act on a pushed task record, and say in a few words what was done. Must be safe to repeat."""
+
+    def empties_outbox(self) -> bool:
+        """Whether it waits for the changes in `store.outbox`, so that a backlog there is a fault."""
+        return False
 
     def fetch_sandbox(self, context: Context, path: Path) -> bool:
         """Copy the `remote_sandbox` to `path`; false if the settings name no place to get it from.
@@ -37,6 +61,17 @@ class FrontEnd(Plugin, ABC):
         """Hand over the files of `context.round` before it is submitted."""
         return Done("Nothing to upload.")
 
+    def ads(self, record: Record) -> Mapping[str, Value]:
+        """Return attributes for the DAGs and jobs of one of its tasks."""
+        return {}
+
+    def web_folder(self, record: Record) -> str | None:
+        """Return the URL under which it serves the task's logs, as job_out.<id>.<retry>.txt."""
+        return None
+
+    def web_place(self) -> WebPlace:
+        return WebPlace()
+
     def web_file(self, path: str) -> WebFile | None:
         """Return what `taskworker web` serves at a path, if anything."""
         return None
@@ -44,3 +79,10 @@ class FrontEnd(Plugin, ABC):
     def check(self) -> str:
         """Say how the front end is, for `taskworker doctor`. Raise TaskWorkerError if it is unwell."""
         return "nothing to check"
+
+    def findings(self) -> Iterator[Finding]:
+        name = type(self).__name__.lower()
+        try:
+            yield ok(name, self.check())
+        except TaskWorkerError as error:
+            yield failed(name, error, self.remedy)

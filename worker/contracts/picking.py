@@ -23,11 +23,15 @@ class Offer:
 
 @dataclass(frozen=True)
 class Choice:
+    """A picker's answer. The reason goes to the task's log."""
+
     name: str
     reason: str
 
 
 class ScheddPicker(Plugin, ABC):
+    """Chooses the schedd of a round."""
+
     @abstractmethod
     def pick(self, offers: Sequence[Offer], user: str) -> Choice:
         """Choose one of `offers`, which is never empty."""

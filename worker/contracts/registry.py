@@ -4,7 +4,7 @@ import difflib
 import inspect
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import EntryPoint, EntryPoints, entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import Generic, TypeVar
 
 from worker.contracts.actions import Action, RecurringAction
@@ -12,18 +12,21 @@ from worker.contracts.credentials import Credentials
 from worker.contracts.data import DataCatalog
 from worker.contracts.formats import TaskFormat
 from worker.contracts.frontend import FrontEnd
+from worker.contracts.hooks import JobShaper, Listener
 from worker.contracts.picking import ScheddPicker
 from worker.contracts.sites import SiteCatalog
 from worker.contracts.splitting import SplittingAlgorithm
 from worker.errors import SettingsError
+from worker.settings.base import PluginSettings
+from worker.settings.declared import GROUP as SETTINGS_GROUP
 
 T = TypeVar("T", covariant=True)
 
 
 @cache
-def _installed() -> EntryPoints:
+def _installed() -> dict[str, list[EntryPoint]]:
     points = entry_points()
-    return EntryPoints(p for group in points.groups for p in points.select(group=group))
+    return {group: list(points.select(group=group)) for group in points.groups}
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Kind(Generic[T]):
 
     def entries(self) -> dict[str, EntryPoint]:
         found: dict[str, EntryPoint] = {}
-        for point in _installed().select(group=self.group):
+        for point in _installed().get(self.group, ()):
             first = found.setdefault(point.name, point)
             if first.value != point.value:
                 raise SettingsError(
@@ -62,11 +65,18 @@ ACTIONS: Kind[Action] = Kind("taskworker.actions", Action)
 RECURRING: Kind[RecurringAction] = Kind("taskworker.recurring", RecurringAction)
 PICKERS: Kind[ScheddPicker] = Kind("taskworker.pickers", ScheddPicker)
 SPLITTERS: Kind[SplittingAlgorithm] = Kind("taskworker.splitters", SplittingAlgorithm)
+"""Likewise, the splitting algorithms."""
 DATA_CATALOGS: Kind[DataCatalog] = Kind("taskworker.data_catalogs", DataCatalog)
+"""Likewise, the data catalogues."""
 SITE_CATALOGS: Kind[SiteCatalog] = Kind("taskworker.site_catalogs", SiteCatalog)
+"""Likewise, the site catalogues."""
 CREDENTIALS: Kind[Credentials] = Kind("taskworker.credentials", Credentials)
+"""For `services.plugin(CREDENTIALS, name)`: the credentials plugins."""
 FORMATS: Kind[TaskFormat] = Kind("taskworker.formats", TaskFormat)
 FRONTENDS: Kind[FrontEnd] = Kind("taskworker.frontends", FrontEnd)
+SHAPERS: Kind[JobShaper] = Kind("taskworker.shapers", JobShaper)
+LISTENERS: Kind[Listener] = Kind("taskworker.listeners", Listener)
+SETTINGS: Kind[PluginSettings] = Kind(SETTINGS_GROUP, PluginSettings)
 
 KINDS: tuple[Kind[object], ...] = (
     ACTIONS,
@@ -78,4 +88,7 @@ KINDS: tuple[Kind[object], ...] = (
     CREDENTIALS,
     FORMATS,
     FRONTENDS,
+    SHAPERS,
+    LISTENERS,
+    SETTINGS,
 )

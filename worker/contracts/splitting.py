@@ -34,6 +34,8 @@ class Stage:
 
 
 class SplittingAlgorithm(Plugin, ABC):
+    """Cuts a task into jobs."""
+
     job_type: ClassVar[str] = "Analysis"
     """The tasks that it splits: Analysis, which has input, or PrivateMC, which has none."""
 
@@ -47,5 +49,6 @@ class SplittingAlgorithm(Plugin, ABC):
 
 
 def check_job_count(jobs: int, limit: int, remedy: str = "Raise unitsPerJob, or set totalUnits.") -> None:
+    """Raise Refuse if there would be more jobs than the limit."""
     if jobs > limit:
         raise Refuse(f"The task would have {jobs:,} jobs; the limit is {limit:,}. {remedy}", "too_many_jobs")

@@ -1,59 +1,59 @@
 """What users and front ends can ask for. Each request is one durable write, then a wake-up call."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from worker.contracts.commands import Dispatcher, NameTaken
+from worker.contracts.store import TaskStore, Write
 from worker.engine import steps
-from worker.engine.policy import admitted, check_access
+from worker.engine.admission import admitted, check_access
 from worker.engine.reruns import chosen_by_user
 from worker.errors import Refuse
-from worker.model.base import replace
+from worker.model.base import DAY, replace
 from worker.model.history import job_histories
-from worker.model.record import Record, RoundState
+from worker.model.record import Change, Record, RoundState
 from worker.model.request import TASK_NAME, ResubmitRequest, Submitter, TaskRequest
 from worker.model.states import MOVES, Command, Status
-from worker.services import Services
-from worker.store.tasks import Write
-
-DAY = 86400
-
-Change = Callable[[Record], Record]
-
-
-class NameTaken(Refuse):
-    def __init__(self, name: str) -> None:
-        super().__init__(f"A task named {name} already exists.", "name_taken")
+from worker.settings import Settings
 
 
 def _unchanged(record: Record) -> Record:
     return record
 
 
-def new_record(request: TaskRequest, services: Services) -> Record:
+def new_record(request: TaskRequest, settings: Settings) -> Record:
     now = time.time()
     return Record(
         name=request.name,
         user=request.user.name,
         origin=request.origin,
         created=now,
-        expires=now + services.settings.limits.lifetime_days * DAY,
-        groups=services.settings.access.groups.get(request.user.name, ()),
+        expires=now + settings.limits.lifetime_days * DAY,
+        groups=settings.access.groups.get(request.user.name, ()),
     ).with_warnings(request.warnings)
 
 
 class Commands:
     """All raise Refuse. `also` is applied in the same write, and may raise to call the request off."""
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._settings = services.settings
+    def __init__(
+        self,
+        settings: Settings,
+        store: TaskStore,
+        dispatcher: Dispatcher,
+        check_sites: Callable[[Sequence[str], Sequence[str]], None],
+    ) -> None:
+        self._settings = settings
+        self._store = store
+        self._dispatcher = dispatcher
+        self._check_sites = check_sites
 
     def submit(self, request: TaskRequest, also: Change = _unchanged) -> Record:
         """The request's artifacts must be in the store already."""
         request = admitted(request, self._settings)
-        dispatcher = self._services.dispatcher
-        links = dispatcher.links(Command.SUBMIT, request) if self._services.in_worker else ()
-        record = new_record(request, self._services).with_event("The task was accepted.")
+        dispatcher = self._dispatcher
+        links = dispatcher.links(Command.SUBMIT, request) if dispatcher.in_worker else ()
+        record = new_record(request, self._settings).with_event("The task was accepted.")
         record = self._create(also(steps.begin(record, Command.SUBMIT, self._settings, links)), request)
         dispatcher.publish(record)
         return record
@@ -63,12 +63,11 @@ class Commands:
         if not TASK_NAME.fullmatch(name):
             raise Refuse(f"{name!r} is not a task name.")
         request = TaskRequest(name=name, user=Submitter(name=user), origin=origin)
-        record = replace(new_record(request, self._services).with_event(reason), failure=reason)
+        record = replace(new_record(request, self._settings).with_event(reason), failure=reason)
         return self._create(also(steps.end(record, Status.SUBMITREFUSED)), request)
 
     def resubmit(self, name: str, wish: ResubmitRequest, also: Change = _unchanged) -> Record:
         """The jobs that are to run again are in the last item of the returned record's `resubmits`."""
-        from worker.placement import check_site_lists
 
         def ask(record: Record) -> Record:
             record = also(record)
@@ -78,10 +77,10 @@ class Commands:
                 raise Refuse(f"The task is {state}, so it has no jobs that can be resubmitted.")
             if time.time() >= record.expires:
                 raise Refuse("The task has reached the end of its life; submit a new one.")
-            jobs = job_histories(record, self._services.store.nodes(name, range(len(record.rounds))))
+            jobs = job_histories(record, self._store.nodes(name, range(len(record.rounds))))
             asked_for = {job_id for earlier in record.resubmits for job_id in earlier.job_ids}
             reruns, warnings = chosen_by_user(wish, record, jobs, self._settings, asked_for)
-            check_site_lists(self._services, wish.whitelist or (), wish.blacklist or ())
+            self._check_sites(wish.whitelist or (), wish.blacklist or ())
             wishes = (*record.resubmits, replace(wish, job_ids=tuple(reruns)))
             record = replace(
                 record.with_warnings(warnings), resubmits=wishes, status=Status.SUBMITTED, failure=None
@@ -91,7 +90,7 @@ class Commands:
                 return steps.begin(record, Command.RESUBMIT, self._settings)
             return steps.wake(record, self._settings)
 
-        return self._services.dispatcher.update_and_wake(name, ask)
+        return self._dispatcher.update_and_wake(name, ask)
 
     def kill(self, name: str, also: Change = _unchanged) -> Record:
         """Accepted in every state. A task that has ended with nothing left to run keeps its status."""
@@ -104,16 +103,16 @@ class Commands:
                 return record
             return steps.stop(record.with_event("The user asked for a kill."), Status.KILLED, self._settings)
 
-        return self._services.dispatcher.update_and_wake(name, ask)
+        return self._dispatcher.update_and_wake(name, ask)
 
     def kill_unknown(self, request: TaskRequest, also: Change = _unchanged) -> Record:
         """Kill a task that only its front end knows. Its jobs are sought by name at `request.schedd`."""
         if not TASK_NAME.fullmatch(request.name):
             raise Refuse(f"{request.name!r} is not a task name.")
         check_access(request.user.name, Command.KILL, self._settings)
-        record = new_record(request, self._services).with_event("The user asked for a kill.")
+        record = new_record(request, self._settings).with_event("The user asked for a kill.")
         record = self._create(also(steps.stop(record, Status.KILLED, self._settings)), request)
-        self._services.dispatcher.publish(record)
+        self._dispatcher.publish(record)
         return record
 
     def proceed(self, name: str, also: Change = _unchanged) -> Record:
@@ -130,7 +129,7 @@ class Commands:
             )
             return steps.begin(record, Command.RESUBMIT, self._settings)
 
-        return self._services.dispatcher.update_and_wake(name, ask)
+        return self._dispatcher.update_and_wake(name, ask)
 
     def restart(self, name: str, also: Change = _unchanged) -> Record:
         """Try a failed submission again from the start. None of its rounds ever ran."""
@@ -145,7 +144,7 @@ class Commands:
                 record.with_event("The submission starts again."), Command.SUBMIT, self._settings
             )
 
-        return self._services.dispatcher.update_and_wake(name, ask)
+        return self._dispatcher.update_and_wake(name, ask)
 
     def abandon(self, name: str, schedd: str) -> Record:
         """Give up on a task's live rounds at a schedd that is gone for good, and run their jobs elsewhere."""
@@ -162,7 +161,7 @@ class Commands:
                 return steps.begin(record, Command.KILL, self._settings)
             return steps.follow(record, self._settings)
 
-        return self._services.dispatcher.update_and_wake(name, ask)
+        return self._dispatcher.update_and_wake(name, ask)
 
     def _require(self, record: Record, status: Status, rule: str) -> None:
         check_access(record.user, Command.SUBMIT, self._settings)
@@ -170,7 +169,7 @@ class Commands:
             raise Refuse(f"{rule}; this task is {record.status}.")
 
     def _create(self, record: Record, request: TaskRequest) -> Record:
-        stored = self._services.store.create(Write(record, request=request))
+        stored = self._store.create(Write(record, request=request))
         if stored is None:
             raise NameTaken(record.name)
         return stored

@@ -8,27 +8,31 @@ from celery import chain
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
-from worker.contracts.registry import ACTIONS
+from worker.contracts.actions import Action
+from worker.contracts.store import TaskStore, Write
 from worker.engine import steps
+from worker.engine.admission import admitted
 from worker.engine.app import START, make_app
-from worker.engine.policy import admitted
 from worker.errors import Refuse
 from worker.logs import get_logger
 from worker.model.base import replace
 from worker.model.record import Record
 from worker.model.request import TaskRequest
 from worker.model.states import Command
-from worker.services import Services
-from worker.store.tasks import Write
+from worker.settings import Settings
 
 # On Redis, 0 is served first.
 PRIORITY = {Command.KILL: 0, Command.RESUBMIT: 3, Command.SUBMIT: 6}
 
 
 class Dispatcher:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._settings = services.settings
+    def __init__(
+        self, settings: Settings, store: TaskStore, action_named: Callable[[str], Action], *, in_worker: bool
+    ) -> None:
+        self._settings = settings
+        self._store = store
+        self._action_named = action_named
+        self.in_worker = in_worker
 
     @cached_property
     def app(self) -> Any:
@@ -38,13 +42,13 @@ class Dispatcher:
         return tuple(
             name
             for name in self._settings.chains.of(command)
-            if self._services.plugin(ACTIONS, name).applies(request, self._settings)
+            if self._action_named(name).applies(request, self._settings)
         )
 
     def publish(self, record: Record) -> None:
         """Send the rest of the chain, unless the task has ended or is parked."""
-        if record.step and not record.step.actions and self._services.in_worker:
-            record = self._services.store.update(record.name, self._with_links)
+        if record.step and not record.step.actions and self.in_worker:
+            record = self._store.update(record.name, self._with_links)
         step = record.step
         if step is None or step.parked:
             return
@@ -72,7 +76,7 @@ class Dispatcher:
             before.append(record)
             return change(record)
 
-        record = self._services.store.update(name, remembered, known)
+        record = self._store.update(name, remembered, known)
         old = before[-1]
         if record.turns != old.turns or (old.step and old.step.parked):
             self.publish(record)
@@ -91,7 +95,7 @@ class Dispatcher:
         command = record.step.command
         if command is Command.RESUBMIT:
             return steps.follow(record, self._settings)
-        request = self._services.store.request(record.name)
+        request = self._store.request(record.name)
         if command is Command.KILL:
             return steps.begin(record, command, self._settings, self.links(command, request))
         try:

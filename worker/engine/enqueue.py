@@ -8,11 +8,10 @@ import redis
 from celery import Celery
 from celery.worker.request import Request
 
-from worker.contracts.frontend import CRABSERVER
 from worker.contracts.registry import FRONTENDS
-from worker.errors import Refuse, Retry
+from worker.contracts.services import Services
+from worker.errors import Refuse, Retry, SettingsError
 from worker.logs import get_logger
-from worker.services import Services
 
 ENQUEUE = "taskworker.enqueue"
 _HIDDEN = {"argsrepr": "(<task record>,)", "kwargsrepr": "{}"}
@@ -32,11 +31,12 @@ class DiscreetRequest(Request):  # type: ignore[misc]
 
 
 def register(app: Celery, get_services: Callable[[], Services]) -> None:
-    def enqueue(task: Any, record: object, request_id: object = None) -> str:
+    def enqueue(task: Any, record: object, request_id: object = None, front_end: object = None) -> str:
         try:
-            front_end = get_services().plugin(FRONTENDS, CRABSERVER)
-            return front_end.receive(_as_object(record), None if request_id is None else str(request_id))
-        except Refuse as refusal:
+            services = get_services()
+            receiver = services.plugin(FRONTENDS, str(front_end or services.settings.front_end))
+            return receiver.receive(_as_object(record), None if request_id is None else str(request_id))
+        except (Refuse, SettingsError) as refusal:
             get_logger().warning("A pushed record was refused", reason=str(refusal))
             return f"refused: {refusal}"
         except (Retry, redis.ConnectionError, redis.TimeoutError) as error:

@@ -3,54 +3,44 @@
 They are not Celery tasks: so they neither wait behind a backlog nor bury the rows in Flower.
 """
 
-import os
-import signal
-import sys
 import threading
 import time
-import uuid
-from typing import Any
+from contextlib import suppress
 
 import structlog
 from redis import RedisError
+from redis.exceptions import LockError
+from redis.lock import Lock
 
 from worker import logs
 from worker.contracts.actions import RecurringAction
-from worker.contracts.registry import RECURRING
+from worker.contracts.services import Services
+from worker.engine.startup import recurring_actions
 from worker.errors import TaskWorkerError
-from worker.services import Services
-from worker.settings.loading import load_settings
-from worker.store import workers
-
-TICK_S = 0.1
-
-_EXPIRE_IF_OURS = """
-if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('PEXPIRE', KEYS[1], ARGV[2]) end
-"""
+from worker.store import keys, workers
 
 
 class Housekeeper:
-    """A key in Redis is held during a run and for one period after it, so that workers share the work."""
+    """A lock in Redis is held during a run and for one period after it, so that workers share the work."""
 
     def __init__(self, services: Services, worker: str) -> None:
         self._services = services
         self._worker = worker
         self._hold_s = services.settings.engine.lease_s
-        self._expire = services.redis.register_script(_EXPIRE_IF_OURS)
-        self._running: dict[str, str] = {}
+        self._running: dict[str, Lock] = {}
         self._next_check: dict[str, float] = {}
         self._actions = {
             name: (action, period)
-            for name in services.settings.chains.recurring
-            if (period := (action := services.plugin(RECURRING, name)).period(services.settings))
+            for name, action in recurring_actions(services).items()
+            if (period := action.period(services.settings))
         }
 
     def tick(self) -> None:
         if self._is_due("heartbeat", workers.BEAT_S):
             workers.beat(self._services.redis, self._worker)
         if self._is_due("renewal", self._hold_s / 4):
-            for key, holder in list(self._running.items()):
-                self._hold(key, holder, self._hold_s)
+            for lock in list(self._running.values()):
+                _hold(lock, self._hold_s)
         for name, (action, period) in self._actions.items():
             if self._is_due(name, min(period / 4, 5)):
                 try:
@@ -68,11 +58,12 @@ class Housekeeper:
         return True
 
     def _start(self, name: str, action: RecurringAction, subject: str, period: float) -> None:
-        key, holder = f"tw:recurring:{name}:{subject}", uuid.uuid4().hex
-        if key not in self._running and self._services.redis.set(
-            key, holder, nx=True, px=int(self._hold_s * 1000)
-        ):
-            self._running[key] = holder
+        key = keys.recurring(name, subject)
+        if key in self._running:
+            return
+        lock = self._services.redis.lock(key, timeout=self._hold_s, blocking=False, thread_local=False)
+        if lock.acquire():
+            self._running[key] = lock
             threading.Thread(target=self._run, args=(name, action, subject, key, period), daemon=True).start()
 
     def _run(self, name: str, action: RecurringAction, subject: str, key: str, period: float) -> None:
@@ -84,44 +75,17 @@ class Housekeeper:
         except Exception:
             logs.get_logger().exception("Unexpected error", subject=subject)
         try:
-            self._hold(key, self._running.pop(key), period)
+            _hold(self._running.pop(key), period)
         except RedisError:
             logs.get_logger().warning("Redis is away", subject=subject)
-
-    def _hold(self, key: str, holder: str, seconds: float) -> None:
-        self._expire([key], [holder, max(1, int(seconds * 1000))])
 
     def release(self) -> None:
         """Let another worker take over at once."""
         workers.leave(self._services.redis, self._worker)
-        for key, holder in list(self._running.items()):
-            self._hold(key, holder, 0)
+        for lock in list(self._running.values()):
+            _hold(lock, 0)
 
 
-def main(worker_pid: int) -> None:
-    stopping = threading.Event()
-
-    def stop(*_: Any) -> None:
-        stopping.set()
-
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
-    services = Services(load_settings(), in_worker=True)
-    logs.configure(services.settings.log_level, keep=services.store.append_log)
-    housekeeper = Housekeeper(services, workers.worker_id(worker_pid))
-    while os.getppid() == worker_pid and not stopping.is_set():
-        try:
-            housekeeper.tick()
-        except RedisError:
-            logs.get_logger().warning("Redis is away")
-            time.sleep(1)
-        time.sleep(TICK_S)
-    try:
-        housekeeper.release()
-    finally:
-        services.condor.close()
-        os._exit(0)  # runs in progress are safe to cut
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))
+def _hold(lock: Lock, seconds: float) -> None:
+    with suppress(LockError):  # it ran out, and another worker may have it
+        lock.extend(max(seconds, 0.001), replace_ttl=True)

@@ -7,14 +7,12 @@ from contextlib import contextmanager, suppress
 
 from redis import RedisError
 
-from worker.contracts.actions import Change
+from worker.contracts.store import RedisCommand, SeatClaim, TaskStore, UnknownTask, Write
 from worker.errors import LeaseLost
 from worker.model.base import replace
 from worker.model.jobs import Nodes
-from worker.model.record import Record
+from worker.model.record import Change, Record
 from worker.model.states import Status
-from worker.services import Services
-from worker.store.tasks import RedisCommand, SeatClaim, UnknownTask, Write
 
 EARLY_S = 0.25
 """A message may arrive this much before it is due, since clocks and timers are not exact."""
@@ -23,14 +21,17 @@ EARLY_S = 0.25
 class Lease:
     """Safety rests on the lease's number, which every write shows. Time only decides when it passes on."""
 
-    def __init__(self, services: Services, claimed: Record, log_lines: list[str]) -> None:
-        self._services = services
+    def __init__(self, store: TaskStore, lease_s: float, claimed: Record, log_lines: list[str]) -> None:
+        self._store = store
+        self._lease_s = lease_s
         self._claimed = claimed
         self._log_lines = log_lines
         self.record = claimed
 
     @classmethod
-    def claim(cls, services: Services, name: str, action: str, turn: int, log_lines: list[str]) -> "Lease":
+    def claim(
+        cls, store: TaskStore, lease_s: float, name: str, action: str, turn: int, log_lines: list[str]
+    ) -> "Lease":
         """Raise LeaseLost if the message does not match the record."""
 
         def take(record: Record) -> Record:
@@ -41,7 +42,7 @@ class Lease:
                 raise LeaseLost("the step is not due")
             if step.lease_until is not None and step.lease_until > now:
                 raise LeaseLost("another process is running this step")
-            until = now + services.settings.engine.lease_s
+            until = now + lease_s
             crashes = step.crashes + (step.lease_until is not None)
             return replace(
                 record,
@@ -51,7 +52,7 @@ class Lease:
             )
 
         try:
-            return cls(services, services.store.update(name, take), log_lines)
+            return cls(store, lease_s, store.update(name, take), log_lines)
         except UnknownTask:
             raise LeaseLost("there is no such task") from None
 
@@ -59,7 +60,7 @@ class Lease:
         return record.news != self._claimed.news
 
     def nodes(self, numbers: Sequence[int]) -> dict[int, Nodes]:
-        return self._services.store.nodes(self.record.name, numbers)
+        return self._store.nodes(self.record.name, numbers)
 
     def update(
         self,
@@ -78,7 +79,7 @@ class Lease:
     @contextmanager
     def renewed(self) -> Iterator[None]:
         finished = threading.Event()
-        lease_s = self._services.settings.engine.lease_s
+        lease_s = self._lease_s
 
         def extend(record: Record) -> Record:
             assert record.step
@@ -103,4 +104,4 @@ class Lease:
                 raise LeaseLost("the task has passed to another step")
             return change(record)
 
-        return self._services.store.update(self.record.name, if_still_ours, known=self.record)
+        return self._store.update(self.record.name, if_still_ours, known=self.record)

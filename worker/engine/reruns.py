@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import cache
 
-from worker.engine.policy import limited
+from worker.engine.admission import limited
 from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.history import JobHistory

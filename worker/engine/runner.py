@@ -7,17 +7,18 @@ from dataclasses import dataclass
 import structlog
 from redis import RedisError
 
-from worker.contracts.actions import Change, Context, Done, End, NextRound
+from worker.contracts.actions import Context, Done, End, NextRound
 from worker.contracts.registry import ACTIONS
+from worker.contracts.services import Services
 from worker.engine import steps
 from worker.engine.lease import Lease
+from worker.engine.shaping import run_action
 from worker.errors import Fail, LeaseLost, Refuse, Retry, TaskWorkerError, Wait
 from worker.logs import get_logger, holding_task_lines
 from worker.model.jobs import Nodes
-from worker.model.record import Record
+from worker.model.record import Change, Record
 from worker.model.states import Command
-from worker.monitoring.timings import counted
-from worker.services import Services
+from worker.store.timings import counted
 
 KEEP_ASKING_S = 60
 
@@ -35,7 +36,7 @@ def run_link(services: Services, action: str, name: str, turn: int) -> Outcome:
     bound = structlog.contextvars.bound_contextvars(task=name, action=action, attempt=None)
     with bound, holding_task_lines() as lines:
         try:
-            lease = Lease.claim(services, name, action, turn, lines)
+            lease = Lease.claim(services.store, services.settings.engine.lease_s, name, action, turn, lines)
             with lease.renewed():
                 return _Link(services, action, lease).run()
         except LeaseLost as lost:
@@ -68,7 +69,7 @@ class _Link:
             context = Context(
                 request, self._lease, self._services.artifacts.of(name), self._services, self._log
             )
-            return self._done(self._services.plugin(ACTIONS, self._action).run(context), context)
+            return self._done(run_action(self._services.plugin(ACTIONS, self._action), context), context)
         except Wait as wait:
             return self._wait(str(wait), wait.seconds)
         except Retry as error:

@@ -1,69 +1,77 @@
-"""What a worker does besides running links: checks its plugins, and keeps a housekeeper alive."""
+"""What a worker checks before it starts."""
 
-import os
-import subprocess
-import sys
-from typing import Any
-
-from celery import bootsteps
+import difflib
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 
 from worker.contracts import registry
+from worker.contracts.actions import RecurringAction
+from worker.contracts.services import Services
+from worker.engine.chains import faults_of
 from worker.errors import SettingsError
-from worker.services import Services
+from worker.model.states import Command
+from worker.settings import Settings
 
 
 def check_plugins(services: Services) -> None:
     """Raise SettingsError unless all that the settings name, or that a task could ask for, can be used."""
     settings = services.settings
-    chains = settings.chains
+    chains, data = settings.chains, settings.data
+    _check_tables(settings)
+    placed = (name for names in (*chains.before.values(), *chains.after.values()) for name in names)
+    actions = {*(name for command in Command for name in chains.of(command)), *placed, *settings.retries}
     wanted: list[tuple[registry.Kind[object], str]] = [
-        *(
-            (registry.ACTIONS, name)
-            for name in (*chains.submit, *chains.resubmit, *chains.kill, *settings.retries)
-        ),
-        *((registry.RECURRING, name) for name in chains.recurring),
+        *((registry.ACTIONS, name) for name in sorted(actions)),
         (registry.PICKERS, settings.schedds.picker),
         (registry.SITE_CATALOGS, settings.sites.catalog),
         (registry.CREDENTIALS, settings.credentials.plugin),
+        *((registry.FRONTENDS, name) for name in (settings.front_end, *registry.FRONTENDS.entries())),
     ]
     for kind, name in wanted:
         services.plugin(kind, name)
-    for kind in (registry.SPLITTERS, registry.DATA_CATALOGS, registry.FORMATS, registry.FRONTENDS):
+    for name in (data.catalog, data.file_catalog, data.list_catalog):
+        registry.DATA_CATALOGS.load(name)
+    for kind in (registry.SPLITTERS, registry.DATA_CATALOGS, registry.FORMATS):
         for name in kind.entries():
             kind.load(name)
-    if chains.submit[-1] != chains.resubmit[-1]:
-        raise SettingsError(
-            "Settings: chains.submit and chains.resubmit must end in the same action, which follows the jobs."
-        )
+    recurring_actions(services)
+    faults = [*_unknown_hooks(services), *faults_of(chains, partial(services.plugin, registry.ACTIONS))]
+    if faults:
+        raise SettingsError(f"Settings: {' '.join(dict.fromkeys(faults))}")
 
 
-class KeepHousekeeper(bootsteps.StartStopStep):  # type: ignore[misc]
-    requires = ("celery.worker.components:Timer", "celery.worker.components:Pool")
+def recurring_actions(services: Services) -> dict[str, RecurringAction]:
+    """Return those that the settings list, and the essential ones that they have left out."""
+    chains, kind = services.settings.chains, registry.RECURRING
+    actions = {name: services.plugin(kind, name) for name in (*chains.recurring, *chains.also_recurring)}
+    for name in kind.entries().keys() - actions.keys():
+        with suppress(SettingsError):  # one that is broken and not asked for harms nobody
+            action = kind.load(name)
+            if vars(action).get("essential") and not any(isinstance(a, action) for a in actions.values()):
+                actions[name] = services.plugin(kind, name)
+    return actions
 
-    def __init__(self, parent: Any, **options: Any) -> None:
-        super().__init__(parent, **options)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._timer: Any = None
 
-    def start(self, parent: Any) -> None:
-        self._keep_alive()
-        self._timer = parent.timer.call_repeatedly(2, self._keep_alive)
+def _check_tables(settings: Settings) -> None:
+    declared = {name: registry.SETTINGS.load(name) for name in registry.SETTINGS.entries()}
+    for name, kind in declared.items():
+        if getattr(kind, "table", None) != name:
+            raise SettingsError(f"{name!r} in {registry.SETTINGS.group} must have `table = {name!r}`.")
+        settings.of(kind)
+    shipped = {name for name, kind in declared.items() if isinstance(getattr(settings, name, None), kind)}
+    # A table that nobody declares may belong to a plugin that reads it by itself.
+    for name in sorted(settings.plugins.keys() - (declared.keys() - shipped)):
+        if name in shipped:
+            raise SettingsError(f"Settings: write [{name}], not [plugins.{name}].")
+        unset = declared.keys() - shipped - settings.plugins.keys()
+        if close := difflib.get_close_matches(name.lower(), unset, n=1, cutoff=0.8):
+            raise SettingsError(f"Settings: no plugin reads [plugins.{name}]. Did you mean {close[0]}?")
 
-    def _keep_alive(self) -> None:
-        if self._process is None or self._process.poll() is not None:
-            command = [sys.executable, "-P", "-m", "worker.engine.housekeeper", str(os.getpid())]
-            # glibc would give each of its threads a heap, and each heap would grow to the size of a look.
-            environment = {"MALLOC_ARENA_MAX": "1", **os.environ}
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
 
-    def stop(self, parent: Any) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if self._process:
-            self._process.terminate()
-            try:
-                self._process.wait(5)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
-
-    terminate = stop
+def _unknown_hooks(services: Services) -> Iterator[str]:
+    services.hooks(registry.SHAPERS)
+    services.hooks(registry.LISTENERS)
+    installed = {*registry.SHAPERS.entries(), *registry.LISTENERS.entries()}
+    for name in sorted(set(services.settings.hooks.disabled) - installed):
+        yield f"hooks.disabled names {name!r}, which is not among {', '.join(sorted(installed))}."

@@ -57,6 +57,11 @@ def retry_in(record: Record, seconds: float, attempt: int, note: str, settings: 
     return replace(record.with_event(note), step=step, note=note)
 
 
+def seated(record: Record, number: int, schedd: str) -> Record:
+    """Give a round its seat, and take the task out of the queues. The write needs a SeatClaim."""
+    return replace(record.with_round(number, schedd=schedd, tries=0), waiting_for=(), waiting_since=None)
+
+
 def with_schedd_error(record: Record, schedd: str, error: str) -> Record:
     errors = (*record.schedd_errors.get(schedd, ()), error[:500])[-MAX_ERRORS_KEPT:]
     return replace(record, schedd_errors={**record.schedd_errors, schedd: errors})

@@ -3,10 +3,10 @@
 from typing import Any
 
 from worker.contracts.registry import ACTIONS
+from worker.contracts.services import Services
 from worker.engine.app import START
 from worker.engine.runner import run_link
 from worker.errors import TaskWorkerError
-from worker.services import Services
 
 
 def register(app: Any, services: Services) -> None:

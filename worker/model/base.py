@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from worker.errors import Fail
 
-__all__ = ["FORMAT", "ArtifactRef", "Frozen", "LumiRanges", "dump", "load", "replace"]
+__all__ = ["DAY", "FORMAT", "ArtifactRef", "Frozen", "LumiRanges", "dump", "load", "replace"]
 
 FORMAT = 1
+DAY = 86400
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ LumiRanges = dict[int, list[tuple[int, int]]]
 
 
 class Frozen(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Defaults are left out of stored JSON, so changing one is a change of format."""
+    """A frozen record. Defaults are left out of stored JSON, so changing one is a change of format."""
 
 
 class _Envelope(msgspec.Struct, Generic[T]):

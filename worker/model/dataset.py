@@ -9,6 +9,8 @@ DATASET = "dataset"
 
 
 class DataFile(Frozen, frozen=True, kw_only=True, gc=False):
+    """An input file."""
+
     lfn: str
     block: str = ""
     events: int = 0
@@ -22,6 +24,8 @@ class DataFile(Frozen, frozen=True, kw_only=True, gc=False):
 
 
 class Dataset(Frozen, frozen=True, kw_only=True):
+    """A task's input."""
+
     files: list[DataFile] = []
     """No two have the same name."""
     lumis_known: bool = True

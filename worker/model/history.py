@@ -11,6 +11,8 @@ from worker.model.states import Status
 
 @dataclass(frozen=True, slots=True)
 class JobHistory:
+    """A job across its rounds."""
+
     id: str
     parts: list[tuple[Round, Node]]
     """Oldest first."""

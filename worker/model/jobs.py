@@ -73,6 +73,8 @@ class Plan(Frozen, frozen=True, kw_only=True):
 
 
 class JobState(StrEnum):
+    """Where a job stands."""
+
     UNSUBMITTED = "unsubmitted"
     IDLE = "idle"
     RUNNING = "running"

@@ -1,7 +1,7 @@
 """The record of a task: the one truth about where it stands."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import Any
 
@@ -14,6 +14,8 @@ MAX_WARNINGS = 50
 
 
 class RoundState(StrEnum):
+    """Where a round stands."""
+
     PLANNED = "planned"
     """Its jobs are chosen. No DAG of it can start."""
     COMMITTED = "committed"
@@ -93,6 +95,8 @@ class Event(Frozen, frozen=True, array_like=True):
 
 
 class Record(Frozen, frozen=True, kw_only=True):
+    """The one truth about where a task stands."""
+
     name: str
     user: str
     created: float
@@ -173,3 +177,7 @@ class Record(Frozen, frozen=True, kw_only=True):
             return self
         retired = replace(self, retired_tokens=(*self.retired_tokens, token))
         return retired.with_round(number, token=None)
+
+
+Change = Callable[[Record], Record]
+"""Applied to the newest record, perhaps several times, so it has no side effects."""

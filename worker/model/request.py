@@ -9,12 +9,17 @@ from worker.model.jobs import JobSpec, Resources
 
 AdScalar = str | bool | int | float
 AdValue = AdScalar | list[AdScalar]
+"""A value in `[Ads]`."""
 
 TASK_NAME = re.compile(r"[A-Za-z0-9_:-]{1,232}")
+"""The pattern of a task's name."""
 LOCAL = "local"
+"""The `origin` of a task that came from the command line."""
 
 
 class Submitter(Frozen, frozen=True, kw_only=True):
+    """Whose task it is. `name` is the login."""
+
     name: str
     dn: str | None = None
     vo: str | None = None
@@ -23,6 +28,8 @@ class Submitter(Frozen, frozen=True, kw_only=True):
 
 
 class GpuRequest(Frozen, frozen=True, kw_only=True):
+    """What a job needs of its GPU."""
+
     memory_mb: int | None = None
     min_capability: str | None = None
     max_capability: str | None = None
@@ -78,6 +85,8 @@ class DataRequest(Frozen, frozen=True, kw_only=True):
 
 
 class SiteRequest(Frozen, frozen=True, kw_only=True):
+    """A task's site lists. * stands for any text."""
+
     whitelist: tuple[str, ...] = ()
     blacklist: tuple[str, ...] = ()
     ignore_global_blacklist: bool = False
@@ -97,6 +106,8 @@ class OutputRequest(Frozen, frozen=True, kw_only=True):
 
 
 class TaskRequest(Frozen, frozen=True, kw_only=True):
+    """A task as its user asked for it. Trust none of its text."""
+
     name: str
     user: Submitter
     payload: Payload = Payload()

@@ -4,12 +4,16 @@ from enum import StrEnum
 
 
 class Command(StrEnum):
+    """What can be asked of a task. Each has a chain."""
+
     SUBMIT = "SUBMIT"
     RESUBMIT = "RESUBMIT"
     KILL = "KILL"
 
 
 class Status(StrEnum):
+    """Where a task stands."""
+
     NEW = "NEW"
     QUEUED = "QUEUED"
     UPLOADED = "UPLOADED"

@@ -11,14 +11,23 @@ from urllib.parse import urlsplit
 
 from cryptography import x509
 
-from worker.contracts.frontend import CRABSERVER
-from worker.contracts.registry import FRONTENDS, KINDS
+from worker.contracts.base import Plugin
+from worker.contracts.findings import Finding, failed, ok, skipped, warning
+from worker.contracts.registry import (
+    CREDENTIALS,
+    DATA_CATALOGS,
+    FRONTENDS,
+    KINDS,
+    LISTENERS,
+    PICKERS,
+    SHAPERS,
+    SITE_CATALOGS,
+    Kind,
+)
 from worker.engine.startup import check_plugins
 from worker.errors import SettingsError, TaskWorkerError
-from worker.monitoring.findings import Finding, failed, ok, skipped, warning
 from worker.monitoring.pool_checks import check_pool
 from worker.monitoring.redis_checks import check_redis
-from worker.monitoring.web_checks import check_web_services
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.loading import CONFIG_VARIABLE, load_settings
@@ -126,19 +135,24 @@ def _certificate(services: Services) -> Iterator[Finding]:
         yield (failed if days < 0 else warning)("certificate", detail, "Renew it, and restart the workers.")
 
 
-def _crabserver(services: Services) -> Iterator[Finding]:
-    if not services.settings.crabserver.url:
-        yield skipped("crabserver", "crabserver.url is not set.")
-        return
-    try:
-        yield ok("crabserver", services.plugin(FRONTENDS, CRABSERVER).check())
-    except TaskWorkerError as error:
-        remedy = (
-            "Check crabserver.url, that tls.ca has the server's authority, "
-            "and that crabserver knows tls.certificate as an operator's. "
-            "The authority of its S3 cache may be in tls.ca or among the system's."
-        )
-        yield failed("crabserver", error, remedy)
+def _front_ends(services: Services) -> Iterator[Finding]:
+    for name in FRONTENDS.entries():
+        yield from services.plugin(FRONTENDS, name).findings()
+
+
+def _other_plugins(services: Services) -> Iterator[Finding]:
+    settings = services.settings
+    chosen: list[tuple[Kind[Plugin], str]] = [
+        (DATA_CATALOGS, settings.data.catalog),
+        (SITE_CATALOGS, settings.sites.catalog),
+        (CREDENTIALS, settings.credentials.plugin),
+        (PICKERS, settings.schedds.picker),
+    ]
+    with suppress(SettingsError):  # the check of the plugins has reported it
+        for kind, name in chosen:
+            yield from services.plugin(kind, name).findings()
+        for hook in (*services.hooks(SHAPERS).values(), *services.hooks(LISTENERS).values()):
+            yield from hook.findings()
 
 
 _CHECKS: dict[str, Callable[[Services], Iterator[Finding]]] = {
@@ -147,6 +161,6 @@ _CHECKS: dict[str, Callable[[Services], Iterator[Finding]]] = {
     "artifacts": _artifacts,
     "collector": check_pool,
     "certificate": _certificate,
-    "crabserver": _crabserver,
-    "catalogues": check_web_services,
+    "front ends": _front_ends,
+    "catalogues": _other_plugins,
 }

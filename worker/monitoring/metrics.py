@@ -1,5 +1,6 @@
 """Prometheus metrics. Each scrape reads Redis and nothing else, so one exporter speaks for all workers."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
@@ -11,15 +12,16 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 from redis import RedisError
 
+from worker.contracts.registry import FRONTENDS
+from worker.contracts.schedds import Stats
 from worker.logs import get_logger
 from worker.model.states import Status
-from worker.monitoring import timings
 from worker.services import Services
-from worker.store import keys, workers
-from worker.store.scheddstats import Stats
+from worker.store import keys, timings, workers
+from worker.store.events import EventQueue
 
 _SCHEDD_GAUGES: dict[str, tuple[str, Callable[[Stats], float]]] = {
-    "reachable": ("Whether it answered the last look.", lambda stats: not stats.unreachable),
+    "reachable": ("Whether it answered the last periodic query.", lambda stats: not stats.unreachable),
     "drained": ("Whether an operator has drained it.", lambda stats: stats.drained),
     "resting": ("Whether it is rested, or awaits its probe.", lambda stats: stats.rest_until is not None),
     "failures_in_a_row": ("Failed submissions since its last success.", lambda s: s.failures_in_a_row),
@@ -51,15 +53,18 @@ def _tasks(services: Services) -> Iterator[Metric]:
     }
     meaning = "The longest present wait: for a task's first DAG, or in any round for room at a schedd."
     yield _gauges("oldest_waiting_task_seconds", meaning, "waiting_for", ages)
-    # Without a URL nobody empties the outbox, and nobody waits for it.
-    backlog = services.store.sizes([keys.OUTBOX])[0] if services.settings.crabserver.url else 0
-    yield _gauge("outbox_tasks", "Tasks with a change that crabserver has yet to hear of.", backlog)
+    awaited = any(services.plugin(FRONTENDS, name).empties_outbox() for name in FRONTENDS.entries())
+    backlog = len(services.store.up_to(keys.OUTBOX, sys.float_info.max, -1)) if awaited else 0
+    yield _gauge("outbox_tasks", "Tasks with a change that their front end has yet to hear of.", backlog)
+    owed = EventQueue(services.redis).owed()
+    owed = {name: count for name, count in owed.items() if name not in services.settings.hooks.disabled}
+    yield _gauges("undelivered_events", "Events that a listener has yet to deal with.", "listener", owed)
 
 
 def _engine(services: Services) -> Iterator[Metric]:
     yield _gauge("workers", "Workers with a recent heartbeat.", len(workers.alive(services.redis)))
     yield _gauge("queued_messages", "Messages that wait for a worker.", services.dispatcher.backlog())
-    meaning = "How long the most overdue step has been left unpublished by the reconciler."
+    meaning = "How long the most overdue step has waited to be published again."
     yield _gauge("overdue_step_seconds", meaning, _oldest_s(services, keys.DUE))
 
 

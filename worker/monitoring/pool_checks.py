@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from worker.contracts.findings import Finding, failed, ok, skipped, warning
 from worker.errors import Retry
-from worker.monitoring.findings import Finding, failed, ok, skipped, warning
+from worker.model.ads import Ad
+from worker.schedds.directory import is_ours
 from worker.services import Services
 
 AT_ONCE = 8
@@ -31,7 +33,7 @@ def check_pool(services: Services) -> Iterator[Finding]:
             yield failed("collector", error, remedy)
             yield skipped("schedds", f"They need the collector {collector}.")
             continue
-        ours = sorted(filter(services.directory.is_ours, ads), key=lambda ad: ad["Name"])
+        ours = sorted((ad for ad in ads if is_ours(ad, settings.schedds)), key=lambda ad: ad["Name"])
         listed |= {ad["Name"] for ad in ours}
         yield _listing(collector, len(ads), len(ours))
         with ThreadPoolExecutor(AT_ONCE) as threads:
@@ -49,7 +51,7 @@ def _listing(collector: str, listed: int, ours: int) -> Finding:
     return failed("collector", detail, remedy)
 
 
-def _schedd(services: Services, collector: str, ad: dict[str, Any]) -> Finding:
+def _schedd(services: Services, collector: str, ad: Ad) -> Finding:
     check = f"schedd {ad['Name']}"
     get_it_running = f"See that it runs, and that this host can reach it. Its address is {ad['MyAddress']}."
     try:

@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 from redis import AuthenticationError, RedisError, ResponseError
 
+from worker.contracts.findings import Finding, failed, ok, skipped, warning
 from worker.errors import TaskWorkerError
-from worker.monitoring.findings import Finding, failed, ok, skipped, warning
 from worker.services import Services
-from worker.store import workers
+from worker.store import keys, workers
 
 MAX_CLOCK_ERROR_S = 2
 FULL = 0.8
@@ -21,7 +21,7 @@ _DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "n
 def check_redis(services: Services) -> Iterator[Finding]:
     try:
         redis: Any = services.redis
-        redis.set("tw:doctor", 1, ex=60)  # a replica, or a Redis with a full disk, still answers PING
+        redis.set(keys.DOCTOR, 1, ex=60)  # a replica, or a Redis with a full disk, still answers PING
     except (TaskWorkerError, RedisError, OSError) as error:
         yield _unusable(services, error)
         yield from (skipped(check, "It needs Redis.") for check in ("persistence", "workers"))
@@ -63,7 +63,9 @@ def _connection(services: Services) -> Finding:
     clock_error = max(before - theirs, theirs - time.time())
     if clock_error > MAX_CLOCK_ERROR_S:
         problem = f"This host's clock and that of {place} are {clock_error:.0f} s apart."
-        return warning("redis", problem, "Run NTP on both: leases and retries are timed by the clock.")
+        return warning(
+            "redis", problem, "Run NTP on both: retries, and recovery from crashes, go by the clock."
+        )
     if url.scheme == "redis" and url.hostname not in _LOOPBACK:
         problem = f"The connection to {place} is not encrypted."
         return warning("redis", problem, "Use rediss://, as in config/production/redis.conf.")

@@ -26,16 +26,17 @@ class RetryPolicy(Section, frozen=True):
 
 
 class ChainSettings(Section, frozen=True):
-    """The actions of each command, by entry-point name. A link that a task has no use for is left out."""
+    """The actions of each command, by entry-point name. An action that a task has no use for is left out."""
 
     submit: Names = ("CredentialCheck", "SandboxFetcher", "DataDiscovery", "Splitter", *_EVERY_ROUND)
     """For a new task."""
     resubmit: Names = _EVERY_ROUND
-    """For every later round. Its last link follows the jobs."""
+    """For every later round. Its last action follows the jobs."""
     kill: Names = ("DagmanKiller",)
     """For a kill."""
     recurring: tuple[str, ...] = (
         "Reconcile",
+        "TellListeners",
         "ReadCollectors",
         "LookAtSchedds",
         "Admit",
@@ -46,21 +47,31 @@ class ChainSettings(Section, frozen=True):
         "PollCrabserver",
         "ReportToCrabserver",
     )
-    """Recurring actions."""
+    """Recurring actions. Those on which a guarantee rests, such as Reconcile, run even if left out."""
+    before: dict[str, tuple[str, ...]] = {}
+    """Further actions, by the action before which they run in every chain: DagmanCreator = ["Mine"]."""
+    after: dict[str, tuple[str, ...]] = {}
+    """Likewise, by the action after which they run."""
+    also_recurring: tuple[str, ...] = ()
+    """Further recurring actions."""
 
     def of(self, command: Command) -> tuple[str, ...]:
-        return {Command.SUBMIT: self.submit, Command.RESUBMIT: self.resubmit, Command.KILL: self.kill}[
-            command
-        ]
+        """Return a chain with the further actions in their places."""
+        listed = {Command.SUBMIT: self.submit, Command.RESUBMIT: self.resubmit, Command.KILL: self.kill}
+        return tuple(
+            name
+            for anchor in listed[command]
+            for name in (*self.before.get(anchor, ()), anchor, *self.after.get(anchor, ()))
+        )
 
 
 class EngineSettings(Section, frozen=True):
-    """Workers, leases and recovery."""
+    """Workers and recovery."""
 
     processes: Positive = 4
     """Processes per worker. Calls to one schedd may occupy all but one."""
     lease_s: Seconds = 20
-    """A step whose lease is not renewed for this long counts as crashed."""
+    """A step whose process is silent for this long counts as crashed."""
     grace_s: Seconds = 20
     """A step that has not started this long after it was due is published again."""
     reconcile_interval_s: Seconds = 2
@@ -76,7 +87,7 @@ class EngineSettings(Section, frozen=True):
     keep_days: NonNegative = 40
     """Records and artifacts of an ended task are deleted this long after its last change."""
     cleanup_interval_s: Seconds = 60
-    """How often stray DAGs and expired tasks are looked for."""
+    """How often expired tasks, and DAGs that can never start, are removed."""
 
 
 class ScheddSettings(Section, frozen=True):

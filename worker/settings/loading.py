@@ -6,11 +6,14 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
+
+import msgspec
 
 from worker.errors import Refuse, SettingsError
 from worker.reading import convert, fields_of, match_keys, read_text
 from worker.settings import Settings
+from worker.settings.declared import declared_table
 
 PREFIX = "TASKWORKER_"
 CONFIG_VARIABLE = "TASKWORKER_CONFIG"
@@ -70,11 +73,9 @@ def _from_variables(environment: Mapping[str, str]) -> Table:
         if not variable.startswith(PREFIX) or variable == CONFIG_VARIABLE or not text:
             continue
         path = variable.removeprefix(PREFIX).lower().split("__")
-        kind: Any = Settings
-        for part in path:
-            kind = fields_of(kind).get(part)
+        kind = _kind_at(path)
         value: Any = text
-        if kind is not None and kind is not str and get_args(kind) != (str, type(None)):
+        if kind is not None and not _is_text(kind):
             try:
                 value = json.loads(text)
             except ValueError:
@@ -83,3 +84,19 @@ def _from_variables(environment: Mapping[str, str]) -> Table:
             value = {part: value}
         table = merge(table, value)
     return table
+
+
+def _kind_at(path: list[str]) -> Any:
+    kind: Any = Settings
+    if path[0] == "plugins" and len(path) > 2:
+        kind, path = declared_table(path[1]), path[2:]
+    for part in path:
+        kind = {name.lower(): inner for name, inner in fields_of(kind).items()}.get(part)
+    return kind
+
+
+def _is_text(kind: Any) -> bool:
+    described = msgspec.inspect.type_info(kind)
+    options = described.types if isinstance(described, msgspec.inspect.UnionType) else (described,)
+    texts = (msgspec.inspect.StrType, msgspec.inspect.EnumType, msgspec.inspect.LiteralType)
+    return all(isinstance(option, (*texts, msgspec.inspect.NoneType)) for option in options)

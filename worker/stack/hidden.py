@@ -1,10 +1,10 @@
 """What no job may see, even in a folder that it is shown."""
 
-import glob
 import os
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from worker.contracts.registry import SETTINGS
 from worker.settings import Settings
 from worker.settings.loading import CONFIG_VARIABLE
 
@@ -28,20 +28,13 @@ def hidden_paths(settings: Settings) -> set[Path]:
         settings.condor_config,
         settings.tls.certificate,
         settings.tls.key,
-        settings.crabserver.web_certificate,
-        settings.crabserver.web_key,
-        settings.credentials.folder,
-        *_proxies(settings.credentials.proxy_file or ""),
+        *(name for table in SETTINGS.entries() for name in settings.of(SETTINGS.load(table)).private_files()),
         *_redis_files(settings.redis_url or ""),
         (settings.artifacts_url or "").removeprefix("file://"),
         *map(os.environ.get, _VARIABLES),
         *(name for name in usual if os.path.exists(os.path.expanduser(name))),
     ]
     return {Path(os.path.realpath(os.path.expanduser(name))) for name in names if name and "://" not in name}
-
-
-def _proxies(pattern: str) -> list[str]:
-    return [pattern, *glob.glob(glob.escape(os.path.expanduser(pattern)).replace("{user}", "*"))]
 
 
 def _redis_files(url: str) -> list[str]:

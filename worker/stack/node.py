@@ -73,9 +73,11 @@ class Node:
         """Return bubblewrap's options for a job, which gets a /tmp of its own around what is shown there."""
         options = ["--ro-bind", ROOT, "/", "--ro-bind", "/proc", "/proc", "--tmpfs", "/tmp"]
         for top in {Path(*path.parts[:3]) for path in self.view.mounts if path.is_relative_to("/tmp")}:
-            link = self.view.mounts.get(top, Mount()).link
-            options += ["--symlink", link, str(top)] if link else ["--ro-bind-try", f"{ROOT}{top}", str(top)]
-        # A link from elsewhere would run the environment's Python without its packages.
+            symlink = self.view.mounts.get(top, Mount()).symlink
+            options += (
+                ["--symlink", symlink, str(top)] if symlink else ["--ro-bind-try", f"{ROOT}{top}", str(top)]
+            )
+        # A symlink from elsewhere would run the environment's Python without its packages.
         ours = [] if self.python.is_environment else [f"{_HELPERS}/bin"]
         path = [f"{_HELPERS}/wrapper", *ours, str(self.python.program.parent), "/usr/local/bin:/usr/bin:/bin"]
         for name, value in (self.python.variables | {"PATH": ":".join(path)}).items():

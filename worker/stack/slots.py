@@ -60,7 +60,7 @@ START = " && ".join(f"({condition})" for condition in _CONDITIONS)
 
 
 def uses_local_pool(settings: Settings) -> bool:
-    return settings.collector is None or settings.sites.local_pool
+    return settings.uses_local_pool
 
 
 def slot_config() -> str:

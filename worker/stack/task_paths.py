@@ -16,10 +16,10 @@ from pathlib import Path
 
 import msgspec
 
+from worker.contracts.artifacts import Artifacts
 from worker.model.base import replace
 from worker.model.request import TaskRequest
 from worker.stack.view import is_too_wide
-from worker.store.artifacts import Artifacts
 
 MAX_ENTRIES_SEARCHED = 20_000
 
@@ -34,7 +34,7 @@ _Entry = dict[str, msgspec.Raw]
 @dataclass(frozen=True)
 class TaskPaths:
     found: tuple[Path, ...] = ()
-    """Files and folders that exist here, and the links in those folders."""
+    """Files and folders that exist here, and the symlinks in those folders."""
     missing: tuple[str, ...] = ()
     """Input files that are named as local ones, and are neither here nor in the sandbox."""
     lacks_cmssw: bool = False
@@ -78,8 +78,8 @@ def with_local_paths(
         data = replace(data, user_files=tuple(map(locate, data.user_files)), catalog=catalog)
     found += [path for text in dict.fromkeys(_texts(request)) for path in _paths_in(text)]
     unique = dict.fromkeys(found)
-    links = [link for path in unique if os.path.isdir(path) for link in _links_in(path)]
-    return replace(request, data=data), TaskPaths((*unique, *links), tuple(missing))
+    symlinks = [symlink for path in unique if os.path.isdir(path) for symlink in _symlinks_in(path)]
+    return replace(request, data=data), TaskPaths((*unique, *symlinks), tuple(missing))
 
 
 def _sandbox_names(request: TaskRequest, artifacts: Artifacts) -> set[str]:
@@ -134,7 +134,7 @@ def _paths_in(text: str) -> Iterator[Path]:
             yield from (Path("/", match.lstrip("/")) for match in matches if os.path.exists(match))
 
 
-def _links_in(folder: Path) -> Iterator[Path]:
+def _symlinks_in(folder: Path) -> Iterator[Path]:
     if is_too_wide(Path(os.path.realpath(folder))):
         return
     entries = (Path(at, name) for at, folders, files in os.walk(folder) for name in folders + files)

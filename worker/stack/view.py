@@ -12,7 +12,7 @@ from worker.errors import Refuse
 # Every mount slows the start of every job, and bubblewrap takes 9000 arguments.
 FEW_MOUNTS = 100
 MAX_MOUNTS = 2000
-MAX_LINKS = 40
+MAX_SYMLINKS = 40
 
 _JOBS_OWN_TREES = frozenset(map(Path, ("/dev", "/proc", "/sys", "/pool", "/.taskworker")))
 _JOBS_OWN_FOLDERS = frozenset(map(Path, ("/", "/tmp", "/etc", "/var", "/var/tmp", "/run")))
@@ -20,11 +20,11 @@ _JOBS_OWN_FOLDERS = frozenset(map(Path, ("/", "/tmp", "/etc", "/var", "/var/tmp"
 
 @dataclass(frozen=True)
 class Mount:
-    """With neither inode nor link, an empty folder."""
+    """With neither inode nor symlink, an empty folder."""
 
     inode: int | None = None
     """Of a file or folder that is shown. A mount stays with it when another takes its name."""
-    link: str | None = None
+    symlink: str | None = None
     rebuilt: bool = False
     """Whether further mounts fill the empty folder with all that is no secret."""
 
@@ -51,8 +51,8 @@ class View:
         """Return the options with which bubblewrap builds the tree in `root`."""
         options: list[str] = []
         for path, mount in self.mounts.items():
-            if mount.link is not None:
-                options += ["--symlink", mount.link]
+            if mount.symlink is not None:
+                options += ["--symlink", mount.symlink]
             else:
                 options += ["--tmpfs"] if mount.inode is None else ["--ro-bind-try", str(path)]
             options.append(f"{root}{path}")
@@ -74,10 +74,10 @@ def is_too_wide(path: Path) -> bool:
 
 
 def route(path: Path) -> dict[Path, bool]:
-    """Return what opening a path needs: its links and its end, and as False the folders that ".." leaves."""
+    """Return what opening a path needs: its symlinks, its end, and as False the folders that ".." leaves."""
     needed: dict[Path, bool] = {}
-    here, ahead, links = Path("/"), list(reversed(path.parts[1:])), 0
-    while ahead and links <= MAX_LINKS:
+    here, ahead, symlinks = Path("/"), list(reversed(path.parts[1:])), 0
+    while ahead and symlinks <= MAX_SYMLINKS:
         name = ahead.pop()
         if name == "..":
             needed.setdefault(here, False)
@@ -85,7 +85,7 @@ def route(path: Path) -> dict[Path, bool]:
         elif name.startswith("/"):
             here = Path("/")
         elif os.path.islink(here / name):
-            needed[here / name], links = True, links + 1
+            needed[here / name], symlinks = True, symlinks + 1
             ahead += reversed((here / name).readlink().parts)
         else:
             here /= name
@@ -141,7 +141,7 @@ def _mounts_of(paths: Iterable[Path]) -> dict[Path, Mount]:
 def _mount_of(path: Path) -> Mount | None:
     """Sockets, pipes and devices get none."""
     if os.path.islink(path):
-        return Mount(link=os.readlink(path))
+        return Mount(symlink=os.readlink(path))
     return Mount(inode=path.stat().st_ino) if os.path.isfile(path) or os.path.isdir(path) else None
 
 

@@ -1,5 +1,11 @@
-"""The names of our Redis keys, and the indexes that follow from a record."""
+"""The name of every Redis key of ours, and the indexes that follow from a record.
 
+docs/architecture.md says what each holds.
+"""
+
+import re
+
+from worker.errors import SettingsError
 from worker.model.record import Record, RoundState
 from worker.model.request import LOCAL
 from worker.model.states import Status
@@ -10,6 +16,20 @@ ENDED = "tw:ended"
 OUTBOX = "tw:outbox"
 WAITING = "tw:waiting"
 SCHEDDS = "tw:schedds"
+LOCATIONS = "tw:locations"
+EVENTS = "tw:events"
+WORKERS = "tw:workers"
+TIMINGS = "tw:timings:1"
+"""Ends in the version of its format."""
+LAST_SEATED = "tw:last-turn"
+EXPLAINED = "tw:idle-explained"
+ORPHANS_SOUGHT = "tw:orphans-sought"
+DOCTOR = "tw:doctor"
+
+_OUR_PREFIXES = (
+    *("task", "log", "proxy", "user", "status", "collector"),
+    *("recurring", "watched", "seats", "queue", "stats", "timings"),
+)
 
 
 def task(name: str) -> str:
@@ -20,12 +40,24 @@ def log(name: str) -> str:
     return f"tw:log:{name}"
 
 
+def proxy(name: str, round_number: int) -> str:
+    return f"tw:proxy:{name}:{round_number}"
+
+
 def of_user(user: str) -> str:
     return f"tw:user:{user}"
 
 
 def in_status(status: str) -> str:
     return f"tw:status:{status}"
+
+
+def collector(name: str | None) -> str:
+    return f"tw:collector:{name}"
+
+
+def recurring(action: str, subject: str) -> str:
+    return f"tw:recurring:{action}:{subject}"
 
 
 def watched(schedd: str) -> str:
@@ -38,6 +70,17 @@ def seats(schedd: str) -> str:
 
 def queue(schedd: str) -> str:
     return f"tw:queue:{schedd}"
+
+
+def stats(schedd: str) -> str:
+    return f"tw:stats:{schedd}"
+
+
+def key_prefix(plugin: str) -> str:
+    """Return what a plugin's own Redis keys must begin with. Give it the plugin's entry-point name."""
+    if not re.fullmatch(r"[\w.-]+", plugin) or plugin in _OUR_PREFIXES:
+        raise SettingsError(f"A plugin cannot keep Redis keys under the name {plugin!r}. Choose another.")
+    return f"tw:{plugin}:"
 
 
 def indexes(record: Record | None) -> dict[tuple[str, str], float]:

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import fsspec
 
+from worker.contracts.artifacts import ArtifactStore
 from worker.errors import SettingsError, TaskWorkerError
-from worker.store.artifacts import ArtifactStore
 
 IN_MEMORY_BYTES = 8 << 20
 _S3 = ("s3://", "s3a://")

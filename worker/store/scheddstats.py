@@ -7,8 +7,10 @@ from typing import Any
 import msgspec
 from redis import Redis
 
-from worker.model.base import FORMAT, Frozen
+from worker.contracts.schedds import Stats
+from worker.model.base import FORMAT
 from worker.settings.core import ScheddSettings
+from worker.store import keys
 
 RECENT = 50
 
@@ -48,37 +50,6 @@ return 1
 """
 
 
-class Stats(Frozen, frozen=True, kw_only=True, omit_defaults=False):
-    successes: int = 0
-    failures: int = 0
-    failures_in_a_row: int = 0
-    recent: str = ""
-    """The latest tries, oldest first: + for a success, - for a failure."""
-    total_s: float = 0
-    """Time in the calls of successful submissions."""
-    last_s: float = 0
-    slowest_s: float = 0
-    last_success: float | None = None
-    last_cluster: int | None = None
-    last_failure: float | None = None
-    last_error: str | None = None
-    rest_until: float | None = None
-    """Set from a run of failures until the next success."""
-    drained: bool = False
-    unreachable: str | None = None
-    """Why the last look failed."""
-    silent: bool = False
-    """It takes calls and does not answer. Only the periodic look calls it until it does."""
-
-    @property
-    def summary(self) -> str:
-        text = f"{self.successes} submitted, {self.failures} failed"
-        text += f" ({self.recent.count('-')} of the last {len(self.recent)})"
-        if self.successes:
-            text += f", {self.total_s / self.successes * 1000:.0f} ms each, last cluster {self.last_cluster}"
-        return text
-
-
 class ScheddStats:
     def __init__(self, redis: Redis, settings: ScheddSettings) -> None:
         self._redis: Any = redis
@@ -87,12 +58,12 @@ class ScheddStats:
         self._claim_probe = redis.register_script(_CLAIM_PROBE)
 
     def get(self, schedd: str) -> Stats:
-        return _parse(self._redis.hgetall(_key(schedd)))
+        return _parse(self._redis.hgetall(keys.stats(schedd)))
 
     def get_many(self, schedds: Sequence[str]) -> dict[str, Stats]:
         pipeline = self._redis.pipeline(transaction=False)
         for schedd in schedds:
-            pipeline.hgetall(_key(schedd))
+            pipeline.hgetall(keys.stats(schedd))
         return dict(zip(schedds, map(_parse, pipeline.execute()), strict=True))
 
     def success(self, schedd: str, cluster: int, seconds: float) -> Stats:
@@ -103,27 +74,23 @@ class ScheddStats:
 
     def _count(self, schedd: str, good: int, subject: float | str, detail: int | str) -> Stats:
         rest = (self._settings.rest_after, self._settings.rest_s)
-        flat: Any = self._count_try([_key(schedd)], [good, time.time(), subject, detail, *rest, FORMAT])
+        flat: Any = self._count_try([keys.stats(schedd)], [good, time.time(), subject, detail, *rest, FORMAT])
         return _parse(dict(zip(flat[::2], flat[1::2], strict=True)))
 
     def claim_probe(self, schedd: str) -> bool:
         """Whether a task may go to this schedd. After a rest, only one caller is told yes."""
-        return bool(self._claim_probe([_key(schedd)], [time.time(), self._settings.rest_s]))
+        return bool(self._claim_probe([keys.stats(schedd)], [time.time(), self._settings.rest_s]))
 
     def set_drained(self, schedd: str, drained: bool) -> None:
-        self._redis.hset(_key(schedd), "drained", int(drained))
+        self._redis.hset(keys.stats(schedd), "drained", int(drained))
         if not drained:
-            self._redis.hdel(_key(schedd), "rest_until", "failures_in_a_row", "first_to_fail")
+            self._redis.hdel(keys.stats(schedd), "rest_until", "failures_in_a_row", "first_to_fail")
 
     def set_unreachable(self, schedd: str, error: str, *, silent: bool) -> None:
-        self._redis.hset(_key(schedd), mapping={"unreachable": error[:1000], "silent": int(silent)})
+        self._redis.hset(keys.stats(schedd), mapping={"unreachable": error[:1000], "silent": int(silent)})
 
     def set_reachable(self, schedd: str) -> None:
-        self._redis.hdel(_key(schedd), "unreachable", "silent")
-
-
-def _key(schedd: str) -> str:
-    return f"tw:stats:{schedd}"
+        self._redis.hdel(keys.stats(schedd), "unreachable", "silent")
 
 
 def _parse(fields: dict[bytes, bytes]) -> Stats:

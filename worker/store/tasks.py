@@ -1,14 +1,14 @@
 """Task records in Redis. Every change is one compare-and-set that also keeps the indexes right."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from redis import Redis
 
-from worker.errors import Refuse
+from worker.contracts.store import NoRoom, RedisCommand, SeatClaim, UnknownTask, Write
 from worker.model.base import dump, load, replace
+from worker.model.events import TaskEvent, events_between
 from worker.model.jobs import Nodes
 from worker.model.record import Record
 from worker.model.request import TaskRequest
@@ -31,45 +31,19 @@ end
 return 1
 """
 
-RedisCommand = tuple[str | bytes | float, ...]
-
-
-class NoRoom(Exception):
-    """The seat that a write claimed has been taken."""
-
-
-class UnknownTask(Refuse):
-    def __init__(self, name: str) -> None:
-        super().__init__(
-            f"There is no task named {name!r}. `taskworker list` shows the names.", "unknown_task"
-        )
-
-
-@dataclass(frozen=True)
-class SeatClaim:
-    """Makes a write depend on room at a schedd."""
-
-    schedd: str
-    limit: int
-    from_queue: bool = False
-    """Otherwise the claim also fails while other tasks are queueing there."""
-
-
-@dataclass(frozen=True)
-class Write:
-    record: Record
-    nodes: Mapping[int, Nodes] = field(default_factory=dict)
-    request: TaskRequest | None = None
-    log: Sequence[str] = ()
-    seat: SeatClaim | None = None
-    also: Sequence[RedisCommand] = ()
-    """Sent along, so that they cost no further write to disk."""
+# ARGV: an event's id, and the event.
+_ANNOUNCE_ONCE = """
+if redis.call('EXISTS', KEYS[1]) == 1 and redis.call('HSETNX', KEYS[1], 'announced:' .. ARGV[1], 1) == 1 then
+    redis.call('XADD', KEYS[2], '*', 'event', ARGV[2])
+end
+"""
 
 
 class TaskStore:
     def __init__(self, redis: Redis) -> None:
         self._redis: Any = redis
         self._script = redis.register_script(_COMPARE_AND_SET)
+        self._announce_once = redis.register_script(_ANNOUNCE_ONCE)
 
     def get(self, name: str) -> Record | None:
         data = self._redis.hget(keys.task(name), "record")
@@ -164,6 +138,7 @@ class TaskStore:
             commands.append(("SADD", keys.SCHEDDS, new.schedd))
         if keys.is_reported(new):
             commands.append(("ZADD", keys.OUTBOX, "NX", new.updated, new.name))
+        commands += [("XADD", keys.EVENTS, "*", "event", dump(event)) for event in events_between(old, new)]
         commands += (*_log_commands(new.name, write.log), *write.also)
         return new if self._run(new.name, revision, commands, write.seat) else None
 
@@ -178,6 +153,14 @@ class TaskStore:
         if outcome == -1:
             raise NoRoom
         return bool(outcome)
+
+    def announce(self, events: Sequence[TaskEvent]) -> None:
+        """Queue events for the listeners, but for those that were queued before."""
+        pipeline = self._redis.pipeline(transaction=False)
+        for event in events:
+            own_id = event.id.removeprefix(event.task)
+            self._announce_once([keys.task(event.task), keys.EVENTS], [own_id, dump(event)], pipeline)
+        pipeline.execute()
 
     def append_log(self, name: str, lines: Sequence[str]) -> None:
         if self._redis.exists(keys.task(name)):

@@ -7,8 +7,9 @@ from typing import Any
 
 from redis import Redis
 
+from worker.store import keys
+
 BEAT_S = 5
-_KEY = "tw:workers"
 
 
 def worker_id(pid: int | None = None) -> str:
@@ -17,15 +18,15 @@ def worker_id(pid: int | None = None) -> str:
 
 def beat(redis: Redis, worker: str) -> None:
     pipeline = redis.pipeline()
-    pipeline.zadd(_KEY, {worker: time.time()})
-    pipeline.zremrangebyscore(_KEY, 0, time.time() - 3600)
+    pipeline.zadd(keys.WORKERS, {worker: time.time()})
+    pipeline.zremrangebyscore(keys.WORKERS, 0, time.time() - 3600)
     pipeline.execute()
 
 
 def leave(redis: Redis, worker: str) -> None:
-    redis.zrem(_KEY, worker)
+    redis.zrem(keys.WORKERS, worker)
 
 
 def alive(redis: Redis) -> list[str]:
-    found: Any = redis.zrangebyscore(_KEY, time.time() - 3 * BEAT_S, "+inf")
+    found: Any = redis.zrangebyscore(keys.WORKERS, time.time() - 3 * BEAT_S, "+inf")
     return [worker.decode() for worker in found]

@@ -33,14 +33,14 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool])
                 member.mode |= 0o700
             else:
                 files.append(str(name))
-                # As tar does: replace a link that scram made, and do not write through it.
+                # As tar does: replace a symlink that scram made, and do not write through it.
                 if path.is_symlink() or (path.is_file() and member.linkname != member.name):
                     path.unlink()
             yield member
 
     try:
         with tarfile.open(archive, encoding="utf-8") as tar:
-            # Newer Pythons would otherwise refuse the links into /cvmfs that a CMSSW area holds.
+            # Newer Pythons would otherwise refuse the symlinks into /cvmfs that a CMSSW area holds.
             tar.extraction_filter = getattr(tarfile, "tar_filter", None)
             tar.extractall(str(folder), members(tar))
     except (tarfile.TarError, zlib.error, EOFError, OSError, KeyError) as error:

@@ -12,17 +12,14 @@ from plugins.formats.crab.keys import read_keys
 from plugins.formats.crab.python import run_configuration
 from plugins.formats.crab.request import Prepared, request_of
 from plugins.formats.crab_schema import CrabFile
-from worker.contracts.formats import TaskFile, TaskFormat
-from worker.engine.policy import admitted
-from worker.errors import Refuse
-from worker.mistakes import Mistakes
-from worker.model.base import replace
-from worker.model.request import TaskRequest, task_name
-from worker.sandbox import pack_sandbox
-from worker.splitting_rules import chosen_splitter
+from worker.api import Mistakes, Refuse, TaskFile, TaskFormat, TaskRequest, pack_sandbox, replace, task_name
+from worker.engine.admission import admitted
+from worker.engine.splitting_rules import chosen_splitter
 
 
 class CrabFormat(TaskFormat):
+    last_resort = True  # it would take any JSON
+
     def recognises(self, file: TaskFile) -> bool:
         return file.path.suffix.lower() in (".py", ".toml", ".json")
 
@@ -62,9 +59,13 @@ class CrabFormat(TaskFormat):
             if job.psetName:
                 prepared, area = cmssw.prepare(config, file, folders, prepared, Path(scratch), self.settings)
             if not mistakes:
-                links = [name for name in area if name.endswith("/venv")]
+                symlinks = [name for name in area if name.endswith("/venv")]
                 sandbox = pack_sandbox(
-                    named | area, file.artifacts, limits.max_sandbox_mb, tight=bool(area), keep_links_in=links
+                    named | area,
+                    file.artifacts,
+                    limits.max_sandbox_mb,
+                    tight=bool(area),
+                    keep_symlinks_in=symlinks,
                 )
                 clashes = inputs.clashes(named, area, folders.find(job.psetName) if job.psetName else None)
                 prepared = replace(prepared, sandbox=sandbox, warnings=(*prepared.warnings, *clashes))

@@ -10,11 +10,7 @@ from plugins.formats.crab.inputs import Folders
 from plugins.formats.crab.python import release_in_use, run_script
 from plugins.formats.crab.request import JOB_TYPES, Prepared
 from plugins.formats.crab_schema import CrabFile, JobType
-from worker.contracts.formats import TaskFile
-from worker.errors import Refuse
-from worker.mistakes import Mistakes
-from worker.model.base import Frozen, replace
-from worker.settings import Settings
+from worker.api import Frozen, Mistakes, Refuse, Settings, TaskFile, replace
 
 WHOLE_FOLDERS = ("bin", "python", "cfipython", "lib", "biglib", "module", "config/SCRAM/hooks")
 FOLDERS_IN_SRC = ("data", "interface", "python")

@@ -12,14 +12,9 @@ from lzma import LZMAError
 from pathlib import Path
 
 from plugins.formats.crab_schema import CrabFile
-from worker.errors import Refuse
-from worker.mistakes import Mistakes
-from worker.model.base import LumiRanges
-from worker.model.dataset import some_of
+from worker.api import MB, Artifacts, LumiRanges, Mistakes, Refuse, read_text, some_of
 from worker.model.lumis import parse_mask
-from worker.reading import MB, read_text
 from worker.settings.core import LimitSettings
-from worker.store.artifacts import Artifacts
 
 MAX_CATALOG_MB = 500
 MAX_MEMBERS_COMPARED = 100_000
@@ -69,7 +64,7 @@ def named_files(config: CrabFile, folders: Folders, mistakes: Mistakes) -> dict[
                     f"{field} names {name!r}, but names like {WRAPPERS_PREFIX}* are the job wrapper's."
                 )
             elif not os.path.exists(path):
-                mistakes.add(f"{field} names {path}, a link that leads nowhere.")
+                mistakes.add(f"{field} names {path}, a symlink that leads nowhere.")
             elif not files.setdefault(base, path).samefile(path):
                 mistakes.add(
                     f"{field} names two files called {base}, and both would land in the job's folder."

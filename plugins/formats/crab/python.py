@@ -11,10 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from worker.contracts.formats import TaskFile
-from worker.errors import Refuse
-from worker.reading import read_text
-from worker.settings import Settings
+from plugins.formats.settings import TaskFileSettings
+from worker.api import Refuse, Settings, TaskFile, read_text
 from worker.settings.loading import PREFIX
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -37,7 +35,7 @@ def run_script(script: str, path: Path, arguments: Sequence[str], beside: Path, 
 
     It runs in the current folder, as under CRAB; or in `beside`, if it needs a file that only lies there.
     """
-    if not settings.task_files.run_python:
+    if not settings.of(TaskFileSettings).run_python:
         raise Refuse(
             f"{path} would have to be run, and these settings run no user's Python (task_files.run_python). "
             "Its owner can submit it with `crab submit`."
@@ -51,7 +49,7 @@ def run_script(script: str, path: Path, arguments: Sequence[str], beside: Path, 
 
 
 def _answer(script: str, path: Path, arguments: Sequence[str], folder: Path, settings: Settings) -> Any:
-    limit_s = settings.task_files.time_limit_s
+    limit_s = settings.of(TaskFileSettings).time_limit_s
     environment = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
     with tempfile.TemporaryDirectory(prefix="taskworker-") as scratch:
         answer = Path(scratch, "answer.json")

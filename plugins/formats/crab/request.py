@@ -4,22 +4,24 @@ import re
 from collections.abc import Iterator
 
 from plugins.formats.crab_schema import CrabFile, Site
-from worker.contracts.registry import SPLITTERS
-from worker.errors import Refuse
-from worker.mistakes import Mistakes
-from worker.model.base import Frozen, LumiRanges, replace
-from worker.model.jobs import Resources
-from worker.model.lumis import parse_run_range
-from worker.model.request import (
+from worker.api import (
+    SPLITTERS,
     AdValue,
     DataRequest,
+    Frozen,
     GpuRequest,
+    LumiRanges,
+    Mistakes,
     OutputRequest,
     Payload,
+    Refuse,
+    Resources,
     SiteRequest,
     Submitter,
     TaskRequest,
+    replace,
 )
+from worker.model.lumis import parse_run_range
 
 JOB_TYPES = {"analysis": "Analysis", "privatemc": "PrivateMC"}
 NO_HASH = "0" * 32

@@ -1,8 +1,6 @@
 """DIRAC-style job descriptions as a task format."""
 
-from worker.contracts.formats import TaskFile, TaskFormat
-from worker.errors import Refuse
-from worker.model.request import TaskRequest
+from worker.api import Refuse, TaskFile, TaskFormat, TaskRequest
 
 
 class JdlFormat(TaskFormat):

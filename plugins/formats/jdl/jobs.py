@@ -7,10 +7,8 @@ from urllib.parse import unquote
 from plugins.formats.jdl.names import Description
 from plugins.formats.jdl.parametric import INTEGER
 from plugins.formats.jdl.syntax import Block, Value, as_text
-from worker.errors import Refuse
-from worker.model.jobs import JobSpec, Resources, ShellCommand
-from worker.model.needs import QueueNeeds
-from worker.settings import Settings
+from plugins.formats.settings import JdlSettings
+from worker.api import JobSpec, QueueNeeds, Refuse, Resources, Settings, ShellCommand
 from worker.settings.sites import NAME
 
 MAX_NAMES = 1000
@@ -86,7 +84,7 @@ class Job:
 
 def job_spec(job: Job, settings: Settings) -> JobSpec:
     """Return the job without its input files, which only the user's machine can find."""
-    jdl = settings.jdl
+    jdl = settings.of(JdlSettings)
     command = _command(job)
     if len(job.items("InputData")) > jdl.max_input_data:
         raise job.refusal("InputData", f"is over the limit of {jdl.max_input_data} files.", "out_of_bounds")

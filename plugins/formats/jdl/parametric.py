@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from plugins.formats.jdl.names import DEFINING, Description
 from plugins.formats.jdl.syntax import Attribute, Bare, Value, as_text
-from worker.errors import Refuse
-from worker.reading import MB
+from worker.api import MB, Refuse
 
 INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[+-]?([0-9]{1,100}(\.[0-9]{0,100})?|\.[0-9]{1,100})([eE][+-]?[0-9]{1,3})?")

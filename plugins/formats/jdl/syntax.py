@@ -6,7 +6,7 @@ from functools import cache
 
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
-from worker.errors import Refuse
+from worker.api import Refuse
 
 MAX_DEPTH = 20
 MAX_TOKENS = 500_000

@@ -8,14 +8,19 @@ from plugins.formats.jdl.jobs import Job, job_spec
 from plugins.formats.jdl.names import Description, describe, without_effect
 from plugins.formats.jdl.parametric import expand, is_parametric
 from plugins.formats.jdl.syntax import as_text, parse
-from worker.contracts.formats import TaskFile
-from worker.errors import Refuse
-from worker.model.base import replace
-from worker.model.jobs import JobSpec
-from worker.model.request import Submitter, TaskRequest, task_name
-from worker.placement import check_site_lists
-from worker.sandbox import pack_sandbox
-from worker.services import Services
+from plugins.formats.settings import JdlSettings
+from worker.api import (
+    JobSpec,
+    Refuse,
+    Services,
+    Submitter,
+    TaskFile,
+    TaskRequest,
+    pack_sandbox,
+    replace,
+    task_name,
+)
+from worker.sites.placement import check_site_lists
 
 
 def read_task(file: TaskFile, services: Services) -> TaskRequest:
@@ -26,7 +31,7 @@ def read_task(file: TaskFile, services: Services) -> TaskRequest:
     inputs = Inputs(file.path.absolute().parent)
     jobs: list[JobSpec] = []
     job_groups = set()
-    for attributes in expand(description, settings.limits.max_jobs, settings.jdl.max_expanded_mb):
+    for attributes in expand(description, settings.limits.max_jobs, settings.of(JdlSettings).max_expanded_mb):
         job = Job(attributes, str(len(jobs) + 1))
         try:
             jobs.append(_checked(job, inputs, file.user, services))

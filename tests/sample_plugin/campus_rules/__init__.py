@@ -1,1 +1,1 @@
-"""A site's own action and schedd picker."""
+"""A site's own plugins."""

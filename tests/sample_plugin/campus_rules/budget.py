@@ -1,13 +1,13 @@
-from campus_rules.rules import read_rules
-from worker.contracts.actions import Action, Context, Done
-from worker.errors import Refuse
+from campus_rules.rules import Rules
+from worker.api import JOBS, Action, Context, Done, Refuse
 
 
 class BudgetCheck(Action):
     offline = True  # so `taskworker plan` runs it too
+    needs = (JOBS,)  # so no worker starts with it before Splitter
 
     def run(self, context: Context) -> Done:
-        limit = read_rules(context.settings).max_core_hours
+        limit = context.settings.of(Rules).max_core_hours
         _, nodes = context.round_jobs()
         hours = sum(node.asked.cores * node.asked.runtime_min for node in nodes.values()) / 60
         if hours > limit:

@@ -1,16 +1,14 @@
-from worker.errors import Refuse, SettingsError
-from worker.reading import convert
-from worker.settings import Settings
-from worker.settings.base import Positive, Section
+from worker.api import PluginSettings, Positive
 
 
-class Rules(Section, frozen=True):
+class Rules(PluginSettings, frozen=True):
+    """The campus's rules."""
+
+    table = "campus"
+
     max_core_hours: Positive = 1000
+    """A task that asks for more is refused."""
     homes: dict[str, str] = {}
-
-
-def read_rules(settings: Settings) -> Rules:
-    try:
-        return convert(settings.plugins.get("campus", {}), Rules)
-    except Refuse as error:
-        raise SettingsError(f"Settings: plugins.campus: {error}") from None
+    """Login to schedd."""
+    ledger: str | None = None
+    """A folder with a file for each task that has ended."""

@@ -42,7 +42,7 @@ class Desk:
         time.sleep(0.005)
         ReportToCrabserver().run(self.services, "")
 
-    def turn(self) -> None:
+    def poll_and_report(self) -> None:
         self.poll()
         self.report()
 

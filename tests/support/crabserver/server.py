@@ -17,8 +17,8 @@ import httpx
 from tests.support.certificates import Authority
 from tests.support.crabserver.rules import RestError, checked, execution_error, required
 from tests.support.crabserver.table import Table
-from worker.https import https_client
 from worker.settings.core import CertificateSettings
+from worker.settings.https import https_client
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from plugins.data.names import dbs_instance
+from plugins.data.settings import DataSettings
 from tests.support.cms_services import TOKEN, Block, File, Reply, dbs_error, dbs_list, rucio_error
 from worker.errors import Fail, Refuse, Retry
 from worker.model.dataset import DataFile
-from worker.settings.data import DataSettings
 
 MINI, RAW, USER = "/Muon/Run2024A-v1/MINIAOD", "/Muon/Run2024A-v1/RAW", "/Muon/alice-skim-0a1b/USER"
 ONE, TWO, TAPE = "T1_XX_One_Disk", "T2_XX_Two", "T1_XX_One_Tape"

@@ -1,0 +1,67 @@
+"""The crabserver front end."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated
+
+import msgspec
+
+from worker.settings.base import PluginSettings, Positive, Seconds
+
+_REST_URL = re.compile(r"https://[^/?#@\s]+/crabserver/[a-z]+/?")
+_WEB_URL = re.compile(r"https?://[a-z0-9.-]+\.[a-z]{2,}(:\d+)?(/[A-Za-z0-9_./-]*)?")
+
+
+class CrabserverSettings(PluginSettings, frozen=True):
+    """The crabserver front end."""
+
+    table = "crabserver"
+
+    url: str | None = None
+    """https://<host>/crabserver/<instance>. Without it, nothing is polled or reported."""
+    claim: bool = True
+    """Whether to claim new rows. If false, we take only those that another TaskWorker hands to our `name`."""
+    poll_interval_s: Seconds = 10
+    """How often crabserver is asked for work."""
+    recovery_interval_s: Seconds = 300
+    """How often we look for rows that bear our `name` and that we know nothing of."""
+    batch: Positive = 50
+    """Rows claimed with one call."""
+    months: Positive = 2
+    """Tasks submitted longer ago are not seen."""
+    timeout_s: Seconds = 30
+    """A call is cut when crabserver or its cache has been silent this long."""
+    report_interval_s: Seconds = 1
+    """How often changes are reported to crabserver."""
+    report_retry_s: Seconds = 30
+    """The pause after a report that failed."""
+    log_interval_s: Seconds = 300
+    """The least time between two uploads of the log of a running task."""
+    schedd_names: dict[str, str] = {}
+    """The name under which a schedd is reported, where that is not its own."""
+    cache_url: str | None = None
+    """crabserver's cache as a folder or an fsspec URL such as s3://bucket: where sandboxes are read when
+    there is no `url`."""
+    web_url: str | None = None
+    """Where users reach `taskworker web`. Without it, `crab status` lists no jobs."""
+    web_address: str = "127.0.0.1"
+    """The address on which `taskworker web` listens."""
+    web_port: Annotated[int, msgspec.Meta(gt=0, lt=65536)] = 8443
+    """Its port."""
+    web_certificate: str | None = None
+    """Its PEM host certificate. With one it speaks HTTPS, and admits only clients whose certificate or
+    proxy comes from an authority in `tls.ca`."""
+    web_key: str | None = None
+    """Its key, if that is in another file."""
+
+    def __post_init__(self) -> None:
+        if self.url and not _REST_URL.fullmatch(self.url):
+            raise ValueError("url must have the form https://<host>/crabserver/<instance>")
+        if self.web_url and not _WEB_URL.fullmatch(self.web_url):
+            raise ValueError(
+                "web_url must be an http(s) URL with a lower-case host name that has a dot, such as "
+                "https://tw.example.org:8443, since crabserver refuses bare names and IP addresses"
+            )
+
+    def private_files(self) -> Iterable[str | None]:
+        return self.web_certificate, self.web_key

@@ -1,0 +1,99 @@
+"""All that this plugin keeps in Redis, apart from the cursor in each record."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from redis.exceptions import LockError
+
+from plugins.crabserver.settings import CrabserverSettings
+from worker.api import Frozen, Services, dump, key_prefix, load
+from worker.model.base import DAY
+
+_PREFIX = key_prefix("crabserver")
+_TICKET = f"{_PREFIX}ticket"
+_RECOVERED = f"{_PREFIX}recovered"
+_REST_IS_DOWN = f"{_PREFIX}down:rest"
+_CACHE_IS_DOWN = f"{_PREFIX}down:cache"
+_LOGS = f"{_PREFIX}logs"
+_LOCK_OF_TASK = f"{_PREFIX}lock:"
+_SENT_OF_TASK = f"{_PREFIX}sent:"
+
+# A task that was queued anew during the upload has another score, and stays.
+_REMOVE_IF_UNCHANGED = """
+if tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1])) == tonumber(ARGV[2]) then
+    redis.call('ZREM', KEYS[1], ARGV[1])
+end
+"""
+
+
+class Sent(Frozen, frozen=True, kw_only=True):
+    """What has got through to a task's row. Only saves calls, so it may be lost."""
+
+    facts: str = ""
+    failures: int = 0
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Clears itself after a while."""
+
+    redis: Any
+    key: str
+    seconds: float
+
+    def set(self) -> None:
+        self.redis.set(self.key, 1, px=int(self.seconds * 1000) + 1)
+
+    def is_set(self) -> bool:
+        return bool(self.redis.exists(self.key))
+
+
+class Store:
+    def __init__(self, services: Services) -> None:
+        self._redis: Any = services.redis
+        self._settings = services.settings.of(CrabserverSettings)
+        self.recovered = Flag(self._redis, _RECOVERED, self._settings.recovery_interval_s)
+        self.rest_is_down = Flag(self._redis, _REST_IS_DOWN, self._settings.report_retry_s)
+        self.cache_is_down = Flag(self._redis, _CACHE_IS_DOWN, self._settings.report_retry_s)
+
+    def draw_ticket(self) -> int:
+        """Return a number that orders events across workers, whatever their clocks say."""
+        return int(self._redis.incr(_TICKET))
+
+    @contextmanager
+    def row_lock(self, task: str) -> Iterator[Callable[[], object] | None]:
+        """Yield a function that renews the lock, or None if another worker has it.
+
+        If the lock has run out, that function ends the block.
+        """
+        lock = self._redis.lock(_LOCK_OF_TASK + task, timeout=2 * self._settings.timeout_s)
+        if not lock.acquire(blocking=False):
+            yield None
+            return
+        try:
+            with suppress(LockError):
+                yield lock.reacquire
+        finally:
+            with suppress(LockError):
+                lock.release()
+
+    def sent(self, task: str) -> Sent:
+        stored = self._redis.get(_SENT_OF_TASK + task)
+        return load(stored, Sent) if stored else Sent()
+
+    def note_sent(self, task: str, sent: Sent) -> None:
+        self._redis.set(_SENT_OF_TASK + task, dump(sent), ex=7 * DAY)
+
+    def queue_log(self, task: str, wait_s: float, *, unless_queued: bool = False) -> None:
+        self._redis.zadd(_LOGS, {task: time.time() + wait_s}, nx=unless_queued)
+
+    def next_log(self) -> tuple[str, float] | None:
+        """Return a task whose log is due, and since when."""
+        due = self._redis.zrangebyscore(_LOGS, "-inf", time.time(), start=0, num=1, withscores=True)
+        return (due[0][0].decode(), due[0][1]) if due else None
+
+    def settle_log(self, task: str, due: float) -> None:
+        self._redis.eval(_REMOVE_IF_UNCHANGED, 1, _LOGS, task, repr(due))

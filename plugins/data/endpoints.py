@@ -1,0 +1,37 @@
+"""Whether a CMS web service answers this one, with the trust that workers use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import httpx
+
+from worker.api import Finding, Settings, SettingsError, connection_fault, https_client
+from worker.contracts.findings import failed, ok
+
+_TIMEOUT_S = 20
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    check: str
+    setting: str
+    url: str
+    headers: Mapping[str, str] = field(default_factory=dict)
+    public: bool = False
+
+
+def finding(endpoint: Endpoint, settings: Settings) -> Finding:
+    authorities = "tls.ca or the system" if endpoint.public else "tls.ca"
+    remedy = f"Check {endpoint.setting}, that {authorities} has the server's authority, and tls.certificate."
+    try:
+        with (
+            https_client(settings.tls, _TIMEOUT_S, public=endpoint.public) as client,
+            client.stream("GET", endpoint.url, headers=endpoint.headers) as reply,
+        ):
+            if reply.status_code == 200:
+                return ok(endpoint.check, f"{reply.url.host} answers.")
+            return failed(endpoint.check, f"It answers {reply.status_code} {reply.reason_phrase}.", remedy)
+    except httpx.RequestError as error:
+        return failed(endpoint.check, f"It does not answer: {connection_fault(error)}", remedy)
+    except (SettingsError, httpx.InvalidURL) as error:
+        return failed(endpoint.check, error, remedy)

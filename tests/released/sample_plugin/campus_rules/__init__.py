@@ -1,0 +1,1 @@
+"""A site's own action and schedd picker."""

@@ -1,0 +1,92 @@
+"""Events reach every listener at least once."""
+
+import hmac
+import time
+
+import pytest
+
+from actions.recurring.tell_listeners import TellListeners
+from plugins.webhook.listener import Webhook
+from tests.support.webhook import webhook_server
+from worker.api import EventKind, Retry, Settings, Submitter, TaskRequest, convert
+from worker.services import Services
+from worker.store import keys
+from worker.store.events import EventQueue
+from worker.testing import Trial
+
+
+def services_for(redis_url, **settings):
+    return Services(convert({"redis_url": redis_url, **settings}, Settings))
+
+
+def accept(services, number):
+    name = f"270101_000000:alice_crab_{number}"
+    services.commands.submit(TaskRequest(name=name, user=Submitter(name="alice")))
+    return name
+
+
+def tell(services):
+    time.sleep(0.01)  # Redis counts milliseconds
+    action = TellListeners()
+    for subject in action.subjects(services):
+        action.run(services, subject)
+
+
+def test_an_event_is_owed_until_it_is_dealt_with_and_then_dropped(redis_url):
+    with webhook_server() as server:
+        services = services_for(redis_url, webhook={"url": server.url}, hooks={"retry_s": 0.001})
+        queue = EventQueue(services.redis)
+        names = [accept(services, 1), accept(services, 2)]
+        server.status = 503
+        tell(services)
+        assert queue.owed() == {"webhook": 2}
+
+        server.status, server.posts = 200, []
+        services.commands.refuse("270101_000000:bob_crab_3", "bob", "local", "No such dataset.")
+        tell(services)
+        tell(services)
+    heard = sorted((event["task"], event["kind"], event["reason"]) for event in server.events())
+    assert heard == [
+        *((name, "task_accepted", None) for name in names),
+        (heard[2][0], "task_ended", "No such dataset."),
+    ]
+    assert queue.owed() == {"webhook": 0} and services.redis.xlen(keys.EVENTS) <= 1
+
+
+def test_events_are_not_kept_for_nobody_or_for_ever(redis_url):
+    services = services_for(redis_url, hooks={"keep_days": 1e-9})
+    accept(services, 1)
+    tell(services_for(redis_url))
+    assert services.redis.xlen(keys.EVENTS) == 0
+
+    queue = EventQueue(services.redis)
+    queue.enrol(["uninstalled"])
+    accept(services, 2)
+    assert len(list(queue.due("uninstalled", 60))) == 1
+    tell(services_for(redis_url))
+    assert services.redis.xlen(keys.EVENTS) == 1
+    tell(services)
+    assert services.redis.xlen(keys.EVENTS) == 0 and queue.owed() == {}
+
+
+def test_a_job_is_announced_once(redis_url):
+    services, trial = services_for(redis_url), Trial()
+    services.commands.submit(trial.request)
+    failure = trial.event(EventKind.JOB_FAILED, job="1")
+    services.store.announce([failure, failure, trial.event(EventKind.JOB_FAILED, task="gone")])
+    assert services.redis.xlen(keys.EVENTS) == 2
+
+
+def test_the_webhook_signs_and_filters_and_keeps_its_address_to_itself():
+    with webhook_server() as server:
+        trial = Trial(settings={"webhook": {"url": server.url, "secret": "s3", "events": ["task_ended"]}})
+        webhook = trial.plugin(Webhook)
+        for kind in EventKind:
+            webhook.hear(trial.event(kind))
+        [(headers, body)] = server.posts
+        assert headers["X-Taskworker-Signature"] == "sha256=" + hmac.new(b"s3", body, "sha256").hexdigest()
+        server.status = 302
+        with pytest.raises(Retry, match=r"^webhook.url answered 302.$"):
+            webhook.hear(trial.event(EventKind.TASK_ENDED))
+    with pytest.raises(Retry, match=r"^webhook.url cannot be reached: ConnectError.$"):
+        webhook.hear(trial.event(EventKind.TASK_ENDED))

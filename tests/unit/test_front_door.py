@@ -1,0 +1,167 @@
+"""What plugins are given, what they may declare, and what a worker refuses to start with."""
+
+import ast
+import copy
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.plugins import lay_out
+from tests.support.service import ROOT, clean_environment
+from worker.api import Action, Done, Resources, SettingsError, replace
+from worker.engine.startup import check_plugins, recurring_actions
+from worker.model.states import Command
+from worker.reading import convert
+from worker.services import Services
+from worker.settings import Settings
+from worker.settings.loading import load_settings
+from worker.testing import Trial
+
+SUBMIT = list(Settings().chains.submit)
+RESUBMIT = list(Settings().chains.resubmit)
+# What our own plugins take from behind the door, and no third party should need.
+INTERNAL = {
+    "worker.settings": {"base", "choices", "core", "loading", "sites"},
+    "worker.model": {"base", "events", "failures", "lumis"},
+    "worker.contracts": {"findings", "frontend"},
+    "worker.engine": {"admission", "splitting_rules"},
+    "worker.sites": {"local_sites", "placement"},
+    "worker.store": {"bundle", "last_good", "lumi_report", "remote_artifacts", "results"},
+}
+
+
+def imported_from_worker(folder):
+    trees = (ast.parse(path.read_text()) for path in (ROOT / folder).rglob("*.py"))
+    found = (node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+    return {module for module in found if module and module.startswith("worker")}
+
+
+def test_the_sample_uses_only_the_front_door_and_our_plugins_little_else():
+    assert imported_from_worker("tests/sample_plugin") == {"worker.api", "worker.testing"}
+    allowed = {f"{package}.{module}" for package, modules in INTERNAL.items() for module in modules}
+    assert imported_from_worker("plugins") == {"worker.api", *allowed}
+
+
+def services(**settings):
+    return Services(convert(settings, Settings), offline=True)
+
+
+def test_an_action_is_placed_in_every_chain_that_has_its_anchor():
+    chains = services(
+        chains={"before": {"DagmanCreator": ["A", "B"]}, "after": {"Splitter": ["C"]}}
+    ).settings.chains
+    assert chains.of(Command.SUBMIT)[3:9] == ("Splitter", "C", "SiteMatcher", "A", "B", "DagmanCreator")
+    assert chains.of(Command.RESUBMIT)[:4] == ("SiteMatcher", "A", "B", "DagmanCreator")
+    assert chains.of(Command.KILL) == ("DagmanKiller",)
+
+
+def without(chain, name):
+    return [other for other in chain if other != name]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"chains": {"after": {"DagmanResubmitter": ["Uploader"]}}}, "Uploader would never run"),
+        (
+            {"chains": {"submit": [*SUBMIT, "Uploader"], "resubmit": [*RESUBMIT, "Uploader"]}},
+            "must be the last",
+        ),
+        ({"chains": {"after": {"DagmanKiller": ["CredentialCheck"]}}}, "the kill chain.*never run"),
+        ({"chains": {"before": {"Splitter": ["DagmanCreator"]}}}, "must come after Splitter"),
+        ({"chains": {"before": {"DataDiscovery": ["Splitter"]}}}, "must come after DataDiscovery"),
+        ({"chains": {"resubmit": without(RESUBMIT, "DagmanSubmitter")}}, "needs the submitted DAG"),
+        ({"chains": {"submit": without(SUBMIT, "Splitter")}}, "needs the jobs, which no action"),
+        ({"chains": {"submit": SUBMIT[:-1], "resubmit": RESUBMIT[:-1]}}, "cannot end a task"),
+        ({"chains": {"before": {"Spliter": ["Uploader"]}}}, "chains.before names Spliter"),
+        ({"chains": {"after": {"Splitter": ["Uplaoder"]}}}, "Did you mean 'Uploader'"),
+        ({"chains": {"also_recurring": ["Expier"]}}, "Did you mean 'Expire'"),
+        ({"data": {"catalog": "dsb"}}, "no 'dsb' in taskworker.data_catalogs"),
+        ({"front_end": "crabsever"}, "Did you mean 'crabserver'"),
+        ({"hooks": {"disabled": ["webhok"]}}, "hooks.disabled names 'webhok'"),
+        ({"plugins": {"webhook": {}}}, r"write \[webhook\]"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_start_up(settings, message):
+    with pytest.raises(SettingsError, match=message):
+        check_plugins(services(**settings))
+
+
+def test_chains_that_can_work_are_accepted():
+    check_plugins(services(chains={"submit": SUBMIT[3:]}, plugins={"read_by_itself": {"any": 1}}))
+
+
+def test_the_recurring_actions_behind_a_guarantee_cannot_be_left_out():
+    assert set(recurring_actions(services(chains={"recurring": ["Admit"]}))) == {
+        "Admit",
+        "Reconcile",
+        "TellListeners",
+    }
+
+
+MINE = """
+from worker.api import PluginSettings, Positive
+
+class Mine(PluginSettings, frozen=True):
+    table = "mine"
+    maxSize: Positive = 1
+    label: str | None = None
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "said"),
+    [
+        ({"MINE__MAXSIZE": "5", "MINE__LABEL": "007"}, "Mine(maxSize=5, label='007')"),
+        ({"MINE__MAXSIZE": "0"}, "plugins.mine: maxSize: Expected a whole number >= 1"),
+        ({"MINE__SIZE": "5"}, "Did you mean maxSize?"),
+        ({"MINES__LABEL": "x"}, "no plugin reads [plugins.mines]. Did you mean mine?"),
+    ],
+)
+def test_declared_settings_are_typed_set_by_variables_and_checked(tmp_path, variables, said):
+    code = (
+        "import mine, worker.services as s, worker.settings.loading as l, worker.engine.startup as e\n"
+        "settings = l.load_settings(); e.check_plugins(s.Services(settings)); print(settings.of(mine.Mine))"
+    )
+    named = {f"TASKWORKER_PLUGINS__{name}": value for name, value in variables.items()}
+    env = clean_environment(**lay_out(tmp_path, MINE, settings={"mine": "Mine"}), **named)
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert said in result.stdout + result.stderr
+
+
+def test_our_plugins_keep_their_tables_and_take_any_address_from_a_variable():
+    variables = {"TASKWORKER_DATA__RUCIO_URL": "https://rucio.test", "TASKWORKER_JDL__DEFAULT_PRIORITY": "3"}
+    settings = load_settings(variables, with_stack=False)
+    assert (settings.data.rucio_url, settings.jdl.default_priority) == ("https://rucio.test", 3)
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        lambda context: context.request.ads.update(Era="D"),
+        lambda context: context.request.ads["Runs"].append(3),
+        lambda context: context.record.artifacts.setdefault("mine", "x"),
+        lambda context: context.record.frontend.clear(),
+        lambda context: context.round.spool.pop("x"),
+        lambda context: context.settings.plugins["mine"]["sizes"].sort(),
+        lambda context: context.settings.schedds.weights.__setitem__("x", 1),
+    ],
+)
+def test_what_an_action_is_given_cannot_be_changed_by_accident(slip):
+    class Careless(Action):
+        def run(self, context):
+            slip(context)
+            return Done("")
+
+    trial = Trial(ads={"Runs": [1, 2]}, settings={"plugins": {"mine": {"sizes": [2, 1]}}})
+    with pytest.raises(TypeError, match="read-only"):
+        trial.run(Careless)
+
+
+def test_copies_can_be_changed():
+    request = Trial(ads={"Runs": [1, 2]}).context().request
+    ads = copy.deepcopy(request.ads)
+    ads["Runs"].append(3)
+    changed = replace(request, ads=request.ads | ads, resources=Resources(cores=2))
+    assert (changed.ads, request.ads) == ({"Runs": [1, 2, 3]}, {"Runs": [1, 2]})

@@ -1,0 +1,183 @@
+"""All that a plugin needs. These names keep working in later releases; docs/api.md describes each."""
+
+from worker.condor.writer import all_of, any_of, equals
+from worker.contracts.actions import (
+    DAG,
+    INPUT,
+    JOBS,
+    SUBMISSION,
+    Action,
+    Context,
+    Done,
+    End,
+    NextRound,
+    RecurringAction,
+    round_for,
+)
+from worker.contracts.artifacts import Artifacts
+from worker.contracts.base import Plugin
+from worker.contracts.commands import Commands, NameTaken
+from worker.contracts.credentials import Credential, Credentials
+from worker.contracts.data import DataCatalog, Found
+from worker.contracts.findings import Finding, Verdict
+from worker.contracts.formats import TaskFile, TaskFormat
+from worker.contracts.frontend import FrontEnd, WebFile, WebPlace
+from worker.contracts.hooks import JobShaper, Listener
+from worker.contracts.picking import Choice, Offer, ScheddPicker
+from worker.contracts.registry import CREDENTIALS, DATA_CATALOGS, SITE_CATALOGS, SPLITTERS
+from worker.contracts.schedds import Gateway
+from worker.contracts.services import Services
+from worker.contracts.sites import SiteCatalog
+from worker.contracts.splitting import Split, SplittingAlgorithm, Stage, check_job_count
+from worker.contracts.store import TaskStore
+from worker.errors import Fail, Refuse, Retry, SettingsError, TaskWorkerError, Wait
+from worker.logs import get_logger
+from worker.mistakes import Mistakes
+from worker.model import lumis
+from worker.model.ads import Ad, Expr, Value
+from worker.model.base import Frozen, LumiRanges, dump, load, replace
+from worker.model.bulk import in_bulk
+from worker.model.dataset import DATASET, DataFile, Dataset, some_of
+from worker.model.events import EventKind, TaskEvent
+from worker.model.history import JobHistory, job_histories
+from worker.model.jobs import Attempt, JobSpec, JobState, Node, Nodes, Plan, Resources, ShellCommand
+from worker.model.needs import QueueNeeds
+from worker.model.record import Change, Record, Round, RoundState
+from worker.model.request import (
+    LOCAL,
+    TASK_NAME,
+    AdValue,
+    DataRequest,
+    GpuRequest,
+    OutputRequest,
+    Payload,
+    ResubmitRequest,
+    SiteRequest,
+    Submitter,
+    TaskRequest,
+    task_name,
+)
+from worker.model.states import Command, Status
+from worker.reading import MB, convert, fields_of, read_text
+from worker.settings import Settings
+from worker.settings.base import Count, NonNegative, PluginSettings, Positive, Seconds, Section
+from worker.settings.https import connection_fault, https_client
+from worker.store.keys import key_prefix
+from worker.store.sandbox import pack_sandbox
+
+__all__ = [
+    "CREDENTIALS",
+    "DAG",
+    "DATASET",
+    "DATA_CATALOGS",
+    "INPUT",
+    "JOBS",
+    "LOCAL",
+    "MB",
+    "SITE_CATALOGS",
+    "SPLITTERS",
+    "SUBMISSION",
+    "TASK_NAME",
+    "Action",
+    "Ad",
+    "AdValue",
+    "Artifacts",
+    "Attempt",
+    "Change",
+    "Choice",
+    "Command",
+    "Commands",
+    "Context",
+    "Count",
+    "Credential",
+    "Credentials",
+    "DataCatalog",
+    "DataFile",
+    "DataRequest",
+    "Dataset",
+    "Done",
+    "End",
+    "EventKind",
+    "Expr",
+    "Fail",
+    "Finding",
+    "Found",
+    "FrontEnd",
+    "Frozen",
+    "Gateway",
+    "GpuRequest",
+    "JobHistory",
+    "JobShaper",
+    "JobSpec",
+    "JobState",
+    "Listener",
+    "LumiRanges",
+    "Mistakes",
+    "NameTaken",
+    "NextRound",
+    "Node",
+    "Nodes",
+    "NonNegative",
+    "Offer",
+    "OutputRequest",
+    "Payload",
+    "Plan",
+    "Plugin",
+    "PluginSettings",
+    "Positive",
+    "QueueNeeds",
+    "Record",
+    "RecurringAction",
+    "Refuse",
+    "Resources",
+    "ResubmitRequest",
+    "Retry",
+    "Round",
+    "RoundState",
+    "ScheddPicker",
+    "Seconds",
+    "Section",
+    "Services",
+    "Settings",
+    "SettingsError",
+    "ShellCommand",
+    "SiteCatalog",
+    "SiteRequest",
+    "Split",
+    "SplittingAlgorithm",
+    "Stage",
+    "Status",
+    "Submitter",
+    "TaskEvent",
+    "TaskFile",
+    "TaskFormat",
+    "TaskRequest",
+    "TaskStore",
+    "TaskWorkerError",
+    "Value",
+    "Verdict",
+    "Wait",
+    "WebFile",
+    "WebPlace",
+    "all_of",
+    "any_of",
+    "check_job_count",
+    "connection_fault",
+    "convert",
+    "dump",
+    "equals",
+    "fields_of",
+    "get_logger",
+    "https_client",
+    "in_bulk",
+    "job_histories",
+    "key_prefix",
+    "load",
+    "lumis",
+    "pack_sandbox",
+    "read_text",
+    "replace",
+    "round_for",
+    "some_of",
+    "task_name",
+]

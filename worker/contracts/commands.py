@@ -1,0 +1,58 @@
+"""What can be asked of a task, as plugins see it."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from worker.contracts.store import Write
+from worker.errors import Refuse
+from worker.model.record import Change, Record
+from worker.model.request import ResubmitRequest, TaskRequest
+from worker.model.states import Command
+
+
+class NameTaken(Refuse):
+    """A task of that name exists. So a front end can tell a repeated request."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"A task named {name} already exists.", "name_taken")
+
+
+class Commands(Protocol):
+    """What users and front ends can ask for. Each is one durable write, or raises Refuse.
+
+    `also` is applied to the record in the same write.
+    """
+
+    def submit(self, request: TaskRequest, also: Change = ...) -> Record:
+        """Accept a task, or raise NameTaken. Its artifacts must be in `services.artifacts` already."""
+
+    def refuse(self, name: str, user: str, origin: str, reason: str, also: Change = ...) -> Record:
+        """Keep the refusal of a task that could not be accepted, so that it can be looked up."""
+
+    def resubmit(self, name: str, wish: ResubmitRequest, also: Change = ...) -> Record:
+        """Run failed jobs again."""
+
+    def kill(self, name: str, also: Change = ...) -> Record:
+        """Stop a task, in whatever state."""
+
+    def kill_unknown(self, request: TaskRequest, also: Change = ...) -> Record: ...
+    def proceed(self, name: str, also: Change = ...) -> Record:
+        """Continue a dry run."""
+
+    def restart(self, name: str, also: Change = ...) -> Record:
+        """Try a failed submission again from the start."""
+
+    def abandon(self, name: str, schedd: str) -> Record: ...
+
+
+class Dispatcher(Protocol):
+    """Sends the message for the step that a record says is due."""
+
+    in_worker: bool
+
+    def links(self, command: Command, request: TaskRequest) -> tuple[str, ...]: ...
+    def publish(self, record: Record) -> None: ...
+    def update_and_wake(
+        self, name: str, change: Callable[[Record], Record | Write], known: Record | None = None
+    ) -> Record: ...
+    def backlog(self) -> int: ...

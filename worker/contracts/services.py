@@ -1,0 +1,58 @@
+"""What a plugin is given."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from worker.contracts.artifacts import ArtifactStore
+from worker.contracts.commands import Commands, Dispatcher
+from worker.contracts.schedds import Directory, Gateway, ScheddStats
+from worker.contracts.store import TaskStore
+from worker.settings import Settings
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+    from worker.contracts.hooks import Hook
+    from worker.contracts.registry import Kind
+
+T = TypeVar("T")
+H = TypeVar("H", bound="Hook")
+
+
+class Services(Protocol):
+    """The settings, other plugins, the stores and the pool. Each is made when it is first used."""
+
+    settings: Settings
+    offline: bool
+    """As in `taskworker plan`: there is neither Redis nor a pool."""
+    in_worker: bool
+
+    def plugin(self, kind: "Kind[T]", name: str) -> T:
+        """Return another plugin."""
+
+    def hooks(self, kind: "Kind[H]") -> Mapping[str, H]: ...
+    @property
+    def commands(self) -> Commands:
+        """To submit, resubmit and kill."""
+
+    @property
+    def store(self) -> TaskStore:
+        """To read tasks."""
+
+    @property
+    def artifacts(self) -> ArtifactStore:
+        """`artifacts.of(name)` gives a task's Artifacts."""
+
+    @property
+    def condor(self) -> Gateway:
+        """To reach schedds."""
+
+    @property
+    def directory(self) -> Directory: ...
+    @property
+    def stats(self) -> ScheddStats: ...
+    @property
+    def dispatcher(self) -> Dispatcher: ...
+    @property
+    def redis(self) -> "Redis":
+        """For a plugin's own keys, which begin with its `key_prefix`."""

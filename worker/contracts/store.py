@@ -1,0 +1,84 @@
+"""The store of task records, as plugins see it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from worker.errors import Refuse
+from worker.model.events import TaskEvent
+from worker.model.jobs import Nodes
+from worker.model.record import Record
+from worker.model.request import TaskRequest
+
+RedisCommand = tuple[str | bytes | float, ...]
+
+
+class NoRoom(Exception):
+    """The seat that a write claimed has been taken."""
+
+
+class UnknownTask(Refuse):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"There is no task named {name!r}. `taskworker list` shows the names.", "unknown_task"
+        )
+
+
+@dataclass(frozen=True)
+class SeatClaim:
+    """Makes a write depend on room at a schedd."""
+
+    schedd: str
+    limit: int
+    from_queue: bool = False
+    """Otherwise the claim also fails while other tasks are queueing there."""
+
+
+@dataclass(frozen=True)
+class Write:
+    record: Record
+    nodes: Mapping[int, Nodes] = field(default_factory=dict)
+    request: TaskRequest | None = None
+    log: Sequence[str] = ()
+    seat: SeatClaim | None = None
+    also: Sequence[RedisCommand] = ()
+    """Sent along, so that they cost no further write to disk."""
+
+
+class TaskStore(Protocol):
+    """Every task's record, request, jobs and log."""
+
+    def get(self, name: str) -> Record | None:
+        """Return None for a task that is not known."""
+
+    def require(self, name: str) -> Record: ...
+    def get_many(self, names: Iterable[str]) -> list[Record]: ...
+    def request(self, name: str) -> TaskRequest:
+        """Return the task as it was accepted."""
+
+    def nodes(self, name: str, numbers: Sequence[int]) -> dict[int, Nodes]: ...
+    def snapshot(self, name: str) -> tuple[Record, dict[int, Nodes]]:
+        """Return a record with the jobs of all its rounds, for `job_histories`."""
+
+    def names(self, *, user: str | None = None, status: str | None = None, limit: int = 0) -> list[str]:
+        """Return names, newest first; all of them if `limit` is 0."""
+
+    def log(self, name: str) -> str:
+        """Return the task's own log."""
+
+    def append_log(self, name: str, lines: Sequence[str]) -> None: ...
+    def create(self, write: Write) -> Record | None: ...
+    def update(
+        self, name: str, change: Callable[[Record], Record | Write], known: Record | None = None
+    ) -> Record:
+        """Apply `change` to the newest record until the write goes through."""
+
+    def delete(self, record: Record) -> bool: ...
+    def announce(self, events: Sequence[TaskEvent]) -> None: ...
+    def up_to(self, index: str, score: float, limit: int) -> list[str]: ...
+    def sizes(self, indexes: Sequence[str]) -> list[int]: ...
+    def watched(self, schedd: str) -> list[str]: ...
+    def watched_schedds(self) -> list[str]: ...
+    def outbox(self, limit: int) -> list[str]: ...
+    def settle(self, name: str, revision: int) -> bool: ...
+    def postpone(self, name: str, until: float) -> None: ...

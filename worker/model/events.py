@@ -1,0 +1,93 @@
+"""What listeners hear of."""
+
+import time
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Any
+
+from worker.model.base import Frozen
+from worker.model.history import JobHistory
+from worker.model.record import Record, RoundState
+from worker.model.states import Status
+
+
+class EventKind(StrEnum):
+    """What has happened."""
+
+    TASK_ACCEPTED = "task_accepted"
+    ROUND_STARTED = "round_started"
+    """Its DAG is at a schedd, with its files."""
+    JOB_FAILED = "job_failed"
+    """For good: only a user's resubmission would run it again."""
+    TASK_ENDED = "task_ended"
+    """Again after each resubmission, and when a dry run stops."""
+
+
+class TaskEvent(Frozen, frozen=True, kw_only=True, omit_defaults=False):
+    """Something that has happened to a task. It can arrive twice, with the same `id`."""
+
+    id: str
+    kind: EventKind
+    time: float
+    task: str
+    user: str
+    origin: str
+    status: Status
+    """The task's, at that time."""
+    reason: str | None = None
+    """Why the task or the job failed, or why the round was started."""
+    round: int | None = None
+    schedd: str | None = None
+    job: str | None = None
+    exit_code: int | None = None
+    counts: dict[str, int] = {}
+    """At the task's end: its jobs by state."""
+
+
+_SENT = (RoundState.SPOOLED, RoundState.STARTED)
+
+
+def events_between(old: Record | None, new: Record) -> Iterator[TaskEvent]:
+    """They follow from the record, so that no way of changing it can leave one out."""
+    if old is None and not new.ended and not new.kill:
+        yield _event(new, EventKind.TASK_ACCEPTED, "")
+    before = old.rounds if old else ()
+    for round_ in new.rounds:
+        if round_.state in _SENT and (round_.number >= len(before) or before[round_.number].unsent):
+            yield _event(
+                new,
+                EventKind.ROUND_STARTED,
+                f"/{round_.number}",
+                round=round_.number,
+                schedd=round_.schedd,
+                reason=round_.reason,
+            )
+    if new.ended and not (old and old.ended):
+        yield _event(new, EventKind.TASK_ENDED, f"/{new.revision}", reason=new.failure, counts=new.counts)
+
+
+def job_failed(record: Record, job: JobHistory) -> TaskEvent:
+    attempt = job.last_attempt
+    return _event(
+        record,
+        EventKind.JOB_FAILED,
+        f"/{job.round.number}/{job.id}",
+        round=job.round.number,
+        schedd=job.round.schedd,
+        job=job.id,
+        exit_code=attempt.exit_code if attempt else None,
+        reason=job.cause,
+    )
+
+
+def _event(record: Record, kind: EventKind, which: str, **details: Any) -> TaskEvent:
+    return TaskEvent(
+        id=f"{record.name}/{kind}{which}",
+        kind=kind,
+        time=time.time(),
+        task=record.name,
+        user=record.user,
+        origin=record.origin,
+        status=record.status,
+        **details,
+    )

@@ -1,0 +1,1 @@
+"""The directory of schedds, and which of them takes a round."""

@@ -1,1 +1,0 @@
-"""Which schedd takes a round, and whose turn it is."""

@@ -1,0 +1,98 @@
+"""All the settings, as one record."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from worker.errors import Refuse, SettingsError
+from worker.reading import convert
+from worker.settings.base import Count, NonNegative, PluginSettings, Section
+from worker.settings.choices import CatalogChoice, CredentialChoice
+from worker.settings.core import (
+    AccessSettings,
+    CertificateSettings,
+    ChainSettings,
+    EngineSettings,
+    ExtraJdlSettings,
+    JobSettings,
+    LimitSettings,
+    RetryPolicy,
+    ScheddSettings,
+)
+from worker.settings.declared import with_shipped_tables
+from worker.settings.hooks import HookSettings
+from worker.settings.monitoring import MonitoringSettings
+from worker.settings.sites import SiteSettings
+from worker.settings.stageout import StageOutSettings
+
+P = TypeVar("P", bound=PluginSettings)
+
+
+@with_shipped_tables
+class Settings(Section, frozen=True):
+    """The service as a whole."""
+
+    home: str = "~/.local/state/taskworker"
+    """The local state folder."""
+    name: str = "taskworker"
+    """The service's name, in the CRAB_TaskWorker ad and at its front ends. The same on all its workers."""
+    contact: str = "the operators of this TaskWorker"
+    """Whom users are told to write to when the service is at fault."""
+    redis_url: str | None = None
+    """redis://, rediss:// or unix://. Without it, `run` and `up` start a Redis."""
+    collector: str | None = None
+    """host[:port], or several with commas. Without it, `run` and `up` start a pool."""
+    condor_config: str | None = None
+    """The HTCondor client configuration, if not the one that HTCondor finds by itself."""
+    artifacts_url: str | None = None
+    """A folder or an fsspec URL such as s3://bucket/prefix. By default `artifacts` in `home`."""
+    log_level: str = "info"
+    """debug, info, warning or error."""
+    max_retry: Count = 4
+    """Retries of an action after its first try; for DagmanSubmitter, per schedd."""
+    retry_interval: tuple[NonNegative, ...] = (30, 60, 120, 0)
+    """Seconds before each retry: as many values as `max_retry`."""
+    retries: dict[str, RetryPolicy] = {}
+    """`max_retry` and `retry_interval` for single actions, by name."""
+    plugins: dict[str, dict[str, object]] = {}
+    """A table for each third-party plugin."""
+    front_end: str = "crabserver"
+    """The front end of `taskworker.enqueue` and `taskworker web`, unless they name another."""
+    chains: ChainSettings = ChainSettings()
+    hooks: HookSettings = HookSettings()
+    engine: EngineSettings = EngineSettings()
+    schedds: ScheddSettings = ScheddSettings()
+    limits: LimitSettings = LimitSettings()
+    jobs: JobSettings = JobSettings()
+    extra_jdl: ExtraJdlSettings = ExtraJdlSettings()
+    access: AccessSettings = AccessSettings()
+    tls: CertificateSettings = CertificateSettings()
+    data: CatalogChoice = CatalogChoice()
+    sites: SiteSettings = SiteSettings()
+    credentials: CredentialChoice = CredentialChoice()
+    stageout: StageOutSettings = StageOutSettings()
+    monitoring: MonitoringSettings = MonitoringSettings()
+
+    def __post_init__(self) -> None:
+        RetryPolicy(self.max_retry, self.retry_interval)
+        if self.log_level.lower() not in ("debug", "info", "warning", "error"):
+            raise ValueError("log_level must be debug, info, warning or error")
+
+    @property
+    def home_path(self) -> Path:
+        return Path(self.home).expanduser().absolute()
+
+    @property
+    def uses_local_pool(self) -> bool:
+        return self.collector is None or self.sites.local_pool
+
+    def of(self, kind: type[P]) -> P:
+        """Return the settings that a plugin has declared."""
+        if isinstance(shipped := getattr(self, kind.table, None), kind):
+            return shipped
+        try:
+            return convert(self.plugins.get(kind.table, {}), kind)
+        except Refuse as error:
+            raise SettingsError(f"Settings: plugins.{kind.table}: {error}") from None
+
+    def retry_policy(self, action: str) -> RetryPolicy:
+        return self.retries.get(action) or RetryPolicy(self.max_retry, self.retry_interval)

@@ -1,0 +1,18 @@
+"""The sites of the local pool, which its own code describes. A service with another pool never loads that."""
+
+from functools import cache
+from importlib.metadata import distribution
+
+from worker.settings import Settings
+from worker.settings.sites import ComputingElement
+
+
+def local_elements(settings: Settings) -> dict[str, ComputingElement]:
+    return _described() if settings.uses_local_pool else {}
+
+
+@cache
+def _described() -> dict[str, ComputingElement]:
+    [point] = distribution("crab-taskworker").entry_points.select(group="taskworker.local_sites")
+    described: dict[str, ComputingElement] = point.load()()
+    return described

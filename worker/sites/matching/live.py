@@ -1,0 +1,196 @@
+"""Judges a job against a shape of live slots, by the Requirements of both, and words what fails."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import Any
+
+import classad2
+
+from worker.sites.matching.clauses import Clause, Side
+from worker.sites.matching.job_ad import SET_LATER
+from worker.sites.matching.shapes import UNNAMED, Shape
+from worker.sites.reasons import Reason, shortfall
+
+# A job attribute that a slot attribute must cover: rule, slot attribute, unit.
+_SIZES = {
+    "requestmemory": ("memory", "Memory", "MB"),
+    "requestcpus": ("processors", "Cpus", "cores"),
+    "requestdisk": ("disk", "Disk", "KB of disk"),
+    "requestgpus": ("gpu", "GPUs", "GPU"),
+}
+# Pools state these limits each in their own way, so the offer is found by trying lower values.
+_LIMITS = {
+    "maxwalltimemins": ("wall_time", "{} minutes"),
+    "required_minimum_microarch": ("architecture", "x86-64-v{}"),
+}
+_WISHES = {
+    "requiregpus": ("gpu", "a GPU with"),
+    "desired_opsysmajorvers": ("platform", "operating system version"),
+    "required_os": ("platform", "operating system"),
+    "desired_opsyses": ("platform", "operating system"),
+    "desired_archs": ("architecture", "architecture"),
+    "required_arch": ("architecture", "architecture"),
+    "desired_platforms": ("platform", "platform"),
+    "desired_gridces": ("grid_ce", "computing element"),
+    "desired_jobtypes": ("job_type", "job type"),
+    "desired_tags": ("tags", "tag"),
+    "desired_slotcpus": ("tags", "a slot with this many cores:"),
+    "desired_slotmemory": ("tags", "a slot with this many MB:"),
+    "crab_bannedplatforms": ("banned_platform", "a platform other than"),
+    "crab_bannedgridces": ("banned_grid_ce", "a computing element other than"),
+    "crab_bannedjobtypes": ("banned_job_type", "a queue that does not take job type"),
+}
+SITE_LISTS = {"desired_sites", "desired_cmsdatalocations", "crab_wantedsites", "crab_unwantedsites"}
+_MAX_SHOWN = 200
+
+
+class Slots(Side):
+    """The slots of one shape."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(classad2.ClassAd(shape.ad))
+        self.site = shape.site
+        self.count = shape.slots
+        self.sizes = {name: _number(self.ad.get(name)) for _, name, _ in _SIZES.values()}
+        self.largest = self.sizes
+        """The most of each size that its site offers."""
+
+
+def slots_by_site(shapes: Iterable[Shape]) -> dict[str, list[Slots]]:
+    by_site: dict[str, list[Slots]] = {}
+    for shape in shapes:
+        by_site.setdefault(shape.site, []).append(Slots(shape))
+    for site in by_site.values():
+        largest = {name: max(slots.sizes[name] for slots in site) for name in site[0].sizes}
+        for slots in site:
+            slots.largest = largest
+    return by_site
+
+
+Misfit = tuple[Clause, Side]
+"""A condition that fails, and the side that sets it."""
+
+
+def misfits(job: Side, slots: Slots) -> list[Misfit]:
+    """A condition on something that the job does not have yet gets the benefit of the doubt."""
+    return [
+        (clause, side)
+        for side, other in ((job, slots), (slots, job))
+        for clause in side.failing(other)
+        if not any(SET_LATER.fullmatch(n) and n not in job.ad and n not in slots.ad for n in clause.other)
+    ]
+
+
+def explain(job: Side, slots: Slots, failed: Iterable[Misfit], *, site_is_excluded: bool) -> list[Reason]:
+    reasons = []
+    for clause, side in failed:
+        of_job, of_slot = (clause.own, clause.other) if side is job else (clause.other, clause.own)
+        names = [name.lower() for name in of_job]
+        if site_is_excluded and SITE_LISTS.intersection(names):
+            continue
+        reasons += (
+            _too_small(job, slots, names)
+            or _over_limit(job, slots, names, clause, side)
+            or _not_offered(job, slots, names, of_slot)
+            or [_in_its_own_words(job, slots, clause, side)]
+        )
+    return list(dict.fromkeys(reasons))
+
+
+def _too_small(job: Side, slots: Slots, names: list[str]) -> list[Reason]:
+    reasons = []
+    for name in names:
+        if name in _SIZES and name in job.ad:
+            rule, size, unit = _SIZES[name]
+            asked, offered = job.ad[name], slots.sizes[size]
+            asked = _number(asked.eval(job.ad, slots.ad) if isinstance(asked, classad2.ExprTree) else asked)
+            if asked > offered:
+                which = "largest" if offered == slots.largest[size] else "nearest"
+                text = f"asks for {asked} {unit}; the {which} slot{_at(slots)} has {offered or 'none'}"
+                reasons.append(Reason(rule, text, shortfall(asked, offered)))
+    return reasons
+
+
+def _over_limit(job: Side, slots: Slots, names: list[str], clause: Clause, side: Side) -> list[Reason]:
+    for name in names:
+        if name in _LIMITS and isinstance(asked := job.ad.get(name), int) and side is slots:
+            offered = _highest_that_holds(job, name, asked, slots, clause)
+            if offered > 0:
+                rule, form = _LIMITS[name]
+                wish, offer = form.format(asked), form.format(offered)
+                text = f"asks for {wish}; the nearest slot{_at(slots)} offers {offer}"
+                return [Reason(rule, text, shortfall(asked, offered))]
+    return []
+
+
+def _highest_that_holds(job: Side, name: str, asked: int, slots: Slots, clause: Clause) -> int:
+    def fails(value: int) -> bool:
+        job.ad[name] = value
+        return not slots.holds(clause, job.ad)
+
+    try:
+        return bisect_left(range(asked), True, key=fails) - 1
+    finally:
+        job.ad[name] = asked
+
+
+def _not_offered(job: Side, slots: Slots, names: list[str], of_slot: Iterable[str]) -> list[Reason]:
+    wishes = [name for name in names if name in job.ad and name != "requestgpus"]
+    if len(wishes) != 1 or wishes[0] not in _WISHES:
+        return []
+    rule, what = _WISHES[wishes[0]]
+    offers = [_shown(slots.ad, name) for name in of_slot if name in slots.ad and name.lower() != "gpus"]
+    offer = "; ".join(filter(None, offers)) or "none"
+    return [
+        Reason(rule, f"asks for {what} {_shown(job.ad, wishes[0])}; the nearest slot{_at(slots)} has {offer}")
+    ]
+
+
+def _in_its_own_words(job: Side, slots: Slots, clause: Clause, side: Side) -> Reason:
+    values = []
+    for name in (*clause.own, *clause.other):
+        ads = [(side, name in clause.own), (slots if side is job else job, True)]
+        holder = next((holder for holder, possible in ads if possible and name in holder.ad), None)
+        whose = "the job's" if holder is job else "the slot's"
+        values.append(
+            f"{whose} {name} is {_cut(repr(holder.ad.lookup(name)))}" if holder else f"{name} is undefined"
+        )
+    where = f", but {', '.join(values[:6])}" if values else ""
+    if side is job:
+        return Reason("job_requirements", f"the job requires {_cut(clause.text)}{where}")
+    return Reason("slot_requirements", f"the nearest slot{_at(slots)} requires {_cut(clause.text)}{where}")
+
+
+def _shown(ad: Any, name: str) -> str:
+    value = ad[name]
+    if isinstance(value, list):
+        value = " and ".join(dict.fromkeys(map(_described, value)))
+    return _cut(value if isinstance(value, str) else repr(value))
+
+
+def _described(item: Any) -> str:
+    if isinstance(item, classad2.ClassAd):
+        return ", ".join(f"{name} {item[name]}" for name in sorted(item))
+    return str(item)
+
+
+def _plain_numbers(text: str) -> str:
+    return re.sub(r"\b\d\.\d{15}E[+-]\d\d\b", lambda number: repr(float(number[0])), text)
+
+
+def _cut(text: str) -> str:
+    text = _plain_numbers(text)
+    return text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "..."
+
+
+def _at(slots: Slots) -> str:
+    return "" if slots.site == UNNAMED else f" at {slots.site}"
+
+
+def _number(value: object) -> int:
+    return (
+        int(value)
+        if isinstance(value, (int, float)) and not isinstance(value, classad2.Value) and abs(value) < 2**63
+        else 0
+    )

@@ -1,0 +1,211 @@
+"""Groups a round's jobs by what they ask for, and gives each group its submit commands."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+from worker.condor.extra_jdl import attribute_of, names_in, user_commands
+from worker.condor.writer import all_of
+from worker.contracts.actions import Context
+from worker.errors import Refuse
+from worker.model.ads import Expr, Value
+from worker.model.base import replace
+from worker.model.jobs import JobSpec, Nodes, Plan, Resources
+from worker.model.needs import QueueNeeds
+from worker.model.request import TaskRequest
+from worker.sites.placement import ads
+from worker.sites.placement.platforms import Platform, microarch_level, overridden, platform_of
+from worker.sites.placement.shaped import shaped_by_hooks
+from worker.sites.placement.site_lists import SiteChoice, SiteRules, check_site_lists, is_listed
+from worker.sites.queues import Demand, policy, queues_by_site
+from worker.sites.reasons import Reason, name_jobs, some_of
+
+if TYPE_CHECKING:
+    from worker.contracts.services import Services
+
+_DESIRED_SITES = "my.desired_sites"
+_Bans = dict[str, tuple[Reason, ...]]
+_Key = tuple[tuple[str, ...] | None, Resources, QueueNeeds | None]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Jobs with identical requirements."""
+
+    job_ids: list[str]
+    commands: dict[str, Value]
+    """All that bears on matching, for the typed writer."""
+    choice: SiteChoice
+    demand: Demand
+
+
+@dataclass(frozen=True)
+class Placement:
+    profiles: list[Profile]
+    warnings: list[str]
+
+
+def place(context: Context, plan: Plan, nodes: Nodes) -> Placement:
+    """Raise Refuse if the request is at fault, or if a job is left without a site."""
+    placer = Placer(context.services, context.request, context.record.groups)
+    placement = placer.place(plan.jobs, nodes)
+    for profile in placement.profiles:
+        if profile.choice.sites == ():
+            raise Refuse(_no_site_left(profile, placer.rules.known), "no_site")
+    return placement
+
+
+class Placer:
+    """Works out once what all the jobs of a task share."""
+
+    def __init__(self, services: "Services", request: TaskRequest, groups: Sequence[str]) -> None:
+        settings = services.settings
+        payload = request.payload
+        self._services = services
+        self._payload = payload
+        self._shaped = cache(partial(shaped_by_hooks, services, request))
+        self._lists = request.sites
+        self.rules = SiteRules(services, request)
+        self._groups = frozenset(filter(None, (*groups, request.user.group)))
+        self._users = user_commands(request, settings)
+        self._named_sites = _named_sites(services, self._users)
+        if self._named_sites:  # written by us, less the sites that are banned
+            self._users = {n: value for n, value in self._users.items() if n.lower() != _DESIRED_SITES}
+        platform = platform_of(payload.scram_arch, settings.sites) if payload.scram_arch else Platform()
+        self._platform, self._warnings = overridden(platform, self._users, settings.sites)
+        self._choices: dict[object, SiteChoice] = {}
+        described = settings.sites.elements if settings.sites.descriptions_complete else {}
+        self._queues = queues_by_site(described, settings.sites)
+        level = microarch_level(payload.min_microarch)
+        if level is None:
+            self._warnings.append(
+                f"The micro-architecture {payload.min_microarch!r:.100} is neither any nor x86-64-vN, "
+                "so it is ignored."
+            )
+        self._shared: dict[str, Value] = {
+            **self._platform.ads,
+            "MY.REQUIRED_MINIMUM_MICROARCH": level or 0,
+            **ads.gpu_commands(payload.gpu),
+            **({"MY.CMSGroups": ",".join(groups)} if groups else {}),
+        }
+        if attribute_of(self._users, "AccountingGroup") is None:
+            self._shared |= ads.accounting_commands(request.user.name, self._groups, settings.sites)
+
+    def place(self, jobs: Iterable[JobSpec], nodes: Nodes) -> Placement:
+        """Like `place`, but a profile may have no site."""
+        grouped: dict[_Key, list[str]] = {}
+        for job in jobs:
+            grouped.setdefault((job.sites, nodes[job.id].asked, job.needs), []).append(job.id)
+        profiles = [self._profile(job_ids, *key) for key, job_ids in grouped.items()]
+        return Placement(profiles, list(dict.fromkeys((*self._warnings, *self.rules.warnings))))
+
+    def _profile(
+        self, job_ids: list[str], data: tuple[str, ...] | None, asked: Resources, needs: QueueNeeds | None
+    ) -> Profile:
+        demand, shaped = self._demand(asked, needs), self._shaped(asked)
+        choice, site_wishes = self._sites(data, asked, demand, {**shaped.bans, **self._bans(demand)})
+        wishes = [site_wishes, *([ads.queue_wishes(needs, asked.cores)] if needs else [])]
+        commands: dict[str, Value] = {
+            "request_memory": asked.memory_mb,
+            "request_cpus": asked.cores,
+            "priority": asked.priority,
+            "MY.MaxWallTimeMins": asked.runtime_min,
+            "MY.MaxWallTimeMinsRun": asked.runtime_min,
+            "MY.EstimatedWallTimeMins": asked.runtime_min,
+            **self._shared,
+        }
+        if data is not None:
+            commands["MY.DESIRED_CMSDataLocations"] = ",".join(sorted(data))
+        for name, resubmitted in (("Whitelist", asked.whitelist), ("Blacklist", asked.blacklist)):
+            if resubmitted is not None and needs is None:
+                commands[f"MY.CRAB_Site{name}"] = resubmitted
+        conditions = [Expr("stringListMember(TARGET.Arch, MY.DESIRED_Archs)")] if self._platform.archs else []
+        for wish in wishes:
+            commands |= wish.commands
+            conditions += map(Expr, wish.conditions)
+        if isinstance(own := self._users.get("requirements"), Expr):
+            conditions.append(own)
+        # HTCondor ignores letter case in names, so the user's and the shapers' must replace ours.
+        for above in (self._users, shaped.commands):
+            replaced = {name.lower() for name in above}
+            commands = {
+                name: value for name, value in commands.items() if name.lower() not in replaced
+            } | above
+        return Profile(job_ids, commands | {"requirements": all_of(*conditions)}, choice, demand)
+
+    def _demand(self, asked: Resources, needs: QueueNeeds | None) -> Demand:
+        if needs:
+            return Demand(needs, asked.cores, asked.memory_mb, self._groups)
+        platform = self._platform
+        needs = QueueNeeds(
+            platforms=platform.queue_platforms,
+            job_types=(self._payload.job_type,),
+            tags=("GPU",) if self._payload.gpu or "request_gpus" in self._users else (),
+        )
+        return Demand(needs, asked.cores, asked.memory_mb, self._groups, asked.runtime_min, platform.archs)
+
+    def _sites(
+        self, data: tuple[str, ...] | None, asked: Resources, demand: Demand, bans: _Bans
+    ) -> tuple[SiteChoice, ads.Wishes]:
+        if any(name.lower() == _DESIRED_SITES for name in self._users):
+            return self._computed_sites(bans)
+        # With a resubmit, crabserver repeats the task's own lists. Only another list is a new wish.
+        if self._named_sites and asked.whitelist in (None, self._lists.whitelist):
+            data, asked = None, self._within_named_sites(asked)
+        key = (data, asked.whitelist, asked.blacklist, asked.avoid, *bans.items())
+        if key not in self._choices:
+            check_site_lists(self._services, None, demand.needs.banned_sites)
+            self._choices[key] = self.rules.choose(data, asked, bans)
+        choice = self._choices[key]
+        return choice, ads.site_wishes(choice, enforce=not self.rules.pool_is_known)
+
+    def _within_named_sites(self, asked: Resources) -> Resources:
+        """A user's DESIRED_SITES replaces the task's lists. A resubmit's blacklist still takes sites away."""
+        unwanted = set(asked.blacklist or ()) - set(self._lists.blacklist)
+        left = [site for site in self._named_sites if not is_listed(site, unwanted)]
+        if not left:
+            raise Refuse(
+                "The blacklist leaves none of your DESIRED_SITES. Resubmit with a whitelist.", "no_site"
+            )
+        return replace(asked, whitelist=tuple(left), blacklist=())
+
+    def _computed_sites(self, bans: _Bans) -> tuple[SiteChoice, ads.Wishes]:
+        """The site lets DESIRED_SITES be an expression, so only the requirements can keep the bans."""
+        choice = self.rules.choose(None, Resources(whitelist=(), blacklist=()), bans)
+        wishes = ads.pattern_wishes((), choice.bans)
+        if not self.rules.pool_is_known:
+            wishes.conditions.append(f"stringListMember({ads.SITE}, MY.DESIRED_SITES)")
+        return choice, wishes
+
+    def _bans(self, demand: Demand) -> _Bans:
+        """The job's own bans, and the sites whose every queue is closed to it, which no slot would know."""
+        bans: _Bans = dict.fromkeys(
+            demand.needs.banned_sites, (Reason("banned_site", "it is in BannedSites"),)
+        )
+        for site, queues in self._queues.items():
+            if all(any(policy(demand, queue)) for queue in queues):
+                bans[site] = (*bans.get(site, ()), *policy(demand, queues[0]))
+        return bans
+
+
+def _named_sites(services: "Services", users: dict[str, Value]) -> tuple[str, ...]:
+    named = names_in(users, "DESIRED_SITES")
+    if not named and isinstance(attribute_of(users, "DESIRED_SITES"), str):
+        raise Refuse("Your DESIRED_SITES names no site. Name some, or leave it out.")
+    try:
+        check_site_lists(services, named, None)
+    except Refuse as error:
+        raise Refuse(f"Your DESIRED_SITES serves as the whitelist. {error}", error.code) from None
+    return named
+
+
+def _no_site_left(profile: Profile, known: frozenset[str]) -> str:
+    choice = profile.choice
+    named = [entry for entry in choice.whitelist if "*" not in entry]
+    sites_by_reason: dict[str, list[str]] = {}
+    for site in choice.data or named or known:
+        text = "; ".join(reason.text for reason in choice.objections(site))
+        sites_by_reason.setdefault(text, []).append(site)
+    lines = [f"\n  {some_of(sites)}: {text}" for text, sites in sorted(sites_by_reason.items())]
+    return f"No site is left for {name_jobs(profile.job_ids)}." + "".join(lines)

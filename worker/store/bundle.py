@@ -1,0 +1,44 @@
+"""A round's bundle: the archive that its DAG unpacks. What others read in it is named here."""
+
+import gzip
+import tarfile
+from collections.abc import Iterable, Iterator
+from io import BytesIO
+from typing import IO
+
+BUNDLE = "bundle.tar.gz"
+DESCRIPTION = "DAGJob.jdl"
+"""What `Round.bundle` and `Round.description` are called as files."""
+
+WRAPPER = "wrapper.pyz"
+TASK = "task.json"
+TO_RUN_A_JOB = (WRAPPER, TASK)
+"""With a job's data and the sandbox, these run a job anywhere. Stored bundles have them under these names."""
+
+Member = tuple[str, bytes]
+
+
+def pack_into(archive: IO[bytes], members: Iterable[Member], *, executable_scripts: bool = False) -> None:
+    """The same members always give the same bytes."""
+    with (
+        gzip.GzipFile("", "wb", 1, archive, mtime=0) as zipped,
+        tarfile.open(fileobj=zipped, mode="w", format=tarfile.USTAR_FORMAT) as tar,
+    ):
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            member.mode = 0o755 if executable_scripts and content.startswith(b"#!") else 0o644
+            tar.addfile(member, BytesIO(content))
+
+
+def pack(members: Iterable[Member], *, executable_scripts: bool = False) -> bytes:
+    archive = BytesIO()
+    pack_into(archive, members, executable_scripts=executable_scripts)
+    return archive.getvalue()
+
+
+def files_to_run_a_job(bundle: bytes) -> Iterator[Member]:
+    with tarfile.open(fileobj=BytesIO(bundle)) as tar:
+        for member in tar:
+            if member.name in TO_RUN_A_JOB and (content := tar.extractfile(member)):
+                yield member.name, content.read()

@@ -1,0 +1,70 @@
+"""The queue of events: one Redis stream, in which each listener has its own place."""
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from redis import Redis, ResponseError
+
+from worker.store import keys
+
+BATCH = 100
+_READER = "any"
+
+
+class EventQueue:
+    """An event stays owed to a listener from when it is handed out until it is settled."""
+
+    def __init__(self, redis: Redis) -> None:
+        self._redis: Any = redis
+
+    def enrol(self, listeners: Collection[str]) -> None:
+        """Keep events for these from now on. They also get those that are still kept for others."""
+        for listener in set(listeners) - self._places().keys():
+            with suppress(ResponseError):  # another worker was quicker
+                self._redis.xgroup_create(keys.EVENTS, listener, id="0", mkstream=True)
+
+    def due(self, listener: str, again_after_s: float) -> Iterator[tuple[bytes, bytes]]:
+        """Yield (position, stored event): all the new ones, then some of those that are owed."""
+        while fresh := self._redis.xreadgroup(listener, _READER, {keys.EVENTS: ">"}, count=1):
+            [(position, fields)] = fresh[0][1]
+            yield position, fields[b"event"]
+        idle_ms = int(again_after_s * 1000)
+        # The longest untried first, so that events which always fail keep no other waiting.
+        owed = self._redis.xpending_range(keys.EVENTS, listener, "-", "+", 10 * BATCH, idle=idle_ms or None)
+        for entry in sorted(owed, key=lambda entry: -entry["time_since_delivered"])[:BATCH]:
+            claimed = self._redis.xclaim(keys.EVENTS, listener, _READER, idle_ms, [entry["message_id"]])
+            yield from ((position, fields[b"event"]) for position, fields in claimed if fields)
+
+    def settle(self, listener: str, position: bytes) -> None:
+        self._redis.xack(keys.EVENTS, listener, position)
+
+    def owed(self) -> dict[str, int]:
+        """Return how many events each listener has yet to deal with."""
+        return {name: place["pending"] + (place.get("lag") or 0) for name, place in self._places().items()}
+
+    def trim(self, keep_s: float, listeners: Collection[str]) -> None:
+        """Drop the events that all have dealt with, and those that are older than `keep_s`.
+
+        One that is not among our `listeners` may be another worker's, so it has that long too.
+        """
+        now_ms = int(time.time() * 1000)
+        oldest_ms, needed = now_ms - int(keep_s * 1000), [now_ms]
+        for name, place in self._places().items():
+            first = place["last-delivered-id"]
+            if place["pending"]:
+                first = self._redis.xpending(keys.EVENTS, name)["min"] or first
+            first_ms = int(first.partition(b"-")[0])
+            if not first_ms and (stored := self._redis.xrange(keys.EVENTS, count=1)):
+                first_ms = int(stored[0][0].partition(b"-")[0])  # it has yet to be given any
+            if name in listeners or first_ms >= oldest_ms:
+                needed.append(first_ms)
+            else:
+                self._redis.xgroup_destroy(keys.EVENTS, name)
+        self._redis.xtrim(keys.EVENTS, minid=max(min(needed), oldest_ms), approximate=False)
+
+    def _places(self) -> dict[str, Any]:
+        if not self._redis.exists(keys.EVENTS):
+            return {}
+        return {group["name"].decode(): group for group in self._redis.xinfo_groups(keys.EVENTS)}
