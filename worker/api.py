@@ -19,6 +19,7 @@ from worker.contracts.base import Plugin
 from worker.contracts.commands import Commands, NameTaken
 from worker.contracts.credentials import Credential, Credentials
 from worker.contracts.data import DataCatalog, Found
+from worker.contracts.deliveries import Delivery, Lost, Pending, Succeeded
 from worker.contracts.findings import Finding, Verdict
 from worker.contracts.formats import TaskFile, TaskFormat
 from worker.contracts.frontend import FrontEnd, WebFile, WebPlace
@@ -40,6 +41,7 @@ from worker.model.bulk import in_bulk
 from worker.model.dataset import DATASET, DataFile, Dataset, some_of
 from worker.model.events import EventKind, TaskEvent
 from worker.model.history import JobHistory, job_histories
+from worker.model.job_report import JobReport
 from worker.model.jobs import Attempt, JobSpec, JobState, Node, Nodes, Plan, Resources, ShellCommand
 from worker.model.needs import QueueNeeds
 from worker.model.record import Change, Record, Round, RoundState
@@ -62,6 +64,7 @@ from worker.reading import MB, convert, fields_of, read_text
 from worker.settings import Settings
 from worker.settings.base import Count, NonNegative, PluginSettings, Positive, Seconds, Section
 from worker.settings.https import connection_fault, https_client
+from worker.store.job_reports import report_of
 from worker.store.keys import key_prefix
 from worker.store.sandbox import pack_sandbox
 
@@ -95,6 +98,7 @@ __all__ = [
     "DataFile",
     "DataRequest",
     "Dataset",
+    "Delivery",
     "Done",
     "End",
     "EventKind",
@@ -107,10 +111,12 @@ __all__ = [
     "Gateway",
     "GpuRequest",
     "JobHistory",
+    "JobReport",
     "JobShaper",
     "JobSpec",
     "JobState",
     "Listener",
+    "Lost",
     "LumiRanges",
     "Mistakes",
     "NameTaken",
@@ -121,6 +127,7 @@ __all__ = [
     "Offer",
     "OutputRequest",
     "Payload",
+    "Pending",
     "Plan",
     "Plugin",
     "PluginSettings",
@@ -148,6 +155,7 @@ __all__ = [
     "Stage",
     "Status",
     "Submitter",
+    "Succeeded",
     "TaskEvent",
     "TaskFile",
     "TaskFormat",
@@ -177,6 +185,7 @@ __all__ = [
     "pack_sandbox",
     "read_text",
     "replace",
+    "report_of",
     "round_for",
     "some_of",
     "task_name",

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from worker.contracts.actions import Action, RecurringAction
 from worker.contracts.credentials import Credentials
 from worker.contracts.data import DataCatalog
+from worker.contracts.deliveries import Delivery
 from worker.contracts.formats import TaskFormat
 from worker.contracts.frontend import FrontEnd
 from worker.contracts.hooks import JobShaper, Listener
@@ -76,6 +77,7 @@ FORMATS: Kind[TaskFormat] = Kind("taskworker.formats", TaskFormat)
 FRONTENDS: Kind[FrontEnd] = Kind("taskworker.frontends", FrontEnd)
 SHAPERS: Kind[JobShaper] = Kind("taskworker.shapers", JobShaper)
 LISTENERS: Kind[Listener] = Kind("taskworker.listeners", Listener)
+DELIVERIES: Kind[Delivery] = Kind("taskworker.deliveries", Delivery)
 SETTINGS: Kind[PluginSettings] = Kind(SETTINGS_GROUP, PluginSettings)
 
 KINDS: tuple[Kind[object], ...] = (
@@ -90,5 +92,6 @@ KINDS: tuple[Kind[object], ...] = (
     FRONTENDS,
     SHAPERS,
     LISTENERS,
+    DELIVERIES,
     SETTINGS,
 )

@@ -70,8 +70,9 @@ def _check_tables(settings: Settings) -> None:
 
 
 def _unknown_hooks(services: Services) -> Iterator[str]:
-    services.hooks(registry.SHAPERS)
-    services.hooks(registry.LISTENERS)
-    installed = {*registry.SHAPERS.entries(), *registry.LISTENERS.entries()}
+    installed: set[str] = set()
+    for kind in (registry.SHAPERS, registry.LISTENERS, registry.DELIVERIES):
+        services.hooks(kind)
+        installed.update(kind.entries())
     for name in sorted(set(services.settings.hooks.disabled) - installed):
         yield f"hooks.disabled names {name!r}, which is not among {', '.join(sorted(installed))}."

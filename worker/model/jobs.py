@@ -107,9 +107,11 @@ class Attempt(Frozen, frozen=True, kw_only=True):
     events: int | None = None
     output_bytes: int | None = None
     lumis: LumiRanges | None = None
-    """The lumis that the job says it finished; None if it does not say."""
+    """The lumis that the job says it finished, if they are few. `report_of` has them in any case."""
     result: ArtifactRef | None = None
     """A zip file with the folders outputs/ and logs/."""
+    report: ArtifactRef | None = None
+    """The whole report, if it has more than these fields hold. `report_of` reads it."""
 
 
 class Node(Frozen, frozen=True, kw_only=True):

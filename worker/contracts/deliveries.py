@@ -1,0 +1,55 @@
+"""Deliveries: plugins that do something with the files of each job that has succeeded."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from worker.contracts.hooks import Hook
+from worker.model.job_report import JobReport
+from worker.model.jobs import Attempt
+from worker.model.record import Record
+from worker.model.request import TaskRequest
+
+
+@dataclass(frozen=True)
+class Succeeded:
+    """A job whose attempt has exited with 0, and whose result is in the artifact store."""
+
+    id: str
+    round: int
+    attempt: Attempt
+    report: JobReport
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The job's delivery is under way. Users read the note."""
+
+    note: str
+    seconds: float = 60
+    """When to ask again."""
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The job's files will never arrive. It is shown as failed, and its user may resubmit it."""
+
+    reason: str
+
+
+class Delivery(Hook, ABC):
+    """A job is `transferring` until each delivery that applies has dealt with it, and its task waits."""
+
+    order: ClassVar[int] = 50
+    """A job comes to a delivery when those of a lower order have dealt with it."""
+
+    @abstractmethod
+    def applies(self, request: TaskRequest) -> bool:
+        """Asked when a round's DAG is built."""
+
+    @abstractmethod
+    def deliver(
+        self, record: Record, request: TaskRequest, jobs: Sequence[Succeeded]
+    ) -> Mapping[str, Pending | Lost]:
+        """Return, by id, the jobs that are not dealt with. After an exception or a crash all come again."""

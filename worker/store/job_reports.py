@@ -1,0 +1,16 @@
+"""Reads the reports of attempts from the artifact store."""
+
+import msgspec
+
+from worker.contracts.artifacts import Artifacts
+from worker.model.bulk import in_bulk
+from worker.model.job_report import JobReport
+from worker.model.jobs import Attempt
+
+
+@in_bulk()
+def report_of(artifacts: Artifacts, attempt: Attempt) -> JobReport:
+    """Return all that an attempt has reported beyond the fields of `Attempt`."""
+    if attempt.report is None:
+        return JobReport(lumis=attempt.lumis)
+    return msgspec.json.decode(artifacts.get(attempt.report), type=JobReport)
