@@ -38,7 +38,7 @@ class _TaskInMemory:
         return self.record
 
     def nodes(self, numbers: Sequence[int]) -> dict[int, Nodes]:
-        return {number: self.rounds[number] for number in numbers}
+        return {number: dict(self.rounds[number]) for number in numbers}
 
 
 @contextmanager

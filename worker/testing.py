@@ -3,18 +3,22 @@
 import time
 from collections.abc import Mapping
 from io import BytesIO
+from types import SimpleNamespace
 from typing import IO, Any, TypeVar
 
 from worker.contracts.actions import Action, Context, Done
 from worker.contracts.artifacts import ArtifactStore
 from worker.contracts.base import Plugin
+from worker.contracts.frontend import FrontEnd
 from worker.contracts.hooks import Hook
 from worker.contracts.registry import Kind
 from worker.engine.admission import admitted
+from worker.engine.commands import new_record
 from worker.engine.shaping import run_action
 from worker.model.ads import Ad
 from worker.model.base import replace
 from worker.model.events import EventKind, TaskEvent
+from worker.model.record import Change, Record
 from worker.model.request import DataRequest, Payload, Submitter, TaskRequest, task_name
 from worker.model.states import Status
 from worker.planning import run_offline
@@ -67,6 +71,18 @@ class Trial:
     def plugin(self, kind: type[P]) -> P:
         """Make a plugin of any kind, with these settings."""
         return kind(self.services)
+
+    def receive(self, front_end: type[FrontEnd], record: dict[str, Any]) -> list[TaskRequest]:
+        """Push a record to a front end, and return the tasks that it submits, as they would be accepted."""
+        submitted: list[TaskRequest] = []
+
+        def submit(request: TaskRequest, also: Change = lambda record: record) -> Record:
+            submitted.append(admitted(request, self.services.settings))
+            return also(new_record(submitted[-1], self.services.settings))
+
+        vars(self.services)["commands"] = SimpleNamespace(submit=submit)
+        self.plugin(front_end).receive(record, None)
+        return submitted
 
     def event(self, kind: EventKind, **fields: Any) -> TaskEvent:
         """Return an event of this task, for a listener's `hear`."""

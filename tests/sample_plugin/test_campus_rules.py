@@ -3,6 +3,7 @@ import pytest
 from campus_rules.budget import BudgetCheck
 from campus_rules.ledger import Ledger
 from campus_rules.shaper import CampusJobs
+from campus_rules.tickets import Tickets
 from worker.api import EventKind, Refuse, Resources
 from worker.testing import Trial
 
@@ -24,3 +25,8 @@ def test_the_ledger(tmp_path):
     trial = Trial(settings={"plugins": {"campus": {"ledger": str(tmp_path)}}})
     trial.plugin(Ledger).hear(trial.event(EventKind.TASK_ENDED, status="FAILED"))
     assert (tmp_path / trial.request.name).read_text() == "tester FAILED\n"
+
+
+def test_the_tickets():
+    [task] = Trial().receive(Tickets, {"number": 7, "opened": 0, "user": "tester", "command": "echo hello"})
+    assert task.name.endswith("ticket7") and task.jobs[0].command.arguments == "hello"

@@ -9,6 +9,7 @@ from actions.recurring.tell_listeners import TellListeners
 from plugins.webhook.listener import Webhook
 from tests.support.webhook import webhook_server
 from worker.api import EventKind, Retry, Settings, Submitter, TaskRequest, convert
+from worker.cli import listeners
 from worker.services import Services
 from worker.store import keys
 from worker.store.events import EventQueue
@@ -90,3 +91,18 @@ def test_the_webhook_signs_and_filters_and_keeps_its_address_to_itself():
             webhook.hear(trial.event(EventKind.TASK_ENDED))
     with pytest.raises(Retry, match=r"^webhook.url cannot be reached: ConnectError.$"):
         webhook.hear(trial.event(EventKind.TASK_ENDED))
+
+
+def test_run_waits_for_the_listeners_and_names_one_that_stays_behind(redis_url, monkeypatch, capsys):
+    services = Services(
+        convert({"redis_url": redis_url, "webhook": {"url": "http://127.0.0.1:9/"}}, Settings)
+    )
+    services.commands.refuse("t:1", "tester", "local", "no")
+    monkeypatch.setattr(listeners, "PATIENCE_S", 0.2)
+    listeners.await_listeners(services)
+    assert "webhook has yet to hear" in capsys.readouterr().err
+    queue = EventQueue(services.redis)
+    for position, _ in list(queue.due("webhook", 1000)):
+        queue.settle("webhook", position)
+    listeners.await_listeners(services)
+    assert capsys.readouterr().err == ""

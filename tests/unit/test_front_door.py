@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from tests.support.plugins import lay_out
-from tests.support.service import ROOT, clean_environment
-from worker.api import Action, Done, Resources, SettingsError, replace
+from tests.support.service import ROOT, clean_environment, run_cli
+from worker.api import Action, Done, Fail, JobShaper, Resources, Retry, SettingsError, replace
 from worker.engine.startup import check_plugins, recurring_actions
 from worker.model.states import Command
 from worker.reading import convert
@@ -116,6 +116,7 @@ class Mine(PluginSettings, frozen=True):
         ({"MINE__MAXSIZE": "5", "MINE__LABEL": "007"}, "Mine(maxSize=5, label='007')"),
         ({"MINE__MAXSIZE": "0"}, "plugins.mine: maxSize: Expected a whole number >= 1"),
         ({"MINE__SIZE": "5"}, "Did you mean maxSize?"),
+        ({"MNIE__LABEL": "x"}, "Did you mean mine?"),
         ({"MINES__LABEL": "x"}, "no plugin reads [plugins.mines]. Did you mean mine?"),
     ],
 )
@@ -165,3 +166,44 @@ def test_copies_can_be_changed():
     ads["Runs"].append(3)
     changed = replace(request, ads=request.ads | ads, resources=Resources(cores=2))
     assert (changed.ads, request.ads) == ({"Runs": [1, 2, 3]}, {"Runs": [1, 2]})
+
+
+SLIPS = """
+from worker.api import JobShaper, Listener
+
+class Async(Listener):
+    async def hear(self, event): ...
+
+class Deaf(Listener): ...
+
+class Idle(JobShaper):
+    def attribute(self, request, asked): ...
+"""
+
+
+def test_an_authors_slips_are_named(tmp_path):
+    groups = {
+        "listeners": {"a": "Async", "d": "Deaf", "i": "Idle"},
+        "shapers": {"i": "Idle"},
+        "shaper": {"s": "Idle"},
+    }
+    said = run_cli("plugins", env=clean_environment(**lay_out(tmp_path, SLIPS, **groups)), check=1)
+    for flaw in ("hear is async", "it lacks hear", "does not derive", "none of resources, attributes"):
+        assert flaw in said.stdout
+    assert "Did you mean taskworker.shapers?" in said.stderr
+
+
+def test_a_careless_action_or_shaper_harms_no_job_and_is_named():
+    class Forgetful(Action):
+        def run(self, context):
+            context.round_jobs()[1].clear()
+            assert len(context.round_jobs()[1]) == 3
+
+    class Broken(JobShaper):
+        def attributes(self, request, asked):
+            return None
+
+    with pytest.raises(Fail, match=r"Forgetful\.run must return Done"):
+        Trial().run(Forgetful)
+    with pytest.raises(Retry, match="The plugin Broken failed: TypeError"):
+        Trial(Broken).job_ad()

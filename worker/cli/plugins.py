@@ -4,8 +4,8 @@ import sys
 
 import click
 
-from worker.cli.common import json_option, print_json, say, table
-from worker.contracts.registry import KINDS, Kind
+from worker.cli.common import json_option, note, print_json, say, table
+from worker.contracts.registry import KINDS, Kind, mistyped_groups
 from worker.errors import SettingsError
 
 
@@ -37,4 +37,6 @@ def plugins(as_json: bool) -> None:
     else:
         rows = [[value or "" for value in plugin.values()] for plugin in found]
         say(table([["Group", "Name", "Object", "Package", ""], *rows]))
-    sys.exit(any(plugin["problem"] for plugin in found))
+    for message in (mistyped := list(mistyped_groups())):
+        note(message)
+    sys.exit(bool(mistyped) or any(plugin["problem"] for plugin in found))

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from worker.cli import earlier_run
 from worker.cli.common import FOLDER, exit_status, file_argument, json_option, note, printable, wait_for_end
+from worker.cli.listeners import await_listeners
 from worker.cli.results import save_logs, save_outputs
 from worker.cli.submit import check, enqueue, warn_of_unseen
 from worker.cli.up import show_option, warn_if_not_shown
@@ -52,6 +53,8 @@ def run(file: Path, out: Path | None, as_json: bool, folders: tuple[Path, ...] =
             saved = save_outputs(services, view, out)
             logs = save_logs(services, view, out / "logs")
             earlier_run.remember(out, stack.settings.home_path, name, [*saved, *logs])
+            if stack.children:
+                await_listeners(services)
     show(view, as_json=as_json)
     note(f"\n{len(saved)} output file(s) are in {out}, and the logs in {out / 'logs'}.")
     if stack.children and view.record.status is Status.FAILED:

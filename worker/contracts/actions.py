@@ -84,12 +84,12 @@ class Context:
 
 @dataclass(frozen=True)
 class Done:
-    """The link has done its work. All of this reaches the record in one write, and the next link runs."""
+    """The action has done its work. All of this reaches the record in one write, and the next one runs."""
 
     summary: str
     warnings: Sequence[str] = ()
     artifacts: Mapping[str, str] = field(default_factory=dict)
-    """Added to `record.artifacts`, for later links."""
+    """Added to `record.artifacts`, for later actions."""
     new_round: tuple[Round, Nodes] | None = None
     change: Change | None = None
 
@@ -109,7 +109,7 @@ class NextRound(Done):
 
 @dataclass(frozen=True)
 class End(Done):
-    """The task ends, unless something has happened to it meanwhile: then this link runs again."""
+    """The task ends, unless something has happened to it meanwhile: then this action runs again."""
 
     status: Status = Status.COMPLETED
 

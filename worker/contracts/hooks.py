@@ -1,9 +1,12 @@
 """Hooks: plugins that take part in every task as soon as they are installed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from worker.contracts.base import Plugin
+from worker.errors import Retry, TaskWorkerError
+from worker.logs import get_logger
 from worker.model.ads import Value
 from worker.model.events import TaskEvent
 from worker.model.jobs import Resources
@@ -38,3 +41,15 @@ class Listener(Hook, ABC):
     @abstractmethod
     def hear(self, event: TaskEvent) -> None:
         """Return when it is dealt with. After any exception it comes again, and after a crash it may."""
+
+
+@contextmanager
+def naming_plugin(name: str) -> Iterator[None]:
+    """A hook runs inside some action, which would otherwise get the blame for its bug."""
+    try:
+        yield
+    except TaskWorkerError:
+        raise
+    except Exception as error:
+        get_logger().exception("Unexpected error", plugin=name)
+        raise Retry(f"The plugin {name} failed: {type(error).__name__}: {error}") from None

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -57,9 +58,31 @@ class Kind(Generic[T]):
             loaded: type[T] = entries[name].load()
         except Exception as error:
             raise SettingsError(f"{name!r} in {self.group} cannot be imported: {error}") from error
-        if not inspect.isclass(loaded) or not issubclass(loaded, self.base) or inspect.isabstract(loaded):
-            raise SettingsError(f"{name!r} in {self.group} is not a complete {self.base.__name__}.")
+        if flaw := _flaw(loaded, self.base):
+            raise SettingsError(f"{name!r} in {self.group} is not a complete {self.base.__name__}: {flaw}.")
         return loaded
+
+
+def _flaw(loaded: object, base: type) -> str | None:
+    if not inspect.isclass(loaded) or not issubclass(loaded, base):
+        return "it does not derive from that class"
+    if inspect.isabstract(loaded):
+        return f"it lacks {', '.join(sorted(vars(loaded)['__abstractmethods__']))}"
+    methods = [name for name, value in vars(base).items() if inspect.isfunction(value)]
+    if awaited := [name for name in methods if inspect.iscoroutinefunction(getattr(loaded, name))]:
+        return f"{awaited[0]} is async, and would never run"
+    if base is JobShaper and all(getattr(loaded, name) is getattr(base, name) for name in methods):
+        return f"it has none of {', '.join(methods)}"
+    return None
+
+
+def mistyped_groups() -> Iterator[str]:
+    """Yield a message for each entry-point group that is nearly one of ours."""
+    ours = [kind.group for kind in KINDS]
+    for group in sorted(_installed().keys() - set(ours)):
+        if close := difflib.get_close_matches(group.lower(), ours, n=1, cutoff=0.9):
+            point = _installed()[group][0]
+            yield f"The entry point {point.name!r} is in the group {group}. Did you mean {close[0]}?"
 
 
 ACTIONS: Kind[Action] = Kind("taskworker.actions", Action)

@@ -5,6 +5,7 @@ import dataclasses
 import msgspec
 
 from worker.contracts.actions import Action, Context, Done
+from worker.contracts.hooks import naming_plugin
 from worker.contracts.registry import SHAPERS
 from worker.engine.admission import limited, memory_cap
 from worker.errors import Fail, Refuse
@@ -15,6 +16,10 @@ from worker.reading import convert
 
 def run_action(action: Action, context: Context) -> Done:
     done = action.run(context)
+    if not isinstance(done, Done):
+        raise Fail(
+            f"{type(action).__name__}.run must return Done, not {done!r}. Contact {context.settings.contact}."
+        )
     if not done.new_round or not context.services.hooks(SHAPERS):
         return done
     round_, nodes = done.new_round
@@ -29,7 +34,8 @@ def run_action(action: Action, context: Context) -> Done:
 def _shaped(context: Context, asked: Resources, warnings: list[str]) -> Resources:
     limits = context.settings.limits
     for name, shaper in context.services.hooks(SHAPERS).items():
-        wanted = shaper.resources(context.request, asked)
+        with naming_plugin(name):
+            wanted = shaper.resources(context.request, asked)
         if wanted is asked:
             continue
         try:

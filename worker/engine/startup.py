@@ -36,7 +36,11 @@ def check_plugins(services: Services) -> None:
         for name in kind.entries():
             kind.load(name)
     recurring_actions(services)
-    faults = [*_unknown_hooks(services), *faults_of(chains, partial(services.plugin, registry.ACTIONS))]
+    faults = [
+        *registry.mistyped_groups(),
+        *_unknown_hooks(services),
+        *faults_of(chains, partial(services.plugin, registry.ACTIONS)),
+    ]
     if faults:
         raise SettingsError(f"Settings: {' '.join(dict.fromkeys(faults))}")
 
@@ -65,7 +69,7 @@ def _check_tables(settings: Settings) -> None:
         if name in shipped:
             raise SettingsError(f"Settings: write [{name}], not [plugins.{name}].")
         unset = declared.keys() - shipped - settings.plugins.keys()
-        if close := difflib.get_close_matches(name.lower(), unset, n=1, cutoff=0.8):
+        if close := difflib.get_close_matches(name.lower(), unset, n=1, cutoff=0.7):
             raise SettingsError(f"Settings: no plugin reads [plugins.{name}]. Did you mean {close[0]}?")
 
 

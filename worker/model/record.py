@@ -152,7 +152,7 @@ class Record(Frozen, frozen=True, kw_only=True):
 
     @property
     def unsent_round(self) -> Round | None:
-        """The round that the links up to DagmanSubmitter work on."""
+        """The round that the actions up to DagmanSubmitter work on."""
         return next((round_ for round_ in self.rounds if round_.unsent), None)
 
     @property

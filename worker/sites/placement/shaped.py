@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from worker.condor.extra_jdl import check_attribute
 from worker.condor.writer import describe
+from worker.contracts.hooks import naming_plugin
 from worker.contracts.registry import SHAPERS
 from worker.contracts.services import Services
 from worker.errors import Fail, Refuse
@@ -28,7 +29,10 @@ class Shaped:
 def shaped_by_hooks(services: Services, request: TaskRequest, asked: Resources) -> Shaped:
     shape, settings = Shaped(), services.settings
     for plugin, shaper in services.hooks(SHAPERS).items():
-        for name, value in shaper.attributes(request, asked).items():
+        with naming_plugin(plugin):
+            attributes, banned = {**shaper.attributes(request, asked)}, shaper.banned_sites(request, asked)
+            sites = [banned] if isinstance(banned, str) else list(banned)
+        for name, value in attributes.items():
             with _blaming(plugin, f"the attribute {name}", settings.contact):
                 if name.lower().startswith(_PLACING):
                     raise Refuse("it follows from the task. To steer jobs, give resources or banned sites.")
@@ -38,8 +42,7 @@ def shaped_by_hooks(services: Services, request: TaskRequest, asked: Resources) 
                 check_attribute(name, value, settings.extra_jdl)
                 describe({f"MY.{name}": value})
             shape.commands[f"MY.{name}"] = value
-        banned = shaper.banned_sites(request, asked)
-        for site in [banned] if isinstance(banned, str) else banned:
+        for site in sites:
             with _blaming(plugin, f"the ban on {site!r}", settings.contact):
                 if not SITE_ENTRY.fullmatch(site):
                     raise Refuse("it is no site's name or pattern.")
