@@ -1,7 +1,9 @@
 """DagmanCreator: writes the files of a round's DAG."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
 
 import msgspec
 
@@ -12,12 +14,14 @@ from actions.dag.job_ads import block_file, block_numbers
 from actions.dag.node_job import job_submit
 from actions.dag.task_ads import failed_node_limit
 from actions.payload import task_description, wrapper_archive
-from worker.api import DAG, JOBS, Action, Context, Done, Plan, Refuse, dump
+from worker.api import DAG, JOBS, Action, Context, Done, Nodes, Plan, Refuse, dump, replace
 from worker.condor.extra_jdl import user_commands
 from worker.condor.writer import describe, literal
+from worker.contracts.registry import DELIVERIES
 from worker.model.jobs import job_order
+from worker.model.round_copy import RoundCopy
 from worker.sites.placement import Placement, place
-from worker.store.bundle import Member, pack
+from worker.store.bundle import ROUND, Member, pack
 from worker.store.sandbox import sandbox_of
 
 LUMI_MASK = "lumi_mask.json"
@@ -39,13 +43,35 @@ class DagmanCreator(Action):
         description = context.artifacts.put(
             dag_job(context, nodes, mask_file, has_sandbox=has_sandbox).encode()
         )
-        members = _members(context, plan, placement, has_sandbox)
+        facts = {"layout": names.LAYOUT, "deliveries": _deliveries(context)}
+        members = chain(
+            _members(context, plan, placement, has_sandbox), [(ROUND, _copy(context, nodes, facts))]
+        )
         bundle = context.artifacts.put(pack(members, executable_scripts=True))
         return Done(
             f"Built the DAG of round {number}, with {len(plan.jobs)} job(s).",
             warnings=placement.warnings,
-            change=lambda record: record.with_round(number, bundle=bundle, description=description),
+            change=lambda record: record.with_round(number, bundle=bundle, description=description, **facts),
         )
+
+
+def _deliveries(context: Context) -> tuple[str, ...]:
+    hooks = sorted(context.services.hooks(DELIVERIES).items(), key=lambda hook: hook[1].order)
+    return tuple(name for name, delivery in hooks if delivery.applies(context.request))
+
+
+def _copy(context: Context, nodes: Nodes, facts: Mapping[str, Any]) -> bytes:
+    record = context.task.record
+    round_ = replace(record.rounds[context.round.number], **facts)
+    return dump(
+        RoundCopy(
+            round=round_,
+            nodes=nodes,
+            artifacts=record.artifacts,
+            groups=record.groups,
+            excused=record.excused,
+        )
+    )
 
 
 def _members(context: Context, plan: Plan, placement: Placement, has_sandbox: bool) -> Iterator[Member]:

@@ -1,8 +1,10 @@
 """DagmanKiller: ends a task once its schedds show neither a live DAG nor a live job."""
 
+import time
 from contextlib import suppress
 
 from actions.failures import announce_failures
+from actions.following.catching_up import catch_up, dags_of_task
 from worker.api import (
     LOCAL,
     Action,
@@ -19,11 +21,14 @@ from worker.api import (
     equals,
     replace,
 )
-from worker.condor.dags import IS_LIVE, NEVER_SPOOLED, TOKEN, jobs_of
+from worker.condor.dags import IS_LIVE, KILLED, NEVER_SPOOLED, TOKEN, jobs_of
 from worker.condor.gateway import ScheddError
+from worker.errors import LeaseLost
 from worker.model.history import count_states
 
-REASON = "The task was killed"
+REASON = KILLED
+RESULTS_PATIENCE_S = 5
+"""Results that take longer are copied after the kill is confirmed."""
 
 
 class DagmanKiller(Action):
@@ -33,10 +38,11 @@ class DagmanKiller(Action):
     def run(self, context: Context) -> Done:
         record, condor = context.record, context.services.condor
         silent = []
+        reason = KILLED if record.kill is Status.KILLED else "The task has failed"
         for round_ in record.live_rounds:
             assert round_.schedd
             try:
-                condor.remove(round_.schedd, all_of(jobs_of(record, round_), IS_LIVE), REASON)
+                condor.remove(round_.schedd, all_of(jobs_of(record, round_), IS_LIVE), reason)
             except ScheddError:
                 silent.append(round_.schedd)
         # The periodic look repeats the removal, ends each round when it is gone, and wakes this step.
@@ -46,7 +52,14 @@ class DagmanKiller(Action):
             )
         if record.live_rounds:
             raise Wait("The kill is pending: the jobs are leaving the queue.")
+        if catch_up(
+            context.services, record, dags_of_task(context.services, record.name, context.request.collector)
+        ):
+            raise LeaseLost("the record was behind")
         _remove_leftovers(context)
+        ends = (round_.ended_at or 0 for round_ in record.rounds if round_.uncollected)
+        if (patience_s := max(ends, default=0) + RESULTS_PATIENCE_S - time.time()) > 0:
+            raise Wait("The kill is pending: the jobs' logs are being copied.", seconds=patience_s)
         if not record.rounds and record.origin != LOCAL and context.request.schedd:
             _kill_by_name(context, context.request.schedd)
         jobs = context.histories()
@@ -64,7 +77,9 @@ def _remove_leftovers(context: Context) -> None:
     record = context.record
     for schedd in {round_.schedd for round_ in record.rounds if round_.schedd}:
         ended = [
-            jobs_of(record, r) for r in record.rounds if r.schedd == schedd and r.state is RoundState.ENDED
+            jobs_of(record, r)
+            for r in record.rounds
+            if r.schedd == schedd and r.state is RoundState.ENDED and record.kill is Status.KILLED
         ]
         strays = [all_of(equals(TOKEN, token), NEVER_SPOOLED) for token in record.retired_tokens]
         if ended or strays:

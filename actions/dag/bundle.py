@@ -14,6 +14,8 @@ from worker.settings.core import JobSettings
 
 SHARD = 100
 """Jobs per data file. A job is sent only its own file, and the schedd is spared a file for each job."""
+STATUS_INTERVAL_S = 60
+"""That file is only for people."""
 LONGEST_DEFERRAL_S = 2**31 - 1
 
 
@@ -39,7 +41,7 @@ def dag_file(jobs: Sequence[JobSpec], facts: NodeFacts, settings: JobSettings) -
 
 def _dag_lines(jobs: Sequence[JobSpec], facts: NodeFacts, settings: JobSettings) -> Iterator[str]:
     valid_id = re.compile(r"[0-9]+(-[0-9]+)?").fullmatch
-    yield f"NODE_STATUS_FILE {names.NODE_STATE} {1 + len(jobs) // 500} ALWAYS-UPDATE"
+    yield f"NODE_STATUS_FILE {names.NODE_STATE} {STATUS_INTERVAL_S}"
     for index, job in enumerate(jobs):
         if not valid_id(job.id):
             raise Fail(f"{job.id!r} is not a job id.")

@@ -4,7 +4,7 @@ from actions.dag import names
 from actions.dag.task_ads import for_operators, identity
 from worker.api import Context, Expr, Nodes
 from worker.condor import writer
-from worker.condor.dags import COLLECTED, TOKEN
+from worker.condor.dags import BUNDLE, COLLECTED, TOKEN
 from worker.condor.extra_jdl import user_commands
 from worker.condor.gateway import HERE
 from worker.condor.writer import describe
@@ -76,6 +76,7 @@ def for_submission(description: str, context: Context, token: str, setup: str, *
     }
     commands: SubmitCommands = {
         f"MY.{TOKEN}": token,
+        f"MY.{BUNDLE}": context.round.bundle if context.round.layout > 1 else None,
         "MY.RemoteCondorSetup": setup,
         "environment": writer.environment(variables),
         "x509userproxy": f"{HERE}/{names.PROXY}" if has_proxy else None,

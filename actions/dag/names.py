@@ -2,6 +2,9 @@
 
 from worker.store import bundle
 
+LAYOUT = 2
+"""The version of the folder that a new round gets."""
+
 BOOTSTRAP = "bootstrap.sh"
 BUNDLE = bundle.BUNDLE
 DESCRIPTION = bundle.DESCRIPTION
@@ -13,11 +16,16 @@ PROXY = ".crab_proxy"
 DAG = "RunJobs.dag"
 NODE_STATE = "node_state"
 JOURNAL = "journal.jsonl"
+"""In the first layout. The second has several files."""
 DAGMAN_LOG = f"{DAG}.dagman.out"
 NODES_LOG = f"{DAG}.nodes.log"
 DAG_ERRORS = "dag.err"
 JOBS = "jobs"
 """The nodes' own folder, so that nothing which a job sends back lands beside a script."""
+
+
+def journal(number: int) -> str:
+    return f"journal.{number}.jsonl"
 
 
 def report(job_id: str, retry: int | str) -> str:

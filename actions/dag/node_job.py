@@ -88,14 +88,14 @@ def _files(has_sandbox: bool) -> SubmitCommands:
 
 
 def _for_retries(jobs: JobSettings) -> str:
-    """The POST script lists the machines that have failed the job. They may be the only ones that fit."""
+    """The POST script allows each retry, and lists the machines that failed. They may be all that fit."""
     seconds = min(jobs.avoid_node_s, jobs.retry_delay_s)
     elsewhere = '!stringListIMember(TARGET.Machine ?: "", MY.CRAB_FailedMachines)'
     avoiding = {
         "requirements": Expr(f"($(requirements)) && ({elsewhere} || time() - QDate >= {seconds:.0f})")
     }
     listed = f"include : {names.JOBS}/retry.$(id).$(retry).submit\n"
-    return f"if $(retry)\n{listed}{describe(avoiding)}endif\n" if seconds else ""
+    return f"if $(retry)\n{listed}{describe(avoiding) if seconds else ''}endif\n"
 
 
 def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:

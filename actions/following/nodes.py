@@ -1,16 +1,19 @@
-"""The state of each job, from the queue and the spool folder. Pure functions."""
+"""The state of each job, from the queue and the verdicts on its attempts. Pure functions."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from actions.following.spool import Spool
-from worker.api import Ad, Expr, JobState, Node, Nodes, any_of, replace
+from actions.following.journal import Verdict
+from worker.api import Ad, Expr, JobState, Node, Nodes, Round, any_of, replace
 from worker.condor.dags import IS_LIVE, JobStatus
-from worker.settings.core import JobSettings
+from worker.model.progress import ids_with
 
 NOT_YET_GONE = any_of(IS_LIVE, Expr("JobExitCode =?= undefined && LeaveJobInQueue =!= true"))
 """Leaves out the failed jobs that stay in the queue only to get their exit code."""
+QUEUED = (JobState.IDLE, JobState.RUNNING, JobState.HELD, JobState.TRANSFERRING)
+UNFINISHED = (*QUEUED, JobState.UNSUBMITTED, JobState.COOLOFF)
+PAUSED = "Its DAG is held, and goes on when it is released."
 
 _IN_QUEUE = {
     JobStatus.IDLE: JobState.IDLE,
@@ -18,6 +21,7 @@ _IN_QUEUE = {
     JobStatus.SUSPENDED: JobState.RUNNING,
     JobStatus.HELD: JobState.HELD,
 }
+_AFTER = {"done": JobState.FINISHED, "failed": JobState.FAILED, "retry": JobState.COOLOFF}
 
 
 @dataclass(frozen=True)
@@ -28,54 +32,58 @@ class Ending:
     note: str
 
 
-def observed(nodes: Nodes, queued: Mapping[str, Ad], spool: Spool | None, ending: Ending | None) -> Nodes:
-    return {
-        job_id: _observed(job_id, node, queued.get(job_id), spool, ending) for job_id, node in nodes.items()
-    }
+def moved(round_: Round, queued: Mapping[str, Ad]) -> set[str]:
+    """Return the jobs that the queue shows otherwise than the record does."""
+    ids: set[str] = set()
+    for state in QUEUED:
+        ids |= ids_with(round_, state) ^ {job_id for job_id, ad in queued.items() if _state_in(ad) is state}
+    return ids
 
 
-def _observed(job_id: str, node: Node, ad: Ad | None, spool: Spool | None, ending: Ending | None) -> Node:
+def judged(nodes: Nodes, verdicts: Iterable[Verdict], deliveries: tuple[str, ...]) -> Nodes:
+    """A verdict may come twice."""
+    nodes = dict(nodes)
+    for verdict in verdicts:
+        node, attempt = nodes.get(verdict.id), verdict.attempt
+        if node is None or node.state.final:
+            continue
+        state = _AFTER.get(verdict.word, node.state)
+        if all(attempt.retry > earlier.retry for earlier in node.attempts):
+            node = replace(node, attempts=(*node.attempts, attempt))
+        elif state.final and attempt.retry == node.attempts[-1].retry:
+            node = replace(node, attempts=(*node.attempts[:-1], attempt))
+        else:
+            continue
+        node = replace(node, site=attempt.site or node.site, condor_id=attempt.condor_id)
+        nodes[verdict.id] = _in_state(replace(node, deliveries=deliveries * (verdict.word == "done")), state)
+    return nodes
+
+
+def observed(nodes: Nodes, queued: Mapping[str, Ad], ending: Ending | None, *, paused: bool) -> Nodes:
+    return {job_id: _observed(node, queued.get(job_id), ending, paused) for job_id, node in nodes.items()}
+
+
+def _observed(node: Node, ad: Ad | None, ending: Ending | None, paused: bool) -> Node:
     if node.state.final:
         return node
-    verdict = spool.verdicts.get(job_id) if spool else None
-    if spool and len(spool.attempts.get(job_id, ())) > len(node.attempts):
-        last = spool.attempts[job_id][-1]
-        node = replace(
-            node, attempts=spool.attempts[job_id], site=last.site or node.site, condor_id=last.condor_id
-        )
-    if verdict == "done":
-        return _in_state(node, JobState.FINISHED)
-    # A failed job may be handed to another round, so this one must have no way of starting it again.
-    if spool and verdict == "failed" and ad is None and (ending or job_id in spool.failed_for_good):
-        return _in_state(node, JobState.FAILED)
     if ending:
         return _in_state(node, ending.state, ending.note)
-    if ad:
-        state = _IN_QUEUE.get(ad["JobStatus"], JobState.TRANSFERRING)
+    # The queue was asked before the journal, so it may show an attempt that has been judged since.
+    if ad and all(attempt.condor_id != f"{ad['ClusterId']}.0" for attempt in node.attempts):
+        state = _state_in(ad)
         node = replace(node, condor_id=f"{ad['ClusterId']}.0", site=ad.get("MachineAttrGLIDEIN_CMSSite0"))
-        note = str(ad.get("HoldReason") or "") if state is JobState.HELD else ""
+        note = str(ad.get("HoldReason") or "")[:1000] if state is JobState.HELD else ""
         return _in_state(node, state, note, ad.get("EnteredCurrentStatus"))
-    if verdict == "retry":
-        return _in_state(node, JobState.COOLOFF)
-    if node.state in (JobState.UNSUBMITTED, JobState.COOLOFF) and not verdict:
+    if node.state in (JobState.UNSUBMITTED, JobState.COOLOFF):
         return node
-    return _in_state(node, JobState.TRANSFERRING)
+    return _in_state(node, JobState.HELD, PAUSED) if paused else _in_state(node, JobState.TRANSFERRING)
+
+
+def _state_in(ad: Ad) -> JobState:
+    return _IN_QUEUE.get(ad["JobStatus"], JobState.TRANSFERRING)
 
 
 def _in_state(node: Node, state: JobState, note: str = "", since: float | None = None) -> Node:
     if (state, note) == (node.state, node.note):
         return node
     return replace(node, state=state, note=note, since=since or time.time())
-
-
-def unaccounted(nodes: Nodes, queued: Mapping[str, Ad], jobs: JobSettings) -> bool:
-    """Whether some job is neither finished with nor in the queue, so that only the spool folder can tell."""
-    throttled = 2 * sum(ad["JobStatus"] == JobStatus.IDLE for ad in queued.values()) >= jobs.max_idle
-    paused_since = time.time() - jobs.retry_delay_s
-    return any(
-        not node.state.final
-        and job_id not in queued
-        and not (throttled and node.state is JobState.UNSUBMITTED)
-        and not (node.state is JobState.COOLOFF and node.since > paused_since)
-        for job_id, node in nodes.items()
-    )

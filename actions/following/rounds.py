@@ -1,11 +1,16 @@
-"""Brings one round's record up to date with what its schedd shows."""
+"""Brings one round's record up to date with what its schedd shows. It reads and writes only what changed."""
 
-import hashlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from actions.following.nodes import Ending, observed, unaccounted
-from actions.following.spool import Spool, read_spool
+from actions.dag import names
+from actions.following.endings import ending_of, was_killed
+from actions.following.journal import Reading, Verdict, read_first_layout, read_journal
+from actions.following.nodes import QUEUED, UNFINISHED, judged, moved, observed
+from actions.following.sighting import Sighting
+from actions.following.spool import Spool
+from actions.following.unjudged import from_event_log, from_history
+from actions.runtime.postjob import MAX_MESSAGE
 from worker.api import (
     Ad,
     JobState,
@@ -14,91 +19,70 @@ from worker.api import (
     Round,
     RoundState,
     Services,
+    Settings,
     Status,
     get_logger,
     job_histories,
     replace,
 )
-from worker.condor.dags import SEALED, JobStatus, awaits_spool, has_started
+from worker.condor.dags import JobStatus, awaits_spool
 from worker.contracts.store import Write
 from worker.engine import steps
 from worker.model.history import count_states
+from worker.model.progress import ids_with, with_jobs
+from worker.model.waiting import Waiting, with_holdup
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """A round at its schedd. The DAG was asked for before the nodes, and the record was read before both."""
+class _Found:
+    """What the spool folder adds to a sighting."""
 
-    dag: Ad | None
-    queued: dict[str, Ad]
-
-    @property
-    def dag_is_live(self) -> bool:
-        """A removed or held DAGMan can still submit a job until its process is gone."""
-        if self.dag is None:
-            return False
-        if self.dag["JobStatus"] == JobStatus.HELD and not self.dag.get(SEALED):
-            return True
-        return self.dag["JobStatus"] in (JobStatus.IDLE, JobStatus.RUNNING) or bool(
-            self.dag.get("CurrentHosts")
-        )
-
-    @property
-    def is_live(self) -> bool:
-        return self.dag_is_live or bool(self.queued)
-
-    @property
-    def has_started(self) -> bool:
-        return bool(self.queued) or (self.dag is not None and has_started(self.dag))
-
-    @property
-    def ended_by_dagman(self) -> int:
-        return sum((self.dag or {}).get(count) or 0 for count in ("DAG_NodesDone", "DAG_NodesFailed"))
-
-    @property
-    def digest(self) -> str:
-        jobs = sorted((ad["ClusterId"], ad["JobStatus"]) for ad in self.queued.values())
-        return hashlib.sha1(repr((self.ended_by_dagman, jobs)).encode()).hexdigest()[:12]
+    journal_at: tuple[int, int]
+    verdicts: list[Verdict] = field(default_factory=list)
+    complete: bool = True
+    errors: str = ""
 
 
 def follow_round(services: Services, record: Record, round_: Round, sighting: Sighting) -> None:
     if round_.state is RoundState.COMMITTED and not record.kill:
-        return  # DagmanSubmitter has yet to resolve it
+        # DagmanSubmitter resolves it. If that keeps crashing, it must not take running jobs with it.
+        if sighting.has_started and record.step and record.step.crashes:
+            _take_over(services, record, round_)
+        return None
     if round_.state is not RoundState.STARTED and not sighting.has_started and not record.kill:
         if _will_never_start(services, round_, sighting.dag):
             return _hand_back(services, record, round_)
-        if sighting.is_live:
+        if sighting.is_live and not sighting.is_steady:
             return None
-    if sighting.is_live and (round_.seen == sighting.digest or not sighting.has_started):
+    if sighting.is_live and round_.seen == sighting.digest and not _is_due(round_):
         return None
-
-    known = services.store.nodes(record.name, [round_.number])[round_.number]
-    behind = sighting.ended_by_dagman > sum(node.state.final for node in known.values())
-    worth_reading = (
-        not sighting.is_live or behind or unaccounted(known, sighting.queued, services.settings.jobs)
+    found = _read(Spool(services, record, round_), sighting)
+    over = not sighting.is_live and found.complete
+    record = services.dispatcher.update_and_wake(
+        record.name, lambda newest: _taken_in(services, newest, round_, sighting, found), known=record
     )
-    spool = None
-    if worth_reading and round_.token and sighting.dag and has_started(sighting.dag):
-        spool = read_spool(services, record, round_, known, last_time=not sighting.is_live)
-    return _write(services, record.name, round_, sighting, spool)
+    if over:
+        get_logger().info(f"Round {round_.number} has ended.", task=record.name, jobs=record.counts)
+
+
+def _is_due(round_: Round) -> bool:
+    return round_.seen_until is not None and round_.seen_until <= time.time()
 
 
 def _will_never_start(services: Services, round_: Round, dag: Ad | None) -> bool:
     if dag is None or dag["JobStatus"] == JobStatus.REMOVED:
-        return not round_.adopted
-    return (
-        awaits_spool(dag)
-        and time.time() - (round_.spooled_at or 0) > services.settings.schedds.start_timeout_s
-    )
+        return not round_.adopted and not was_killed(dag)
+    waited = time.time() - (round_.spooled_at or 0)
+    return awaits_spool(dag) and waited > services.settings.schedds.start_timeout_s
 
 
 def _hand_back(services: Services, record: Record, round_: Round) -> None:
     """DagmanSubmitter makes sure of it, and submits again."""
 
     def unresolved(record: Record) -> Record:
-        if record.rounds[round_.number] != round_:
+        if record.rounds[round_.number : round_.number + 1] != (round_,):
             return record
-        record = record.with_round(round_.number, state=RoundState.COMMITTED)
+        record = record.with_round(round_.number, state=RoundState.COMMITTED, seen="", paused="")
         return steps.wake(
             record.with_event(f"The DAG of round {round_.number} did not start."), services.settings
         )
@@ -106,52 +90,132 @@ def _hand_back(services: Services, record: Record, round_: Round) -> None:
     services.dispatcher.update_and_wake(record.name, unresolved)
 
 
-def _ending(record: Record, round_: Round, dag: Ad | None, spool: Spool | None) -> Ending:
-    if record.kill:
-        killed = record.kill is Status.KILLED
-        return Ending(JobState.KILLED if killed else JobState.FAILED, "The task was stopped.")
-    if dag is None:
-        return Ending(JobState.FAILED, f"The DAG has vanished from {round_.schedd}, and its results with it.")
-    if not round_.token and dag.get("ExitCode") == 0:
-        return Ending(JobState.FINISHED, "The adopted DAG ended well; its outputs are wherever it put them.")
-    if dag.get("ExitCode") == 2 and dag.get("CRAB_FailedNodeLimit") is not None:
-        return Ending(JobState.FAILED, "The round was stopped, because most of its jobs so far had failed.")
-    why = (spool and spool.errors) or dag.get("HoldReason") or dag.get("RemoveReason") or "no reason given"
-    return Ending(JobState.FAILED, f"The DAG stopped before this job had ended: {why}")
-
-
-def _write(services: Services, name: str, round_: Round, sighting: Sighting, spool: Spool | None) -> None:
-    number, settings = round_.number, services.settings
-    over = not sighting.is_live and (spool is None or spool.complete)
-
-    def change(record: Record) -> Record | Write:
-        current = record.rounds[number] if number < len(record.rounds) else None
-        if current is None or not current.live or current.token != round_.token:
+def _take_over(services: Services, record: Record, round_: Round) -> None:
+    def started(record: Record) -> Record:
+        if record.kill or record.rounds[round_.number : round_.number + 1] != (round_,):
             return record
-        rounds = services.store.nodes(name, range(len(record.rounds)))
-        before = rounds[number]
-        ending = _ending(record, round_, sighting.dag, spool) if over else None
-        after = rounds[number] = observed(before, sighting.queued, spool, ending)
-        unsettled = (spool and not spool.complete) or unaccounted(after, sighting.queued, settings.jobs)
-        seen = "" if unsettled else sighting.digest
-        if ending:
-            changed = record.with_round(number, state=RoundState.ENDED, spool=spool.kept if spool else {})
-            changed = changed.with_event(f"Round {number} has ended.")
-        else:
-            changed = record.with_round(number, state=RoundState.STARTED, seen=seen)
-        if changed == record and after == before:
-            return record
-        if ending or _calls_for_a_decision(record, before, after):
-            changed = steps.wake(changed, settings)
-        return Write(replace(changed, counts=count_states(job_histories(changed, rounds))), {number: after})
+        record = record.with_round(round_.number, state=RoundState.STARTED)
+        return steps.follow(replace(record, status=Status.SUBMITTED), services.settings)
 
-    record = services.dispatcher.update_and_wake(name, change)
+    services.dispatcher.update_and_wake(record.name, started)
+
+
+def _read(spool: Spool, sighting: Sighting) -> _Found:
+    round_, over = spool.round, not sighting.is_live
+    nothing = _Found(round_.journal_at)
+    if not round_.token:
+        return nothing
+    if sighting.dag is None:
+        if over and round_.state is RoundState.STARTED:
+            return _Found(round_.journal_at, list(from_history(spool, _unfinished(spool, []))))
+        return nothing
+    if not sighting.has_started or not (over or _journal_may_tell(round_, sighting, spool.services.settings)):
+        return nothing
+    reading: Reading = (
+        read_journal(spool) if round_.layout > 1 else read_first_layout(spool, sighting.queued, over=over)
+    )
+    verdicts, errors = reading.verdicts, ""
+    # The journal is a copy, which may be late or missing. When no more of it is to come, the events decide.
+    if reading.complete and (over or (sighting.paused and not sighting.queued)):
+        unfinished = _unfinished(spool, verdicts)
+        verdicts = [*verdicts, *from_event_log(spool, unfinished, over=over)]
+        if over and unfinished and not spool.record.kill:
+            errors = spool.read(names.DAG_ERRORS).decode(errors="replace").strip()[-MAX_MESSAGE:]
+    return _Found(reading.journal_at, verdicts, reading.complete, errors)
+
+
+def _stored(services: Services, name: str, round_: Round, ids: set[str]) -> Nodes:
+    if round_.ids is None:
+        return services.store.nodes(name, [round_.number]).get(round_.number, {})
+    return services.store.jobs(name, round_.number, sorted(ids))
+
+
+def _unfinished(spool: Spool, verdicts: list[Verdict]) -> Nodes:
+    nodes = _stored(spool.services, spool.record.name, spool.round, ids_with(spool.round, *UNFINISHED))
+    return {job_id: node for job_id, node in judged(nodes, verdicts, ()).items() if not node.state.final}
+
+
+def _journal_may_tell(round_: Round, sighting: Sighting, settings: Settings) -> bool:
+    if round_.ids is None:
+        return len(sighting.queued) < round_.size
+    behind = sighting.ended_by_dagman > round_.size - len(ids_with(round_, *UNFINISHED))
+    return behind or JobState.COOLOFF in round_.ids or _is_unaccounted(round_, sighting, settings)
+
+
+def _is_unaccounted(round_: Round, sighting: Sighting, settings: Settings) -> bool:
+    """Whether some job has left the queue without a verdict, or may pass through it between two looks."""
+    idle = sum(ad["JobStatus"] == JobStatus.IDLE for ad in sighting.queued.values())
+    may_come = JobState.UNSUBMITTED in (round_.ids or ()) and 2 * idle < settings.jobs.max_idle
+    return may_come or not ids_with(round_, *QUEUED) <= sighting.queued.keys()
+
+
+def _taken_in(
+    services: Services, record: Record, read: Round, sighting: Sighting, found: _Found
+) -> Record | Write:
+    number, settings = read.number, services.settings
+    round_ = record.rounds[number] if number < len(record.rounds) else None
+    if (
+        round_ is None
+        or not round_.live
+        or (round_.token, round_.journal_at) != (read.token, read.journal_at)
+    ):
+        return record
+    over = not sighting.is_live and found.complete
+    ids = ids_with(round_, *UNFINISHED) if over else moved(round_, sighting.queued)
+    before = _stored(services, record.name, round_, ids | {verdict.id for verdict in found.verdicts})
+    ending = ending_of(record, round_, sighting.dag, found.errors) if over else None
+    after = judged(before, found.verdicts, round_.deliveries)
+    after = observed(after, sighting.queued, ending, paused=bool(sighting.paused))
+    changed = with_holdup(with_jobs(record, number, before, after), Waiting.FAULT, "")
+    changed = changed.with_round(number, journal_at=found.journal_at)
+    if changed.rounds[number].uncollected and not any(other.uncollected for other in record.rounds):
+        changed = replace(changed, collect_at=time.time())
     if over:
-        get_logger().info(f"Round {number} has ended.", task=name, jobs=record.counts)
+        changed = _ended(changed, number, sighting, settings)
+    else:
+        changed = _going_on(changed, number, sighting, found.complete, settings)
+    if changed == record and after == before:
+        return record
+    if any(node.state is JobState.FAILED != before[job_id].state for job_id, node in after.items()):
+        changed = steps.wake(changed, settings)
+    if over or round_.ids is None:
+        rounds = services.store.nodes(record.name, range(len(record.rounds)))
+        rounds[number] = {**rounds.get(number, {}), **after}
+        changed = replace(changed, counts=count_states(job_histories(changed, rounds)))
+    if round_.ids is None:
+        return Write(changed, nodes={number: after})
+    return Write(changed, jobs={number: {i: node for i, node in after.items() if node != before[i]}})
 
 
-def _calls_for_a_decision(record: Record, before: Nodes, after: Nodes) -> bool:
-    ended = {
-        node.state for job_id, node in after.items() if node.state.final and not before[job_id].state.final
-    }
-    return JobState.FAILED in ended or (bool(ended) and record.rounds[0].stage != "jobs")
+def _going_on(record: Record, number: int, sighting: Sighting, complete: bool, settings: Settings) -> Record:
+    round_, paused = record.rounds[number], sighting.paused
+    if bool(paused) != bool(round_.paused):
+        news = f"is paused: {paused}" if paused else "is no longer paused."
+        record = steps.wake(record.with_event(f"Round {number} {news}"), settings)
+    dagman_runs = sighting.has_started and not paused
+    settled = complete and sighting.is_steady and not record.kill
+    until = record.expires if paused else None
+    if dagman_runs and JobState.COOLOFF in (round_.ids or ()):
+        # A short retry may come and go unseen.
+        until = time.time() + settings.jobs.retry_delay_s
+        settled = settled and settings.jobs.retry_delay_s > settings.schedds.look_interval_s
+    if not settled or (dagman_runs and _is_unaccounted(round_, sighting, settings)):
+        seen, until = "", None
+    else:
+        seen = sighting.digest
+    state = RoundState.STARTED if sighting.has_started else round_.state
+    return record.with_round(number, state=state, paused=paused, seen=seen, seen_until=until)
+
+
+def _ended(record: Record, number: int, sighting: Sighting, settings: Settings) -> Record:
+    has_files = bool(record.rounds[number].token and sighting.dag and sighting.has_started)
+    record = record.with_round(
+        number, state=RoundState.ENDED, paused="", seen="", ended_at=time.time(), logs_awaited=has_files
+    ).with_event(f"Round {number} has ended.")
+    later_sent = any(round_.cluster is not None for round_ in record.rounds[number + 1 :])
+    if sighting.dag and was_killed(sighting.dag) and not record.kill and not later_sent:
+        stopped = steps.stop(
+            record.with_event("The schedd shows that it was killed."), Status.KILLED, settings
+        )
+        return replace(stopped, killed_at=sighting.dag.get("EnteredCurrentStatus"))
+    return steps.wake(record, settings)

@@ -1,11 +1,17 @@
 """The periodic look: two queries per schedd bring the states of all our jobs there into the store."""
 
 import random
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from actions.following.nodes import NOT_YET_GONE
-from actions.following.rounds import Sighting, follow_round
+from actions.following.rounds import follow_round
+from actions.following.sighting import Sighting
+from actions.following.strangers import account_for, with_tokens
+from actions.holdups import noting_faults
 from worker.api import (
     Ad,
     Expr,
@@ -15,23 +21,45 @@ from worker.api import (
     RoundState,
     Services,
     Settings,
-    TaskWorkerError,
+    Status,
     all_of,
     any_of,
     equals,
     get_logger,
 )
 from worker.condor import dags
-from worker.condor.dags import COLLECTED, SEALED, TOKEN, JobStatus
+from worker.condor.dags import COLLECTED, COLLECTED_AS, SEALED, TOKEN, JobStatus
 from worker.condor.gateway import ScheddError
-from worker.condor.writer import literal
+from worker.model.waiting import Waiting
+from worker.store.bookkeeping import Bookkeeping
 
-_COMMON = (TOKEN, "CRAB_ReqName", "ClusterId", "JobStatus", "HoldReason")
+AT_ONCE = 100
+
+_COMMON = (TOKEN, "CRAB_ReqName", "ClusterId", "JobStatus", "HoldReason", "EnteredCurrentStatus")
 _OF_DAGS = (
-    *(*_COMMON, SEALED, "HoldReasonCode", "RemoveReason", "NumJobStarts", "CurrentHosts", "ExitCode"),
-    *("DAG_NodesDone", "DAG_NodesFailed", "CRAB_FailedNodeLimit"),
+    *(*_COMMON, SEALED, COLLECTED, COLLECTED_AS, "HoldReasonCode", "LastHoldReasonCode", "RemoveReason"),
+    *("NumJobStarts", "CurrentHosts", "ExitCode", "DAG_NodesDone", "DAG_NodesFailed", "CRAB_FailedNodeLimit"),
 )
-_OF_NODES = (*_COMMON, "CRAB_Id", "EnteredCurrentStatus", "MachineAttrGLIDEIN_CMSSite0")
+_OF_NODES = (*_COMMON, "CRAB_Id", "MachineAttrGLIDEIN_CMSSite0")
+
+Watched = tuple[Record, Round]
+Seen = tuple[Record, Round, Sighting]
+
+
+@dataclass(frozen=True)
+class _Queue:
+    """By token. An adopted DAG that has none goes by its cluster, and its nodes by their task."""
+
+    dags: dict[object, Ad]
+    nodes: dict[str, dict[str, Ad]]
+
+    def of(self, token: str) -> Sighting:
+        return Sighting(self.dags.get(token), self.nodes.get(token, {}))
+
+    def of_round(self, record: Record, round_: Round) -> Sighting:
+        if round_.token:
+            return self.of(round_.token)
+        return Sighting(self.dags.get(round_.cluster), self.nodes.get(record.name, {}))
 
 
 class LookAtSchedds(RecurringAction):
@@ -42,86 +70,108 @@ class LookAtSchedds(RecurringAction):
         return sorted({*services.directory.listed(), *services.store.watched_schedds()})
 
     def run(self, services: Services, subject: str) -> None:
+        store = services.store
         # Read before the queries: a DAG that was submitted after them must not be taken for missing.
-        rounds = [
-            (record, round_)
-            for record in services.store.get_many(services.store.watched(subject))
-            for round_ in record.rounds
-            if round_.schedd == subject and (round_.live or _is_unswept(round_))
-        ]
-        dag_ads, node_ads = _ask(
-            services, subject, [record.name for record, round_ in rounds if not round_.token]
+        quiet, known_mark = store.quiet(subject), Bookkeeping(services.redis).collected_up_to(subject)
+        rounds = _watched(services, subject, (name for name in store.watched(subject) if name not in quiet))
+        tokens = {round_.token for _, round_ in rounds}.union(*quiet.values())
+        adopted = [record.name for record, round_ in rounds if not round_.token]
+        queue = _ask(services, subject, adopted, known_mark, {token for token in tokens if token})
+        changed = (
+            name
+            for name, digests in quiet.items()
+            if any(queue.of(t).digest != d for t, d in digests.items())
         )
-        by_key = {ad.get(TOKEN) or ad["ClusterId"]: ad for ad in dag_ads}
-        queued: dict[str, dict[str, Ad]] = defaultdict(dict)
-        for ad in node_ads:
-            queued[ad.get(TOKEN) or ad["CRAB_ReqName"]][str(ad.get("CRAB_Id"))] = ad
-        sightings = [
-            (
-                record,
-                round_,
-                Sighting(
-                    by_key.pop(round_.token or round_.cluster, None), queued[round_.token or record.name]
-                ),
-            )
-            for record, round_ in rounds
-        ]
-        _enforce(services, subject, sightings)
-        random.shuffle(sightings)  # a round that makes the schedd miss a deadline must not always come first
-        for record, round_, sighting in sightings:
-            try:
+        rounds += [watched for watched in _watched(services, subject, changed) if watched[1].token in tokens]
+        seen = [(record, round_, queue.of_round(record, round_)) for record, round_ in rounds]
+        _enforce(services, subject, seen)
+        random.shuffle(seen)  # a round that is slow to read must not always stand before the same others
+        for record, round_, sighting in sorted(seen, key=lambda one: not one[0].kill):
+            with noting_faults(
+                services, record.name, Waiting.FAULT, f"Round {round_.number} cannot be followed"
+            ):
                 _follow(services, record, round_, sighting)
-            except TaskWorkerError as error:
-                get_logger().warning(f"Could not follow round {round_.number}: {error}", task=record.name)
-            except (LookupError, ValueError, TypeError):
-                get_logger().exception(f"Could not follow round {round_.number}", task=record.name)
-        _mark_collected(services, subject, list(by_key.values()))
+        highest_mark = max((known_mark, *(ad.get(COLLECTED_AS) or 0 for ad in queue.dags.values())))
+        account_for(
+            services, subject, [ad for key, ad in queue.dags.items() if key not in tokens], highest_mark
+        )
 
 
-def _is_unswept(round_: Round) -> bool:
-    return round_.state is RoundState.ABANDONED and not round_.swept
+def _watched(services: Services, schedd: str, names: Iterable[str]) -> list[Watched]:
+    return [
+        (record, round_)
+        for record in services.store.get_many(names)
+        for round_ in record.rounds
+        if round_.schedd == schedd and round_.watched
+    ]
 
 
-def _ask(services: Services, schedd: str, adopted: list[str]) -> tuple[list[Ad], list[Ad]]:
+def _ask(services: Services, schedd: str, adopted: list[str], known_mark: int, tokens: set[str]) -> _Queue:
+    condor = services.condor
     ours = any_of(Expr(f"{TOKEN} =!= undefined"), *(equals("CRAB_ReqName", name) for name in adopted))
-    uncollected = all_of(dags.IS_DAG, Expr(f"{COLLECTED} =!= true"), ours)
+    unaccounted = Expr(f"({COLLECTED} =!= true || {COLLECTED_AS} > {known_mark})")
     before = services.stats.get(schedd)
     try:
-        dag_ads = services.condor.query(schedd, uncollected, _OF_DAGS, even_if_silent=True)
+        dag_ads = condor.query(schedd, all_of(dags.IS_DAG, unaccounted, ours), _OF_DAGS, even_if_silent=True)
         if before.unreachable:
             services.stats.set_reachable(schedd)
             get_logger().info("The schedd answers again.", schedd=schedd)
-        return dag_ads, services.condor.query(schedd, all_of(dags.IS_NODE, ours, NOT_YET_GONE), _OF_NODES)
+        if missing := sorted(tokens.difference(ad.get(TOKEN) for ad in dag_ads)):
+            # A record that is behind may still wait for a DAG that has been collected.
+            dag_ads += condor.query(schedd, all_of(dags.IS_DAG, with_tokens(missing)), _OF_DAGS)
+        node_ads = condor.query(schedd, all_of(dags.IS_NODE, ours, NOT_YET_GONE), _OF_NODES)
     except ScheddError as error:
         if not error.silent:
             services.stats.set_unreachable(schedd, str(error), silent=False)
         raise
+    nodes: dict[str, dict[str, Ad]] = defaultdict(dict)
+    for ad in sorted(node_ads, key=lambda ad: ad["ClusterId"]):
+        nodes[ad.get(TOKEN) or ad["CRAB_ReqName"]][str(ad.get("CRAB_Id"))] = ad
+    return _Queue({ad.get(TOKEN) or ad["ClusterId"]: ad for ad in dag_ads}, nodes)
 
 
-def _enforce(services: Services, schedd: str, sightings: list[tuple[Record, Round, Sighting]]) -> None:
-    """Seal the DAGs that are held, and remove what must not run on. The next look sees the outcome."""
-    held, unwanted = [], []
-    for record, round_, sighting in sightings:
-        dag = sighting.dag
+def _enforce(services: Services, schedd: str, seen: list[Seen]) -> None:
+    """Seal the DAGs that have ended, and remove what must not run on. The next look sees the outcome."""
+    ended: list[Expr] = []
+    unwanted: dict[str, list[Expr]] = {dags.KILLED: [], "Its round is over": []}
+    for record, round_, sighting in seen:
+        dag, into = (
+            sighting.dag,
+            unwanted[dags.KILLED if record.kill is Status.KILLED else "Its round is over"],
+        )
         stopped = dag is None or dag["JobStatus"] in (JobStatus.REMOVED, JobStatus.COMPLETED)
         nodes_left = any(ad["JobStatus"] != JobStatus.REMOVED for ad in sighting.queued.values())
         if record.kill or round_.state is RoundState.ABANDONED:
             if nodes_left or not stopped:
-                unwanted.append(dags.jobs_of(record, round_))
+                into.append(dags.jobs_of(record, round_))
         elif (
             dag and dag["JobStatus"] == JobStatus.HELD and not dag.get(SEALED) and not dags.awaits_spool(dag)
         ):
-            held.append(dags.dag_of(record, round_))
+            if not sighting.paused or time.time() >= record.expires:
+                ended.append(dags.dag_of(record, round_))
         elif nodes_left and not sighting.dag_is_live and round_.state is not RoundState.COMMITTED:
-            unwanted.append(all_of(dags.jobs_of(record, round_), dags.IS_NODE))
-    for start in range(0, len(unwanted), 100):
-        services.condor.remove(
-            schedd, all_of(any_of(*unwanted[start : start + 100]), dags.IS_LIVE), "Its round is over"
-        )
-    for start in range(0, len(held), 100):
-        services.condor.edit(
-            schedd, all_of(any_of(*held[start : start + 100]), Expr("JobStatus == 5")), SEALED, True
-        )
+            into.append(all_of(dags.jobs_of(record, round_), dags.IS_NODE))
+    for reason, jobs in unwanted.items():
+        for start in range(0, len(jobs), AT_ONCE):
+            with _passing_over_refusals(schedd):
+                services.condor.remove(
+                    schedd, all_of(any_of(*jobs[start : start + AT_ONCE]), dags.IS_LIVE), reason
+                )
+    for start in range(0, len(ended), AT_ONCE):
+        with _passing_over_refusals(schedd):
+            held = all_of(any_of(*ended[start : start + AT_ONCE]), Expr("JobStatus == 5"))
+            services.condor.edit(schedd, held, SEALED, True)
+
+
+@contextmanager
+def _passing_over_refusals(schedd: str) -> Iterator[None]:
+    """One DAG that we may not touch, such as an adopted one, must not keep the others from being followed."""
+    try:
+        yield
+    except ScheddError as error:
+        if error.silent:
+            raise
+        get_logger().warning(str(error), schedd=schedd)
 
 
 def _follow(services: Services, record: Record, round_: Round, sighting: Sighting) -> None:
@@ -129,21 +179,10 @@ def _follow(services: Services, record: Record, round_: Round, sighting: Sightin
         follow_round(services, record, round_, sighting)
     elif not sighting.is_live:
         removed = f"The abandoned DAG of round {round_.number} is gone from {round_.schedd}."
-        services.store.update(
-            record.name, lambda r: r.with_round(round_.number, swept=True).with_event(removed)
-        )
 
+        def swept(record: Record) -> Record:
+            if record.rounds[round_.number : round_.number + 1] != (round_,):
+                return record
+            return record.with_round(round_.number, swept=True).with_event(removed)
 
-def _mark_collected(services: Services, schedd: str, others: list[Ad]) -> None:
-    """Ended DAGs stay in the queue for weeks. Marked, they no longer add to every look."""
-    stopped = [ad for ad in others if ad.get(TOKEN) and ad["JobStatus"] > JobStatus.RUNNING]
-    over = {
-        round_.token
-        for record in services.store.get_many({ad["CRAB_ReqName"] for ad in stopped})
-        for round_ in record.rounds
-        if round_.state is RoundState.ENDED or round_.swept
-    }
-    if tokens := [ad[TOKEN] for ad in stopped if ad[TOKEN] in over][:500]:
-        services.condor.edit(
-            schedd, all_of(dags.IS_DAG, Expr(f"member({TOKEN}, {literal(tokens)})")), COLLECTED, True
-        )
+        services.store.update(record.name, swept)

@@ -12,7 +12,11 @@ from worker.api import (
     get_logger,
     replace,
 )
+from worker.contracts.registry import ACTIONS
+from worker.contracts.store import Unreadable
+from worker.engine import steps
 from worker.store import keys
+from worker.store.bookkeeping import Bookkeeping
 
 BATCH = 1000
 BACKLOG = 50
@@ -33,8 +37,10 @@ class Reconcile(RecurringAction):
         for name in overdue:
             try:
                 _reconcile(services, name, backlog)
+            except Unreadable:
+                Bookkeeping(services.redis).put_off(name)
             except (TaskWorkerError, ValueError) as error:
-                get_logger().error(f"The record cannot be read: {error}", task=name)
+                get_logger().error(f"Its step could not be published again: {error}", task=name)
 
 
 def _reconcile(services: Services, name: str, backlog: bool) -> None:
@@ -43,6 +49,8 @@ def _reconcile(services: Services, name: str, backlog: bool) -> None:
     step = before.step
     if step is None or step.overdue is None or step.overdue > time.time():
         return
+    if step.actions and step.actions[0] not in ACTIONS.entries():
+        return _give_up_on_action(services, before, step.actions[0])
     only_queued = step.lease_until is None and not step.parked and step.command is not Command.KILL
     patient = backlog and only_queued and step.deferrals < BACKLOG_PATIENCE
     again = replace(
@@ -58,3 +66,23 @@ def _reconcile(services: Services, name: str, backlog: bool) -> None:
             why = "its process fell silent" if step.lease_until else "it had not started"
             get_logger().warning(f"Published {(*step.actions, 'the first step')[0]} again: {why}.", task=name)
         services.dispatcher.publish(record)
+
+
+def _give_up_on_action(services: Services, before: Record, action: str) -> None:
+    """Celery discards the message for a task that it does not know, so nothing else would notice."""
+    settings = services.settings
+    reason = (
+        f"The task's chain has the action {action}, which is no longer installed. Contact {settings.contact}."
+    )
+
+    def change(record: Record) -> Record:
+        if not record.step or record.step != before.step:
+            return record
+        if record.step.command is Command.KILL:
+            return steps.begin(record.with_event(reason), Command.KILL, settings)
+        if record.live_rounds:
+            return steps.follow(record.with_event(reason), settings)
+        return steps.give_up(record, reason, settings)
+
+    get_logger().error(reason, task=before.name)
+    services.dispatcher.update_and_wake(before.name, change)

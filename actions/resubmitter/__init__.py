@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from actions.failures import announce_failures
+from actions.following.endings import INTERRUPTED
 from actions.resubmitter.automatic import LEFT_TO_THE_TAIL, rerun_for
 from worker.api import (
     SPLITTERS,
@@ -26,6 +27,7 @@ from worker.api import (
     RoundState,
     Status,
     Wait,
+    job_histories,
     replace,
     round_for,
 )
@@ -33,6 +35,9 @@ from worker.engine.admission import check_access
 from worker.engine.reruns import chosen_by_user
 from worker.model.failures import jobs_failure
 from worker.model.history import count_states
+from worker.model.progress import ids_with
+from worker.model.waiting import FOLLOWING
+from worker.store.job_reports import with_all_lumis
 
 Jobs = Mapping[str, JobHistory]
 
@@ -45,18 +50,48 @@ class DagmanResubmitter(Action):
     def run(self, context: Context) -> Done:
         if context.record.unsent_round:
             return NextRound(f"Round {context.round.number} has yet to be submitted.")
-        jobs = context.histories()
+        record = context.record
+        jobs = _failed_jobs(context) if _only_failures_matter(record) else context.histories()
         announce_failures(context, (job for job in jobs.values() if _is_given_up(job, context)))
-        if context.record.resubmits:
+        if any(round_.paused for round_ in record.live_rounds):
+            raise Wait(FOLLOWING)  # whoever holds one of the task's DAGs wants no other
+        if record.resubmits:
+            _await_room(context)
             return _users_round(context, jobs)
-        if time.time() < context.record.expires and (
-            further := _next_stage(context, jobs) or _automatic_round(context, jobs)
-        ):
+        if time.time() < record.expires and (further := _further_round(context, jobs)):
             return further
-        if context.record.live_rounds:
-            raise Wait("Following the jobs.")
+        if record.live_rounds or record.files_on_their_way:
+            raise Wait(FOLLOWING)
         announce_failures(context, jobs.values())
-        return _end(context.record, jobs)
+        return _end(record, jobs)
+
+
+def _only_failures_matter(record: Record) -> bool:
+    """Then the other jobs, which may be thousands, are not read."""
+    summed_up = all(r.live or (r.state is RoundState.ENDED and r.ids is not None) for r in record.rounds)
+    goes_on = bool(record.live_rounds or record.files_on_their_way)
+    return goes_on and summed_up and not record.resubmits and record.rounds[0].stage == "jobs"
+
+
+def _failed_jobs(context: Context) -> Jobs:
+    record = context.record
+    ids = set().union(*(ids_with(round_, JobState.FAILED) for round_ in record.rounds))
+    return job_histories(
+        record, {r.number: context.services.store.jobs(record.name, r.number, ids) for r in record.rounds}
+    )
+
+
+def _await_room(context: Context) -> None:
+    """The end of a round wakes the task."""
+    if len(context.record.live_rounds) >= (limit := context.settings.jobs.max_live_rounds):
+        raise Wait(f"Some jobs wait for a new round until one of the task's {limit} running DAGs has ended.")
+
+
+def _further_round(context: Context, jobs: Jobs) -> Done | None:
+    # A later stage would take over the work of jobs that only a hold has stopped.
+    if any(job.state is JobState.FAILED and job.node.note == INTERRUPTED for job in jobs.values()):
+        return _automatic_round(context, jobs)
+    return _next_stage(context, jobs) or _automatic_round(context, jobs)
 
 
 def _is_given_up(job: JobHistory, context: Context) -> bool:
@@ -101,7 +136,9 @@ def _next_stage(context: Context, jobs: Jobs) -> Done | None:
     name = next(
         name for name in SPLITTERS.entries() if name.lower() == context.request.data.splitting.lower()
     )
-    stage = context.services.plugin(SPLITTERS, name).next_stage(context, jobs)
+    stage = context.services.plugin(SPLITTERS, name).next_stage(
+        context, with_all_lumis(jobs, context.artifacts)
+    )
     if stage is None:
         return None
 
@@ -111,6 +148,7 @@ def _next_stage(context: Context, jobs: Jobs) -> Done | None:
     if stage.plan is None:
         context.task.update(excuse)
         return None
+    _await_room(context)
     return NextRound(stage.reason, new_round=round_for(context, stage.plan, stage.reason), change=excuse)
 
 
@@ -123,6 +161,7 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
     }
     if not reruns:
         return None
+    _await_room(context)
     # Others of the same round are likely to fail alike, and can share the DAG.
     waited = time.time() - min(jobs[job_id].node.since for job_id in reruns)
     if waited < context.settings.jobs.gather_s and any(jobs[job_id].round.live for job_id in reruns):

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from actions.following.endings import INTERRUPTED
 from worker.api import JobHistory, JobState, Resources, RoundState, Settings, replace
 from worker.engine.admission import memory_cap
 from worker.model import exit_codes
@@ -23,6 +24,8 @@ def rerun_for(job: JobHistory, settings: Settings) -> Rerun | None:
     asked, jobs, limits = job.node.asked, settings.jobs, settings.limits
     if job.round.state is RoundState.ABANDONED and job.node.note == job.round.reason:
         return Rerun(asked, "their schedd was given up")
+    if job.node.note == INTERRUPTED:
+        return Rerun(asked, "their DAG was held and released")
     if not job.node.attempts or job.round.stage in LEFT_TO_THE_TAIL:
         return None
     last = job.node.attempts[-1]

@@ -15,7 +15,7 @@ fi
 
 if [ ! -e jobs ]; then
     tar --extract --gzip --no-same-owner --exclude bootstrap.sh --file bundle.tar.gz
-    touch node_state journal.jsonl
+    touch node_state journal.0.jsonl
     mkdir jobs
 fi
 

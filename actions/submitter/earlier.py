@@ -2,6 +2,8 @@
 
 import time
 
+from actions.following.catching_up import ATTRIBUTES, Found, catch_up, copy_of, dags_of_task
+from actions.following.unjudged import CLOCK_SLACK_S
 from worker.api import (
     Ad,
     Context,
@@ -16,23 +18,12 @@ from worker.api import (
     equals,
     replace,
 )
-from worker.condor.dags import IS_DAG, NEVER_SPOOLED, TOKEN, JobStatus, has_started, jobs_of
+from worker.condor.dags import NEVER_SPOOLED, TOKEN, JobStatus, awaits_spool, has_started, jobs_of
 from worker.condor.gateway import ScheddError
-from worker.schedds.standing import standings
+from worker.errors import LeaseLost
 
 ASK_AGAIN_S = 10
 HELD_AGAIN_S = 60
-CLOCK_SLACK_S = 3600
-
-_ATTRIBUTES = (
-    "ClusterId",
-    "JobStatus",
-    "HoldReasonCode",
-    "NumJobStarts",
-    "CRAB_DAGType",
-    "CRAB_Attempt",
-    TOKEN,
-)
 
 
 def submitted(record: Record, number: int) -> Record:
@@ -47,10 +38,10 @@ def resolve_commit(context: Context, number: int) -> Done | None:
     ours = jobs_of(context.record, round_)
     try:
         condor.remove(round_.schedd, all_of(ours, NEVER_SPOOLED), "Its files never arrived")
-        ads = condor.query(round_.schedd, ours, _ATTRIBUTES)
+        ads = condor.query(round_.schedd, ours, ATTRIBUTES)
         if not ads:
             # A DAG that has started stays in the queue, unless somebody forces it out.
-            ads = condor.history(round_.schedd, ours, _ATTRIBUTES, context.record.created - CLOCK_SLACK_S)
+            ads = condor.history(round_.schedd, ours, ATTRIBUTES, context.record.created - CLOCK_SLACK_S)
     except ScheddError as error:
         raise Wait(
             f"Schedd {round_.schedd} does not answer, and only it knows whether the DAG of round {number} "
@@ -60,9 +51,11 @@ def resolve_commit(context: Context, number: int) -> Done | None:
     if any(
         has_started(ad) or ad["JobStatus"] != JobStatus.REMOVED or ad["CRAB_DAGType"] == "Job" for ad in ads
     ):
+        ran = any(has_started(ad) or ad["CRAB_DAGType"] == "Job" for ad in ads)
+        state = RoundState.STARTED if ran else RoundState.SPOOLED
         return Done(
             f"Found the DAG of round {number} at {round_.schedd}, as cluster {round_.cluster}.",
-            change=lambda record: submitted(record, number),
+            change=lambda record: submitted(record, number).with_round(number, state=state),
         )
     cleared = {"state": RoundState.PLANNED, "cluster": None, "spooled_at": None, "adopted": False}
     context.task.update(lambda record: record.without_token(number).with_round(number, **cleared))
@@ -75,11 +68,13 @@ def resolve_commit(context: Context, number: int) -> Done | None:
 
 def adopt_foreign(context: Context, number: int) -> Done | None:
     """Never double a DAG of this task that the record does not know, such as another TaskWorker's."""
-    foreign = [
-        (schedd, ad)
-        for schedd, ad in _dags_of_task(context, number)
-        if not _is_known(context.record, schedd, ad)
-    ]
+    services, record = context.services, context.task.record
+    dags = dags_of_task(services, record.name, context.request.collector, record.rounds[number].schedd)
+    if _remove_unsent(context, dags):
+        dags = dags_of_task(services, record.name, context.request.collector, record.rounds[number].schedd)
+    if catch_up(services, record, dags):
+        raise LeaseLost("the record was behind")
+    foreign = [(schedd, ad) for schedd, ad in dags if not _is_known(record, schedd, ad)]
     if not foreign:
         return None
     schedd, ad = min(
@@ -87,7 +82,9 @@ def adopt_foreign(context: Context, number: int) -> Done | None:
     )
     status, cluster = JobStatus(ad["JobStatus"]), ad["ClusterId"]
     found = f"{schedd} already has a DAG of this task (cluster {cluster}) that this service did not submit"
-    if status is JobStatus.HELD:
+    # The new token has been at no schedd, so it needs no retiring.
+    context.task.update(lambda record: record.with_round(number, token=None))
+    if status is JobStatus.HELD and time.time() < record.expires:
         raise Wait(
             f"{found}. It is held; waiting until it is released or removed.", seconds=_held_pause(context)
         )
@@ -105,31 +102,27 @@ def adopt_foreign(context: Context, number: int) -> Done | None:
     )
 
 
+def _remove_unsent(context: Context, dags: list[Found]) -> bool:
+    """Remove our copies that wait for their files. A record that is behind cannot tell if those will come."""
+    record = context.record
+    committed = {round_.token for round_ in record.rounds if round_.cluster is not None}
+    unsent = [
+        (schedd, ad[TOKEN])
+        for schedd, ad in dags
+        if awaits_spool(ad) and ad.get(TOKEN) not in (None, *committed)
+        if ad[TOKEN] in record.retired_tokens or copy_of(context.services, record, ad)
+    ]
+    for schedd, token in unsent:
+        context.services.condor.remove(schedd, all_of(equals(TOKEN, token), NEVER_SPOOLED), "Never committed")
+    return bool(unsent)
+
+
 def _held_pause(context: Context) -> float:
     return min(HELD_AGAIN_S, 6 * context.settings.schedds.look_interval_s)
 
 
-def _dags_of_task(context: Context, number: int) -> list[tuple[str, Ad]]:
-    """Ask the round's own schedd, which must answer, and for a first round all others that do."""
-    own = context.record.rounds[number].schedd
-    assert own
-    others = []
-    if number == 0:
-        listed = standings(context.services, context.request.collector)
-        others = [s.offer.name for s in listed if s.offer.name != own and not s.stats.unreachable]
-    constraint = all_of(equals("CRAB_ReqName", context.record.name), IS_DAG)
-    dags = []
-    for schedd in (own, *others):
-        try:
-            dags += [(schedd, ad) for ad in context.services.condor.query(schedd, constraint, _ATTRIBUTES)]
-        except ScheddError as error:
-            if schedd == own:
-                raise
-            context.log.warning(f"Could not look for another DAG of this task: {error}")
-    return dags
-
-
 def _is_known(record: Record, schedd: str, ad: Ad) -> bool:
     if ad.get(TOKEN):
-        return ad[TOKEN] in (*record.retired_tokens, *(round_.token for round_ in record.rounds))
+        ours = (*record.retired_tokens, *record.disowned_tokens, *(round_.token for round_ in record.rounds))
+        return ad[TOKEN] in ours or (ad["JobStatus"] == JobStatus.REMOVED and not has_started(ad))
     return any((round_.schedd, round_.cluster) == (schedd, ad["ClusterId"]) for round_ in record.rounds)

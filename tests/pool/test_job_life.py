@@ -36,7 +36,7 @@ def test_jobs_that_are_removed_evicted_or_held_with_their_dag_leave_logs_and_exi
     eventually(
         lambda: service.job_states(name) == {"1": "failed", "2": "finished", "3": "failed", "4": "running"}
     )
-    pool.act(dag["schedd"], "Hold", f"ClusterId == {dag['ClusterId']}")
+    pool.act(dag["schedd"], "Remove", f"ClusterId == {dag['ClusterId']}")
     service.wait(name)
     for job in "14":
         assert "\nasked to leave\n" in service.cli("getlog", name, "--jobids", job).stdout

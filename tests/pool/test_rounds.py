@@ -125,19 +125,18 @@ def test_exit_codes_decide_on_retries_and_an_ended_round_never_runs_again(deploy
     assert len(pool.nodes(name)) == 9
 
 
-def test_a_dag_that_is_held_before_it_starts_is_sealed_and_its_jobs_can_be_resubmitted(deploy, pool):
+def test_a_dag_that_is_held_before_it_starts_waits_for_its_release(deploy, pool):
     service = deploy()
     name = service.submit(service.task(Ads={"TestStayIdle": True}))
     dag = eventually(lambda: [dag for dag in pool.dags(name) if dag["JobStatus"] == 1])[0]
     this = f"ClusterId == {dag['ClusterId']}"
     pool.act(dag["schedd"], "Hold", this)
-    assert "The DAG stopped" in service.wait(name)["failure"]
+    service.until(name, lambda record: record.rounds[0].paused)
 
     service.services.condor.edit(dag["schedd"], Expr(this), "TestStayIdle", False)
     pool.act(dag["schedd"], "Release", this)
-    eventually(lambda: (pool.dags(name)[0]["NumJobStarts"], pool.dags(name)[0]["JobStatus"]) == (1, 5))
-    assert pool.nodes(name) == []
-    assert "1 job(s) will run again" in service.cli("resubmit", name).stdout
+    assert service.wait(name)["status"] == "COMPLETED"
+    assert len(pool.dags(name)) == len(pool.nodes(name)) == 1
 
 
 def test_a_round_stops_when_most_jobs_fail_and_submits_only_a_few_at_a_time(deploy, pool):

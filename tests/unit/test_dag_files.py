@@ -11,7 +11,8 @@ import classad2
 import htcondor2
 import pytest
 
-from actions.following.unjudged import attempt_from, last_started
+from actions.following.journal import verdicts_in
+from actions.following.unjudged import Run, last_runs
 from actions.payload import task_description
 from actions.runtime import postjob
 from tests.support.service import write_task
@@ -77,7 +78,7 @@ def test_a_retry_waits_its_time_and_its_attempt_is_written_down_once(bundle):
     assert [script(spool, *post), script(spool, *post)] == [postjob.NOT_YET] * 2
     age(spool / "jobs/retry.1.1.submit", 901)
     assert script(spool, *post) == postjob.RETRY
-    assert len((spool / "journal.jsonl").read_text().splitlines()) == 1
+    assert len(list(verdicts_in((spool / "journal.0.jsonl").read_bytes()))) == 1
     assert (spool / "jobs/retry.1.1.submit").read_text() == 'MY.CRAB_FailedMachines = "wn-3.example.org"\n'
     assert script(spool, "post", "Job1", "2", "2", "1", "9.0") == postjob.FAILED
 
@@ -107,19 +108,30 @@ def test_old_releases_are_not_shown_the_token(release, named):
     assert bool(task_description(context)["token"]) == named
 
 
-def test_only_jobs_that_ran_are_looked_for_when_a_dag_stops(tmp_path):
+def test_the_event_log_tells_which_jobs_ran_and_which_succeeded():
     events = [
         *("000 (011.000.000) Job submitted", "    DAG Node: Job1", "..."),
         *("000 (012.000.000) Job submitted", "    DAG Node: Job1-2", "..."),
-        *("001 (011.000.000) Job executing", "...", "016 (011.000.000) POST Script", "    DAG Node: Job1"),
+        *("001 (011.000.000) Job executing", "...", "016 (011.000.000) POST Script"),
+        *("\t(1) Normal termination (return value 0)", "    DAG Node: Job1", "..."),
         *("000 (013.000.000) Job submitted", "    DAG Node: Job1", "...", "001 (013.000.000) Job executing"),
+        *("000 (014.000.000) Job submitted", "    DAG Node: Job2", "...", "001 (014.000.000) Job executing"),
+        *("005 (014.000.000) Job terminated.", "\t(1) Normal termination (return value 0)", "..."),
     ]
-    assert last_started(f"{line}\n" for line in events) == {"1": "13.0"}
-    (tmp_path / "report").write_text('{"exit_code": 0, "retry": 9, "result": "../x"}')
-    assert attempt_from(tmp_path / "report", 1, "13.0") == {
-        "exit_code": 0,
-        "retry": 1,
-        "condor_id": "13.0",
-        "result": None,
-    }
-    assert attempt_from(None, 1, "13.0")["exit_code"] == 50669
+    assert last_runs(f"{line}\n" for line in events) == {"1": Run("13.0"), "2": Run("14.0", succeeded=True)}
+
+
+@pytest.mark.parametrize(
+    ("status", "outcome", "word"), [(0, postjob.DONE, "done"), (1, postjob.FAILED, "failed")]
+)
+def test_a_script_that_died_allows_no_retry_and_its_attempt_is_judged_after_all(
+    bundle, status, outcome, word
+):
+    spool = bundle({"jobs": {"retry_delay_s": 0}})
+    assert "if $(retry)\ninclude : jobs/retry.$(id).$(retry).submit" in (spool / "Job.submit").read_text()
+    ended = f"005 (007.000.000) Job terminated.\n\t(1) Normal termination (return value {status})\n"
+    (spool / "jobs/job.1.0.log").write_text(ended)
+    assert script(spool, "post", "Job1", "1", "2", str(postjob.SUBMIT_FAILED), "-1.-1") == outcome
+    [verdict] = verdicts_in((spool / "journal.0.jsonl").read_bytes())
+    assert (verdict.word, verdict.attempt.retry, verdict.attempt.condor_id) == (word, 0, "7.0")
+    assert not list(spool.glob("jobs/retry*"))

@@ -95,8 +95,7 @@ def test_chains_that_can_work_are_accepted():
 def test_the_recurring_actions_behind_a_guarantee_cannot_be_left_out():
     assert set(recurring_actions(services(chains={"recurring": ["Admit"]}))) == {
         "Admit",
-        "Reconcile",
-        "TellListeners",
+        *("Reconcile", "TellListeners", "CollectResults", "Deliver", "CatchUp"),
     }
 
 

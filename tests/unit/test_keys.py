@@ -33,7 +33,10 @@ def test_actions_and_plugins_only_hand_the_connection_to_a_store():
         handed = {argument for store in stores for argument in store.args}
         return any(
             (isinstance(node, ast.Attribute) and node.attr == "redis" and node not in handed)
-            or (isinstance(node, ast.Import | ast.ImportFrom) and re.search(r" redis\b", ast.unparse(node)))
+            or (
+                isinstance(node, ast.Import | ast.ImportFrom)
+                and re.search(r" redis\b(?! import RedisError$)", ast.unparse(node))
+            )
             for node in nodes
         )
 

@@ -5,7 +5,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from redis import RedisError
 
+from actions.recurring.reconcile import Reconcile
 from tests.support.service import ROOT
 from worker.contracts.actions import Action, Done, End
 from worker.contracts.registry import ACTIONS
@@ -14,10 +16,12 @@ from worker.engine.lease import Lease
 from worker.engine.runner import run_link
 from worker.errors import Fail, LeaseLost, Refuse, Retry, Wait
 from worker.model.base import dump, load, replace
+from worker.model.formats import FORMATS, Format
 from worker.model.jobs import Plan
 from worker.model.record import Record, Round, RoundState
 from worker.model.request import Submitter, TaskRequest
 from worker.model.states import Command, Status
+from worker.model.waiting import FOLLOWING, Waiting, waiting_for
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
@@ -201,5 +205,99 @@ def test_a_task_stored_in_format_1_opens_whole(services):
 
 
 def test_a_newer_format_is_refused():
+    with pytest.raises(Fail, match="format 3 by a newer release"):
+        load(b'{"format": 3, "body": {}}', Record)
+
+
+STARTED = Round(number=0, plan=REF, size=1, schedd="s", token="k", cluster=1, state=RoundState.STARTED)
+
+
+def wake(services):
+    services.store.update("t", lambda record: steps.wake(record, services.settings))
+
+
+def crash(services):
+    """Leave the step as a process does that dies with it."""
+    Lease.claim(services.store, -1, "t", "Probe", services.store.get("t").step.turn, [])
+
+
+def test_troubles_with_good_runs_between_them_do_not_add_up(services):
+    create(services)
+    for _ in range(7):
+        crash(services)
+        with pytest.raises(RedisError):
+            run(services, raising(RedisError()))
+        wake(services)
+        run(services, raising(Retry("away")))
+        run(services, raising(Wait("too early")))
+        wake(services)
+    assert run(services, lambda _: Done("at last")).next_link
+
+
+def test_errors_of_schedds_use_up_no_attempt_of_another_kind(services):
+    create(services, rounds=(Round(number=0, plan=REF, size=1, schedd="s"),))
+    for error in (Retry("busy", schedd="s"), Retry("busy", schedd="s"), Retry("the store")):
+        assert run(services, raising(error)).retry_in == 0
+    run(services, raising(Retry("the store")))
+    assert "failed 2 time(s)" in services.store.get("t").failure
+
+
+@pytest.mark.parametrize("fault", [KeyError("a bug"), Fail("damaged"), "crashes"])
+def test_a_fault_of_ours_removes_no_job(services, fault):
+    settings = services.settings
+    services.settings = replace(settings, chains=replace(settings.chains, resubmit=("Probe",)))
+    create(services, rounds=(STARTED,), status=Status.SUBMITTED)
+    for _ in range(5 if fault == "crashes" else 0):
+        crash(services)
+    while not services.store.get("t").step.parked:
+        run(services, raising(fault))
+    [record] = services.store.held_up()
+    assert (record.kill, record.step.actions[0], record.step.overdue > time.time()) == (None, "Probe", True)
+    assert [kind for kind, _ in waiting_for(record)] == [Waiting.FAULT]
+    wake(services)
+    run(services, raising(Wait(FOLLOWING)))
+    assert services.store.held_up() == []
+
+
+def test_a_task_whose_action_is_no_longer_installed_fails_with_its_name(services):
+    create(services)
+    services.store.update("t", lambda record: replace(record, step=replace(record.step, overdue=1)))
+    Reconcile().run(services, "")
+    record = services.store.get("t")
+    assert record.status is Status.SUBMITFAILED and "Probe, which is no longer installed" in record.failure
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda stored: stored[:40],
+        lambda _: b"",
+        lambda stored: stored.replace(b'"format":2', b'"format":3'),
+        lambda stored: stored.replace(b'"user"', b'"of_a_later_release":1,"user"'),
+    ],
+)
+def test_an_unreadable_record_is_named_left_as_it_is_and_hides_no_other(services, damage):
+    create(services, "bad"), create(services, "good")
+    whole = services.redis.hget("tw:task:bad", "record")
+    services.redis.hset("tw:task:bad", "record", damage(whole))
+    assert [record.name for record in services.store.get_many(["bad", "good"])] == ["good"]
+    with pytest.raises(Fail, match="The record of task bad cannot be read"):
+        services.commands.kill("bad")
+    assert list(services.store.unreadable()) == ["bad"]
+    assert services.redis.hget("tw:task:bad", "record") == damage(whole)
+    services.redis.hset("tw:task:bad", "record", whole)
+    assert services.store.unreadable() == {}
+
+
+def test_statistics_of_a_newer_release_are_refused_and_keep_their_version(services):
+    services.redis.hset("tw:stats:s", "format", 2)
     with pytest.raises(Fail, match="format 2 by a newer release"):
-        load(b'{"format": 2, "body": {}}', Record)
+        services.stats.success("s", 1, 1)
+    assert services.redis.hget("tw:stats:s", "format") == b"2"
+
+
+def test_migrations_run_in_order_from_the_stored_version(monkeypatch):
+    migrations = {1: lambda body: {"jobs": body["list"]}, 3: lambda body: body | {"stage": "tail"}}
+    monkeypatch.setitem(FORMATS, "worker.model.jobs.Plan", Format(4, migrations))
+    assert load(b'{"format": 1, "body": {"list": []}}', Plan) == Plan(jobs=[], stage="tail")
+    assert load(b'{"format": 4, "body": {"jobs": []}}', Plan) == Plan(jobs=[])

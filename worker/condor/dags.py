@@ -13,7 +13,14 @@ SEALED = "CRAB_RoundEnded"
 COLLECTED = "CRAB_RoundCollected"
 """Once true, the periodic look leaves the DAG out."""
 
-SPOOLING = 16
+COLLECTED_AS = "CRAB_RoundCollectedAs"
+"""A number that only grows at each schedd. A Redis that knows a lower one has not seen the DAG end."""
+BUNDLE = "CRAB_Bundle"
+"""On a DAG: the artifact that it unpacks."""
+KILLED = "The task was killed"
+"""Begins the RemoveReason of a DAG that its user has killed."""
+
+HELD_BY_USER, HELD_BY_POLICY, SPOOLING = 1, 3, 16
 
 
 class JobStatus(IntEnum):
@@ -51,3 +58,14 @@ def has_started(ad: Ad) -> bool:
 
 def awaits_spool(ad: Ad) -> bool:
     return ad["JobStatus"] == JobStatus.HELD and ad.get("HoldReasonCode") == SPOOLING and not has_started(ad)
+
+
+def is_paused(ad: Ad) -> bool:
+    """Whether a DAG is held by anything but its own end, so that a release would continue it."""
+    ended = ad.get(SEALED) or ad.get("HoldReasonCode") in (HELD_BY_POLICY, SPOOLING)
+    return ad["JobStatus"] == JobStatus.HELD and not ended
+
+
+def was_sent(ad: Ad) -> bool:
+    """Whether a DAG has had its files, and so may run or have run."""
+    return has_started(ad) or not (awaits_spool(ad) or ad["JobStatus"] == JobStatus.REMOVED)

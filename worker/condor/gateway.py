@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -69,17 +70,29 @@ class Gateway:
         """Set an attribute in whichever jobs match, if any."""
         self._call(schedd, "edit", (constraint.text, attribute, literal(value, attribute)))
 
-    def fetch(self, schedd: str, constraint: Expr, files: Sequence[str], folder: Path) -> None:
+    def fetch(
+        self,
+        schedd: str,
+        constraint: Expr,
+        files: Sequence[str],
+        folder: Path,
+        deadline_s: float | None = None,
+    ) -> None:
         """Copy files from one job's spool folder. They arrive under their base names; missing ones do not."""
-        try:
-            arguments = (constraint.text, literal(",".join(files)), str(folder))
-            self._call(schedd, "fetch", arguments, self._settings.transfer_deadline_s)
-        except ScheddError as error:
-            if not error.missing_file:
-                raise
-            if len(files) > 1:
-                self.fetch(schedd, constraint, files[: len(files) // 2], folder)
-                self.fetch(schedd, constraint, files[len(files) // 2 :], folder)
+        deadline_s = deadline_s or self._settings.transfer_deadline_s
+        with tempfile.TemporaryDirectory(dir=folder) as landing:
+            try:
+                self._call(schedd, "fetch", (constraint.text, literal(",".join(files)), landing), deadline_s)
+            except ScheddError as error:
+                if not error.missing_file:
+                    raise
+            else:
+                for file in Path(landing).iterdir():
+                    file.replace(folder / file.name)
+                return
+        if len(files) > 1:
+            self.fetch(schedd, constraint, files[: len(files) // 2], folder, deadline_s)
+            self.fetch(schedd, constraint, files[len(files) // 2 :], folder, deadline_s)
 
     def refresh_proxy(self, schedd: str, cluster: int, proxy: Path) -> None:
         self._call(schedd, "refresh_proxy", (cluster, str(proxy)))
@@ -153,7 +166,8 @@ class Gateway:
         except CallFailed as failure:
             if "Failed to create job ad" in str(failure):  # found in the description, not by the schedd
                 raise Fail(f"HTCondor cannot use the DAG job's description: {failure}") from None
-            silent = failure.timed_out or time.monotonic() - started > SLOW_FAILURE_S
+            # A slow transfer may be the task's doing. If the schedd is at fault, the next query shows it.
+            silent = call != "fetch" and (failure.timed_out or time.monotonic() - started > SLOW_FAILURE_S)
             error = ScheddError(schedd, call, str(failure), silent=silent)
             if silent:
                 self._stats().set_unreachable(schedd, str(error), silent=True)

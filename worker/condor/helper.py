@@ -15,6 +15,7 @@ import htcondor2
 from worker.model.ads import Ad
 
 QUICK_S = 2
+FETCH_TRIES = 10
 
 _unspooled: dict[int, Any] = {}
 
@@ -77,8 +78,19 @@ def edit(location: Ad, constraint: str, attribute: str, value: str) -> None:
 def fetch(location: Ad, constraint: str, files: str, folder: str) -> None:
     os.chdir(folder)
     schedd = _schedd(location)
-    schedd.edit(constraint, "TransferOutput", files)
-    schedd.retrieve(constraint)
+    # Another caller may put its own list into the ad in between. Then the second call matches nothing.
+    for _ in range(FETCH_TRIES):
+        schedd.edit(constraint, "TransferOutput", files)
+        try:
+            schedd.retrieve(f"({constraint}) && TransferOutput =?= {files}")
+        except htcondor2.HTCondorException as error:
+            if "(errno" in str(error) or schedd.query(
+                f"({constraint}) && TransferOutput =?= {files}", ["ClusterId"]
+            ):
+                raise
+        if os.listdir():
+            return
+    raise RuntimeError("other transfers from this DAG kept coming first")
 
 
 def refresh_proxy(location: Ad, cluster: int, proxy: str) -> None:

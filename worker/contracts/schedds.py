@@ -35,7 +35,14 @@ class Gateway(Protocol):
     def edit(self, schedd: str, constraint: Expr, attribute: str, value: Value) -> None:
         """Set an attribute in whichever jobs match."""
 
-    def fetch(self, schedd: str, constraint: Expr, files: Sequence[str], folder: Path) -> None: ...
+    def fetch(
+        self,
+        schedd: str,
+        constraint: Expr,
+        files: Sequence[str],
+        folder: Path,
+        deadline_s: float | None = None,
+    ) -> None: ...
     def refresh_proxy(self, schedd: str, cluster: int, proxy: Path) -> None: ...
     def submit(self, schedd: str, description: str, folder: Path) -> AbstractContextManager[Submission]: ...
     def with_collector(

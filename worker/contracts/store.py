@@ -1,10 +1,10 @@
 """The store of task records, as plugins see it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from worker.errors import Refuse
+from worker.errors import Fail, Refuse
 from worker.model.events import TaskEvent
 from worker.model.jobs import Nodes
 from worker.model.record import Record
@@ -24,6 +24,13 @@ class UnknownTask(Refuse):
         )
 
 
+class Unreadable(Fail):
+    """What is stored of a task is damaged, or a newer release wrote it."""
+
+    def __init__(self, name: str, part: str, problem: object) -> None:
+        super().__init__(f"The {part} of task {name} cannot be read: {problem}")
+
+
 @dataclass(frozen=True)
 class SeatClaim:
     """Makes a write depend on room at a schedd."""
@@ -38,11 +45,16 @@ class SeatClaim:
 class Write:
     record: Record
     nodes: Mapping[int, Nodes] = field(default_factory=dict)
+    """All the jobs of some rounds."""
     request: TaskRequest | None = None
     log: Sequence[str] = ()
     seat: SeatClaim | None = None
     also: Sequence[RedisCommand] = ()
     """Sent along, so that they cost no further write to disk."""
+    jobs: Mapping[int, Nodes] = field(default_factory=dict)
+    """Only those that have changed, by round."""
+    corrects: bool = False
+    """The stored record was behind the schedds, so any status may follow it."""
 
 
 class TaskStore(Protocol):
@@ -52,11 +64,19 @@ class TaskStore(Protocol):
         """Return None for a task that is not known."""
 
     def require(self, name: str) -> Record: ...
-    def get_many(self, names: Iterable[str]) -> list[Record]: ...
+    def get_many(self, names: Iterable[str]) -> list[Record]:
+        """Leaves out those that are not known, or cannot be read."""
+
+    def unreadable(self) -> dict[str, str]:
+        """Return the tasks that were found to be so, with the reason."""
+
     def request(self, name: str) -> TaskRequest:
         """Return the task as it was accepted."""
 
     def nodes(self, name: str, numbers: Sequence[int]) -> dict[int, Nodes]: ...
+    def jobs(self, name: str, number: int, ids: Collection[str]) -> Nodes:
+        """Return those of these jobs that are in a round."""
+
     def snapshot(self, name: str) -> tuple[Record, dict[int, Nodes]]:
         """Return a record with the jobs of all its rounds, for `job_histories`."""
 
@@ -78,6 +98,10 @@ class TaskStore(Protocol):
     def up_to(self, index: str, score: float, limit: int) -> list[str]: ...
     def sizes(self, indexes: Sequence[str]) -> list[int]: ...
     def watched(self, schedd: str) -> list[str]: ...
+    def quiet(self, schedd: str) -> dict[str, dict[str, str]]: ...
+    def held_up(self) -> list[Record]:
+        """Return the tasks that wait for something other than their jobs."""
+
     def watched_schedds(self) -> list[str]: ...
     def outbox(self, limit: int) -> list[str]: ...
     def settle(self, name: str, revision: int) -> bool: ...

@@ -137,9 +137,9 @@ class Commands:
         def ask(record: Record) -> Record:
             record = also(record)
             self._require(record, Status.SUBMITFAILED, "Only a failed submission can be started again")
-            record = replace(
-                record, status=Status.NEW, requeued=time.time(), rounds=(), failure=None, schedd_errors={}
-            )
+            abandoned = (round_.token for round_ in record.rounds if round_.watched and round_.token)
+            record = replace(record, disowned_tokens=(*record.disowned_tokens, *abandoned), rounds=())
+            record = replace(record, status=Status.NEW, requeued=time.time(), failure=None, schedd_errors={})
             return steps.begin(
                 record.with_event("The submission starts again."), Command.SUBMIT, self._settings
             )
@@ -150,13 +150,16 @@ class Commands:
         """Give up on a task's live rounds at a schedd that is gone for good, and run their jobs elsewhere."""
 
         def ask(record: Record) -> Record:
-            stranded = [round_ for round_ in record.live_rounds if round_.schedd == schedd]
+            stranded = [r for r in record.rounds if r.schedd == schedd and (r.live or r.uncollected)]
             if not stranded:
                 raise Refuse(f"The task has no live round at {schedd}.")
             reason = f"An operator gave up on schedd {schedd}."
             for round_ in stranded:
                 record = record.with_round(round_.number, state=RoundState.ABANDONED, reason=reason)
             record = record.with_event(reason).with_warnings([f"{reason} Jobs that ran there may run again."])
+            record = replace(record, collect_at=0)
+            if record.ended:
+                return record
             if record.kill:
                 return steps.begin(record, Command.KILL, self._settings)
             return steps.follow(record, self._settings)

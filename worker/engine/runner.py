@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import structlog
@@ -20,8 +21,6 @@ from worker.model.record import Change, Record
 from worker.model.states import Command
 from worker.store.timings import counted
 
-KEEP_ASKING_S = 60
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -38,7 +37,7 @@ def run_link(services: Services, action: str, name: str, turn: int) -> Outcome:
         try:
             lease = Lease.claim(services.store, services.settings.engine.lease_s, name, action, turn, lines)
             with lease.renewed():
-                return _Link(services, action, lease).run()
+                return _Link(services, action, lease).run_unless_redis_fails()
         except LeaseLost as lost:
             get_logger().debug("Dropped a message", why=str(lost))
             return Outcome(f"dropped: {lost}")
@@ -59,10 +58,18 @@ class _Link:
         self._started = time.monotonic()
         structlog.contextvars.bind_contextvars(attempt=self._step.attempt + 1)
 
-    def run(self) -> Outcome:
+    def run_unless_redis_fails(self) -> Outcome:
+        try:
+            return self._run()
+        except RedisError:
+            with suppress(RedisError):  # if this gets through, the error does not count as a crash
+                self._lease.update(lambda record: steps.park(record, record.note, 1))
+            raise
+
+    def _run(self) -> Outcome:
         if self._step.crashes >= self._settings.engine.max_crashes:
             crashed = f"{self._action} was started {self._step.crashes} times, and each time its worker died."
-            return self._give_up(Fail(f"{crashed} Contact {self._settings.contact}."))
+            return self._worn_out(crashed)
         name = self._lease.record.name
         try:
             request = self._services.store.request(name)
@@ -139,20 +146,28 @@ class _Link:
             and self._step.command is not Command.KILL
         ):
             return self._retry_schedd(error, error.schedd, round_.number, round_.tries)
-        attempt = self._step.attempt
+        attempt = self._step.attempt - self._step.schedd_attempts
         if attempt < policy.max_retry:
             seconds = policy.retry_interval[attempt]
             note = self._announce_retry(error, seconds)
-            self._finish(
-                "retry", lambda record: steps.retry_in(record, seconds, attempt + 1, note, self._settings)
-            )
+            self._finish("retry", lambda record: steps.retry_in(record, seconds, note, self._settings))
             return Outcome(str(error), retry_in=seconds, error=error)
         following = steps.is_following(self._lease.record, self._settings)
         if passing and (following or self._step.command is Command.KILL):
             # Giving up would leave jobs that nobody follows.
-            return self._wait(f"{self._action} keeps trying: {error}", KEEP_ASKING_S)
-        failed = f"{self._action} failed {attempt + 1} time(s). The last error: {str(error).rstrip('.')}."
-        return self._give_up(Fail(f"{failed} Contact {self._settings.contact}."))
+            return self._wait(f"{self._action} keeps trying: {error}", steps.KEEP_ASKING_S)
+        last = str(error).rstrip(".")
+        return self._worn_out(f"{self._action} failed {attempt + 1} time(s). The last error: {last}.")
+
+    def _worn_out(self, how: str) -> Outcome:
+        error = Fail(f"{how} Contact {self._settings.contact}.")
+        if self._step.command is not Command.KILL and not steps.is_following(
+            self._lease.record, self._settings
+        ):
+            return self._give_up(error)
+        self._log.error(str(error))
+        self._finish("failed", lambda record: steps.stall(record, str(error)))
+        return Outcome(str(error), error=error)
 
     def _retry_schedd(self, error: Retry, schedd: str, number: int, tries: int) -> Outcome:
         """Tries are counted per schedd. When they are used up, the action moves on or fails."""
@@ -169,7 +184,7 @@ class _Link:
                 exhausted = (*exhausted, schedd)
             record = record.with_round(number, tries=tries + 1, exhausted=exhausted)
             record = steps.with_schedd_error(record, schedd, str(error))
-            return steps.retry_in(record, seconds, self._step.attempt + 1, note, self._settings)
+            return steps.retry_in(record, seconds, note, self._settings, at_schedd=True)
 
         self._finish("retry", count)
         return Outcome(str(error), retry_in=seconds, error=error)

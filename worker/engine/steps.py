@@ -5,9 +5,11 @@ import time
 from worker.model.base import replace
 from worker.model.record import Record, RoundState, Step
 from worker.model.states import Command, Status
+from worker.model.waiting import Waiting, with_holdup
 from worker.settings import Settings
 
 MAX_ERRORS_KEPT = 20
+KEEP_ASKING_S = 60
 
 
 def begin(record: Record, command: Command, settings: Settings, actions: tuple[str, ...] = ()) -> Record:
@@ -34,25 +36,49 @@ def wake(record: Record, settings: Settings) -> Record:
     return replace(record, news=record.news + 1, step=step)
 
 
+def wake_for_files(record: Record, settings: Settings) -> Record:
+    """Some jobs' files have arrived. That matters if they were the last, or if a later stage goes by them."""
+    matters = not record.files_on_their_way or record.rounds[0].stage != "jobs"
+    return wake(record, settings) if matters and not record.ended else record
+
+
 def repeat(record: Record, settings: Settings) -> Record:
     """Run the present link once more, because something happened while it ran."""
     assert record.step
-    step = replace(record.step, turn=record.turns + 1, parked=True, lease_until=None)
+    step = replace(_recovered(record.step), turn=record.turns + 1, parked=True)
     return wake(replace(record, step=step, turns=step.turn), settings)
+
+
+def _recovered(step: Step) -> Step:
+    """A step can last for weeks. Only troubles in a row count against it."""
+    return replace(step, lease_until=None, attempt=0, schedd_attempts=0, crashes=0, stalled=False)
+
+
+def stall(record: Record, reason: str) -> Record:
+    """Try again for as long as it takes. Giving up would remove healthy jobs, or leave them unfollowed."""
+    parked = park(record, f"{reason} No job is harmed; this is tried again every minute.", KEEP_ASKING_S)
+    assert parked.step
+    return replace(parked, step=replace(parked.step, stalled=True))
 
 
 def park(record: Record, note: str, seconds: float | None) -> Record:
     assert record.step
     overdue = None if seconds is None else time.time() + seconds
-    step = replace(record.step, parked=True, lease_until=None, overdue=overdue)
+    step = replace(_recovered(record.step), parked=True, overdue=overdue)
     return replace(record if note == record.note else record.with_event(note), step=step, note=note)
 
 
-def retry_in(record: Record, seconds: float, attempt: int, note: str, settings: Settings) -> Record:
+def retry_in(
+    record: Record, seconds: float, note: str, settings: Settings, *, at_schedd: bool = False
+) -> Record:
     assert record.step
     due = time.time() + seconds
     step = replace(
-        record.step, attempt=attempt, due=due, overdue=due + settings.engine.grace_s, lease_until=None
+        _recovered(record.step),
+        attempt=record.step.attempt + 1,
+        schedd_attempts=record.step.schedd_attempts + at_schedd,
+        due=due,
+        overdue=due + settings.engine.grace_s,
     )
     return replace(record.with_event(note), step=step, note=note)
 
@@ -71,13 +97,13 @@ def end(record: Record, status: Status) -> Record:
     """A task that ended FAILED may be resubmitted, so only a real kill stays in force."""
     kill = None if status is Status.FAILED else record.kill
     ended = replace(record, status=status, step=None, kill=kill, note="", idle_reason="", resubmits=())
-    return ended.with_event(f"The task is {status}.")
+    return with_holdup(ended, Waiting.FAULT, "").with_event(f"The task is {status}.")
 
 
 def stop(record: Record, ending: Status, settings: Settings) -> Record:
     """Switch to the KILL chain. No commit can follow: the step that would make it has lost its lease."""
     stopped = replace(cancel_planned(record, "The task was stopped."), kill=ending, resubmits=())
-    return begin(stopped, Command.KILL, settings)
+    return begin(replace(stopped, killed_at=time.time()), Command.KILL, settings)
 
 
 def cancel_planned(record: Record, reason: str) -> Record:
@@ -99,8 +125,10 @@ def give_up(record: Record, reason: str, settings: Settings, *, refused: bool = 
         # Only the new round is lost; the jobs of earlier ones go on.
         warned = failed.with_warnings([f"A new round was not started: {reason}"])
         return follow(cancel_planned(warned, reason), settings)
-    if record.live_rounds:
+    if record.live_rounds and all(round_.unsent for round_ in record.live_rounds):
         return stop(failed, Status.FAILED, settings)
+    if record.live_rounds:
+        return stall(record, reason)
     failed = cancel_planned(failed, reason)
     if record.status is Status.SUBMITTED:
         return end(failed, Status.FAILED)

@@ -5,11 +5,12 @@ from typing import Annotated, Generic, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from worker.errors import Fail
+from worker.model.formats import format_of
 
 __all__ = ["DAY", "FORMAT", "ArtifactRef", "Frozen", "LumiRanges", "dump", "load", "replace"]
 
 FORMAT = 1
+"""The version of whatever worker.model.formats does not list."""
 DAY = 86400
 
 T = TypeVar("T")
@@ -32,12 +33,13 @@ class _Envelope(msgspec.Struct, Generic[T]):
 
 def dump(value: object) -> bytes:
     """Return `value` as versioned JSON."""
-    return msgspec.json.encode(_Envelope(FORMAT, value))
+    return msgspec.json.encode(_Envelope(format_of(type(value)).version, value))
 
 
 def load(data: bytes, kind: type[T]) -> T:
     """Read what `dump` wrote."""
     envelope = msgspec.json.decode(data, type=_Envelope[msgspec.Raw])
-    if envelope.format > FORMAT:
-        raise Fail(f"This was stored in format {envelope.format} by a newer release; upgrade to read it.")
-    return msgspec.json.decode(envelope.body, type=kind)
+    body: bytes | msgspec.Raw = envelope.body
+    for migrate in format_of(kind).migrations_from(envelope.format):
+        body = msgspec.json.encode(migrate(msgspec.json.decode(body)))
+    return msgspec.json.decode(body, type=kind)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from worker.model.base import replace
 from worker.model.jobs import Attempt, JobState, Node, Nodes, Resources, job_order
 from worker.model.record import Record, Round, RoundState
 from worker.model.states import Status
@@ -61,8 +62,16 @@ def count_states(jobs: Mapping[str, JobHistory]) -> dict[str, int]:
     return dict(Counter(job.state.value for job in jobs.values()))
 
 
+def shown_state(node: Node) -> JobState:
+    """A job that has succeeded is not called finished before its files are where they belong."""
+    on_their_way = node.state is JobState.FINISHED and (node.deliveries or node.uncollected)
+    return JobState.TRANSFERRING if on_their_way else node.state
+
+
 def _as_shown(record: Record, round_: Round, node: Node) -> Node:
     """A round that was given up takes its unfinished jobs with it."""
+    if shown_state(node) is not node.state:
+        return replace(node, state=shown_state(node))
     if round_.state not in (RoundState.CANCELLED, RoundState.ABANDONED) or node.state.final:
         return node
     state = JobState.KILLED if record.kill is Status.KILLED else JobState.FAILED

@@ -112,6 +112,8 @@ class Attempt(Frozen, frozen=True, kw_only=True):
     """A zip file with the folders outputs/ and logs/."""
     report: ArtifactRef | None = None
     """The whole report, if it has more than these fields hold. `report_of` reads it."""
+    awaited: dict[str, int] = {}
+    """The sizes of its "report" and "result", while they are only at the schedd."""
 
 
 class Node(Frozen, frozen=True, kw_only=True):
@@ -126,6 +128,14 @@ class Node(Frozen, frozen=True, kw_only=True):
     attempts: tuple[Attempt, ...] = ()
     note: str = ""
     """Why it is held, or why it ended without an attempt that says so."""
+    deliveries: tuple[str, ...] = ()
+    """The plugins that have yet to deal with its files, in order."""
+    deliver_at: float = 0
+    """When the first of them is to be asked again."""
+
+    @property
+    def uncollected(self) -> bool:
+        return any(attempt.awaited for attempt in self.attempts)
 
 
 Nodes = dict[str, Node]

@@ -11,6 +11,8 @@ from worker.model.states import Command, Status
 
 MAX_EVENTS = 200
 MAX_WARNINGS = 50
+UNCOLLECTED, UNDELIVERED = "uncollected", "undelivered"
+"""In `Round.ids`: jobs whose result is only at the schedd, and those that then wait for a delivery."""
 
 
 class RoundState(StrEnum):
@@ -30,7 +32,7 @@ class RoundState(StrEnum):
     """An operator gave up on its schedd. Removed if the schedd answers again."""
 
 
-class Round(Frozen, frozen=True, kw_only=True):
+class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One DAG of some of the task's jobs."""
 
     number: int
@@ -58,6 +60,21 @@ class Round(Frozen, frozen=True, kw_only=True):
     """A digest of what the last look saw, so that the next can skip a quiet round."""
     swept: bool = False
     """Of an abandoned round: its schedd has answered, and its DAG is gone."""
+    layout: int = 1
+    """The version of its spool folder."""
+    deliveries: tuple[str, ...] = ()
+    """The plugins that get the files of its jobs, in order."""
+    paused: str = ""
+    """Why its DAG is held, while a release would continue it."""
+    ids: dict[str, str] | None = None
+    """Its jobs as ranges, by state, but for the finished ones. None until it is first followed."""
+    journal_at: tuple[int, int] = (0, 0)
+    """The file of the journal, and the byte in it, up to which it has been taken in."""
+    seen_until: float | None = None
+    """When it is due for a closer look, even if its schedd shows no change."""
+    ended_at: float | None = None
+    logs_awaited: bool = False
+    """It has ended, and DAGMan's own files have yet to be copied."""
 
     @property
     def live(self) -> bool:
@@ -68,8 +85,22 @@ class Round(Frozen, frozen=True, kw_only=True):
     def unsent(self) -> bool:
         return self.state in (RoundState.PLANNED, RoundState.COMMITTED)
 
+    @property
+    def watched(self) -> bool:
+        """Whether its schedd is asked about it."""
+        return self.live or (self.state is RoundState.ABANDONED and not self.swept)
 
-class Step(Frozen, frozen=True, kw_only=True):
+    @property
+    def uncollected(self) -> bool:
+        """Whether the schedd has files of it that the artifact store has not."""
+        return self.logs_awaited or UNCOLLECTED in (self.ids or ())
+
+    @property
+    def undelivered(self) -> bool:
+        return UNDELIVERED in (self.ids or ())
+
+
+class Step(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The link of a chain that is to run next, or is running."""
 
     command: Command
@@ -78,6 +109,8 @@ class Step(Frozen, frozen=True, kw_only=True):
     actions: tuple[str, ...] = ()
     """This link and those after it. Empty until a worker has read them from its settings."""
     attempt: int = 0
+    schedd_attempts: int = 0
+    """Those of them that a schedd is to blame for. The round counts them, schedd by schedd."""
     crashes: int = 0
     due: float = 0
     parked: bool = False
@@ -87,6 +120,8 @@ class Step(Frozen, frozen=True, kw_only=True):
     deferrals: int = 0
     """How often the reconciler has held back because of a backlog."""
     lease_until: float | None = None
+    stalled: bool = False
+    """Parked by a fault of ours, since giving up would harm jobs that may be running."""
 
 
 class Event(Frozen, frozen=True, array_like=True):
@@ -94,7 +129,7 @@ class Event(Frozen, frozen=True, array_like=True):
     text: str
 
 
-class Record(Frozen, frozen=True, kw_only=True):
+class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The one truth about where a task stands."""
 
     name: str
@@ -129,7 +164,7 @@ class Record(Frozen, frozen=True, kw_only=True):
     artifacts: dict[str, ArtifactRef] = {}
     groups: tuple[str, ...] = ()
     counts: dict[str, int] = {}
-    """Jobs by state, when the task last changed course."""
+    """Jobs by state."""
     excused: tuple[str, ...] = ()
     """Jobs whose failure does not count, because a later stage has taken over their work."""
     note: str = ""
@@ -141,6 +176,16 @@ class Record(Frozen, frozen=True, kw_only=True):
     events: tuple[Event, ...] = ()
     frontend: dict[str, Any] = {}
     """The front end's own notes."""
+    killed_at: float | None = None
+    disowned_tokens: tuple[str, ...] = ()
+    """Of DAGs that may have started, and that no round stands for. They are removed on sight."""
+    holdups: dict[str, str] = {}
+    """What goes wrong or is awaited outside its step, by kind."""
+    collect_at: float = 0
+    """When its results are next to be fetched."""
+    collect_strain: int = 0
+    """Above 0 while its results are large or slow to fetch, and so are kept apart from other tasks'."""
+    deliver_at: float = 0
 
     @property
     def ended(self) -> bool:
@@ -149,6 +194,10 @@ class Record(Frozen, frozen=True, kw_only=True):
     @property
     def live_rounds(self) -> tuple[Round, ...]:
         return tuple(round_ for round_ in self.rounds if round_.live)
+
+    @property
+    def files_on_their_way(self) -> bool:
+        return any(round_.uncollected or round_.undelivered for round_ in self.rounds)
 
     @property
     def unsent_round(self) -> Round | None:

@@ -39,6 +39,10 @@ class ChainSettings(Section, frozen=True):
         "TellListeners",
         "ReadCollectors",
         "LookAtSchedds",
+        "CollectResults",
+        "Deliver",
+        "CatchUp",
+        "TidySpools",
         "Admit",
         "SweepStrays",
         "Expire",
@@ -168,6 +172,8 @@ class JobSettings(Section, frozen=True):
     """A job removed for wall time gets this times as long."""
     gather_s: NonNegative = 300
     """While its round runs on, a failed job waits this long for others to share the next DAG."""
+    max_live_rounds: Positive = 3
+    """Live DAGs per task. Jobs that need a further one wait until one has ended."""
     max_idle: Positive = 1000
     """Idle jobs per DAG."""
     max_post: Positive = 10

@@ -1,13 +1,25 @@
 """What the recurring actions remember from one run to the next. Losing it costs at most some work."""
 
 import time
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from redis import Redis
 
 from worker.model.base import DAY
 from worker.model.record import Record
 from worker.store import keys
+
+WEEK = 7 * DAY
+_NOTED_EVERY_S = 600
+_PUT_OFF_S = 20
+
+
+class UnknownDag(NamedTuple):
+    schedd: str
+    cluster: int
+    task: str
+    live: bool
 
 
 class Bookkeeping:
@@ -43,3 +55,52 @@ class Bookkeeping:
     def claim_orphan_search(self) -> bool:
         """One caller a day is told yes."""
         return bool(self._redis.set(keys.ORPHANS_SOUGHT, 1, nx=True, ex=DAY))
+
+    def put_off(self, name: str) -> None:
+        """Keep a task whose record cannot be read from standing before all others that are due."""
+        for index in (keys.DUE, keys.TO_COLLECT, keys.TO_COLLECT_SLOWLY, keys.TO_DELIVER):
+            self._redis.zadd(index, {name: time.time() + _PUT_OFF_S}, xx=True)
+
+    def collected_up_to(self, schedd: str) -> int:
+        """Return the highest mark of a collected DAG that this Redis has accounted for."""
+        return int(self._redis.hget(keys.COLLECTED_UP_TO, schedd) or 0)
+
+    def note_collected_up_to(self, schedd: str, mark: int) -> None:
+        self._redis.hset(keys.COLLECTED_UP_TO, schedd, mark)
+
+    def behind(self, limit: int) -> list[str]:
+        """Return some tasks of which a schedd has a DAG that their record lacks."""
+        return [name.decode() for name in self._redis.srandmember(keys.BEHIND, limit)]
+
+    def note_behind(self, names: Collection[str]) -> None:
+        if names:
+            self._redis.sadd(keys.BEHIND, *names)
+
+    def forget_behind(self, name: str) -> None:
+        self._redis.srem(keys.BEHIND, name)
+
+    def unknown_dags(self) -> list[UnknownDag]:
+        """Return the DAGs of this design that were seen within a week, and whose task has no record."""
+        stored = self._redis.zrangebyscore(keys.UNKNOWN_DAGS, time.time() - WEEK, "+inf", withscores=True)
+        found = []
+        for member, seen in stored:
+            schedd, cluster, state, task = member.decode().split(" ", 3)
+            is_live = state == "live" and seen > time.time() - 3 * _NOTED_EVERY_S
+            found.append(UnknownDag(schedd, int(cluster), task, is_live))
+        return found
+
+    def note_unknown_dags(self, dags: Collection[UnknownDag]) -> list[UnknownDag]:
+        """Return those that are news."""
+        if not dags:
+            return []
+
+        def member(dag: UnknownDag, live: bool) -> str:
+            return f"{dag.schedd} {dag.cluster} {'live' if live else 'over'} {dag.task}"
+
+        now, members = time.time(), [member(dag, dag.live) for dag in dags]
+        noted = list(zip(dags, self._redis.zmscore(keys.UNKNOWN_DAGS, members), strict=True))
+        if due := [dag for dag, seen in noted if (seen or 0) < now - _NOTED_EVERY_S]:
+            self._redis.zadd(keys.UNKNOWN_DAGS, {member(dag, dag.live): now for dag in due})
+            self._redis.zrem(keys.UNKNOWN_DAGS, *(member(dag, not dag.live) for dag in due))
+            self._redis.zremrangebyscore(keys.UNKNOWN_DAGS, "-inf", now - WEEK)
+        return [dag for dag, seen in noted if seen is None]

@@ -12,6 +12,7 @@ DESCRIPTION = "DAGJob.jdl"
 
 WRAPPER = "wrapper.pyz"
 TASK = "task.json"
+ROUND = "round.json"
 TO_RUN_A_JOB = (WRAPPER, TASK)
 """With a job's data and the sandbox, these run a job anywhere. Stored bundles have them under these names."""
 
@@ -35,6 +36,12 @@ def pack(members: Iterable[Member], *, executable_scripts: bool = False) -> byte
     archive = BytesIO()
     pack_into(archive, members, executable_scripts=executable_scripts)
     return archive.getvalue()
+
+
+def member_of(bundle: IO[bytes], name: str) -> bytes:
+    with tarfile.open(fileobj=bundle) as tar:
+        content = tar.extractfile(name)
+        return content.read() if content else b""
 
 
 def files_to_run_a_job(bundle: bytes) -> Iterator[Member]:

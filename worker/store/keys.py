@@ -3,12 +3,15 @@
 docs/architecture.md says what each holds.
 """
 
+import math
 import re
+from collections.abc import Iterator
 
 from worker.errors import SettingsError
-from worker.model.record import Record, RoundState
+from worker.model.record import Record
 from worker.model.request import LOCAL
 from worker.model.states import Status
+from worker.model.waiting import waiting_for
 
 ALL = "tw:all"
 DUE = "tw:due"
@@ -25,15 +28,27 @@ LAST_SEATED = "tw:last-turn"
 EXPLAINED = "tw:idle-explained"
 ORPHANS_SOUGHT = "tw:orphans-sought"
 DOCTOR = "tw:doctor"
+HELD_UP = "tw:held-up"
+TO_COLLECT = "tw:to-collect"
+TO_COLLECT_SLOWLY = "tw:to-collect-slowly"
+TO_DELIVER = "tw:to-deliver"
+UNREADABLE = "tw:unreadable"
+BEHIND = "tw:behind"
+COLLECTED_UP_TO = "tw:collected-up-to"
+UNKNOWN_DAGS = "tw:unknown-dags"
 
 _OUR_PREFIXES = (
     *("task", "log", "proxy", "user", "status", "collector"),
-    *("recurring", "watched", "seats", "queue", "stats", "timings"),
+    *("recurring", "watched", "seats", "queue", "stats", "timings", "jobs", "quiet"),
 )
 
 
 def task(name: str) -> str:
     return f"tw:task:{name}"
+
+
+def jobs(name: str, round_number: int) -> str:
+    return f"tw:jobs:{name}:{round_number}"
 
 
 def log(name: str) -> str:
@@ -62,6 +77,10 @@ def recurring(action: str, subject: str) -> str:
 
 def watched(schedd: str) -> str:
     return f"tw:watched:{schedd}"
+
+
+def quiet(schedd: str) -> str:
+    return f"tw:quiet:{schedd}"
 
 
 def seats(schedd: str) -> str:
@@ -93,7 +112,7 @@ def indexes(record: Record | None) -> dict[tuple[str, str], float]:
         entries[in_status(record.status), name] = record.requeued
     if record.step and record.step.overdue is not None:
         entries[DUE, name] = record.step.overdue
-    if record.ended and not record.live_rounds:
+    if record.ended and not record.live_rounds and not record.files_on_their_way:
         entries[ENDED, name] = record.updated
     for key in map(queue, record.waiting_for):
         entries[key, name] = entries[WAITING, name] = record.waiting_since or 0
@@ -102,9 +121,25 @@ def indexes(record: Record | None) -> dict[tuple[str, str], float]:
             continue
         if round_.live or round_.unsent:
             entries[seats(round_.schedd), f"{name}/{round_.number}"] = 0
-        if round_.live or (round_.state is RoundState.ABANDONED and not round_.swept):
+        if round_.watched:
             entries[watched(round_.schedd), name] = 0
+        if round_.uncollected:
+            entries[TO_COLLECT_SLOWLY if record.collect_strain else TO_COLLECT, name] = record.collect_at
+        if round_.undelivered:
+            entries[TO_DELIVER, name] = record.deliver_at
+    if waiting_for(record):
+        entries[HELD_UP, name] = record.created
+    entries.update(_quiet_entries(record))
     return entries
+
+
+def _quiet_entries(record: Record) -> Iterator[tuple[tuple[str, str], float]]:
+    """A member is a task's name, then each round's token and digest. Its score says how long that holds."""
+    for schedd in {round_.schedd for round_ in record.rounds if round_.watched and not record.kill}:
+        rounds = [round_ for round_ in record.rounds if round_.schedd == schedd and round_.watched]
+        if schedd and all(round_.token and round_.seen and round_.live for round_ in rounds):
+            member = " ".join((record.name, *(f"{round_.token} {round_.seen}" for round_ in rounds)))
+            yield (quiet(schedd), member), min(round_.seen_until or math.inf for round_ in rounds)
 
 
 def is_reported(record: Record) -> bool:

@@ -12,6 +12,7 @@ from worker.model.jobs import JobSpec, JobState, Plan
 from worker.model.lumis import EVENTS_PER_LUMI, Selection, difference, intersection, union
 from worker.model.record import Record
 from worker.model.request import DataRequest, TaskRequest
+from worker.store.job_reports import with_all_lumis
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def lumi_report(
         raise Refuse(f"{record.name} was not split by files, lumis or events, so there is nothing to report.")
     if not histories:
         raise Refuse(f"{record.name} is {record.status} and has no jobs to report on.")
+    histories = with_all_lumis(histories, artifacts)
     specs = specs_of(histories.values(), artifacts)
     # Probes keep no output, and the work of an excused job has gone to others.
     jobs = [job for job in histories.values() if specs[job.id].keep_outputs and job.id not in record.excused]

@@ -8,18 +8,20 @@ import msgspec
 from redis import Redis
 
 from worker.contracts.schedds import Stats
-from worker.model.base import FORMAT
+from worker.model.formats import format_of
 from worker.settings.core import ScheddSettings
 from worker.store import keys
 
 RECENT = 50
+_FORMAT = format_of(Stats)
 
 # ARGV: success (1 or 0), now, seconds or task, cluster or error, failures that rest it, rest time, format.
 # One task's failures alone never rest a schedd: the fault may be the task's, and others would pay for it.
 _COUNT_TRY = f"""
 local key, good = KEYS[1], ARGV[1] == '1'
 local recent = (redis.call('HGET', key, 'recent') or '') .. (good and '+' or '-')
-redis.call('HSET', key, 'recent', string.sub(recent, -{RECENT}), 'format', ARGV[7])
+redis.call('HSET', key, 'recent', string.sub(recent, -{RECENT}))
+redis.call('HSETNX', key, 'format', ARGV[7])
 redis.call('HINCRBY', key, good and 'successes' or 'failures', 1)
 if good then
     redis.call('HINCRBYFLOAT', key, 'total_s', ARGV[3])
@@ -73,8 +75,8 @@ class ScheddStats:
         return self._count(schedd, 0, task, error[:1000])
 
     def _count(self, schedd: str, good: int, subject: float | str, detail: int | str) -> Stats:
-        rest = (self._settings.rest_after, self._settings.rest_s)
-        flat: Any = self._count_try([keys.stats(schedd)], [good, time.time(), subject, detail, *rest, FORMAT])
+        rest = (self._settings.rest_after, self._settings.rest_s, _FORMAT.version)
+        flat: Any = self._count_try([keys.stats(schedd)], [good, time.time(), subject, detail, *rest])
         return _parse(dict(zip(flat[::2], flat[1::2], strict=True)))
 
     def claim_probe(self, schedd: str) -> bool:
@@ -94,6 +96,7 @@ class ScheddStats:
 
 
 def _parse(fields: dict[bytes, bytes]) -> Stats:
-    return msgspec.convert(
-        {key.decode(): value.decode() for key, value in fields.items()}, Stats, strict=False
-    )
+    stored = {key.decode(): value.decode() for key, value in fields.items()}
+    for migrate in _FORMAT.migrations_from(int(stored.get("format", 1))):
+        stored = migrate(stored)
+    return msgspec.convert(stored, Stats, strict=False)

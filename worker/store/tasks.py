@@ -1,21 +1,34 @@
 """Task records in Redis. Every change is one compare-and-set that also keeps the indexes right."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from redis import Redis
+from redis import Redis, RedisError
 
-from worker.contracts.store import NoRoom, RedisCommand, SeatClaim, UnknownTask, Write
+from worker.contracts.store import NoRoom, RedisCommand, SeatClaim, UnknownTask, Unreadable, Write
+from worker.errors import Fail
+from worker.logs import get_logger
 from worker.model.base import dump, load, replace
 from worker.model.events import TaskEvent, events_between
-from worker.model.jobs import Nodes
+from worker.model.jobs import Node, Nodes, job_order
 from worker.model.record import Record
 from worker.model.request import TaskRequest
 from worker.model.states import check_move
 from worker.store import keys
+from worker.store.job_fields import in_one_value, job_commands
+
+T = TypeVar("T")
 
 MAX_LOG_LINES = 5000
+
+# KEYS: a task, then some of its rounds. ARGV: fields of the task. Unlike MULTI, this works in a full Redis.
+_READ = """
+local reply = {redis.call('HMGET', KEYS[1], unpack(ARGV))}
+for at = 2, #KEYS do reply[at] = redis.call('HGETALL', KEYS[at]) end
+return reply
+"""
 
 # ARGV: expected revision, seat limit, then commands, each preceded by its length.
 _COMPARE_AND_SET = """
@@ -43,11 +56,12 @@ class TaskStore:
     def __init__(self, redis: Redis) -> None:
         self._redis: Any = redis
         self._script = redis.register_script(_COMPARE_AND_SET)
+        self._read: Any = redis.register_script(_READ)
         self._announce_once = redis.register_script(_ANNOUNCE_ONCE)
 
     def get(self, name: str) -> Record | None:
         data = self._redis.hget(keys.task(name), "record")
-        return load(data, Record) if data else None
+        return self._loaded(name, "record", data, Record) if data is not None else None
 
     def require(self, name: str) -> Record:
         record = self.get(name)
@@ -56,35 +70,86 @@ class TaskStore:
         return record
 
     def get_many(self, names: Iterable[str]) -> list[Record]:
+        names, records = list(names), []
         pipeline = self._redis.pipeline(transaction=False)
         for name in names:
             pipeline.hget(keys.task(name), "record")
-        return [load(data, Record) for data in pipeline.execute() if data]
+        for name, data in zip(names, pipeline.execute(raise_on_error=False), strict=True):
+            with suppress(Unreadable):
+                if isinstance(data, bytes):
+                    records.append(self._loaded(name, "record", data, Record))
+        return records
 
     def request(self, name: str) -> TaskRequest:
         data = self._redis.hget(keys.task(name), "request")
         if data is None:
             raise UnknownTask(name)
-        return load(data, TaskRequest)
+        return self._loaded(name, "request", data, TaskRequest)
 
     def nodes(self, name: str, numbers: Sequence[int]) -> dict[int, Nodes]:
-        if not numbers:
+        return self._read_rounds(name, numbers)[1] if numbers else {}
+
+    def jobs(self, name: str, number: int, ids: Collection[str]) -> Nodes:
+        if not ids:
             return {}
-        stored = self._redis.hmget(keys.task(name), [f"nodes:{number}" for number in numbers])
-        return {number: load(data, Nodes) for number, data in zip(numbers, stored, strict=True) if data}
+        stored = zip(ids, self._redis.hmget(keys.jobs(name, number), list(ids)), strict=True)
+        found = {job_id: self._loaded(name, "jobs", data, Node) for job_id, data in stored if data}
+        if found or self._redis.exists(keys.jobs(name, number)):
+            return found
+        return {i: node for i, node in self.nodes(name, [number]).get(number, {}).items() if i in ids}
 
     def snapshot(self, name: str) -> tuple[Record, dict[int, Nodes]]:
         """Return a record with the jobs of all its rounds, as they stood at one moment."""
         rounds = 1
         while True:
-            fields = ["record", *(f"nodes:{number}" for number in range(rounds))]
-            data, *stored = self._redis.hmget(keys.task(name), fields)
-            if data is None:
+            data, nodes = self._read_rounds(name, range(rounds), "record")
+            if data[0] is None:
                 raise UnknownTask(name)
-            record = load(data, Record)
+            record = self._loaded(name, "record", data[0], Record)
             if len(record.rounds) <= rounds:
-                return record, {number: load(nodes, Nodes) for number, nodes in enumerate(stored) if nodes}
+                return record, nodes
             rounds = len(record.rounds)
+
+    def _read_rounds(
+        self, name: str, numbers: Sequence[int], *fields: str
+    ) -> tuple[list[bytes | None], dict[int, Nodes]]:
+        reply = self._read(
+            [keys.task(name), *(keys.jobs(name, number) for number in numbers)],
+            [*fields, *(in_one_value(number) for number in numbers)],
+        )
+        rounds: dict[int, Nodes] = {}
+        for number, whole, flat in zip(numbers, reply[0][len(fields) :], reply[1:], strict=True):
+            if flat:
+                jobs = {job_id.decode(): data for job_id, data in zip(flat[::2], flat[1::2], strict=True)}
+                # Most jobs of a large round are stored alike, until they run.
+                loaded = {data: self._loaded(name, "jobs", data, Node) for data in set(jobs.values())}
+                rounds[number] = {job_id: loaded[jobs[job_id]] for job_id in sorted(jobs, key=job_order)}
+            elif whole:
+                rounds[number] = self._loaded(name, "jobs", whole, Nodes)
+        return reply[0][: len(fields)], rounds
+
+    def _loaded(self, name: str, part: str, data: bytes, kind: type[T]) -> T:
+        try:
+            return load(data, kind)
+        except (ValueError, RecursionError, Fail) as problem:
+            error = Unreadable(name, part, problem)
+        with suppress(RedisError):
+            if self._redis.sadd(keys.UNREADABLE, name):
+                get_logger().error(str(error), task=name)
+        raise error
+
+    def unreadable(self) -> dict[str, str]:
+        found = {}
+        for name in sorted(_decoded(self._redis.smembers(keys.UNREADABLE))):
+            try:
+                with suppress(UnknownTask):
+                    self.snapshot(name)
+                    self.request(name)
+            except Unreadable as error:
+                found[name] = str(error)
+            else:
+                self._redis.srem(keys.UNREADABLE, name)
+        return found
 
     def create(self, write: Write) -> Record | None:
         """Store a new task. Return None if its name is taken."""
@@ -114,17 +179,18 @@ class TaskStore:
         commands += [
             ("ZREM", keys.OUTBOX, record.name),
             ("DEL", keys.task(record.name), keys.log(record.name)),
+            *(("DEL", keys.jobs(record.name, round_.number)) for round_ in record.rounds),
         ]
         return self._run(record.name, record.revision, commands)
 
     def _write(self, old: Record | None, write: Write) -> Record | None:
         revision = old.revision if old else 0
         new = replace(write.record, revision=revision + 1, updated=time.time())
-        if old:
+        if old and not write.corrects:
             check_move(old.status, new.status)
         key = keys.task(new.name)
         commands: list[RedisCommand] = [("HSET", key, "revision", new.revision, "record", dump(new))]
-        commands += [("HSET", key, f"nodes:{number}", dump(nodes)) for number, nodes in write.nodes.items()]
+        commands += job_commands(old, write)
         if write.request:
             commands.append(("HSET", key, "request", dump(write.request)))
         before, after = keys.indexes(old), keys.indexes(new)
@@ -191,6 +257,14 @@ class TaskStore:
     def watched(self, schedd: str) -> list[str]:
         """Return the tasks that may have a DAG at a schedd."""
         return _decoded(self._redis.zrange(keys.watched(schedd), 0, -1))
+
+    def quiet(self, schedd: str) -> dict[str, dict[str, str]]:
+        """Return the tasks that need no attention while their rounds' digests are these, by token."""
+        members = map(str.split, _decoded(self._redis.zrangebyscore(keys.quiet(schedd), time.time(), "+inf")))
+        return {name: dict(zip(rest[::2], rest[1::2], strict=True)) for name, *rest in members}
+
+    def held_up(self) -> list[Record]:
+        return self.get_many(_decoded(self._redis.zrange(keys.HELD_UP, 0, -1)))
 
     def watched_schedds(self) -> list[str]:
         used = sorted(_decoded(self._redis.smembers(keys.SCHEDDS)))

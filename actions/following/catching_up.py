@@ -1,0 +1,134 @@
+"""Corrects a record that is behind its schedds, as after Redis was restored from an older copy."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from worker.api import (
+    Ad,
+    Command,
+    Nodes,
+    Record,
+    Retry,
+    Round,
+    RoundState,
+    Services,
+    Settings,
+    Status,
+    all_of,
+    equals,
+    get_logger,
+    load,
+    replace,
+)
+from worker.condor.dags import BUNDLE, IS_DAG, TOKEN, was_sent
+from worker.condor.gateway import ScheddError
+from worker.contracts.store import Write
+from worker.engine import steps
+from worker.model.round_copy import RoundCopy
+from worker.schedds.standing import standings
+from worker.store.bundle import ROUND, member_of
+
+Found = tuple[str, Ad]
+"""A schedd, and a DAG there."""
+
+ATTRIBUTES = (
+    *("ClusterId", "JobStatus", "HoldReasonCode", "NumJobStarts", "QDate"),
+    *("CRAB_DAGType", "CRAB_Attempt", TOKEN, BUNDLE),
+)
+
+
+def dags_of_task(services: Services, name: str, collector: str | None, own: str | None = None) -> list[Found]:
+    """Ask all the schedds that answer. `own` must."""
+    others = [s.offer.name for s in standings(services, collector) if not s.stats.unreachable]
+    constraint = all_of(equals("CRAB_ReqName", name), IS_DAG)
+    dags = []
+    for schedd in dict.fromkeys(filter(None, (own, *others))):
+        try:
+            dags += [(schedd, ad) for ad in services.condor.query(schedd, constraint, ATTRIBUTES)]
+        except ScheddError as error:
+            if schedd == own:
+                raise
+            get_logger().warning(f"Could not ask for other DAGs of this task: {error}", task=name)
+    return dags
+
+
+def is_unknown_to(record: Record, dag: Ad) -> bool:
+    """Whether a DAG has had its files, although the record shows no commit that would have allowed it."""
+    token = dag.get(TOKEN)
+    if not token or not was_sent(dag) or token in record.disowned_tokens:
+        return False
+    return not any(round_.token == token and round_.cluster is not None for round_ in record.rounds)
+
+
+def catch_up(services: Services, record: Record, dags: Iterable[Found]) -> bool:
+    """Return whether the record was behind. If so, the step that was running has lost its lease."""
+    behind = False
+    for schedd, dag in sorted(dags, key=lambda found: found[1].get("QDate") or 0):
+        if is_unknown_to(record, dag) and (copy := copy_of(services, record, dag)):
+            change = partial(_with_dag, copy=copy, schedd=schedd, dag=dag, settings=services.settings)
+            record, behind = services.dispatcher.update_and_wake(record.name, change), True
+            get_logger().warning(
+                f"The record was behind: {schedd} has round {copy.round.number}.",
+                task=record.name,
+            )
+    return behind
+
+
+def copy_of(services: Services, record: Record, dag: Ad) -> RoundCopy | None:
+    """Return None for a DAG that another service has made."""
+    if bundle := dag.get(BUNDLE):
+        try:
+            with services.artifacts.of(record.name).open(str(bundle)) as packed:
+                copy = load(member_of(packed, ROUND), RoundCopy)
+        except Retry as error:
+            if isinstance(error.__cause__, FileNotFoundError):
+                return None
+            raise
+        return replace(copy, round=replace(copy.round, bundle=bundle))
+    # A DAG of the first layout names no bundle.
+    round_ = record.unsent_round
+    if (
+        round_
+        and round_.number == dag.get("CRAB_Attempt")
+        and dag[TOKEN] in (round_.token, *record.retired_tokens)
+    ):
+        return RoundCopy(
+            round=round_, nodes=services.store.nodes(record.name, [round_.number])[round_.number]
+        )
+    return None
+
+
+def _with_dag(record: Record, copy: RoundCopy, schedd: str, dag: Ad, settings: Settings) -> Record | Write:
+    if not is_unknown_to(record, dag):
+        return record
+    number, token = copy.round.number, dag[TOKEN]
+    if number < len(record.rounds) and record.rounds[number].cluster is not None:
+        doubled = (
+            f"{schedd} had a second DAG for round {number}, which is removed. Its jobs may have run twice."
+        )
+        return replace(record.with_warnings([doubled]), disowned_tokens=(*record.disowned_tokens, token))
+    record = steps.cancel_planned(record, "It was planned from a record that was behind.")
+    while record.rounds and record.rounds[-1].cluster is None and len(record.rounds) > number:
+        record = replace(record, rounds=record.rounds[:-1])
+    nodes: dict[int, Nodes] = {gap: {} for gap in range(len(record.rounds), number)}
+    gaps = (Round(number=gap, plan=copy.round.plan, size=0, state=RoundState.CANCELLED) for gap in nodes)
+    sent = {"schedd": schedd, "cluster": dag["ClusterId"], "token": token, "spooled_at": dag.get("QDate")}
+    round_ = replace(copy.round, state=RoundState.SPOOLED, **sent)
+    record = replace(
+        record.with_event(f"Round {number} was found at {schedd}; the record had been behind."),
+        rounds=(*record.rounds[:number], *gaps, round_, *record.rounds[number + 1 :]),
+        retired_tokens=tuple(retired for retired in record.retired_tokens if retired != token),
+        artifacts={**record.artifacts, **copy.artifacts},
+        groups=copy.groups or record.groups,
+        excused=tuple(dict.fromkeys((*record.excused, *copy.excused))),
+        proceeded=True,
+    )
+    return Write(_resumed(record, dag, settings), nodes={**nodes, number: copy.nodes}, corrects=True)
+
+
+def _resumed(record: Record, dag: Ad, settings: Settings) -> Record:
+    record = replace(record, status=Status.SUBMITTED)
+    # Only a user's request can have started a round after a kill.
+    if record.kill and (dag.get("QDate") or 0) <= (record.killed_at or record.updated) + 1:
+        return steps.begin(record, Command.KILL, settings)
+    return steps.follow(replace(record, kill=None, failure=None), settings)

@@ -1,0 +1,35 @@
+"""Why a round has left jobs unfinished."""
+
+import time
+
+from actions.following.nodes import Ending
+from worker.api import Ad, JobState, Record, Round, Status
+from worker.condor.dags import HELD_BY_POLICY, KILLED, SPOOLING, JobStatus
+
+INTERRUPTED = "A hold of its DAG stopped it."
+"""In stored jobs, so it cannot change. Such a job is run again unasked."""
+
+
+def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str) -> Ending:
+    """`errors` is what the DAG job wrote to its standard error."""
+    if record.kill or was_killed(dag):
+        return Ending(
+            JobState.FAILED if record.kill is Status.FAILED else JobState.KILLED, "The task was stopped."
+        )
+    if dag is None:
+        return Ending(JobState.FAILED, f"The DAG has vanished from {round_.schedd}, and its results with it.")
+    if not round_.token and dag.get("ExitCode") == 0:
+        return Ending(JobState.FINISHED, "The adopted DAG ended well; its outputs are wherever it put them.")
+    is_held = dag["JobStatus"] == JobStatus.HELD
+    if is_held and dag.get("ExitCode") == 2 and dag.get("CRAB_FailedNodeLimit") is not None:
+        return Ending(JobState.FAILED, "The round was stopped, because most of its jobs so far had failed.")
+    # With its usual hold signal, DAGMan removes its jobs, and the DAG refuses to start when it is released.
+    was_paused = dag.get("LastHoldReasonCode") not in (None, HELD_BY_POLICY, SPOOLING)
+    if is_held and was_paused and round_.token and time.time() < record.expires:
+        return Ending(JobState.FAILED, INTERRUPTED)
+    why = errors or dag.get("RemoveReason") or dag.get("HoldReason") or "no reason given"
+    return Ending(JobState.FAILED, f"The DAG stopped before this job had ended: {why}")
+
+
+def was_killed(dag: Ad | None) -> bool:
+    return dag is not None and str(dag.get("RemoveReason")).startswith(KILLED)

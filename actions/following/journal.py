@@ -1,0 +1,101 @@
+"""Reads the POST script's journal, from where the last look left off."""
+
+import re
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from actions.dag import names
+from actions.following.spool import Spool
+from actions.runtime.postjob import JOURNAL_BYTES, MAX_MESSAGE
+from worker.api import Attempt, Frozen, replace
+
+FILES_PER_LOOK = 20
+"""A round with more continues at the next look, so that it holds up no other."""
+FEW_LUMI_RANGES = 10
+NODE_FAILED = 6
+
+_NODE_STATUS = re.compile(r'Node = "Job([\d-]+)";\s*NodeStatus = (\d+);')
+_VOUCHED = ("retry", "exit_code", "condor_id")
+
+
+class Entry(Frozen, frozen=True):
+    """A line of the journal."""
+
+    id: str
+    verdict: str
+    result_bytes: int
+    attempt: dict[str, Any]
+    report_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    id: str
+    word: str
+    """done, retry or failed; or stopped, for an attempt that ended with its DAG."""
+    attempt: Attempt
+
+
+@dataclass(frozen=True)
+class Reading:
+    verdicts: list[Verdict]
+    journal_at: tuple[int, int]
+    complete: bool = True
+
+
+def read_journal(spool: Spool) -> Reading:
+    (number, offset), verdicts = spool.round.journal_at, list[Verdict]()
+    for _ in range(FILES_PER_LOOK):
+        content = spool.read(names.journal(number))
+        verdicts += verdicts_in(content[offset:])
+        if len(content) < JOURNAL_BYTES:
+            return Reading(verdicts, (number, content.rfind(b"\n") + 1))
+        number, offset = number + 1, 0
+    return Reading(verdicts, (number, offset), complete=False)
+
+
+def read_first_layout(spool: Spool, queued: Container[str], *, over: bool) -> Reading:
+    """There the journal is one file, and DAGMan may retry a job that the journal has given up."""
+    files = {path.name: path.read_bytes() for path in spool.files([names.NODE_STATE, names.JOURNAL])}
+    statuses = _NODE_STATUS.findall(files.get(names.NODE_STATE, b"").decode(errors="replace"))
+    given_up = {job_id for job_id, status in statuses if int(status) == NODE_FAILED and job_id not in queued}
+    verdicts = [
+        verdict
+        for verdict in verdicts_in(files.get(names.JOURNAL, b""))
+        if verdict.word != "failed" or over or verdict.id in given_up
+    ]
+    return Reading(verdicts, spool.round.journal_at)
+
+
+def verdicts_in(lines: bytes) -> Iterator[Verdict]:
+    for line in lines.split(b"\n"):
+        with suppress(ValueError, RecursionError, KeyError):  # the last line may be half written
+            yield verdict_of(msgspec.json.decode(line, type=Entry))
+
+
+def verdict_of(entry: Entry) -> Verdict:
+    awaited = {"result": entry.result_bytes} if entry.result_bytes else {}
+    if entry.verdict == "done":
+        awaited = {"result": entry.result_bytes, "report": entry.report_bytes}
+    return Verdict(entry.id, entry.verdict, replace(attempt_of(entry.attempt), awaited=awaited))
+
+
+def attempt_of(report: Mapping[str, Any]) -> Attempt:
+    """A job can put anything in its report. What the POST script vouches for is kept in any case."""
+    try:
+        own: dict[str, Any] = {**report, "result": None, "report": None, "awaited": {}}
+        attempt = msgspec.convert(own, Attempt, str_keys=True)
+    except msgspec.ValidationError as error:
+        vouched = {name: report[name] for name in _VOUCHED}
+        return Attempt(**vouched, message=f"The job's report is malformed: {error}"[:MAX_MESSAGE])
+    few = sum(1 + len(ranges) for ranges in (attempt.lumis or {}).values()) <= FEW_LUMI_RANGES
+    return replace(
+        attempt,
+        message=attempt.message[:MAX_MESSAGE],
+        site=attempt.site and attempt.site[:100],
+        lumis=attempt.lumis if few else None,
+    )

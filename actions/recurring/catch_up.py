@@ -1,0 +1,27 @@
+"""Corrects the records that a look has found to be behind."""
+
+from actions.following.catching_up import catch_up, dags_of_task
+from actions.holdups import noting_faults
+from worker.api import RecurringAction, Services, Settings
+from worker.model.waiting import Waiting
+from worker.store.bookkeeping import Bookkeeping
+
+AT_ONCE = 200
+
+
+class CatchUp(RecurringAction):
+    """Apart from the look, because it reads the artifact store."""
+
+    essential = True
+
+    def period(self, settings: Settings) -> float:
+        return min(settings.schedds.look_interval_s, 2)
+
+    def run(self, services: Services, subject: str) -> None:
+        books = Bookkeeping(services.redis)
+        for name in books.behind(AT_ONCE):
+            with noting_faults(services, name, Waiting.FAULT, "The record is behind its schedds"):
+                if record := services.store.get(name):
+                    collector = services.store.request(name).collector
+                    catch_up(services, record, dags_of_task(services, name, collector))
+                books.forget_behind(name)

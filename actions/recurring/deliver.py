@@ -1,0 +1,143 @@
+"""Hands the jobs that have succeeded to the delivery plugins, task by task."""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from actions.dag.dag_job import COLLECTING_S
+from actions.holdups import noting_faults
+from worker.api import (
+    JobState,
+    Lost,
+    Node,
+    Nodes,
+    Pending,
+    Record,
+    RecurringAction,
+    Services,
+    Settings,
+    Succeeded,
+    replace,
+    report_of,
+)
+from worker.contracts.registry import DELIVERIES
+from worker.contracts.store import Write
+from worker.engine import steps
+from worker.model.jobs import job_order
+from worker.model.progress import ids_with, with_jobs
+from worker.model.read_only import read_only
+from worker.model.record import UNDELIVERED
+from worker.model.waiting import Waiting, with_holdup
+from worker.store import keys
+from worker.store.bookkeeping import Bookkeeping
+
+AT_ONCE = 6
+JOBS_PER_CALL = 200
+RUN_S = 20
+"""After this long, a task with more to deliver goes to the back of the queue."""
+LONGEST_PAUSE_S = 3600
+
+Outcomes = Mapping[str, Pending | Lost]
+
+
+class Deliver(RecurringAction):
+    essential = True
+
+    def period(self, settings: Settings) -> float:
+        return min(settings.schedds.look_interval_s, 2) / 2
+
+    def subjects(self, services: Services) -> Sequence[str]:
+        return services.store.up_to(keys.TO_DELIVER, time.time(), AT_ONCE)
+
+    def run(self, services: Services, subject: str) -> None:
+        records = services.store.get_many([subject])
+        if not records:
+            return Bookkeeping(services.redis).put_off(subject)
+        pause_s = 3 * services.settings.schedds.look_interval_s
+        # First of all, so that a task whose plugin hangs stands before no other.
+        record = services.store.update(subject, partial(replace, deliver_at=time.time() + pause_s))
+        with noting_faults(services, subject, Waiting.DELIVERY, "The jobs' files cannot be delivered yet"):
+            _deliver(services, record)
+
+
+def _deliver(services: Services, record: Record) -> None:
+    name, deadline = record.name, time.monotonic() + RUN_S
+    waiting = {
+        round_.number: sorted(ids_with(round_, UNDELIVERED), key=job_order) for round_ in record.rounds
+    }
+    notes: list[str] = []
+    next_at = time.time() + LONGEST_PAUSE_S
+    for number, ids in waiting.items():
+        for start in range(0, len(ids), JOBS_PER_CALL):
+            if time.monotonic() > deadline:
+                next_at = time.time()
+                break
+            for node in _batch(services, name, number, ids[start : start + JOBS_PER_CALL]).values():
+                if node.deliveries:
+                    next_at = min(next_at, node.deliver_at)
+                    notes += [node.note] if node.note else []
+
+    def rested(record: Record) -> Record:
+        came_since = any(
+            ids_with(r, UNDELIVERED).difference(waiting.get(r.number, ())) for r in record.rounds
+        )
+        note = f"{len(notes)} job(s) wait for their files to be delivered. {notes[0]}" if notes else ""
+        due = time.time() if came_since else next_at
+        return replace(with_holdup(record, Waiting.DELIVERY, note), deliver_at=due)
+
+    services.store.update(name, rested)
+
+
+def _batch(services: Services, name: str, number: int, ids: list[str]) -> Nodes:
+    """Take these jobs through as many deliveries as are ready for them, and return them as they then are."""
+    record = services.store.require(name)
+    for plugin in record.rounds[number].deliveries:
+        due = {
+            job_id: node
+            for job_id, node in services.store.jobs(name, number, ids).items()
+            if node.deliveries[:1] == (plugin,) and node.deliver_at <= time.time()
+        }
+        if due:
+            outcomes = _outcomes(services, record, number, plugin, due)
+            change = partial(_with_outcomes, services, number, plugin, list(due), outcomes)
+            record = services.dispatcher.update_and_wake(name, change)
+    return services.store.jobs(name, number, ids)
+
+
+def _outcomes(services: Services, record: Record, number: int, plugin: str, nodes: Nodes) -> Outcomes:
+    if plugin in services.settings.hooks.disabled:
+        return {}
+    if time.time() > record.expires + COLLECTING_S:
+        return dict.fromkeys(nodes, Lost(f"{plugin} did not deliver its files during the task's life."))
+    artifacts = services.artifacts.of(record.name)
+    jobs = [
+        Succeeded(job_id, number, node.attempts[-1], report_of(artifacts, node.attempts[-1]))
+        for job_id, node in nodes.items()
+    ]
+    request = read_only(services.store.request(record.name))
+    return services.plugin(DELIVERIES, plugin).deliver(read_only(record), request, jobs)
+
+
+def _with_outcomes(
+    services: Services, number: int, plugin: str, ids: list[str], outcomes: Outcomes, record: Record
+) -> Write:
+    before = services.store.jobs(record.name, number, ids)
+    after = {
+        i: _after(node, outcomes.get(i)) for i, node in before.items() if node.deliveries[:1] == (plugin,)
+    }
+    record = with_jobs(record, number, before, after)
+    if any(node.state is JobState.FAILED for node in after.values()):
+        record = steps.wake(record, services.settings)
+    if not any(round_.undelivered for round_ in record.rounds):
+        record = with_holdup(record, Waiting.DELIVERY, "")
+    return Write(steps.wake_for_files(record, services.settings), jobs={number: after})
+
+
+def _after(node: Node, outcome: Pending | Lost | None) -> Node:
+    if isinstance(outcome, Pending):
+        return replace(node, note=outcome.note[:500], deliver_at=time.time() + outcome.seconds)
+    if isinstance(outcome, Lost):
+        return replace(
+            node, state=JobState.FAILED, note=outcome.reason[:500], deliveries=(), since=time.time()
+        )
+    return replace(node, deliveries=node.deliveries[1:], note="", deliver_at=0)

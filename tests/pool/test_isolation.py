@@ -1,0 +1,70 @@
+"""One task's trouble is that task's alone, and its status says what it is."""
+
+from tests.support.waiting import eventually
+from worker.api import report_of
+from worker.model.waiting import Waiting, waiting_for
+
+MANY_LUMIS = (
+    """python3 -c 'import json; lumis = [[n, n] for n in range(1, 100000, 2)]; """
+    """json.dump({"lumis": {"1": lumis}}, open("progress.json", "w"))'"""
+)
+
+
+def kinds(record):
+    return [kind for kind, _ in waiting_for(record)]
+
+
+def test_a_bad_record_a_broken_store_a_lost_result_and_a_huge_report(deploy, pool):
+    service = deploy({"schedds": {"weights": {"crab3@one.test": 1}}})
+    redis, store = service.services.redis, service.folder / "home/artifacts"
+    bad, unstored, killed = (service.submit(service.task(f"sleep {s}")) for s in (5, 5, 600))
+    for name in (bad, unstored, killed):
+        service.until(name, lambda record: record.step.parked and record.status == "SUBMITTED")
+    whole = redis.hget(f"tw:task:{bad}", "record")
+    redis.hset(f"tw:task:{bad}", "record", whole[:50])
+    for name in (unstored, killed):
+        (store / name).rename(service.folder / name)
+        (store / name).touch()
+    huge = service.submit(service.task(MANY_LUMIS))
+
+    service.until(killed, lambda record: "running" in record.counts)
+    service.cli("kill", killed)
+    assert service.wait(killed)["status"] == "KILLED" and not pool.live(killed)
+    record = service.until(unstored, lambda record: Waiting.RESULTS in kinds(record))
+    assert "The artifact store failed" in waiting_for(record)[0][1] and record.counts == {"transferring": 1}
+    assert service.wait(huge)["status"] == "COMPLETED"
+    assert redis.memory_usage(f"tw:jobs:{huge}:0") < 5000
+    record, nodes = service.store.snapshot(huge)
+    assert len(report_of(service.services.artifacts.of(huge), nodes[0]["1"].attempts[0]).lumis[1]) == 50_000
+    assert list(service.store.unreadable()) == [bad] and huge in service.cli("list").stdout
+
+    spool = pool.folder / pool.dags(bad)[0]["Iwd"].removeprefix("/pool/")
+    eventually(lambda: pool.dags(bad)[0]["JobStatus"] == 4)
+    (spool / "jobs/result.1.0.zip").unlink()
+    redis.hset(f"tw:task:{bad}", "record", whole)
+    for name in (unstored, killed):
+        (store / name).unlink()
+        (service.folder / name).rename(store / name)
+    status = service.wait(bad)
+    assert status["status"] == "COMPLETED" and "their results are no longer at" in status["warnings"][-1]
+    assert service.wait(unstored)["status"] == "COMPLETED"
+    assert "Job 1 of" in service.cli("getlog", unstored, "--jobids", "1").stdout
+    service.until(killed, lambda record: not record.files_on_their_way)
+    assert "Job 1 of" in service.cli("getlog", killed, "--jobids", "1").stdout
+    assert service.store.held_up() == []
+
+
+def test_a_task_has_few_live_dags(deploy, pool):
+    service = deploy({"jobs": {"max_live_rounds": 2}})
+    script = """grep -q '"round": 0' job.json && [ $1 != 3 ] && exit 7; sleep 600"""
+    name = service.submit(service.task(script, jobs=3))
+    service.until(name, lambda record: record.counts.get("failed") == 2)
+    for job_id in "12":
+        service.cli("resubmit", name, "--jobids", job_id)
+    record = service.until(name, lambda record: "2 running DAGs" in record.note)
+    assert kinds(record) == [Waiting.ACTION] and len(pool.dags(name)) == 2
+
+    second = pool.dags(name)[1]
+    eventually(lambda: pool.dags(name)[1].get("NumJobStarts"))
+    pool.act(second["schedd"], "Remove", f"ClusterId == {second['ClusterId']}")
+    eventually(lambda: len(pool.dags(name)) == 3)

@@ -1,0 +1,63 @@
+"""What a task waits for, other than its jobs."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from types import MappingProxyType
+
+from worker.model.base import replace
+from worker.model.record import Record
+from worker.model.states import Command
+
+FOLLOWING = "Following the jobs."
+"""The note of a task that waits only for its jobs."""
+
+
+class Waiting(StrEnum):
+    ROOM = "room"
+    """At a schedd."""
+    RETRY = "retry"
+    """An action has failed, and runs again."""
+    ACTION = "action"
+    """An action has said that it is too early."""
+    KILL = "kill"
+    RELEASE = "release"
+    """Somebody holds its DAG."""
+    SCHEDD = "schedd"
+    """One that has its DAG does not answer."""
+    RESULTS = "results"
+    """They cannot be copied from the schedd to the artifact store."""
+    DELIVERY = "delivery"
+    FAULT = "fault"
+    """Of this service. The jobs run on."""
+
+
+def waiting_for(
+    record: Record, unreachable: Mapping[str, str] = MappingProxyType({})
+) -> list[tuple[Waiting, str]]:
+    """Return each kind of thing with a sentence for the user. `unreachable` has errors by schedd."""
+    found = []
+    if (step := record.step) and record.note not in ("", FOLLOWING) and (step.parked or step.due):
+        if step.stalled:
+            kind = Waiting.FAULT
+        elif step.command is Command.KILL:
+            kind = Waiting.KILL
+        elif record.waiting_for:
+            kind = Waiting.ROOM
+        else:
+            kind = Waiting.ACTION if step.parked else Waiting.RETRY
+        found.append((kind, record.note))
+    for round_ in record.live_rounds:
+        if round_.paused:
+            paused = f"Round {round_.number} is paused: its DAG is held at {round_.schedd} ({round_.paused})."
+            found.append((Waiting.RELEASE, f"{paused} It goes on when an operator releases it."))
+        if error := unreachable.get(round_.schedd or ""):
+            found.append((Waiting.SCHEDD, f"Nothing new is known of round {round_.number}: {error}"))
+    return found + [(Waiting(kind), sentence) for kind, sentence in record.holdups.items()]
+
+
+def with_holdup(record: Record, kind: Waiting, sentence: str) -> Record:
+    """Note what holds up a task outside its step. An empty sentence takes the note away."""
+    if record.holdups.get(kind, "") == sentence:
+        return record
+    others = {other: text for other, text in record.holdups.items() if other != kind}
+    return replace(record, holdups={**others, kind.value: sentence[:1000]} if sentence else others)
