@@ -39,7 +39,7 @@ JOBS_PER_RUN = 100
 QUICK_BYTES, SLOW_BYTES = 8 * MB, 256 * MB
 SMALL_ROUND = 1000
 """DAGMan's log of a larger one is not quick to fetch."""
-MAX_STRAIN = 6
+MAX_STRAIN = 8
 
 
 class CollectResults(RecurringAction):

@@ -1,5 +1,6 @@
 """One task's trouble is that task's alone, and its status says what it is."""
 
+from tests.support.pool import ONE
 from tests.support.waiting import eventually
 from worker.api import report_of
 from worker.model.waiting import Waiting, waiting_for
@@ -15,7 +16,7 @@ def kinds(record):
 
 
 def test_a_bad_record_a_broken_store_a_lost_result_and_a_huge_report(deploy, pool):
-    service = deploy({"schedds": {"weights": {"crab3@one.test": 1}}})
+    service = deploy({"schedds": {"weights": {ONE: 1}}})
     redis, store = service.services.redis, service.folder / "home/artifacts"
     bad, unstored, killed = (service.submit(service.task(f"sleep {s}")) for s in (5, 5, 600))
     for name in (bad, unstored, killed):
@@ -41,7 +42,7 @@ def test_a_bad_record_a_broken_store_a_lost_result_and_a_huge_report(deploy, poo
     spool = pool.folder / pool.dags(bad)[0]["Iwd"].removeprefix("/pool/")
     eventually(lambda: pool.dags(bad)[0]["JobStatus"] == 4)
     (spool / "jobs/result.1.0.zip").unlink()
-    redis.hset(f"tw:task:{bad}", "record", whole)
+    service.cli("repair", bad, "--yes")
     for name in (unstored, killed):
         (store / name).unlink()
         (service.folder / name).rename(store / name)
@@ -51,7 +52,12 @@ def test_a_bad_record_a_broken_store_a_lost_result_and_a_huge_report(deploy, poo
     assert "Job 1 of" in service.cli("getlog", unstored, "--jobids", "1").stdout
     service.until(killed, lambda record: not record.files_on_their_way)
     assert "Job 1 of" in service.cli("getlog", killed, "--jobids", "1").stdout
-    assert service.store.held_up() == []
+    assert service.store.held_up() == [] and service.store.unreadable() == {}
+    assert len(pool.nodes(bad)) == 1 and service.store.sizes([f"tw:seats:{ONE}", "tw:status:SUBMITTED"]) == [
+        0,
+        0,
+    ]
+    assert "needs no repair" in service.cli("repair", bad, "--yes", check=2).stderr
 
 
 def test_a_task_has_few_live_dags(deploy, pool):
@@ -68,3 +74,13 @@ def test_a_task_has_few_live_dags(deploy, pool):
     eventually(lambda: pool.dags(name)[1].get("NumJobStarts"))
     pool.act(second["schedd"], "Remove", f"ClusterId == {second['ClusterId']}")
     eventually(lambda: len(pool.dags(name)) == 3)
+
+
+def test_results_that_miss_their_deadline_arrive_and_the_schedd_is_not_blamed(deploy, pool):
+    service = deploy({"schedds": {"transfer_deadline_s": 0.05, "look_interval_s": 0.5}})
+    large = service.task("head -c 20000000 /dev/urandom > big", jobs=2, JobType={"outputFiles": ["big"]})
+    slow, small = service.submit(large), service.submit(service.task())
+    assert [service.wait(name)["status"] for name in (small, slow)] == ["COMPLETED"] * 2
+    assert "no answer within" in service.store.log(slow) and "answers again" not in service.worker_log()
+    service.cli("getoutput", slow, "--out", service.folder / "out")
+    assert [path.stat().st_size for path in (service.folder / "out").glob("big*")] == [20_000_000] * 2

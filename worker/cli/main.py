@@ -24,6 +24,7 @@ _COMMANDS = {
     "match": "match:match",
     "schedds": "schedds:schedds",
     "abandon": "control:abandon",
+    "repair": "repair:repair",
     "plugins": "plugins:plugins",
     "settings": "settings:settings",
     "doctor": "doctor:doctor",

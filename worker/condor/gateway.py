@@ -102,8 +102,8 @@ class Gateway:
         """Queue a job whose files are in `folder`, held for spooling."""
         # In step with the size, so that a silent schedd does not cost a small DAG the long deadline.
         size_mb = sum(file.stat().st_size for file in folder.iterdir()) >> 20
-        spool_deadline_s = min(
-            self._settings.call_deadline_s + 3 * size_mb, self._settings.transfer_deadline_s
+        spool_deadline_s = self._settings.call_deadline_s + min(
+            3 * size_mb, self._settings.transfer_deadline_s
         )
         with self._slot(schedd), self._helpers.borrowed() as helper:
             location = self._locate(schedd, "submit")

@@ -109,7 +109,7 @@ class ScheddSettings(Section, frozen=True):
     call_deadline_s: Seconds = 30
     """A call to a schedd or collector is cut after this long."""
     transfer_deadline_s: Seconds = 300
-    """The same for calls that carry files."""
+    """The time for large files. Results that miss it are tried again with more."""
     look_interval_s: Seconds = 10
     """How often each schedd is asked about our jobs."""
     start_timeout_s: Seconds = 30

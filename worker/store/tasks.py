@@ -151,9 +151,9 @@ class TaskStore:
                 self._redis.srem(keys.UNREADABLE, name)
         return found
 
-    def create(self, write: Write) -> Record | None:
-        """Store a new task. Return None if its name is taken."""
-        return self._write(None, write)
+    def create(self, write: Write, *, over_revision: int = 0) -> Record | None:
+        """Store a new task. Return None if its name is taken, unless by a record of that revision."""
+        return self._write(None, write, over_revision)
 
     def update(
         self, name: str, change: Callable[[Record], Record | Write], known: Record | None = None
@@ -183,8 +183,8 @@ class TaskStore:
         ]
         return self._run(record.name, record.revision, commands)
 
-    def _write(self, old: Record | None, write: Write) -> Record | None:
-        revision = old.revision if old else 0
+    def _write(self, old: Record | None, write: Write, over_revision: int = 0) -> Record | None:
+        revision = old.revision if old else over_revision
         new = replace(write.record, revision=revision + 1, updated=time.time())
         if old and not write.corrects:
             check_move(old.status, new.status)

@@ -1,0 +1,54 @@
+"""`taskworker repair`."""
+
+import time
+from contextlib import suppress
+
+import click
+
+from worker.cli.common import say
+from worker.contracts.store import Unreadable
+from worker.engine import steps
+from worker.engine.commands import new_record
+from worker.errors import Refuse
+from worker.model.base import replace
+from worker.model.record import Record
+from worker.model.states import Command
+from worker.services import Services
+from worker.settings.loading import load_settings
+from worker.store.bookkeeping import Bookkeeping
+from worker.store.repair import replace_record
+
+_WHAT_FOLLOWS = (
+    "The task starts again from its request, and takes up the DAGs that the schedds have of it. "
+    "If they have none, it is submitted, even if its user had killed it."
+)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+def repair(name: str, yes: bool) -> None:
+    """Rebuild a task whose record is damaged. NAME is its whole name, as `doctor` gives it."""
+    services = Services(load_settings())
+    if not yes:
+        click.confirm(f"{_WHAT_FOLLOWS} Go on?", abort=True)
+    rebuild(services, name)
+    say(f"Rebuilt {name}. It now catches up from the schedds.")
+
+
+def rebuild(services: Services, name: str) -> None:
+    request = services.store.request(name)
+    with suppress(Unreadable):
+        services.store.snapshot(name)
+        raise Refuse(f"The record of {name} can be read, and needs no repair.")
+
+    def fresh(created: float | None) -> Record:
+        record = new_record(request, services.settings).with_event("An operator rebuilt its damaged record.")
+        created = created or record.created
+        # No message or step from before can have such a number.
+        numbered = replace(record, turns=int(time.time()), lease=int(time.time()))
+        dated = replace(numbered, created=created, expires=record.expires - record.created + created)
+        return steps.begin(dated, Command.SUBMIT, services.settings)
+
+    services.dispatcher.publish(replace_record(services.redis, services.store, name, fresh))
+    Bookkeeping(services.redis).note_behind([name])

@@ -1,0 +1,42 @@
+"""Replaces a damaged record. The indexes that listed it cannot be worked out from it, so all are searched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from redis import Redis
+
+from worker.contracts.store import Write
+from worker.errors import Refuse
+from worker.model.formats import format_of
+from worker.model.record import Record
+from worker.store import keys
+from worker.store.tasks import TaskStore
+
+
+def replace_record(
+    redis: Redis, store: TaskStore, name: str, fresh: Callable[[float | None], Record]
+) -> Record:
+    """`fresh` makes the new record from the task's time of creation. This can be repeated after a crash."""
+    client: Any = redis
+    stored, revision = client.hmget(keys.task(name), "record", "revision")
+    with suppress(ValueError, RecursionError, TypeError, KeyError):
+        if msgspec.json.decode(stored)["format"] > format_of(Record).version:
+            raise Refuse(f"A newer release has stored {name}. Upgrade this one instead.")
+    record = fresh(client.zscore(keys.ALL, name))
+    for index in _indexes(client):
+        members = [member for member, _ in client.zscan_iter(index, match=f"{name}*")]
+        if own := [member for member in members if member[len(name) : len(name) + 1] in (b"", b"/", b" ")]:
+            client.zrem(index, *own)
+    replaced = store.create(Write(record), over_revision=int(revision or 0))
+    if replaced is None:
+        raise Refuse(f"{name} has changed meanwhile. Try again.")
+    return replaced
+
+
+def _indexes(client: Any) -> Iterator[str | bytes]:
+    yield from (keys.DUE, keys.ENDED, keys.WAITING, keys.HELD_UP)
+    yield from (keys.TO_COLLECT, keys.TO_COLLECT_SLOWLY, keys.TO_DELIVER)
+    for family in (keys.in_status, keys.queue, keys.seats, keys.watched, keys.quiet):
+        yield from client.scan_iter(match=family("*"), count=1000)
