@@ -38,6 +38,10 @@ class Wait(TaskWorkerError):
         self.seconds = seconds
 
 
+class Busy(Wait):
+    """The step had no chance to do its work, so its earlier troubles still count."""
+
+
 class Fail(TaskWorkerError):
     """The service cannot do this, and trying again would not help."""
 

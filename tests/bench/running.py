@@ -96,9 +96,7 @@ def main():
         with deployment() as service:
             ours, our_cpu = measured(our_seconds, service, jobs)
         row(f"{jobs} jobs / a bare DAG", ours, bare, "s", "at most 1.5", lambda x: x <= 1.5)
-        print(
-            f"    CPU for each job: {our_cpu / jobs * 1000:.0f} / {bare_cpu / jobs * 1000:.0f} ms"
-        )
+        print(f"    CPU for each job: {our_cpu / jobs * 1000:.0f} / {bare_cpu / jobs * 1000:.0f} ms")
 
 
 if __name__ == "__main__":

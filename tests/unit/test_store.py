@@ -14,7 +14,7 @@ from worker.contracts.registry import ACTIONS
 from worker.engine import steps
 from worker.engine.lease import Lease
 from worker.engine.runner import run_link
-from worker.errors import Fail, LeaseLost, Refuse, Retry, Wait
+from worker.errors import Busy, Fail, LeaseLost, Refuse, Retry, Wait
 from worker.model.base import dump, load, replace
 from worker.model.formats import FORMATS, Format
 from worker.model.jobs import Plan
@@ -301,3 +301,10 @@ def test_migrations_run_in_order_from_the_stored_version(monkeypatch):
     monkeypatch.setitem(FORMATS, "worker.model.jobs.Plan", Format(4, migrations))
     assert load(b'{"format": 1, "body": {"list": []}}', Plan) == Plan(jobs=[], stage="tail")
     assert load(b'{"format": 4, "body": {"jobs": []}}', Plan) == Plan(jobs=[])
+
+
+def test_a_run_that_found_its_schedd_busy_wipes_out_no_crash(services):
+    create(services)
+    crash(services)
+    run(services, raising(Busy("slow to answer", seconds=5)))
+    assert services.store.get("t").step.crashes == 1

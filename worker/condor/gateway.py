@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from worker.condor.processes import CallFailed, Helper, Helpers
 from worker.condor.writer import literal
 from worker.contracts.schedds import ScheddStats, Submission
-from worker.errors import Fail, Retry, Wait
+from worker.errors import Busy, Fail, Retry
 from worker.model.ads import Ad, Expr, Value
 from worker.settings import Settings
 
@@ -191,7 +191,7 @@ class Gateway:
                 else:
                     return lock
             time.sleep(0.005)
-        raise Wait(f"Schedd {schedd} is slow to answer other calls.", seconds=5)
+        raise Busy(f"Schedd {schedd} is slow to answer other calls.", seconds=5)
 
 
 def _schedd_ads(collector: Any, projection: list[str]) -> list[Ad]:

@@ -14,8 +14,9 @@ from worker.contracts.services import Services
 from worker.engine import steps
 from worker.engine.lease import Lease
 from worker.engine.shaping import run_action
-from worker.errors import Fail, LeaseLost, Refuse, Retry, TaskWorkerError, Wait
+from worker.errors import Busy, Fail, LeaseLost, Refuse, Retry, TaskWorkerError, Wait
 from worker.logs import get_logger, holding_task_lines
+from worker.model.base import replace
 from worker.model.jobs import Nodes
 from worker.model.record import Change, Record
 from worker.model.states import Command
@@ -77,6 +78,8 @@ class _Link:
                 request, self._lease, self._services.artifacts.of(name), self._services, self._log
             )
             return self._done(run_action(self._services.plugin(ACTIONS, self._action), context), context)
+        except Busy as busy:
+            return self._put_off(busy)
         except Wait as wait:
             return self._wait(str(wait), wait.seconds)
         except Retry as error:
@@ -135,6 +138,16 @@ class _Link:
         )
         self._services.dispatcher.publish(record)
         return Outcome(f"waiting: {note}")
+
+    def _put_off(self, busy: Busy) -> Outcome:
+        def parked(record: Record) -> Record:
+            record = steps.park(record, str(busy), busy.seconds)
+            assert record.step
+            troubles = {name: getattr(self._step, name) for name in ("attempt", "schedd_attempts", "crashes")}
+            return replace(record, step=replace(record.step, **troubles))
+
+        self._finish("wait", parked)
+        return Outcome(f"waiting: {busy}")
 
     def _retry(self, error: Retry, *, passing: bool) -> Outcome:
         policy = self._settings.retry_policy(self._action)
