@@ -56,7 +56,7 @@ def test_hammerclouds_jobs_run_at_their_site_and_a_kill_does_not_count_against_i
         **{"CRAB_JobCount": 4, "JobPrio": 600000, "DESIRED_SITES": SITE, "CRAB_TransferOutputs": 0},
         **{"CRAB_SiteWhitelist": [SITE], "CRAB_SiteBlacklist": ["T3*"]},
     }
-    first, *killed = nodes = pool.nodes(name)
+    first, *killed = nodes = sorted(pool.nodes(name), key=lambda ad: ad["JobStatus"] != 4)
     assert [{key: ad.get(key) for key in expected} for ad in nodes] == [expected] * 4
     assert (first["JobStatus"], first["ExitCode"], first["MATCH_EXP_JOB_GLIDEIN_CMSSite"]) == (4, 0, SITE)
     reasons = [ad.get("RemoveReason", "") for ad in killed]
