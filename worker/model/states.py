@@ -16,6 +16,7 @@ class Status(StrEnum):
 
     NEW = "NEW"
     QUEUED = "QUEUED"
+    TAPERECALL = "TAPERECALL"
     UPLOADED = "UPLOADED"
     SUBMITTED = "SUBMITTED"
     COMPLETED = "COMPLETED"
@@ -31,7 +32,8 @@ _BEFORE_A_DAG = {Status.SUBMITREFUSED, Status.SUBMITFAILED} | _KILL_OUTCOMES
 
 MOVES: dict[Status, set[Status]] = {
     Status.NEW: {Status.QUEUED} | _BEFORE_A_DAG,
-    Status.QUEUED: {Status.UPLOADED, Status.SUBMITTED, Status.FAILED} | _BEFORE_A_DAG,
+    Status.QUEUED: {Status.TAPERECALL, Status.UPLOADED, Status.SUBMITTED, Status.FAILED} | _BEFORE_A_DAG,
+    Status.TAPERECALL: {Status.QUEUED} | _BEFORE_A_DAG,
     Status.UPLOADED: {Status.NEW} | _KILL_OUTCOMES,
     Status.SUBMITTED: {Status.COMPLETED, Status.FAILED} | _KILL_OUTCOMES,
     Status.COMPLETED: set(),
