@@ -1,0 +1,1 @@
+"""A real Rucio server on loopback, which all tests of a run share. The fixture `rucio` gives a Tenant."""

@@ -1,0 +1,3 @@
+from tests.support.rucio.running import environment
+
+environment()
