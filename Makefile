@@ -42,6 +42,7 @@ install: .venv/installed
 install-dev: install .venv/installed-dev $(BIN)/promtool
 	@config/install-packages $(TEST_PACKAGES)
 	@$(BIN)/python -m tests.support.xrootd
+	@$(BIN)/python -m tests.support.rucio
 
 .venv/installed: pyproject.toml config/constraints.txt
 	@config/install-packages $(PACKAGES)

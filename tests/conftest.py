@@ -1,9 +1,13 @@
 """Real servers for the tests. If one cannot be started, the tests that need it fail."""
 
+import os
+
 import pytest
 from hypothesis import settings as hypothesis_settings
 
 from tests.support.pool import RealPool
+from tests.support.rucio.running import RucioServer
+from tests.support.rucio.tenant import Root, Tenant
 from tests.support.service import Service
 from worker.stack.redis_server import RedisServer
 
@@ -44,3 +48,17 @@ def redis_url(tmp_path):
     yield server.url
     server.process.kill()
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def rucio_root(tmp_path_factory, request):
+    """One Rucio for all the pytest processes."""
+    folder, owner = tmp_path_factory.getbasetemp(), os.getpid()
+    if hasattr(request.config, "workerinput"):
+        folder, owner = folder.parent, os.getppid()
+    return Root(RucioServer(folder / "rucio", owner))
+
+
+@pytest.fixture
+def rucio(rucio_root):
+    return Tenant(rucio_root)
