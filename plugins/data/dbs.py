@@ -19,7 +19,8 @@ from plugins.data.dbs_reader import DbsReader
 from plugins.data.endpoints import Endpoint, finding
 from plugins.data.names import CONTAINER_NAME, DATASET_NAME, GLOBAL, dbs_instance, nearest, not_a_dataset
 from plugins.data.on_disk import Storage, on_disk
-from plugins.data.rucio import Copies, Did, Rucio
+from plugins.data.rucio import Copies, Rucio
+from plugins.data.rucio_client import Did
 from plugins.data.secondary import LumiIndex
 from plugins.data.settings import DataSettings
 from plugins.data.web import WebService, for_each

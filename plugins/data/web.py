@@ -1,4 +1,4 @@
-"""Streamed GET requests to a CMS web service, with a deadline, and errors that say who is at fault."""
+"""Streamed requests to a CMS web service, with a deadline, and errors that say who is at fault."""
 
 import math
 import random
@@ -18,6 +18,7 @@ from worker.api import Retry, connection_fault
 T = TypeVar("T")
 R = TypeVar("R")
 Chunks = Iterator[bytes]
+Reader = Callable[[httpx.Headers, Chunks], T]
 
 _THROTTLED_PAUSES_S = (0.1, 0.4, 1, 2, 4, 8)
 _LONGEST_PAUSE_S = 30
@@ -37,13 +38,18 @@ class WebService:
         """Return what `read` makes of the body as it arrives."""
         return self.exchange(path, query, lambda _, chunks: read(chunks))
 
-    def exchange(self, path: str, query: Mapping[str, str], read: Callable[[httpx.Headers, Chunks], T]) -> T:
-        """One dropped connection or rate limit among thousands of calls should not cost a whole look-up."""
+    def exchange(
+        self, path: str, query: Mapping[str, str], read: Reader[T], method: str = "GET", body: object = None
+    ) -> T:
+        """One dropped connection or rate limit among thousands of calls should not cost a whole look-up.
+
+        So a request may arrive twice. `body` is sent as JSON.
+        """
         pauses, hiccups = iter(_THROTTLED_PAUSES_S), 0
         patience_s = min(self.deadline_s, _LONGEST_PAUSE_S)
         while True:
             try:
-                return self._once(path, query, read)
+                return self._once(path, query, read, method, body)
             except Hiccup:
                 hiccups += 1
                 if hiccups > 1:
@@ -56,14 +62,16 @@ class WebService:
                     raise
                 time.sleep(pause_s)
 
-    def _once(self, path: str, query: Mapping[str, str], read: Callable[[httpx.Headers, Chunks], T]) -> T:
+    def _once(self, path: str, query: Mapping[str, str], read: Reader[T], method: str, body: object) -> T:
         url = httpx.URL(f"{self.url.rstrip('/')}/{path}" if path else self.url)
         url = url.copy_merge_params(query) if query else url
         who = f"{self.name} ({url.host}{url.path[:200]})"
         deadline = time.monotonic() + self.deadline_s
         try:
-            with self.client.stream("GET", url, headers=self.headers, timeout=self.deadline_s) as reply:
-                if reply.status_code != 200:
+            with self.client.stream(
+                method, url, json=body, headers=self.headers, timeout=self.deadline_s
+            ) as reply:
+                if reply.status_code not in (200, 201):
                     raise error_for(who, reply, _error_body(_until(deadline, reply)))
                 return read(reply.headers, _until(deadline, reply))
         except httpx.TimeoutException:
