@@ -49,7 +49,7 @@ def turn(tag, daemons, files):
             with _sifted(evaluator, "get_updated_dids", lambda did: tagged(did.scope, did.name)):
                 evaluator.run_once({}, None, _ALONE)
         if "repairer" in daemons:
-            with _sifted(repairer, "get_stuck_rules", lambda row: our_rule(row[0])):
+            with _sifted(repairer, "get_stuck_rules", our_rule):
                 repairer.run_once(paused_rules={}, delta=-1, heartbeat_handler=_ALONE)
         if "conveyor" in daemons:
             with _sifted(submitter, "list_and_mark_transfer_requests_and_source_replicas", our_transfer):

@@ -11,11 +11,15 @@ from pathlib import Path
 import daemons
 import flask
 from gunicorn.app.base import BaseApplication
+from jsonschema.validators import validator_for
+from rucio.common import schema
 from rucio.db.sqla import models, session, util
 from rucio.web.rest.flaskapi.v1.main import application as rucio
 from sqlalchemy import event
 
 listener, owner, certificate, key, trusted = sys.argv[1:]
+# Rucio checks its own schema again before each use, which is most of the time that a write takes.
+schema.validate = lambda value, rules: validator_for(rules)(rules).validate(value)
 
 
 @rucio.post("/turn")
