@@ -31,7 +31,8 @@ class DataDiscovery(Action):
         name = catalog_name(context.request, context.settings)
         assert name
         rules = SiteRules(context.services, context.request)
-        found = context.services.plugin(DATA_CATALOGS, name).discover(context.request.data, context.artifacts)
+        catalog = context.services.plugin(DATA_CATALOGS, name)
+        found = catalog.provide(context)
         files, warnings = found.dataset.files, list(found.warnings)
         if closed := _closed_places(rules, files):
             stranded = [file for file in files if file.sites in closed]
@@ -46,10 +47,13 @@ class DataDiscovery(Action):
             files = [replace(file, sites=()) if file.sites in closed else file for file in files]
         if not files:
             raise Refuse("The task has no jobs: its input has no files.", "no_jobs")
+        dataset = replace(found.dataset, files=files)
+        if not context.services.offline:
+            warnings += catalog.keep(context, dataset)
         return Done(
             f"Found {len(files)} input file(s).",
             warnings=warnings,
-            artifacts={DATASET: context.artifacts.save(replace(found.dataset, files=files))},
+            artifacts={DATASET: context.artifacts.save(dataset)},
         )
 
 

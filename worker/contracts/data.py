@@ -11,6 +11,7 @@ from worker.model.request import DataRequest, TaskRequest
 from worker.settings.choices import CatalogChoice
 
 if TYPE_CHECKING:
+    from worker.contracts.actions import Context
     from worker.contracts.artifacts import Artifacts
     from worker.settings import Settings
 
@@ -32,6 +33,17 @@ class DataCatalog(Plugin, ABC):
     @abstractmethod
     def discover(self, data: DataRequest, artifacts: "Artifacts") -> Found:
         """Return the files that `data` names, before any lumi mask. Raises Refuse, Retry or Fail."""
+
+    def provide(self, context: "Context") -> Found:
+        """Discover a task's input. Override it to have data fetched first, raising Wait until it is there.
+
+        If `services.offline` is true, change nothing anywhere.
+        """
+        return self.discover(context.request.data, context.artifacts)
+
+    def keep(self, context: "Context", dataset: Dataset) -> Sequence[str]:
+        """See to it that the accepted input stays where it is, and return warnings. Never called offline."""
+        return ()
 
 
 def catalog_name(request: TaskRequest, settings: "Settings | None" = None) -> str | None:
