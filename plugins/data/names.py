@@ -38,6 +38,11 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
     return by_lower_case[close[0]] if close else None
 
 
+def is_in_rucio(dataset: str, instance: str) -> bool:
+    """Users' own datasets are located by DBS alone."""
+    return not dataset.endswith("/USER") or instance == GLOBAL
+
+
 def dbs_instance(wanted: str | None, settings: DataSettings) -> str:
     """Return the allowed instance that a task means. Of a URL only the path counts, never the host."""
     if not settings.dbs_instances:

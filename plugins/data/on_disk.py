@@ -8,6 +8,15 @@ from worker.api import Refuse, some_of
 Storage = dict[str, frozenset[str]]
 
 
+def only_on_tape(copies: Mapping[str, Copies], ignored: Collection[str]) -> list[str]:
+    return [block for block, held in copies.items() if held.tape and not held.disk.difference(ignored)]
+
+
+def tape_sentence(name: str, copies: Mapping[str, Copies], taped: Collection[str]) -> str:
+    tapes = some_of({node for block in taped for node in copies[block].tape})
+    return f"{len(taped)} of {len(copies)} block(s) of {name} are complete only on tape, at {tapes}"
+
+
 def on_disk(
     name: str, copies: Mapping[str, Copies], ignored: Collection[str], *, partial: bool, skip_tape: bool
 ) -> tuple[Storage, list[str]]:
@@ -20,7 +29,7 @@ def on_disk(
     parts = {
         block: nodes for block, held in lacking.items() if (nodes := held.incomplete.difference(ignored))
     }
-    taped = [block for block, held in lacking.items() if held.tape]
+    taped = only_on_tape(copies, ignored)
     warnings = []
     if closed := {node for held in lacking.values() for node in held.disk}:
         warnings.append(f"Jobs cannot read from {some_of(closed)}.")
@@ -31,8 +40,7 @@ def on_disk(
         return storage, warnings
 
     parts = {block: parts[block] for block in taped if block in parts}
-    tapes = some_of({node for block in taped for node in copies[block].tape})
-    where = f"{len(taped)} of {len(copies)} block(s) of {name} are complete only on tape, at {tapes}"
+    where = tape_sentence(name, copies, taped)
     any_complete = any(storage.values())
     if skip_tape and any_complete and not partial:
         return storage, [*warnings, f"{where}."]

@@ -25,6 +25,7 @@ class _Child(Did, frozen=True):
 class _Replica(msgspec.Struct):
     rse: str
     state: str
+    bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Copies:
     """Disks that have a part of it."""
     tape: frozenset[str] = frozenset()
     """Tapes that have all of it."""
+    size: int = 0
 
 
 class Rucio(RucioClient):
@@ -45,7 +47,8 @@ class Rucio(RucioClient):
         nodes = frozenset(replica.rse for replica in replicas if not replica.rse.endswith("_Temp"))
         complete = nodes & {replica.rse for replica in replicas if replica.state.upper() == "AVAILABLE"}
         tape = {node for node in nodes if "Tape" in node}
-        return Copies(complete - tape, nodes - complete - tape, complete & tape)
+        size = max((replica.bytes or 0 for replica in replicas), default=0)
+        return Copies(complete - tape, nodes - complete - tape, complete & tape, size)
 
     def blocks(self, container: Did) -> list[Did]:
         """Return the blocks in a container, at any depth. A block stands for itself."""
@@ -55,7 +58,7 @@ class Rucio(RucioClient):
             try:
                 children = self._rows("dids", parent, "dids", _Child)
             except (NotFound, Malformed):
-                raise Refuse(f"Rucio does not know {parent.scope}:{parent.name}.") from None
+                raise Refuse(f"Rucio does not know {parent}.") from None
             for child in children:
                 did = Did(child.scope, child.name)
                 if child.type.upper() != "CONTAINER":

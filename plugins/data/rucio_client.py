@@ -31,6 +31,9 @@ class Did(msgspec.Struct, frozen=True, order=True):
     scope: str
     name: str
 
+    def __str__(self) -> str:
+        return f"{self.scope}:{self.name}"
+
     @property
     def path(self) -> str:
         return f"{segment(self.scope)}/{segment(self.name)}"

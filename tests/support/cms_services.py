@@ -1,7 +1,8 @@
-"""Stand-ins for DBS, Rucio, CRIC and the global blacklist, on one loopback HTTPS server.
+"""Stand-ins for DBS, CRIC and the global blacklist, on one loopback HTTPS server.
 
-Paths, parameters, rows and errors follow dbs2go (commit 8a527fc), Rucio's REST server (2e14c41) and, for
-CRIC, whose source is not public, its client in WMCore 2.4.5.2.
+Paths, parameters, rows and errors follow dbs2go (commit 8a527fc) and, for CRIC, whose source is not public,
+its client in WMCore 2.4.5.2. There is also just enough of Rucio for the faults that a real one does not show
+on demand: its login, and where a block is.
 """
 
 import gzip
@@ -63,6 +64,19 @@ class Reply:
     """The connection closes before the body has ended."""
 
 
+def register(blocks, rucio, size=1000):
+    """Give a Tenant of the real Rucio the blocks that have replicas. An incomplete one has the first file."""
+    for block in blocks:
+        lfns = [file.lfn for file in block.files]
+        if len(lfns) == 1 and "UNAVAILABLE" in block.replicas.values():
+            lfns.append(f"{lfns[0]}.rest")
+        copies = {node: lfns if state == "AVAILABLE" else lfns[:1] for node, state in block.replicas.items()}
+        if copies and lfns not in copies.values():  # Rucio learns of a file only through a copy.
+            copies["T3_XX_Origin_Temp"] = lfns[1:]
+        if copies:
+            rucio.add_block(block.name, copies, size)
+
+
 def dbs_list(rows) -> bytes:
     return ("[\n" + ",".join(json.dumps(row) + "\n" for row in rows) + "]\n" if rows else "[]").encode()
 
@@ -84,8 +98,6 @@ class CmsServices(ThreadingHTTPServer):
         self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.url = f"https://127.0.0.1:{self.server_port}"
         self.blocks: list[Block] = []
-        self.containers: dict[str, list[str]] = {}
-        """Rucio containers that hold datasets."""
         self.readers = [
             ("T1_XX_One_Disk", "T1_XX_One"),
             ("T2_XX_Two", "T2_XX_Two"),
@@ -105,10 +117,13 @@ class CmsServices(ThreadingHTTPServer):
         self._at_once = 0
         self._lock = threading.Lock()
 
-    def settings(self):
+    def settings(self, rucio=None):
+        """With a Tenant of the real Rucio, that is used."""
         instances = {name: f"{self.url}/dbs/prod/{name}/DBSReader" for name in ("global", "phys03")}
+        real = rucio.settings() if rucio else {"data": {"rucio_url": self.url, "pin": {"enabled": False}}}
         return {
-            "data": {"dbs_instances": instances, "rucio_url": self.url},
+            **real,
+            "data": {"dbs_instances": instances, **real["data"]},
             "cric": {"url": self.url, "blacklist_url": f"{self.url}/usableSites.json"},
             "sites": {"catalog": "cric"},
         }
@@ -138,11 +153,11 @@ class CmsServices(ThreadingHTTPServer):
                 return self._dbs(instance, call, query)
             case ["auth", "x509"] if headers["X-Rucio-Account"] == "crab_server":
                 return Reply(headers={"X-Rucio-Auth-Token": self._new_token()})
-            case ["replicas" | "dids", _, name, call] if self._spend(headers["X-Rucio-Auth-Token"]):
+            case ["replicas", _, name, "datasets"] if self._spend(headers["X-Rucio-Auth-Token"]):
                 if headers["Accept"] != "application/x-json-stream":
                     return rucio_error(406, "UnsupportedRequestedContentType")
-                return self._rucio(path[1], name, call)
-            case ["auth" | "replicas" | "dids", *_]:
+                return self._replicas(name)
+            case ["auth" | "replicas", *_]:
                 return rucio_error(401, "CannotAuthenticate")
             case ["api", "cms", "site", "query"] if "json" in query:
                 return Reply(json.dumps(self._cric(query["preset"])).encode())
@@ -208,22 +223,10 @@ class CmsServices(ThreadingHTTPServer):
             rows = [dict([next(iter(row.items()))]) for row in rows]
         return Reply(gzip.compress(dbs_list(rows)), headers={"Content-Encoding": "gzip"})
 
-    def _rucio(self, scope, name, call):
-        block = next((block for block in self.blocks if block.name == name), None)
-        if call == "datasets":
-            replicas = block.replicas if block else {}
-            rows = [{"name": name, "rse": rse, "state": state, "bytes": 1} for rse, state in replicas.items()]
-        elif block:
-            more = {"type": "FILE", "md5": None} if call == "dids" else {"guid": None, "events": None}
-            rows = [{"name": file.lfn, "bytes": 1000, "adler32": "0a0b0c0d", **more} for file in block.files]
-        else:
-            rows = [{"name": child, "type": "CONTAINER"} for child in self.containers.get(name, ())]
-            rows += [
-                {"name": b.name, "type": "DATASET", "bytes": None} for b in self.blocks if b.dataset == name
-            ]
-            if not rows:
-                return rucio_error(404, "DataIdentifierNotFound")
-        return Reply("".join(json.dumps({"scope": scope, **row}) + "\n" for row in rows).encode())
+    def _replicas(self, name):
+        replicas = next((block.replicas for block in self.blocks if block.name == name), {})
+        rows = [{"name": name, "rse": rse, "state": state, "bytes": 1} for rse, state in replicas.items()]
+        return Reply("".join(json.dumps(row) + "\n" for row in rows).encode())
 
     def _cric(self, preset):
         if preset == "data-processing":

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.certificates import Authority
 from tests.support.cms_services import cms_services
 from tests.support.datasets import OfflineTask, offline_services
+from tests.support.rucio.desk import Desk
 from worker.settings.loading import merge
 
 
@@ -17,10 +17,10 @@ def task(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def cms_certificates(tmp_path_factory):
-    """The stand-ins' SSL context, and the [tls] settings of a client that they accept."""
-    authority = Authority(tmp_path_factory.mktemp("authority"))
-    return authority.server_context(authority.server()), authority.tls_settings(authority.client("worker"))
+def cms_certificates(rucio_root):
+    """The stand-ins' SSL context, and the [tls] settings of a client that they and Rucio accept."""
+    authority = rucio_root.server.authority
+    return authority.server_context(authority.server()), rucio_root.tls
 
 
 @pytest.fixture
@@ -33,3 +33,8 @@ def cms(cms_certificates):
 def cms_settings(cms, cms_certificates):
     """Returns the settings for the stand-ins, with any changes."""
     return lambda **changes: merge({**cms.settings(), "tls": cms_certificates[1]}, changes)
+
+
+@pytest.fixture
+def desk(cms, rucio, redis_url, tmp_path):
+    return Desk(cms, rucio, redis_url, tmp_path)

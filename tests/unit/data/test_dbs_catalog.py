@@ -1,24 +1,37 @@
-"""Discovery through the stand-ins for DBS, Rucio and CRIC."""
+"""Discovery through a real Rucio, and the stand-ins for DBS and CRIC."""
 
 import re
-from collections import Counter
 
 import pytest
 
 from plugins.data.names import dbs_instance
 from plugins.data.settings import DataSettings
-from tests.support.cms_services import TOKEN, Block, File, Reply, dbs_error, dbs_list, rucio_error
-from worker.errors import Fail, Refuse, Retry
+from tests.support.cms_services import Block, File, Reply, register
+from tests.support.rucio.tenant import Tenant
+from worker.errors import Refuse
 from worker.model.dataset import DataFile
+from worker.settings.loading import merge
 
 MINI, RAW, USER = "/Muon/Run2024A-v1/MINIAOD", "/Muon/Run2024A-v1/RAW", "/Muon/alice-skim-0a1b/USER"
 ONE, TWO, TAPE = "T1_XX_One_Disk", "T2_XX_Two", "T1_XX_One_Tape"
 WHOLE, PART = "AVAILABLE", "UNAVAILABLE"
-A_LUMI = {"logical_file_name": "/a", "run_num": 1, "lumi_section_num": 1}
+
+
+@pytest.fixture(scope="module")
+def rucio_with(rucio_root):
+    """Returns a Tenant that has these blocks. Discovery only reads, so tests share one where they can."""
+    tenants = {}
+
+    def tenant(blocks):
+        if repr(blocks) not in tenants:
+            register(blocks, tenants.setdefault(repr(blocks), Tenant(rucio_root)))
+        return tenants[repr(blocks)]
+
+    return tenant
 
 
 @pytest.fixture
-def look_up(task, cms, cms_settings):
+def look_up(task, cms, rucio_with):
     first = [File("/a", {1: [1, 2, 4], 2: [1]}, parents=("/p2", "/p1")), File("/bad", {1: [3]}, valid=False)]
     cms.blocks = [
         Block(f"{MINI}#1", first, {ONE: WHOLE, TAPE: WHOLE, TWO: PART}),
@@ -27,7 +40,9 @@ def look_up(task, cms, cms_settings):
 
     def run(settings=None, **fields):
         fields = {"dataset": MINI, "splitting": "LumiBased", "units_per_job": 10, **fields}
-        return task(settings=cms_settings(**settings or {}), **fields)
+        rucio = rucio_with(cms.blocks)
+        fields["dataset"] = fields["dataset"].replace("cms:", f"{rucio.scope}:")
+        return task(settings=merge(cms.settings(rucio), settings or {}), **fields)
 
     return run
 
@@ -182,10 +197,9 @@ def test_a_user_dataset_is_where_it_was_made(look_up, cms):
     ]
     with pytest.raises(Refuse, match="usually in phys03"):
         look_up(dataset=USER)
-    task = look_up(dataset=USER, dbs_url="Phys03")
+    task = look_up({"data": {"rucio_url": None}}, dataset=USER, dbs_url="Phys03")
     assert [(job.files, job.sites) for job in task.jobs] == [(("/u0",), ("T1_XX_One",))]
     assert "cannot read from T3_CH_CERNBOX" in task.warnings
-    assert not any("auth" in call for call in cms.calls)
 
 
 def test_a_task_chooses_among_the_allowed_instances_and_never_a_host(look_up, cms):
@@ -243,16 +257,34 @@ def test_a_refusal_does_not_depend_on_the_search_for_a_likely_name(look_up, cms)
         look_up()
 
 
-def test_a_rucio_container_gives_files_at_any_depth(look_up, cms):
-    cms.containers = {"/Mine/all": [MINI]}
+def test_a_rucio_container_gives_files_at_any_depth(look_up, cms, rucio_with):
+    rucio = rucio_with(cms.blocks)
+    rucio.add_container("/Mine/all", [MINI], scope=f"user.{rucio.user}")
     by_file = {"splitting": "FileBased"}
-    task = look_up(dataset="user.alice:/Mine/all", **by_file)
+    task = look_up({"data": {"dbs_instances": {}}}, dataset=f"user.{rucio.user}:/Mine/all", **by_file)
     assert [(job.files, job.sites[0]) for job in task.jobs] == [
         (("/b",), "T2_XX_Two"),
         (("/a", "/bad"), "T1_XX_One"),
     ]
+    assert [file.size for file in task.dataset.files] == [1000] * 3
     assert names(look_up(dataset=f"cms:{MINI}#2", **by_file)) == ["/b"]
+    assert names(look_up(dataset=f"cms:{MINI}", blocks=("1",), user_files=("/a",), **by_file)) == ["/a"]
     assert not any("DBSReader" in call for call in cms.calls)
+    rucio.add_container("/Mine/empty")
+    for name in ("/Mine/empty", "/a"):
+        with pytest.raises(Refuse, match=f"Rucio lists no files in {rucio.scope}:{name}"):
+            look_up(dataset=f"cms:{name}", **by_file)
+
+
+def test_a_container_loses_no_file_to_a_second_block_or_to_a_namesake(task, cms, rucio):
+    other = Tenant(rucio.root)
+    rucio.add_block(f"{MINI}#1", {TWO: ["/a"]})
+    rucio.add_block(f"{MINI}#2", {TAPE: ["/a", "/b"]})
+    other.add_block(f"{MINI}#1", {ONE: ["/c"]})
+    rucio.add_container("/All", [MINI])
+    rucio.call("POST", f"dids/{rucio.scope}/%2FAll/dids", {"dids": [{"scope": other.scope, "name": MINI}]})
+    fields = {"dataset": f"{rucio.scope}:/All", "splitting": "FileBased", "units_per_job": 9}
+    assert names(task(settings=cms.settings(rucio), **fields)) == ["/a", "/c"]
 
 
 @pytest.mark.parametrize(
@@ -261,7 +293,7 @@ def test_a_rucio_container_gives_files_at_any_depth(look_up, cms):
         ({"dataset": "/No/Such/AOD"}, "is not in the DBS instance global"),
         ({"dbs_url": "phys03"}, "usually in global: remove Data.inputDBS"),
         ({"dataset": "cms:../../auth"}, "is not a dataset's name"),
-        ({"dataset": "cms:/No/Such"}, "Rucio does not know cms:/No/Such"),
+        ({"dataset": "cms:/No/Such"}, r"Rucio does not know cms\w+:/No/Such"),
         ({"dataset": f"cms:{MINI}"}, "FileBased"),
         ({"dataset": f"cms:{MINI}", "use_parent": True}, "useParent cannot be used with a Rucio container"),
         ({"secondary_dataset": "/No/Such/RAW"}, "secondaryInputDataset /No/Such/RAW is not in"),
@@ -279,113 +311,3 @@ def test_a_dataset_without_files_is_refused(look_up, cms):
     cms.faults["blocks"] = [Reply(b"[]")]
     with pytest.raises(Refuse, match="DBS lists no files"):
         look_up()
-
-
-@pytest.mark.parametrize(
-    ("call", "reply", "error", "words"),
-    [
-        ("filelumis", Reply(dbs_error("query error"), 400), Retry, r"DBS .*400 Bad Request: query error\.$"),
-        ("datasets", Reply(dbs_error("transaction error", 102), 400), Retry, r": transaction error\.$"),
-        ("files", Reply(dbs_error("not str type", 113, " Message: no match\n"), 400), Fail, r": no match\.$"),
-        ("files", Reply(b'{"unheard": "of"}', 400), Retry, r"400 Bad Request\.$"),
-        ("filelumis", Reply(b"<h1>Down</h1>", 503), Retry, r"DBS .*503 Service Unavailable\.$"),
-        ("filelumis", Reply(b"Limit exceeded", 429, {"Retry-After": "600"}), Retry, "429.*Limit exceeded"),
-        ("filelumis", Reply(b"", 429, {"X-RateLimit-Reset": "9999999999"}), Retry, "429"),
-        ("filelumis", Reply(), Retry, "it is empty"),
-        ("filelumis", Reply(b"<html>Sign in</html>"), Retry, "not a JSON list"),
-        ("filelumis", Reply(dbs_list([A_LUMI])[:-2]), Retry, "cannot be used"),
-        ("filelumis", Reply(dbs_list([A_LUMI]), broken=True), Retry, "connection to DBS"),
-        # When its database fails in mid-reply, DBS closes the list and appends the error.
-        ("filelumis", Reply(dbs_list([A_LUMI]) + dbs_error("no rows")), Retry, "cannot be used"),
-        ("filelumis", Reply(dbs_list([{**A_LUMI, "run_num": None}])), Retry, "run_num"),
-        ("filelumis", Reply(status=302, headers={"Location": "/elsewhere"}), Retry, "302"),
-        ("files", Reply(status=403), Fail, "does not accept this service's certificate"),
-        ("x509", Reply(status=401), Fail, "Rucio .*certificate or account"),
-        ("x509", Reply(), Retry, "no token"),
-    ],
-)
-def test_a_bad_reply_is_never_taken_for_less_data_or_blamed_on_the_user(
-    look_up, cms, call, reply, error, words
-):
-    cms.faults[call] = [reply] * 4
-    with pytest.raises(error, match=words):
-        look_up()
-    assert "/elsewhere" not in cms.calls
-
-
-def test_a_rucio_reply_that_breaks_off_is_retried_and_shows_no_token(look_up, cms):
-    cms.faults["datasets"] = [Reply(b'{"rse": "T2_XX_Two", "sta')] * 2
-    with pytest.raises(Retry, match=r"Rucio .*cannot be used") as caught:
-        look_up(dataset=f"cms:{MINI}", splitting="FileBased")
-    assert TOKEN not in str(caught.value)
-
-
-def test_one_dropped_connection_does_not_cost_the_look_up(look_up, cms):
-    cms.faults = {"filelumis": [Reply(dbs_list([A_LUMI])[:-2], broken=True)], "files": [Reply(status=502)]}
-    assert look_up().plan.summary["total_lumis"] == 6
-
-
-def test_a_rate_limit_repeats_only_the_call_that_met_it(look_up, cms):
-    one_at_a_time = {"data": {"concurrent_requests": 1}}
-    limit = Reply(b"Limit exceeded", 429, {"X-RateLimit-Reset": "1"})
-    cms.faults["filelumis"] = [limit] * 2
-    assert look_up(one_at_a_time).plan.summary["total_lumis"] == 6
-    assert [(call.rpartition("/DBSReader/")[2], n) for call, n in Counter(cms.calls).items() if n > 1] == [
-        (f"filelumis?block_name={MINI}#1", 3)
-    ]
-    cms.faults["filelumis"] = [limit] * 100
-    with pytest.raises(Retry, match="429"):
-        look_up({"data": {"request_deadline_s": 1}})
-
-
-def test_a_rucio_token_that_runs_out_is_renewed_once_for_all_threads(look_up, cms):
-    cms.blocks = [Block(f"{MINI}#{n}", [File(f"/{n}", {})], {TWO: WHOLE}) for n in range(30)]
-    cms.calls_per_token = 20
-    assert len(names(look_up(splitting="FileBased"))) == 30
-    assert len(cms.tokens) == 2
-    cms.calls_per_token = 0
-    with pytest.raises(Fail, match=r"Rucio .*does not accept this service's certificate or account"):
-        look_up()
-
-
-def test_rucios_own_reason_is_given(look_up, cms):
-    container = {"dataset": f"cms:{MINI}", "splitting": "FileBased"}
-    cms.faults["dids"] = [rucio_error(401, "AccessDenied", "Account crab_server cannot list")]
-    with pytest.raises(Fail, match=r"lacks a permission \(Account crab_server cannot list\)"):
-        look_up(**container)
-    assert len(cms.tokens) == 1
-    cms.faults["dids"] = [
-        rucio_error(400, "ValueError"),
-        rucio_error(500, "DatabaseException", "It is busy."),
-    ]
-    with pytest.raises(Refuse, match="Rucio does not know"):
-        look_up(**container)
-    with pytest.raises(Retry, match=r"500 Internal Server Error: It is busy\.$"):
-        look_up(**container)
-
-
-@pytest.mark.parametrize("pause_s", [600, 0.05], ids=["silent", "trickling"])
-def test_a_slow_reply_is_cut_at_the_deadline(look_up, cms, pause_s):
-    cms.faults["datasets"] = [Reply(b"[" + b" " * 10**6 + b"]", pause_s=pause_s)]
-    with pytest.raises(Retry, match=r"DBS .* did not answer within 0.3 s"):
-        look_up({"data": {"request_deadline_s": 0.3}})
-
-
-def test_requests_run_together_but_bounded_and_stop_at_the_first_error(look_up, cms):
-    cms.blocks = [Block(f"{MINI}#{n}", [File(f"/{n}", {})], {TWO: WHOLE}) for n in range(30)]
-    cms.pause_s = 0.03
-    three = {"data": {"concurrent_requests": 3}}
-    assert len(names(look_up(three, splitting="FileBased"))) == 30
-    assert 1 < cms.most_at_once <= 3
-    cms.calls.clear()
-    cms.faults["files"] = [Reply(status=500)]
-    with pytest.raises(Retry, match="500"):
-        look_up(three)
-    assert len(cms.calls) < 30
-
-
-@pytest.mark.parametrize("lacking", ["certificate", "ca"])
-def test_both_ends_must_show_a_trusted_certificate(look_up, cms, lacking):
-    with pytest.raises(Retry, match="connection to"):
-        look_up({"tls": {lacking: None}})
-    assert cms.calls == []

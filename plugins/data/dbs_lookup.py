@@ -1,0 +1,149 @@
+"""A CMS dataset's files and lumis, from DBS."""
+
+from contextlib import suppress
+from functools import cached_property
+
+from plugins.data.choosing import (
+    chosen_blocks,
+    chosen_files,
+    in_blocks,
+    refuse_options,
+    without,
+    without_orphans,
+)
+from plugins.data.dbs_reader import DbsReader
+from plugins.data.lookup import Lookup
+from plugins.data.names import DATASET_NAME, GLOBAL, dbs_instance, is_in_rucio, nearest, not_a_dataset
+from plugins.data.rucio import Copies
+from plugins.data.rucio_client import Did
+from plugins.data.secondary import LumiIndex
+from plugins.data.tape.policy import Wish, wish_for
+from plugins.data.web import WebService
+from plugins.data.web_errors import Malformed
+from worker.api import DataFile, Dataset, Fail, Found, LumiRanges, Refuse, Retry, replace
+
+
+class DbsLookup(Lookup):
+    wish: Wish | None = None
+    """What must come from tape before the dataset can be read."""
+
+    @cached_property
+    def instance(self) -> str:
+        return dbs_instance(self.data.dbs_url, self.settings)
+
+    @cached_property
+    def dbs(self) -> DbsReader:
+        url, deadline = self.settings.dbs_instances[self.instance], self.settings.request_deadline_s
+        return DbsReader(WebService("DBS", url, self.client, deadline, {"Accept": "application/json"}))
+
+    def dataset(self, name: str) -> Dataset:
+        data = self.data
+        if data.secondary_dataset:
+            refuse_options("Data.secondaryInputDataset", useParent=data.use_parent)
+        known = self._blocks(name, "inputDataset")
+        blocks = chosen_blocks(data, known)
+        # Only the whole list tells a named file of another block from a mistake.
+        listed, invalid = self._files(name, sorted(known) if data.user_files else blocks)
+        found = in_blocks(chosen_files(data, listed), blocks)
+        files = self._noted(without(found, invalid, "marked invalid in DBS"))
+        files = self._located(name, files)
+        by_lumi = data.splitting.lower() != "filebased" or data.lumi_mask is not None or data.run_ranges
+        lumis_known = bool(by_lumi or data.secondary_dataset)
+        if lumis_known:
+            files = self._with_lumis(files)
+        if data.secondary_dataset:
+            files = self._with_secondary(files, data.secondary_dataset.strip())
+        elif data.use_parent:
+            parents = self._per_block(self.dbs.parents, (file for file in files if file.sites != ()))
+            files = [replace(file, parents=parents.get(file.block, {}).get(file.lfn, ())) for file in files]
+            files = self._noted(without_orphans(Found(Dataset(files=files))))
+        return Dataset(files=files, lumis_known=lumis_known)
+
+    def _blocks(self, name: str, field: str) -> list[str]:
+        if not DATASET_NAME.fullmatch(name):
+            raise not_a_dataset(field, name)
+        try:
+            access = self.dbs.access_type(name)
+        except Malformed:  # Each DBS has rules of its own for names.
+            raise not_a_dataset(field, name) from None
+        if access is None:
+            raise Refuse(f"Data.{field} {name} is not in the DBS instance {self.instance}.{self._hint(name)}")
+        if access != "VALID":
+            if not self.data.allow_invalid:
+                raise Refuse(
+                    f"Data.{field} {name} is {access}, not VALID. "
+                    "To run on its valid files, set Data.allowNonValidInputDataset = true."
+                )
+            self.warnings.append(f"{name} is {access}, not VALID. Only its valid files are read.")
+        return self.dbs.blocks(name)
+
+    def _hint(self, name: str) -> str:
+        """Guess why DBS does not have a dataset."""
+        if name.endswith("/USER") and self.instance == GLOBAL:
+            return " USER datasets are usually in phys03: set Data.inputDBS."
+        if not name.endswith("/USER") and self.instance != GLOBAL:
+            return " All but USER datasets are usually in global: remove Data.inputDBS."
+        with suppress(Retry, Fail):
+            if likely := nearest(name, self.dbs.siblings(name)):
+                return f" Did you mean {likely}?"
+        return ""
+
+    def _files(self, name: str, blocks: list[str]) -> tuple[list[DataFile], set[str]]:
+        """Return the files of some blocks, and the names of the invalid ones among them."""
+        files, invalid = [], set()
+        for block, rows in self._each(self.dbs.files, blocks).items():
+            for row in sorted(rows, key=lambda row: row.logical_file_name):
+                lfn = row.logical_file_name
+                files.append(
+                    DataFile(lfn=lfn, block=block, events=row.event_count or 0, size=row.file_size or 0)
+                )
+                if not row.is_file_valid:
+                    invalid.add(lfn)
+        if not files:
+            raise Refuse(f"DBS lists no files in {name}.", "no_jobs")
+        return files, invalid
+
+    def _copies(self, name: str, files: list[DataFile]) -> dict[str, Copies]:
+        if not is_in_rucio(name, self.instance):
+            origins = self._per_block(self.dbs.origins, files)
+            return {block: Copies(frozenset(nodes)) for block, nodes in origins.items()}
+        rucio, scope = self.rucio, self.settings.rucio_scope
+        return self._per_block(lambda block: rucio.copies(Did(scope, block)), files)
+
+    def _located(self, name: str, files: list[DataFile]) -> list[DataFile]:
+        """Blocks that are to be recalled may end up at any site."""
+        copies = self._copies(name, files)
+        self.wish = wish_for(name, copies, self.data, self.settings)
+        awaited = set(self.wish.on_tape if self.wish else ())
+        sites = self._sites(self._on_disk(name, {b: held for b, held in copies.items() if b not in awaited}))
+        return [replace(file, sites=None if file.block in awaited else sites[file.block]) for file in files]
+
+    def _with_lumis(self, files: list[DataFile]) -> list[DataFile]:
+        """Blocks that cannot run get theirs too, so that the report can list them as missing."""
+        needed = {file.block for file in files if file.sites != ()}
+        limit = self.settings.max_block_lumis
+
+        def lumis_of(block: str) -> dict[str, LumiRanges]:
+            size = self.dbs.lumi_count(block)
+            if size > limit and block in needed:
+                raise Refuse(
+                    f"Block {block} has {size:,} lumis; the limit is {limit:,}. Use FileBased splitting "
+                    "without lumiMask, runRange and secondaryInputDataset, or choose other inputBlocks."
+                )
+            return self.dbs.lumis(block) if size <= limit else {}
+
+        lumis = self._per_block(lumis_of, files)
+        return [replace(file, lumis=lumis[file.block].get(file.lfn, {})) for file in files]
+
+    def _with_secondary(self, files: list[DataFile], name: str) -> list[DataFile]:
+        listed, invalid = self._files(name, self._blocks(name, "secondaryInputDataset"))
+        others = self._with_lumis([file for file in listed if file.lfn not in invalid])
+        index = LumiIndex(others)
+        files = [replace(file, parents=index.files_with(file.lumis)) for file in files]
+        runnable = [file for file in files if file.sites != ()]
+        wanted = {other for file in runnable for other in file.parents}
+        others = [other for other in others if other.lfn in wanted]
+        storage = self._on_disk(name, self._copies(name, others))
+        readable = {other.lfn for other in others if storage[other.block]}
+        alone = {file.lfn for file in runnable if not file.parents or not readable.issuperset(file.parents)}
+        return self._noted(without(Found(Dataset(files=files)), alone, f"whose lumis no disk has in {name}"))

@@ -1,0 +1,61 @@
+"""How a recall stands, in words."""
+
+import time
+
+from plugins.data.input_rules import Rule
+from plugins.data.tape.claims import Claim
+from plugins.data.tape.policy import DELETED_S
+from worker.model.base import DAY
+
+_LONG_S = 7 * DAY
+
+
+def when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(moment))
+
+
+def progress(rule: Rule) -> str:
+    if rule.state == "WAITING_APPROVAL":
+        words = f"Rucio rule {rule.id} waits for approval by Rucio's operators."
+    elif not _files(rule) and rule.state in ("INJECT", "OK", "STUCK") and not rule.error:
+        words = f"Rucio has yet to begin on rule {rule.id}."
+    else:
+        counts = f"{rule.locks_ok_cnt} of {_files(rule)} file(s) on disk ({_percent(rule)}%)"
+        words = f"Rucio rule {rule.id} has {counts}.{_trouble(rule)}"
+    if rule.seconds_left < DELETED_S:
+        words += f" The rule has been deleted or cut short, and ends on {when(rule.ends)}."
+    return words
+
+
+def advice(rule: Rule, claim: Claim, dataset: str) -> str:
+    """After a week, the last few files are seldom worth waiting for."""
+    nearly_all = _percent(rule) >= (90 if dataset.endswith("SIM") else 99)
+    if rule.state == "OK" or not nearly_all or time.time() - claim.since < _LONG_S:
+        return ""
+    return " If that is enough, submit a task with Data.partialDataset = true, and kill this one."
+
+
+def loss(claim: Claim) -> str:
+    if claim.rule_ends and claim.rule_ends <= time.time():
+        return f"Rucio rule {claim.rule} expired on {when(claim.rule_ends)}."
+    return f"Rucio rule {claim.rule} is gone: somebody deleted it, or denied its approval."
+
+
+def _trouble(rule: Rule) -> str:
+    reason = " ".join((rule.error or "").split())[:300].rstrip(".")
+    because = f" ({reason})" if reason else ""
+    if rule.state == "STUCK" and (rule.locks_stuck_cnt or reason):
+        return f" It is stuck on {rule.locks_stuck_cnt} file(s){because}, which Rucio tries again by itself."
+    if rule.state == "SUSPENDED":
+        return f" It is suspended{because}: ask Rucio's operators to resume it."
+    if rule.state == "OK":
+        return " Some blocks still have no complete copy on disk."
+    return ""
+
+
+def _files(rule: Rule) -> int:
+    return rule.locks_ok_cnt + rule.locks_replicating_cnt + rule.locks_stuck_cnt
+
+
+def _percent(rule: Rule) -> int:
+    return 100 * rule.locks_ok_cnt // max(_files(rule), 1)

@@ -1,0 +1,58 @@
+"""Ends a recall's rule when no task waits for it any more."""
+
+import math
+
+from plugins.data.input_rules import rules_as
+from plugins.data.rucio_client import ignoring
+from plugins.data.settings import DataSettings
+from plugins.data.tape.claims import Claim, Claims
+from plugins.data.tape.policy import ACTIVITY
+from worker.api import EventKind, Listener, Services, TaskEvent, get_logger
+from worker.model.base import DAY
+
+
+class ReleaseRecalls(Listener):
+    """Apart from the task's steps, so that a kill never waits for Rucio."""
+
+    def in_use(self) -> bool:
+        return bool(self.settings.of(DataSettings).rucio_url)
+
+    def hear(self, event: TaskEvent) -> None:
+        if event.kind is not EventKind.TASK_ENDED:
+            return
+        claims = Claims(self.services, event.user)
+        # Not only this task's: a step that a kill overtook may have stored its claim after the event.
+        for task in [claim.task for claim in claims.all() if not _goes_on(self.services, claim)]:
+            with claims.locked(f"the end of {event.task}"):
+                claim = claims.get(task)
+                if claim and not _goes_on(self.services, claim):  # It may have been started again.
+                    release(self.services, claims, claim)
+                    claims.drop(claim)
+
+
+def _goes_on(services: Services, claim: Claim) -> bool:
+    record = services.store.get(claim.task)
+    return record is not None and not record.ended
+
+
+def release(services: Services, claims: Claims, claim: Claim) -> None:
+    """Withdraw the rule, or leave it a few days if its data has come. The caller holds the lock."""
+    sharers = [
+        c for c in claims.all() if c.key == claim.key and c.task != claim.task and _goes_on(services, c)
+    ]
+    if not all(other.arrived for other in sharers):
+        return
+    settings = services.settings.of(DataSettings).recall
+    with rules_as(settings.account, services.settings) as rules, ignoring("RuleNotFound"):
+        rule = rules.find(claim.key)
+        if rule is None or rule.activity != ACTIVITY:  # The user's own rule is theirs to end.
+            return
+        if claim.arrived or sharers or rule.state == "OK":
+            if rule.seconds_left > settings.keep_days * DAY:
+                rules.change(rule, lifetime=math.ceil(settings.keep_days * DAY))
+            return
+        rules.remove(rule)
+        # In its last hour it would go on asking for files.
+        if rule.state != "WAITING_APPROVAL":
+            rules.change(rule, state="SUSPENDED")
+    get_logger().info(f"Withdrew Rucio rule {rule.id}.", task=claim.task)
