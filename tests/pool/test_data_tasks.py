@@ -4,8 +4,7 @@ import json
 import shutil
 import tomllib
 
-from tests.support.certificates import Authority
-from tests.support.cms_services import Block, File, Reply, cms_services
+from tests.support.cms_services import Block, File, Reply, cms_services, register
 from tests.support.datasets import expanded
 from tests.support.service import EXAMPLES
 
@@ -56,15 +55,16 @@ def test_the_examples_process_each_selected_lumi_once(deploy, pool, tmp_path):
     assert "no task" in service.cli("report", "unknown", check=2).stderr
 
 
-def test_the_missing_lumis_of_a_dbs_task_are_the_mask_of_one_that_does_the_rest(deploy, tmp_path):
-    authority = Authority(tmp_path / "authority")
+def test_the_missing_lumis_of_a_dbs_task_are_the_mask_of_one_that_does_the_rest(deploy, rucio, tmp_path):
+    authority = rucio.authority
     files = [File(f"/store/{n}.root", {7: [2 * n + 1, 2 * n + 2]}) for n in range(2)]
     shutil.copy(EXAMPLES / "lumi_based/list_lumis.py", tmp_path)
     with cms_services(authority.server_context(authority.server())) as cms:
         cms.blocks = [Block("/Muon/Run2024A-v1/MINIAOD#1", files, {"T2_US_Demo_Disk": "AVAILABLE"})]
         cms.readers = [("T2_US_Demo_Disk", "T2_US_Demo"), ("T3_XX_Local", "T3_XX_Local")]
         cms.faults["filelumis"] = [Reply(status=500)]
-        service = deploy({**cms.settings(), "tls": authority.tls_settings(authority.client("worker"))})
+        register(cms.blocks, rucio)
+        service = deploy(cms.settings(rucio))
 
         def run(script, **data):
             inputs = [str(tmp_path / "list_lumis.py")]
