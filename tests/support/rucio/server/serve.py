@@ -6,6 +6,7 @@ import ssl
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import daemons
@@ -18,6 +19,8 @@ from rucio.web.rest.flaskapi.v1.main import application as rucio
 from sqlalchemy import event
 
 listener, owner, certificate, key, trusted = sys.argv[1:]
+# SQLite ignores the row locks that Rucio counts on.
+one_writer = threading.Lock()
 # Rucio checks its own schema again before each use, which is most of the time that a write takes.
 schema.validate = lambda value, rules: validator_for(rules)(rules).validate(value)
 
@@ -33,7 +36,8 @@ def application(environ, respond):
     parts = [part[0] for part in environ["gunicorn.socket"].getpeercert()["subject"]]
     short = {"commonName": "CN", "domainComponent": "DC"}
     named = [f"{short[kind]}={value}" for kind, value in reversed(parts) if not value.isdecimal()]
-    return rucio({**environ, "SSL_CLIENT_S_DN": ",".join(named)}, respond)
+    with nullcontext() if environ["REQUEST_METHOD"] == "GET" else one_writer:
+        return rucio({**environ, "SSL_CLIENT_S_DN": ",".join(named)}, respond)
 
 
 def end_with_owner():
