@@ -14,7 +14,8 @@ from worker.services import Services
 from worker.store.bookkeeping import Bookkeeping
 
 KEYS = "worker/store/keys.py"
-PLUGIN_STORES = ["plugins/crabserver/store.py"]
+PREFIXES = {"plugins/crabserver/store.py": "crabserver", "plugins/data/tape/claims.py": "tape_recall"}
+PLUGIN_STORES = sorted(PREFIXES)
 SOURCE = dict(modules())
 PATTERNS = {text for text in strings(SOURCE[KEYS]) if re.match(r"tw:\w", text)}
 
@@ -46,9 +47,13 @@ def test_actions_and_plugins_only_hand_the_connection_to_a_store():
 
 def test_the_manual_lists_every_key_and_no_other():
     listed = re.findall(r"`(tw:[^`]*)`", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
-    own = (text.removeprefix("{}") for text in strings(SOURCE[PLUGIN_STORES[0]]) if text.startswith("{}"))
-    of_crabserver = {key_prefix("crabserver") + re.sub(":$", ":{}", text) for text in own}
-    assert {re.sub(r"<\w+>", "{}", key) for key in listed} == PATTERNS | of_crabserver
+    of_plugins = {
+        key_prefix(plugin) + re.sub(":$", ":{}", text.removeprefix("{}"))
+        for path, plugin in PREFIXES.items()
+        for text in strings(SOURCE[path])
+        if text.startswith("{}")
+    }
+    assert {re.sub(r"<\w+>", "{}", key) for key in listed} == PATTERNS | of_plugins
 
 
 def test_no_plugin_gets_a_prefix_under_which_we_keep_keys():
