@@ -1,5 +1,6 @@
 """From tape to COMPLETED, with a real Rucio, real workers and the real pool."""
 
+from plugins.data.tape.claims import Claims
 from tests.support.cms_services import Block, File, cms_services, register
 from tests.support.rucio.desk import AOD, days_left
 from tests.support.rucio.grid import US_DISK, US_TAPE, lay_out
@@ -8,7 +9,11 @@ from worker.api import Submitter, task_name
 from worker.settings.loading import merge
 from worker.store import keys
 
-QUICK = {"data": {"recall": {"tiers": ["AOD"], "interval_s": 0.5}}, "engine": {"lease_s": 4}}
+QUICK = {
+    "data": {"recall": {"tiers": ["AOD"], "interval_s": 0.5}},
+    "engine": {"lease_s": 4},
+    "hooks": {"retry_s": 1},
+}
 
 
 def test_a_task_goes_from_tape_to_completed_although_two_workers_die(deploy, pool, rucio):
@@ -62,6 +67,7 @@ def test_a_task_goes_from_tape_to_completed_although_two_workers_die(deploy, poo
             [given] = (service.folder / task).rglob("given*.json")
             assert "/store/1.root" in given.read_text() and "/store/2.root" in given.read_text()
 
+    eventually(lambda: Claims(service.services, rucio.user).all() == [], "the ended tasks' claims are gone")
     rules = {rule["activity"]: (rule["account"], days_left(rule)) for rule in rucio.rules(scope=rucio.scope)}
     assert rules == {"Analysis TapeRecall": (rucio.user, 4), "Analysis Input": ("crab_input", 30)}
     assert [again["id"] for again in rucio.rules(scope=rucio.scope, account=rucio.user)] == [rule["id"]]

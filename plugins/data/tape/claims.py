@@ -1,16 +1,16 @@
 """Which task counts on which rule. All that recalls keep in Redis."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from redis.exceptions import LockError
+from redis.exceptions import LockError, RedisError
 
 from plugins.data.input_rules import RuleKey
 from worker.api import Frozen, Retry, Services, dump, key_prefix, load
 
 _PREFIX = key_prefix("tape_recall")
-_LOCK_S = 900
 
 
 class Claim(Frozen, frozen=True, kw_only=True):
@@ -39,6 +39,7 @@ class Claims:
         self._redis: Any = services.redis
         self._key = f"{_PREFIX}claims:{user}"
         self._lock = f"{_PREFIX}lock:{user}"
+        self._lock_s = services.settings.engine.lease_s
 
     def get(self, task: str) -> Claim | None:
         stored = self._redis.hget(self._key, task)
@@ -55,20 +56,25 @@ class Claims:
         self._redis.hdel(self._key, claim.task)
 
     @contextmanager
-    def locked(self, holder: str) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Keep one task from joining a rule while another withdraws it, and two from taking the same quota.
 
-        After a crash the same `holder` has the lock again at once.
+        Like a step's lease it is short and renewed, so that a dead worker soon loses it.
         """
-        lock = self._redis.lock(self._lock, timeout=_LOCK_S)
-        if not lock.acquire(blocking=False, token=holder):
-            lock.local.token = holder.encode()
-            try:
-                lock.reacquire()
-            except LockError:
-                raise Busy("Another recall of the same user is being changed.") from None
+        lock = self._redis.lock(self._lock, timeout=self._lock_s, thread_local=False)
+        if not lock.acquire(blocking=False):
+            raise Busy("Another recall of the same user is being changed.")
+        finished = threading.Event()
+
+        def renew() -> None:
+            while not finished.wait(self._lock_s / 4):
+                with suppress(RedisError):
+                    lock.reacquire()
+
+        threading.Thread(target=renew, daemon=True).start()
         try:
             yield
         finally:
+            finished.set()
             with suppress(LockError):
                 lock.release()

@@ -48,7 +48,8 @@ class _Size(msgspec.Struct):
 
 
 def amount(size: float) -> str:
-    unit, name = next((pair for pair in ((TB, "TB"), (10**9, "GB")) if size >= pair[0]), (10**6, "MB"))
+    units = ((TB, "TB"), (10**9, "GB"), (10**6, "MB"))
+    unit, name = next((pair for pair in units if size >= pair[0]), (1, "bytes"))
     return f"{size / unit:,.1f}".removesuffix(".0") + f" {name}"
 
 

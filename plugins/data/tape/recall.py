@@ -81,7 +81,7 @@ class _Recall:
         """Make the claim's rule, or join it."""
         try:
             with (
-                self.claims.locked(self.task),
+                self.claims.locked(),
                 rules_as(self.settings.account, self.context.settings) as rules,
             ):
                 # Raises if the task has been killed. A later kill finds the claim, and waits for the lock.
@@ -153,7 +153,7 @@ class _Recall:
         if claim := self.claims.get(self.task):
             claim = self.claims.save(replace(claim, arrived=True))
             try:
-                with self.claims.locked(self.task):
+                with self.claims.locked():
                     release(context.services, self.claims, claim)
             except (Retry, Fail) as error:
                 context.log.warning(f"The recall's rule keeps its lifetime until the task ends: {error}")

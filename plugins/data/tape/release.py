@@ -23,7 +23,7 @@ class ReleaseRecalls(Listener):
         claims = Claims(self.services, event.user)
         # Not only this task's: a step that a kill overtook may have stored its claim after the event.
         for task in [claim.task for claim in claims.all() if not _goes_on(self.services, claim)]:
-            with claims.locked(f"the end of {event.task}"):
+            with claims.locked():
                 claim = claims.get(task)
                 if claim and not _goes_on(self.services, claim):  # It may have been started again.
                     release(self.services, claims, claim)

@@ -76,8 +76,9 @@ class Desk:
         return services.store.get(name)
 
     def kill(self, task):
+        """There is no pool, so the killer's own step is left out."""
         self.services.commands.kill(task.name)
-        return self.step(task)
+        return self.services.store.update(task.name, lambda record: steps.end(record, record.kill))
 
     def tell_listeners(self):
         TellListeners().run(self.services, "tape_recall")

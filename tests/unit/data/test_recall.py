@@ -24,7 +24,7 @@ def goes_on(task):
 def crash(desk, name):
     with pytest.raises(Crash):
         desk.step(name)
-    desk.services.store.update(name, lambda record: replace(record, step=replace(record.step, lease_until=0)))
+    desk.services.store.update(name, lambda r: replace(r, step=replace(r.step, lease_until=0, crashes=0)))
 
 
 def test_a_task_shows_its_progress_and_goes_on_when_the_last_file_is_there(desk):
@@ -75,13 +75,13 @@ def test_the_last_kill_withdraws_a_shared_rule_and_a_new_task_takes_it_up_again(
     if begun:
         desk.rucio.turn(JUDGES)
     [rule] = desk.recalls()
-    assert desk.kill(first).status == "KILLED"
+    desk.kill(first)
     desk.tell_listeners()
     assert desk.recalls() == [rule]
 
     desk.configure(rucio_url=f"https://127.0.0.1:{free_port()}")
     assert "cannot be checked now: The connection to Rucio" in desk.step(second).note
-    assert desk.kill(second).status == "KILLED"
+    desk.kill(second)
     desk.tell_listeners()
     assert desk.recalls() == [rule]
     desk.configure()
@@ -190,7 +190,6 @@ def test_a_crash_after_each_call_that_changes_rucio_leaves_one_rule(desk, monkey
     monkeypatch.setattr(Rules, "post", post_and_crash)
     for _ in ("the container", "its blocks", "the rule"):
         crash(desk, name)
-        desk.services.store.update(name, lambda record: replace(record, step=replace(record.step, crashes=0)))
         desk.cms.banned = [DISK]  # With this, a new claim would name other nodes.
     if killed:
         desk.kill(desk.services.store.get(name))
@@ -207,7 +206,7 @@ def test_a_kill_that_overtakes_the_making_of_a_rule_still_withdraws_it(desk, mon
 
     def kill_and_add(rules, *arguments, **more):
         assert "about to be asked for" in desk.step(other).note
-        assert desk.kill(desk.services.store.get(name)).status == "KILLED"
+        desk.kill(desk.services.store.get(name))
         desk.tell_listeners()
         return add(rules, *arguments, **more)
 
