@@ -44,9 +44,7 @@ class DagmanCreator(Action):
             dag_job(context, nodes, mask_file, has_sandbox=has_sandbox).encode()
         )
         facts = {"layout": names.LAYOUT, "deliveries": _deliveries(context)}
-        members = chain(
-            _members(context, plan, placement, has_sandbox), [(ROUND, _copy(context, nodes, facts))]
-        )
+        members = chain(_members(context, plan, placement, has_sandbox), _copy(context, nodes, facts))
         bundle = context.artifacts.put(pack(members, executable_scripts=True))
         return Done(
             f"Built the DAG of round {number}, with {len(plan.jobs)} job(s).",
@@ -60,17 +58,21 @@ def _deliveries(context: Context) -> tuple[str, ...]:
     return tuple(name for name, delivery in hooks if delivery.applies(context.request))
 
 
-def _copy(context: Context, nodes: Nodes, facts: Mapping[str, Any]) -> bytes:
+def _copy(context: Context, nodes: Nodes, facts: Mapping[str, Any]) -> Iterator[Member]:
+    """A generator, so that it has what the making of the other members adds to the record."""
     record = context.task.record
     round_ = replace(record.rounds[context.round.number], **facts)
-    return dump(
-        RoundCopy(
-            round=round_,
-            nodes=nodes,
-            artifacts=record.artifacts,
-            groups=record.groups,
-            excused=record.excused,
-        )
+    yield (
+        ROUND,
+        dump(
+            RoundCopy(
+                round=round_,
+                nodes=nodes,
+                artifacts=record.artifacts,
+                groups=record.groups,
+                excused=record.excused,
+            )
+        ),
     )
 
 
