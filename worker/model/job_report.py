@@ -1,6 +1,54 @@
 """The large part of what a job reports. It is kept as an artifact, never in Redis."""
 
+from enum import StrEnum
+
 from worker.model.base import Frozen, LumiRanges
+
+
+class InputFile(Frozen, frozen=True, kw_only=True):
+    """A primary input file, and what the job read of it."""
+
+    lfn: str
+    """Or the name under which the job opened it, if it has no LFN."""
+    events: int = 0
+    lumis: LumiRanges = {}
+
+
+class FileKind(StrEnum):
+    """Which of the task's lists names an output, or that it is the job's packed log."""
+
+    EDM = "edm"
+    TFILE = "tfile"
+    OTHER = "other"
+    LOG = "log"
+
+
+class OutputFile(Frozen, frozen=True, kw_only=True):
+    """A file that the job wrote to a storage site."""
+
+    kind: FileKind
+    lfn: str
+    """The final one, in the task's folder at the destination."""
+    size: int
+    """In bytes."""
+    adler32: str
+    """Eight hexadecimal digits."""
+    cksum: int = 0
+    """As POSIX cksum prints it; 0 if the node could not compute it."""
+    site: str
+    """Where the job wrote it."""
+    temporary_lfn: str | None = None
+    """Its name there, if that is not the final one."""
+    pfn: str | None = None
+    """The URL of a temporary file."""
+    events: int = 0
+    lumis: LumiRanges = {}
+    lumi_events: tuple[int, ...] = ()
+    """The events in each of `lumis`, in order of run and lumi; empty if the job does not say."""
+    pset_hash: str | None = None
+    """Of the configuration that made an EDM file: 32 hexadecimal digits."""
+    module_label: str | None = None
+    """Of the output module that wrote it."""
 
 
 class JobReport(Frozen, frozen=True, kw_only=True):
@@ -8,3 +56,6 @@ class JobReport(Frozen, frozen=True, kw_only=True):
 
     lumis: LumiRanges | None = None
     """The lumis that it finished; None if it does not say."""
+    inputs: tuple[InputFile, ...] = ()
+    outputs: tuple[OutputFile, ...] = ()
+    """Without those that came back through the schedd."""
