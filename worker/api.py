@@ -41,7 +41,7 @@ from worker.model.bulk import in_bulk
 from worker.model.dataset import DATASET, DataFile, Dataset, some_of
 from worker.model.events import EventKind, TaskEvent
 from worker.model.history import JobHistory, job_histories
-from worker.model.job_report import JobReport
+from worker.model.job_report import FileKind, InputFile, JobReport, OutputFile
 from worker.model.jobs import Attempt, JobSpec, JobState, Node, Nodes, Plan, Resources, ShellCommand
 from worker.model.needs import QueueNeeds
 from worker.model.record import Change, Record, Round, RoundState
@@ -104,12 +104,14 @@ __all__ = [
     "EventKind",
     "Expr",
     "Fail",
+    "FileKind",
     "Finding",
     "Found",
     "FrontEnd",
     "Frozen",
     "Gateway",
     "GpuRequest",
+    "InputFile",
     "JobHistory",
     "JobReport",
     "JobShaper",
@@ -125,6 +127,7 @@ __all__ = [
     "Nodes",
     "NonNegative",
     "Offer",
+    "OutputFile",
     "OutputRequest",
     "Payload",
     "Pending",
