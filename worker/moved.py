@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "actions.payload.lfn": "worker.model.lfn",
     "worker.bulk": "worker.model.bulk",
     "worker.condor.directory": "worker.schedds.directory",
     "worker.engine.dry_run": "worker.planning",

@@ -3,10 +3,10 @@
 from contextlib import suppress
 
 from actions.front_end import front_end_of
-from actions.payload.lfn import task_folder
 from worker.api import Context, DataRequest, Expr, LumiRanges, Nodes, Refuse, TaskRequest, Value
 from worker.engine.splitting_rules import UNITS
 from worker.model.ads import SubmitCommands
+from worker.model.lfn import task_folder
 from worker.model.lumis import WHOLE_RUN
 
 MAX_MASK_TEXT = 20_000

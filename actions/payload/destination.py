@@ -1,8 +1,8 @@
 """What the wrapper must know of where outputs go."""
 
-from actions.payload.lfn import task_folder
 from actions.payload.storage import check_site, folder_url
 from worker.api import Context
+from worker.model.lfn import task_folder
 
 
 def destination(context: Context, outputs: list[str]) -> dict[str, object] | None:

@@ -1,10 +1,11 @@
 """CRAB's layout of logical file names."""
 
+import posixpath
 import re
 from collections.abc import Sequence
 
-from actions.runtime.job.outputs import numbered
-from worker.api import Refuse, TaskRequest
+from worker.errors import Refuse
+from worker.model.request import TaskRequest
 
 MAX_LENGTH = 500
 _AREA = re.compile(r"/store/(user|group|local)/[^/]")
@@ -37,11 +38,38 @@ def task_folder(request: TaskRequest, outputs: Sequence[str]) -> str:
         if not _PART.fullmatch(part):
             raise Refuse(f"{what} puts {part!r} into an LFN, whose parts are letters, digits, '-', '_', '.'.")
     folder = f"{base}/{primary}/{tag}/{stamp}"
-    names = [numbered(name, "10000") for name in outputs] + output.save_logs * ["log/cmsRun_10000.log.tar.gz"]
-    longest = f"{folder}/0010/{max(names, key=len)}"
+    names = [_numbered(name, "10000") for name in outputs] + output.save_logs * [_log("10000")]
+    longest = f"{folder}/0010/{max(names, key=len, default='')}"
     if len(longest) > MAX_LENGTH:
         raise Refuse(f"An output's LFN would have {len(longest)} characters, above {MAX_LENGTH}: {longest}")
     return folder
+
+
+def job_folder(job_id: str) -> str:
+    """Return a job's folder within the task's."""
+    return f"{int(job_id.rpartition('-')[2]) // 1000:04d}"
+
+
+def job_files(request: TaskRequest, job_id: str) -> dict[str, str | None]:
+    """Return the files in a job's folder, each with the name that the task gave it; None for the logs."""
+    files: dict[str, str | None] = {_numbered(name, job_id): name for name in _stored_outputs(request)}
+    return {**files, _log(job_id): None} if request.output.save_logs else files
+
+
+def _stored_outputs(request: TaskRequest) -> list[str]:
+    names = request.payload.all_outputs if request.output.transfer_outputs else ()
+    return [posixpath.normpath(name) for name in names]
+
+
+def _numbered(name: str, job_id: str) -> str:
+    """As in the wrapper, which shares no code with the worker."""
+    folder, file = posixpath.split(name)
+    stem, dot, suffix = file.rpartition(".")
+    return posixpath.join(folder, f"{stem}_{job_id}.{suffix}" if dot else f"{file}_{job_id}")
+
+
+def _log(job_id: str) -> str:
+    return f"log/cmsRun_{job_id}.log.tar.gz"
 
 
 def _primary_dataset(request: TaskRequest) -> str:
