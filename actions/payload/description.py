@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from actions.payload.destination import destination
-from worker.api import Context, JobSpec, Payload, Refuse, TaskRequest, dump, fields_of
+from worker.api import LOCAL, Context, JobSpec, Payload, Refuse, TaskRequest, dump, fields_of
+from worker.model.reported_files import output_kinds
 from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
 
@@ -34,6 +35,7 @@ def task_description(context: Context) -> dict[str, Any]:
         "scram_arch": payload.scram_arch,
         "token": _token(payload, context.settings.jobs),
         "outputs": outputs,
+        "kinds": output_kinds(payload),
         "transfer_outputs": request.output.transfer_outputs,
         "cmssw": _cmssw(request, settings),
         "stageout": destination(context, outputs if request.output.transfer_outputs else []),
@@ -78,6 +80,7 @@ def _cmssw(request: TaskRequest, settings: StageOutSettings) -> dict[str, object
         "lhe": (payload.generator or "").lower() == "lhe",
         "events_per_lumi": request.data.events_per_lumi,
         "one_event_mode": payload.one_event_mode,
+        "publish": request.output.publish and request.output.transfer_outputs and request.origin != LOCAL,
     }
 
 

@@ -52,6 +52,11 @@ json.dump({**process, "environment": dict(os.environ)}, open("out.root", "w"))
 sys.exit(process["status"])
 """
 
+# Shows the history that the test has put among the job's files.
+PROVENANCE = """#!/bin/bash
+[ -f "${1#file:}" ] && cat history.txt
+"""
+
 TOOLS = ("edm_pset_tweak", "cmssw_handle_random_seeds", "cmssw_handle_nEvents", "cmssw_enable_lazy_download")
 EMPTY_REPORT = b"<FrameworkJobReport>\n</FrameworkJobReport>\n"
 
@@ -62,6 +67,7 @@ def install_release(root, release, arch):
         "cmsset_default.sh": SETUP,
         "common/scramv1": SCRAM,
         f"{arch}/{release}/cmsRun": CMSRUN,
+        f"{arch}/{release}/edmProvDump": PROVENANCE,
         **{f"{arch}/{release}/{tool}.py": TOOL for tool in TOOLS},
     }
     for name, text in programs.items():

@@ -14,6 +14,7 @@ from actions.payload import task_file, wrapper_archive
 from tests.support.old_python import old_python_folder
 from worker.contracts.actions import Context
 from worker.model.base import dump
+from worker.model.job_report import JobReport
 from worker.model.jobs import Attempt, JobSpec
 from worker.model.record import Record
 from worker.model.request import Payload, Submitter, TaskRequest
@@ -56,6 +57,7 @@ class Outcome:
     status: int
     report: Attempt
     result: dict[str, bytes]
+    files: JobReport
 
     @property
     def log(self):
@@ -106,7 +108,10 @@ class Slot:
         report = msgspec.json.decode(report_file.read_bytes(), type=Attempt)
         assert (status == 0) == (report.exit_code == 0)
         with zipfile.ZipFile(result_file) as result:
-            return Outcome(status, report, {name: result.read(name) for name in result.namelist()})
+            returned = {name: result.read(name) for name in result.namelist()}
+        return Outcome(
+            status, report, returned, msgspec.json.decode(report_file.read_bytes(), type=JobReport)
+        )
 
     def run(self, **environment):
         return self.finish(self.start(**environment))

@@ -12,6 +12,7 @@ class InputFile(Frozen, frozen=True, kw_only=True):
     """Or the name under which the job opened it, if it has no LFN."""
     events: int = 0
     lumis: LumiRanges = {}
+    """Both are left out where only the job's totals are known, as for a script that runs no cmsRun."""
 
 
 class FileKind(StrEnum):
@@ -34,7 +35,7 @@ class OutputFile(Frozen, frozen=True, kw_only=True):
     adler32: str
     """Eight hexadecimal digits."""
     cksum: int = 0
-    """As POSIX cksum prints it; 0 if the node could not compute it."""
+    """As POSIX cksum prints it."""
     site: str
     """Where the job wrote it."""
     temporary_lfn: str | None = None

@@ -9,6 +9,7 @@ from .framework_report import REPORT_NAME, read_framework_report
 from .job import Job
 from .process import failed, measured, run
 from .progress import progress_stamp, read_progress
+from .provenance import add_hashes
 from .sandbox import unpack_sandbox
 from .script import run_script
 from .text import in_unicode, to_json
@@ -54,6 +55,8 @@ def run_cmssw(job: Job) -> None:
         raise failed(job, program, status)
     if job.task["script"]:
         read_progress(job, before)
+    if job.task["cmssw"]["publish"] and job.task["stageout"] and job.spec["keep_outputs"]:
+        add_hashes(job, environment)
 
 
 def _line_buffered(environment: Mapping[str, str]) -> List[str]:

@@ -1,7 +1,8 @@
 """Reads the report that cmsRun writes."""
 
+import posixpath
 import re
-from typing import Dict, List, Sequence
+from typing import Dict, List, Optional, Sequence, Tuple
 from xml.etree import ElementTree
 
 from .failure import CMS_EXCEPTION, UNKNOWN_ERROR, Failure
@@ -25,6 +26,7 @@ def read_framework_report(job: Job) -> None:
             raise ValueError(f"its top element is {root.tag}")
         _raise_first_error(root)
         _note_work(job, root)
+        _note_outputs(job, root)
     except (ElementTree.ParseError, ValueError) as error:
         raise ValueError(f"{REPORT_NAME} is not valid: {error}.") from None
 
@@ -55,19 +57,56 @@ def _note_work(job: Job, root: ElementTree.Element) -> None:
     elif inputs or not job.task["script"]:
         job.report["events"] = sum(int(file.findtext("EventsRead") or 0) for file in inputs)
         job.report["lumis"] = _lumi_ranges(inputs)
+        job.report["inputs"] = [
+            {
+                "lfn": (file.findtext("LFN") or "").strip() or (file.findtext("PFN") or "").strip(),
+                "events": int(file.findtext("EventsRead") or 0),
+                "lumis": _lumi_ranges([file]),
+            }
+            for file in inputs
+        ]
     for skipped in root.findall("SkippedFile"):
         job.log.write(f"== cmsRun skipped {skipped.get('Lfn') or skipped.get('Pfn')}\n".encode())
 
 
-def _lumi_ranges(inputs: Sequence[ElementTree.Element]) -> Dict[int, List[List[int]]]:
-    seen = {
-        (int(run.get("ID", "")), int(lumi.get("ID", "")))
-        for file in inputs
+def _note_outputs(job: Job, root: ElementTree.Element) -> None:
+    """A script may have run cmsRun in another folder, and moved its files from there."""
+    files = {
+        posixpath.normpath(re.sub("^file:", "", (file.findtext("PFN") or "").strip())): file
+        for file in root.findall("File")
+    }
+    moved = {posixpath.basename(path): file for path, file in files.items()}
+    pset_hash = (root.findtext("Process/ParameterSetID") or "").strip()
+    for name in job.task["outputs"]:
+        file = files.get(name, moved.get(posixpath.basename(name)))
+        if file is None:
+            continue
+        counts = [count for _, count in sorted(_lumis([file]).items())]
+        job.written[name] = {
+            "events": int(file.findtext("TotalEvents") or 0),
+            "lumis": _lumi_ranges([file]),
+            "lumi_events": [] if None in counts else counts,
+            "module_label": (file.findtext("ModuleLabel") or "").strip() or None,
+        }
+        # As in CRAB, the files of other modules, such as NanoAOD's, are published without a hash.
+        if (file.findtext("OutputModuleClass") or "").strip() == "PoolOutputModule":
+            job.written[name]["pset_hash"] = pset_hash if re.fullmatch("[0-9a-f]{32}", pset_hash) else None
+
+
+def _lumis(files: Sequence[ElementTree.Element]) -> Dict[Tuple[int, int], Optional[int]]:
+    """Return the events by run and lumi. Older releases do not count them."""
+    return {
+        (int(run.get("ID", "")), int(lumi.get("ID", ""))): int(count) if count.isdecimal() else None
+        for file in files
         for run in file.findall("Runs/Run")
         for lumi in run.findall("LumiSection")
+        for count in [lumi.get("NEvents", "")]
     }
+
+
+def _lumi_ranges(files: Sequence[ElementTree.Element]) -> Dict[int, List[List[int]]]:
     runs: Dict[int, List[List[int]]] = {}
-    for run_number, number in sorted(seen):
+    for run_number, number in sorted(_lumis(files)):
         ranges = runs.setdefault(run_number, [])
         if ranges and ranges[-1][1] == number - 1:
             ranges[-1][1] = number

@@ -33,6 +33,8 @@ class Job(NamedTuple):
     """Filled in as the job goes, so that a failure keeps what was measured before it."""
     returned: Dict[str, Path]
     """The files that go back through the schedd beside the log, by their name in the result."""
+    written: Dict[str, Dict[str, Any]]
+    """What cmsRun says of the declared outputs, by their name: fields of an OutputFile."""
 
     @property
     def id(self) -> str:

@@ -16,8 +16,7 @@ from .job import DESCRIPTION, FORMAT, Job, read_body, read_spec
 from .log import Log
 from .outputs import declared_outputs, hand_back
 from .place import RESERVED, Place
-from .result import printable, replacing, saving_log, write_result
-from .text import to_json
+from .result import printable, replacing, report_text, saving_log, write_result
 
 MAX_MESSAGE = 2000
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -61,6 +60,7 @@ def main(call: Call, place: Place) -> int:
             log=Log(place.scratch / "job_out.txt", task["max_log_kb"] * 1024),
             report=report,
             returned={},
+            written={},
         )
         with saving_log(job.log, place.result):
             _attempt(job, steps)
@@ -122,7 +122,7 @@ def _attempt(job: Job, steps: Steps) -> None:
 def _write_report(place: Place, report: Mapping[str, Any]) -> None:
     def write() -> None:
         with replacing(place.report) as file:
-            file.write(to_json(report))
+            file.write(report_text(report))
 
     if not place.in_pool:
         shutil.rmtree(place.scratch, ignore_errors=True)

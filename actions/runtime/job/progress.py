@@ -20,13 +20,23 @@ def progress_stamp(job: Job) -> Stamp:
 
 
 def read_progress(job: Job, before: Stamp) -> None:
+    """Unless cmsRun has counted for the script, nothing is known of each input file but its name."""
+    _read_counts(job, before)
+    if job.spec["files"] and job.spec["first_event"] is None:
+        job.report.setdefault("inputs", [{"lfn": name} for name in job.spec["files"]])
+
+
+def _read_counts(job: Job, before: Stamp) -> None:
     path = job.folder / "progress.json"
     if progress_stamp(job) in (None, before):
         return
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
-        job.report.update(_checked(json.loads(path.read_bytes())))
+        counts = _checked(json.loads(path.read_bytes()))
+        job.report.update(counts)
+        if counts:
+            job.report.pop("inputs", None)
     except (ValueError, RecursionError) as error:
         problem = f"progress.json cannot be used: {error}. Its form is {FORM}."
         # A job that may stop early would otherwise be taken to have done all its lumis.

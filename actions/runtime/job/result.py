@@ -7,15 +7,18 @@ import shutil
 import threading
 import zipfile
 from pathlib import Path
-from typing import IO, Iterator, Mapping
+from typing import IO, Any, Iterator, Mapping
 
 from .log import Log
-from .text import readable
+from .text import readable, to_json
 
 LOG = "logs/job_out.txt"
 SAVE_INTERVAL_S = 1
 SAVED_BYTES_PER_S = 100_000
 """A long log is saved less often."""
+MAX_REPORT_BYTES = 4 << 20
+"""The POST script reads no more."""
+_DISPENSABLE = (("outputs", ("lumi_events",)), ("inputs", ("lumis", "events")), ("outputs", ("lumis",)))
 
 
 def printable(text: str) -> str:
@@ -37,6 +40,21 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     finally:
         with contextlib.suppress(FileNotFoundError):
             partial.unlink()
+
+
+def report_text(report: Mapping[str, Any]) -> bytes:
+    """Only a job that succeeded lists its files. Rather than fail it for their size, details are left out."""
+    kept = {
+        key: value
+        for key, value in report.items()
+        if not report["exit_code"] or key not in ("inputs", "outputs")
+    }
+    text = to_json(kept)
+    for files, details in _DISPENSABLE:
+        if len(text) > MAX_REPORT_BYTES and files in kept:
+            kept[files] = [{key: file[key] for key in file if key not in details} for file in kept[files]]
+            text = to_json(kept)
+    return text
 
 
 def write_result(path: Path, log: bytes, files: Mapping[str, Path]) -> None:

@@ -25,6 +25,7 @@ from .framework_report import REPORT_NAME
 from .job import Job
 from .login import censored, find_token, logins
 from .process import failed, run
+from .stored_files import described
 from .transfer_errors import Passing, lasting_code
 
 REMOVAL_TIMEOUT_S = 60
@@ -37,18 +38,22 @@ def stage_out(job: Job, outputs: Mapping[str, Path]) -> None:
     if target["save_logs"]:
         files[f"log/cmsRun_{job.id}.log.tar.gz"] = _packed_logs(job)
     folder = f"{int(job.id.rpartition('-')[2]) // 1000:04d}"
-    begun = []
+    begun, stored = [], []
     try:
         for name, path in files.items():
             url = f"{target['url']}/{folder}/{name}"
             begun.append(url)
             _copy_patiently(job, path, url)
+            stored.append(
+                described(job, name, path, lfn=f"{target['lfn']}/{folder}/{name}", site=target["site"])
+            )
     except Failure as failure:
         # After a signal there is no time, and the job may already be running again elsewhere.
         if failure.code != TERMINATED:
             _remove(job, begun)
         raise
     if files:
+        job.report["outputs"] = stored
         job.report["message"] = f"Stored at {target['site']} in {target['lfn']}/{folder}/: {', '.join(files)}"
 
 
