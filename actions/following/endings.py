@@ -5,9 +5,7 @@ import time
 from actions.following.nodes import Ending
 from worker.api import Ad, JobState, Record, Round, Status
 from worker.condor.dags import HELD_BY_POLICY, KILLED, SPOOLING, JobStatus
-
-INTERRUPTED = "A hold of its DAG stopped it."
-"""In stored jobs, so it cannot change. Such a job is run again unasked."""
+from worker.engine.automatic_reruns import INTERRUPTED
 
 
 def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str) -> Ending:

@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Mapping
 
 from actions.failures import announce_failures
-from actions.following.endings import INTERRUPTED
-from actions.resubmitter.automatic import LEFT_TO_THE_TAIL, rerun_for
 from worker.api import (
     SPLITTERS,
     SUBMISSION,
@@ -32,6 +30,7 @@ from worker.api import (
     round_for,
 )
 from worker.engine.admission import check_access
+from worker.engine.automatic_reruns import INTERRUPTED, LEFT_TO_THE_TAIL, rerun_for
 from worker.engine.reruns import chosen_by_user
 from worker.model.failures import jobs_failure
 from worker.model.history import count_states

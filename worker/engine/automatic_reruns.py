@@ -3,11 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from actions.following.endings import INTERRUPTED
-from worker.api import JobHistory, JobState, Resources, RoundState, Settings, replace
 from worker.engine.admission import memory_cap
 from worker.model import exit_codes
+from worker.model.base import replace
+from worker.model.history import JobHistory
+from worker.model.jobs import JobState, Resources
+from worker.model.record import RoundState
+from worker.settings import Settings
 
+INTERRUPTED = "A hold of its DAG stopped it."
+"""In stored jobs, so it cannot change. Such a job is run again unasked."""
 LEFT_TO_THE_TAIL = ("probe", "processing")
 """The lumis of jobs that fail in these stages go to the tail, and the jobs are not run again."""
 
