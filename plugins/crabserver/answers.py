@@ -13,6 +13,8 @@ from worker.api import Command, Frozen, Record, Round, RoundState, Status
 from worker.model.failures import failed_through_its_jobs
 
 MORE_WARNINGS = "There are more warnings than crabserver can keep. The task's log has them all."
+WAITING = "The task is waiting. "
+"""Begins the one warning that is taken back when it is no longer true."""
 _NOTHING_RUNS = (Status.KILLED, Status.COMPLETED, Status.SUBMITREFUSED, Status.SUBMITFAILED)
 
 
@@ -30,11 +32,14 @@ class Facts(Frozen, frozen=True, kw_only=True):
     warnings: list[str]
     reason: str | None
     """The warning that must get through."""
+    waiting: str | None = None
+    on_tape: bool = False
+    """The row is to rest in TAPERECALL."""
 
 
 def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Facts:
-    # Nothing is ever published, and `crab status` would otherwise wait for it.
-    columns = {"tm_publication": "F"} if record.rounds else {}
+    # `crab status` would wait for a publication that never comes.
+    columns = {"tm_publication": "F"} if record.rounds and not cursor.lists_files else {}
     if cursor.uploaded:
         columns["tm_uploaded"] = "T"
     if record.rounds:
@@ -55,7 +60,13 @@ def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Fa
         columns=columns,
         warnings=[fit(warning) for warning in (*record.warnings, *_held_up(record)) if warning],
         reason=fit(reason) if reason else None,
+        waiting=_waiting(record, cursor),
+        on_tape=waits_for_tape(record, cursor),
     )
+
+
+def waits_for_tape(record: Record, cursor: Cursor) -> bool:
+    return record.status == Status.TAPERECALL and cursor.command is Command.SUBMIT and not record.kill
 
 
 def calls_for(facts: Facts, row: Row) -> Iterator[Call]:
@@ -118,27 +129,45 @@ def _held_up(record: Record) -> list[str]:
     return [f"The task was held up, and goes on by itself once this is mended: {record.note}"]
 
 
+def _waiting(record: Record, cursor: Cursor) -> str | None:
+    if waits_for_tape(record, cursor):
+        return fit(WAITING + (record.note or "Its input is being recalled from tape."))
+    if record.waiting_for and cursor.command is Command.SUBMIT and not (record.ended or _last_sent(record)):
+        return (
+            f"{WAITING}It starts when a schedd has room. Until then crabserver refuses `crab kill`, "
+            "but an operator can stop it with `taskworker kill`."
+        )
+    return None
+
+
 def _reason(record: Record, cursor: Cursor) -> str | None:
     """The client shows the failure column only under a status that has FAILED in it."""
     if record.status == Status.SUBMITREFUSED:
         return record.failure if cursor.command is Command.SUBMIT else None
     if record.status in (Status.FAILED, Status.KILLED):
-        # The client lists failed jobs itself, and a warning would outlive their resubmission.
-        return None if failed_through_its_jobs(record) else record.failure
+        if not failed_through_its_jobs(record):
+            return record.failure
+        # The client lists failed jobs itself, but for probes, and a warning would outlive their resubmission.
+        if record.rounds and record.rounds[-1].stage == "probe":
+            return f"No probe job has finished; the probe stage's log has their errors. {record.failure}"
     return None
 
 
 def _warning_calls(facts: Facts, shown: list[str]) -> Iterator[Call]:
-    """Ordinary warnings leave room for a last word."""
-    room = max(MAX_WARNINGS - 2 - len(shown), 0)
-    new = [warning for warning in dict.fromkeys(facts.warnings) if warning not in (*shown, facts.reason)]
+    """Ordinary warnings leave room for a last word. The server can only append, or delete them all."""
+    last_word = facts.reason or facts.waiting
+    kept = [warning for warning in shown if warning == last_word or not warning.startswith(WAITING)]
+    others = [warning for warning in kept if warning != facts.waiting]
+    room = max(MAX_WARNINGS - 2 - len(others), 0)
+    new = [warning for warning in dict.fromkeys(facts.warnings) if warning not in (*kept, last_word)]
     if len(new) > room:
-        has_place = len(shown) < MAX_WARNINGS - 1 and MORE_WARNINGS not in shown
+        has_place = len(others) < MAX_WARNINGS - 1 and MORE_WARNINGS not in kept
         new = new[:room] + [MORE_WARNINGS] * has_place
-    if facts.reason and facts.reason not in shown:
-        if len(shown) >= MAX_WARNINGS:
-            yield Call("deletewarnings", {})
-            new = shown[: MAX_WARNINGS - 1]
-        new.append(facts.reason)
+    if last_word and last_word not in kept:
+        kept = kept[: MAX_WARNINGS - 1]
+        new.append(last_word)
+    if kept != shown:
+        yield Call("deletewarnings", {})
+        new = kept + new
     for warning in new:
         yield Call("addwarning", {"warning": warning})

@@ -8,6 +8,9 @@ cannot touch a row in HOLDING or QUEUED, and we write a status only to such a ro
     answered  the row has its outcome, and is the user's again
 
 and a row that is HOLDING once more after "held" can only carry a newer command.
+
+The exception is a row in TAPERECALL, which its user may kill. It is left by a call that keeps the row's
+command, and read again, so a kill that came in between shows.
 """
 
 import json
@@ -31,6 +34,9 @@ class Cursor(Frozen, frozen=True, kw_only=True):
     request_ids: tuple[str, ...] = ()
     uploaded: bool = False
     """The runtime files are in the cache."""
+    lists_files: bool = False
+    """Its jobs' files are reported and published. Not so for a task that an earlier release took: the jobs
+    of its first round leave no rows, and `crab report` breaks if only some finished jobs have any."""
 
 
 def cursor_of(record: Record) -> Cursor:

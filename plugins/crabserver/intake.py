@@ -41,6 +41,8 @@ class Claimed:
     def is_repeat(self, cursor: Cursor) -> bool:
         if self.ticket < cursor.ticket:
             return True
+        if self.status == "KILLRECALL":
+            return cursor.command is Command.KILL
         return cursor.command is not None and not (cursor.held and self.status == "HOLDING")
 
     def noted(self, record: Record, command: Command, refusal: str | None) -> Record:
@@ -127,8 +129,11 @@ class _Intake:
     def _start(self, command: Command) -> str:
         also = self._note(command)
         if command is Command.SUBMIT:
-            request = task_request(self.row)
-            self.services.commands.submit(replace(request, schedd=self._schedd()), also=also)
+            has_row = isinstance(self.source, Claimed)
+            self.services.commands.submit(
+                replace(task_request(self.row, can_publish=has_row), schedd=self._schedd()),
+                also=lambda record: with_cursor(also(record), lists_files=has_row),
+            )
             return "submitted"
         if command is Command.RESUBMIT:
             raise Refuse(

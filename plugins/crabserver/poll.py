@@ -38,7 +38,8 @@ def claim_work(services: Services) -> dict[str, str]:
     """Take all that waits, and say what was done for each task. Users share seats inside the engine."""
     settings, rest = services.settings.of(CrabserverSettings), clients_of(services).rest
     deadline = time.monotonic() + _RUN_S
-    done: dict[str, str] = {}
+    # Such a row keeps our name, so there is nothing to claim.
+    done = _take_rows(services, "KILLRECALL", settings.batch)
     while True:
         if settings.claim:
             # Both moves are atomic, so neither can undo a kill that the server has just carried out.
@@ -53,7 +54,7 @@ def claim_work(services: Services) -> dict[str, str]:
 
 def _recover(services: Services) -> None:
     """Pick up what a TaskWorker of our name left half done, or what we forgot when Redis was lost."""
-    for status in ("QUEUED", "UPLOADED"):
+    for status in ("QUEUED", "UPLOADED", "TAPERECALL"):
         _take_rows(services, status, _RECOVERY_LIMIT)
 
 

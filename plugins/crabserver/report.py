@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from plugins.crabserver.answers import Call, answer_to, calls_for, facts_of, failure
+from plugins.crabserver.answers import Call, answer_to, calls_for, facts_of, failure, waits_for_tape
 from plugins.crabserver.cursor import cursor_of, with_cursor
 from plugins.crabserver.link import clients_of
 from plugins.crabserver.rest import Doubtful, Outage, Rejected, Row, UnknownTask
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.store import Store
 from plugins.crabserver.task_logs import queue_log, upload_next_log
-from worker.api import Record, RecurringAction, Services, Settings, dump, get_logger, replace
+from worker.api import Command, Record, RecurringAction, Services, Settings, dump, get_logger, replace
 from worker.contracts.frontend import CRABSERVER
 
 _RUN_S = 10
@@ -26,6 +26,7 @@ _RUN_S = 10
 _PATIENCE = 3
 """Reports with doubtful errors after which the status goes out without the facts that fail."""
 _LONGEST_PAUSE_S = 3600
+_OF_A_RECALL = ("TAPERECALL", "KILLRECALL")
 
 
 class ReportToCrabserver(RecurringAction):
@@ -67,12 +68,12 @@ class Reporter:
         """Move the row of a command that has just been taken to QUEUED."""
         record = self._services.store.get(self._name)
         if record and cursor_of(record).command and not cursor_of(record).held:
-            self._hold_row(record, self._rest.row(self._name))
+            self._hold_row(record, self._row_after_recall(record))
 
     def turn_down(self, status: str, command: str | None, reason: str) -> None:
         """Answer a command for a task that has no record. If this fails, the next poll finds the row."""
         row = self._rest.row(self._name)
-        if (row.status, row.columns.get("tm_task_command")) == (status, command):
+        if (row.status, row.command) == (status, command):
             self._post("workflowdb", failure("RESUBMITFAILED", reason))
             self._log.warning("Turned a command down", command=command, reason=reason)
 
@@ -108,7 +109,7 @@ class Reporter:
         queue_log(self._services, self._name, urgent=record.ended or answer is not None)
         if not (answer or digest != self._sent.facts or (cursor.command and not cursor.held)):
             return record
-        row = self._rest.row(self._name)
+        row = self._row_after_recall(record)
         record, ours = self._hold_row(record, row)
         doubt = self._send_facts(calls_for(facts, row))
         if doubt and self._sent.failures < _PATIENCE:
@@ -117,18 +118,40 @@ class Reporter:
             self._post("workflowdb", answer)
             self._log.info("Answered crabserver", command=cursor.command, status=answer.parameters["status"])
             record = self._move_on(record, command=None)
+        elif facts.on_tape and ours and row.status != "TAPERECALL":
+            self._post("workflowdb", Call("start", {"status": "TAPERECALL"}))
         if doubt:
             raise doubt
         self._remember(facts=digest, failures=0)
         return record
+
+    def _row_after_recall(self, record: Record) -> Row:
+        """Read the row, having taken it back from its user if the recall is over. `start` keeps a command."""
+        row, cursor = self._rest.row(self._name), cursor_of(record)
+        if cursor.command is not Command.SUBMIT or not self._bears_our_name(row):
+            return row
+        if row.status == "TAPERECALL" and not waits_for_tape(record, cursor):
+            self._post("workflowdb", Call("start", {"status": "QUEUED"}))
+            row = self._rest.row(self._name)
+        if (row.status, row.command) == ("QUEUED", "KILL"):
+            self._post("workflowdb", Call("start", {"status": "KILLRECALL"}))
+            row = self._rest.row(self._name)
+        return row
+
+    def _bears_our_name(self, row: Row) -> bool:
+        return row.columns.get("tw_name") == self._services.settings.name
 
     def _hold_row(self, record: Record, row: Row) -> tuple[Record, bool]:
         """Also say whether the row still waits for the answer to the record's command."""
         cursor = cursor_of(record)
         if cursor.command is None:
             return record, False
+        named = self._bears_our_name(row)
+        if named and cursor.command is Command.SUBMIT and row.status in _OF_A_RECALL:
+            ours = row.status == "TAPERECALL"  # Otherwise a poll has yet to take the kill.
+            return self._move_on(record, held=True) if ours and not cursor.held else record, ours
         waiting = row.status == "QUEUED" or (row.status == cursor.found and not cursor.held)
-        if not waiting or row.columns.get("tw_name") != self._services.settings.name:
+        if not waiting or not named:
             # Our answer got through though its reply did not, or an operator has stepped in.
             return self._move_on(record, command=None), False
         if row.status != "QUEUED":

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from worker.api import Fail, Retry, Settings, SettingsError, connection_fault, h
 MAX_TEXT = 1100
 MAX_WARNINGS = 11
 _WORKER_NAME = re.compile(r"[A-Za-z0-9._-]{1,100}")
+
+Parameters = dict[str, str | int | list[str]]
 
 
 class Outage(Retry):
@@ -31,6 +34,10 @@ class UnknownTask(Rejected):
     pass
 
 
+class Duplicate(Rejected):
+    """The server has a row with this key."""
+
+
 @dataclass(frozen=True)
 class Row:
     """Every column of a task, as text; None where it is NULL."""
@@ -40,6 +47,10 @@ class Row:
     @property
     def status(self) -> str:
         return self.columns["tm_task_status"] or ""
+
+    @property
+    def command(self) -> str | None:
+        return self.columns.get("tm_task_command")
 
     @property
     def warnings(self) -> list[str]:
@@ -80,6 +91,9 @@ class Rest:
     def post(self, api: str, subresource: str, task: str, **parameters: str | int) -> None:
         self._call("POST", api, {"subresource": subresource, "workflow": task, **parameters})
 
+    def write(self, verb: str, api: str, parameters: Parameters) -> None:
+        self._call(verb, api, parameters)
+
     def claim(self, old: str, new: str, limit: int) -> None:
         """Move up to `limit` rows from one status to another under our name: the server's one atomic step."""
         moved: dict[str, str | int] = {
@@ -103,14 +117,14 @@ class Rest:
         values = (None if value == "None" else value for value in reply["result"])
         return Row(dict(zip(reply["desc"]["columns"], values, strict=True)))
 
-    def _call(self, verb: str, api: str, parameters: dict[str, str | int]) -> dict[str, Any]:
+    def _call(self, verb: str, api: str, parameters: Mapping[str, str | int | list[str]]) -> dict[str, Any]:
         call = f"{verb} {api} {parameters.get('subresource', '')}".strip()
         url = f"{self._url}/{api}"
         try:
             if verb == "GET":
                 response = self._client.get(url, params=parameters)
             else:
-                response = self._client.post(url, data=parameters)
+                response = self._client.request(verb, url, data=parameters)
         except httpx.RequestError as error:
             raise Outage(f"crabserver does not answer {call}: {connection_fault(error)}") from None
         if response.status_code != 200:
@@ -136,6 +150,8 @@ def _error_for(call: str, response: httpx.Response) -> Retry | Fail:
     message = f"crabserver answers {call} with {response.status_code}: {detail or response.reason_phrase}"
     if detail.startswith("Impossible to find task") or (response.status_code, code) == (400, "303"):
         return UnknownTask(message)
+    if (response.status_code, code) == (400, "305"):
+        return Duplicate(message)
     if is_outage(response) or response.status_code == 408:
         return Outage(message)
     if response.status_code in (400, 406):

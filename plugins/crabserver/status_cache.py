@@ -2,10 +2,15 @@
 
 import pickle
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
-from worker.api import Attempt, JobHistory, JobState, Record, RoundState, Status
+from worker.api import Attempt, JobHistory, JobState, Node, Record, RoundState, Status, replace
+from worker.model import exit_codes
+
+_POST_PROCESSING = 90000
+"""The client's code for a job that failed after it had run."""
+_DAGMAN_CODES = {"SUBMITTED": 1, "RUNNING": 3, "COMPLETED": 5, "FAILED": 6}
 
 
 def dag_status(record: Record) -> str:
@@ -21,24 +26,34 @@ def attempts_of(job: JobHistory) -> list[Attempt]:
     return [attempt for _, node in job.parts for attempt in node.attempts]
 
 
-def status_cache(record: Record, jobs: Mapping[str, JobHistory]) -> bytes:
+def status_cache(record: Record, jobs: Mapping[str, JobHistory], again: Container[str] = ()) -> bytes:
+    """`again` has the failed jobs that are about to get another round."""
     content: dict[str, Any]
     if jobs:
-        content = {
-            "overallDagStatus": dag_status(record),
-            "nodes": {job.id: _node(job) for job in jobs.values()},
-        }
+        nodes = {job.id: _node(job, job.id in again) for job in jobs.values()}
+        # While this says that the task runs, the Publisher gathers files for larger blocks.
+        nodes["DagStatus"] = {"DagStatus": _DAGMAN_CODES[dag_status(record)]}
+        content = {"overallDagStatus": dag_status(record), "nodes": nodes}
     else:
         date = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(record.created))
         content = {"bootstrapTime": {"date": date, "fromEpoch": int(record.created)}}
     return pickle.dumps(content, protocol=2)  # Clients may run Python 2.
 
 
-def _node(job: JobHistory) -> dict[str, Any]:
+def _error(node: Node) -> list[Any] | None:
+    last = node.attempts[-1] if node.attempts else None
+    if last and last.exit_code:
+        return [last.exit_code, last.message or node.note, {}]
+    return [_POST_PROCESSING if last else exit_codes.OTHER_REMOVAL, node.note, {}] if node.note else None
+
+
+def _node(job: JobHistory, runs_again: bool) -> dict[str, Any]:
     node, attempts = job.node, attempts_of(job)
-    shown: dict[str, Any] = {"State": node.state.value}
-    if node.state in (JobState.FAILED, JobState.COOLOFF) and node.attempts and node.attempts[-1].exit_code:
-        shown["Error"] = [node.attempts[-1].exit_code, node.attempts[-1].message or node.note, {}]
+    shown: dict[str, Any] = {"State": (JobState.COOLOFF if runs_again else node.state).value}
+    if node.state in (JobState.FAILED, JobState.COOLOFF) and (error := _error(node)):
+        shown["Error"] = error
+    if node.attempts and not attempts[-1].site and node.condor_id == attempts[-1].condor_id:
+        attempts[-1] = replace(attempts[-1], site=node.site)  # It was stopped before it could say.
     if node.state in (JobState.IDLE, JobState.RUNNING, JobState.HELD, JobState.TRANSFERRING):
         running = node.state != JobState.IDLE and node.since > 0
         if node.condor_id is None or all(node.condor_id != attempt.condor_id for attempt in node.attempts):

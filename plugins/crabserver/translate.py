@@ -15,7 +15,7 @@ from worker.model.lumis import mask_from_crabserver
 _RUCIO_AREAS = ("/store/user/rucio/", "/store/group/rucio/")
 
 
-def task_request(row: dict[str, Any]) -> TaskRequest:
+def task_request(row: dict[str, Any], *, can_publish: bool = False) -> TaskRequest:
     """A record is a CRAB configuration that the client has prepared, and is translated as one."""
     task = read_part(row, Submission)
     if task.tm_job_type.lower() not in JOB_TYPES:
@@ -30,6 +30,7 @@ def task_request(row: dict[str, Any]) -> TaskRequest:
             list(map(str, task.tm_split_args.runs)), list(task.tm_split_args.lumis)
         ),
         warnings=tuple(_not_done(task, unknown_fields(row))),
+        can_publish=can_publish,
     )
     user, mistakes = Submitter(name=task.tm_username, dn=task.tm_user_dn, vo=task.tm_user_vo), Mistakes()
     request = request_of(_configuration(task), task.tm_taskname, user, prepared, mistakes)
@@ -48,7 +49,7 @@ def task_request(row: dict[str, Any]) -> TaskRequest:
 def resubmit_request(row: dict[str, Any]) -> ResubmitRequest:
     asked = read_part(row, Resubmission)
     if asked.resubmit_publication:
-        raise Refuse("This TaskWorker does not publish in DBS, so there is no publication to resubmit.")
+        raise Refuse("crabserver itself resubmits publications: use `crab resubmit --publication`.")
     # The server fills what the user left out from the first submission. Taken as a wish, that would
     # undo a limit that has been raised since, and the job would fail in the same way again.
     memory, runtime = asked.resubmit_maxmemory, asked.resubmit_maxjobruntime

@@ -2,14 +2,17 @@
 
 import html
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
+from plugins.crabserver import probe_log
 from plugins.crabserver.status_cache import attempts_of, status_cache
 from plugins.crabserver.task_logs import full_log
-from worker.api import TASK_NAME, Artifacts, JobHistory, Record, Services, WebFile, job_histories
+from worker.api import TASK_NAME, Artifacts, JobHistory, JobState, Record, Services, WebFile, job_histories
 from worker.contracts.frontend import CRABSERVER
+from worker.engine.automatic_reruns import rerun_for
 from worker.store.results import LOGS, MAIN_LOG, DamagedResult, result_files
 
 STATUS_CACHE = "status_cache.pkl"
@@ -25,19 +28,27 @@ def folder_url(web_url: str, record: Record) -> str:
 
 def web_file(services: Services, path: str) -> WebFile | None:
     """Serve .../<user>/<task>/<file>. What comes before is left to the proxies in front of us."""
-    *_, user, task, name = ["", "", *path.split("/")]
+    above = ["", "", "", *path.split("/")]
+    name = above.pop()
+    if above[-1] == probe_log.FOLDER:
+        name = f"{above.pop()}/{name}"
+    user, task = above[-2:]
     record = services.store.get(task) if TASK_NAME.fullmatch(task) else None
     if record is None or (record.user, record.origin) != (user, CRABSERVER):
         return None
     if name == TASK_LOG:
         return WebFile(_TEXT, iter([full_log(services, record)]))
     job_log = _JOB_LOG.fullmatch(name)
-    if not job_log and name not in ("", STATUS_CACHE):
+    if not job_log and name not in ("", STATUS_CACHE, probe_log.QUOTED, *probe_log.LINKED):
         return None
     record, nodes = services.store.snapshot(task)
     jobs = job_histories(record, nodes)
     if name == STATUS_CACHE:
-        return WebFile("application/octet-stream", iter([status_cache(record, jobs)]))
+        again = _to_run_again(services, record, jobs)
+        return WebFile("application/octet-stream", iter([status_cache(record, jobs, again)]))
+    if name.startswith(probe_log.FOLDER):
+        text = probe_log.probe_log(record, jobs, name)
+        return WebFile(_TEXT, iter([text])) if text else None
     if not job_log:
         return WebFile("text/html; charset=utf-8", iter([_index(task, jobs).encode()]))
     attempts = attempts_of(jobs[job_log[1]]) if job_log[1] in jobs else []
@@ -45,6 +56,17 @@ def web_file(services: Services, path: str) -> WebFile | None:
         return None
     attempt = attempts[int(job_log[2])]
     return WebFile(_TEXT, _job_log(services.artifacts.of(task), attempt.result, attempt.message))
+
+
+def _to_run_again(services: Services, record: Record, jobs: Mapping[str, JobHistory]) -> set[str]:
+    """Return the failed jobs that get another round, whether the user has asked for it or not."""
+    if record.ended or record.kill or time.time() >= record.expires:
+        return set()
+    asked = {job_id for wish in record.resubmits for job_id in wish.job_ids}
+    failed = (job for job in jobs.values() if job.state is JobState.FAILED)
+    return {job.id for job in failed if job.id in asked or rerun_for(job, services.settings)} - {
+        *record.excused
+    }
 
 
 def _job_log(artifacts: Artifacts, result: str | None, message: str) -> Iterator[bytes]:

@@ -85,8 +85,8 @@ def test_submit_fail_resubmit_and_kill_while_the_server_keeps_dying(crabserver, 
     row = row_with(crabserver, service, name, tm_task_status="SUBMITTED", tm_dagman_status="FAILED")
     [dag] = pool.dags(name)
     assert (row["tm_schedd"], row["clusterid"], row["tm_num_jobs"]) == (dag["schedd"], dag["ClusterId"], 3)
-    assert (row["tm_publication"], row["tm_uploaded"]) == ("F", "T")
-    assert "does not publish" in row["tm_task_warnings"][0]
+    assert (row["tm_publication"], row["tm_uploaded"]) == ("T", "T")
+    assert not any("publi" in warning for warning in row["tm_task_warnings"])
     refused = row_with(crabserver, service, no_sandbox, tm_task_status="SUBMITREFUSED")
     assert "is not in crabserver's cache" in refused["tm_task_warnings"][-1]
 

@@ -204,7 +204,7 @@ def test_the_status_cache_joins_the_attempts_of_all_rounds():
     }
     record = replace(record, rounds=rounds)
     cache = pickle.loads(status_cache(record, job_histories(record, nodes)))
-    one, two, three = cache["nodes"].values()
+    one, two, three = map(cache["nodes"].get, "123")
     assert cache["overallDagStatus"] == "RUNNING"
     assert (one["Error"], one["ResidentSetSize"], one["Retries"]) == ([50660, "Memory.", {}], [2048], 0)
     assert (two["State"], two["SiteHistory"], two["JobIds"]) == ("running", ["T2_A", "T2_B"], ["5.0", "9.0"])

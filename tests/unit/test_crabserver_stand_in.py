@@ -3,45 +3,21 @@
 import pytest
 
 from tests.support.crabserver import sample
+from tests.support.crabserver.exchanges import differences
 
 pytest_plugins = ["tests.support.crabserver.fixtures"]
 
-STATE = {"subresource": "state", "status": "QUEUED"}
-BROKEN_RULES = [
-    ("workflowdb", STATE | {"extra": "1"}, 400, "302"),
-    ("workflowdb", STATE | {"command": ""}, 400, "302"),
-    ("workflowdb", STATE | {"workflow": "unknown"}, 400, "303"),
-    ("workflowdb?limit=1", STATE, 405, "203"),
-    ("workflowdb", {"subresource": "process", "workername": "celery@host"}, 400, "302"),
-    ("workflowdb", {"subresource": "success", "status": "SUBMITTED", "clusterid": "12.0"}, 400, "302"),
-    ("workflowdb", {"subresource": "failure", "status": "FAILED", "failure": "x" * 1101}, 400, "302"),
-    ("task", {"subresource": "updateschedd", "scheddname": "x@localhost"}, 400, "302"),
-    ("task", {"subresource": "updateschedd", "scheddname": "example.org"}, 400, "302"),
-    ("task", {"subresource": "addwebdir", "webdirurl": "http://127.0.0.1/a/b"}, 400, "302"),
-    ("task", {"subresource": "addwebdir", "webdirurl": "http://web.localhost/~a/b"}, 400, "302"),
-    ("task", {"subresource": "addwarning", "warning": "the twelfth"}, 406, "201"),
-    ("task", {"subresource": "edit", "column": "no_such_column", "value": "1"}, 500, "403"),
-    ("task", {"subresource": "edit", "column": "tm_dagman_status", "value": "x" * 21}, 500, "403"),
-    ("workflow", {"subresource": "proceed"}, 500, "403"),
-    ("workflow", {"subresource": "resubmit2"}, 500, "403"),
-    ("cache", {}, 405, "204"),
-    ("nothing", {}, 404, "207"),
-]
 
-
-def test_broken_rules_get_crabservers_errors_and_change_nothing(crabserver):
-    name = crabserver.submit(sample("automatic"), tm_task_warnings=list("abcdefghijk"))
+def test_calls_get_crabservers_answers_and_a_refused_one_changes_nothing(crabserver):
+    name = crabserver.submit(sample("automatic"))
     before = crabserver.row(name)
     with crabserver.client() as client:
-        for api, data, http, code in BROKEN_RULES:
-            reply = client.post(api, data={"workflow": name} | data)
-            assert (reply.status_code, reply.headers["X-REST-Status"]) == (http, code), (api, data)
-        assert (
-            client.request("DELETE", "workflow", data={"workflow": name}).headers["X-REST-Status"] == "40001"
-        )
+        assert differences(client, name) == []
+        wide = {"subresource": "edit", "workflow": name, "column": "tm_dagman_status", "value": "x" * 21}
+        assert client.post("task", data=wide).status_code == 500
         del client.headers["Accept"]
         assert client.get("info").status_code == 406
-    assert crabserver.row(name) == before
+    assert crabserver.row(name) == before | {"tm_task_warnings": list("abcdefghijk")}
     crabserver.broken_rules.clear()
 
 

@@ -41,6 +41,8 @@ class Prepared(Frozen, frozen=True, kw_only=True):
     catalog: str | None = None
     sandbox: str | None = None
     warnings: tuple[str, ...] = ()
+    can_publish: bool = False
+    """crabserver has the task, and with it CRAB's Publisher."""
 
 
 def request_of(
@@ -74,7 +76,7 @@ def request_of(
         collector=config.debug.collector,
         activity=config.general.activity,
         fail_limit=config.general.failureLimit,
-        warnings=(*prepared.warnings, *_not_done(config, output)),
+        warnings=(*prepared.warnings, *_not_done(config, output, prepared)),
     )
 
 
@@ -211,8 +213,8 @@ def _ads(config: CrabFile, mistakes: Mistakes) -> dict[str, AdValue]:
     return ads
 
 
-def _not_done(config: CrabFile, output: OutputRequest) -> Iterator[str]:
-    if output.publish:
-        yield "Data.publication is switched off: this TaskWorker does not publish outputs in DBS."
+def _not_done(config: CrabFile, output: OutputRequest, prepared: Prepared) -> Iterator[str]:
+    if output.publish and not prepared.can_publish:
+        yield "Data.publication is ignored: this TaskWorker does not publish tasks from outside crabserver."
     if config.site.acceleratorParams and not config.site.requireAccelerator:
         yield "Site.acceleratorParams is ignored, because Site.requireAccelerator is not set."

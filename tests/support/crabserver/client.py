@@ -59,7 +59,9 @@ def curl(url, authority, proxy=None):
 def status_cache(row, authority, proxy):
     status, body = curl(f"{row['tm_user_webdir']}/status_cache.pkl", authority, proxy)
     assert (status, body[:2]) == (200, b"\x80\x02")
-    return pickle.loads(body)
+    content = pickle.loads(body)
+    del content["nodes"]["DagStatus"]  # as the client does
+    return content
 
 
 def unpack_runtime_files(archive, folder):

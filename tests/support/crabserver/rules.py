@@ -10,6 +10,9 @@ USER = r"[A-Za-z0-9_:]{1,100}"
 INTEGER = r"-?\d+"
 RULE = r"[A-Za-z0-9]{32}"
 SITE = r"empty|T[0-3][A-Za-z0-9_*]+"
+STORAGE = r"T[0-3]_[A-Z]{2}(_[A-Za-z0-9]+)+"
+JOB = r"\d+(-\d+)?"
+CHECKSUM = r"[A-Za-z0-9-]+"
 
 # For each verb and API, the parameters that it knows. A name that ends in "*" may be repeated.
 PARAMETERS = {
@@ -65,6 +68,33 @@ PARAMETERS = {
         "maxmemory": INTEGER,
         "priority": INTEGER,
     },
+    ("PUT", "filemetadata"): {
+        "taskname": TASK,
+        "jobid": JOB,
+        "outtype": "EDM|LOG|TFILE|FAKE|POOLIN|DQM",
+        "outlfn": r"(/[\w.-]+)+/?",
+        "outfileruns*": r"\d+",
+        "outfilelumis*": r"\d+(,\d+)*|\d+:(\d+|None)(,\d+:(\d+|None))*",
+        "publishdataname": r"[\w.-]{1,400}",
+        "outdatasetname": r"(?=.{,500}$)/[A-Za-z][\w-]*/([A-Za-z0-9.]+|[\w-]+)-[\w.-]+-[0-9a-f]+/USER",
+        "appver": r"CMSSW[\w-]{,250}",
+        "acquisitionera": TASK,
+        **dict.fromkeys(("outlocation", "outtmplocation"), STORAGE),
+        **dict.fromkeys(("checksummd5", "checksumadler32"), CHECKSUM),
+        **dict.fromkeys(("outsize", "events", "checksumcksum", "directstageout"), INTEGER),
+    },
+    ("PUT", "fileusertransfers"): {
+        "job_id": JOB,
+        **dict.fromkeys(("id", "username", "taskname", "type", "transfer_state", "publication_state"), ".*"),
+        **dict.fromkeys(("source", "source_lfn", "destination", "destination_lfn"), ".*"),
+        **dict.fromkeys(("filesize", "publish", "job_retry_count", "start_time"), INTEGER),
+    },
+    ("POST", "filetransfers"): {
+        "subresource": "acquirePublication|updateTransfers",
+        "asoworker": WORKER,
+        "list_of_ids": ".*",
+        "list_of_transfer_state": ".*",
+    },
     ("DELETE", "workflow"): {"workflow": TASK, "killwarning": TEXT},
 }
 
@@ -102,5 +132,5 @@ def checked(verb: str, api: str, given: dict[str, list[str]]) -> dict:
 
 def required(values: dict, name: str):
     if not values.get(name):
-        raise RestError(400, 301, f"{name} is missing")
+        raise RestError(400, 302, f"{name} is missing")
     return values[name]

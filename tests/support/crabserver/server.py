@@ -50,7 +50,7 @@ class StandIn:
         self.operators = {service.dn.rpartition("=")[2]}
         self.calls: list[tuple[str, str, dict]] = []
         self.broken_rules: list[str] = []
-        """The calls that were answered with 4xx."""
+        """The calls that were answered with 4xx, but for a duplicate key, which a repeat must expect."""
         self.cache_status: int | None = None
         """If set, S3 answers everything with this."""
         self.alive = False
@@ -216,7 +216,7 @@ class _Rest(_Handler):
         try:
             content = stand_in.answer(self.command, *self.parse(url, body), self.login(stand_in))
         except RestError as error:
-            if error.http < 500:
+            if error.http < 500 and error.code != 305:
                 stand_in.broken_rules.append(f"{self.command} {self.path} {body[:200]}: {error}")
             headers = {
                 "X-REST-Status": error.code,

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from datetime import UTC, datetime
 
+from tests.support.crabserver.files import FileTables
 from tests.support.crabserver.rules import COLUMN_WIDTHS, FLAG_COLUMNS, RestError, execution_error, required
 
 # The columns that `search` shows and `GET workflowdb` does not.
@@ -37,10 +38,11 @@ def _user_and_status(row: dict) -> tuple[str, str]:
     return row["tm_username"], row["tm_task_status"]
 
 
-class Table:
+class Table(FileTables):
     """Each handler is named after its verb and API, and returns the reply's `result`."""
 
     def __init__(self):
+        super().__init__()
         self.rows: dict[str, dict] = {}
         self.statuses: dict[str, list[str]] = {}
         """Every status that each task has had."""
@@ -140,7 +142,8 @@ class Table:
                 row, tm_DDM_reqid=required(given, "ddmreqid"), tm_task_status=required(given, "taskstatus")
             )
         elif subresource == "addoutputdatasets":
-            row["tm_output_dataset"] = sorted({*(row["tm_output_dataset"] or ()), *given["outputdatasets"]})
+            added = required(given, "outputdatasets")
+            row["tm_output_dataset"] = sorted({*(row["tm_output_dataset"] or ()), *added})
         else:
             column, value = required(given, "column"), required(given, "value")
             numeric = column in ("clusterid", "tm_num_jobs")

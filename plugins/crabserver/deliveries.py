@@ -1,0 +1,174 @@
+"""Tells crabserver of each job's files, and hands those that are to be published to CRAB's Publisher.
+
+Every call may be repeated, so nothing is kept of how far a job has got.
+"""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from plugins.crabserver import file_rows
+from plugins.crabserver.cursor import cursor_of
+from plugins.crabserver.link import clients_of
+from plugins.crabserver.rest import Doubtful, Duplicate, Outage, Rejected, fit
+from plugins.crabserver.settings import CrabserverSettings
+from worker.api import (
+    Delivery,
+    FileKind,
+    JobSpec,
+    Lost,
+    OutputFile,
+    Pending,
+    Plan,
+    Record,
+    Succeeded,
+    TaskRequest,
+    lumis,
+    replace,
+)
+from worker.contracts.frontend import CRABSERVER
+from worker.model.reported_files import report_fault
+
+PUBLISHER = "schedd"
+"""The `asoworker` of the Publisher that needs nothing of Rucio."""
+_RUN_S = 20
+"""After this long no further job is begun, so that a large task holds up no other."""
+
+Outcomes = Mapping[str, Pending | Lost]
+
+
+class _ToCrabserver(Delivery):
+    def in_use(self) -> bool:
+        return bool(self.settings.of(CrabserverSettings).url)
+
+    def applies(self, request: TaskRequest) -> bool:
+        return self.in_use() and request.origin == CRABSERVER
+
+    def _each(
+        self,
+        record: Record,
+        request: TaskRequest,
+        jobs: Sequence[Succeeded],
+        send: Callable[[Succeeded], None],
+    ) -> Outcomes:
+        if not cursor_of(record).lists_files:
+            return {}
+        pause, deadline = self.settings.of(CrabserverSettings).report_retry_s, time.monotonic() + _RUN_S
+        outcomes: dict[str, Pending | Lost] = {}
+        for_the_rest = None
+        for job in jobs:
+            if fault := report_fault(request, job.id, job.report):
+                outcomes[job.id] = Lost(fault)
+            elif for_the_rest:
+                outcomes[job.id] = for_the_rest
+            else:
+                try:
+                    send(job)
+                except Doubtful as error:
+                    outcomes[job.id] = _waiting(error, pause)
+                except Outage as error:
+                    outcomes[job.id] = for_the_rest = _waiting(error, pause)
+                if time.monotonic() > deadline and not for_the_rest:
+                    for_the_rest = Pending("Its files are being reported to crabserver.", seconds=0)
+        return outcomes
+
+    @contextmanager
+    def _or_warn(self, task: str, consequence: str) -> Iterator[None]:
+        """What crabserver will never take is no reason to fail a job whose files are in place."""
+        try:
+            yield
+        except (Rejected, file_rows.TooLarge) as error:
+            self._warn(task, f"{consequence}: {error}")
+
+    def _warn(self, task: str, warning: str) -> None:
+        self.services.store.update(task, lambda record: record.with_warnings([fit(warning)]))
+
+
+def _waiting(error: Exception, seconds: float) -> Pending:
+    return Pending(f"Its files have yet to be reported. {error}", seconds)
+
+
+class FileRecords(_ToCrabserver):
+    """For `crab report`, `getoutput`, `getlog` and `recover`, and for the Publisher."""
+
+    order = 60
+
+    def deliver(self, record: Record, request: TaskRequest, jobs: Sequence[Succeeded]) -> Outcomes:
+        artifacts = self.services.artifacts.of(record.name)
+        plans = {record.rounds[job.round].plan for job in jobs}
+        specs = {spec.id: spec for plan in plans for spec in artifacts.load(plan, Plan).jobs}
+        # The client passes over probes.
+        kept = [job for job in jobs if specs[job.id].keep_outputs]
+        return self._each(record, request, kept, lambda job: self._send(request, job, specs[job.id]))
+
+    def _send(self, request: TaskRequest, job: Succeeded, spec: JobSpec) -> None:
+        rest, inputs = clients_of(self.services).rest, file_rows.inputs_of(job, spec)
+        if sum(lumis.count(file.lumis) for file in inputs) > file_rows.MAX_LUMIS:
+            inputs = [replace(file, lumis={}) for file in inputs]
+            self._warn(
+                request.name,
+                f"`crab report` takes the lumis of jobs that read more than {file_rows.MAX_LUMIS:,} "
+                "to be unprocessed. `taskworker report` has them.",
+            )
+        for read in inputs:
+            with self._or_warn(request.name, "`crab report` lacks input files, which crabserver refused"):
+                rest.write("PUT", "filemetadata", file_rows.input_row(request, job.id, read))
+        for file in job.report.outputs:
+            with self._or_warn(request.name, "Some stored files have no record at crabserver"):
+                row = file_rows.output_row(request, job.id, file, file_rows.dataset_of(request, file))
+                rest.write("PUT", "filemetadata", row)
+
+
+class Publication(_ToCrabserver):
+    """Comes after the file records, since the Publisher fails a file that has none."""
+
+    order = 70
+
+    def applies(self, request: TaskRequest) -> bool:
+        wanted = request.output.publish and request.output.transfer_outputs
+        return super().applies(request) and wanted and bool(request.payload.edm_output_files)
+
+    def deliver(self, record: Record, request: TaskRequest, jobs: Sequence[Succeeded]) -> Outcomes:
+        named: set[str | None] = set()
+
+        def send(job: Succeeded) -> None:
+            for file in (file for file in job.report.outputs if file.kind is FileKind.EDM):
+                with self._or_warn(request.name, "Some files are not published"):
+                    if (dataset := file_rows.dataset_of(request, file)) not in named:
+                        rest.post("task", "addoutputdatasets", request.name, outputdatasets=str(dataset))
+                        named.add(dataset)
+                    self._offer(request, job, file)
+
+        rest = clients_of(self.services).rest
+        return self._each(record, request, jobs, send)
+
+    def _offer(self, request: TaskRequest, job: Succeeded, file: OutputFile) -> None:
+        """Any Publisher takes a transferred file that names none, so one call says both."""
+        rest, site = clients_of(self.services).rest, str(request.output.destination)
+        # The Publisher works this out from source_lfn.
+        key = hashlib.sha224(file.lfn.encode()).hexdigest()
+        with suppress(Duplicate):
+            rest.write(
+                "PUT",
+                "fileusertransfers",
+                {
+                    "id": key,
+                    "username": request.user.name,
+                    "taskname": request.name,
+                    "job_id": job.id,
+                    "job_retry_count": job.attempt.retry,
+                    "type": "output",
+                    "filesize": file.size,
+                    "source": site,
+                    "source_lfn": file.lfn,
+                    "destination": site,
+                    "destination_lfn": file.lfn,
+                    "start_time": int(time.time()),
+                    "publish": 1,
+                    "transfer_state": "NEW",
+                    "publication_state": "NEW",
+                },
+            )
+        done = {"asoworker": PUBLISHER, "list_of_ids": key, "list_of_transfer_state": "DONE"}
+        rest.write("POST", "filetransfers", {"subresource": "updateTransfers", **done})
