@@ -1,0 +1,66 @@
+"""Prepares upstream, and starts the checks in a sandbox whose only network device is loopback.
+
+Upstream has CERN's host names built in, so there they mean 127.0.0.1. All processes end with the sandbox.
+"""
+
+import argparse
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.conformance import upstream
+from worker.stack.daemons import system_with_daemons
+
+PROJECT = Path(__file__).parents[2]
+AT_CERN = ("cmsweb", "cmsweb-testbed", "myproxy", "s3", "cms-cric", "cmssdt")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tests.conformance")
+    parser.add_argument("--upstream", type=Path, help="a folder with CRABServer, CRABClient and WMCore")
+    parser.add_argument(
+        "stories", nargs="*", help="functions of tests/conformance/stories.py; all by default"
+    )
+    options = parser.parse_args()
+    if os.geteuid():
+        sys.exit("This needs root, for the sandbox and its port 443.")
+    checkouts = upstream.checkouts(options.upstream)
+    upstream.install()
+    system_with_daemons()
+    work = Path(tempfile.mkdtemp(prefix="conformance-"))
+    work.chmod(0o755)
+    command = [*_sandbox(work, checkouts), sys.executable, "-um", "tests.conformance.run", checkouts]
+    os.execvp(command[0], [*command, *options.stories])
+
+
+def _sandbox(work: Path, checkouts: Path) -> list:
+    for name in ("cvmfs", "home"):
+        (work / name).mkdir()
+    hosts = ["localhost", socket.gethostname(), "tw.example.test", *(f"{name}.cern.ch" for name in AT_CERN)]
+    (work / "hosts").write_text(f"127.0.0.1 {' '.join(hosts)}\n")
+    system = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", "/opt", "/sys", "/var"]
+    readable = [*system, sys.base_prefix, Path(sys.prefix).resolve(), PROJECT, checkouts]
+    environment = {
+        "PATH": "/usr/bin:/usr/sbin",
+        "HOME": work / "home",
+        "XDG_CACHE_HOME": upstream.CACHE.parent,
+        "LANG": "C.UTF-8",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONPATH": PROJECT,
+    }
+    return [
+        *("unshare", "--pid", "--fork", "--kill-child", "--mount-proc"),
+        *("bwrap", "--unshare-net", "--die-with-parent", "--bind", "/proc", "/proc", "--dev", "/dev"),
+        *("--tmpfs", "/tmp"),
+        *(word for path in readable for word in ("--ro-bind-try", path, path)),
+        *("--bind", upstream.CACHE, upstream.CACHE, "--bind", work, work, "--bind", work / "cvmfs", "/cvmfs"),
+        *("--ro-bind", work / "hosts", "/etc/hosts", "--ro-bind", "/dev/null", "/etc/resolv.conf"),
+        *("--chdir", work, "--clearenv"),
+        *(word for pair in environment.items() for word in ("--setenv", *pair)),
+    ]
+
+
+if __name__ == "__main__":
+    main()
