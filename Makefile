@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint confi
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
 TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
-.PHONY: run up test lint chaos bench install install-dev clean
+.PHONY: run up test lint chaos conformance bench install install-dev clean
 
 run: install
 	$(BIN)/taskworker run config/examples/dimuon/task.toml --out results/dimuon
@@ -27,6 +27,10 @@ lint: install-dev
 
 chaos: install-dev
 	$(BIN)/python -m tests.chaos $(CHAOS)
+
+conformance: install-dev
+	@config/install-packages wget
+	$(BIN)/python -m tests.conformance $(if $(UPSTREAM),--upstream "$(UPSTREAM)") $(STORIES)
 
 bench: install-dev
 	$(PIP) --no-deps wmcore==2.4.5.2 future
