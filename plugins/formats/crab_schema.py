@@ -124,7 +124,8 @@ class Data(Frozen, frozen=True):
     outputDatasetTag: str | None = None
     """With `storageSite`: the second. By default `crab_<requestName>`."""
     publication: bool | None = None
-    """Not done; true draws a warning. As in CRAB, it is true by default with `psetName` and `storageSite`."""
+    """Only for tasks from crabserver; in a task file, true draws a warning. As in CRAB, it is true by default
+    with `psetName` and `storageSite`."""
     publishDBS: str | None = None
     """Where that would be."""
 
