@@ -1,8 +1,10 @@
 """Tasks from the strict stand-in through real workers to the real pool."""
 
 import json
+import pickle
 import subprocess
 import threading
+import zlib
 from contextlib import suppress
 
 import pytest
@@ -19,10 +21,13 @@ from tests.support.crabserver.client import (
     web_settings,
 )
 from tests.support.crabserver.desk import record_named
+from tests.support.crabserver.rules import RestError
 from tests.support.pool import ONE
 from tests.support.service import clean_environment, run_cli
 from tests.support.waiting import eventually
+from tests.support.webdav import stored_files, webdav_server
 from tests.support.wrapper import tar_of
+from worker.contracts.registry import FRONTENDS
 from worker.model.states import Status
 from worker.settings.loading import merge
 
@@ -130,6 +135,38 @@ def test_submit_fail_resubmit_and_kill_while_the_server_keeps_dying(crabserver, 
     assert (ran, len(pool.dags(name))) == ([("1", 200), ("2", 200), ("2", 300), ("3", 200)], 2)
     eventually(lambda: b"All 3 job(s) are done" in crabserver.object_of(name, "twlog"), "the log")
     assert "Signature=" not in service.worker_log() + service.store.log(name)
+
+
+def test_a_job_is_finished_only_when_crabserver_has_its_files(crabserver, deploy, tmp_path):
+    def unavailable():
+        if not mended.is_set():
+            raise RestError(503, 401)
+
+    def shown():
+        front_end = service.services.plugin(FRONTENDS, "crabserver")
+        [content] = front_end.web_file(f"/testuser1/{name}/status_cache.pkl").chunks
+        return pickle.loads(content)["nodes"]
+
+    mended = threading.Event()
+    crabserver.on({"api": "filemetadata"}, before=unavailable, times=10**6)
+    record = script_task(
+        "files", 1, tm_outfiles=[], tm_edm_outfiles=["out.txt"], tm_publication="T", tm_save_logs="T"
+    )
+    with webdav_server(tmp_path / "storage") as url:
+        service = deploy(crabserver.settings() | {"stageout": {"endpoints": {record["tm_asyncdest"]: url}}})
+        name = crabserver.submit(record, tar_of({"job.sh": NEEDS_300_MB}))
+        eventually(lambda: any(api == "filemetadata" for _, api, _ in crabserver.calls), "the first row")
+    assert (shown()["1"]["State"], crabserver.table.transfers) == ("transferring", {})
+    mended.set()
+    row = row_with(crabserver, service, name, tm_dagman_status="COMPLETED")
+    assert (shown()["1"]["State"], shown()["DagStatus"]) == ("finished", {"DagStatus": 5})
+    rows = crabserver.table.files_of(name, "EDM", "LOG")
+    assert {lfn: (row["outsize"], int(row["checksumadler32"], 16)) for lfn, row in rows.items()} == {
+        lfn: (len(content), zlib.adler32(content))
+        for lfn, content in stored_files(tmp_path / "storage").items()
+    }
+    [offer] = crabserver.table.transfers.values()
+    assert (len(rows), [rows[offer["destination_lfn"]]["outdatasetname"]]) == (2, row["tm_output_dataset"])
 
 
 def test_a_dry_run_can_be_tried_at_home_and_then_proceeds(crabserver, deploy, pool, tmp_path):
