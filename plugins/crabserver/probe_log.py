@@ -26,7 +26,7 @@ def probe_log(record: Record, jobs: Mapping[str, JobHistory], name: str) -> byte
         f"They processed {events:,} event(s) in {seconds:.0f} s",
         later[0] if later else "No jobs have been sized from them",
     ]
-    lines = [f"PreDAG: {' '.join(line.split())}" if line else "" for line in head] + later[1:]
+    lines = [f"PreDAG {' '.join(line.split())}" if line else "" for line in head] + later[1:]
     for job in probes:
         failed = job.last_attempt if job.state is JobState.FAILED else None
         why = f" with exit code {failed.exit_code}: {failed.message}" if failed else ""

@@ -149,8 +149,8 @@ def test_failed_probes_are_explained_where_the_client_looks(crabserver, desk, na
         assert b"No such product" in served(desk, name, link)
     lines = served(desk, name, "AutomaticSplitting/DagLog0.txt").decode().split("\n")
     assert [lines[n].split("PreDAG")[1] for n in (1, 4, 5)] == [
-        ": 0 of 1 probe job(s) have finished",
-        ": They processed 0 event(s) in 0 s",
-        ": No jobs have been sized from them",
+        " 0 of 1 probe job(s) have finished",
+        " They processed 0 event(s) in 0 s",
+        " No jobs have been sized from them",
     ]
     assert served(desk, name, "AutomaticSplitting/status_cache.pkl") is None
