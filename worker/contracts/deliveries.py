@@ -43,6 +43,9 @@ class Delivery(Hook, ABC):
 
     order: ClassVar[int] = 50
     """A job comes to a delivery when those of a lower order have dealt with it."""
+    moves_files: ClassVar[bool] = False
+    """Whether it takes files from temporary storage to their destination. A task that needs this is refused
+    unless such a delivery applies."""
 
     @abstractmethod
     def applies(self, request: TaskRequest) -> bool:

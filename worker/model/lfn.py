@@ -1,53 +1,91 @@
 """CRAB's layout of logical file names."""
 
+import hashlib
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from worker.errors import Refuse
 from worker.model.request import TaskRequest
 
 MAX_LENGTH = 500
 _AREA = re.compile(r"/store/(user|group|local)/[^/]")
+_RUCIO_AREA = re.compile(r"/store/(user|group)/rucio(/|$)")
 _PART = re.compile(r"(?!\.+$)[A-Za-z0-9._-]+")
+
+
+def stores_files(request: TaskRequest) -> bool:
+    """Whether the task asks for any file to be sent to a storage site."""
+    output = request.output
+    return bool(output.destination and (output.save_logs or _stored_outputs(request)))
+
+
+def through_rucio(request: TaskRequest) -> bool:
+    """Whether its jobs write to temporary storage, from where Rucio copies their files."""
+    return stores_files(request) and bool(_RUCIO_AREA.match(_base(request)))
+
+
+def rucio_destination(request: TaskRequest) -> str:
+    """Rucio reads a name as an expression, and a copy at a _Temp node has not arrived anywhere."""
+    site = request.output.destination or ""
+    if not re.fullmatch(r"T[0-9]_[\w-]{1,100}", site, re.ASCII) or site.endswith("_Temp"):
+        raise Refuse(f"storageSite {site!r} is not the name of a storage site, such as T2_CH_CERN.")
+    return site
+
+
+def base_folder(request: TaskRequest) -> str:
+    """Return outLFNDirBase, if it is a place for users' files."""
+    base, login = _base(request), request.user.name
+    if not _AREA.match(base):
+        raise Refuse(f"outLFNDirBase {base!r} must be a folder in /store/user, /store/group or /store/local.")
+    _check_parts(("outLFNDirBase", part) for part in base.split("/")[1:])
+    own = f"/store/user/rucio/{login}/"
+    if _RUCIO_AREA.match(base) and not (f"{base}/".startswith(own) or base.startswith("/store/group/rucio/")):
+        raise Refuse(f"For Rucio, outLFNDirBase {base!r} must lie in {own} or /store/group/rucio/<group>/.")
+    return base
 
 
 def task_folder(request: TaskRequest, outputs: Sequence[str]) -> str:
     """Return <base>/<primary dataset>/<tag>/<time stamp>, if every job's files have a valid name under it."""
-    output = request.output
+    output, base = request.output, base_folder(request)
     stamp, _, rest = request.name.partition(":")
-    base = re.sub("/+", "/", output.lfn_base or f"/store/user/{request.user.name}").rstrip("/")
-    if not _AREA.match(base):
-        raise Refuse(f"outLFNDirBase {base!r} must be a folder in /store/user, /store/group or /store/local.")
-    if base.split("/")[3] == "rucio":
-        raise Refuse(
-            f"outLFNDirBase {base!r} asks for transfers by Rucio, which this TaskWorker does not make. "
-            "Choose a folder outside the rucio area."
-        )
     # crabserver adds a hash to the tag. A task file's tag has none, and may have hyphens of its own.
     tag = re.sub("-[0-9a-f]{32}$", "", output.publish_name or "") or rest.partition("_")[2]
     primary = _primary_dataset(request)
-    parts = [
-        *(("outLFNDirBase", part) for part in base.split("/")[1:]),
-        ("The primary dataset", primary),
-        ("outputDatasetTag" if output.publish_name else "requestName", tag),
-        ("The task's time stamp", stamp),
-        *(("The output file", part) for name in outputs for part in name.split("/")),
-    ]
-    for what, part in parts:
-        if not _PART.fullmatch(part):
-            raise Refuse(f"{what} puts {part!r} into an LFN, whose parts are letters, digits, '-', '_', '.'.")
+    _check_parts(
+        [
+            ("The primary dataset", primary),
+            ("outputDatasetTag" if output.publish_name else "requestName", tag),
+            ("The task's time stamp", stamp),
+            *(("The output file", part) for name in outputs for part in name.split("/")),
+        ]
+    )
     folder = f"{base}/{primary}/{tag}/{stamp}"
     names = [_numbered(name, "10000") for name in outputs] + output.save_logs * [_log("10000")]
-    longest = f"{folder}/0010/{max(names, key=len, default='')}"
+    longest = f"{folder}/{job_folder('10000', 99 * through_rucio(request))}/{max(names, key=len, default='')}"
     if len(longest) > MAX_LENGTH:
         raise Refuse(f"An output's LFN would have {len(longest)} characters, above {MAX_LENGTH}: {longest}")
     return folder
 
 
-def job_folder(job_id: str) -> str:
-    """Return a job's folder within the task's."""
-    return f"{int(job_id.rpartition('-')[2]) // 1000:04d}"
+def temporary_folder(request: TaskRequest) -> str:
+    """Return the folder in /store/temp/user that stands for the task's own."""
+    user = request.user
+    _check_parts([("The login", user.name)])
+    identity = ",".join(filter(None, (user.dn or user.name, user.group, user.role)))
+    digest = hashlib.sha1(identity.encode(), usedforsecurity=False).hexdigest()
+    rest = re.sub(r"^/store/(user/[^/]+|[^/]+)", "", task_folder(request, ()))
+    return f"/store/temp/user/{user.name}.{digest}{rest}"
+
+
+def job_folder(job_id: str, again_in: int = 0) -> str:
+    """Return a job's folder within the task's.
+
+    Rucio never gives a name to a second file, so a job that it may know writes to a folder named after the
+    round `again_in`.
+    """
+    thousand = f"{int(job_id.rpartition('-')[2]) // 1000:04d}"
+    return f"{thousand}/round{again_in}" if again_in else thousand
 
 
 def job_files(request: TaskRequest, job_id: str) -> dict[str, str | None]:
@@ -70,6 +108,16 @@ def _numbered(name: str, job_id: str) -> str:
 
 def _log(job_id: str) -> str:
     return f"log/cmsRun_{job_id}.log.tar.gz"
+
+
+def _base(request: TaskRequest) -> str:
+    return re.sub("/+", "/", request.output.lfn_base or f"/store/user/{request.user.name}").rstrip("/")
+
+
+def _check_parts(parts: Iterable[tuple[str, str]]) -> None:
+    for what, part in parts:
+        if not _PART.fullmatch(part):
+            raise Refuse(f"{what} puts {part!r} into an LFN, whose parts are letters, digits, '-', '_', '.'.")
 
 
 def _primary_dataset(request: TaskRequest) -> str:

@@ -14,6 +14,11 @@ MAX_EVENTS = 10**11 - 1
 """Of one file. CMS's databases hold no more."""
 
 
+def keepers_artifact(round_: int) -> str:
+    """The key in `record.artifacts` of a table from where a job runs to where it leaves files for Rucio."""
+    return f"temporary_sites.{round_}"
+
+
 def output_kinds(payload: Payload) -> dict[str, FileKind]:
     """By the name that the program writes. A name that is in two lists counts as CRAB counts it."""
     lists = (
