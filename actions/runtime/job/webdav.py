@@ -54,6 +54,11 @@ def delete(url: str, client: Optional[Client] = None) -> None:
         raise _refusal(client, "DELETE", url, reply)
 
 
+def properties(url: str, client: Client, depth: int) -> Reply:
+    """Ask about a file or folder, and at depth 1 about its entries too."""
+    return _request(client, "PROPFIND", url, {"Depth": str(depth), "Content-Length": "0"})
+
+
 def _check_copy(client: Client, path: Path, url: str) -> bool:
     stored = _request(client, "HEAD", url, {"Want-Digest": "adler32"})
     if stored.status != 200:
@@ -133,7 +138,10 @@ def _follow_redirects(
 def _tls(login: Login) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_default_certs()
-    context.load_verify_locations(capath=login.authorities)
+    if os.path.isfile(login.authorities):
+        context.load_verify_locations(cafile=login.authorities)
+    else:
+        context.load_verify_locations(capath=login.authorities)
     if login.proxy:
         try:
             context.load_cert_chain(login.proxy)
