@@ -62,6 +62,7 @@ def only_log(service, name, job):
 
 def test_outputs_reach_xrootd_with_a_proxy_and_with_a_token(deploy, pool, site):
     where = {"endpoints": {"T2_XX_Store": site.url}, "cms_setup": ["/pool/cvmfs/cmsset_default.sh"]}
+    where["check"] = False  # it knows nothing of the nodes' token
     proxy = {"plugin": "file", "proxy_file": site.proxy()}
     service = deploy({"stageout": where, "credentials": proxy, "access": {"groups": {"alice": ["/cms"]}}})
     alice = Submitter(name="alice", dn="/DC=test/CN=alice")

@@ -45,7 +45,19 @@ class StageOutSettings(Section, frozen=True):
     """Domains, such as disks.example.org, to which a job's token may follow a redirect. That of the site's
     own URL needs no entry."""
     rucio_only_sites: tuple[str, ...] = ()
-    """Sites that take users' files only through Rucio. They are refused as a storageSite."""
+    """Sites that take users' files only through Rucio. Tasks that would write there directly are refused."""
+    check: bool = True
+    """Whether a new task is refused if its user cannot write to the destination, or has no quota there."""
+    check_stall_s: Seconds = 30
+    """How long the site may keep that test waiting. Then the task goes on, with a warning."""
+    temporary_sites: dict[str, str] = {}
+    """For outputs through Rucio: the site where a job runs, to the storage site that keeps its files until
+    Rucio has copied them. By default that is the site itself or its `_Disk`; for a site with neither, the
+    entry `*`, or else the destination."""
+    transfer_interval_s: Seconds = 120
+    """How often Rucio is asked about a job's files."""
+    transfer_days: NonNegative = 21
+    """A job whose files Rucio has not delivered by then fails. Sites purge their temporary storage."""
 
     def __post_init__(self) -> None:
         needs = {"command": ("{source}", "{destination}"), "remove_command": ("{destination}",)}
@@ -59,3 +71,7 @@ class StageOutSettings(Section, frozen=True):
         for site, url in self.endpoints.items():
             if not self.command and not url.startswith(WEBDAV_SCHEMES):
                 raise ValueError(f"the endpoint of {site} is no WebDAV URL, so it needs a command")
+
+    @property
+    def has_storage(self) -> bool:
+        return bool(self.endpoints or self.siteconf)
