@@ -1,27 +1,35 @@
 """What the wrapper must know of where outputs go."""
 
-from actions.payload.storage import check_site, folder_url
-from worker.api import Context
-from worker.model.lfn import task_folder
+from actions.payload.storage import check_site, folder_url, temporary_places
+from worker.api import Context, Refuse, replace
+from worker.contracts.registry import DELIVERIES
+from worker.model.lfn import rucio_destination, task_folder, temporary_folder, through_rucio
+from worker.model.reported_files import keepers_artifact
 
 
 def destination(context: Context, outputs: list[str]) -> dict[str, object] | None:
-    output, settings = context.request.output, context.settings.stageout
+    request, settings = context.request, context.settings.stageout
+    output = request.output
     if not output.destination or not (outputs or output.save_logs):
         return None
-    if not settings.endpoints and not settings.siteconf:
+    if not settings.has_storage:
         warning = (
             f"Nothing is sent to {output.destination}, because this TaskWorker is set up with no storage "
             "sites. Outputs and logs come back through the schedd; `taskworker getoutput` fetches them."
         )
         context.task.update(lambda record: record.with_warnings([warning]))
         return None
-    check_site(output.destination, settings)
-    lfn = task_folder(context.request, outputs)
+    lfn = task_folder(request, outputs)
+    where: dict[str, object]
+    if through_rucio(request):
+        where = {"url": None, "temporary": _temporary(context, rucio_destination(request))}
+    else:
+        check_site(output.destination, settings)
+        where = {"url": folder_url(output.destination, lfn, settings), "temporary": None}
     return {
         "site": output.destination,
         "lfn": lfn,
-        "url": folder_url(output.destination, lfn, settings),
+        **where,
         "save_logs": output.save_logs,
         "command": settings.command,
         "remove_command": settings.remove_command,
@@ -30,4 +38,31 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
         "retries": settings.retries,
         "retry_pause_s": settings.retry_pause_s,
         "token_domains": settings.token_domains,
+    }
+
+
+def _temporary(context: Context, site: str) -> dict[str, object]:
+    request = context.request
+    deliveries = context.services.hooks(DELIVERIES).values()
+    if not any(delivery.moves_files and delivery.applies(request) for delivery in deliveries):
+        raise Refuse(
+            f"outLFNDirBase {request.output.lfn_base!r} asks for transfers by Rucio, for which this "
+            "TaskWorker is not set up. Choose a folder outside the rucio area."
+        )
+    lfn = temporary_folder(request)
+    places = temporary_places(site, lfn, context.settings.stageout)
+    # The jobs' reports are judged by this, whatever the settings say by then.
+    keepers = {name: keeper for name, (keeper, _) in places.items()}
+    noted = {keepers_artifact(context.round.number): context.artifacts.save(keepers)}
+    context.task.update(lambda record: replace(record, artifacts={**record.artifacts, **noted}))
+    jobs = context.histories().values() if context.round.number else ()
+    return {
+        "lfn": lfn,
+        "places": places,
+        # Rucio may know the files of these jobs' earlier attempts.
+        "again": [
+            job.id
+            for job in jobs
+            if any(attempt.exit_code == 0 for _, node in job.parts for attempt in node.attempts)
+        ],
     }

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -37,15 +38,34 @@ class _Volume(Frozen, frozen=True):
 def check_site(site: str, settings: StageOutSettings) -> None:
     if site in settings.rucio_only_sites:
         raise Refuse(
-            f"storageSite {site} takes users' files only through Rucio, and this TaskWorker makes no Rucio "
-            "transfers. Choose another storageSite where you have space."
+            f"storageSite {site} takes users' files only through Rucio. Set outLFNDirBase to a folder in "
+            "/store/user/rucio/<login>/ or /store/group/rucio/<group>/, or choose another storageSite."
         )
+
+
+def temporary_places(destination: str, lfn: str, settings: StageOutSettings) -> dict[str, tuple[str, str]]:
+    """Return, by the site where a job runs, the storage site that it writes to and the URL of `lfn` there.
+
+    The entry `*` is for all other sites.
+    """
+    volumes, _ = _read_siteconf(settings)
+    urls = {}
+    for site in {*settings.endpoints, *volumes}:
+        if not _is_tape(site, volumes):
+            with suppress(Refuse, Fail):  # such a site's jobs write elsewhere
+                urls[site] = _url(site, lfn, volumes, settings)
+    own = {name.removesuffix("_Disk"): name for name in sorted(urls, reverse=True)}
+    keepers = {**own, "*": destination, **settings.temporary_sites}
+    places = {site: (keeper, urls[keeper]) for site, keeper in sorted(keepers.items()) if keeper in urls}
+    if not places:
+        raise Fail("Jobs can write to the temporary storage of no site in the settings of [stageout].")
+    return places
 
 
 def folder_url(site: str, lfn: str, settings: StageOutSettings) -> str:
     if site in settings.endpoints and not _is_tape(site, {}):
-        return re.sub("/$", "", settings.endpoints[site]) + lfn
-    volumes, broken = _read_siteconf(Path(settings.siteconf)) if settings.siteconf else ({}, {})
+        return _url(site, lfn, {}, settings)
+    volumes, broken = _read_siteconf(settings)
     disks = [
         name
         for name in sorted({*settings.endpoints, *volumes})
@@ -65,6 +85,12 @@ def folder_url(site: str, lfn: str, settings: StageOutSettings) -> str:
         close = difflib.get_close_matches(site.lower(), known, n=1)
         hint = f"Did you mean {known[close[0]]}?" if close else f"Known: {', '.join(known.values())}."
         raise Refuse(f"storageSite {site!r} is not a site that this TaskWorker can write to. {hint}")
+    return _url(site, lfn, volumes, settings)
+
+
+def _url(site: str, lfn: str, volumes: dict[str, _Volume], settings: StageOutSettings) -> str:
+    if site in settings.endpoints:
+        return re.sub("/$", "", settings.endpoints[site]) + lfn
     protocols = {entry.protocol: entry for entry in volumes[site].protocols}
     writable = settings.protocol in protocols and protocols[settings.protocol].access == "global-rw"
     url = _translate(f"{lfn}/", settings.protocol, protocols) if writable else None
@@ -80,10 +106,12 @@ def _is_tape(site: str, volumes: dict[str, _Volume]) -> bool:
     return declared.upper() == "TAPE" or site.endswith(_TAPE_ENDINGS)
 
 
-def _read_siteconf(root: Path) -> tuple[dict[str, _Volume], dict[str, str]]:
+def _read_siteconf(settings: StageOutSettings) -> tuple[dict[str, _Volume], dict[str, str]]:
     """Return the volumes by name, and what is wrong at other sites: one site's slip must not stop all."""
+    if not settings.siteconf:
+        return {}, {}
     volumes, broken = {}, {}
-    for path in sorted(root.glob("T*/storage.json")):
+    for path in sorted(Path(settings.siteconf).glob("T*/storage.json")):
         try:
             listed = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=list[_Volume])
         except (OSError, ValueError, msgspec.DecodeError) as error:

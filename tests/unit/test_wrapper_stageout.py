@@ -88,7 +88,9 @@ def test_the_folder_follows_crabs_layout(parts, folder):
         ({"lfn_base": "/store/data/x"}, "must be a folder in"),
         ({"lfn_base": "/store/user/"}, "must be a folder in"),
         ({"lfn_base": "/store/user/alice/../bob"}, "outLFNDirBase puts '..'"),
-        ({"lfn_base": "/store/user/rucio/alice"}, "transfers by Rucio"),
+        ({"lfn_base": "/store/user/rucio/alice"}, "transfers by Rucio, for which .* is not set up"),
+        ({"lfn_base": "/store/user/rucio/alice2"}, "must lie in /store/user/rucio/alice/"),
+        ({"lfn_base": "/store/group/rucio/"}, "must lie in .* /store/group/rucio/<group>/"),
         ({"publish_name": "a/b"}, "outputDatasetTag puts 'a/b'"),
         ({"primary_dataset": "a?b"}, "primary dataset puts"),
         ({"name": "my plot.png"}, "output file puts 'my plot.png'"),
@@ -144,7 +146,7 @@ def test_urls_come_from_the_sites_storage_json(tmp_path):
         ("T1_XX_One_MSS", "is a tape volume.* such as T1_XX_One_Disk"),
         ("T0_XX_Zero_Tape", r"is a tape volume.* where you have space\.$"),
         ("T1_XX_One_Tap", "Did you mean T1_XX_One_Disk"),
-        ("T2_XX_Rules", "only through Rucio.* Choose another storageSite"),
+        ("T2_XX_Rules", "only through Rucio.* /store/user/rucio/<login>/.* another storageSite"),
     ],
 )
 def test_tape_and_sites_that_insist_on_rucio_are_refused(tmp_path, site, words):
