@@ -24,7 +24,8 @@ def job_ads(context: Context, task: Mapping[str, Any]) -> SubmitCommands:
     ads = {"CRAB_Id": "$(id)"}
     if outputs and all(map(_is_plain, outputs)):
         ads["CRAB_localOutputFiles"] = ", ".join(f"{name}={final}" for name, final in outputs.items())
-    if task["stageout"] and all(map(_is_plain, (task["stageout"]["url"], *outputs))):
+    url = task["stageout"] and task["stageout"]["url"]  # none where it is Rucio that writes
+    if url and all(map(_is_plain, (url, *outputs))):
         folder = f"{task['stageout']['url']}/$(thousand:0000)"
         stored = ("log/cmsRun_$(id).log.tar.gz", *outputs.values())
         ads["CRAB_Destination"] = ", ".join(f"{folder}/{name}" for name in stored)

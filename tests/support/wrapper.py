@@ -16,11 +16,12 @@ from worker.contracts.actions import Context
 from worker.model.base import dump
 from worker.model.job_report import JobReport
 from worker.model.jobs import Attempt, JobSpec
-from worker.model.record import Record
+from worker.model.record import Record, Round
 from worker.model.request import Payload, Submitter, TaskRequest
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
+from worker.testing import _InMemory
 
 TASK = "261214_091502:alice_crab_skim"
 ALICE = Submitter(name="alice")
@@ -35,10 +36,13 @@ def request_for(user=ALICE, **parts):
 
 def context_for(request, settings=None):
     """The context of an offline step, whose record lives in memory."""
-    task = SimpleNamespace(record=Record(name=request.name, user=request.user.name, created=0, expires=0))
+    rounds = (Round(number=0, plan="0" * 64, size=1),)
+    record = Record(name=request.name, user=request.user.name, created=0, expires=0, rounds=rounds)
+    task = SimpleNamespace(record=record)
     task.update = lambda change: setattr(task, "record", change(task.record))
     services = Services(convert(settings or {}, Settings), offline=True)
-    return Context(request=request, task=task, artifacts=None, services=services, log=None)
+    artifacts = _InMemory().of(TASK)
+    return Context(request=request, task=task, artifacts=artifacts, services=services, log=None)
 
 
 def tar_of(files):

@@ -25,6 +25,7 @@ from .framework_report import REPORT_NAME
 from .job import Job
 from .login import censored, find_token, logins
 from .process import failed, run
+from .shelf import shelf_of
 from .stored_files import described
 from .transfer_errors import Passing, lasting_code
 
@@ -37,24 +38,21 @@ def stage_out(job: Job, outputs: Mapping[str, Path]) -> None:
     files = dict(outputs)
     if target["save_logs"]:
         files[f"log/cmsRun_{job.id}.log.tar.gz"] = _packed_logs(job)
-    folder = f"{int(job.id.rpartition('-')[2]) // 1000:04d}"
+    shelf = shelf_of(job)
     begun, stored = [], []
     try:
         for name, path in files.items():
-            url = f"{target['url']}/{folder}/{name}"
-            begun.append(url)
-            _copy_patiently(job, path, url)
-            stored.append(
-                described(job, name, path, lfn=f"{target['lfn']}/{folder}/{name}", site=target["site"])
-            )
+            begun.append(shelf.url_of(name))
+            _copy_patiently(job, path, begun[-1])
+            stored.append(described(job, name, path, **shelf.whereabouts(name)))
     except Failure as failure:
         # After a signal there is no time, and the job may already be running again elsewhere.
         if failure.code != TERMINATED:
-            _remove(job, begun)
+            _remove(job, shelf.site, begun)
         raise
     if files:
         job.report["outputs"] = stored
-        job.report["message"] = f"Stored at {target['site']} in {target['lfn']}/{folder}/: {', '.join(files)}"
+        job.report["message"] = f"{shelf}: {', '.join(files)}"
 
 
 def _copy_patiently(job: Job, path: Path, url: str) -> None:
@@ -108,7 +106,7 @@ def _with_any_login(job: Job, url: str, act: Callable[[webdav.Client], None]) ->
     raise type(best)(best.code, " ".join(map(str, failures)))
 
 
-def _remove(job: Job, urls: Sequence[str]) -> None:
+def _remove(job: Job, site: str, urls: Sequence[str]) -> None:
     target = job.task["stageout"]
     give_up = time.monotonic() + min(target["timeout_s"], REMOVAL_TIMEOUT_S)
     for url in urls:
@@ -119,7 +117,7 @@ def _remove(job: Job, urls: Sequence[str]) -> None:
                 elif target["remove_command"]:
                     _call(job, target["remove_command"], {"destination": url})
         except Failure as failure:
-            job.log.note(f"A file of this attempt may be left at {target['site']}: {failure}")
+            job.log.note(f"A file of this attempt may be left at {site}: {failure}")
             if failure.code == TERMINATED or time.monotonic() > give_up:
                 return
 
