@@ -1,5 +1,6 @@
 """Calls to Rucio's REST interface, as one account."""
 
+import json
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -78,6 +79,14 @@ class RucioClient:
     def rows(self, path: str, shape: type[T], /, **query: str) -> list[T]:
         """For a call that answers with a JSON value on each line."""
         return self._call("GET", path, query, lambda _, chunks: line_items(chunks, shape), accept=_LINES)
+
+    def unbounded_rows(self, path: str, shape: type[T], /) -> list[T]:
+        """Likewise, for quotas. Rucio writes one without a limit as Infinity, which is not JSON."""
+
+        def read(_: httpx.Headers, chunks: Chunks) -> list[T]:
+            return [msgspec.convert(json.loads(line), shape) for line in b"".join(chunks).splitlines()]
+
+        return self._call("GET", path, {}, read, accept=_LINES)
 
     def post(self, path: str, body: object) -> None:
         self._call("POST", path, {}, _drained, body)
