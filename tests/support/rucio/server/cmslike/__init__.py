@@ -1,3 +1,8 @@
-"""What CMS's policy package allows and stock Rucio does not. The permissions stay Rucio's generic ones."""
+"""What CMS's policy package allows and stock Rucio does not."""
 
 SUPPORTED_VERSION = ">=41"
+
+
+def get_algorithms():
+    """At a CMS site a file's path is its LFN, whatever its scope."""
+    return {"lfn2pfn": {"cmstfc": lambda scope, name, *_: name.lstrip("/")}}
