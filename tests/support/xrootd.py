@@ -66,12 +66,15 @@ def _unpack(work):
 
 
 class Site:
-    """alice may write in /store/user/alice. `url` is the door's, and `disk_url` the data server's."""
+    """`user` may write in /store/user/<user> and /store/temp/user.
 
-    def __init__(self, folder, checksums):
+    `url` is the door's, and `disk_url` the data server's.
+    """
+
+    def __init__(self, folder, checksums, authority=None, user="alice"):
         self.folder = folder
         self.disk = folder / "files"
-        self.authority = Authority(folder / "ca")
+        self.authority = authority or Authority(folder / "ca")
         self.trust = {"X509_CERT_DIR": str(self.authority.ca_folder)}
         self.ports = {"door": free_port(), "disk": free_port()}
         self.url, self.disk_url = (f"davs://localhost:{port}" for port in self.ports.values())
@@ -79,7 +82,7 @@ class Site:
         self._key = rsa.generate_private_key(65537, 2048)
         (self.disk / "store/user").mkdir(parents=True)
         self._trust_issuer()
-        self._configure(checksums)
+        self._configure(checksums, user)
 
     def proxy(self, user="alice", hours=168):
         return str(self.authority.proxy(self.authority.client(user), hours))
@@ -130,11 +133,11 @@ class Site:
             cache.execute("create table keycache (issuer text primary key, keys text)")
             cache.execute("insert into keycache values (?, ?)", (self._issuer, entry))
 
-    def _configure(self, checksums):
+    def _configure(self, checksums, user):
         host, folder = self.authority.server(), self.folder
         target = f"localhost:{self.ports['disk']}"
-        (folder / "gridmap").write_text('"/DC=test/CN=alice" alice\n')
-        (folder / "access").write_text("u alice /store/user/alice a /store lr\n")
+        (folder / "gridmap").write_text(f'"/DC=test/CN={user}" {user}\n')
+        (folder / "access").write_text(f"u {user} /store/user/{user} a /store/temp/user a /store lr\n")
         (folder / "issuers").write_text(
             f"[Global]\naudience = site\n[Issuer test]\nissuer = {self._issuer}\nbase_path = /\n"
         )
@@ -165,10 +168,10 @@ class Site:
 
 
 @contextmanager
-def xrootd_site(*, checksums=True):
+def xrootd_site(*, checksums=True, authority=None, user="alice"):
     # Its Unix sockets need a shorter path than pytest's.
     with tempfile.TemporaryDirectory(prefix="xrootd.") as folder, ExitStack() as stack:
-        site = Site(Path(folder), checksums)
+        site = Site(Path(folder), checksums, authority, user)
         servers = [site.start(name) for name in site.ports]
         for server in servers:
             stack.callback(server.stop)

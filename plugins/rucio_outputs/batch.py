@@ -1,0 +1,137 @@
+"""Takes some jobs of one container and round a step further. Rucio itself knows how far each has got."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from plugins.data.web_errors import Answered
+from plugins.rucio_outputs import catalogue, names
+from plugins.rucio_outputs.catalogue import Known, Rule
+from plugins.rucio_outputs.progress import RESUBMIT, has_arrived, loss, waiting_note
+from plugins.rucio_outputs.rules import Rules
+from plugins.rucio_outputs.session import Session
+from plugins.rucio_outputs.tidying import remove_files
+from worker.api import (
+    FileKind,
+    Lost,
+    OutputFile,
+    Pending,
+    Retry,
+    Succeeded,
+    TaskRequest,
+)
+from worker.model.lfn import temporary_folder
+
+Verdicts = dict[str, Pending | Lost]
+
+
+class Batch:
+    def __init__(self, session: Session, rules: Rules, request: TaskRequest, container: str, round_: int):
+        self._session, self._rules, self._request = session, rules, request
+        self._container, self._round = container, round_
+        self._destination = str(request.output.destination)
+        self._temporary = temporary_folder(request)
+
+    def advance(self, jobs: Sequence[Succeeded]) -> Verdicts:
+        known = catalogue.known_files(self._session, (f.lfn for job in jobs for f in job.report.outputs))
+        verdicts: Verdicts = {job.id: lost for job in jobs if (lost := loss(job.report.outputs, known))}
+        sound = [job for job in jobs if job.id not in verdicts]
+        arrived = {job.id: job for job in sound if has_arrived(job.report.outputs, known, self._destination)}
+        rule = self._rules.of(self._container, self._round)
+        if waiting := [job for job in sound if job.id not in arrived]:
+            verdicts |= self._send(waiting, known, rule)
+        if arrived:
+            self._finish(list(arrived.values()))
+        return verdicts
+
+    def withdraw(self, jobs: Iterable[Succeeded]) -> None:
+        """Take the files of lost jobs from under the rules, so that none stays beside its replacement."""
+        self._detach(file.lfn for job in jobs for file in job.report.outputs)
+
+    def _send(self, jobs: list[Succeeded], known: dict[str, Known], rule: Rule | None) -> Verdicts:
+        if rule is None:
+            gone = Lost(f"The Rucio rule for {self._container} has been deleted. {RESUBMIT}")
+            return {job.id: gone for job in jobs}
+        verdicts = self._register(
+            [job for job in jobs if any(f.lfn not in known for f in job.report.outputs)]
+        )
+        registered = [job for job in jobs if job.id not in verdicts]
+        # A copy at the destination, in any state, shows that the rule has the file.
+        self._attach_for_transfer(
+            job
+            for job in registered
+            if not all(
+                f.lfn in known and self._destination in known[f.lfn].states for f in job.report.outputs
+            )
+        )
+        return verdicts | {
+            job.id: Pending(waiting_note(job.report.outputs, known, rule)) for job in registered
+        }
+
+    def _register(self, jobs: list[Succeeded]) -> Verdicts:
+        """One site's trouble holds up no other's files."""
+        verdicts: Verdicts = {}
+        self._detach(lfn for job in jobs for lfn in self._earlier_files(job))
+        for site, theirs in _by_site(jobs).items():
+            try:
+                catalogue.add_copies(self._session, site, self._with_urls(site, theirs))
+            except (Answered, Retry) as error:
+                verdict: Pending | Lost = Pending(f"The files at {site} are not yet registered. {error}")
+                if isinstance(error, Answered) and error.kind == "RSENotFound":
+                    verdict = Lost(
+                        f"Rucio cannot fetch files from the temporary storage of {site}. Resubmit the job "
+                        "with the site where it ran on its blacklist."
+                    )
+                verdicts |= {job.id: verdict for job in theirs}
+        return verdicts
+
+    def _finish(self, jobs: list[Succeeded]) -> None:
+        task = self._request.name
+        containers: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for job in jobs:
+            for file in job.report.outputs:
+                if container := names.publish_container(self._request, job.id, file):
+                    containers[container][names.block(container, task, self._round, job.id)].append(file.lfn)
+        for container, blocks in containers.items():
+            self._rules.of(container, self._round)
+            catalogue.attach(self._session, container, blocks)
+        for site, theirs in _by_site(jobs).items():
+            with suppress(Answered, Retry):
+                remove_files(self._session.http, site, [url for _, url in self._with_urls(site, theirs)])
+
+    def _attach_for_transfer(self, jobs: Iterable[Succeeded]) -> None:
+        blocks, container = defaultdict(list), self._container
+        for job in jobs:
+            files = job.report.outputs
+            block = names.block(container, self._request.name, self._round, job.id, len(files))
+            for file in files:
+                blocks[container + names.LOGS if file.kind is FileKind.LOG else block].append(file.lfn)
+        catalogue.attach(self._session, container, blocks)
+
+    def _earlier_files(self, job: Succeeded) -> set[str]:
+        earlier = {
+            lfn for round_ in range(self._round) for lfn in names.final_lfns(self._request, job.id, round_)
+        }
+        return earlier - {file.lfn for file in job.report.outputs}
+
+    def _detach(self, lfns: Iterable[str]) -> None:
+        """Only from the task's own blocks."""
+        blocks = defaultdict(list)
+        for file in catalogue.known_files(self._session, lfns, parents=True).values():
+            for scope, _, parent in (name.partition(":") for name in file.parents):
+                if scope == self._session.scope and names.is_block_of(parent, self._request.name):
+                    blocks[parent].append(file.name)
+        for block, files in blocks.items():
+            catalogue.detach(self._session, block, files)
+
+    def _with_urls(self, site: str, jobs: list[Succeeded]) -> list[tuple[OutputFile, str]]:
+        url = catalogue.temporary_url(self._session, site, self._temporary)
+        files = (file for job in jobs for file in job.report.outputs)
+        return [(file, url + str(file.temporary_lfn).removeprefix(self._temporary)) for file in files]
+
+
+def _by_site(jobs: Iterable[Succeeded]) -> dict[str, list[Succeeded]]:
+    grouped = defaultdict(list)
+    for job in jobs:
+        grouped[job.report.outputs[0].site].append(job)
+    return grouped

@@ -1,0 +1,32 @@
+"""Judges what a job says that it has left in temporary storage."""
+
+import re
+from collections.abc import Mapping
+
+from plugins.rucio_outputs.names import final_lfns
+from worker.api import Succeeded, TaskRequest
+from worker.model.lfn import task_folder, temporary_folder
+from worker.model.reported_files import report_fault
+
+
+def claim_fault(request: TaskRequest, job: Succeeded, keepers: Mapping[str, str]) -> str | None:
+    """Say why the job's files must not be registered. The URL in its report is never used.
+
+    `keepers` gives the storage site for each site where a job may have run.
+    """
+    if fault := report_fault(request, job.id, job.report):
+        return fault
+    files = job.report.outputs
+    if {file.lfn for file in files} not in [final_lfns(request, job.id, again) for again in (0, job.round)]:
+        return "The job's report does not list the files that the job was to store."
+    final, temporary = task_folder(request, ()), temporary_folder(request)
+    keeper = keepers.get(job.attempt.site or "*") or keepers.get("*")
+    for file in files:
+        own, _, ending = (file.temporary_lfn or "").rpartition(".")
+        if own != temporary + file.lfn.removeprefix(final) or not re.fullmatch("[0-9a-f]{16}", ending):
+            return f"The job's report puts {file.lfn} outside its place in the task's temporary folder."
+        if file.site != keeper:
+            return (
+                f"The job's report puts {file.lfn} at {file.site[:100]!r}, which is not its site's storage."
+            )
+    return None

@@ -1,0 +1,85 @@
+"""Has Rucio take each job's files from temporary storage to the task's destination."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from plugins.data.web_errors import Answered
+from plugins.rucio_outputs.batch import Batch, Verdicts
+from plugins.rucio_outputs.claims import claim_fault
+from plugins.rucio_outputs.names import transfer_container
+from plugins.rucio_outputs.progress import RESUBMIT
+from plugins.rucio_outputs.rules import Rules
+from plugins.rucio_outputs.session import is_set_up, session_for
+from worker.api import Delivery, Lost, Pending, Plan, Record, Refuse, Succeeded, TaskRequest
+from worker.model.lfn import through_rucio
+from worker.model.reported_files import keepers_artifact
+
+DAY_S = 86400
+
+
+class RucioTransfers(Delivery):
+    order = 20
+    moves_files = True
+
+    def in_use(self) -> bool:
+        return is_set_up(self.settings)
+
+    def applies(self, request: TaskRequest) -> bool:
+        return through_rucio(request)
+
+    def deliver(self, record: Record, request: TaskRequest, jobs: Sequence[Succeeded]) -> Verdicts:
+        verdicts: Verdicts = {}
+        groups = defaultdict(list)
+        artifacts = self.services.artifacts.of(record.name)
+        keepers = {
+            number: artifacts.load(record.artifacts[keepers_artifact(number)], dict[str, str])
+            for number in {job.round for job in jobs}
+        }
+        for job in self._storing(record, jobs):
+            if fault := claim_fault(request, job, keepers[job.round]):
+                verdicts[job.id] = Lost(fault)
+            else:
+                groups[transfer_container(request, job.report.outputs), job.round].append(job)
+        if not groups:
+            return verdicts
+        try:
+            with session_for(self.services, request) as session:
+                rules = Rules(self.services, session, record.name, str(request.output.destination))
+                for (container, round_), some in groups.items():
+                    verdicts |= self._advance(Batch(session, rules, request, container, round_), record, some)
+        except Refuse as error:  # the user's proxy or account, which the user can mend
+            for job in (job for some in groups.values() for job in some):
+                verdicts[job.id] = self._in_time(Pending(f"The transfer waits. {error}"), record, job)
+        return verdicts
+
+    def _storing(self, record: Record, jobs: Sequence[Succeeded]) -> list[Succeeded]:
+        """Leave out those that are not meant to store anything, such as probes."""
+        artifacts = self.services.artifacts.of(record.name)
+        plans = {record.rounds[job.round].plan for job in jobs if not job.report.outputs}
+        excused = {
+            spec.id for plan in plans for spec in artifacts.load(plan, Plan).jobs if not spec.keep_outputs
+        }
+        return [job for job in jobs if job.id not in excused]
+
+    def _advance(self, batch: Batch, record: Record, jobs: list[Succeeded]) -> Verdicts:
+        try:
+            found = batch.advance(jobs)
+        except Answered as error:
+            if not error.kind:  # not Rucio's own word, so an outage
+                raise
+            said = f"Rucio does not take the job's files: {error.words} ({error.kind})."
+            found = {job.id: Pending(said) for job in jobs}
+        verdicts = {job.id: self._in_time(found[job.id], record, job) for job in jobs if job.id in found}
+        batch.withdraw(job for job in jobs if isinstance(verdicts.get(job.id), Lost))
+        return verdicts
+
+    def _in_time(self, verdict: Pending | Lost, record: Record, job: Succeeded) -> Pending | Lost:
+        if isinstance(verdict, Lost):
+            return verdict
+        settings = self.settings.stageout
+        # The job's own word on when it ended counts only within the task's life.
+        ended = max(job.attempt.ended or 0, record.created)
+        if time.time() > min(ended + settings.transfer_days * DAY_S, record.expires):
+            return Lost(f"The job's files did not arrive in time. {RESUBMIT} Last heard: {verdict.note}")
+        return Pending(verdict.note, settings.transfer_interval_s)

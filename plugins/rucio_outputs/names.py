@@ -1,0 +1,77 @@
+"""The names that CRAB gives to a task's account, scope, containers and blocks in Rucio."""
+
+import hashlib
+import posixpath
+import re
+import uuid
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from worker.api import FileKind, OutputFile, TaskRequest
+from worker.model.lfn import base_folder, job_files, job_folder, task_folder
+from worker.model.output_datasets import dataset_of
+
+FILES_PER_BLOCK = 100
+LOGS = "#LOGS"
+
+
+class Owner(NamedTuple):
+    account: str
+    scope: str
+
+
+def owner_of(request: TaskRequest) -> Owner:
+    area, _, name = base_folder(request).split("/")[2:5]
+    return Owner(f"{name}_group" if area == "group" else name, f"{area}.{name}")
+
+
+def final_lfns(request: TaskRequest, job_id: str, again_in: int = 0) -> set[str]:
+    folder = f"{task_folder(request, ())}/{job_folder(job_id, again_in)}"
+    return {f"{folder}/{name}" for name in job_files(request, job_id)}
+
+
+def transfer_container(request: TaskRequest, files: Sequence[OutputFile]) -> str:
+    """Return the container of all the task's files, whose rule moves them."""
+    published = (name for file in files if (name := dataset_of(request, file)))
+    return _with_suffix(next(published, _no_dataset(request.name)), f"_TRANSFER.{_digest(request.name)}")
+
+
+def publish_container(request: TaskRequest, job_id: str, file: OutputFile) -> str | None:
+    """Return the container of one output of all jobs. It gets a file when that has arrived."""
+    if file.kind is FileKind.LOG:
+        return None
+    if dataset := dataset_of(request, file):
+        return dataset
+    unnumbered = re.sub(rf"_{job_id}(\.[^.]*)?$", r"\1", posixpath.basename(file.lfn))
+    return _with_suffix(_no_dataset(request.name), f"_{unnumbered}")
+
+
+def block(container: str, task: str, round_: int, job_id: str, files_per_job: int = 1) -> str:
+    """Return a job's block. It follows from the job, so no repeat can put a file into two."""
+    stage, _, number = job_id.rpartition("-")
+    group = (int(number) - 1) // max(FILES_PER_BLOCK // files_per_job, 1)
+    rest = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{task}/{stage}/{group}")).split("-", 2)[2]
+    return f"{container}#{_digest(task)}-{round_:04x}-{rest}"
+
+
+def round_of(name: str, task: str) -> int | None:
+    """Return the round of a block; None for the logs, and for another task's block in a shared container."""
+    found = re.search(f"#{_digest(task)}-([0-9a-f]{{4}})-", name)
+    return int(found[1], 16) if found else None
+
+
+def is_block_of(name: str, task: str) -> bool:
+    return round_of(name, task) is not None or name.endswith(f"_TRANSFER.{_digest(task)}/USER{LOGS}")
+
+
+def _with_suffix(dataset: str, suffix: str) -> str:
+    head, _, tier = dataset.rpartition("/")
+    return f"{head}{suffix}/{tier}"
+
+
+def _no_dataset(task: str) -> str:
+    return f"/FakeDataset/fakefile-FakePublish-{_digest(task, 32)}/USER"
+
+
+def _digest(task: str, length: int = 8) -> str:
+    return hashlib.md5(task.encode(), usedforsecurity=False).hexdigest()[:length]

@@ -1,0 +1,70 @@
+"""RucioQuotaCheck: finds out before any job runs whether Rucio will take the task's outputs."""
+
+import math
+
+import msgspec
+
+from plugins.data.rucio_client import segment
+from plugins.data.web_errors import Answered
+from plugins.rucio_outputs.session import Session, is_set_up, session_for
+from worker.api import Action, Context, Done, Refuse, Retry, Settings, TaskRequest
+from worker.model.lfn import rucio_destination, through_rucio
+
+GIB = 2**30
+LEAST_GIB = 1
+LITTLE_GIB = 10
+
+
+class _Usage(msgspec.Struct):
+    rse: str
+    bytes_remaining: float
+    bytes_limit: float
+
+
+class RucioQuotaCheck(Action):
+    makes = ()
+
+    def applies(self, request: TaskRequest, settings: Settings) -> bool:
+        return (
+            settings.stageout.check
+            and is_set_up(settings)
+            and through_rucio(request)
+            and request.activity not in settings.sites.run_everywhere_activities
+        )
+
+    def run(self, context: Context) -> Done:
+        site = rucio_destination(context.request)
+        try:
+            with session_for(context.services, context.request) as session:
+                account, usage = session.rucio.account, _usage(session, site)
+        except Retry as error:
+            warning = f"The Rucio quota at {site} could not be checked, so the task goes on. {error}"
+            return Done(f"The quota at {site} could not be checked.", [warning])
+        if usage is None or not usage.bytes_limit:
+            raise Refuse(
+                f"The Rucio account {account} has no quota at {site}. Ask that site's data manager for some, "
+                "or choose a storageSite that `rucio list-account-usage` shows for the account.",
+                "no_quota",
+            )
+        free = max(usage.bytes_remaining, 0) / GIB
+        amount = "no limit" if math.isinf(free) else f"{free:.1f} GiB free"
+        state = f"The Rucio account {account} has {amount} at {site}"
+        remedy = "Delete rules that you no longer need, or ask that site's data manager for more quota."
+        if free <= LEAST_GIB:
+            raise Refuse(f"{state}, and a task needs more than {LEAST_GIB} GiB. {remedy}", "no_quota")
+        warnings = [f"{state}. Transfers stop when that is used up. {remedy}"] if free <= LITTLE_GIB else []
+        return Done(f"{state}.", warnings)
+
+
+def _usage(session: Session, site: str) -> _Usage | None:
+    path = f"accounts/{segment(session.rucio.account)}/usage/local/{segment(site)}"
+    try:
+        return next(
+            (usage for usage in session.rucio.unbounded_rows(path, _Usage) if usage.rse == site), None
+        )
+    except Answered as error:
+        if error.kind != "RSENotFound":
+            raise
+        raise Refuse(
+            f"storageSite {site!r} is not known to Rucio. `rucio list-rses` shows the names."
+        ) from None

@@ -1,0 +1,47 @@
+"""The rules that have been made for a task. They are noted in its record, so that none is made twice."""
+
+from plugins.rucio_outputs import catalogue
+from plugins.rucio_outputs.catalogue import Rule
+from plugins.rucio_outputs.session import Session
+from worker.api import Frozen, Record, Services, replace
+
+ARTIFACT = "rucio_rules"
+
+
+class Noted(Frozen, frozen=True):
+    rule: str
+    round: int
+    """The latest whose jobs have used it."""
+
+
+def noted_rules(services: Services, record: Record) -> dict[str, Noted]:
+    """By container."""
+    ref = record.artifacts.get(ARTIFACT)
+    return services.artifacts.of(record.name).load(ref, dict[str, Noted]) if ref else {}
+
+
+class Rules:
+    def __init__(self, services: Services, session: Session, task: str, destination: str) -> None:
+        self._services, self._session, self._task, self._destination = services, session, task, destination
+        self._noted = noted_rules(services, services.store.require(task))
+
+    def of(self, container: str, round_: int) -> Rule | None:
+        """Return None if somebody has deleted the rule. Only a later round makes it again."""
+        rule = catalogue.find_rule(self._session, container, self._destination)
+        if container in self._noted and self._noted[container].round >= round_:
+            return rule
+        rule = rule or catalogue.make_rule(self._session, container, self._destination)
+        self._note(container, Noted(rule.id, round_))
+        return rule
+
+    def _note(self, container: str, noted: Noted) -> None:
+        is_new = container not in self._noted or self._noted[container].rule != noted.rule
+        self._noted[container] = noted
+        ref = self._services.artifacts.of(self._task).save(self._noted)
+        event = f"The Rucio rule {noted.rule} keeps {self._session.scope}:{container} at {self._destination}."
+
+        def change(record: Record) -> Record:
+            record = replace(record, artifacts={**record.artifacts, ARTIFACT: ref})
+            return record.with_event(event) if is_new else record
+
+        self._services.store.update(self._task, change)

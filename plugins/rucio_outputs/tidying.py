@@ -1,0 +1,32 @@
+"""Removes temporary files that have arrived. Sites purge /store/temp, so a failure is passed over."""
+
+import re
+from collections.abc import Sequence
+
+import httpx
+
+from plugins.data.web import for_each
+from worker.api import get_logger
+
+AT_ONCE = 8
+TIMEOUT_S = 20
+MAX_REDIRECTS = 5
+
+
+def remove_files(http: httpx.Client, site: str, urls: Sequence[str]) -> None:
+    """Stop at the first failure, so that a site which is down costs one timeout."""
+    try:
+        for_each(lambda url: _remove(http, re.sub("^dav", "http", url)), urls, AT_ONCE)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        # The error's own words may quote a signed address.
+        get_logger().warning(f"Temporary files are left at {site}: {type(error).__name__}")
+
+
+def _remove(http: httpx.Client, url: str) -> None:
+    for _ in range(MAX_REDIRECTS):
+        reply = http.delete(url, timeout=TIMEOUT_S)
+        if not reply.has_redirect_location:
+            break
+        url = str(reply.url.join(reply.headers["Location"]))  # httpx would follow a 302 with a GET
+    if reply.status_code != 404:
+        reply.raise_for_status()
