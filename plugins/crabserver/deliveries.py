@@ -4,6 +4,8 @@ Every call may be repeated, so nothing is kept of how far a job has got.
 """
 
 import hashlib
+import json
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +15,7 @@ from plugins.crabserver.cursor import cursor_of
 from plugins.crabserver.link import clients_of
 from plugins.crabserver.rest import Doubtful, Duplicate, Outage, Rejected, fit
 from plugins.crabserver.settings import CrabserverSettings
+from plugins.rucio_outputs.rules import noted_rules
 from worker.api import (
     Delivery,
     FileKind,
@@ -28,6 +31,7 @@ from worker.api import (
     replace,
 )
 from worker.contracts.frontend import CRABSERVER
+from worker.model.output_datasets import dataset_of
 from worker.model.reported_files import report_fault
 
 PUBLISHER = "schedd"
@@ -100,7 +104,26 @@ class FileRecords(_ToCrabserver):
         specs = {spec.id: spec for plan in plans for spec in artifacts.load(plan, Plan).jobs}
         # The client passes over probes.
         kept = [job for job in jobs if specs[job.id].keep_outputs]
+        self._name_rules(record)
         return self._each(record, request, kept, lambda job: self._send(request, job, specs[job.id]))
+
+    def _name_rules(self, record: Record) -> None:
+        """Of outputs through Rucio. `crab status` only shows them, so no job waits for this."""
+        rules = {container: noted.rule for container, noted in noted_rules(self.services, record).items()}
+        transfer = next((container for container in rules if "_TRANSFER." in container), None)
+        if transfer is None:
+            return
+        moving = rules.pop(transfer)
+        with suppress(Doubtful, Outage, Rejected):
+            clients_of(self.services).rest.post(
+                "task",
+                "addrucioasoinfo",
+                record.name,
+                transfercontainer=transfer,
+                transferrule=moving,
+                publishrule=rules.get(re.sub(r"_TRANSFER\.\w+/USER$", "/USER", transfer), moving),
+                multipubrulejson=json.dumps(rules),
+            )
 
     def _send(self, request: TaskRequest, job: Succeeded, spec: JobSpec) -> None:
         rest, inputs = clients_of(self.services).rest, file_rows.inputs_of(job, spec)
@@ -116,7 +139,7 @@ class FileRecords(_ToCrabserver):
                 rest.write("PUT", "filemetadata", file_rows.input_row(request, job.id, read))
         for file in job.report.outputs:
             with self._or_warn(request.name, "Some stored files have no record at crabserver"):
-                row = file_rows.output_row(request, job.id, file, file_rows.dataset_of(request, file))
+                row = file_rows.output_row(request, job.id, file, dataset_of(request, file))
                 rest.write("PUT", "filemetadata", row)
 
 
@@ -135,7 +158,7 @@ class Publication(_ToCrabserver):
         def send(job: Succeeded) -> None:
             for file in (file for file in job.report.outputs if file.kind is FileKind.EDM):
                 with self._or_warn(request.name, "Some files are not published"):
-                    if (dataset := file_rows.dataset_of(request, file)) not in named:
+                    if (dataset := dataset_of(request, file)) not in named:
                         rest.post("task", "addoutputdatasets", request.name, outputdatasets=str(dataset))
                         named.add(dataset)
                     self._offer(request, job, file)

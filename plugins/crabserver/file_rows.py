@@ -17,9 +17,9 @@ from worker.api import (
     replace,
 )
 from worker.model.lfn import MAX_LENGTH
+from worker.model.output_datasets import NO_HASH, tag_of
 from worker.model.reported_files import MAX_EVENTS
 
-NO_HASH = "0" * 32
 NO_DATASET = f"/FakeDataset/fakefile-FakePublish-{NO_HASH}/USER"
 MAX_LUMIS = 200_000
 """Of one output, or of all inputs of a job. The server wants them listed one by one."""
@@ -93,7 +93,7 @@ def output_row(request: TaskRequest, job_id: str, file: OutputFile, dataset: str
         "events": file.events,
         "checksumadler32": file.adler32,
         "checksumcksum": file.cksum,
-        "publishdataname": f"{_tag(request)}-{file.pset_hash or NO_HASH}",
+        "publishdataname": f"{tag_of(request)}-{file.pset_hash or NO_HASH}",
         "outdatasetname": dataset or NO_DATASET,
         **_lumi_lists(done, file.lumi_events),
     }
@@ -104,21 +104,6 @@ def output_row(request: TaskRequest, job_id: str, file: OutputFile, dataset: str
     return row
 
 
-def dataset_of(request: TaskRequest, file: OutputFile) -> str | None:
-    """Return the dataset in which a file is to be published, under CRAB's name for it."""
-    if not request.output.publish or file.kind is not FileKind.EDM:
-        return None
-    _, _, area, folder, *_ = file.lfn.split("/")
-    owner = folder if area == "group" else request.user.name
-    module = [file.module_label or "unknown"] if len(request.payload.edm_output_files) > 1 else []
-    name = "-".join([owner, _tag(request), *module, file.pset_hash or NO_HASH])
-    return f"/{request.output.primary_dataset}/{name}/USER"
-
-
-def _tag(request: TaskRequest) -> str:
-    return (request.output.publish_name or "crab-").rpartition("-")[0]
-
-
 def _of_the_job(request: TaskRequest, job_id: str) -> Parameters:
     """Has a value for all that the server insists on."""
     return {
@@ -126,7 +111,7 @@ def _of_the_job(request: TaskRequest, job_id: str) -> Parameters:
         "jobid": job_id,
         "appver": request.payload.release or "CMSSW_none",
         "acquisitionera": "null",
-        "publishdataname": f"{_tag(request)}-{NO_HASH}",
+        "publishdataname": f"{tag_of(request)}-{NO_HASH}",
         "outdatasetname": NO_DATASET,
         "outlocation": str(request.output.destination),
         "outtmplocation": str(request.output.destination),

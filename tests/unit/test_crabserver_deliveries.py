@@ -7,6 +7,7 @@ import pytest
 from plugins.crabserver import deliveries
 from plugins.crabserver.cursor import with_cursor
 from plugins.crabserver.deliveries import FileRecords, Publication
+from plugins.rucio_outputs.rules import ARTIFACT, Noted
 from tests.support.crabserver.desk import Desk, record_named
 from tests.support.crabserver.rules import RestError, execution_error
 from worker.api import (
@@ -249,3 +250,18 @@ def test_a_task_that_an_earlier_release_took_gets_no_rows_for_some_of_its_jobs(c
         {},
         "F",
     )
+
+
+def test_outputs_through_rucio_are_recorded_with_their_rules(task_with):
+    task = task_with(tm_output_lfn="/store/user/rucio/testuser1/")
+    transfer = DATASET.replace("/USER", "_TRANSFER.0123abcd/USER")
+    rules = {transfer: Noted("a" * 32, 0), DATASET: Noted("b" * 32, 0)}
+    ref = task.desk.services.artifacts.of(task.name).save(rules)
+    task.desk.store.update(task.name, lambda record: replace(record, artifacts={ARTIFACT: ref}))
+    lfn = f"{FOLDER.replace('/user/', '/user/rucio/')}/round1/out_1.root"
+
+    assert task.deliver(job("1", edm("1", lfn=lfn, site="T2_XX_Near", temporary_lfn="/store/temp/x"))) == {}
+    row = task.table.rows[task.name]
+    named = [row[f"tm_{name}"] for name in ("transfer_container", "transfer_rule", "publish_rule")]
+    assert named == [transfer, "a" * 32, "b" * 32] and row["tm_output_dataset"] == [DATASET]
+    assert list(task.files("EDM")) == [lfn]

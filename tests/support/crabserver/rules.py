@@ -37,7 +37,8 @@ PARAMETERS = {
         "minutes": r"\d+",
     },
     ("POST", "task"): {
-        "subresource": "updateschedd|addwarning|deletewarnings|edit|addddmreqid|addwebdir|addoutputdatasets",
+        "subresource": "updateschedd|addwarning|deletewarnings|edit|addddmreqid|addwebdir|addoutputdatasets"
+        "|addrucioasoinfo",
         "workflow": TASK,
         "scheddname": r"[\w.-]+[@.][\w.-]+\.[A-Za-z]{2,6}",
         "warning": TEXT,
@@ -47,6 +48,10 @@ PARAMETERS = {
         "taskstatus": WORD,
         "webdirurl": r"(https?://)?[a-z0-9.-]+\.[a-z.]{2,6}[\w /:.-]*",
         "outputdatasets*": r".*",
+        "transfercontainer": r"/[\w-]{1,99}/[\w.-]{1,199}/[A-Z-]{1,50}",
+        "transferrule": RULE,
+        "publishrule": RULE,
+        "multipubrulejson": r".{0,10000}",
     },
     ("GET", "cache"): {
         "subresource": "upload|download|retrieve",

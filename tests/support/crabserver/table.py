@@ -141,6 +141,11 @@ class Table(FileTables):
             self._set(
                 row, tm_DDM_reqid=required(given, "ddmreqid"), tm_task_status=required(given, "taskstatus")
             )
+        elif subresource == "addrucioasoinfo":
+            row["tm_transfer_container"] = required(given, "transfercontainer")
+            row["tm_transfer_rule"] = required(given, "transferrule")
+            row["tm_publish_rule"] = given.get("publishrule", "0" * 32)
+            row["tm_multipub_rule"] = given.get("multipubrulejson", "{}")
         elif subresource == "addoutputdatasets":
             added = required(given, "outputdatasets")
             row["tm_output_dataset"] = sorted({*(row["tm_output_dataset"] or ()), *added})
