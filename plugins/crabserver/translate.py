@@ -12,8 +12,6 @@ from worker.contracts.frontend import CRABSERVER
 from worker.engine.splitting_rules import UNITS
 from worker.model.lumis import mask_from_crabserver
 
-_RUCIO_AREAS = ("/store/user/rucio/", "/store/group/rucio/")
-
 
 def task_request(row: dict[str, Any], *, can_publish: bool = False) -> TaskRequest:
     """A record is a CRAB configuration that the client has prepared, and is translated as one."""
@@ -34,12 +32,6 @@ def task_request(row: dict[str, Any], *, can_publish: bool = False) -> TaskReque
     )
     user, mistakes = Submitter(name=task.tm_username, dn=task.tm_user_dn, vo=task.tm_user_vo), Mistakes()
     request = request_of(_configuration(task), task.tm_taskname, user, prepared, mistakes)
-    output = request.output
-    if (output.transfer_outputs or output.save_logs) and f"{output.lfn_base}/".startswith(_RUCIO_AREAS):
-        mistakes.add(
-            f"Data.outLFNDirBase {output.lfn_base} asks for transfers by Rucio, which this TaskWorker does "
-            "not do. Choose a folder under /store/user/<you>/, to which the jobs can write themselves."
-        )
     mistakes.refuse()
     return replace(
         request, remote_sandbox=task.tm_user_sandbox, dry_run=task.flag("tm_dry_run"), origin=CRABSERVER

@@ -140,8 +140,6 @@ def test_what_we_do_not_do_draws_a_warning(changes, words):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"tm_output_lfn": "/store/user/rucio/testuser3"}, "transfers by Rucio"),
-        ({"tm_output_lfn": "/store/group/rucio"}, "transfers by Rucio"),
         ({"tm_maxmemory": "lots"}, "tm_maxmemory"),
         ({"tm_dry_run": "yes"}, "tm_dry_run"),
         ({"tm_job_type": "CopyCat"}, "tm_job_type"),

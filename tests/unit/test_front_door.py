@@ -23,7 +23,7 @@ RESUBMIT = list(Settings().chains.resubmit)
 # What our own plugins take from behind the door, and no third party should need.
 INTERNAL = {
     "worker.settings": {"base", "choices", "core", "loading", "sites"},
-    "worker.model": {"base", "events", "failures", "lumis"},
+    "worker.model": {"base", "events", "failures", "lfn", "lumis", "output_datasets", "reported_files"},
     "worker.contracts": {"findings", "frontend"},
     "worker.engine": {"admission", "splitting_rules"},
     "worker.sites": {"local_sites", "placement"},
@@ -51,7 +51,15 @@ def test_an_action_is_placed_in_every_chain_that_has_its_anchor():
     chains = services(
         chains={"before": {"DagmanCreator": ["A", "B"]}, "after": {"Splitter": ["C"]}}
     ).settings.chains
-    assert chains.of(Command.SUBMIT)[3:9] == ("Splitter", "C", "SiteMatcher", "A", "B", "DagmanCreator")
+    first = SUBMIT.index("Splitter")
+    assert chains.of(Command.SUBMIT)[first : first + 6] == (
+        "Splitter",
+        "C",
+        "SiteMatcher",
+        "A",
+        "B",
+        "DagmanCreator",
+    )
     assert chains.of(Command.RESUBMIT)[:4] == ("SiteMatcher", "A", "B", "DagmanCreator")
     assert chains.of(Command.KILL) == ("DagmanKiller",)
 

@@ -8,6 +8,7 @@ from worker.model.states import Command
 from worker.settings.base import Count, NonNegative, Positive, Seconds, Section
 from worker.settings.extra_jdl import ExtraJdlSettings as ExtraJdlSettings
 
+_CHECKS = ("CredentialCheck", "StageoutCheck", "RucioQuotaCheck")
 _EVERY_ROUND = ("SiteMatcher", "DagmanCreator", "Uploader", "DagmanSubmitter", "DagmanResubmitter")
 Names = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
 
@@ -28,7 +29,7 @@ class RetryPolicy(Section, frozen=True):
 class ChainSettings(Section, frozen=True):
     """The actions of each command, by entry-point name. An action that a task has no use for is left out."""
 
-    submit: Names = ("CredentialCheck", "SandboxFetcher", "DataDiscovery", "Splitter", *_EVERY_ROUND)
+    submit: Names = (*_CHECKS, "SandboxFetcher", "DataDiscovery", "Splitter", *_EVERY_ROUND)
     """For a new task."""
     resubmit: Names = _EVERY_ROUND
     """For every later round. Its last action follows the jobs."""
