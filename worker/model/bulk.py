@@ -4,18 +4,40 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+MANY = 20_000
+"""Fewer new objects are left to the collector's own schedule."""
+SKIPS_BEFORE_COLLECTING = 10
+
+_skips = 0
+
 
 @contextmanager
 def in_bulk() -> Iterator[None]:
     """Pause the cycle collector, which would spend as long as the work itself to find no cycle."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # whoever paused it, perhaps in another thread, starts it again
+        yield
+        return
+    _catch_up()
     gc.disable()
     try:
         yield
-        if was_enabled and not gc.get_freeze_count():
-            # Moves the new objects to the oldest generation, or the next collection would walk them all.
-            gc.freeze()
-            gc.unfreeze()
+        if gc.get_count()[0] > MANY and not gc.get_freeze_count():
+            _skip_the_new_objects()
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+
+
+def _skip_the_new_objects() -> None:
+    """Move them to the oldest generation, or the next collection would walk them all."""
+    global _skips
+    gc.freeze()
+    gc.unfreeze()
+    _skips += 1
+
+
+def _catch_up() -> None:
+    """A skip takes any garbage along, and resets the counts by which the collector would come for it."""
+    global _skips
+    if _skips >= SKIPS_BEFORE_COLLECTING:
+        _skips = 0
+        gc.collect()
