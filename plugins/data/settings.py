@@ -65,6 +65,7 @@ class DataSettings(CatalogChoice, PluginSettings, frozen=True):
     """Data discovery and splitting."""
 
     table = "data"
+    published = ("catalog", "file_catalog", "list_catalog", "automatic")
 
     dbs_instances: dict[str, HttpsUrl] = {}
     """The only DBS readers that are ever called, by name: global = "https://.../dbs/prod/global/DBSReader".

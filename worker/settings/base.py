@@ -25,6 +25,8 @@ class PluginSettings(Section, frozen=True):
 
     table: ClassVar[str]
     """They stand under `[plugins.<table>]`, and the entry point has the same name."""
+    published: ClassVar[tuple[str, ...]] = ()
+    """Of a plugin that we ship: the keys for which commands take the workers' values. Never a secret."""
 
     def private_files(self) -> Iterable[str | None]:
         """Return the files and folders that jobs on the local pool must never be shown."""

@@ -148,6 +148,10 @@ class LimitSettings(Section, frozen=True):
     """Cores per job."""
     lifetime_days: Positive = 30
     """From a task's start until its DAGs are stopped and leave the queue."""
+    max_unpacked_mb: Positive = 1200
+    """Size of the sandbox's files, with those in the tar files that a job unpacks."""
+    max_sandbox_files: Positive = 100_000
+    """Files and folders in the sandbox, counted likewise."""
 
 
 class JobSettings(Section, frozen=True):

@@ -27,6 +27,9 @@ class ExtraJdlSettings(Section, frozen=True):
     """ClassAd functions."""
     grants: dict[str, Grant] = {}
     """Additions for named users only, each under a name of your choice."""
+    dag_attributes: tuple[str, ...] = ()
+    """A task's own attributes that also its DAG job has under their names, with * for any text. That job runs
+    on the schedd, and gets the others as CRAB_Label_<name>."""
 
     def for_user(self, login: str) -> "ExtraJdlSettings":
         """Return the lists with this user's grants added."""

@@ -30,6 +30,8 @@ LOCAL_POOL_SETTINGS: dict[str, Any] = {
     "schedds": {"look_interval_s": 1, "collector_refresh_s": 2},
     "jobs": {"gather_s": 15, "retry_delay_s": 0},
     "stageout": {"retry_pause_s": 1},
+    # These schedds are the user's own.
+    "extra_jdl": {"dag_attributes": ["*"]},
 }
 
 
