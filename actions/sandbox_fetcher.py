@@ -1,4 +1,4 @@
-"""Copies the user's sandbox from the front end to the artifact store, without opening it."""
+"""Holds the user's sandbox to the limits, after copying it from the front end if it lies there."""
 
 import tempfile
 from pathlib import Path
@@ -6,23 +6,29 @@ from pathlib import Path
 from worker.api import Action, Context, Done, Settings, TaskRequest
 from worker.contracts.registry import FRONTENDS
 from worker.store.sandbox import SANDBOX
+from worker.store.sandbox_size import check_sandbox
 
 
 class SandboxFetcher(Action):
     makes = ()
 
     def applies(self, request: TaskRequest, settings: Settings) -> bool:
-        return request.remote_sandbox is not None
+        return request.remote_sandbox is not None or request.sandbox is not None
 
     def run(self, context: Context) -> Done:
-        front_end = context.services.plugin(FRONTENDS, context.request.origin)
+        request = context.request
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "sandbox.tar.gz")
-            if not front_end.fetch_sandbox(context, path):
+            if request.remote_sandbox is None and request.sandbox:
+                context.artifacts.get_file(request.sandbox, path)
+                check_sandbox(path, context.settings.limits)
+                return Done(f"The sandbox of {path.stat().st_size} bytes is within the limits.")
+            if not context.services.plugin(FRONTENDS, request.origin).fetch_sandbox(context, path):
                 warning = (
                     "The jobs start without your sandbox, because this TaskWorker's settings name no place "
                     f"to fetch it from. If they need it, write to {context.settings.contact}."
                 )
                 return Done("There is no place to fetch the sandbox from.", warnings=[warning])
+            check_sandbox(path, context.settings.limits)
             stored = context.artifacts.put_file(path)
             return Done(f"Fetched a sandbox of {path.stat().st_size} bytes.", artifacts={SANDBOX: stored})

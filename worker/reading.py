@@ -2,6 +2,9 @@
 
 import difflib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -13,19 +16,84 @@ T = TypeVar("T")
 MB = 1024 * 1024
 """The bytes in a megabyte, as limits count them."""
 
+MAX_DEPTH = 20
+MAX_VALUES = 2_000_000
+MAX_TOML_KEYS = 100_000
+MAX_WORD = 1000
+
+# A string that is never closed matches too, or each later quote mark would be tried anew.
+_JSON_TEXT = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_TOML_TEXT = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']++|'(?!''))*+'{0,5}"
+    r'|"(?:[^"\\\n]++|\\.)*+"?'
+    r"|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+_LONG_WORD = re.compile(rf"(?<![\w+-])[\w+-]{{{MAX_WORD + 1}}}")
+_DEEP_KEY = re.compile(rf"\.(?:[\w \t-]*+\.){{{MAX_DEPTH - 1}}}")
+_DECIMAL_AS_A_VALUE = re.compile(r"\.[0-9][0-9_eE+:Zz-]*+(?=[ \t]*+(?:[,}]|\r?$))", re.MULTILINE)
+_NESTING = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_NO_BRACKETS = bytes(set(range(256)) - set(_NESTING))
+
 
 def read_text(path: Path, what: str, limit_mb: int) -> str:
     """Return a user's text file, without a byte-order mark and with plain line ends."""
+    with _reading(path, what, limit_mb):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def read_utf8(path: Path, what: str, limit_mb: int) -> bytes:
+    """For a file so large that it should be in memory only once. It is returned as it is."""
+    with _reading(path, what, limit_mb):
+        with path.open(encoding="utf-8") as text:
+            while text.read(MB):
+                pass
+        return path.read_bytes()
+
+
+@contextmanager
+def _reading(path: Path, what: str, limit_mb: int) -> Iterator[None]:
     try:
         if not path.is_file():
             raise Refuse(f"{what} {path} {'is not a file' if path.exists() else 'does not exist'}.")
         if path.stat().st_size > limit_mb * MB:
             raise Refuse(f"{what} {path} is larger than the limit of {limit_mb} MB.")
-        return path.read_text(encoding="utf-8-sig")
+        yield
     except UnicodeDecodeError:
         raise Refuse(f"{what} {path} is not UTF-8 text; save it as UTF-8.") from None
     except (OSError, ValueError) as error:
         raise Refuse(f"{what} {path} cannot be read: {error}.") from None
+
+
+def check_json(text: str, what: str) -> None:
+    """Refuse JSON that would cost far more memory than its size suggests. Call it before any parser."""
+    _checked_outline(text, _JSON_TEXT, what)
+
+
+def check_toml(text: str, what: str) -> None:
+    """Likewise. tomllib needs a kilobyte for each part of a key, and more with every further part."""
+    outline = _checked_outline(text, _TOML_TEXT, what)
+    if _DEEP_KEY.search(outline):
+        raise Refuse(f"{what} is over the limit of {MAX_DEPTH} parts in a dotted key.")
+    decimals = sum(1 for _ in islice(_DECIMAL_AS_A_VALUE.finditer(outline), MAX_VALUES))
+    if sum(map(outline.count, "=[.")) - decimals > MAX_TOML_KEYS:
+        raise Refuse(f"{what} is over the limit of {MAX_TOML_KEYS} keys, tables and lists.")
+
+
+def _checked_outline(text: str, quoted: re.Pattern[str], what: str) -> str:
+    """Return `text` with a letter in place of each string or comment."""
+    outline, strings = quoted.subn("s", text, count=MAX_VALUES + 1)
+    if max(strings, sum(map(outline.count, ",[{"))) > MAX_VALUES:
+        raise Refuse(f"{what} is over the limit of {MAX_VALUES} values.")
+    brackets = outline.encode(errors="replace").translate(None, _NO_BRACKETS)
+    if max(accumulate(map(_NESTING.__getitem__, brackets)), default=0) > MAX_DEPTH:
+        raise Refuse(f"{what} is over the limit of {MAX_DEPTH} levels of brackets.")
+    if _LONG_WORD.search(outline):
+        raise Refuse(
+            f"{what} is over the limit of {MAX_WORD} characters in a number or a name without quotes."
+        )
+    return outline
 
 
 def convert(data: object, kind: type[T]) -> T:
@@ -74,7 +142,7 @@ def match_keys(data: object, kind: Any, place: str = "") -> object:
     for key, value in data.items():
         name = spelling.get(key.lower())
         if name is None:
-            raise Refuse(f"Unknown key {place}{key}. {_hint(key, fields, place)}")
+            raise Refuse(f"Unknown key {place}{key[:100]}. {_hint(key[:100], fields, place)}")
         if name in matched:
             raise Refuse(f"{place}{name} is given twice, in different letter case.")
         matched[name] = match_keys(value, fields[name], f"{place}{name}.")

@@ -13,6 +13,8 @@ from worker.errors import Refuse
 from worker.model.record import Record
 from worker.model.request import TaskRequest
 from worker.reading import MB
+from worker.settings.core import LimitSettings
+from worker.store.sandbox_size import ARCHIVE, Tally, check_sandbox, over_the_packed_limit
 
 SANDBOX = "sandbox"
 """The key in `record.artifacts` of a sandbox that was fetched from a front end."""
@@ -33,10 +35,7 @@ class _Capped:
 
     def write(self, data: bytes) -> int:
         if self._file.tell() + len(data) > self._limit_mb * MB:
-            raise Refuse(
-                f"The sandbox is over the limit of {self._limit_mb} MB when packed. "
-                "Send fewer input files, or read the large ones from storage."
-            )
+            raise over_the_packed_limit(self._limit_mb)
         return self._file.write(data)
 
     def flush(self) -> None:
@@ -50,11 +49,22 @@ def pack_sandbox(
     *,
     tight: bool = False,
     keep_symlinks_in: Collection[str] = (),
+    limits: LimitSettings | None = None,
 ) -> str:
     """Store files and folders as a compressed tar file, each under its key. Symlinks are followed.
 
     `tight` compresses as slowly and as well as CRAB's client, so that what fits its limit fits ours.
+    With `limits`, the unpacked size and the number of files are refused here, and not only by the worker.
     """
+    tally, archives = limits and Tally(limits), []
+
+    def counted(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        sent = _as_sent(member)
+        if sent and tally:
+            tally.add(sent.size)
+            archives.extend(ARCHIVE.findall(sent.name))
+        return sent
+
     with tempfile.NamedTemporaryFile() as packed:
         capped: Any = _Capped(packed, limit_mb)
         try:
@@ -64,10 +74,14 @@ def pack_sandbox(
             ):
                 for name, path in sorted(files.items()):
                     tar.dereference = name not in keep_symlinks_in
-                    tar.add(path, name, filter=_as_sent)
+                    tar.add(path, name, filter=counted)
         except OSError as error:
             raise Refuse(f"{error.filename} cannot go into the sandbox: {error.strerror}.") from None
+        except RecursionError:
+            raise Refuse(f"{path} cannot go into the sandbox: its folders are nested too deeply.") from None
         packed.flush()
+        if limits and archives:
+            check_sandbox(Path(packed.name), limits)
         return artifacts.put_file(Path(packed.name))
 
 

@@ -15,6 +15,7 @@ from plugins.formats.crab_schema import CrabFile
 from worker.api import Mistakes, Refuse, TaskFile, TaskFormat, TaskRequest, pack_sandbox, replace, task_name
 from worker.engine.admission import admitted
 from worker.engine.splitting_rules import chosen_splitter
+from worker.reading import check_json, check_toml
 
 
 class CrabFormat(TaskFormat):
@@ -66,6 +67,7 @@ class CrabFormat(TaskFormat):
                     limits.max_sandbox_mb,
                     tight=bool(area),
                     keep_symlinks_in=symlinks,
+                    limits=limits,
                 )
                 clashes = inputs.clashes(named, area, folders.find(job.psetName) if job.psetName else None)
                 prepared = replace(prepared, sandbox=sandbox, warnings=(*prepared.warnings, *clashes))
@@ -81,6 +83,7 @@ def _name(config: CrabFile, file: TaskFile, mistakes: Mistakes) -> str:
 
 def _parse(file: TaskFile) -> object:
     is_json = file.path.suffix.lower() == ".json"
+    (check_json if is_json else check_toml)(file.text, str(file.path))
     try:
         return (
             json.loads(file.text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(file.text)
@@ -93,7 +96,16 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
         if key in table:
-            raise ValueError(f"the key {key} is given twice")
-        f"{key}{value}".encode()  # JSON can spell half of a surrogate pair, which is no text
+            raise ValueError(f"the key {key[:100]} is given twice")
+        _check_text([key, value])
         table[key] = value
     return table
+
+
+def _check_text(items: list[Any]) -> None:
+    """JSON can spell half of a surrogate pair, which is no text. Inner tables have been checked already."""
+    for item in items:
+        if isinstance(item, str):
+            item.encode()
+        elif isinstance(item, list):
+            _check_text(item)

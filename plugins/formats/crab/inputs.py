@@ -11,9 +11,11 @@ from itertools import islice
 from lzma import LZMAError
 from pathlib import Path
 
+from plugins.data.catalog_size import check_catalog
 from plugins.formats.crab_schema import CrabFile
 from worker.api import MB, Artifacts, LumiRanges, Mistakes, Refuse, read_text, some_of
 from worker.model.lumis import parse_mask
+from worker.reading import check_json, read_utf8
 from worker.settings.core import LimitSettings
 
 MAX_CATALOG_MB = 500
@@ -46,7 +48,7 @@ def named_files(config: CrabFile, folders: Folders, mistakes: Mistakes) -> dict[
     """Return the script and the input files, by their names in the job's folder."""
     job = config.job_type
     named = [("JobType.scriptExe", job.scriptExe)] if job.scriptExe else []
-    named += [("JobType.inputFiles", name.removeprefix("file:")) for name in job.inputFiles]
+    named += [("JobType.inputFiles", name.removeprefix("file:")) for name in dict.fromkeys(job.inputFiles)]
     files: dict[str, Path] = {}
     for field, name in named:
         paths = folders.matches(name)
@@ -100,21 +102,23 @@ def _members(path: Path) -> set[str]:
 
 
 def catalog(config: CrabFile, folders: Folders, artifacts: Artifacts) -> str | None:
-    name = config.data.catalog
-    return (
-        artifacts.put(read_text(folders.find(name), "Data.catalog", MAX_CATALOG_MB).encode())
-        if name
-        else None
-    )
+    if not config.data.catalog:
+        return None
+    content = read_utf8(folders.find(config.data.catalog), "Data.catalog", MAX_CATALOG_MB)
+    check_catalog(content)
+    return artifacts.put(content)
 
 
 def lumi_mask(config: CrabFile, folders: Folders, limits: LimitSettings) -> LumiRanges | None:
     name, limit_mb = (config.data.lumiMask or "").strip(), limits.max_task_file_mb
     if not name:
         return None
-    if name.lower().startswith(("http://", "https://")):
-        return parse_mask(_download(name, limit_mb), "Data.lumiMask")
-    return parse_mask(read_text(folders.find(name), "Data.lumiMask", limit_mb), "Data.lumiMask")
+    is_remote = name.lower().startswith(("http://", "https://"))
+    text = (
+        _download(name, limit_mb) if is_remote else read_text(folders.find(name), "Data.lumiMask", limit_mb)
+    )
+    check_json(text, "Data.lumiMask")
+    return parse_mask(text, "Data.lumiMask")
 
 
 def _download(url: str, limit_mb: int) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from plugins.formats.crab.inputs import Folders
 from plugins.formats.crab_schema import RENAMED, CrabFile, JobType
 from worker.api import Mistakes, Refuse, convert, fields_of, read_text
+from worker.reading import MAX_VALUES
 
 MAX_LIST_MB = 20
 _NUMBER = re.compile(r"\s*[+-]?[0-9]{1,18}(\.[0-9]*)?\s*")
@@ -63,7 +65,7 @@ def _read_section(
             if key not in kinds and (elsewhere := _FULL_NAMES.get(key.lower())):
                 raise Refuse(f"Unknown key {section}.{key}. Did you mean {elsewhere}?")
             if typed.lower() == "userinputfile" and isinstance(value, str):
-                value = read_text(folders.find(value), f"{section}.{typed}", MAX_LIST_MB).splitlines()
+                value = _lines_of(folders.find(value), f"{section}.{typed}")
             if key == "userInputFiles" and isinstance(value, str):
                 raise Refuse(
                     f"Data.{key}: Expected a list, got text. In Python, open(NAME).readlines() reads one."
@@ -71,6 +73,13 @@ def _read_section(
             value = _as_meant(f"{section}.{key}", value, kinds.get(key))
             convert({section: {key: value}}, CrabFile)
             good[key] = value
+
+
+def _lines_of(path: Path, what: str) -> list[str]:
+    lines = read_text(path, what, MAX_LIST_MB).split("\n", MAX_VALUES)
+    if len(lines) > MAX_VALUES:
+        raise Refuse(f"{what} {path} is over the limit of {MAX_VALUES} lines.")
+    return lines
 
 
 def _as_meant(name: str, value: Any, kind: Any) -> Any:

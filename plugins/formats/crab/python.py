@@ -13,6 +13,7 @@ from typing import Any
 
 from plugins.formats.settings import TaskFileSettings
 from worker.api import Refuse, Settings, TaskFile, read_text
+from worker.reading import MAX_DEPTH, MAX_VALUES
 from worker.settings.loading import PREFIX
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -27,7 +28,8 @@ def release_in_use() -> str | None:
 
 def run_configuration(file: TaskFile, settings: Settings) -> object:
     """Return the sections of a crabConfig.py."""
-    return run_script("crab_config.py", file.path, [file.user.name], file.path.parent, settings)
+    limits = map(str, (MAX_DEPTH, MAX_VALUES, settings.limits.max_task_file_mb))
+    return run_script("crab_config.py", file.path, [file.user.name, *limits], file.path.parent, settings)
 
 
 def run_script(script: str, path: Path, arguments: Sequence[str], beside: Path, settings: Settings) -> Any:

@@ -111,7 +111,9 @@ def _dotted(stem: str, sequence: str) -> str:
 
 
 def _cost(value: Value) -> int:
-    return _COST_OF_A_VALUE + (len(value) if isinstance(value, str) else sum(map(_cost, value)))
+    if isinstance(value, str):  # text with commas may stand for a list
+        return _COST_OF_A_VALUE * (1 + value.count(",")) + len(value)
+    return _COST_OF_A_VALUE + sum(map(_cost, value))
 
 
 class _Budget:

@@ -52,6 +52,10 @@ def parse(text: str) -> list[Attribute]:
         before = text[: control.start()]
         problem = f"the control character {control[0]!r} is not allowed. Is the file saved as UTF-8?"
         raise refusal(before.count("\n") + 1, len(before) - before.rfind("\n"), problem)
+    if sum(map(text.count, ("\n", "/*", '"'))) > 2 * MAX_TOKENS:
+        raise refusal(
+            1, 1, f"the file is over the limit of {2 * MAX_TOKENS} lines, comments and quote marks."
+        )
     parser = _parser().parse_interactive(text)
     seen = _Seen()
     try:
@@ -117,7 +121,7 @@ class _Seen:
         if token.type == "BARE" and token.line != self.last.line and _STATEMENT.match(token):
             raise _no_value(self.last, self.name)
         self.before_last, self.last = self.last, token
-        self._tokens += 1
+        self._tokens += 1 + (token.count(",") if len(token) > 1 else 0)  # text may stand for a list
         if token.type == "NAME":
             self.name = token[:100]
             self._statements += 1

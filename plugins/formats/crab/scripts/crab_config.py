@@ -1,4 +1,7 @@
-"""Loads a crabConfig.py, and stands in for the modules of CRAB that it imports. Argument: the login."""
+"""Loads a crabConfig.py, and stands in for the modules of CRAB that it imports.
+
+Arguments: the login, and the limits on depth, values and megabytes.
+"""
 
 import numbers
 import sys
@@ -112,12 +115,38 @@ def stand_in(login):
         setattr(sys.modules[package], last, sys.modules[name])
 
 
-def plain(name, value):
-    # type: (str, Any) -> Any
+class Budget(object):
+    """One line of Python can stand for more than any machine holds, as range(10**12) does."""
+
+    def __init__(self, depth, values, megabytes):
+        # type: (int, int, int) -> None
+        self.depth, self.values, self.megabytes = depth, values, megabytes
+        self.seen = self.characters = 0
+
+    def spend(self, name, value, depth):
+        # type: (str, object, int) -> None
+        self.seen += 1
+        if isinstance(value, (bytes, TEXT[1])):
+            self.characters += len(value)
+        if depth > self.depth:
+            raise Problem("%s is over the limit of %d levels" % (name[:100], self.depth))
+        if self.seen > self.values:
+            raise Problem("%s takes it over the limit of %d values" % (name[:100], self.values))
+        if self.characters > self.megabytes << 20:
+            raise Problem("%s takes it over the limit of %d MB" % (name[:100], self.megabytes))
+
+
+def plain(name, value, budget, depth=0):
+    # type: (str, Any, Budget, int) -> Any
+    budget.spend(name, value, depth)
     if isinstance(value, Section):
         value = vars(value)
     if isinstance(value, dict):
-        return dict((str(key), plain("%s.%s" % (name, key), item)) for key, item in value.items())
+        for key in value:
+            budget.spend(name, key, depth)
+        return dict(
+            (str(key), plain("%s.%s" % (name, key), item, budget, depth + 1)) for key, item in value.items()
+        )
     if isinstance(value, bytes):
         return value.decode("utf-8")
     if isinstance(value, str) and value.encode("utf-8", "ignore").decode("utf-8") != value:
@@ -129,7 +158,7 @@ def plain(name, value):
     if hasattr(value, "__fspath__"):
         return str(value)
     if hasattr(value, "__iter__"):
-        items = [plain(name, item) for item in value]
+        items = [plain(name, item, budget, depth + 1) for item in value]
         return sorted(items, key=str) if isinstance(value, (set, frozenset)) else items
     raise Problem("%s is a %s, and must be text, a number or a list" % (name, type(value).__name__))
 
@@ -143,7 +172,8 @@ def sections(path, arguments):
     ]
     if not found:
         raise Problem("it makes no CRAB configuration, as `config = CRABClient.UserUtilities.config()` does")
-    return dict((name, keys) for name, keys in plain("config", found[0]).items() if keys != {})
+    table = plain("config", found[0], Budget(*map(int, arguments[1:])))
+    return dict((name, keys) for name, keys in table.items() if keys != {})
 
 
 if __name__ == "__main__":
