@@ -7,6 +7,10 @@ class JdlSettings(PluginSettings, frozen=True):
     """DIRAC-style JDL files."""
 
     table = "jdl"
+    published = (
+        *("job_types", "default_cpu_time", "cpu_time_bounds", "default_priority", "priority_bounds"),
+        *("processor_bounds", "default_memory_mb", "max_input_data", "max_expanded_mb"),
+    )
 
     job_types: tuple[str, ...] = ("User", "Test")
     """The values that JobType may have. Empty: any."""

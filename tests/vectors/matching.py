@@ -23,8 +23,9 @@ def result(case: dict) -> object:
         job = job_spec(Job(describe(parse(case["jdl"]))[0], "1"), settings)
     except Refuse as error:
         return {"refused": error.code}
-    request = TaskRequest(name="case", user=Submitter(name="tester", group=case.get("owner_group")))
-    placer = Placer(Services(settings, offline=True), request, ())
+    request = TaskRequest(name="case", user=Submitter(name="tester"))
+    groups = [case["owner_group"]] if case.get("owner_group") else []
+    placer = Placer(Services(settings, offline=True), request, groups)
     [group] = groups_of(placer.place([job], {"1": Node(asked=job.resources)}).profiles, request)
     verdict = Offers(settings, None).verdict(group, case["queue"]["Site"])
     return list(dict.fromkeys(reason.rule for reason in verdict.reasons))

@@ -10,6 +10,8 @@ from worker.errors import Refuse
 from worker.schedds.standing import Standing, standings
 from worker.services import Services
 from worker.settings.loading import load_settings
+from worker.settings.published import is_undecided
+from worker.store.published import workers_settings
 
 
 @click.group(invoke_without_command=True)
@@ -19,7 +21,9 @@ def schedds(context: click.Context, as_json: bool) -> None:
     """Show each schedd's statistics beside the collector's view, or drain one."""
     if context.invoked_subcommand:
         return
-    services = Services(load_settings())
+    services = _as_the_workers()
+    if is_undecided(services.settings):
+        note("Warning: no worker has published its limits yet. These weights and limits are this machine's.")
     found = []
     for collector in (None, *services.settings.schedds.other_collectors):
         listing = services.directory.refresh(collector)
@@ -44,6 +48,12 @@ def schedds(context: click.Context, as_json: bool) -> None:
             say(f"{name}: {stats.unreachable}")
 
 
+def _as_the_workers() -> Services:
+    """The list of schedds in Redis is the workers' too, so only their settings may shape it."""
+    own = Services(load_settings())
+    return Services(workers_settings(own.redis, own.settings))
+
+
 def _as_json(standing: Standing) -> dict[str, Any]:
     offer = standing.offer
     head = {"name": offer.name, "state": standing.why, "weight": offer.weight, "waiting": standing.queueing}
@@ -59,7 +69,7 @@ def _row(standing: Standing) -> list[str]:
 
 
 def _set_drained(name: str, drained: bool) -> None:
-    services = Services(load_settings())
+    services = _as_the_workers()
     if services.directory.location(name) is None and name not in services.directory.schedds():
         raise Refuse(f"There is no schedd named {name!r}. Known: {', '.join(services.directory.listed())}.")
     services.stats.set_drained(name, drained)

@@ -1,21 +1,26 @@
 """What a request may ask for. The same checks serve every way in, and every later round."""
 
+import math
 from fnmatch import fnmatchcase
 
 from worker.errors import Refuse
 from worker.mistakes import Mistakes
 from worker.model.base import replace
 from worker.model.jobs import Resources
+from worker.model.needs import QueueNeeds
 from worker.model.request import TASK_NAME, TaskRequest
 from worker.model.states import Command
 from worker.settings import Settings
 from worker.settings.core import LimitSettings
+from worker.settings.published import are_unknown, is_undecided
 
 _MEMORY = "The memory (maxMemoryMB)"
 _RUNTIME = "The run time (maxJobRuntimeMin)"
 
 
 def check_access(user: str, command: Command, settings: Settings) -> None:
+    if is_undecided(settings):
+        return
     access = settings.access
     if command in access.disabled_commands:
         raise Refuse(f"{command} is switched off at present. Contact {settings.contact}.", "disabled")
@@ -37,6 +42,8 @@ def memory_cap(cores: int, limits: LimitSettings, *, resubmit: bool) -> int:
 
 def limited(asked: Resources, limits: LimitSettings, *, resubmit: bool) -> tuple[Resources, list[str]]:
     """Return resources within the limits, with warnings, or raise Refuse."""
+    if are_unknown(limits):
+        return asked, []
     mistakes = Mistakes()
     if not 1 <= asked.cores <= limits.max_cores:
         mistakes.add(
@@ -75,6 +82,8 @@ def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
 
     if not TASK_NAME.fullmatch(request.name):
         raise Refuse(f"The task name {request.name!r} must be 1 to 232 letters, digits, '-', '_' or ':'.")
+    if is_undecided(settings):
+        return request
     check_access(request.user.name, Command.SUBMIT, settings)
     mistakes = Mistakes()
     with mistakes.noted():
@@ -96,10 +105,30 @@ def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
     )
 
 
+def runtime_for(needs: QueueNeeds, settings: Settings) -> int:
+    """Return the minutes that a JDL job's CPU time takes."""
+    return math.ceil(needs.cpu_time / 60 / settings.sites.hepspec_per_core)
+
+
+def with_own_run_times(request: TaskRequest, settings: Settings) -> TaskRequest:
+    """A JDL job asks for CPU time. Its client may have reckoned with other cores than this site's."""
+    jobs = (
+        replace(job, resources=replace(job.resources, runtime_min=runtime_for(job.needs, settings)))
+        if job.needs and job.resources
+        else job
+        for job in request.jobs
+    )
+    return replace(request, jobs=tuple(jobs))
+
+
 def _with_allowed_pool(request: TaskRequest, settings: Settings) -> TaskRequest:
     named = settings.schedds.weights
     if request.schedd and named and request.schedd not in named:
         raise Refuse(f"scheddName {request.schedd!r} is not among this site's schedds: {', '.join(named)}.")
+    return with_allowed_collector(request, settings)
+
+
+def with_allowed_collector(request: TaskRequest, settings: Settings) -> TaskRequest:
     if not request.collector:
         return request
     # crabserver drops the ports. What is contacted is always the site's own spelling.

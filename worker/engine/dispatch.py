@@ -11,13 +11,13 @@ from redis import RedisError
 from worker.contracts.actions import Action
 from worker.contracts.store import TaskStore, Write
 from worker.engine import steps
-from worker.engine.admission import admitted
+from worker.engine.admission import admitted, with_allowed_collector, with_own_run_times
 from worker.engine.app import START, make_app
 from worker.errors import Refuse
 from worker.logs import get_logger
-from worker.model.base import replace
+from worker.model.base import DAY, replace
 from worker.model.record import Record
-from worker.model.request import TaskRequest
+from worker.model.request import LOCAL, TaskRequest
 from worker.model.states import Command
 from worker.settings import Settings
 
@@ -89,21 +89,37 @@ class Dispatcher:
             return int(queue(connection.default_channel).queue_declare().message_count)
 
     def _with_links(self, record: Record) -> Record | Write:
-        """A worker's settings decide on the chain and the limits, whatever the client's said."""
+        """A worker's settings decide on the chain, whatever the client's said."""
         if record.step is None or record.step.actions:
             return record
         command = record.step.command
         if command is Command.RESUBMIT:
             return steps.follow(record, self._settings)
         request = self._store.request(record.name)
-        if command is Command.KILL:
-            return steps.begin(record, command, self._settings, self.links(command, request))
-        try:
-            checked = admitted(request, self._settings)
-        except Refuse as refusal:
-            return steps.give_up(record, str(refusal), self._settings, refused=True)
+        if command is Command.SUBMIT:
+            return self._admit(record, request)
+        killing = steps.begin(record, command, self._settings, self.links(command, request))
+        if request.collector and request.origin == LOCAL and not record.rounds:
+            # The kill may have overtaken the check of this address.
+            try:
+                return Write(killing, request=with_allowed_collector(request, self._settings))
+            except Refuse:
+                return Write(killing, request=replace(request, collector=None))
+        return killing
+
+    def _admit(self, record: Record, request: TaskRequest) -> Record | Write:
+        """The limits, the life and the groups that a client wrote were only its forecast."""
+        settings, is_new = self._settings, record.requeued is None
         record = replace(
-            record.with_warnings(checked.warnings), groups=self._settings.access.groups.get(record.user, ())
+            record,
+            expires=record.created + settings.limits.lifetime_days * DAY,
+            groups=settings.access.groups.get(record.user, ()),
+            warnings=() if is_new else record.warnings,
         )
-        record = steps.begin(record, command, self._settings, self.links(command, checked))
+        try:
+            checked = admitted(with_own_run_times(request, settings) if is_new else request, settings)
+        except Refuse as refusal:
+            return steps.give_up(record.with_warnings(request.warnings), str(refusal), settings, refused=True)
+        record = record.with_warnings(checked.warnings)
+        record = steps.begin(record, Command.SUBMIT, settings, self.links(Command.SUBMIT, checked))
         return Write(record, request=checked if checked != request else None)

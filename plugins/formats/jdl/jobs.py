@@ -1,6 +1,5 @@
 """Checks one job's attributes, and turns them into its command and its demands."""
 
-import math
 import re
 from urllib.parse import unquote
 
@@ -9,6 +8,7 @@ from plugins.formats.jdl.parametric import INTEGER
 from plugins.formats.jdl.syntax import Block, Value, as_text
 from plugins.formats.settings import JdlSettings
 from worker.api import JobSpec, QueueNeeds, Refuse, Resources, Settings, ShellCommand
+from worker.engine.admission import runtime_for
 from worker.settings.sites import NAME
 
 MAX_NAMES = 1000
@@ -112,7 +112,7 @@ def job_spec(job: Job, settings: Settings) -> JobSpec:
     priority = job.integer("Priority", jdl.priority_bounds)
     resources = Resources(
         memory_mb=memory_mb or jdl.default_memory_mb,
-        runtime_min=math.ceil(needs.cpu_time / 60 / settings.sites.hepspec_per_core),
+        runtime_min=runtime_for(needs, settings),
         cores=cores,
         priority=jdl.default_priority if priority is None else priority,
         whitelist=tuple(site for site in job.wanted("Site") if site.upper() != "ANY"),

@@ -20,18 +20,19 @@ from worker.api import (
     replace,
     task_name,
 )
+from worker.settings.published import is_undecided
 from worker.sites.placement import check_site_lists
 
 
 def read_task(file: TaskFile, services: Services) -> TaskRequest:
-    settings = services.settings
+    settings, limits = services.settings, services.settings.limits
     description, warnings = describe(parse(file.text))
     parametric = is_parametric(description)
     warnings += without_effect(description, parametric=parametric)
     inputs = Inputs(file.path.absolute().parent)
     jobs: list[JobSpec] = []
     job_groups = set()
-    for attributes in expand(description, settings.limits.max_jobs, settings.of(JdlSettings).max_expanded_mb):
+    for attributes in expand(description, limits.max_jobs, settings.of(JdlSettings).max_expanded_mb):
         job = Job(attributes, str(len(jobs) + 1))
         try:
             jobs.append(_checked(job, inputs, file.user, services))
@@ -52,7 +53,7 @@ def read_task(file: TaskFile, services: Services) -> TaskRequest:
         user=file.user,
         jobs=tuple(jobs),
         ads={"JobGroup": min(job_groups)} if len(job_groups) == 1 and all(job_groups) else {},
-        sandbox=pack_sandbox(files, file.artifacts, settings.limits.max_sandbox_mb) if files else None,
+        sandbox=pack_sandbox(files, file.artifacts, limits.max_sandbox_mb, limits=limits) if files else None,
         warnings=tuple(f"{file.path.name}: {warning}" for warning in warnings),
     )
 
@@ -60,10 +61,12 @@ def read_task(file: TaskFile, services: Services) -> TaskRequest:
 def _checked(job: Job, inputs: Inputs, user: Submitter, services: Services) -> JobSpec:
     spec = job_spec(job, services.settings)
     assert spec.command and spec.resources and spec.needs
-    groups = {user.group, *services.settings.access.groups.get(user.name, ())}
-    for name, own in (("Owner", {user.name}), ("OwnerGroup", groups)):
+    owners = {"Owner": {user.name}}
+    if not is_undecided(services.settings):
+        owners["OwnerGroup"] = set(services.settings.access.groups.get(user.name, ()))
+    for name, own in owners.items():
         if job.text(name) and job.text(name) not in own:
-            known = ", ".join(sorted(filter(None, own))) or "none"
+            known = ", ".join(sorted(own)) or "none"
             raise job.refusal(
                 name, f"is {job.text(name)[:50]!r}, but the submitter's is {known}.", "not_owner"
             )
@@ -75,7 +78,7 @@ def _check_sites(job: Job, wanted: tuple[str, ...], banned: tuple[str, ...], ser
     if wanted and all(any(fnmatchcase(site, ban) for ban in banned) for site in wanted):
         raise job.refusal("Site", "names only sites that the job also bans.", "all_sites_banned")
     # Any other catalogue is for the workers to ask; they check again.
-    if services.settings.sites.catalog == "static":
+    if services.settings.sites.catalog == "static" and not is_undecided(services.settings):
         for name, lists in (("Site", (wanted, None)), ("BannedSite", (None, banned))):
             try:
                 check_site_lists(services, *lists)

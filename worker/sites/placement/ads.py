@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from worker.errors import Refuse
 from worker.model.ads import Expr, Value
 from worker.model.needs import QueueNeeds
-from worker.model.request import GpuRequest
+from worker.model.request import GpuRequest, Submitter
 from worker.settings.sites import SiteSettings
 from worker.sites.placement.site_lists import SiteChoice, as_regexp
 from worker.sites.queues import size_of_tag
@@ -55,6 +55,13 @@ def _version(text: str | None, name: str) -> Expr | None:
     if not match:
         raise Refuse(f'{name} must be a version such as "7.5", not {text[:100]!r}.')
     return Expr(f"{int(match[1])}.{int(match[2] or 0)}")
+
+
+def proven_groups(user: Submitter, groups: Collection[str]) -> frozenset[str]:
+    """Anybody can write any voGroup. It counts if `groups`, which the worker found, has it under a VO."""
+    under_a_vo = {group.split("/", 2)[2] for group in groups if re.match("/[^/]+/", group)}
+    claimed = user.group or ""
+    return frozenset((*groups, *([claimed] if claimed.strip("/") in under_a_vo else [])))
 
 
 def accounting_commands(user: str, groups: Collection[str], settings: SiteSettings) -> dict[str, Value]:

@@ -67,7 +67,7 @@ class Placer:
         self._shaped = cache(partial(shaped_by_hooks, services, request))
         self._lists = request.sites
         self.rules = SiteRules(services, request)
-        self._groups = frozenset(filter(None, (*groups, request.user.group)))
+        self._groups = ads.proven_groups(request.user, groups)
         self._users = user_commands(request, settings)
         self._named_sites = _named_sites(services, self._users)
         if self._named_sites:  # written by us, less the sites that are banned

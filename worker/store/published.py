@@ -1,0 +1,27 @@
+"""The workers' limits in Redis, so that commands on any machine judge a task as the workers will."""
+
+from contextlib import suppress
+from typing import cast
+
+from redis import Redis
+
+from worker.errors import Fail
+from worker.model.base import dump, load
+from worker.settings import Settings
+from worker.settings.published import Table, adopted, published, undecided
+from worker.store import keys
+
+
+def publish(redis: Redis, settings: Settings) -> None:
+    """They stay when the workers stop. Of workers that disagree, the last to write counts."""
+    content = dump(published(settings))
+    if redis.get(keys.LIMITS) != content:
+        redis.set(keys.LIMITS, content)
+
+
+def workers_settings(redis: Redis, own: Settings) -> Settings:
+    """Return `own` with what the workers have published in its place, or else `undecided`."""
+    if content := cast(bytes | None, redis.get(keys.LIMITS)):
+        with suppress(ValueError, Fail):  # damaged, or from a later release
+            return adopted(own, load(content, Table))
+    return undecided(own)
