@@ -50,13 +50,20 @@ def scratch_artifacts() -> Iterator[tuple[Artifacts, Path]]:
 
 def read_task(path: Path, settings: Settings, artifacts: Artifacts, *, planning: bool = False) -> TaskRequest:
     """Return the checked request in a file of any installed format, or raise Refuse."""
+    return admitted(read_as_asked(path, settings, artifacts, planning=planning), settings)
+
+
+def read_as_asked(
+    path: Path, settings: Settings, artifacts: Artifacts, *, planning: bool = False
+) -> TaskRequest:
+    """Like `read_task`, but nothing is cut to a limit."""
     services = Services(settings, offline=True)
     text = read_text(path, "The task file", settings.limits.max_task_file_mb)
     file = TaskFile(path, text, Submitter(name=getpass.getuser()), time.time(), artifacts, planning)
     for name in sorted(FORMATS.entries(), key=lambda name: FORMATS.load(name).last_resort):
         task_format = services.plugin(FORMATS, name)
         if task_format.recognises(file):
-            return admitted(task_format.read(file), settings)
+            return task_format.read(file)
     raise Refuse(f"{path} is in no known format. A task file ends in .py, .toml, .json or .jdl.")
 
 

@@ -1,10 +1,11 @@
 """Everything that a process talks to, made when it is first needed."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from worker.errors import Fail
+from worker.errors import Fail, Retry, SettingsError
 from worker.model.read_only import read_only
 from worker.settings import Settings
 
@@ -97,10 +98,19 @@ class Services:
     @cached_property
     def commands(self) -> "Commands":
         from worker.engine.commands import Commands
+        from worker.settings.published import is_undecided
+        from worker.store.published import workers_settings
+
+        def deciding() -> Settings:
+            return self.settings if self.in_worker else workers_settings(self.redis, self.settings)
 
         def check_sites(whitelist: Sequence[str], blacklist: Sequence[str]) -> None:
             from worker.sites.placement import check_site_lists  # loads the bindings
 
-            check_site_lists(self, whitelist, blacklist)
+            if self.in_worker:
+                check_site_lists(self, whitelist, blacklist)
+            elif not is_undecided(settings := deciding()):
+                with suppress(Retry, SettingsError):  # a catalogue that only the workers can ask
+                    check_site_lists(Services(settings), whitelist, blacklist)
 
-        return Commands(self.settings, self.store, self.dispatcher, check_sites)
+        return Commands(self.settings, self.store, self.dispatcher, check_sites, deciding)

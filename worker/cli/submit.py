@@ -3,23 +3,20 @@
 import calendar
 import sys
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import click
 
 from worker.cli.common import exit_status, file_argument, json_option, note, say, wait_for_end
+from worker.cli.early_checks import foreseen_warnings, judging_settings
 from worker.cli.views import show, task_lines, view_of
 from worker.contracts.artifacts import Artifacts
 from worker.contracts.commands import NameTaken
-from worker.contracts.data import catalog_name
-from worker.contracts.registry import DATA_CATALOGS
-from worker.errors import Retry, SettingsError
 from worker.model.base import replace
 from worker.model.record import Record
 from worker.model.request import TaskRequest
-from worker.planning import dry_run, read_task, scratch_artifacts
+from worker.planning import read_as_asked, read_task, scratch_artifacts
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.loading import load_settings
@@ -42,7 +39,12 @@ class Checked:
 def read_with_paths(
     file: Path, settings: Settings, artifacts: Artifacts, *, planning: bool = False
 ) -> tuple[TaskRequest, TaskPaths]:
-    request = read_task(file, settings, artifacts, planning=planning)
+    return _with_paths(read_task(file, settings, artifacts, planning=planning), file, settings, artifacts)
+
+
+def _with_paths(
+    request: TaskRequest, file: Path, settings: Settings, artifacts: Artifacts
+) -> tuple[TaskRequest, TaskPaths]:
     local = uses_local_pool(settings)
     request, paths = with_local_paths(request, file.parent, artifacts, anchor=local)
     return request, with_cmssw(
@@ -53,17 +55,13 @@ def read_with_paths(
 def check(
     file: Path, settings: Settings, artifacts: Artifacts, folder: Path, *, to_run: bool = False
 ) -> Checked:
-    """Refuse here, before anything is stored, all that can be refused without a server."""
-    request, paths = read_with_paths(file, settings, artifacts)
+    """Refuse here, before anything is stored, what the workers are known to refuse."""
+    settings = judging_settings(settings, may_start_a_worker=to_run)
+    request, paths = _with_paths(read_as_asked(file, settings, artifacts), file, settings, artifacts)
     if to_run and uses_local_pool(settings):
         request = without_grid_sites(request)
     files = list(folder.glob("*"))
-    catalog = catalog_name(request, settings)
-    warnings = request.warnings
-    if catalog is None or not DATA_CATALOGS.load(catalog).remote:
-        with suppress(Retry, SettingsError):  # a service that only the worker can reach
-            warnings = dry_run(request, settings, artifacts).record.warnings
-    for warning in warnings:
+    for warning in foreseen_warnings(request, settings, artifacts):
         note(f"Warning: {warning}")
     return Checked(request, files, paths)
 

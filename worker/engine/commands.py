@@ -42,19 +42,28 @@ class Commands:
         store: TaskStore,
         dispatcher: Dispatcher,
         check_sites: Callable[[Sequence[str], Sequence[str]], None],
+        deciding: Callable[[], Settings] | None = None,
     ) -> None:
-        self._settings = settings
+        self._deciding = deciding or (lambda: settings)
         self._store = store
         self._dispatcher = dispatcher
         self._check_sites = check_sites
 
+    @property
+    def _settings(self) -> Settings:
+        """The workers' settings, which a client asks for anew each time."""
+        return self._deciding()
+
     def submit(self, request: TaskRequest, also: Change = _unchanged) -> Record:
         """The request's artifacts must be in the store already."""
-        request = admitted(request, self._settings)
-        dispatcher = self._dispatcher
-        links = dispatcher.links(Command.SUBMIT, request) if dispatcher.in_worker else ()
-        record = new_record(request, self._settings).with_event("The task was accepted.")
-        record = self._create(also(steps.begin(record, Command.SUBMIT, self._settings, links)), request)
+        settings, dispatcher = self._settings, self._dispatcher
+        checked = admitted(request, settings)
+        # A client leaves the request as it was asked for, and the worker that starts the chain admits it.
+        stored, links = (
+            (checked, dispatcher.links(Command.SUBMIT, checked)) if dispatcher.in_worker else (request, ())
+        )
+        record = new_record(checked, settings).with_event("The task was accepted.")
+        record = self._create(also(steps.begin(record, Command.SUBMIT, settings, links)), stored)
         dispatcher.publish(record)
         return record
 
@@ -162,7 +171,7 @@ class Commands:
                 return record
             if record.kill:
                 return steps.begin(record, Command.KILL, self._settings)
-            return steps.follow(record, self._settings)
+            return steps.begin(record, Command.RESUBMIT, self._settings)
 
         return self._dispatcher.update_and_wake(name, ask)
 

@@ -18,6 +18,7 @@ from worker.contracts.services import Services
 from worker.engine.startup import recurring_actions
 from worker.errors import TaskWorkerError
 from worker.store import keys, workers
+from worker.store.published import publish
 
 
 class Housekeeper:
@@ -37,6 +38,7 @@ class Housekeeper:
 
     def tick(self) -> None:
         if self._is_due("heartbeat", workers.BEAT_S):
+            publish(self._services.redis, self._services.settings)
             workers.beat(self._services.redis, self._worker)
         if self._is_due("renewal", self._hold_s / 4):
             for lock in list(self._running.values()):
