@@ -7,6 +7,8 @@ from plugins.crabserver.cache import sandbox_too_large
 from plugins.crabserver.fields import read_heading
 from plugins.crabserver.translate import resubmit_request, task_request
 from worker.api import LOCAL, MB, Command, Refuse, ResubmitRequest, TaskFile, TaskFormat, TaskRequest, replace
+from worker.reading import check_json
+from worker.store.sandbox_size import check_sandbox
 
 _RECORD_KEY = re.compile(r'"tm_task(name|_command)"\s*:', re.IGNORECASE)
 
@@ -18,6 +20,7 @@ class RecordFormat(TaskFormat):
         return file.text.lstrip().startswith("{") and bool(_RECORD_KEY.search(file.text))
 
     def read(self, file: TaskFile) -> TaskRequest:
+        check_json(file.text, str(file.path))
         try:
             row = json.loads(file.text)
         except (ValueError, RecursionError) as error:
@@ -40,6 +43,7 @@ class RecordFormat(TaskFormat):
             return replace(local, warnings=(*local.warnings, warning))
         if sandbox.stat().st_size > self.settings.limits.max_sandbox_mb * MB:
             raise sandbox_too_large(self.settings.limits.max_sandbox_mb)
+        check_sandbox(sandbox, self.settings.limits)
         return replace(local, sandbox=file.artifacts.put_file(sandbox))
 
 

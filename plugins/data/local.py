@@ -8,6 +8,7 @@ from typing import Annotated
 
 import msgspec
 
+from plugins.data.catalog_size import check_catalog
 from plugins.data.choosing import chosen_blocks, chosen_files, in_blocks, refuse_options, without_orphans
 from worker.api import Artifacts, DataCatalog, DataFile, DataRequest, Found, Refuse, convert, in_bulk, some_of
 from worker.model.lumis import MAX_NUMBER, ranges_of
@@ -49,6 +50,7 @@ class LocalCatalog(DataCatalog):
 
 def read_catalog(content: bytes, *, with_parents: bool = False) -> list[DataFile]:
     """Entries are decoded one by one, so that only one file's lumis are ever held as single numbers."""
+    check_catalog(content)
     content = content.removeprefix(codecs.BOM_UTF8)
     try:
         listed = msgspec.json.decode(content, type=list[msgspec.Raw] | _Wrapped)

@@ -12,6 +12,7 @@ from worker.contracts.registry import FRONTENDS
 from worker.contracts.services import Services
 from worker.errors import Refuse, Retry, SettingsError
 from worker.logs import get_logger
+from worker.reading import check_json
 
 ENQUEUE = "taskworker.enqueue"
 _HIDDEN = {"argsrepr": "(<task record>,)", "kwargsrepr": "{}"}
@@ -48,6 +49,7 @@ def register(app: Celery, get_services: Callable[[], Services]) -> None:
 def _as_object(record: object) -> dict[str, Any]:
     try:
         if isinstance(record, str):
+            check_json(record, "The task record")
             return msgspec.json.decode(record, type=dict[str, Any])
         return msgspec.convert(record, dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:

@@ -16,6 +16,8 @@ Range = tuple[int, int]
 
 MAX_NUMBER = 2**32 - 1
 """Of a run or a lumi."""
+MAX_RANGES = 1_000_000
+"""In one text with commas."""
 WHOLE_RUN = (1, 0xFFFFFFF)
 """How CRAB spells all lumis of a run."""
 EVENTS_PER_LUMI = 100
@@ -161,6 +163,8 @@ def mask_from_crabserver(runs: list[str], lumis: list[str]) -> LumiRanges | None
         raise Refuse(f"{what} has {len(runs)} runs but {len(lumis)} lists of lumis.")
     if not runs:
         return None
+    if sum(str(text).count(",") + 1 for text in lumis) > 2 * MAX_RANGES:
+        raise Refuse(f"{what} is over the limit of {MAX_RANGES} ranges.")
     ends = (str(text).split(",") if text else [] for text in lumis)
     pairs = ([flat[index : index + 2] for index in range(0, len(flat), 2)] for flat in ends)
     return _mask(zip(runs, pairs, strict=True), what)
@@ -168,6 +172,8 @@ def mask_from_crabserver(runs: list[str], lumis: list[str]) -> LumiRanges | None
 
 def parse_run_range(text: str) -> tuple[Range, ...]:
     """Read runs such as "193093-193999,198050"."""
+    if text.count(",") >= MAX_RANGES:
+        raise Refuse(f"runRange is over the limit of {MAX_RANGES} ranges.")
     ranges = []
     for part in filter(str.strip, text.split(",")):
         place = f"runRange {part.strip()[:40]!r}"

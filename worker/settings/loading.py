@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from worker.errors import Refuse, SettingsError
-from worker.reading import convert, fields_of, match_keys, read_text
+from worker.reading import MAX_DEPTH, check_json, check_toml, convert, fields_of, match_keys, read_text
 from worker.settings import Settings
 from worker.settings.declared import declared_table
 
@@ -58,8 +58,10 @@ def merge(base: Table, above: Table) -> Table:
 def _from_file(name: str | None) -> Table:
     if not name:
         return {}
+    text = read_text(Path(name), "The file", 10)
+    check_toml(text, name)
     try:
-        table = match_keys(tomllib.loads(read_text(Path(name), "The file", 10)), Settings)
+        table = match_keys(tomllib.loads(text), Settings)
     except tomllib.TOMLDecodeError as error:
         raise Refuse(f"{name} is not valid TOML: {error}.") from None
     assert isinstance(table, dict)
@@ -73,9 +75,12 @@ def _from_variables(environment: Mapping[str, str]) -> Table:
         if not variable.startswith(PREFIX) or variable == CONFIG_VARIABLE or not text:
             continue
         path = variable.removeprefix(PREFIX).lower().split("__")
+        if len(path) > MAX_DEPTH:
+            raise Refuse(f"The name {variable[:60]}... is over the limit of {MAX_DEPTH} parts.")
         kind = _kind_at(path)
         value: Any = text
         if kind is not None and not _is_text(kind):
+            check_json(text, variable)
             try:
                 value = json.loads(text)
             except ValueError:
