@@ -1,5 +1,7 @@
 """DAGJob.jdl: the scheduler-universe job that runs DAGMan."""
 
+from fnmatch import fnmatchcase
+
 from actions.dag import names
 from actions.dag.task_ads import for_operators, identity
 from worker.api import Context, Expr, Nodes
@@ -7,6 +9,7 @@ from worker.condor import writer
 from worker.condor.dags import BUNDLE, COLLECTED, TOKEN
 from worker.condor.extra_jdl import user_commands
 from worker.condor.gateway import HERE
+from worker.condor.vocabulary import DAG_ATTRIBUTES, DAG_LABEL
 from worker.condor.writer import describe
 from worker.model.ads import SubmitCommands
 from worker.model.base import DAY
@@ -22,7 +25,6 @@ def dag_job(context: Context, nodes: Nodes, lumi_mask_file: str | None, *, has_s
     jobs = context.settings.jobs
     inputs = [names.BUNDLE, names.DESCRIPTION, *([names.SANDBOX] if has_sandbox else [])]
     gone = f"CRAB_TaskEndTime + ifThenElse({COLLECTED} =?= true, 0, {COLLECTING_S})"
-    users = user_commands(context.request, context.settings)
     commands: SubmitCommands = {
         "universe": "scheduler",
         "initialdir": HERE,
@@ -55,14 +57,22 @@ def dag_job(context: Context, nodes: Nodes, lumi_mask_file: str | None, *, has_s
         "MY.CRAB_DAGType": "BASE",
         **identity(context),
         **for_operators(context, nodes, lumi_mask_file),
-        **{name: value for name, value in users.items() if _is_label(name)},
+        **_labels(context),
     }
     return describe(commands) + _PER_SUBMISSION
 
 
-def _is_label(command: str) -> bool:
-    """What the jobs ask for would keep DAGMan from starting on a small schedd."""
-    return command.startswith("MY.") and not command.lower().startswith(("my.request", "my.require"))
+def _labels(context: Context) -> SubmitCommands:
+    """Return the task's own attributes, under names that cannot act on the schedd."""
+    allowed = (*DAG_ATTRIBUTES, *map(str.lower, context.settings.extra_jdl.dag_attributes))
+    labels = {}
+    for command, value in user_commands(context.request, context.settings).items():
+        name = command.removeprefix("MY.")
+        # What the jobs ask for would keep DAGMan from starting on a small schedd.
+        if name != command and not name.lower().startswith(("request", "require")):
+            keeps_its_name = any(fnmatchcase(name.lower(), pattern) for pattern in allowed)
+            labels[command if keeps_its_name else f"MY.{DAG_LABEL}{name}"] = value
+    return labels
 
 
 def for_submission(description: str, context: Context, token: str, setup: str, *, has_proxy: bool) -> str:

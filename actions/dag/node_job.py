@@ -1,5 +1,6 @@
 """Job.submit: the one submit description of all of a round's nodes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,13 @@ from worker.model import exit_codes
 from worker.model.ads import SubmitCommands
 from worker.model.base import DAY
 from worker.settings.core import JobSettings
+from worker.settings.stageout import StageOutSettings
 
+TOO_MUCH_OUTPUT_HOLD = 33
 OUT_OF_RESOURCES_HOLD = 34
 DISK_SUBCODE = 104
 PASSING_HOLDS = "{6, 13, 28, 30}"
+REPORT_ROOM_MB = 16
 
 _IN_STATE_S = "(time() - EnteredCurrentStatus)"
 _OVER_A_LIMIT = f"JobStatus == 5 && HoldReasonCode == {OUT_OF_RESOURCES_HOLD}"
@@ -54,6 +58,7 @@ def job_submit(
         "executable": names.WRAPPER,
         "arguments": Expr(f"$(id) $(retry) {context.round.number} jobs.$(shard).json {CRAB_RETRY}"),
         **_files(has_sandbox),
+        "max_transfer_output_mb": _most_sent_back_mb(context.settings.stageout),
         "job_machine_attrs": "GLIDEIN_CMSSite",
         "coresize": 0,
         # These variables are the DAG job's, on the schedd.
@@ -87,6 +92,13 @@ def _files(has_sandbox: bool) -> SubmitCommands:
     }
 
 
+def _most_sent_back_mb(stageout: StageOutSettings) -> int:
+    """The wrapper minds the limit first, but a job can get round it. The rest is for logs and reports."""
+    logs_mb = 2 * stageout.max_log_kb / 1024
+    zip_growth = 1.01
+    return math.ceil((stageout.max_returned_mb + logs_mb) * zip_growth) + REPORT_ROOM_MB
+
+
 def _for_retries(jobs: JobSettings) -> str:
     """The POST script allows each retry, and lists the machines that failed. They may be all that fit."""
     seconds = min(jobs.avoid_node_s, jobs.retry_delay_s)
@@ -101,6 +113,12 @@ def _for_retries(jobs: JobSettings) -> str:
 def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
     """The first that applies gives the reason."""
     return (
+        _Removal(
+            f"JobStatus == 5 && HoldReasonCode == {TOO_MUCH_OUTPUT_HOLD}",
+            exit_codes.TOO_MUCH_OUTPUT,
+            '"for its output: with its logs it sent back more than ", MaxTransferOutputMB, " MB through the '
+            'schedd. Use smaller jobs, or send the outputs to a storage site."',
+        ),
         _Removal(
             f"{_OVER_A_LIMIT} && HoldReasonSubCode =?= {DISK_SUBCODE}",
             exit_codes.DISK,

@@ -1,4 +1,4 @@
-"""What users may say to HTCondor. Sites extend the three allow-lists in the [extra_jdl] settings."""
+"""What users may say to HTCondor. Sites extend the allow-lists in the [extra_jdl] settings."""
 
 import re
 from typing import NamedTuple
@@ -31,6 +31,16 @@ ATTRIBUTES = _words(
     REQUIRED_OS REQUIRED_ARCH REQUIRED_MINIMUM_MICROARCH RequiresGPU RequiresTools"""
 )
 """Attributes with a meaning, which a user may set all the same. A name without a meaning is always free."""
+
+DAG_ATTRIBUTES = _words(
+    "CRAB_* CMS_* DESIRED_* AccountingGroup ProjectName JobDescription JobGroup JOB_CMSSite"
+)
+"""Those of a task's attributes that monitoring reads on its DAG job too. "*" stands for any text.
+
+That job runs on the schedd. So it gets no other name as it stands, which HTCondor may one day act on.
+"""
+DAG_LABEL = "CRAB_Label_"
+"""Goes before the other names there."""
 
 CONSTANTS: dict[str, str | int] = {
     "crab_nownstageout": 1,
