@@ -3,6 +3,7 @@
 import tarfile
 
 from tests.support.cmsenv import write_files
+from worker.errors import Refuse, SettingsError
 from worker.planning import read_task, scratch_artifacts
 from worker.reading import convert
 from worker.settings import Settings
@@ -33,3 +34,12 @@ def sandbox_of(path):
         request = read_task(path, Settings(), artifacts)
         with tarfile.open(folder / request.sandbox) as tar:
             return {m.name: m.linkname or tar.extractfile(m).read() for m in tar if not m.isdir()}
+
+
+def refusal_by(function, *arguments):
+    """Return the message with which a call is refused. For calls in another process."""
+    try:
+        function(*arguments)
+    except (Refuse, SettingsError) as error:
+        return str(error)
+    raise AssertionError("It was accepted.")

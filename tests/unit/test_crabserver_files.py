@@ -1,7 +1,9 @@
 """The sandbox, the runtime files and status_cache.pkl."""
 
+import gzip
 import json
 import pickle
+import tarfile
 from pathlib import Path
 
 import httpx
@@ -54,7 +56,7 @@ def context_with():
 
 
 @pytest.mark.parametrize("way", ["rest", "folder"])
-def test_a_sandbox_is_stored_unopened_up_to_the_limit(crabserver, context_with, tmp_path, way):
+def test_a_sandbox_is_stored_as_it_is_up_to_the_limits(crabserver, context_with, tmp_path, way):
     context = context_with(
         crabserver.settings() if way == "rest" else {"crabserver": {"cache_url": str(tmp_path)}}
     )
@@ -71,6 +73,10 @@ def test_a_sandbox_is_stored_unopened_up_to_the_limit(crabserver, context_with, 
     assert fetch(b"x" * MB) == b"x" * MB
     with pytest.raises(Refuse, match="over the limit of 1 MB"):
         fetch(b"x" * (MB + 1))
+    huge = tarfile.TarInfo("zeros")
+    huge.size = 2048 * MB
+    with pytest.raises(Refuse, match="over the limit of 1200 MB when unpacked"):
+        fetch(gzip.compress(huge.tobuf()))
 
 
 def test_with_no_cache_at_all_the_user_is_told(context_with):

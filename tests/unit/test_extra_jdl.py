@@ -247,3 +247,25 @@ def test_hammercloud_can_tell_a_removal_for_an_expired_proxy(tmp_path, status):
             }
         )
         assert ("due to proxy expiration" in job.eval("Why")) is excused
+
+
+def test_the_dag_job_has_only_allowed_names_as_they_stand(tmp_path):
+    lists = {"attributes": ["CRAB_HC", "WantDocker"], "dag_attributes": ["campus*"]}
+    settings = convert({"extra_jdl": lists}, Settings)
+    ads = {"FutureKnob": True, "CampusUnit": "a", "ProjectName": "p", "CRAB_HC": True, "WantDocker": True}
+    lines = ["+cms_allow_overflow = false", "+Rank = 1", "+RequestDisk = 5", "rank = 2"]
+    with scratch_artifacts() as (artifacts, _):
+        request = read_task(write_task(tmp_path, Ads=ads, Debug={"extraJDL": lines}), settings, artifacts)
+        plain, labelled = (
+            set(artifacts.get(dry_run(each, settings, artifacts).round.description).decode().splitlines())
+            for each in (replace(request, ads={}, extra_jdl=()), request)
+        )
+    assert {line for line in labelled - plain if "CRAB_Task" not in line} == {
+        *(
+            'MY.CampusUnit = "a"',
+            'MY.ProjectName = "p"',
+            "MY.CRAB_HC = true",
+            "MY.cms_allow_overflow = false",
+        ),
+        *("MY.CRAB_Label_FutureKnob = true", "MY.CRAB_Label_WantDocker = true", "MY.CRAB_Label_Rank = 1"),
+    }

@@ -17,6 +17,7 @@ from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
+from worker.store.published import publish
 
 DIMUON = EXAMPLES / "dimuon/task.toml"
 
@@ -139,7 +140,7 @@ def test_a_file_as_people_save_it_gives_the_same_request(tmp_path, save):
         ("t.toml", b"[General\n", "not valid TOML.*line 1"),
         ("t.toml", "[General]".encode("utf-16"), "not UTF-8"),
         ("t.json", b'{"Data": {}, "Data": {}}', "given twice"),
-        ("t.json", b"[" * 100_000, "not valid JSON"),
+        ("t.json", b"[" * 100_000, "limit of 20 levels"),
         ("t.json", b"[]", "Expected a table"),
         ("crab.cfg", b"", "no known format"),
     ],
@@ -152,9 +153,9 @@ def test_unreadable_files_are_explained(tmp_path, name, content, message):
 
 
 def test_a_refused_task_exits_with_2_and_leaves_nothing(tmp_path, redis_url):
-    env = clean_environment(
-        TASKWORKER_HOME=tmp_path / "home", TASKWORKER_REDIS_URL=redis_url, TASKWORKER_LIMITS__MAX_SANDBOX_MB=1
-    )
+    env = clean_environment(TASKWORKER_HOME=tmp_path / "home", TASKWORKER_REDIS_URL=redis_url)
+    redis = Services(Settings(redis_url=redis_url)).redis
+    publish(redis, convert({"limits": {"max_sandbox_mb": 1}}, Settings))
     (tmp_path / "large").write_bytes(os.urandom(2 << 20))
     for task, message in (
         (write_task(tmp_path / "a", JobType={"inputFiles": ["../large"]}), "over the limit of 1 MB"),
@@ -162,7 +163,7 @@ def test_a_refused_task_exits_with_2_and_leaves_nothing(tmp_path, redis_url):
     ):
         result = run_cli("submit", task, env=env, check=2)
         assert message in result.stderr and result.stderr.count("\n") == 1
-    assert Services(Settings(redis_url=redis_url)).redis.keys() == []
+    assert redis.keys() == [b"tw:limits"]
     assert not (tmp_path / "home").exists()
 
 
