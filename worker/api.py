@@ -60,13 +60,25 @@ from worker.model.request import (
     task_name,
 )
 from worker.model.states import Command, Status
-from worker.reading import MB, convert, fields_of, read_text
+from worker.reading import (
+    MAX_DEPTH,
+    MAX_VALUES,
+    MB,
+    check_json,
+    check_toml,
+    convert,
+    fields_of,
+    read_text,
+    read_utf8,
+)
 from worker.settings import Settings
 from worker.settings.base import Count, NonNegative, PluginSettings, Positive, Seconds, Section
 from worker.settings.https import connection_fault, https_client
+from worker.settings.published import is_undecided
 from worker.store.job_reports import report_of
 from worker.store.keys import key_prefix
 from worker.store.sandbox import pack_sandbox
+from worker.store.sandbox_size import check_sandbox
 
 __all__ = [
     "CREDENTIALS",
@@ -76,6 +88,8 @@ __all__ = [
     "INPUT",
     "JOBS",
     "LOCAL",
+    "MAX_DEPTH",
+    "MAX_VALUES",
     "MB",
     "SITE_CATALOGS",
     "SPLITTERS",
@@ -173,6 +187,9 @@ __all__ = [
     "all_of",
     "any_of",
     "check_job_count",
+    "check_json",
+    "check_sandbox",
+    "check_toml",
     "connection_fault",
     "convert",
     "dump",
@@ -181,12 +198,14 @@ __all__ = [
     "get_logger",
     "https_client",
     "in_bulk",
+    "is_undecided",
     "job_histories",
     "key_prefix",
     "load",
     "lumis",
     "pack_sandbox",
     "read_text",
+    "read_utf8",
     "replace",
     "report_of",
     "round_for",

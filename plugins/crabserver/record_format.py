@@ -6,9 +6,19 @@ import re
 from plugins.crabserver.cache import sandbox_too_large
 from plugins.crabserver.fields import read_heading
 from plugins.crabserver.translate import resubmit_request, task_request
-from worker.api import LOCAL, MB, Command, Refuse, ResubmitRequest, TaskFile, TaskFormat, TaskRequest, replace
-from worker.reading import check_json
-from worker.store.sandbox_size import check_sandbox
+from worker.api import (
+    LOCAL,
+    MB,
+    Command,
+    Refuse,
+    ResubmitRequest,
+    TaskFile,
+    TaskFormat,
+    TaskRequest,
+    check_json,
+    check_sandbox,
+    replace,
+)
 
 _RECORD_KEY = re.compile(r'"tm_task(name|_command)"\s*:', re.IGNORECASE)
 
