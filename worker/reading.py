@@ -17,7 +17,9 @@ MB = 1024 * 1024
 """The bytes in a megabyte, as limits count them."""
 
 MAX_DEPTH = 20
+"""The levels of brackets that a user's file may have."""
 MAX_VALUES = 2_000_000
+"""The values that a user's file may hold."""
 MAX_TOML_KEYS = 100_000
 MAX_WORD = 1000
 
@@ -44,7 +46,7 @@ def read_text(path: Path, what: str, limit_mb: int) -> str:
 
 
 def read_utf8(path: Path, what: str, limit_mb: int) -> bytes:
-    """For a file so large that it should be in memory only once. It is returned as it is."""
+    """Like `read_text`, for a file so large that it should be in memory only once. Nothing is changed."""
     with _reading(path, what, limit_mb):
         with path.open(encoding="utf-8") as text:
             while text.read(MB):
@@ -72,7 +74,7 @@ def check_json(text: str, what: str) -> None:
 
 
 def check_toml(text: str, what: str) -> None:
-    """Likewise. tomllib needs a kilobyte for each part of a key, and more with every further part."""
+    """Like `check_json`. tomllib needs a kilobyte for each part of a key, and more for each further one."""
     outline = _checked_outline(text, _TOML_TEXT, what)
     if _DEEP_KEY.search(outline):
         raise Refuse(f"{what} is over the limit of {MAX_DEPTH} parts in a dotted key.")

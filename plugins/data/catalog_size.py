@@ -4,8 +4,7 @@ import codecs
 
 import msgspec
 
-from worker.api import Refuse
-from worker.reading import MAX_VALUES
+from worker.api import MAX_VALUES, Refuse
 
 MAX_FILES = 1_000_000
 _CHUNK = 1 << 20

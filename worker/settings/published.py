@@ -70,4 +70,5 @@ def are_unknown(limits: LimitSettings) -> bool:
 
 
 def is_undecided(settings: Settings) -> bool:
+    """Whether the workers' limits and lists are unknown here, so that a format must not refuse by them."""
     return are_unknown(settings.limits)

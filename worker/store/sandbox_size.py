@@ -65,7 +65,7 @@ def over_the_packed_limit(limit_mb: int) -> Refuse:
 
 
 def check_sandbox(path: Path, limits: LimitSettings) -> None:
-    """Raise Refuse if it is too large. A damaged one counts as far as it can be read, and fails its jobs."""
+    """Raise Refuse if a sandbox is over `settings.limits`. A damaged one counts as far as it can be read."""
     if path.stat().st_size > limits.max_sandbox_mb * MB:
         raise over_the_packed_limit(limits.max_sandbox_mb)
     with path.open("rb") as packed:

@@ -12,10 +12,20 @@ from plugins.formats.crab.keys import read_keys
 from plugins.formats.crab.python import run_configuration
 from plugins.formats.crab.request import Prepared, request_of
 from plugins.formats.crab_schema import CrabFile
-from worker.api import Mistakes, Refuse, TaskFile, TaskFormat, TaskRequest, pack_sandbox, replace, task_name
+from worker.api import (
+    Mistakes,
+    Refuse,
+    TaskFile,
+    TaskFormat,
+    TaskRequest,
+    check_json,
+    check_toml,
+    pack_sandbox,
+    replace,
+    task_name,
+)
 from worker.engine.admission import admitted
 from worker.engine.splitting_rules import chosen_splitter
-from worker.reading import check_json, check_toml
 
 
 class CrabFormat(TaskFormat):

@@ -13,9 +13,8 @@ from pathlib import Path
 
 from plugins.data.catalog_size import check_catalog
 from plugins.formats.crab_schema import CrabFile
-from worker.api import MB, Artifacts, LumiRanges, Mistakes, Refuse, read_text, some_of
+from worker.api import MB, Artifacts, LumiRanges, Mistakes, Refuse, check_json, read_text, read_utf8, some_of
 from worker.model.lumis import parse_mask
-from worker.reading import check_json, read_utf8
 from worker.settings.core import LimitSettings
 
 MAX_CATALOG_MB = 500

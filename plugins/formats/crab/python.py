@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from plugins.formats.settings import TaskFileSettings
-from worker.api import Refuse, Settings, TaskFile, read_text
-from worker.reading import MAX_DEPTH, MAX_VALUES
+from worker.api import MAX_DEPTH, MAX_VALUES, Refuse, Settings, TaskFile, read_text
 from worker.settings.loading import PREFIX
 
 SCRIPTS = Path(__file__).with_name("scripts")

@@ -16,11 +16,11 @@ from worker.api import (
     Submitter,
     TaskFile,
     TaskRequest,
+    is_undecided,
     pack_sandbox,
     replace,
     task_name,
 )
-from worker.settings.published import is_undecided
 from worker.sites.placement import check_site_lists
 
 
