@@ -1,0 +1,185 @@
+"""Today's workers carry on the tasks that the release dd6e964 left, with its scripts in their DAGs."""
+
+import json
+import random
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+from worker.model.waiting import Waiting, waiting_for
+
+from tests.support.pool import ONE, TWO
+from tests.support.released import Released
+from tests.support.waiting import eventually
+from worker.api import Expr
+from worker.store import keys
+
+# Each job is given two lumis, and says that it has done the first.
+WORK = """
+echo "log of $1"
+echo "output of $1" >out.txt
+echo '{"events": 5, "lumis": {"1": [['$((2 * $1 - 1)), $((2 * $1 - 1))']]}}' >progress.json
+"""
+FAILS_IN_ROUND_0 = '[ "$1" = 1 ] || grep -q "^CRAB_Attempt = 1" "$_CONDOR_JOB_AD" || exit {}'
+NOT_RETRIED, RETRIED = 9, 1
+
+
+class Gate:
+    """Jobs wait in a `sleep` of a length that is theirs alone, until the test ends it."""
+
+    def __init__(self, pool):
+        self._pool = pool
+        self._seconds = str(random.SystemRandom().randrange(10**6, 10**7))
+
+    def before(self, job_id):
+        return f'[ "$1" != {job_id} ] || sleep {self._seconds} || true\n'
+
+    def waiting(self):
+        found = []
+        for process in self._pool.processes("sleep"):
+            with suppress(psutil.Error):
+                found += [process] if process.cmdline() == ["sleep", self._seconds] else []
+        return found
+
+    def open(self):
+        [process] = eventually(self.waiting, "a job at the gate")
+        process.terminate()
+
+
+def task(service, script="", jobs=2, schedd=ONE):
+    file = service.task(
+        f"{script}\n{WORK}",
+        JobType={"pluginName": "Analysis", "outputFiles": ["out.txt"]},
+        Data={"catalog": "files.json", "splitting": "LumiBased", "unitsPerJob": 2, "totalUnits": 0},
+        Debug={"scheddName": schedd},
+    )
+    lumis = list(range(1, 2 * jobs + 1))
+    (file.parent / "files.json").write_text(json.dumps([{"lfn": "/store/a.root", "lumis": {"1": lumis}}]))
+    return file
+
+
+def until_states(service, name, *states):
+    eventually(lambda: tuple(service.job_states(name).values()) == states, lambda: service.status(name), 150)
+
+
+def dag_of(name):
+    return f'CRAB_ReqName =?= "{name}" && CRAB_DAGType =?= "BASE"'
+
+
+def is_paused(record):
+    return Waiting.RELEASE in dict(waiting_for(record))
+
+
+def assert_kept(before, after):
+    """All that the release said is still said. More may have been added."""
+    if isinstance(before, dict):
+        for key in before:
+            assert_kept(before[key], after[key])
+    elif isinstance(before, list):
+        for one, other in zip(before, after, strict=True):
+            assert_kept(one, other)
+    else:
+        assert before == after
+
+
+def assert_whole(service, name, jobs):
+    assert service.wait(name)["status"] == "COMPLETED", service.status(name)
+    out, ids = service.folder / "out" / name, range(1, jobs + 1)
+    service.cli("getoutput", name, "--out", out)
+    assert {path.name: path.read_text() for path in out.iterdir()} == {
+        f"out_{n}.txt": f"output of {n}\n" for n in ids
+    }
+    service.cli("getlog", name, "--out", out / "logs")
+    logs = "".join(path.read_text() for path in (out / "logs").rglob("job_out*"))
+    assert all(f"log of {n}\n" in logs for n in ids)
+    report = json.loads(service.cli("report", name, "--out", out, "--json").stdout)
+    assert (report["processed"], report["missing"], report["events"]) == (
+        {"1": [[2 * n - 1] * 2 for n in ids]},
+        {"1": [[2 * n] * 2 for n in ids]},
+        5 * jobs,
+    )
+
+
+def leave_tasks(old, service, gates):
+    """Return the tasks by what has become of them, once the release has stopped."""
+    worker = old.start_worker()
+    scripts = {"finished": "", "failed": FAILS_IN_ROUND_0.format(NOT_RETRIED)}
+    scripts |= {kind: gates[kind].before(2) for kind in ("killed", "to kill", "held")}
+    names = {kind: old.submit(task(service, script)) for kind, script in scripts.items()}
+    both = gates["unseen"].before(2) + gates["running"].before(3)
+    names["running"] = old.submit(task(service, both, jobs=3))
+    old.cli("schedds", "drain", TWO)
+    names["waiting"] = old.submit(task(service, FAILS_IN_ROUND_0.format(RETRIED), schedd=TWO))
+    for kind in ("killed", "to kill", "held"):
+        until_states(service, names[kind], "finished", "running")
+    until_states(service, names["running"], "finished", "running", "running")
+    eventually(lambda: all(gate.waiting() for gate in gates.values()), "the jobs to reach their gates")
+    old.cli("kill", names["killed"])
+    ended = [service.wait(names[kind])["status"] for kind in ("finished", "failed", "killed")]
+    assert ended == ["COMPLETED", "FAILED", "KILLED"]
+    service.until(names["waiting"], lambda record: record.waiting_for and record.rounds[0].bundle)
+    worker.stop()
+    names["new"] = old.submit(task(service))
+    for name in names.values():
+        assert json.loads(service.services.redis.hget(keys.task(name), "record"))["format"] == 1
+    return names
+
+
+def pause_and_release(service, pool, name, gate, *, signal):
+    service.services.condor.edit(ONE, Expr(dag_of(name)), "HoldKillSig", signal)
+    assert pool.act(ONE, "Hold", dag_of(name)) == 1
+    service.until(name, is_paused)
+    eventually(lambda: not pool.queue(f"{dag_of(name)} && CurrentHosts > 0"), "DAGMan to stop")
+    if signal != "SIGKILL":
+        eventually(lambda: not gate.waiting(), "DAGMan to remove the job")
+    assert pool.act(ONE, "Release", dag_of(name)) == 1
+    service.until(name, lambda record: not is_paused(record))
+    gate.open()
+
+
+def test_tasks_in_every_state_are_carried_on_whole(deploy, pool):
+    service = deploy(worker=False)
+    old = Released(service)
+    gates = {kind: Gate(pool) for kind in ("killed", "to kill", "held", "unseen", "running")}
+    names = leave_tasks(old, service, gates)
+    said = {kind: old.status(names[kind]) for kind in ("finished", "failed", "killed")}
+    stats = json.loads(old.cli("schedds", "--json").stdout)
+    gates["unseen"].open()  # this job ends while there is no worker
+
+    service.start_worker()
+    for kind, before in said.items():
+        assert_kept(before, service.status(names[kind]))
+    assert_whole(service, names["new"], 2)
+    now = json.loads(service.cli("schedds", "--json").stdout)
+    assert [(each["successes"], each["state"]) for each in stats] == [(6, "ready"), (0, "drained")]
+    assert [(each["successes"], each["state"]) for each in now] == [(7, "ready"), (0, "drained")]
+
+    service.cli("schedds", "resume", TWO)
+    service.cli("resubmit", names["failed"])
+    service.cli("kill", names["to kill"])
+    until_states(service, names["running"], "finished", "finished", "running")
+    # As CRAB's operators do before an outage, and as anybody does with condor_hold.
+    pause_and_release(service, pool, names["running"], gates["running"], signal="SIGKILL")
+    pause_and_release(service, pool, names["held"], gates["held"], signal="SIGUSR1")
+    # The old scripts of this DAG, which today's workers submitted, have retried its second job.
+    failed = service.wait(names["waiting"])["jobs"][1]
+    assert (failed["state"], [each["exit_code"] for each in failed["attempts"]]) == ("failed", [RETRIED] * 3)
+    service.cli("resubmit", names["waiting"])
+
+    for kind, jobs in {"finished": 2, "failed": 2, "waiting": 2, "running": 3, "held": 2}.items():
+        assert_whole(service, names[kind], jobs)
+    for kind in ("killed", "to kill"):
+        assert (service.wait(names[kind])["status"], pool.live(names[kind])) == ("KILLED", [])
+        assert service.job_states(names[kind]) == {"1": "finished", "2": "killed"}
+        service.cli("getoutput", names[kind], "--out", service.folder / kind)
+        assert [path.name for path in (service.folder / kind).iterdir()] == ["out_1.txt"]
+
+    # Only the jobs that failed, and the one that the ordinary hold removed, were started again.
+    for kind, name in names.items():
+        starts = Counter()
+        for ad in pool.nodes(name):
+            starts[ad["CRAB_Id"]] += ad["NumJobStarts"]
+        second = {"failed": 2, "held": 2, "waiting": 4}.get(kind, 1)
+        assert starts == dict.fromkeys(service.job_states(name), 1) | {"2": second}, kind
+    assert "Traceback" not in service.worker_log()
+    assert "newer release" in old.cli("status", names["running"], check=1).stderr
