@@ -1,5 +1,6 @@
 """The housekeeper's process: `python -m worker.housekeeping <the worker's process id>`."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -16,6 +17,8 @@ from worker.settings.loading import load_settings
 from worker.store import workers
 
 TICK_S = 0.1
+FROZEN_S = 120
+"""Code that hangs while it holds the interpreter stops the ticks too. After this long the process ends."""
 
 
 def main(worker_pid: int) -> None:
@@ -29,12 +32,19 @@ def main(worker_pid: int) -> None:
     services = Services(load_settings(), in_worker=True)
     logs.configure(services.settings.log_level, keep=services.store.append_log)
     housekeeper = Housekeeper(services, workers.worker_id(worker_pid))
+    armed = -float("inf")
     while os.getppid() == worker_pid and not stopping.is_set():
+        if time.monotonic() > armed + FROZEN_S / 10:
+            armed = time.monotonic()
+            faulthandler.dump_traceback_later(FROZEN_S, exit=True)
         try:
             housekeeper.tick()
-        except RedisError:
-            logs.get_logger().warning("Redis is away")
+        except RedisError as error:
+            housekeeper.tell_of(error)
             time.sleep(1)
+        if housekeeper.clogged:
+            logs.get_logger().error("Too many recurring actions hang. Their process is replaced.")
+            break
         time.sleep(TICK_S)
     try:
         housekeeper.release()

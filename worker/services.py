@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from worker.engine.commands import Commands
     from worker.engine.dispatch import Dispatcher
     from worker.schedds.directory import Directory
+    from worker.store.room import Room
     from worker.store.scheddstats import ScheddStats
     from worker.store.tasks import TaskStore
 
@@ -60,9 +61,10 @@ class Services:
 
     @cached_property
     def store(self) -> "TaskStore":
+        from worker.store.replicas import Replicas
         from worker.store.tasks import TaskStore
 
-        return TaskStore(self.redis)
+        return TaskStore(self.redis, Replicas(self.redis, self.settings.storage))
 
     @cached_property
     def stats(self) -> "ScheddStats":
@@ -74,7 +76,16 @@ class Services:
     def artifacts(self) -> "ArtifactStore":
         from worker.store.artifacts import open_store
 
-        return open_store(self.settings.artifacts_url or str(self.settings.home_path / "artifacts"))
+        store = open_store(self.settings.artifacts_url or str(self.settings.home_path / "artifacts"))
+        if self.settings.redis_url and not self.offline:
+            store.on_full = lambda size: self.room.note_refused(size)
+        return store
+
+    @cached_property
+    def room(self) -> "Room":
+        from worker.store.room import Room
+
+        return Room(self.redis, self.settings)
 
     @cached_property
     def condor(self) -> "Gateway":
@@ -113,4 +124,4 @@ class Services:
                 with suppress(Retry, SettingsError):  # a catalogue that only the workers can ask
                     check_site_lists(Services(settings), whitelist, blacklist)
 
-        return Commands(self.settings, self.store, self.dispatcher, check_sites, deciding)
+        return Commands(self.settings, self.store, self.dispatcher, check_sites, self.room, deciding)

@@ -108,3 +108,67 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Listener {{ $labels.listener }} has yet to deal with {{ $value }} events."
+
+      - alert: TaskWorkerNoReplica
+        expr: max by (job) (taskworker_redis_replicas) < max by (job) (taskworker_redis_replicas_wanted)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Redis's master has no replica."
+
+      - alert: TaskWorkerStorageLow
+        expr: max by (job, store) (taskworker_storage_low) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Room is short ({{ $labels.store }}), and no ended task is old enough to be deleted."
+
+      - alert: TaskWorkerStorageFull
+        expr: max by (job, store) (taskworker_storage_full) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "There is no room ({{ $labels.store }}). New work is refused."
+
+      - alert: TaskWorkerActionHangs
+        expr: max by (job, action) (taskworker_hung_runs) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The recurring action {{ $labels.action }} hangs."
+
+      - alert: TaskWorkerTasksStalled
+        expr: max by (job) (taskworker_waiting_tasks{waiting_for="fault"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} tasks are held up by a fault of this service."
+
+      # Without retries and deliveries: a busy service always has some, so they have rules of their own.
+      - alert: TaskWorkerTasksHeldUp
+        expr: max by (job, waiting_for) (taskworker_waiting_tasks{waiting_for=~"kill|release|results|schedd"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} tasks are waiting ({{ $labels.waiting_for }})."
+
+      - alert: TaskWorkerDeliveriesLate
+        expr: max by (job) (taskworker_oldest_undelivered_seconds) > 86400
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Files have waited {{ $value | humanizeDuration }} for their delivery."
+
+      - alert: TaskWorkerUnreadableRecords
+        expr: max by (job) (taskworker_unreadable_tasks) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} tasks cannot be read. They neither move on nor can be killed."
+
+      - alert: TaskWorkerUnknownDags
+        expr: max by (job, schedd) (taskworker_unknown_dags) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Schedd {{ $labels.schedd }} runs {{ $value }} DAGs of tasks that Redis does not know."

@@ -42,6 +42,7 @@ def test_a_sound_installation_passes_and_nothing_is_left_behind(deploy, pool, cr
         == {
             *("settings", "plugins", "redis", "persistence", "workers", "artifacts", "collector"),
             *(f"schedd {ONE}", f"schedd {TWO}", "certificate", "crabserver"),
+            *("room", "recurring", "tasks"),
         }
     )
     assert findings[f"schedd {ONE}"]["detail"] == "We may submit, as pool@local."

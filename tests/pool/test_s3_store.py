@@ -8,12 +8,16 @@ import time
 
 import pytest
 
+from actions.recurring.expire import Expire
 from plugins.crabserver.cache import copy_sandbox
 from tests.support.certificates import Authority
 from tests.support.pool import ONE, TWO
 from tests.support.s3 import S3Server, old_gateway
-from worker.errors import Retry, SettingsError
+from tests.unit.test_room import MB, add, request, service
+from worker.contracts.artifacts import StoreFull
+from worker.errors import Refuse, Retry, SettingsError
 from worker.stack.children import free_port
+from worker.store import remote_artifacts
 from worker.store.artifacts import open_store
 from worker.store.remote_artifacts import IN_MEMORY_BYTES
 
@@ -45,6 +49,42 @@ def test_artifacts_are_stored_listed_and_deleted_by_task(s3):
     store.delete("1:a")
     store.delete("1:a")
     assert [key.split("/")[1] for key in s3.objects() if key.startswith("listed/")] == ["1:ab"]
+
+
+def test_a_quota_is_noticed_refuses_new_work_and_is_made_room_under(s3, monkeypatch, tmp_path, redis_url):
+    with old_gateway(s3, Authority(tmp_path), quota=6 * MB) as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        storage = {"artifacts_reserve_mb": 1, "min_keep_days": 7}
+        services, _ = service(tmp_path, redis_url, artifacts_url="s3://taskworker/quota", storage=storage)
+        for days, size_mb in ((1, 1.5), (2, 1), (3, 3)):
+            add(services, f"1:d{days}", days, file_mb=size_mb)
+        with pytest.raises(StoreFull, match="QuotaExceeded"):
+            services.artifacts.of("1:d1").put(bytes(2 * MB))
+        for _ in range(2):  # it stays full although nobody tries another write
+            Expire().run(services, "")
+            with pytest.raises(Refuse, match="artifact store is full"):
+                services.commands.submit(request("1:new"))
+
+        storage["min_keep_days"] = 0
+        services, _ = service(tmp_path, redis_url, artifacts_url="s3://taskworker/quota", storage=storage)
+        Expire().run(services, "")
+        assert sorted(services.artifacts.tasks()) == ["1:d1", "1:d2"]
+        services.commands.submit(request("1:new"))
+        services.artifacts.of("1:d1").put(bytes(2 * MB))
+
+
+def test_our_unfinished_uploads_are_aborted_once_they_are_old(s3, monkeypatch):
+    def unfinished():
+        return {upload["Key"] for upload in s3.client.list_multipart_uploads(Bucket="taskworker")["Uploads"]}
+
+    ours, others = f"parts/1:a/{'0' * 64}", {"parts/backup.tar", f"parts2/1:a/{'0' * 64}"}
+    for key in (ours, *others):
+        s3.client.create_multipart_upload(Bucket="taskworker", Key=key)
+    for age_s, left in ((10**9, {ours, *others}), (-60, others)):  # moto dates them all in 2010
+        monkeypatch.setattr(remote_artifacts, "ABANDONED_S", age_s)
+        open_store("s3://taskworker/parts").remove_partial_files()
+        assert unfinished() == left
 
 
 def test_a_gateway_that_rejects_the_newer_checksums_can_be_used(s3, monkeypatch, tmp_path):

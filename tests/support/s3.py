@@ -15,6 +15,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from worker.stack.children import Child, free_port
 
 KEY, SECRET = "test-key", "test-secret"
+_OVER_QUOTA = b"<Error><Code>QuotaExceeded</Code><Message></Message></Error>"
 
 
 def _seaweedfs(program, folder, port):
@@ -77,6 +78,14 @@ class _OldGateway(BaseHTTPRequestHandler):
             self.send_error(400)
             return
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.command == "PUT" and self.server.quota is not None:
+            stored = self.server.behind.client.list_objects_v2(Bucket="taskworker", Prefix="quota/")
+            if sum(item["Size"] for item in stored.get("Contents", [])) + len(body) > self.server.quota:
+                self.send_response_only(403)
+                self.send_header("Content-Length", len(_OVER_QUOTA))
+                self.end_headers()
+                self.wfile.write(_OVER_QUOTA)
+                return
         with closing(HTTPConnection("127.0.0.1", self.server.behind.port)) as s3:
             s3.request(self.command, self.path, body, dict(self.headers))
             reply = s3.getresponse()
@@ -96,10 +105,14 @@ class _OldGateway(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def old_gateway(behind, authority):
-    """Yield the variables for an HTTPS front that, like an older Ceph, rejects S3's newer checksums."""
+def old_gateway(behind, authority, quota=None):
+    """Yield the variables for an HTTPS front that, like an older Ceph, rejects S3's newer checksums.
+
+    `quota` limits the bytes under the prefix quota/.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _OldGateway) as front:
         tls = authority.server_context(authority.server(), require_client=False)
+        front.quota = quota
         front.behind, front.socket = behind, tls.wrap_socket(front.socket, server_side=True)
         threading.Thread(target=front.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -171,3 +171,90 @@ tests:
         exp_alerts:
           - exp_labels: {job: taskworker, listener: webhook, severity: warning}
             exp_annotations: {summary: "Listener webhook has yet to deal with 2 events."}
+
+  - name: passing waits, a single Redis and room to spare are quiet
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_redis_replicas{job="taskworker"}'
+        values: 0+0x40
+      - series: 'taskworker_redis_replicas_wanted{job="taskworker"}'
+        values: 0+0x40
+      - series: 'taskworker_storage_low{job="taskworker",store="redis"}'
+        values: 1+0x9 0 1+0x9 0 1+0x9 0 1+0x7
+      - series: 'taskworker_storage_full{job="taskworker",store="redis"}'
+        values: 0+0x40
+      - series: 'taskworker_hung_runs{job="taskworker",action="Expire"}'
+        values: 0+0x40
+      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="room"}'
+        values: 50+0x40
+      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="kill"}'
+        values: 1+0x19 0 2+0x19
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples: []
+
+  - name: the replica is lost, the store is full and an action hangs
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_redis_replicas{job="taskworker"}'
+        values: 0+0x40
+      - series: 'taskworker_redis_replicas_wanted{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_storage_low{job="taskworker",store="artifacts"}'
+        values: 1+0x40
+      - series: 'taskworker_storage_full{job="taskworker",store="artifacts"}'
+        values: 1+0x40
+      - series: 'taskworker_hung_runs{job="taskworker",action="Expire"}'
+        values: 1+0x40
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="TaskWorkerNoReplica"}', value: 1}
+          - {labels: '{alertname="TaskWorkerStorageLow"}', value: 1}
+          - {labels: '{alertname="TaskWorkerStorageFull"}', value: 1}
+          - {labels: '{alertname="TaskWorkerActionHangs"}', value: 1}
+    alert_rule_test:
+      - alertname: TaskWorkerActionHangs
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {job: taskworker, action: Expire, severity: critical}
+            exp_annotations: {summary: "The recurring action Expire hangs."}
+
+  - name: tasks are held up, damaged or unknown
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="fault"}'
+        values: 1+0x40
+      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="kill"}'
+        values: 1+0x40
+      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="release"}'
+        values: 1+0x40
+      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="schedd"}'
+        values: 1+0x40
+      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="results"}'
+        values: 1+0x40
+      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="delivery"}'
+        values: 1+0x40
+      - series: 'taskworker_oldest_undelivered_seconds{job="taskworker"}'
+        values: 86000+60x40
+      - series: 'taskworker_unreadable_tasks{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_unknown_dags{job="taskworker",schedd="one"}'
+        values: 2+0x40
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="TaskWorkerTasksStalled"}', value: 1}
+          - {labels: '{alertname="TaskWorkerTasksHeldUp"}', value: 4}
+          - {labels: '{alertname="TaskWorkerDeliveriesLate"}', value: 1}
+          - {labels: '{alertname="TaskWorkerUnreadableRecords"}', value: 1}
+          - {labels: '{alertname="TaskWorkerUnknownDags"}', value: 1}

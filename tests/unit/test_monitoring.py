@@ -15,14 +15,17 @@ from tests.support.production import CONFIG, PROMTOOL
 from tests.support.service import ROOT, clean_environment, run_cli
 from worker.errors import Refuse
 from worker.model.base import dump, replace
-from worker.model.record import Record, Step
+from worker.model.record import UNDELIVERED, Record, Round, RoundState, Step
 from worker.model.states import Command, Status
+from worker.model.waiting import Waiting
 from worker.monitoring.flower import in_words
 from worker.monitoring.metrics import ServiceMetrics
+from worker.monitoring.task_checks import check_tasks
 from worker.schedds.directory import Listing
 from worker.services import Services
 from worker.settings import Settings
-from worker.store import timings
+from worker.store import keys, timings
+from worker.store.bookkeeping import Bookkeeping, UnknownDag
 from worker.store.events import EventQueue
 from worker.store.tasks import Write
 
@@ -82,6 +85,55 @@ def test_tasks_waits_and_backlogs_are_read_from_the_store(services):
     assert scrape(replace(services.settings, crabserver=behind_crabserver))["outbox_tasks",] == 1
 
 
+def test_what_holds_tasks_up_is_counted_and_doctor_names_them(services):
+    def findings():
+        return {finding.check: finding for finding in check_tasks(services)}
+
+    assert {finding.verdict for finding in findings().values()} == {"ok"}
+    step = Step(command=Command.SUBMIT, turn=1, parked=True)
+    live = Round(
+        number=0, plan="0" * 64, size=1, state=RoundState.STARTED, schedd="one", cluster=1, token="t"
+    )
+    over = replace(live, state=RoundState.ENDED, ids={UNDELIVERED: "1"}, ended_at=time.time() - 100_000)
+    waits = {
+        "room": {"step": step, "note": "Queued.", "waiting_for": ("one",)},
+        "retry": {"step": replace(step, parked=False, due=1), "note": "Again at noon."},
+        "action": {"step": step, "note": "On tape."},
+        "kill": {"step": replace(step, command=Command.KILL), "note": "Pending."},
+        "fault": {"step": replace(step, stalled=True), "note": "A bug."},
+        "release": {"rounds": (replace(live, paused="by an operator"),)},
+        "schedd": {"rounds": (replace(live, schedd="two"),)},
+        "results": {"holdups": {"results": "The store is full."}},
+        "delivery": {"holdups": {"delivery": "Not yet."}, "rounds": (over,)},
+    }
+    assert waits.keys() == set(Waiting)
+    for kind, fields in waits.items():
+        store(services, f"1:{kind}", 0, **fields)
+    services.stats.set_unreachable("two", "It does not answer.", silent=True)
+    store(services, "1:damaged", 0)
+    services.redis.hset(keys.task("1:damaged"), "record", b"{")
+    services.store.get_many(["1:damaged"])
+    dags = [UnknownDag("one", 7, "1:lost", True), UnknownDag("two", 8, "1:over", False)]
+    Bookkeeping(services.redis).note_unknown_dags(dags)
+
+    values, found = scrape(services.settings), findings()
+    for kind in waits:
+        assert values["waiting_tasks", kind] == 1
+        assert f"1 task(s): 1:{kind}." in found[f"waiting for {kind}"].detail
+    assert values["oldest_undelivered_seconds",] == pytest.approx(100_000, abs=200)
+    assert [values["unreadable_tasks",], values["unknown_dags", "one"], values["unknown_dags", "two"]] == [
+        1,
+        1,
+        0,
+    ]
+    assert "1:damaged" in found["records"].detail and "1:delivery" in found["deliveries"].detail
+    assert "1:lost (cluster 7 at one)" in found["unknown DAGs"].detail
+    assert {check for check, one in found.items() if one.verdict == "failed"} == {
+        "records",
+        "waiting for fault",
+    }
+
+
 def test_events_are_counted_until_their_listener_has_dealt_with_them(services):
     def undelivered():
         return scrape(services.settings)["undelivered_events", "webhook"]
@@ -138,6 +190,7 @@ def test_the_alerts_fire_when_they_should():
 
 
 def test_alerts_dashboard_and_manual_name_the_metrics_that_exist(services, tmp_path):
+    services.redis.config_set("maxmemory", "1gb")
     exported = {f"taskworker_{name}" for name, *_ in scrape(services.settings)}
     dashboard = (MONITORING / "dashboard.json").read_text()
     assert set(METRIC.findall(dashboard + (MONITORING / "alerts.yml").read_text())) <= exported

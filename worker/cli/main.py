@@ -25,6 +25,7 @@ _COMMANDS = {
     "schedds": "schedds:schedds",
     "abandon": "control:abandon",
     "repair": "repair:repair",
+    "purge": "purge:purge",
     "plugins": "plugins:plugins",
     "settings": "settings:settings",
     "doctor": "doctor:doctor",
@@ -65,7 +66,9 @@ def main() -> None:
     except TaskWorkerError as error:
         _leave(str(error), 1)
     except RedisError as error:
-        _leave(f"Redis cannot be used: {error}", 1)
+        from worker.store.connection import trouble
+
+        _leave(trouble(error), 1)
     except OSError as error:
         _leave(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
 

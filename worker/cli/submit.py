@@ -13,6 +13,7 @@ from worker.cli.early_checks import foreseen_warnings, judging_settings
 from worker.cli.views import show, task_lines, view_of
 from worker.contracts.artifacts import Artifacts
 from worker.contracts.commands import NameTaken
+from worker.engine.storing import storing
 from worker.model.base import replace
 from worker.model.record import Record
 from worker.model.request import TaskRequest
@@ -75,12 +76,10 @@ def enqueue(services: Services, checked: Checked) -> Record:
     request = checked.request
     while True:
         if services.store.get(request.name) is None:
-            for path in checked.files:
-                services.artifacts.of(request.name).put_file(path)
-            try:
+            with storing(services, request.name), suppress(NameTaken):
+                for path in checked.files:
+                    services.artifacts.of(request.name).put_file(path)
                 return services.commands.submit(request)
-            except NameTaken:
-                pass
         request = replace(request, name=_one_second_later(request.name))
 
 

@@ -1,14 +1,15 @@
 """A task's files. Each is named by the hash of its content."""
 
+import errno
 import hashlib
 import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 from worker.errors import Fail, Retry
 from worker.model import base
@@ -18,8 +19,24 @@ from worker.model.request import TASK_NAME
 T = TypeVar("T")
 
 
+class StoreFull(Retry):
+    """The artifact store has no room for a file. Nothing of the file is left in it."""
+
+
+class Capacity(NamedTuple):
+    free: int
+    total: int
+
+
+def is_lack_of_room(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 class ArtifactStore(ABC):
-    """Raises OSError when it cannot be reached."""
+    """Raises OSError when it cannot be reached, and with ENOSPC or EDQUOT when it has no room."""
+
+    on_full: Callable[[int], None] | None = None
+    """Is told the size of each artifact that found no room."""
 
     def of(self, task: str) -> "Artifacts":
         if not TASK_NAME.fullmatch(task):
@@ -42,6 +59,18 @@ class ArtifactStore(ABC):
     @abstractmethod
     def delete(self, task: str) -> None: ...
 
+    def size(self, task: str) -> int:
+        """Return the bytes that a task's files take."""
+        return 0
+
+    def capacity(self) -> Capacity | None:
+        """In bytes; None if the store does not tell."""
+        return None
+
+    def remove_partial_files(self, *, everywhere: bool = False) -> None:
+        """Remove what writers that crashed have left. `everywhere` may take long."""
+        return
+
 
 class Artifacts:
     """One task's artifacts."""
@@ -53,15 +82,27 @@ class Artifacts:
     def put(self, content: bytes) -> str:
         ref = hashlib.sha256(content).hexdigest()
         with _reaching_the_store():
-            self._store.write(self._task, ref, BytesIO(content))
+            self._write(ref, BytesIO(content), len(content))
         return ref
 
     def put_file(self, path: Path) -> str:
         with path.open("rb") as content, _reaching_the_store():
             ref = hashlib.file_digest(content, "sha256").hexdigest()
+            size = content.tell()
             content.seek(0)
-            self._store.write(self._task, ref, content)
+            self._write(ref, content, size)
         return ref
+
+    def _write(self, ref: str, content: IO[bytes], size: int) -> None:
+        try:
+            self._store.write(self._task, ref, content)
+        except OSError as error:
+            if not is_lack_of_room(error):
+                raise
+            if self._store.on_full:
+                self._store.on_full(size)
+            problem = f"it has no room for a file of {size / 2**20:.1f} MB ({error.strerror})"
+            raise StoreFull(f"The artifact store is full: {problem}.") from error
 
     @contextmanager
     def open(self, ref: str) -> Iterator[IO[bytes]]:

@@ -93,6 +93,9 @@ class TaskStore(Protocol):
     ) -> Record:
         """Apply `change` to the newest record until the write goes through."""
 
+    def confirm(self) -> None:
+        """Return once a replica of Redis, if it has one, holds all that has been written."""
+
     def delete(self, record: Record) -> bool: ...
     def announce(self, events: Sequence[TaskEvent]) -> None: ...
     def up_to(self, index: str, score: float, limit: int) -> list[str]: ...

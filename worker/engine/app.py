@@ -1,18 +1,22 @@
 """Celery's configuration."""
 
+from collections import UserDict
 from typing import Any
 from urllib.parse import urlsplit
 
 from celery import Celery
 
+from worker.engine import patches
 from worker.settings import Settings
 from worker.store.connection import redis_url
+from worker.store.sentinel import SentinelUrl, sentinel_url, spelt
 
 START = "taskworker.start"
 """Sent by the command line. The worker that takes it builds the chain from its own settings."""
 
 
 def make_app(settings: Settings) -> Any:
+    patches.work_on_a_full_redis()
     app = Celery("taskworker", set_as_current=False)
     app.conf.update(
         broker_url=_broker_url(redis_url(settings)),
@@ -26,6 +30,8 @@ def make_app(settings: Settings) -> Any:
         },
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
+        # A Redis that refuses a command, as a master does that has been replaced, must not end the worker.
+        broker_channel_error_retry=True,
         accept_content=["json"],
         task_ignore_result=True,
         # For taskworker.enqueue, whose message is the only copy. A repeated link is dropped at its claim.
@@ -39,7 +45,29 @@ def make_app(settings: Settings) -> Any:
         worker_cancel_long_running_tasks_on_connection_loss=False,
         worker_proc_alive_timeout=60,
     )
+    if watched := sentinel_url(settings.redis_url):
+        _through_sentinels(app, watched)
     return app
+
+
+class _Unshown(UserDict[str, Any]):
+    """A worker tells its transport's options to whoever inspects it, and Flower puts them on a page."""
+
+    def __json__(self) -> str:
+        return "********"
+
+    __repr__ = __json__
+
+
+def _through_sentinels(app: Any, watched: SentinelUrl) -> None:
+    patches.log_in_behind_sentinels()
+    app.conf.broker_url = ";".join(f"sentinel://{spelt(one)}/{watched.db}" for one in watched.sentinels)
+    app.conf.broker_use_ssl = watched.tls or False
+    app.conf.broker_transport_options.update(
+        master_name=watched.master_name,
+        login=_Unshown(watched.login),
+        sentinel_kwargs=_Unshown(watched.sentinel_options),
+    )
 
 
 def _broker_url(url: str) -> str:

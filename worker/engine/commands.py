@@ -15,6 +15,7 @@ from worker.model.record import Change, Record, RoundState
 from worker.model.request import TASK_NAME, ResubmitRequest, Submitter, TaskRequest
 from worker.model.states import MOVES, Command, Status
 from worker.settings import Settings
+from worker.store.room import Room
 
 
 def _unchanged(record: Record) -> Record:
@@ -42,12 +43,14 @@ class Commands:
         store: TaskStore,
         dispatcher: Dispatcher,
         check_sites: Callable[[Sequence[str], Sequence[str]], None],
+        room: Room,
         deciding: Callable[[], Settings] | None = None,
     ) -> None:
         self._deciding = deciding or (lambda: settings)
         self._store = store
         self._dispatcher = dispatcher
         self._check_sites = check_sites
+        self._room = room
 
     @property
     def _settings(self) -> Settings:
@@ -58,6 +61,7 @@ class Commands:
         """The request's artifacts must be in the store already."""
         settings, dispatcher = self._settings, self._dispatcher
         checked = admitted(request, settings)
+        self._room.check()
         # A client leaves the request as it was asked for, and the worker that starts the chain admits it.
         stored, links = (
             (checked, dispatcher.links(Command.SUBMIT, checked)) if dispatcher.in_worker else (request, ())
@@ -71,6 +75,8 @@ class Commands:
         """Keep the refusal of a task that could not be accepted, so that its front end hears of it."""
         if not TASK_NAME.fullmatch(name):
             raise Refuse(f"{name!r} is not a task name.")
+        if self._room.in_redis().free == 0:
+            raise Refuse(reason, "no_room")
         request = TaskRequest(name=name, user=Submitter(name=user), origin=origin)
         record = replace(new_record(request, self._settings).with_event(reason), failure=reason)
         return self._create(also(steps.end(record, Status.SUBMITREFUSED)), request)
@@ -81,6 +87,7 @@ class Commands:
         def ask(record: Record) -> Record:
             record = also(record)
             check_access(record.user, Command.RESUBMIT, self._settings)
+            self._room.check()
             if record.kill or record.status not in (Status.SUBMITTED, Status.FAILED, Status.COMPLETED):
                 state = "being stopped" if record.kill and not record.ended else record.status
                 raise Refuse(f"The task is {state}, so it has no jobs that can be resubmitted.")
@@ -108,6 +115,8 @@ class Commands:
             record = also(record)
             check_access(record.user, Command.KILL, self._settings)
             under_way = record.kill is Status.KILLED and not record.ended
+            if under_way:
+                self._store.confirm()  # the first request may have failed for want of a replica
             if under_way or Status.KILLED not in MOVES[record.status]:
                 return record
             return steps.stop(record.with_event("The user asked for a kill."), Status.KILLED, self._settings)
@@ -179,6 +188,7 @@ class Commands:
         check_access(record.user, Command.SUBMIT, self._settings)
         if record.status is not status or not record.ended:
             raise Refuse(f"{rule}; this task is {record.status}.")
+        self._room.check()
 
     def _create(self, record: Record, request: TaskRequest) -> Record:
         stored = self._store.create(Write(record, request=request))

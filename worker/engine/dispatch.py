@@ -20,6 +20,7 @@ from worker.model.record import Record
 from worker.model.request import LOCAL, TaskRequest
 from worker.model.states import Command
 from worker.settings import Settings
+from worker.store.connection import trouble
 
 # On Redis, 0 is served first.
 PRIORITY = {Command.KILL: 0, Command.RESUBMIT: 3, Command.SUBMIT: 6}
@@ -63,8 +64,8 @@ class Dispatcher:
             message = self.app.signature(START, (record.name,), **options)
         try:
             message.apply_async()
-        except (OperationalError, RedisError):
-            get_logger().warning("The broker is away; the step will be published again", task=record.name)
+        except (OperationalError, RedisError) as error:
+            get_logger().warning(f"The step will be published again. {trouble(error)}", task=record.name)
 
     def update_and_wake(
         self, name: str, change: Callable[[Record], Record | Write], known: Record | None = None

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-import redis
 from celery import Celery
 from celery.worker.request import Request
+from redis import RedisError
 
 from worker.contracts.registry import FRONTENDS
 from worker.contracts.services import Services
 from worker.errors import Refuse, Retry, SettingsError
 from worker.logs import get_logger
 from worker.reading import check_json
+from worker.store.connection import trouble
 
 ENQUEUE = "taskworker.enqueue"
 _HIDDEN = {"argsrepr": "(<task record>,)", "kwargsrepr": "{}"}
@@ -40,8 +41,9 @@ def register(app: Celery, get_services: Callable[[], Services]) -> None:
         except (Refuse, SettingsError) as refusal:
             get_logger().warning("A pushed record was refused", reason=str(refusal))
             return f"refused: {refusal}"
-        except (Retry, redis.ConnectionError, redis.TimeoutError) as error:
-            raise task.retry(exc=Retry(str(error)), countdown=_RETRY_S, **_HIDDEN) from None
+        except (Retry, RedisError) as error:
+            problem = Retry(trouble(error) if isinstance(error, RedisError) else str(error))
+            raise task.retry(exc=problem, countdown=_RETRY_S, **_HIDDEN) from None
 
     app.task(enqueue, name=ENQUEUE, bind=True, shared=False, max_retries=None, Request=DiscreetRequest)
 

@@ -2,7 +2,24 @@
 
 from typing import Any
 
-from kombu.transport.redis import Channel
+from kombu.transport.redis import Channel, SentinelChannel
+
+from worker.store.overdraft import OverdraftRedis
+
+
+def work_on_a_full_redis() -> None:
+    """Or no kill could be sent, and a worker would lose each message that it took and could not note."""
+    Channel._get_client = lambda _: OverdraftRedis
+
+
+def log_in_behind_sentinels() -> None:
+    """With the transport option `login`. Of several URLs, Celery would hide the password only in the first."""
+
+    def parameters(channel: Any, asynchronous: bool = False) -> Any:
+        login = channel.connection.client.transport_options.get("login", {})
+        return {**Channel._connparams(channel, asynchronous), **login}
+
+    SentinelChannel._connparams = parameters
 
 
 def survive_redis_restarts() -> None:

@@ -20,6 +20,7 @@ from worker.model.base import replace
 from worker.model.jobs import Nodes
 from worker.model.record import Change, Record
 from worker.model.states import Command
+from worker.store.connection import trouble
 from worker.store.timings import counted
 
 
@@ -62,9 +63,10 @@ class _Link:
     def run_unless_redis_fails(self) -> Outcome:
         try:
             return self._run()
-        except RedisError:
+        except RedisError as error:
+            note = f"{self._action} will try again. {trouble(error)}"
             with suppress(RedisError):  # if this gets through, the error does not count as a crash
-                self._lease.update(lambda record: steps.park(record, record.note, 1))
+                self._lease.update(lambda record: steps.park(record, note, 1))
             raise
 
     def _run(self) -> Outcome:

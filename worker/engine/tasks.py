@@ -2,17 +2,25 @@
 
 from typing import Any
 
+from redis import RedisError
+
 from worker.contracts.registry import ACTIONS
 from worker.contracts.services import Services
 from worker.engine.app import START
 from worker.engine.runner import run_link
 from worker.errors import TaskWorkerError
+from worker.logs import get_logger
+from worker.store.connection import trouble
 
 
 def register(app: Any, services: Services) -> None:
     def link(task: Any, name: str, turn: int) -> str:
         services.condor.rationed = True
-        outcome = run_link(services, task.name, name, turn)
+        try:
+            outcome = run_link(services, task.name, name, turn)
+        except RedisError as error:  # no bug, so no traceback; the step will be published again
+            get_logger().warning(trouble(error), task=name, action=task.name)
+            raise TaskWorkerError(trouble(error)) from None
         if outcome.retry_in is not None:
             raise task.retry(exc=TaskWorkerError(outcome.text), countdown=outcome.retry_in)
         if outcome.error:

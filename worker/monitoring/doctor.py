@@ -1,6 +1,7 @@
 """The checks of `taskworker doctor`. One that fails does not stop the others."""
 
 import os
+import re
 import secrets
 import stat
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 
 from cryptography import x509
 
+from worker.contracts.artifacts import StoreFull
 from worker.contracts.base import Plugin
 from worker.contracts.findings import Finding, failed, ok, skipped, warning
 from worker.contracts.registry import (
@@ -61,11 +63,14 @@ def _settings(settings: Settings, file: str | None) -> Finding:
     if not file:
         return ok("settings", f"Defaults and variables; {CONFIG_VARIABLE} names no file.")
     with suppress(ValueError):  # a malformed URL is the Redis check's to report
-        password = urlsplit(settings.redis_url or "").password
+        url = urlsplit(settings.redis_url or "")
+        spellings = re.findall("sentinel_password=[^&]+", url.query) + [f":{url.password}@"] * bool(
+            url.password
+        )
         if (
-            password
+            spellings
             and os.stat(file).st_mode & stat.S_IROTH
-            and f":{password}@".encode() in Path(file).read_bytes()
+            and any(spelling.encode() in Path(file).read_bytes() for spelling in spellings)
         ):
             problem = f"{file} holds Redis's password, and every user of this host can read it."
             return warning("settings", problem, "Close it with chmod, or use TASKWORKER_REDIS_URL.")
@@ -100,6 +105,9 @@ def _artifacts(services: Services) -> Iterator[Finding]:
             intact = artifacts.get(ref) == content
         finally:
             services.artifacts.delete(probe)
+    except StoreFull as error:
+        yield failed("artifacts", error, "Enlarge it, or delete ended tasks with `taskworker purge`.")
+        return
     except (TaskWorkerError, OSError) as error:
         yield failed("artifacts", error, remedy)
         return

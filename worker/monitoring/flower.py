@@ -10,6 +10,7 @@ from kombu.utils.url import parse_url
 
 from worker.model.request import TASK_NAME
 from worker.settings import Settings
+from worker.store.sentinel import sentinel_url
 
 COLUMNS = "name,args,state,retries,received,result,exception,runtime,worker,uuid"
 
@@ -28,8 +29,12 @@ def set_defaults(app: Any, settings: Settings) -> None:
     options.tasks_columns = COLUMNS
     options.format_task = in_words
     options.purge_offline_workers = 3600
-    # Its broker page does not read TLS options from the URL.
-    app.conf.broker_use_ssl = parse_url(app.conf.broker_url).get("ssl", False)
+    if watched := sentinel_url(settings.redis_url):
+        from worker.monitoring.flower_sentinel import ask_every_sentinel
+
+        ask_every_sentinel(watched)
+    else:  # its broker page does not read TLS options from the URL
+        app.conf.broker_use_ssl = parse_url(app.conf.broker_url).get("ssl", False)
 
 
 def in_words(row: Any) -> Any:

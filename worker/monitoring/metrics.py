@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -16,9 +17,15 @@ from worker.contracts.registry import FRONTENDS
 from worker.contracts.schedds import Stats
 from worker.logs import get_logger
 from worker.model.states import Status
+from worker.monitoring.replica_checks import wants_replica
+from worker.monitoring.task_checks import undelivered_s, waiting_tasks
 from worker.services import Services
-from worker.store import keys, timings, workers
+from worker.store import keys, recurring, timings, workers
+from worker.store.bookkeeping import Bookkeeping
+from worker.store.connection import trouble
 from worker.store.events import EventQueue
+from worker.store.replicas import replicas_online
+from worker.store.room import Room
 
 _SCHEDD_GAUGES: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "reachable": ("Whether it answered the last periodic query.", lambda stats: not stats.unreachable),
@@ -35,11 +42,10 @@ class ServiceMetrics(Collector):
 
     def collect(self) -> list[Metric]:
         try:
-            found = [
-                metric for part in (_tasks, _engine, _actions, _schedds) for metric in part(self._services)
-            ]
+            parts = (_tasks, _held_up, _engine, _storage, _actions, _schedds)
+            found = [metric for part in parts for metric in part(self._services)]
         except (RedisError, OperationalError) as error:
-            get_logger().warning(f"Redis cannot be used: {error}")
+            get_logger().warning(trouble(error))
             found = []
         return [_gauge("redis_up", "Whether Redis answered this scrape.", bool(found)), *found]
 
@@ -59,6 +65,36 @@ def _tasks(services: Services) -> Iterator[Metric]:
     owed = EventQueue(services.redis).owed()
     owed = {name: count for name, count in owed.items() if name not in services.settings.hooks.disabled}
     yield _gauges("undelivered_events", "Events that a listener has yet to deal with.", "listener", owed)
+
+
+def _held_up(services: Services) -> Iterator[Metric]:
+    waiting = {kind: len(tasks) for kind, tasks in waiting_tasks(services).items()}
+    yield _gauges(
+        "waiting_tasks", "Tasks that wait for something other than their jobs.", "waiting_for", waiting
+    )
+    meaning = "The longest present wait for a delivery, since the end of the jobs' round."
+    yield _gauge("oldest_undelivered_seconds", meaning, max(undelivered_s(services).values(), default=0))
+    meaning = "Tasks whose stored data cannot be read."
+    yield _gauge("unreadable_tasks", meaning, len(services.store.unreadable()))
+    unknown = Counter(dict.fromkeys(services.directory.listed(), 0))
+    unknown.update(dag.schedd for dag in Bookkeeping(services.redis).unknown_dags() if dag.live)
+    yield _gauges("unknown_dags", "Live DAGs of tasks that Redis does not know.", "schedd", unknown)
+    chains = services.settings.chains
+    hung = dict.fromkeys((*chains.recurring, *chains.also_recurring), 0)
+    hung |= {action: len(subjects) for action, subjects in recurring.hung(services.redis).items()}
+    yield _gauges("hung_runs", "Runs of a recurring action that passed the time limit.", "action", hung)
+
+
+def _storage(services: Services) -> Iterator[Metric]:
+    spaces = Room(services.redis, services.settings).spaces()
+    free = {store: space.free for store, space in spaces.items() if space.free is not None}
+    yield _gauges("storage_free_bytes", "Room that is left, where the limit is known.", "store", free)
+    low = {store: space.low for store, space in spaces.items()}
+    yield _gauges("storage_low", "Whether room is so short that ended tasks go early.", "store", low)
+    full = {store: space.full for store, space in spaces.items()}
+    yield _gauges("storage_full", "Whether new work is refused for lack of room.", "store", full)
+    yield _gauge("redis_replicas", "Replicas that follow the master.", replicas_online(services.redis))
+    yield _gauge("redis_replicas_wanted", "Whether there should be a replica.", wants_replica(services))
 
 
 def _engine(services: Services) -> Iterator[Metric]:

@@ -6,14 +6,21 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from redis import AuthenticationError, RedisError, ResponseError
+from redis.sentinel import MasterNotFoundError
 
 from worker.contracts.findings import Finding, failed, ok, skipped, warning
 from worker.errors import TaskWorkerError
+from worker.monitoring.replica_checks import check_replicas, check_sentinels
+from worker.monitoring.task_checks import check_tasks
 from worker.services import Services
 from worker.store import keys, workers
+from worker.store.connection import trouble
+from worker.store.replicas import behind_sentinel
+from worker.store.room import ARTIFACTS, REDIS, Room, Space
+from worker.store.sentinel import FORM, spelt
 
 MAX_CLOCK_ERROR_S = 2
-FULL = 0.8
+_STORES = {REDIS: "Redis", ARTIFACTS: "The artifact store"}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
 
@@ -24,11 +31,19 @@ def check_redis(services: Services) -> Iterator[Finding]:
         redis.set(keys.DOCTOR, 1, ex=60)  # a replica, or a Redis with a full disk, still answers PING
     except (TaskWorkerError, RedisError, OSError) as error:
         yield _unusable(services, error)
-        yield from (skipped(check, "It needs Redis.") for check in ("persistence", "workers"))
+        if isinstance(error, RedisError):
+            yield from check_sentinels(services.redis)
+        yield from (
+            skipped(check, "It needs Redis.") for check in ("persistence", "room", "workers", "tasks")
+        )
         return
     yield _connection(services)
+    yield from check_sentinels(redis)
+    yield from check_replicas(services)
     yield _persistence(redis)
+    yield _room(services)
     yield _workers(services)
+    yield from check_tasks(services)
 
 
 def _unusable(services: Services, error: Exception) -> Finding:
@@ -36,7 +51,12 @@ def _unusable(services: Services, error: Exception) -> Finding:
         problem = f"No Redis is named, and no local stack is running in {services.settings.home_path}."
         return failed("redis", problem, "Start one with `taskworker up`, or set redis_url.")
     if isinstance(error, TaskWorkerError):
-        remedy = "Write redis_url as rediss://:PASSWORD@HOST:PORT/0, and percent-encode the password."
+        remedy = (
+            f"Write redis_url as rediss://:PASSWORD@HOST:PORT/0 or {FORM}, and percent-encode the password."
+        )
+        return failed("redis", error, remedy)
+    if isinstance(error, MasterNotFoundError):
+        remedy = "Mend what the check of the Sentinels finds."
     elif isinstance(error, AuthenticationError):
         remedy = "Put Redis's password in redis_url, percent-encoded: rediss://:PASSWORD@HOST:PORT/0."
     elif "CERTIFICATE_REQUIRED" in str(error):
@@ -50,15 +70,19 @@ def _unusable(services: Services, error: Exception) -> Finding:
             "Start Redis, or correct the host and port in redis_url. "
             "A TLS port needs rediss://, and the files that the URL names must be readable."
         )
-    return failed("redis", error, remedy)
+    return failed("redis", trouble(error), remedy)
 
 
 def _connection(services: Services) -> Finding:
     redis: Any = services.redis
     url = urlsplit(services.settings.redis_url or "")
-    place = url.netloc.rpartition("@")[2] or url.path
+    scheme = url.scheme.removesuffix("+sentinel")
     before = time.time()
     seconds, microseconds = redis.time()
+    if behind_sentinel(redis):
+        host, place = redis.connection_pool.master_address[0], spelt(redis.connection_pool.master_address)
+    else:
+        host, place = url.hostname, url.netloc.rpartition("@")[2] or url.path
     theirs = seconds + microseconds / 1e6
     clock_error = max(before - theirs, theirs - time.time())
     if clock_error > MAX_CLOCK_ERROR_S:
@@ -66,19 +90,18 @@ def _connection(services: Services) -> Finding:
         return warning(
             "redis", problem, "Run NTP on both: retries, and recovery from crashes, go by the clock."
         )
-    if url.scheme == "redis" and url.hostname not in _LOOPBACK:
+    if scheme == "redis" and host not in _LOOPBACK:
         problem = f"The connection to {place} is not encrypted."
         return warning("redis", problem, "Use rediss://, as in config/production/redis.conf.")
-    if url.scheme != "unix" and not url.password and "ssl_certfile" not in url.query:
+    if scheme != "unix" and not url.password and "ssl_certfile" not in url.query:
         problem = f"{place} asks for no password, and whoever can reach it can act as any user."
         return warning("redis", problem, "Set requirepass in Redis, and put the password in redis_url.")
-    return ok("redis", f"{place} takes writes{' over TLS' if url.scheme == 'rediss' else ''}.")
+    return ok("redis", f"{place} takes writes{' over TLS' if scheme == 'rediss' else ''}.")
 
 
 def _persistence(redis: Any) -> Finding:
     try:
         config = {name: redis.config_get(name).get(name) for name in _DURABLE}
-        memory = redis.info("memory")
     except ResponseError:
         wanted = ", ".join(f"`{name} {value}`" for name, value in _DURABLE.items())
         return warning("persistence", "Redis does not show its configuration.", f"See that it has {wanted}.")
@@ -86,10 +109,25 @@ def _persistence(redis: Any) -> Finding:
         present = ", ".join(f"{name} is {config[name]}" for name in wrong)
         lines = " and ".join(f"`{name} {_DURABLE[name]}`" for name in wrong)
         return failed("persistence", f"Tasks can be lost: {present}.", f"Put {lines} in redis.conf.")
-    if memory.get("maxmemory") and memory["used_memory"] > FULL * memory["maxmemory"]:
-        problem = f"Redis uses {memory['used_memory_human']} of {memory['maxmemory_human']}."
-        return warning("persistence", problem, "Raise maxmemory, or lower engine.keep_days.")
     return ok("persistence", "Every write is on disk before it is acknowledged, and nothing is evicted.")
+
+
+def _room(services: Services) -> Finding:
+    spaces = Room(services.redis, services.settings).spaces()
+    detail = " ".join(_in_words(_STORES[store], space) for store, space in spaces.items())
+    if not any(space.low for space in spaces.values()):
+        return ok("room", detail)
+    more = {REDIS: "raise maxmemory", ARTIFACTS: "enlarge the artifact store"}
+    ways = " and ".join(more[store] for store, space in spaces.items() if space.low)
+    remedy = f"Delete ended tasks with `taskworker purge --older-than DAYS`, or {ways}."
+    return (failed if any(space.full for space in spaces.values()) else warning)("room", detail, remedy)
+
+
+def _in_words(store: str, space: Space) -> str:
+    free = "no known limit" if space.free is None else f"{space.free / 2**20:,.0f} MB free"
+    if space.full:
+        return f"{store} is full{'' if space.free is None else f' ({free})'}, so new work is refused."
+    return f"{store} is short of room ({free})." if space.low else f"{store} has {free}."
 
 
 def _workers(services: Services) -> Finding:

@@ -85,6 +85,8 @@ class EngineSettings(Section, frozen=True):
     """A step that has crashed this often fails its task."""
     step_time_limit_s: Positive = 3600
     """A step that runs longer is killed, which counts as a crash."""
+    recurring_time_limit_s: Seconds = 900
+    """A recurring action that runs longer loses its lock, is reported, and is run again."""
     visibility_timeout_s: Positive = 180
     """When Redis hands out an unacknowledged message again. The same on every worker."""
     max_process_memory_mb: Positive = 300

@@ -23,6 +23,7 @@ from worker.settings.hooks import HookSettings
 from worker.settings.monitoring import MonitoringSettings
 from worker.settings.sites import SiteSettings
 from worker.settings.stageout import StageOutSettings
+from worker.settings.storage import StorageSettings
 
 P = TypeVar("P", bound=PluginSettings)
 
@@ -38,7 +39,8 @@ class Settings(Section, frozen=True):
     contact: str = "the operators of this TaskWorker"
     """Whom users are told to write to when the service is at fault."""
     redis_url: str | None = None
-    """redis://, rediss:// or unix://. Without it, `run` and `up` start a Redis."""
+    """redis://, rediss://, unix://, redis+sentinel:// or rediss+sentinel://. Without it, `run` and `up` start
+    a Redis."""
     collector: str | None = None
     """host[:port], or several with commas. Without it, `run` and `up` start a pool."""
     condor_config: str | None = None
@@ -60,6 +62,7 @@ class Settings(Section, frozen=True):
     chains: ChainSettings = ChainSettings()
     hooks: HookSettings = HookSettings()
     engine: EngineSettings = EngineSettings()
+    storage: StorageSettings = StorageSettings()
     schedds: ScheddSettings = ScheddSettings()
     limits: LimitSettings = LimitSettings()
     jobs: JobSettings = JobSettings()

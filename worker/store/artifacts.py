@@ -1,13 +1,22 @@
 """The artifact store: a folder per task, in which every file is named by the hash of its content."""
 
+import errno
 import os
 import shutil
+import stat
 import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from worker.contracts.artifacts import Artifacts as Artifacts  # its released home
-from worker.contracts.artifacts import ArtifactStore
+from worker.contracts.artifacts import ArtifactStore, Capacity
+
+ABANDONED_S = 600
+"""A partial file that has not grown for this long has lost its writer. If not, that write fails."""
+_PARTIAL = ".partial-"
 
 
 class FolderStore(ArtifactStore):
@@ -15,14 +24,31 @@ class FolderStore(ArtifactStore):
         self.root = root
 
     def write(self, task: str, ref: str, content: IO[bytes]) -> None:
-        folder = self.root / task
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=".", delete=False) as partial:
-            shutil.copyfileobj(content, partial)
-            partial.flush()
-            os.fchmod(partial.fileno(), folder.stat().st_mode & 0o666)
-            os.fsync(partial.fileno())
-        os.replace(partial.name, folder / ref)
+        self.root.mkdir(parents=True, exist_ok=True)
+        self._check_room(content)
+        # At the top, so that what a crash leaves is found without a search through every task's folder.
+        descriptor, partial = tempfile.mkstemp(dir=self.root, prefix=_PARTIAL)
+        try:
+            with open(descriptor, "wb") as copy:
+                shutil.copyfileobj(content, copy)
+                copy.flush()
+                folder = self.root / task
+                folder.mkdir(exist_ok=True)
+                os.fchmod(descriptor, folder.stat().st_mode & 0o666)
+                os.fsync(descriptor)
+            os.replace(partial, folder / ref)
+        except BaseException:
+            Path(partial).unlink(missing_ok=True)
+            raise
+
+    def _check_room(self, content: IO[bytes]) -> None:
+        """A file that cannot fit must not take the last of the room from others while it tries."""
+        if content.seekable() and (capacity := self.capacity()):
+            start = content.tell()
+            size = content.seek(0, os.SEEK_END) - start
+            content.seek(start)
+            if size > capacity.free:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def open(self, task: str, ref: str) -> IO[bytes]:
         return (self.root / task / ref).open("rb")
@@ -35,6 +61,26 @@ class FolderStore(ArtifactStore):
 
     def delete(self, task: str) -> None:
         shutil.rmtree(self.root / task, ignore_errors=True)
+
+    def size(self, task: str) -> int:
+        return sum(status.st_size for _, status in _statuses((self.root / task).glob("*")))
+
+    def capacity(self) -> Capacity | None:
+        usage = shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists()))
+        return Capacity(usage.free, usage.total) if usage.total else None
+
+    def remove_partial_files(self, *, everywhere: bool = False) -> None:
+        # Earlier releases kept them in the tasks' folders.
+        patterns = (f"{_PARTIAL}*", "*:*/.*") if everywhere else (f"{_PARTIAL}*",)
+        for path, status in _statuses(path for pattern in patterns for path in self.root.glob(pattern)):
+            if stat.S_ISREG(status.st_mode) and status.st_mtime < time.time() - ABANDONED_S:
+                path.unlink(missing_ok=True)
+
+
+def _statuses(paths: Iterable[Path]) -> Iterator[tuple[Path, os.stat_result]]:
+    for path in paths:
+        with suppress(FileNotFoundError):  # another worker was quicker
+            yield path, path.lstat()
 
 
 def open_store(url: str) -> ArtifactStore:

@@ -1,13 +1,22 @@
-"""The connection to Redis."""
+"""The connection to Redis, and words for what can be wrong with it."""
 
 import re
+from typing import Any
 
-from redis import Redis
+from redis import AuthenticationError, ConnectionError, Redis, ResponseError, TimeoutError
 from redis.backoff import NoBackoff
+from redis.exceptions import BusyLoadingError, NoPermissionError, OutOfMemoryError, ReadOnlyError
 from redis.retry import Retry
+from redis.sentinel import MasterNotFoundError, Sentinel
 
 from worker.errors import Fail, SettingsError
 from worker.settings import Settings
+from worker.store.overdraft import OverdraftRedis
+from worker.store.replicas import Unreplicated
+from worker.store.sentinel import sentinel_url
+
+_MAX_CONNECTIONS = 1000
+"""Each thread of a housekeeper may need one."""
 
 
 def redis_url(settings: Settings) -> str:
@@ -17,17 +26,28 @@ def redis_url(settings: Settings) -> str:
             "or set redis_url in the settings."
         )
     # The libraries would take a part of such a password for the host, look it up and print it.
-    if re.match(r"rediss?://[^/?#]*[/?#][^=]*@", settings.redis_url):
+    if re.match(r"rediss?(\+sentinel)?://[^/?#]*[/?#][^=]*@", settings.redis_url):
         raise SettingsError("Settings: the password in redis_url has a bare /, ? or #. Percent-encode it.")
     return settings.redis_url
 
 
 def connect(settings: Settings) -> Redis:
-    try:
+    url = redis_url(settings)
+    options: dict[str, Any] = {
+        "socket_timeout": 15,
+        "socket_connect_timeout": 5,
+        "max_connections": _MAX_CONNECTIONS,
         # A write whose reply was lost must not be sent again behind the caller's back.
-        redis = Redis.from_url(
-            redis_url(settings), socket_timeout=15, socket_connect_timeout=5, retry=Retry(NoBackoff(), 0)
+        "retry": Retry(NoBackoff(), 0),
+    }
+    if watched := sentinel_url(url):
+        sentinels: Any = Sentinel(watched.sentinels, sentinel_kwargs=watched.sentinel_options)
+        master: Redis = sentinels.master_for(
+            watched.master_name, OverdraftRedis, **options, **watched.server_options
         )
+        return master
+    try:
+        redis = OverdraftRedis.from_url(url, **options)
         pool = redis.connection_pool
         pool.connection_class(**pool.connection_kwargs)  # checks the URL's options, without connecting
     except TypeError as error:
@@ -35,5 +55,41 @@ def connect(settings: Settings) -> Redis:
             f"Settings: redis_url has an option that redis-py does not know: {error}"
         ) from None
     except ValueError:
-        raise SettingsError("Settings: redis_url must be a redis://, rediss:// or unix:// URL.") from None
+        raise SettingsError(
+            "Settings: redis_url must be a redis://, rediss:// or unix:// URL, "
+            "or begin with redis+sentinel:// or rediss+sentinel://."
+        ) from None
     return redis
+
+
+def trouble(error: BaseException) -> str:
+    """Say what an error of redis-py, or kombu's wrapping of one, means."""
+    while not isinstance(error, ConnectionError | TimeoutError | ResponseError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, Unreplicated):
+        return str(error)
+    if isinstance(error, MasterNotFoundError):
+        return _no_master(str(error))
+    if isinstance(error, AuthenticationError):
+        return "Redis refuses the password in redis_url, or wants one."
+    if isinstance(error, OutOfMemoryError):
+        return "Redis is full: it has reached its maxmemory."
+    meanings: list[tuple[bool, str]] = [
+        (isinstance(error, BusyLoadingError), "Redis is starting"),
+        (isinstance(error, ReadOnlyError), "Redis is a replica, and takes no writes"),
+        (isinstance(error, NoPermissionError), "Redis's access rules forbid a command"),
+        ("MISCONF" in str(error), "Redis cannot write to its disk, which may be full"),
+        ("NOREPLICAS" in str(error), "Redis takes no writes without a replica"),
+        ("CERTIFICATE" in str(error), "Redis and this host do not trust each other's certificates"),
+        (isinstance(error, ResponseError), "Redis refused a command"),
+    ]
+    return f"{next((meaning for applies, meaning in meanings if applies), 'Redis is away')}: {error}"
+
+
+def _no_master(details: str) -> str:
+    """redis-py gives the Sentinels' errors only as text, among pages of its own options."""
+    if "AuthenticationError" in details:
+        return "A Sentinel refuses the sentinel_password in redis_url, or wants one."
+    if "CERTIFICATE" in details:
+        return "A Sentinel and this host do not trust each other's certificates."
+    return "Redis is away: no Sentinel names a master that is up."

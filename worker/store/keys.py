@@ -37,6 +37,12 @@ UNREADABLE = "tw:unreadable"
 BEHIND = "tw:behind"
 COLLECTED_UP_TO = "tw:collected-up-to"
 UNKNOWN_DAGS = "tw:unknown-dags"
+CONFIRMED = "tw:confirmed"
+NOTHING = "tw:nothing"
+ARTIFACT_SPACE = "tw:artifact-space"
+REFUSED_SIZES = "tw:refused-sizes"
+DISCARDED = "tw:discarded"
+HUNG = "tw:hung"
 
 _OUR_PREFIXES = (
     *("task", "log", "proxy", "user", "status", "collector"),

@@ -1,13 +1,17 @@
 """An artifact store in an object store, at an fsspec URL such as s3://bucket/prefix."""
 
+import errno
 import os
+import re
 import shutil
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from tempfile import NamedTemporaryFile
 from typing import IO, Any
+from uuid import uuid4
 
 import fsspec
 
@@ -17,6 +21,11 @@ from worker.errors import SettingsError, TaskWorkerError
 IN_MEMORY_BYTES = 8 << 20
 _S3 = ("s3://", "s3a://")
 _DELETES_AT_ONCE = 8
+ABANDONED_S = 3600
+"""An upload that began this long ago has lost its writer. If not, that write fails."""
+_PARTIAL = ".partial-"
+_NO_ROOM = re.compile("QuotaExceeded|InsufficientCapacity|StorageFull")
+"""In the error codes of Ceph and MinIO."""
 
 
 def file_system(url: str, setting: str) -> tuple[Any, str]:
@@ -69,15 +78,28 @@ class RemoteStore(ArtifactStore):
         # Not through a remote file object: closing one after an error would publish the part that it has.
         head = content.read(IN_MEMORY_BYTES)
         if len(head) < IN_MEMORY_BYTES:
-            with self._reaching(task, ref) as (system, path):
+            with self._writing(task, ref) as (system, path):
                 system.pipe_file(path, head)
             return
-        with NamedTemporaryFile() as copy:
-            copy.write(head)
-            shutil.copyfileobj(content, copy)
-            copy.flush()
-            with self._reaching(task, ref) as (system, path):
-                system.put_file(copy.name, path)
+        with _local_copy(head, content) as copy, self._writing(task, ref) as (system, path):
+            system.put_file(copy, path)
+
+    @contextmanager
+    def _writing(self, task: str, ref: str) -> Iterator[tuple[Any, str]]:
+        if self._url.startswith(_S3):  # an object appears whole or not at all
+            with _telling_of_quotas(), self._reaching(task, ref) as place:
+                yield place
+            return
+        with self._reaching() as (system, root):
+            partial = f"{root}/{_PARTIAL}{int(time.time())}-{uuid4().hex}"
+            system.makedirs(f"{root}/{task}", exist_ok=True)
+            try:
+                yield system, partial
+                system.mv(partial, f"{root}/{task}/{ref}")
+            except BaseException:
+                with suppress(Exception):
+                    system.rm_file(partial)
+                raise
 
     def open(self, task: str, ref: str) -> IO[bytes]:
         with NamedTemporaryFile() as copy, self._reaching(task, ref) as (system, path):
@@ -85,6 +107,9 @@ class RemoteStore(ArtifactStore):
             return open(copy.name, "rb")
 
     def tasks(self) -> list[str]:
+        return [name for name in self._top_level() if not name.startswith(_PARTIAL)]
+
+    def _top_level(self) -> list[str]:
         with self._reaching() as (system, path), suppress(FileNotFoundError):
             return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)]
         return []
@@ -101,3 +126,53 @@ class RemoteStore(ArtifactStore):
             # One by one, since botocore always puts the new checksum on a request to delete many.
             with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
                 list(pool.map(system.rm_file, system.find(path)))
+
+    def size(self, task: str) -> int:
+        with self._reaching(task) as (system, path):
+            return sum(file["size"] for file in system.find(path, detail=True).values())
+
+    def remove_partial_files(self, *, everywhere: bool = False) -> None:
+        cutoff = time.time() - ABANDONED_S
+        with self._reaching() as (system, root):
+            if self._url.startswith(_S3):
+                _abort_uploads(system, root, cutoff)
+                return
+            for name in self._top_level():
+                if (begun := re.match(rf"{re.escape(_PARTIAL)}([0-9]+)-", name)) and int(begun[1]) < cutoff:
+                    system.rm_file(f"{root}/{name}")
+
+
+def _abort_uploads(system: Any, root: str, cutoff: float) -> None:
+    """The parts of a large file whose upload was never finished are in no listing, yet take room."""
+    bucket, _, prefix = root.partition("/")
+    with suppress(PermissionError):  # these two rights are granted apart from the others
+        found = system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix and f"{prefix}/")
+        for upload in found.get("Uploads", ()):
+            ours = re.search(r"/[0-9a-f]{64}\Z", upload["Key"])
+            if ours and upload["Initiated"].timestamp() < cutoff:
+                which = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+                system.call_s3("abort_multipart_upload", **which)
+
+
+@contextmanager
+def _local_copy(head: bytes, rest: IO[bytes]) -> Iterator[str]:
+    with NamedTemporaryFile(buffering=0) as copy:
+        try:
+            with open(copy.name, "wb") as file:
+                file.write(head)
+                shutil.copyfileobj(rest, file)
+        except OSError as error:  # without its number, or it would read as if the store were full
+            raise OSError(f"no copy can be made in this host's temporary folder: {error}") from error
+        yield copy.name
+
+
+@contextmanager
+def _telling_of_quotas() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reply = getattr(error.__cause__, "response", None) or {}
+        code = reply.get("Error", {}).get("Code", "")
+        if _NO_ROOM.search(code) or reply.get("ResponseMetadata", {}).get("HTTPStatusCode") == 507:
+            raise OSError(errno.EDQUOT, code) from error
+        raise

@@ -25,14 +25,29 @@ def replace_record(
         if msgspec.json.decode(stored)["format"] > format_of(Record).version:
             raise Refuse(f"A newer release has stored {name}. Upgrade this one instead.")
     record = fresh(client.zscore(keys.ALL, name))
-    for index in _indexes(client):
-        members = [member for member, _ in client.zscan_iter(index, match=f"{name}*")]
-        if own := [member for member in members if member[len(name) : len(name) + 1] in (b"", b"/", b" ")]:
-            client.zrem(index, *own)
+    _unlist(client, name)
     replaced = store.create(Write(record), over_revision=int(revision or 0))
     if replaced is None:
         raise Refuse(f"{name} has changed meanwhile. Try again.")
     return replaced
+
+
+def delete_unreadable(client: Any, name: str) -> None:
+    """For a task that is beyond repair. This too can be repeated after a crash."""
+    _unlist(client, name)
+    for index in (keys.ALL, keys.OUTBOX, *client.scan_iter(match=keys.of_user("*"), count=1000)):
+        client.zrem(index, name)
+    start = keys.jobs(name, 0).removesuffix("0")
+    rounds = [key for key in client.scan_iter(match=f"{start}*", count=1000) if key[len(start) :].isdigit()]
+    client.delete(*rounds, keys.log(name), keys.task(name))
+    client.srem(keys.UNREADABLE, name)
+
+
+def _unlist(client: Any, name: str) -> None:
+    for index in _indexes(client):
+        members = [member for member, _ in client.zscan_iter(index, match=f"{name}*")]
+        if own := [member for member in members if member[len(name) : len(name) + 1] in (b"", b"/", b" ")]:
+            client.zrem(index, *own)
 
 
 def _indexes(client: Any) -> Iterator[str | bytes]:

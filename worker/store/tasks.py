@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from redis import Redis, RedisError
@@ -16,8 +17,10 @@ from worker.model.jobs import Node, Nodes, job_order
 from worker.model.record import Record
 from worker.model.request import TaskRequest
 from worker.model.states import check_move
+from worker.settings.storage import StorageSettings
 from worker.store import keys
 from worker.store.job_fields import in_one_value, job_commands
+from worker.store.replicas import Replicas, carries_guarantee
 
 T = TypeVar("T")
 
@@ -53,8 +56,9 @@ end
 
 
 class TaskStore:
-    def __init__(self, redis: Redis) -> None:
+    def __init__(self, redis: Redis, replicas: Replicas | None = None) -> None:
         self._redis: Any = redis
+        self._replicas = replicas or Replicas(redis, StorageSettings())
         self._script = redis.register_script(_COMPARE_AND_SET)
         self._read: Any = redis.register_script(_READ)
         self._announce_once = redis.register_script(_ANNOUNCE_ONCE)
@@ -206,16 +210,26 @@ class TaskStore:
             commands.append(("ZADD", keys.OUTBOX, "NX", new.updated, new.name))
         commands += [("XADD", keys.EVENTS, "*", "event", dump(event)) for event in events_between(old, new)]
         commands += (*_log_commands(new.name, write.log), *write.also)
-        return new if self._run(new.name, revision, commands, write.seat) else None
+        run = partial(self._run, new.name, revision, commands, write.seat)
+        written = self._replicas.confirmed(run) if carries_guarantee(old, new) else run()
+        return new if written else None
+
+    def confirm(self) -> None:
+        self._replicas.confirm()
 
     def _run(
-        self, name: str, revision: int, commands: list[RedisCommand], seat: SeatClaim | None = None
+        self,
+        name: str,
+        revision: int,
+        commands: list[RedisCommand],
+        seat: SeatClaim | None = None,
+        client: Redis | None = None,
     ) -> bool:
         guarded = [keys.task(name)]
         if seat:
             guarded += [keys.seats(seat.schedd), *([] if seat.from_queue else [keys.queue(seat.schedd)])]
         flat = [part for command in commands for part in (len(command), *command)]
-        outcome = self._script(keys=guarded, args=[revision, seat.limit if seat else 0, *flat])
+        outcome = self._script(keys=guarded, args=[revision, seat.limit if seat else 0, *flat], client=client)
         if outcome == -1:
             raise NoRoom
         return bool(outcome)

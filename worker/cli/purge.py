@@ -1,0 +1,90 @@
+"""`taskworker purge`."""
+
+import math
+
+import click
+
+from worker.cli.common import json_option, print_json, say
+from worker.contracts.store import Unreadable
+from worker.engine.purging import Purger
+from worker.errors import Fail, Refuse
+from worker.model.record import Record
+from worker.services import Services
+from worker.settings.loading import load_settings
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option(
+    "--older-than",
+    "days",
+    type=click.FloatRange(min=0),
+    metavar="DAYS",
+    help="Those that ended so long ago.  [default: storage.min_keep_days, or 0 with NAMES]",
+)
+@click.option("--user", help="Only this user's.")
+@click.option("--unreadable", is_flag=True, help="NAMES are tasks that cannot be read. Their DAGs run on.")
+@click.option("--yes", is_flag=True, help="Delete them. Without it they are only listed.")
+@json_option
+def purge(
+    names: tuple[str, ...], days: float | None, user: str | None, unreadable: bool, yes: bool, as_json: bool
+) -> None:
+    """Delete ended tasks with their outputs before they expire: those named, or all of an age."""
+    services = Services(load_settings())
+    purger = Purger(services)
+    if unreadable:
+        if not names or days is not None or user:
+            raise Refuse(
+                "--unreadable needs the names of the tasks, and goes with neither --older-than nor --user."
+            )
+        chosen = [_unreadable(services, name) for name in dict.fromkeys(names)]
+        for name in chosen if yes else ():
+            purger.delete_unreadable(name)
+    else:
+        records = _ended(services, names, days, user)
+        chosen = [record.name for record in records if not yes or purger.delete_record(record)]
+    if as_json:
+        print_json({"deleted": yes, "tasks": chosen})
+    else:
+        outcome = "were deleted" if yes else "would be deleted with their outputs. Add --yes to do that"
+        say("\n".join([*chosen, f"{len(chosen)} task(s) {outcome}."]))
+    if yes:
+        try:
+            purger.delete_files()
+            purger.note_room()
+        except OSError as error:
+            raise Fail(f"The artifact store failed, so a worker deletes the files later: {error}") from None
+
+
+def _ended(services: Services, names: tuple[str, ...], days: float | None, user: str | None) -> list[Record]:
+    if days is None:
+        days = 0 if names else services.settings.storage.min_keep_days
+    if not math.isfinite(days):
+        raise Refuse("--older-than must be a number of days.")
+    found = Purger(services).dispensable(days)
+    chosen = [
+        record for record in found if user in (None, record.user) and (not names or record.name in names)
+    ]
+    if kept := sorted(set(names) - {record.name for record in chosen}):
+        raise Refuse(f"Nothing was deleted: {kept[0]} {_why_kept(services.store.require(kept[0]))}.")
+    return chosen
+
+
+def _why_kept(record: Record) -> str:
+    if not record.ended or record.live_rounds:
+        return "has not ended. Kill it first"
+    if record.files_on_their_way:
+        return "has outputs that are still on their way"
+    return (
+        "is left out by --older-than or --user, or its front end has yet to hear of its end, "
+        "or it has a DAG at an abandoned schedd"
+    )
+
+
+def _unreadable(services: Services, name: str) -> str:
+    try:
+        services.store.snapshot(name)
+        services.store.request(name)
+    except Unreadable:
+        return name
+    raise Refuse(f"Nothing was deleted: {name} can be read.")

@@ -1,0 +1,103 @@
+"""What holds tasks up, for `doctor` and the metrics alike. It reads only Redis."""
+
+import time
+from collections.abc import Collection, Iterator
+
+from worker.contracts.findings import Finding, failed, ok, warning
+from worker.model.base import DAY
+from worker.model.waiting import Waiting, waiting_for
+from worker.services import Services
+from worker.store import keys, recurring
+from worker.store.bookkeeping import Bookkeeping
+
+_NAMED = 10
+_REMEDIES = {
+    Waiting.RETRY: "Mend the service that the error names.",
+    Waiting.KILL: "If this lasts, see to the schedd: `taskworker schedds`.",
+    Waiting.RELEASE: "Release the DAGs with condor_release when their jobs may go on, or kill the tasks.",
+    Waiting.SCHEDD: "Bring the schedd back, or give it up with `taskworker abandon`.",
+    Waiting.RESULTS: "See to the artifact store and the schedd. The results stay at the schedd meanwhile.",
+    Waiting.FAULT: "The workers' logs have the error. No job is harmed, and it is tried every minute.",
+}
+"""Waiting for room at a schedd, for a delivery, or as an action has asked, is a part of ordinary work."""
+
+
+def waiting_tasks(services: Services) -> dict[Waiting, dict[str, str]]:
+    """Return, for each kind of thing, the tasks that wait for it with their sentences."""
+    store = services.store
+    stats = services.stats.get_many(store.watched_schedds())
+    unreachable = {schedd: one.unreachable for schedd, one in stats.items() if one.unreachable}
+    stranded = store.get_many({name for schedd in unreachable for name in store.watched(schedd)})
+    found: dict[Waiting, dict[str, str]] = {kind: {} for kind in Waiting}
+    for record in (*store.held_up(), *stranded):
+        for kind, sentence in waiting_for(record, unreachable):
+            found[kind].setdefault(record.name, sentence)
+    return found
+
+
+def undelivered_s(services: Services) -> dict[str, float]:
+    """Return, by task, how long ago a round ended whose files have yet to be delivered."""
+    records = services.store.get_many(services.store.up_to(keys.TO_DELIVER, float("inf"), -1))
+    ends = ((r.name, [one.ended_at for one in r.rounds if one.undelivered and one.ended_at]) for r in records)
+    return {name: time.time() - min(times) for name, times in ends if times}
+
+
+def check_tasks(services: Services) -> Iterator[Finding]:
+    yield _recurring(services)
+    findings = [*_waiting(services), *_late(services), *_unreadable(services), *_unknown_dags(services)]
+    yield from findings or [ok("tasks", "None is held up, and no unreadable record or unknown DAG was met.")]
+
+
+def _recurring(services: Services) -> Finding:
+    hung = recurring.hung(services.redis)
+    if not hung:
+        return ok("recurring", "No recurring action hangs.")
+    limit_s = services.settings.engine.recurring_time_limit_s
+    named = "; ".join(
+        f"{action} ({_some(subjects)})" if any(subjects) else action
+        for action, subjects in sorted(hung.items())
+    )
+    remedy = (
+        '"has not returned" in the workers\' logs says where each hangs, often on a dead mount or server.'
+    )
+    return failed("recurring", f"These did not return within {limit_s:g} s: {named}.", remedy)
+
+
+def _waiting(services: Services) -> Iterator[Finding]:
+    for kind, tasks in waiting_tasks(services).items():
+        if tasks:
+            check, first = f"waiting for {kind}", min(tasks)
+            detail = f"{len(tasks)} task(s): {_some(tasks)}. The first says: {tasks[first]}"
+            if kind not in _REMEDIES:
+                yield ok(check, detail)
+            else:
+                yield (failed if kind is Waiting.FAULT else warning)(check, detail, _REMEDIES[kind])
+
+
+def _late(services: Services) -> Iterator[Finding]:
+    if late := [name for name, seconds in undelivered_s(services).items() if seconds > DAY]:
+        detail = f"{len(late)} task(s) have waited over a day since their jobs ended: {_some(late)}."
+        yield warning("deliveries", detail, "`taskworker status NAME` says which service they wait for.")
+
+
+def _unreadable(services: Services) -> Iterator[Finding]:
+    if errors := services.store.unreadable():
+        detail = f"{len(errors)} task(s) cannot be read: {_some(errors)}. {errors[min(errors)]}"
+        remedy = "Upgrade the workers if a newer release wrote them. Otherwise `taskworker repair NAME`."
+        yield failed("records", detail, remedy)
+
+
+def _unknown_dags(services: Services) -> Iterator[Finding]:
+    dags = Bookkeeping(services.redis).unknown_dags()
+    if live := [f"{dag.task} (cluster {dag.cluster} at {dag.schedd})" for dag in dags if dag.live]:
+        detail = f"{len(live)} DAG(s) run for tasks that Redis does not know: {_some(live)}."
+        remedy = "Nobody fetches their outputs. Tell their users, and let them finish or remove them."
+        yield warning("unknown DAGs", detail, remedy)
+    elif dags:
+        tasks = _some({dag.task for dag in dags})
+        yield ok("unknown DAGs", f"None runs. In the last week, ended ones were seen of {tasks}.")
+
+
+def _some(names: Collection[str]) -> str:
+    shown = ", ".join(sorted(filter(None, names))[:_NAMED])
+    return f"{shown} and {len(names) - _NAMED} more" if len(names) > _NAMED else shown

@@ -1,0 +1,24 @@
+"""Room in Redis and in the artifact store, and Redis's replicas."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from worker.settings.base import NonNegative, Section
+
+
+class StorageSettings(Section, frozen=True):
+    """Room in Redis and in the artifact store, and Redis's replicas."""
+
+    redis_reserve_percent: Annotated[float, msgspec.Meta(ge=0, le=45)] = 10
+    """New work is refused while less than this share of Redis's `maxmemory` is free."""
+    artifacts_reserve_mb: NonNegative = 1000
+    """Likewise for the artifact store. At most a tenth of its file system is held back."""
+    min_keep_days: NonNegative = 7
+    """While less than twice a reserve is free, tasks that ended longer ago than this are deleted, oldest
+    first. With `engine.keep_days` or more, none goes early."""
+    without_replica: Literal["continue", "stop"] = "continue"
+    """What happens while Redis's master has no replica: the service goes on, or it takes no request and
+    starts no DAG until one is back."""
+    replica_wait_s: Annotated[float, msgspec.Meta(ge=0.01, le=10)] = 5
+    """How long a write on which a guarantee rests waits for a replica to confirm it."""
