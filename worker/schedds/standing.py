@@ -1,6 +1,7 @@
 """Whether each schedd can take another DAG, and why not."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -28,8 +29,11 @@ class Standing:
 
 
 def standings(services: Services, collector: str | None = None) -> list[Standing]:
+    return standings_of(services, services.directory.schedds(collector))
+
+
+def standings_of(services: Services, ads: Mapping[str, Ad]) -> list[Standing]:
     settings = services.settings.schedds
-    ads = services.directory.schedds(collector)
     names = sorted(ads)
     stats = services.stats.get_many(names)
     sizes = services.store.sizes([index(name) for name in names for index in (keys.seats, keys.queue)])

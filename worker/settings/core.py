@@ -49,6 +49,7 @@ class ChainSettings(Section, frozen=True):
         "Expire",
         "RenewProxies",
         "ExplainIdleJobs",
+        "SampleSchedds",
         "PollCrabserver",
         "ReportToCrabserver",
     )

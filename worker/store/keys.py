@@ -45,6 +45,7 @@ DISCARDED = "tw:discarded"
 HUNG = "tw:hung"
 
 _OUR_PREFIXES = (
+    *("history", "timeline"),
     *("task", "log", "proxy", "user", "status", "collector"),
     *("recurring", "watched", "seats", "queue", "stats", "timings", "jobs", "quiet"),
 )
@@ -100,6 +101,14 @@ def queue(schedd: str) -> str:
 
 def stats(schedd: str) -> str:
     return f"tw:stats:{schedd}"
+
+
+def history(schedd: str) -> str:
+    return f"tw:history:{schedd}"
+
+
+def timeline(schedd: str) -> str:
+    return f"tw:timeline:{schedd}"
 
 
 def key_prefix(plugin: str) -> str:
