@@ -31,6 +31,8 @@ class Outcome:
     """The rest of the chain in the message is still right."""
     retry_in: float | None = None
     error: TaskWorkerError | None = None
+    ended: Record | None = None
+    """The record, if the action did its work and that ended the task."""
 
 
 def run_link(services: Services, action: str, name: str, turn: int) -> Outcome:
@@ -125,7 +127,7 @@ class _Link:
         record = self._finish("done", advance, nodes)
         if not next_link:
             self._services.dispatcher.publish(record)
-        return Outcome(done.summary, next_link=next_link)
+        return Outcome(done.summary, next_link=next_link, ended=record if record.ended else None)
 
     def _wait(self, note: str, seconds: float | None) -> Outcome:
         if note != self._lease.record.note:
