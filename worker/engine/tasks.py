@@ -7,10 +7,18 @@ from redis import RedisError
 from worker.contracts.registry import ACTIONS
 from worker.contracts.services import Services
 from worker.engine.app import START
+from worker.engine.rows import RowRequest, of_ending
 from worker.engine.runner import run_link
 from worker.errors import TaskWorkerError
 from worker.logs import get_logger
 from worker.store.connection import trouble
+
+_OPTIONS = {
+    "throws": (TaskWorkerError,),
+    "shared": False,
+    "Request": RowRequest,
+    "resultrepr_maxsize": 10_000,
+}
 
 
 def register(app: Any, services: Services) -> None:
@@ -24,19 +32,24 @@ def register(app: Any, services: Services) -> None:
         if outcome.retry_in is not None:
             raise task.retry(exc=TaskWorkerError(outcome.text), countdown=outcome.retry_in)
         if outcome.error:
-            raise outcome.error
+            raise TaskWorkerError(outcome.text)
         if not outcome.next_link:
             task.request.chain = None
-        return outcome.text
+        return of_ending(services.store, outcome.ended, outcome.text) if outcome.ended else outcome.text
 
     def start(name: str) -> str:
         record = services.store.get(name)
         if record is None or record.step is None or record.step.actions:
             return "dropped: the task has moved on"
         services.dispatcher.publish(record)
-        return f"started {record.step.command}"
+        started = f"started {record.step.command}"
+        after = services.store.get(name)
+        # If no step has begun, the worker's settings have refused what the client's allowed.
+        if after and after.ended and after.turns == record.turns:
+            return of_ending(services.store, after, started)
+        return started
 
     # Also those that the settings no longer list, since a task under way may still have them in its chain.
     for action in ACTIONS.entries():
-        app.task(link, name=action, bind=True, max_retries=None, throws=(TaskWorkerError,), shared=False)
-    app.task(start, name=START, shared=False)
+        app.task(link, name=action, bind=True, max_retries=None, **_OPTIONS)
+    app.task(start, name=START, **_OPTIONS)
