@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 from celery import Celery
-from celery.worker.request import Request
 from redis import RedisError
 
 from worker.contracts.registry import FRONTENDS
 from worker.contracts.services import Services
+from worker.engine.rows import RowRequest, with_refusal
 from worker.errors import Refuse, Retry, SettingsError
 from worker.logs import get_logger
 from worker.reading import check_json
@@ -20,7 +20,7 @@ _HIDDEN = {"argsrepr": "(<task record>,)", "kwargsrepr": "{}"}
 _RETRY_S = 5
 
 
-class DiscreetRequest(Request):  # type: ignore[misc]
+class DiscreetRequest(RowRequest):
     """Keeps the record out of events, logs and `celery inspect`, whatever the sender put in the headers."""
 
     def __init__(self, message: Any, *args: Any, headers: Any = None, **kwargs: Any) -> None:
@@ -37,7 +37,8 @@ def register(app: Celery, get_services: Callable[[], Services]) -> None:
         try:
             services = get_services()
             receiver = services.plugin(FRONTENDS, str(front_end or services.settings.front_end))
-            return receiver.receive(_as_object(record), None if request_id is None else str(request_id))
+            answer = receiver.receive(_as_object(record), None if request_id is None else str(request_id))
+            return with_refusal(services.store, answer)
         except (Refuse, SettingsError) as refusal:
             get_logger().warning("A pushed record was refused", reason=str(refusal))
             return f"refused: {refusal}"
