@@ -13,7 +13,7 @@ from worker.cli.common import note, say
 from worker.errors import Fail
 from worker.settings import Settings
 from worker.settings.loading import load_settings
-from worker.stack.children import free_port
+from worker.stack.children import free_port, write_private
 from worker.stack.local import Stack, announce, own_stack
 from worker.stack.node import Shown, seen_on_stack
 
@@ -32,9 +32,9 @@ show_option = click.option(
 def up(folders: tuple[Path, ...] = ()) -> None:
     """Run the whole service and Flower in the foreground, starting whatever the settings do not name."""
     settings = load_settings(with_stack=False)
-    with suppress(KeyboardInterrupt), own_stack(settings, Shown(folders)) as stack:
+    # Flower comes before the worker, or it would miss the steps of the tasks that are resumed.
+    with suppress(KeyboardInterrupt), own_stack(settings, Shown(folders), _start_flower) as stack:
         warn_if_not_shown(folders, stack.settings)
-        say(f"Flower: {_start_flower(stack)}")
         env_file = announce(stack)
         say(f"Ready. For celery and the HTCondor bindings: . {env_file}")
         say(f"The worker's log is {stack.settings.home_path / 'worker.log'}. Ctrl-C stops everything.")
@@ -50,24 +50,48 @@ def warn_if_not_shown(folders: tuple[Path, ...], settings: Settings) -> None:
             note(f"Warning: --show {folder} has no effect, since this command did not start the pool.")
 
 
-def _start_flower(stack: Stack) -> str:
-    """Return its address once it answers."""
-    port = stack.settings.monitoring.flower_port or free_port()
-    try:
-        socket.create_server(("127.0.0.1", port)).close()  # or another stack's Flower would answer for ours
-    except OSError as error:
-        raise Fail(f"Flower cannot have port {port}: {error.strerror}. See monitoring.flower_port.") from None
+def _start_flower(stack: Stack) -> None:
+    folder = stack.settings.home_path / "flower"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    port = _flower_port(stack.settings, folder / "port")
     # Jobs on the local pool can reach loopback, so without a login nothing may be changed through it.
     read_only = not os.environ.get("FLOWER_BASIC_AUTH")
     # Without --conf it would run any flowerconfig.py in the current folder.
     options = ("--address=127.0.0.1", f"--port={port}", f"--read-only={read_only}", f"--conf={os.devnull}")
-    flower = stack.start_celery("Flower", "flower", *options)
-    flower.wait_until(lambda: _answers(port))
-    return f"http://127.0.0.1:{port}"
+    kept = ("--persistent", f"--db={folder / 'rows'}", "--max-tasks=10000", "--state-save-interval=60000")
+    flower = stack.start_celery("Flower", "flower", *options, *kept)
+    prefix = f"/{os.environ.get('FLOWER_URL_PREFIX', '').strip('/')}".rstrip("/")
+    flower.wait_until(lambda: _answers(port, prefix))
+    say(f"Flower: http://127.0.0.1:{port}{prefix and prefix + '/'}")
 
 
-def _answers(port: int) -> bool:
+def _flower_port(settings: Settings, memory: Path) -> int:
+    """Return the one in the settings, or else the one of last time, so that a bookmark stays good."""
+    if port := settings.monitoring.flower_port:
+        if obstacle := _obstacle(port):
+            raise Fail(f"Flower cannot have port {port}: {obstacle}. See monitoring.flower_port.")
+        return port
+    with suppress(OSError, ValueError, OverflowError):
+        port = int(memory.read_text())
+        if not (obstacle := _obstacle(port)):
+            return port
+        note(f"Warning: Flower cannot have its port {port} again: {obstacle}. It moves to another.")
+    port = free_port()
+    write_private(memory, f"{port}\n")
+    return port
+
+
+def _obstacle(port: int) -> str | None:
+    """Without this check, another stack's Flower would answer for ours."""
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        return os.strerror(error.errno) if error.errno else str(error)
+    return None
+
+
+def _answers(port: int, prefix: str) -> bool:
     with suppress(OSError, HTTPException), closing(HTTPConnection("127.0.0.1", port, timeout=5)) as server:
-        server.request("GET", "/healthcheck")
+        server.request("GET", f"{prefix}/healthcheck")
         return server.getresponse().status == 200
     return False

@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -63,14 +63,16 @@ class Stack:
 
 
 @contextmanager
-def own_stack(settings: Settings, shown: Shown = NOTHING) -> Iterator[Stack]:
-    """For `up`. `settings` are those without a stack."""
+def own_stack(
+    settings: Settings, shown: Shown = NOTHING, before_worker: Callable[[Stack], None] | None = None
+) -> Iterator[Stack]:
+    """For `up`. `settings` are those without a stack. What `before_worker` starts also stops after it."""
     with _home_lock(settings) as lock:
         if lock is None:
             raise Fail(
                 f"A stack is already running in {settings.home_path}. Use it, or set another TASKWORKER_HOME."
             )
-        with _started(settings, shown) as stack:
+        with _started(settings, shown, before_worker) as stack:
             yield stack
 
 
@@ -149,7 +151,9 @@ def _home_lock(settings: Settings) -> Iterator[IO[str] | None]:
 
 
 @contextmanager
-def _started(settings: Settings, shown: Shown) -> Iterator[Stack]:
+def _started(
+    settings: Settings, shown: Shown, before_worker: Callable[[Stack], None] | None = None
+) -> Iterator[Stack]:
     from worker.engine.startup import check_plugins
     from worker.services import Services
     from worker.stack.pool import Pool
@@ -178,6 +182,8 @@ def _started(settings: Settings, shown: Shown) -> Iterator[Stack]:
 
         redis = connect(stack.settings)
         redis.ping()
+        if before_worker:
+            before_worker(stack)
         quiet = ("--without-mingle", "--without-gossip")
         worker = stack.start_celery("The worker", "worker", "--hostname", f"local-{os.getpid()}@%h", *quiet)
         if pool:
