@@ -1,130 +1,163 @@
-"""Flower, as an operator sees it in a browser."""
+"""Flower beside real workers and a real pool, as an operator sees it in a browser."""
 
-import os
 import re
-import shutil
+import socket
 import sys
+from contextlib import contextmanager
 
 import httpx
 import psutil
 import pytest
-from selenium import webdriver
-from selenium.webdriver.common.by import By
 
+from tests.support.crabserver import sample
+from tests.support.crabserver.client import push
+from tests.support.flower import Operator, chromium, start_flower
 from tests.support.pool import ONE
-from tests.support.service import clean_environment
+from tests.support.service import Service, clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
+from worker.model.request import Submitter
+from worker.model.states import Status
 from worker.settings.loading import running_stack
 from worker.stack.children import Child, free_port
+from worker.store.schedd_history import ScheddHistory
 
-_ROWS = """
-const heads = [...document.querySelectorAll('.dataTables_scrollHead th')].map(th => th.dataset.column);
-return [...document.querySelectorAll('#tasks-table tbody tr[id]')].map(row => (
-    {...Object.fromEntries([...row.cells].map((cell, n) => [heads[n], cell.textContent])), uuid: row.id}
-));
-"""
+HOSTILE = "<img src=x onerror=alert(1)>"
 
 
-@pytest.fixture
-def browser(tmp_path):
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    # Chromium's own sandbox does not start under root. It sees only our pages, and resolves no name.
-    for flag in ("headless", "no-sandbox", "disable-gpu", "disable-dev-shm-usage", "window-size=2000,860"):
-        options.add_argument(f"--{flag}")
-    for flag in ("disable-background-networking", "disable-component-update", "no-proxy-server"):
-        options.add_argument(f"--{flag}")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    driver = shutil.which("chromedriver")
-    assert driver, "chromedriver is not installed"
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
         yield browser
 
 
-def search(browser, url, text, until):
-    """Type into the search box, and return the rows, oldest first, once they pass `until`."""
-    rows = []
-
-    def look():
-        browser.get(f"{url}/tasks")
-        box = browser.find_element(By.CSS_SELECTOR, "input[type=search]")
-        box.clear()
-        box.send_keys(text)
-        eventually(lambda: browser.execute_script(_SETTLED, text), "the table")
-        rows[:] = reversed(browser.execute_script(_ROWS))
-        return until(rows)
-
-    eventually(look, lambda: rows)
-    return rows
-
-
-_SETTLED = """
-const table = $('#tasks-table').DataTable(), asked = table.ajax.params();
-return asked.search.value === arguments[0] && table.ajax.json()?.draw === asked.draw;
-"""
+def watched(service, browser):
+    url = f"http://127.0.0.1:{service.settings.monitoring.flower_port}"
+    flower = start_flower(service.folder / "flower.log", service.env | {"FLOWER_BASIC_AUTH": "op:pw"}, url)
+    service.workers.append(flower)
+    flower.wait_until(service.services.redis.pubsub_numpat)  # it listens for events
+    return flower, Operator(browser, url, "op:pw")
 
 
 def step(rows, action, state):
     return next((row for row in rows if (row["name"], row["state"]) == (action, state)), None)
 
 
+@pytest.fixture(scope="class")
+def both(pool, browser, tmp_path_factory):
+    settings = {"monitoring": {"flower_port": free_port()}}
+    service = Service(tmp_path_factory.mktemp("service"), pool, settings)
+    try:
+        _, op = watched(service, browser)
+        service.start_worker(TASKWORKER_ACCESS__BANNED_USERS='["mallory"]')
+        yield service, op
+    finally:
+        service.stop()
+
+
+class TestHowTasksEnd:
+    def test_a_script_that_exits_with_3_fails_its_task_and_an_operator_resubmits_it(self, both, pool):
+        service, op = both
+        name = service.submit(service.task(f"echo Opening the input; echo '{HOSTILE}'; exit 3"))
+        assert service.wait(name)["status"] == "FAILED"
+        rows = op.rows(name, lambda rows: rows[-1]["state"] == "FAILURE")
+        assert re.match(r"The task is FAILED\. .*code 3", rows[-1]["result"])
+        assert rows[-1]["result"].endswith(f"Opening the input\n{HOSTILE}")
+        assert step(rows, "DagmanResubmitter", "WAITING") and not step(rows, "DagmanResubmitter", "SUCCESS")
+        assert op.cut_off() == [] and op.texts("main img") == []
+        op.picture("steps")
+
+        assert op.follow("#tasks-table a", name).text("#status") == "FAILED"
+        assert op.text(".cause pre").endswith(f"Opening the input\n{HOSTILE}")
+        op.picture("task-failed")
+        assert HOSTILE in op.follow(".cause a", "The log of job 1").text("body")
+        op.open(f"/crab/task/{name}").click("#resubmit summary")
+        op.type("[name=memory]", "321")
+        assert "The operator op asked for a resubmission" in op.follow("#resubmit button").text("#timeline")
+        eventually(lambda: any(ad["RequestMemory"] == 321 for ad in pool.nodes(name)))
+        assert ScheddHistory(service.services.redis).last_day(ONE)
+
+    def test_a_task_that_an_operator_kills_is_killed(self, both, pool):
+        service, op = both
+        name = service.submit(service.task("sleep 600"))
+        eventually(lambda: pool.nodes(name))
+        op.open(f"/crab/task/{name}").ask("kill")
+        assert service.wait(name)["status"] == "KILLED" and pool.live(name) == []
+        assert op.open(f"/crab/task/{name}").text("#status") == "KILLED"
+        assert "The operator op asked for a kill" in op.text("#timeline")
+        rows = op.rows(name, lambda rows: step(rows, "DagmanKiller", "KILLED"))
+        assert not step(rows, "DagmanKiller", "SUCCESS")
+
+    def test_a_refusal_at_intake_has_its_whole_reason_and_no_traceback(self, both):
+        service, op = both
+        pushed = sample("private_mc_eventbased", tm_output_lfn=f"/store/user/rucio/{HOSTILE}l'été{'x' * 150}")
+        push(service, (pushed, None), ("no record", None))
+        file = service.task()
+        banned = service.submit(file, user=Submitter(name="mallory"))
+        later = service.submit(service.task(Site={"whitelist": ["T2_XX_Nowhere"]}))
+        refusers = {
+            pushed["tm_taskname"]: "taskworker.enqueue",
+            banned: "taskworker.start",
+            later: "SiteMatcher",
+        }
+        for name, action in refusers.items():
+            record = service.until(name, lambda record: record.ended)
+            assert record.status is Status.SUBMITREFUSED
+            last = op.rows(name, lambda rows: rows[-1]["state"] == "FAILURE")[-1]
+            assert (last["name"], last["args"]) == (action, name) and last["result"].endswith(record.failure)
+            assert op.cut_off() == [] and op.texts("main img") == []
+            assert op.open(f"/task/{last['uuid']}") and "Traceback" not in op.text()
+            assert op.open(f"/crab/task/{name}").text("#reason") == record.failure
+        assert HOSTILE in op.open(f"/crab/task/{pushed['tm_taskname']}").text("#reason")
+        op.picture("task-refused")
+        pushes = op.http.get("/api/tasks?taskname=taskworker.enqueue").json().values()
+        assert [(row["state"], row["traceback"]) for row in pushes] == [("FAILURE", None)] * 2
+
+
 @pytest.mark.timeout(600)
 def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, pool, browser):
     settings = {"max_retry": 1, "retry_interval": [10], "schedds": {"rest_after": 100}}
-    settings |= {
-        "engine": {"processes": 3, "grace_s": 3, "lease_s": 8},
-        "monitoring": {"flower_port": free_port()},
-    }
-    service = deploy(settings, worker=False)
-    command = [sys.executable, "-m", "celery", "-A", "worker", "flower"]
-    flower = Child(
-        "Flower", command, service.folder / "flower.log", service.env | {"FLOWER_BASIC_AUTH": "op:pw"}
-    )
-    service.workers.append(flower)
-    flower.wait_until(service.services.redis.pubsub_numpat)  # it listens for events
+    settings |= {"engine": {"processes": 3, "grace_s": 3, "lease_s": 8}}
+    service = deploy(settings | {"monitoring": {"flower_port": free_port()}}, worker=False)
+    flower, op = watched(service, browser)
     listening = [
         c.laddr for c in psutil.Process(flower.process.pid).net_connections() if c.status == "LISTEN"
     ]
     assert listening == [("127.0.0.1", service.settings.monitoring.flower_port)]
-    url = "http://{}:{}".format(*listening[0])
-    browser.execute_cdp_cmd("Network.enable", {})
-    browser.execute_cdp_cmd("Network.setExtraHTTPHeaders", {"headers": {"Authorization": "Basic b3A6cHc="}})
-    api = httpx.Client(base_url=f"{url}/api", auth=("op", "pw"), trust_env=False, timeout=60)
     service.start_worker(app="tests.support.faulty_worker")
 
     def submit(name):
         return service.submit(service.task(Debug={"scheddName": ONE}), name=f"260101_120000:alice_{name}")
 
     revoked = submit("revoked_lost-before-submit")
-    (retrying,) = eventually(lambda: [id for id, row in api.get("/tasks").json().items() if row["retried"]])
-    api.post(f"/task/revoke/{retrying}").raise_for_status()
+    (retrying,) = eventually(
+        lambda: [id for id, row in op.http.get("/api/tasks").json().items() if row["retried"]]
+    )
+    op.http.post(f"/api/task/revoke/{retrying}").raise_for_status()
     retried, failing = submit("zmumu_lost-before-submit"), submit("failing_alwayslost-before-submit")
     stuck = submit("stuck_hang-before-submit")
 
     eventually((service.settings.home_path / "faults" / stuck).exists)
-    rows = search(browser, url, stuck, lambda rows: step(rows, "DagmanSubmitter", "STARTED"))
-    browser.get(f"{url}/task/{step(rows, 'DagmanSubmitter', 'STARTED')['uuid']}")
-    browser.find_element(By.ID, "task-terminate").click()
+    rows = op.rows(stuck, lambda rows: step(rows, "DagmanSubmitter", "STARTED"))
+    op.open(f"/task/{step(rows, 'DagmanSubmitter', 'STARTED')['uuid']}")
+    op.click("#task-terminate")
 
     for name in (revoked, stuck, retried):
         assert service.wait(name)["status"] == "COMPLETED"
         assert len(pool.dags(name)) == len(pool.nodes(name)) == 1
     for name, why in ((revoked, "it had not started"), (stuck, "its process fell silent")):
         assert f"Published DagmanSubmitter again: {why}" in service.store.log(name)
-        search(browser, url, name, lambda rows: step(rows, "DagmanSubmitter", "REVOKED"))
+        op.rows(name, lambda rows: step(rows, "DagmanSubmitter", "REVOKED"))
 
     error = f"submit at schedd {ONE} failed: the reply was lost"
     assert service.wait(failing)["status"] == "SUBMITFAILED"
-    rows = search(browser, url, failing, lambda rows: step(rows, "DagmanSubmitter", "FAILURE"))
+    rows = op.rows(failing, lambda rows: step(rows, "DagmanSubmitter", "FAILURE"))
     assert re.match(
         f"The DAG could not be submitted.*{error}",
-        step(rows, "DagmanSubmitter", "FAILURE")["exception"],
+        step(rows, "DagmanSubmitter", "FAILURE")["result"],
         re.S,
     )
 
-    rows = search(browser, url, retried, lambda rows: any("are done" in row["result"] for row in rows))
-    if screenshot := os.environ.get("TEST_FLOWER_SCREENSHOT"):
-        browser.save_screenshot(screenshot)
+    rows = op.rows(retried, lambda rows: any("are done" in row["result"] for row in rows))
     assert {row["args"] for row in rows} == {retried}
     links = [
         "taskworker.start",
@@ -137,35 +170,72 @@ def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, poo
     ]
     assert list(dict.fromkeys(row["name"] for row in rows)) == links
     submitter = next(row for row in rows if "Submitted" in row["result"])
-    assert (submitter["retries"], submitter["exception"]) == ("1", error)
-    assert re.fullmatch(rf"Submitted round 0 to {ONE} as cluster \d+\.", submitter["result"])
+    assert submitter["retries"] == "1"
+    done = rf"Submitted round 0 to {ONE} as cluster \d+\."
+    assert re.fullmatch(f"{done}\nAn earlier try: {error}", submitter["result"])
     # The pool has been looked at every second all along, and none of that has made a row.
-    assert {row["name"] for row in api.get("/tasks").json().values()} == set(links)
+    assert {row["name"] for row in op.http.get("/api/tasks").json().values()} == set(links)
 
 
-def test_up_starts_a_flower_of_its_own_that_changes_nothing_and_shows_no_secret(pool, tmp_path):
+def test_up_keeps_its_flowers_address_and_history_changes_nothing_and_shows_no_secret(pool, tmp_path):
     (tmp_path / "flowerconfig.py").write_text("raise SystemExit('a stray file was run')\n")
     place = {"TASKWORKER_COLLECTOR": pool.collector, "TASKWORKER_CONDOR_CONFIG": pool.client_config}
-    command = ["env", "-C", str(tmp_path), sys.executable, "-m", "worker", "up"]
-    stacks = {
-        home: Child("up", command, home.with_suffix(".log"), clean_environment(TASKWORKER_HOME=home, **place))
-        for home in (tmp_path / "one", tmp_path / "two")
-    }
-    try:
-        for home, stack in stacks.items():
-            stack.wait_until((home / "env").exists)
-            url = re.search(r"Flower: (http://127\.0\.0\.1:\d+)\n", stack.log.read_text())[1]
-            assert httpx.get(f"{url}/tasks", trust_env=False).status_code == 200
+    home = tmp_path / "home"
+    env = clean_environment(TASKWORKER_HOME=home, **place)
 
-        flower = httpx.Client(base_url=url, trust_env=False, timeout=60)
+    @contextmanager
+    def up(number, **more):
+        command = ["env", "-C", str(tmp_path), sys.executable, "-m", "worker", "up"]
+        stack = Child("up", command, tmp_path / f"up.{number}.log", env | more)
+        try:
+            stack.wait_until((home / "env").exists)
+            url = re.search(r"Flower: (http://127\.0\.0\.1:\d+\S*)\n", stack.log.read_text())[1]
+            yield stack, httpx.Client(base_url=url, trust_env=False, timeout=60)
+        finally:
+            stack.ask_to_stop()
+            stack.process.wait(120)
+            stack.stop()
+
+    def rows(flower):
+        query = {"draw": 1, "start": 0, "length": 50, "order[0][column]": 0, "columns[0][data]": "received"}
+        return [
+            (row["uuid"], row["state"]) for row in flower.get("/tasks/datatable", params=query).json()["data"]
+        ]
+
+    with up(1) as (stack, flower):
         (worker,) = eventually(lambda: flower.get("/workers?json=1").json()["data"])
         assert worker["hostname"].startswith(f"local-{stack.process.pid}@")
         eventually(lambda: "broker_url" in flower.get(f"/worker/{worker['hostname']}").text)
         password = httpx.URL(running_stack(home)["redis_url"]).password
-        for path in (f"/worker/{worker['hostname']}", "/broker", "/metrics", "/api/workers"):
+        for path in (f"/worker/{worker['hostname']}", "/broker", "/metrics", "/api/workers", "/crab"):
             assert password not in flower.get(path).text
         for path in ("/api/task/send-task/taskworker.enqueue", f"/api/worker/shutdown/{worker['hostname']}"):
             assert flower.post(path).status_code in (401, 403)
-    finally:
-        for stack in stacks.values():
-            stack.stop()
+
+        run_cli("schedds", "drain", ONE, env=env)
+        name = run_cli(
+            "submit", write_task(tmp_path / "task", Debug={"scheddName": ONE}), env=env
+        ).stdout.strip()
+        history = eventually(lambda: "WAITING" in dict(found := rows(flower)).values() and found)
+        for path in ("/crab", f"/crab/task/{name}"):
+            assert "drained" in flower.get(path).text and 'method="post"' not in flower.get(path).text
+        token = {"_xsrf": flower.cookies["_xsrf"]}
+        for path in (
+            f"task/{name}/kill",
+            f"task/{name}/resubmit",
+            f"schedd/{ONE}/drain",
+            f"schedd/{ONE}/resume",
+        ):
+            reply = flower.post(f"/crab/{path}", data=token)
+            assert reply.status_code == 403 and "has no login" in reply.text
+
+    with up(2) as (_, again):
+        assert again.base_url == flower.base_url
+        assert {uuid for uuid, _ in history} <= dict(rows(again)).keys()
+        assert ">QUEUED<" in again.get(f"/crab/task/{name}").text
+
+    with (
+        socket.create_server(("127.0.0.1", flower.base_url.port)),
+        up(3, FLOWER_URL_PREFIX="x") as (stack, moved),
+    ):
+        assert "It moves to another." in stack.log.read_text() and name in moved.get("/crab/tasks").text

@@ -1,4 +1,4 @@
-"""Makes Flower's rows read as the steps of CRAB tasks."""
+"""Gives Flower our pages, and makes its rows read as the steps of CRAB tasks."""
 
 import ast
 import re
@@ -8,13 +8,15 @@ from typing import Any
 
 from kombu.utils.url import parse_url
 
+from worker.engine.enqueue import ENQUEUE
 from worker.model.request import TASK_NAME
 from worker.settings import Settings
 from worker.store.sentinel import sentinel_url
 
-COLUMNS = "name,args,state,retries,received,result,exception,runtime,worker,uuid"
+COLUMNS = "name,args,state,retries,received,result,uuid"
 
 _NAME_FIRST = re.compile(rf"[(\[]'({TASK_NAME.pattern})'")
+_ANSWER = re.compile(rf"(?!refused: )({TASK_NAME.pattern})(?:: |$)")
 _ERROR_WITH_TEXT = re.compile(r"""\w+\((['"].*['"])\)""")
 
 
@@ -24,10 +26,13 @@ def set_defaults(app: Any, settings: Settings) -> None:
         return
     from flower.options import default_options as options
 
+    from worker.monitoring.pages.mounting import mount
+
+    mount(settings)
     options.address = "127.0.0.1"
     options.port = settings.monitoring.flower_port or options.port
     options.tasks_columns = COLUMNS
-    options.format_task = in_words
+    options.format_task = _as_shown
     options.purge_offline_workers = 3600
     if watched := sentinel_url(settings.redis_url):
         from worker.monitoring.flower_sentinel import ask_every_sentinel
@@ -44,6 +49,19 @@ def in_words(row: Any) -> Any:
     # Celery's own repr of a result escapes nothing but the quote.
     row.result = (row.result or "").removeprefix("'").removesuffix("'").replace("\\'", "'")
     row.exception = _message(row.exception or "")
+    return row
+
+
+def _as_shown(row: Any) -> Any:
+    """Put all that there is to read into one column, which has the room to show it whole."""
+    row = in_words(row)
+    if row.state in ("FAILURE", "RETRY"):
+        row.result, row.exception = row.exception, None
+    elif row.exception:
+        row.result = f"{row.result}\nAn earlier try: {row.exception}".strip()
+    if row.name == ENQUEUE and (answer := _ANSWER.match(row.result)):
+        row.args, row.result = answer[1], row.result[answer.end() :]
+    row.exception, row.traceback = row.exception or None, row.traceback or None
     return row
 
 

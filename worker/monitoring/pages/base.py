@@ -1,0 +1,113 @@
+"""What every page shares: Flower's login, work off its event loop, and plain words for trouble."""
+
+import asyncio
+from base64 import b64decode
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+import msgspec
+from flower.views import BaseHandler
+from kombu.exceptions import OperationalError
+from redis import RedisError
+from tornado.web import HTTPError, RequestHandler, authenticated
+
+from worker.contracts.store import UnknownTask, Unreadable
+from worker.errors import Refuse, Retry, TaskWorkerError
+from worker.monitoring.pages import wording
+from worker.services import Services
+
+T = TypeVar("T")
+
+_POLICY = (
+    "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+
+
+class Trouble(HTTPError):
+    """Ends a request with a plain page."""
+
+    def __init__(self, status: int, heading: str, text: object) -> None:
+        super().__init__(status)
+        self.heading, self.text = heading, str(text)
+
+
+class Page(BaseHandler):  # type: ignore[misc]
+    def initialize(self, services: Services, threads: Executor) -> None:
+        self.services = services
+        self._threads = threads
+
+    def set_default_headers(self) -> None:
+        super().set_default_headers()
+        self.set_header("Content-Security-Policy", _POLICY)
+        self.set_header("Cache-Control", "no-store")
+
+    @authenticated
+    def prepare(self) -> None:
+        """No method of any page runs before Flower has checked the login, if it has one."""
+
+    @property
+    def may_change(self) -> bool:
+        options = self.application.options
+        return bool(options.basic_auth or options.auth) and not options.read_only
+
+    @property
+    def operator(self) -> str:
+        """The name in the login that Flower has accepted."""
+        if isinstance(self.current_user, str):
+            return self.current_user
+        return b64decode(self.request.headers["Authorization"].split()[1]).decode().partition(":")[0]
+
+    async def from_store(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call `function(services, *arguments)` in a thread."""
+        try:
+            return await asyncio.wrap_future(self._threads.submit(function, self.services, *arguments))
+        except (RedisError, OperationalError) as error:
+            raise Trouble(503, "Redis cannot be used", error) from None
+        except UnknownTask:
+            raise Trouble(404, "No such task", "It may have expired, or its name be mistyped.") from None
+        except (Unreadable, msgspec.DecodeError) as error:
+            raise Trouble(422, "This cannot be read", error) from None
+        except Refuse as error:
+            raise Trouble(409, "Refused", error) from None
+        except TaskWorkerError as error:
+            raise Trouble(503 if isinstance(error, Retry) else 422, "This cannot be done", error) from None
+
+    def number(self, field: str, label: str) -> int | None:
+        text = self.get_argument(field, "", escape=False)
+        if text and not (text.isascii() and text.isdigit() and len(text) < 10):
+            raise Trouble(400, "Refused", f"{label} must be a whole number, not {text[:100]!r}.")
+        return int(text) if text else None
+
+    def address(self, route: str, *parts: object, **query: object) -> str:
+        given = urlencode({key: value for key, value in query.items() if value}, doseq=True)
+        return f"{self.reverse_url(route, *parts)}{given and '?'}{given}"
+
+    def show(self, template: str, **values: Any) -> None:
+        self.render(f"crab/{template}.html", w=wording, address=self.address, **values)
+
+    def write_error(self, status_code: int, **kwargs: Any) -> None:
+        error = kwargs.get("exc_info", (None, None))[1]
+        if isinstance(error, Trouble):
+            self.show("trouble", trouble=error)
+        else:
+            super().write_error(status_code, **kwargs)
+
+
+class Control(Page):
+    """A request that changes something."""
+
+    def check_xsrf_cookie(self) -> None:
+        if not self.may_change:
+            raise Trouble(403, "Refused", "This Flower has no login or is read-only, so it changes nothing.")
+        self.prepare()
+        try:
+            # Flower's check of the origin also stops another port of this host, which shares our cookies.
+            super().check_xsrf_cookie()
+            # With a password it asks for no token, and would let through a browser that names no origin.
+            RequestHandler.check_xsrf_cookie(self)
+        except HTTPError:
+            text = "The request did not come from this Flower's own page. Reload that, and try again."
+            raise Trouble(403, "Refused", text) from None

@@ -1,0 +1,81 @@
+"""What an operator can ask for. Commands alone decide what is allowed."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from worker.contracts.store import Write
+from worker.engine.commands import Commands
+from worker.errors import Refuse, TaskWorkerError
+from worker.model.bulk import in_bulk
+from worker.model.record import Change, Record
+from worker.model.request import ResubmitRequest, TaskRequest
+from worker.model.states import Command, Status
+from worker.schedds.last_known import last_known
+from worker.services import Services
+from worker.store.schedd_history import ScheddHistory
+
+
+def kill(services: Services, name: str, operator: str) -> None:
+    services.commands.kill(name, also=_signed(operator, "a kill"))
+
+
+def resubmit(services: Services, name: str, operator: str, wish: ResubmitRequest) -> None:
+    signed = _signed(operator, "a resubmission")
+    if services.store.require(name).status is Status.SUBMITFAILED and wish == ResubmitRequest():
+        services.commands.restart(name, also=signed)
+    else:
+        services.commands.resubmit(name, wish, also=signed)
+
+
+def _signed(operator: str, what: str) -> Change:
+    text = f"The operator {operator} asked for {what} in Flower, in the user's place."
+    return lambda record: record.with_event(text)
+
+
+def set_drained(services: Services, schedd: str, operator: str, drained: bool) -> None:
+    if schedd not in {standing.offer.name for standing in last_known(services)}:
+        raise Refuse(f"There is no schedd named {schedd!r}.")
+    services.stats.set_drained(schedd, drained)
+    text = f"The operator {operator} {'drained' if drained else 'resumed'} it in Flower."
+    ScheddHistory(services.redis).note(schedd, text)
+
+
+class _Rehearsal:
+    """A dispatcher that works out what a request would change, and neither writes nor sends it."""
+
+    in_worker = False
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def update_and_wake(
+        self, name: str, change: Callable[[Record], Record | Write], known: Record | None = None
+    ) -> Record:
+        changed = change(self._record)
+        return changed.record if isinstance(changed, Write) else changed
+
+    def links(self, command: Command, request: TaskRequest) -> tuple[str, ...]:
+        return ()
+
+    def publish(self, record: Record) -> None:
+        pass
+
+    def backlog(self) -> int:
+        return 0
+
+
+@in_bulk()
+def offered(services: Services, record: Record) -> set[str]:
+    """Return the requests that would be accepted now, and would change something."""
+    commands = Commands(services.settings, services.store, _Rehearsal(record), lambda *_: None)
+    requests: dict[str, Callable[[str], Record]] = {
+        "kill": commands.kill,
+        "resubmit": lambda name: commands.resubmit(name, ResubmitRequest()),
+        "restart": commands.restart,
+    }
+    found = set()
+    for word, ask in requests.items():
+        with suppress(TaskWorkerError):
+            if ask(record.name) != record:
+                found.add(word)
+    return found

@@ -1,0 +1,91 @@
+"""A schedd's last day as coordinates for SVG, in percent of the plot's width and height."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+from worker.model.base import DAY
+from worker.monitoring.pages.wording import BAD, GOOD, WARN, clock, several
+from worker.store.schedd_history import SAMPLE_S, Sample
+
+# Between samples further apart, no worker was alive, and nothing is drawn.
+_GAP_S = 3 * SAMPLE_S
+
+
+@dataclass(frozen=True)
+class Plot:
+    top: int
+    paths: dict[str, str]
+    """By the field of Sample."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    width: float
+    tone: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Day:
+    jobs: Plot
+    tasks: Plot
+    states: list[Mark]
+    failures: list[Mark]
+
+
+def schedd_tone(sample: Sample) -> str:
+    return GOOD if sample.ready else WARN if sample.reachable else BAD
+
+
+def day_of(samples: Sequence[Sample]) -> Day:
+    """The samples are in order, and the last is the present."""
+    runs = [[samples[0]]]
+    for before, sample in pairwise(samples):
+        if sample.time - before.time > _GAP_S:
+            runs.append([])
+        runs[-1].append(sample)
+    end = samples[-1].time
+    failures = [
+        Mark(
+            _x(sample.time, end), 0, BAD, f"{several(more, 'submission')} failed before {clock(sample.time)}"
+        )
+        for before, sample in pairwise(samples)
+        if (more := sample.failures - before.failures) > 0
+    ]
+    return Day(
+        jobs=_plot(runs, ("held", "idle", "running"), end),
+        tasks=_plot(runs, ("waiting", "dags"), end),
+        states=[mark for run in runs for mark in _states(run, end)],
+        failures=failures,
+    )
+
+
+def _x(when: float, end: float) -> float:
+    return round(100 - (end - when) / DAY * 100, 2)
+
+
+def _plot(runs: list[list[Sample]], fields: tuple[str, ...], end: float) -> Plot:
+    top = _round_up(max(getattr(sample, field) for run in runs for sample in run for field in fields))
+
+    def line(run: list[Sample], field: str) -> str:
+        points = [f"{_x(s.time, end):g},{100 - getattr(s, field) / top * 100:.1f}" for s in run]
+        return f"M{points[0]}L{' '.join(points)}"  # so that a single sample is a dot
+
+    return Plot(top, {field: "".join(line(run, field) for run in runs) for field in fields})
+
+
+def _round_up(value: int) -> int:
+    power: int = 10 ** (len(str(value)) - 1)
+    return max(1, -(-value // power)) * power
+
+
+def _states(run: list[Sample], end: float) -> list[Mark]:
+    starts = [next(alike) for _, alike in groupby(run, key=lambda sample: sample.state)]
+    marks = []
+    for first, after in pairwise([*starts, run[-1]]):
+        width = max(round((after.time - first.time) / DAY * 100, 2), 0.5)
+        text = f"{first.state}, from {clock(first.time)}"
+        marks.append(Mark(min(_x(first.time, end), 100 - width), width, schedd_tone(first), text))
+    return marks

@@ -1,0 +1,60 @@
+"""How times, numbers and states are shown. Templates have this module as `w`."""
+
+import time
+from collections.abc import Mapping
+
+from worker.model.jobs import JobState
+from worker.model.record import Record
+from worker.model.states import Status
+
+GOOD, BUSY, WARN, BAD, OVER = "good", "busy", "warn", "bad", "over"
+"""Tones, which are classes in the style sheet."""
+HANDED_ON = "handed on"
+"""Of a failed job whose work a later stage has taken over."""
+
+_TONES = {
+    Status.COMPLETED: GOOD,
+    Status.FAILED: BAD,
+    Status.SUBMITFAILED: BAD,
+    Status.KILLFAILED: BAD,
+    Status.SUBMITREFUSED: WARN,
+    Status.KILLED: OVER,
+}
+_FIRST_IN_A_BAR = (JobState.FINISHED, JobState.TRANSFERRING, JobState.RUNNING, JobState.IDLE)
+
+
+def tone(status: Status) -> str:
+    return _TONES.get(status, BUSY)
+
+
+def status_of(record: Record) -> str:
+    return record.status + " (kill pending)" * bool(record.kill and not record.ended)
+
+
+def in_bar_order(counts: Mapping[str, int]) -> list[tuple[str, int]]:
+    states = dict.fromkeys((*_FIRST_IN_A_BAR, *JobState, *counts))
+    return [(str(state), counts[state]) for state in states if counts.get(state)]
+
+
+def several(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def clock(when: float) -> str:
+    """In UTC, like Flower's rows and the task's log."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(when))
+
+
+def now() -> str:
+    return time.strftime("%H:%M:%S UTC", time.gmtime())
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def ago(when: float) -> str:
+    return f"{duration(time.time() - when)} ago"
