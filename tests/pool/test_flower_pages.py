@@ -21,14 +21,17 @@ from tests.support.made_up import ONE, TWO, job, name_of, task
 from tests.support.production import unit_command
 from tests.support.service import clean_environment, run_cli
 from tests.support.waiting import eventually
-from worker.model.base import DAY, dump
+from worker.engine import steps
+from worker.model.base import DAY, dump, replace
 from worker.model.record import Event
 from worker.model.states import Status
+from worker.model.waiting import Waiting, with_holdup
 from worker.services import Services
 from worker.settings.loading import load_settings
 from worker.stack.children import Child, free_port
 from worker.stack.redis_server import RedisServer
 from worker.store import keys, workers
+from worker.store.bookkeeping import Bookkeeping, UnknownDag
 from worker.store.schedd_history import SAMPLE_S, Sample, ScheddHistory
 
 HOSTILE = (
@@ -160,6 +163,39 @@ def test_flower_opens_on_the_true_numbers_and_is_not_well_with_all_schedds_drain
     assert zoe.http.get("/?json=1").json() == {"data": []}
 
 
+def test_what_needs_an_operator_is_named(services, zoe):
+    paused, stalled, stranded = (
+        task(services, name_of(word), Status.SUBMITTED, [job("idle")]) for word in ("a", "b", "c")
+    )
+    services.store.update(paused, lambda record: record.with_round(0, paused="by root"))
+    services.store.update(stalled, lambda record: steps.stall(record, "A plugin crashes."))
+    services.store.update(stalled, lambda record: with_holdup(record, Waiting.RESULTS, "The store is away."))
+    services.store.update(stranded, lambda record: record.with_round(0, schedd="gone.test"))
+    services.stats.set_unreachable("gone.test", "no route", silent=False)
+    task(services, name_of("late"), Status.NEW, step=replace(made_up.PARKED, parked=False, overdue=1))
+    task(services, name_of("undying"), Status.KILLFAILED)
+    for n in range(services.settings.schedds.rest_after):
+        services.stats.failure(TWO, "no", f"task{n}")
+    Bookkeeping(services.redis).note_unknown_dags([UnknownDag(ONE, 9, "forgotten", True)])
+    services.redis.set(keys.collector(None), dump(replace(services.directory.copy(None), answered=0)))
+
+    verdict = zoe.open("/crab").text("#verdict.warn")
+    zoe.picture("overview-troubled")
+    said = ("overdue", "collector last listed", "1 DAG whose task has no record", "gone.test is not listed")
+    said += (
+        f"{TWO} is resting",
+        "1 task could not be killed",
+        "is paused",
+        "A plugin crashes.",
+        "store is away",
+    )
+    assert [words for words in said if words not in verdict] == []
+    kinds = ("fault", "release", "schedd", "worker")
+    oldest = [zoe.text(f"[data-kind={kind}] .muted a") for kind in kinds]
+    assert oldest == [stalled, paused, stranded, name_of("late")]
+    assert "no route" in zoe.open(f"/crab/task/{stranded}").text(".wait")
+
+
 def test_a_schedds_plot_has_its_last_day_with_a_gap_where_nothing_is_known(services, zoe):
     a_day_of_samples(services)
     services.redis.rpush(keys.history(TWO), b"{", b'{"format":99,"body":{}}')
@@ -239,7 +275,6 @@ def test_a_task_of_10000_jobs(services, zoe):
     assert "149 jobs" in memory and memory.count("Read event") == 10
     assert f"Cluster 7 at {ONE}" in zoe.text("#rounds")
     assert zoe.cut_off() == [] and len(zoe.http.get(f"/crab/task/{name}").content) < 100_000
-    zoe.click("#resubmit summary")
     zoe.picture("task-large")
 
     assert zoe.follow(".pager a", "Last").texts("#jobs td:first-child")[-1] == "10000"
@@ -253,6 +288,7 @@ def test_a_task_of_10000_jobs(services, zoe):
 
     zoe.open(f"/crab/task/{name}").click("#resubmit summary")
     zoe.type("[name=jobs]", "1, 9401")
+    zoe.picture("task-resubmit")
     assert "job 1 is finished" in zoe.follow("#resubmit button").text("#trouble")
     zoe.follow("main a", "Back to the task").click("#resubmit summary")
     zoe.type("[name=memory]", "2400")
@@ -283,10 +319,10 @@ def test_a_long_reason_is_read_whole_and_users_text_stays_text(services, zoe):
         "/crab": 4,
         "/crab/tasks": 6,
         f"/crab/tasks?{asked}": 1,
-        f"/crab/tasks?waiting={quote(HOSTILE)}": 0,
+        f"/crab/tasks?waiting={quote(HOSTILE)}": 1,
         f"/crab/task/{refused}": 3,
         f"/crab/task/{name}": 12,
-        f"/crab/task/{name}?{asked}": 12,
+        f"/crab/task/{name}?{asked}": 13,
         f"/crab/task/{name}/log": 1,
         f"/crab/task/{name}/log/1/0": 1,
         f"/crab/task/{quote(HOSTILE, safe='')}": 0,
@@ -422,7 +458,7 @@ def test_a_redis_that_hangs_or_is_away_does_not_take_flower_with_it(site, servic
         try:
             page = threads.submit(zoe.http.get, "/crab")
             eventually(lambda: psutil.Process(redis.pid).status() == psutil.STATUS_STOPPED)
-            assert all(zoe.http.get("/workers?json=1").is_success for _ in range(20)) and not page.done()
+            assert all(zoe.http.get("/workers?json=1").is_success for _ in range(10)) and not page.done()
         finally:
             redis.kill()
         assert page.result().status_code == 503

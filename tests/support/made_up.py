@@ -4,8 +4,6 @@ import io
 import time
 import zipfile
 
-from worker.model.waiting import FOLLOWING
-
 from worker.contracts.schedds import Listing
 from worker.contracts.store import Write
 from worker.model.base import DAY, dump, replace
@@ -13,6 +11,7 @@ from worker.model.jobs import Attempt, JobState, Node, Resources
 from worker.model.record import Event, Record, Round, RoundState, Step
 from worker.model.request import Submitter, TaskRequest
 from worker.model.states import Command, Status
+from worker.model.waiting import FOLLOWING
 from worker.store import keys
 
 ONE, TWO = "crab3@one.test", "crab3@two.test"
@@ -21,7 +20,8 @@ PARKED = Step(command=Command.RESUBMIT, turn=1, actions=("DagmanResubmitter",), 
 
 def list_schedds(services, **jobs):
     ads = {name: {"Name": name, **jobs} for name in (ONE, TWO)}
-    services.redis.set(keys.collector(None), dump(Listing(ads=ads, answered=time.time(), asked=time.time())))
+    fresh = time.time() + DAY  # however long the test takes
+    services.redis.set(keys.collector(None), dump(Listing(ads=ads, answered=fresh, asked=fresh)))
 
 
 def job(state, exit_code=None, message="", site="T2_XX_Big", result=None):

@@ -17,12 +17,13 @@ from worker.schedds.last_known import last_known, sample_of
 from worker.schedds.standing import Fitness, Standing
 from worker.services import Services
 from worker.store import keys, workers
+from worker.store.bookkeeping import Bookkeeping
 from worker.store.schedd_history import Sample, ScheddHistory
 
 LATEST = 5
 LATE_S = 120
 """How long a step may be overdue, or the collector quiet beyond its period, before it is worth a word."""
-_NEEDS_AN_OPERATOR = (Waiting.FAULT, Waiting.RELEASE)
+_NEEDS_AN_OPERATOR = (Waiting.FAULT, Waiting.RELEASE, Waiting.RESULTS)
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,8 @@ def _of_schedds(services: Services, standings: list[Standing]) -> Iterator[tuple
     listing = services.directory.copy(None)
     if listing and time.time() - listing.answered > services.settings.schedds.collector_refresh_s + LATE_S:
         yield WARN, f"The collector last listed the schedds {wording.ago(listing.answered)}."
+    if unknown := sum(dag.live for dag in Bookkeeping(services.redis).unknown_dags()):
+        yield WARN, f"The schedds run {several(unknown, 'DAG')} whose task has no record."
     states = [f"{s.offer.name} is {s.why}" for s in standings if s.fitness is not Fitness.READY]
     if not standings:
         yield BAD, "No schedd is known."
