@@ -35,6 +35,7 @@ FORMATS = {
     "worker.model.round_copy.RoundCopy": Format(1),
     "worker.contracts.schedds.Listing": Format(1),
     "worker.contracts.schedds.Stats": Format(1),
+    "worker.store.schedd_history.Sample": Format(1),
 }
 _UNLISTED = Format()
 
