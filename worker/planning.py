@@ -3,7 +3,7 @@
 import getpass
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -54,15 +54,25 @@ def read_task(path: Path, settings: Settings, artifacts: Artifacts, *, planning:
 
 
 def read_as_asked(
-    path: Path, settings: Settings, artifacts: Artifacts, *, planning: bool = False
+    path: Path,
+    settings: Settings,
+    artifacts: Artifacts,
+    *,
+    planning: bool = False,
+    overrides: Mapping[str, object] | None = None,
+    text: str | None = None,
 ) -> TaskRequest:
-    """Like `read_task`, but nothing is cut to a limit."""
+    """Like `read_task`, but nothing is cut to a limit. With `text`, the file need not exist."""
     services = Services(settings, offline=True)
-    text = read_text(path, "The task file", settings.limits.max_task_file_mb)
-    file = TaskFile(path, text, Submitter(name=getpass.getuser()), time.time(), artifacts, planning)
+    if text is None:
+        text = read_text(path, "The task file", settings.limits.max_task_file_mb)
+    user = Submitter(name=getpass.getuser())
+    file = TaskFile(path, text, user, time.time(), artifacts, planning, overrides or {})
     for name in sorted(FORMATS.entries(), key=lambda name: FORMATS.load(name).last_resort):
         task_format = services.plugin(FORMATS, name)
         if task_format.recognises(file):
+            if overrides and not task_format.takes_overrides:
+                raise Refuse(f"{path} has none of CRAB's keys, so {', '.join(overrides)} cannot be set.")
             return task_format.read(file)
     raise Refuse(f"{path} is in no known format. A task file ends in .py, .toml, .json or .jdl.")
 

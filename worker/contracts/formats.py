@@ -1,7 +1,8 @@
 """Task formats."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -25,6 +26,8 @@ class TaskFile:
     """For the sandbox and the like. Thrown away if the task is refused."""
     planning: bool = False
     """The task is only looked at, so the format may do without what only its jobs would need."""
+    overrides: Mapping[str, object] = field(default_factory=dict)
+    """Values that replace the file's own, by "Section.key". Text is as the user typed it."""
 
 
 class TaskFormat(Plugin, ABC):
@@ -32,6 +35,8 @@ class TaskFormat(Plugin, ABC):
 
     last_resort: ClassVar[bool] = False
     """Whether it is asked only after the others, as it recognises more than is its own."""
+    takes_overrides: ClassVar[bool] = False
+    """Whether it applies `TaskFile.overrides`. If not, a file that comes with any is refused."""
 
     @abstractmethod
     def recognises(self, file: TaskFile) -> bool: ...

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from plugins.formats.crab import cmssw, inputs
-from plugins.formats.crab.keys import read_keys
+from plugins.formats.crab.keys import read_keys, with_overrides
 from plugins.formats.crab.python import run_configuration
 from plugins.formats.crab.request import Prepared, request_of
 from plugins.formats.crab_schema import CrabFile
@@ -30,6 +30,7 @@ from worker.engine.splitting_rules import chosen_splitter
 
 class CrabFormat(TaskFormat):
     last_resort = True  # it would take any JSON
+    takes_overrides = True
 
     def recognises(self, file: TaskFile) -> bool:
         return file.path.suffix.lower() in (".py", ".toml", ".json")
@@ -40,9 +41,11 @@ class CrabFormat(TaskFormat):
             # CRAB looks in the current folder, and our other files beside themselves.
             folders = inputs.Folders((Path(), file.path.parent))
         else:
-            table, folders = _parse(file), inputs.Folders((file.path.parent,))
+            # A path on the command line starts at the current folder.
+            typed = (Path(),) if file.overrides else ()
+            table, folders = _parse(file), inputs.Folders((file.path.parent, *typed))
         mistakes = Mistakes()
-        config, warnings = read_keys(table, folders, mistakes)
+        config, warnings = read_keys(with_overrides(table, file.overrides), folders, mistakes)
         prepared = self._prepare(config, file, folders, mistakes)
         prepared = replace(prepared, warnings=(*warnings, *prepared.warnings))
         request = request_of(config, _name(config, file, mistakes), file.user, prepared, mistakes)

@@ -1,7 +1,10 @@
 """Reads a task file's keys, with the habits and the old spellings of CRAB's users."""
 
+import ast
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +43,43 @@ def read_keys(table: object, folders: Folders, mistakes: Mistakes) -> tuple[Crab
     config = convert(good, CrabFile)
     _check(config, mistakes)
     return config, [*warnings, *_passed_over(config)]
+
+
+def with_overrides(table: object, overrides: Mapping[str, object]) -> object:
+    """Return a file's sections with these values in place of its own, however it spells their keys."""
+    if not isinstance(table, dict):
+        return table
+    table = dict(table)
+    for name, value in overrides.items():
+        typed, dot, key = name.partition(".")
+        if not dot:
+            full = _FULL_NAMES.get(name.lower(), f"Section.{name}")
+            raise Refuse(f"{name} lacks its section. Write {full}=VALUE.")
+        section = next((own for own in table if own.lower() == typed.lower()), typed)
+        if isinstance(entries := table.get(section, {}), dict):
+            meant = _today(section, key)
+            others = {own: item for own, item in entries.items() if _today(section, own) != meant}
+            table[section] = {**others, key: _as_typed(value, meant) if isinstance(value, str) else value}
+    return table
+
+
+def _today(section: str, key: str) -> str:
+    return f"{section}.{_OLD_NAMES.get(f'{section}.{key}'.lower(), key)}".lower()
+
+
+def _as_typed(text: str, name: str) -> object:
+    """As under CRAB, a key that takes text gets it as it is, and any other reads it as Python would."""
+    kinds = {f"{section}.{key}".lower(): kind for section in _KINDS for key, kind in _KINDS[section].items()}
+    kind = kinds.get(name)
+    if kind is not None and _takes(kind, text):
+        return text
+    takes_a_list = kind is not None and _takes(kind, [])
+    for read in (ast.literal_eval, json.loads):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = read(text)
+            if not takes_a_list or isinstance(value, list):
+                return value
+    return [item for item in text.split(",") if item] if takes_a_list else text
 
 
 def _read_section(
