@@ -1,5 +1,20 @@
 """The ways in which an action, a plugin or a command can stop. Every message is for a user to read."""
 
+import re
+
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+
+
+def printable(text: str) -> str:
+    """Jobs write much of what we print, and must not be able to steer the terminal."""
+    return re.sub(_CONTROL, "?", text)
+
+
+def quoted(text: str) -> str:
+    """Return a user's text for a message: in quotes, and as it was written but for what cannot be seen."""
+    mark = '"' if "'" in text and '"' not in text else "'"
+    return mark + "".join(c if c.isprintable() else repr(c)[1:-1] for c in text) + mark
+
 
 class TaskWorkerError(Exception):
     """Base of every error that is reported without a traceback."""
