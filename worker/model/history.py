@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from worker.model import exit_codes
 from worker.model.base import replace
 from worker.model.jobs import Attempt, JobState, Node, Nodes, Resources, job_order
 from worker.model.record import Record, Round, RoundState
@@ -43,6 +44,18 @@ class JobHistory:
         """What a further round builds on. A round that was never started does not count."""
         started = [node for round_, node in self.parts if round_.state is not RoundState.CANCELLED]
         return (started[-1] if started else self.node).asked
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Of all its rounds, oldest first."""
+        return [attempt for _, node in self.parts for attempt in node.attempts]
+
+    def hung(self, cpu_share: float) -> bool:
+        """Whether it was last removed for its run time, having used less than this share of one core."""
+        last = self.last_attempt
+        if not last or last.exit_code != exit_codes.WALL_TIME or last.cpu_user_s is None:
+            return False
+        return last.cpu_user_s + (last.cpu_system_s or 0) < cpu_share * (last.wall_s or 0)
 
     @property
     def last_attempt(self) -> Attempt | None:

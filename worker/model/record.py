@@ -167,6 +167,12 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Jobs by state."""
     excused: tuple[str, ...] = ()
     """Jobs whose failure does not count, because a later stage has taken over their work."""
+    killed_jobs: str = ""
+    """As ranges: the jobs that a kill has stopped or is to stop, and that no resubmit has asked for since."""
+    avoided_sites: tuple[str, ...] = ()
+    """They have failed most of the task's jobs. New rounds leave them out as long as another remains."""
+    recovered_as: str | None = None
+    """The task that has taken over what this one has left undone."""
     note: str = ""
     """What the task is waiting for."""
     idle_reason: str = ""

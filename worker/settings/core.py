@@ -178,6 +178,8 @@ class JobSettings(Section, frozen=True):
     """A job removed for memory gets this times what it asked for or used, whichever is more."""
     runtime_factor: Annotated[float, msgspec.Meta(gt=1)] = 1.5
     """A job removed for wall time gets this times as long."""
+    hung_below: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.02
+    """It gets no more if it used less than this share of one core: it hung. 0 switches this off."""
     gather_s: NonNegative = 300
     """While its round runs on, a failed job waits this long for others to share the next DAG."""
     max_live_rounds: Positive = 3
