@@ -2,7 +2,10 @@
 
 import math
 import os
+import re
+import shutil
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -93,6 +96,32 @@ def fetch(location: Ad, constraint: str, files: str, folder: str) -> None:
     raise RuntimeError("other transfers from this DAG kept coming first")
 
 
+def peek(
+    location: Ad, collector: str, name: str, job: str, ending: str, max_bytes: int, patience_s: float
+) -> bytes:
+    """The bindings cannot ask a starter for a file, so this takes HTCondor's own tool."""
+    program = shutil.which("condor_tail", path=htcondor2.param.get("BIN")) or shutil.which("condor_tail")
+    if not program:
+        raise RuntimeError("that takes HTCondor's condor_tail, which is not installed on this machine")
+    cluster = int(job.partition(".")[0])
+    ads = query(location, f"ClusterId == {cluster} && JobStatus == 2", ["TransferOutput"])
+    files = [
+        file for ad in ads for file in re.split(r"[, ]+", str(ad["TransferOutput"])) if file.endswith(ending)
+    ]
+    if not files:
+        raise RuntimeError("the job is no longer running")
+    options = ["-pool", collector, "-name", name, "-no-stdout", "-maxbytes", str(max_bytes)]
+    try:
+        done = subprocess.run(
+            [program, *options, f"{cluster}.0", files[0]], capture_output=True, timeout=patience_s
+        )
+    except subprocess.TimeoutExpired:
+        raise RuntimeError(f"its node gave no answer within {patience_s:.0f} s") from None
+    if done.returncode:
+        raise RuntimeError(done.stderr.decode(errors="replace")[-500:] or "condor_tail failed")
+    return done.stdout
+
+
 def refresh_proxy(location: Ad, cluster: int, proxy: str) -> None:
     _schedd(location).refreshGSIProxy(cluster, 0, proxy, 0)
 
@@ -107,7 +136,7 @@ def schedd_ads(collector: Any, projection: list[str]) -> list[Ad]:
 
 CALLS: dict[str, Callable[..., Any]] = {
     call.__name__: call
-    for call in (query, history, submit, spool, remove, edit, fetch, refresh_proxy, with_collector)
+    for call in (query, history, submit, spool, remove, edit, fetch, peek, refresh_proxy, with_collector)
 }
 
 

@@ -44,12 +44,12 @@ class Pool(Child):
         self.client_config = folder / "client_config"
         self._lay_out(extra_config)
         self._helpers = Helpers(str(self.client_config))
-        super().__init__(
-            "The HTCondor pool", self._command_line(system or system_with_daemons()), folder / "pool.log"
-        )
+        system = system or system_with_daemons()
+        self._lay_out_tail(system)
+        super().__init__("The HTCondor pool", self._command_line(system), folder / "pool.log")
 
     def _lay_out(self, extra_config: str) -> None:
-        for name in ("log", "spool", "spool2", "execute", "lock", "run", "keys", "tokens", "etc"):
+        for name in ("log", "spool", "spool2", "execute", "lock", "run", "keys", "tokens", "etc", "bin"):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
         key = self.folder / "keys/POOL"
         if not key.exists():
@@ -66,8 +66,21 @@ class Pool(Child):
         self.client_config.write_text(
             f"{collector}NETWORK_INTERFACE = 127.0.0.1\nSEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS\n"
             f"SEC_TOKEN_DIRECTORY = {tokens}\nSEC_TOKEN_SYSTEM_DIRECTORY = {tokens}\n"
-            "DELEGATE_JOB_GSI_CREDENTIALS = false\n"
+            f"DELEGATE_JOB_GSI_CREDENTIALS = false\nBIN = {self.folder / 'bin'}\n"
         )
+
+    def _lay_out_tail(self, system: Path) -> None:
+        """condor_tail, for the logs of running jobs. Like the daemons, it needs their system's libraries."""
+        command = ["bwrap", "--unshare-user", "--uid", "1000", "--gid", "1000", "--die-with-parent"]
+        for name in _SYSTEM:
+            command += ["--ro-bind-try", str(system / name), f"/{name}"]
+        for name in _ETC:
+            command += ["--ro-bind", str(self.folder / "etc" / name), f"/etc/{name}"]
+        command += ["--proc", "/proc", "--dev", "/dev", "--ro-bind", *[str(self.folder / "tokens")] * 2]
+        command += ["--ro-bind", str(self.client_config), "/etc/condor/condor_config", "--clearenv"]
+        script = self.folder / "bin/condor_tail"
+        script.write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.join(command)} /usr/bin/condor_tail "$@"\n'))
+        script.chmod(0o755)
 
     def _lay_out_isolation(self) -> None:
         node, script = self._node, self.folder / "isolate_job.sh"
