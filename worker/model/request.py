@@ -3,7 +3,7 @@
 import re
 import time
 
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.model.base import ArtifactRef, Frozen, LumiRanges
 from worker.model.jobs import JobSpec, Resources
 
@@ -127,6 +127,8 @@ class TaskRequest(Frozen, frozen=True, kw_only=True):
     collector: str | None = None
     activity: str | None = None
     fail_limit: int | None = None
+    raise_limits: bool = True
+    """Whether a job that is removed for memory or run time gets a new round with more."""
     dry_run: bool = False
     origin: str = LOCAL
     """The front end that the task came from, and that hears of its progress."""
@@ -148,7 +150,7 @@ class ResubmitRequest(Frozen, frozen=True, kw_only=True):
 def task_name(user: str, request_name: str, now: float) -> str:
     """Return CRAB's name for a task: YYMMDD_HHMMSS:<user>_crab_<request>."""
     if not re.fullmatch(r"[A-Za-z0-9_:-]{1,100}", request_name):
-        raise Refuse(f"requestName {request_name!r} must be 1 to 100 letters, digits, '-', '_' or ':'.")
+        raise Refuse(f"requestName {quoted(request_name)} must be 1 to 100 letters, digits, '-', '_' or ':'.")
     login = re.sub(r"[^A-Za-z0-9-]", "-", user)[:100]
     stamp = time.strftime("%y%m%d_%H%M%S", time.gmtime(now))
     return f"{stamp}:{login}_crab_{request_name}"
