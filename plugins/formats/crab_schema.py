@@ -62,6 +62,8 @@ class JobType(Frozen, frozen=True):
     """Per job."""
     maxJobRuntimeMin: int = 1250
     """Wall time."""
+    raiseLimits: bool = True
+    """Whether a job that is removed for memory or wall time runs again with more, unasked."""
     priority: int = 10
     """Among the user's own tasks; higher goes first."""
     scramArch: str | None = None

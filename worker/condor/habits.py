@@ -44,6 +44,7 @@ def with_lines_as_keys(
         request,
         resources=resources,
         output=output,
+        raise_limits=request.raise_limits and attribute_of(commands, "CRAB_RaiseLimits") is not False,
         warnings=tuple(dict.fromkeys((*request.warnings, *warnings))),
     )
 

@@ -28,7 +28,7 @@ PLAIN_FORMS = {
 ATTRIBUTES = _words(
     """ProjectName WantFlocking JobDescription Rank RequestDisk CMS_ALLOW_OVERFLOW CRAB_JobReleaseTimeout
     CRAB_NoWNStageout CRAB_StageoutPolicy DESIRED_SITES DESIRED_Archs DESIRED_OpSyses DESIRED_OpSysMajorVers
-    REQUIRED_OS REQUIRED_ARCH REQUIRED_MINIMUM_MICROARCH RequiresGPU RequiresTools"""
+    REQUIRED_OS REQUIRED_ARCH REQUIRED_MINIMUM_MICROARCH RequiresGPU RequiresTools CRAB_RaiseLimits"""
 )
 """Attributes with a meaning, which a user may set all the same. A name without a meaning is always free."""
 
@@ -44,6 +44,7 @@ DAG_LABEL = "CRAB_Label_"
 
 CONSTANTS: dict[str, str | int] = {
     "crab_nownstageout": 1,
+    "crab_raiselimits": False,
     "crab_stageoutpolicy": "remote",
     "desired_sites": "T2_CH_CERN,T2_US_MIT",
     "desired_archs": "X86_64",

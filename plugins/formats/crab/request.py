@@ -76,6 +76,7 @@ def request_of(
         collector=config.debug.collector,
         activity=config.general.activity,
         fail_limit=config.general.failureLimit,
+        raise_limits=job.raiseLimits,
         warnings=(*prepared.warnings, *_not_done(config, output, prepared)),
     )
 
