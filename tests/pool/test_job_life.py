@@ -101,8 +101,8 @@ class TestWithTwoMachinesAndTokens:
         later = service.submit(service.task(script, JobType={"outputFiles": ["out"], "scriptArgs": ["0"]}))
         for task, token in ((name, ""), (later, "a token")):
             assert service.wait(task, 90)["status"] == "COMPLETED"
-            service.cli("getoutput", task, "--out", tmp_path / "out")
-            assert (tmp_path / "out/out_1").read_text() == token
+            service.cli("getoutput", task, "--out", tmp_path / task)
+            assert (tmp_path / task / "out_1").read_text() == token
 
         first, second, third = pool.nodes(name)
         machines = [node["LastRemoteHost"].rpartition("@")[2] for node in (first, second)]

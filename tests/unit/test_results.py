@@ -56,9 +56,9 @@ def test_damage_to_one_result_costs_only_that_result(services, tmp_path):
     store_task(services, b"no zip", whole.replace(b"intact", b"rotten"), good)
 
     env = clean_environment(TASKWORKER_HOME=tmp_path, TASKWORKER_REDIS_URL=services.settings.redis_url)
-    fetched = run_cli("getoutput", NAME, "--out", out, env=env)
+    fetched = run_cli("getoutput", NAME, "--out", out, env=env, check=1)
     assert {file.name: file.read_text() for file in out.iterdir()} == {"good.txt": "42"}
-    printed = run_cli("getlog", NAME, env=env)
+    printed = run_cli("getlog", NAME, env=env, check=1)
     assert "the log" in printed.stdout and "rotten" not in printed.stdout
     for said in (fetched.stderr, printed.stderr):
         assert [f"what {job}.0 sent back is damaged" in said for job in (1, 2, 3)] == [True, True, False]

@@ -1,32 +1,33 @@
 """What the subcommands share."""
 
-import re
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import click
 import msgspec
-from redis import ConnectionError as RedisAway
 
-from worker.errors import Refuse
+from worker.client.client import Client
+from worker.errors import Fail
+from worker.errors import printable as printable
 from worker.model.record import Record
 from worker.model.states import Status
-from worker.services import Services
+from worker.settings import Settings
 from worker.settings.loading import load_settings
-
-POLL_S = 0.25
-REDIS_PATIENCE_S = 60
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 file_argument = click.argument("file", type=click.Path(path_type=Path))
 FOLDER = click.Path(path_type=Path, file_okay=False)
-
-
-def printable(text: str) -> str:
-    """Jobs write much of what we print, and must not be able to steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+show_option = click.option(
+    "--show",
+    "folders",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    callback=lambda _context, _option, paths: tuple(path.absolute() for path in paths),
+    help="A folder or file that jobs on the local pool may read. May be repeated.",
+)
 
 
 def say(text: str) -> None:
@@ -38,7 +39,9 @@ def note(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+    encoded = msgspec.json.format(msgspec.json.encode(value))
+    # UTF-8 whatever the locale, unless a script has put a StringIO in place.
+    click.echo(encoded if hasattr(sys.stdout, "buffer") else encoded.decode())
 
 
 def table(rows: list[list[str]]) -> str:
@@ -50,41 +53,38 @@ def clock(when: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
 
 
-def job_ids(text: str | None) -> tuple[str, ...]:
-    """Read --jobids. "1-3" is the id of a tail job, so there are no ranges."""
-    ids = tuple(dict.fromkeys(re.findall(r"[^,\s]+", text or "")))
-    if text is not None and not (ids and all(re.fullmatch(r"[0-9]+(-[0-9]+)?", job_id) for job_id in ids)):
-        raise Refuse(f"--jobids must be job ids with commas between them, such as 2,7; not {text!r}.")
-    return ids
+def listed(ids: Sequence[str], limit: int = 20) -> str:
+    return ", ".join(ids[:limit]) + ", ..." * (len(ids) > limit)
+
+
+def stack_is_stopped() -> bool:
+    """Whether the tasks are those of a local stack that is not running."""
+    return _is_stopped(load_settings())
+
+
+def _is_stopped(settings: Settings) -> bool:
+    return not settings.redis_url and (settings.home_path / "redis").exists()
 
 
 @contextmanager
-def reading() -> Iterator[Services]:
+def reading(*, quietly: bool = False) -> Iterator[Client]:
     """For commands that only read. They also work after the local stack has been stopped."""
     settings = load_settings()
-    if settings.redis_url or not (settings.home_path / "redis").exists():
-        yield Services(settings)
+    if not _is_stopped(settings):
+        with Client(settings) as client:
+            yield client
         return
     from worker.stack.local import stored_records
 
-    with stored_records(settings) as with_redis:
-        yield Services(with_redis)
+    with stored_records(settings) as with_redis, Client(with_redis) as client:
+        if quietly:
+            client.warn = lambda _: None
+        yield client
 
 
-def wait_for_end(
-    services: Services, name: str, each_poll: Callable[[Record], None] = lambda _: None
-) -> Record:
-    last_answer = time.monotonic()
-    record = services.store.require(name)
-    while not record.ended:
-        each_poll(record)
-        time.sleep(POLL_S)
-        try:
-            record, last_answer = services.store.require(name), time.monotonic()
-        except RedisAway:
-            if time.monotonic() - last_answer > REDIS_PATIENCE_S:
-                raise
-    return record
+def require_running_stack() -> None:
+    if stack_is_stopped():
+        raise Fail("The task has not ended, and its stack is not running. `taskworker up` resumes it.")
 
 
 def exit_status(record: Record) -> int:

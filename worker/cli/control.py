@@ -1,98 +1,151 @@
-"""`taskworker resubmit`, `kill` and `abandon`."""
+"""`taskworker resubmit`, `recover`, `kill` and `abandon`."""
 
-import re
-import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import click
 
-from worker.cli.common import exit_status, job_ids, json_option, note, say, wait_for_end
-from worker.cli.views import show, view_of
+from worker.cli.acting import acting, wait_option
+from worker.cli.common import json_option, listed, note, say, show_option
+from worker.cli.many import Chosen, Outcome, for_each, takes_tasks, yes_option
+from worker.cli.spelling import Lenient, passed_over, refused
+from worker.client.client import Client
+from worker.client.names import job_ids
+from worker.client.view import task_json
 from worker.errors import Refuse
 from worker.model.record import Record
-from worker.model.request import ResubmitRequest
 from worker.model.states import Status
-from worker.services import Services
-from worker.settings.loading import load_settings
+
+_WISHES = (
+    click.option("--maxmemory", "memory_mb", type=int, help="MB."),
+    click.option("--maxjobruntime", "runtime_min", type=int, help="Minutes."),
+    click.option("--priority", type=int),
+    click.option("--sitewhitelist", "whitelist", help="Sites with commas; '' clears the list."),
+    click.option("--siteblacklist", "blacklist", help="Sites with commas; '' clears the list."),
+)
 
 
-def _sites(text: str | None) -> tuple[str, ...] | None:
-    return None if text is None else tuple(re.findall(r"[^,\s]+", text))
+def _takes_wishes(function: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed((*_WISHES, wait_option, yes_option, show_option, json_option)):
+        function = option(function)
+    return function
 
 
-def _resubmit(services: Services, name: str, wish: ResubmitRequest) -> tuple[Record, str]:
-    before = services.store.require(name)
-    if before.status is Status.SUBMITFAILED:
-        if wish != ResubmitRequest():
-            raise Refuse("The task was never submitted. Resubmit it without options, or submit a new one.")
-        return services.commands.restart(name), "The submission starts again."
-    record = services.commands.resubmit(name, wish)
-    for warning in record.warnings:
-        if warning not in before.warnings:
-            note(f"Warning: {warning}")
-    ids = record.resubmits[-1].job_ids
-    return record, f"{len(ids)} job(s) will run again: {', '.join(ids[:20])}{', ...' * (len(ids) > 20)}"
+def _has_failures(record: Record) -> bool:
+    if record.kill or record.recovered_as:
+        return False
+    running = record.status is Status.SUBMITTED and record.counts.get("failed", 0) > len(record.excused)
+    return running or record.status in (Status.FAILED, Status.SUBMITFAILED)
 
 
-@click.command()
-@click.argument("name")
-@click.option("--jobids", help="Such as 2,7.  [default: all failed jobs]")
-@click.option("--maxmemory", type=int, help="MB.")
-@click.option("--maxjobruntime", type=int, help="Minutes.")
-@click.option("--priority", type=int)
-@click.option("--sitewhitelist", help="Sites with commas; '' clears the list.")
-@click.option("--siteblacklist", help="Sites with commas; '' clears the list.")
-@click.option("--wait", is_flag=True, help="Return when the task has ended, with its exit status.")
-@json_option
+@click.command(cls=Lenient)
+@takes_tasks
+@click.option("--jobids", help="Such as 2,7-9.  [default: all failed and killed jobs]")
+@_takes_wishes
+@refused("--publication", "resubmit only runs jobs again.", is_flag=True)
+@refused("--force", "a job that has succeeded never runs again.", is_flag=True)
 def resubmit(
-    name: str,
+    chosen: Chosen,
     jobids: str | None,
-    maxmemory: int | None,
-    maxjobruntime: int | None,
-    priority: int | None,
-    sitewhitelist: str | None,
-    siteblacklist: str | None,
     wait: bool,
+    yes: bool,
+    folders: tuple[Path, ...],
     as_json: bool,
+    **wishes: Any,
 ) -> None:
-    """Run failed jobs again. What is not given stays as each job last had it."""
-    services = Services(load_settings())
-    wish = ResubmitRequest(
-        job_ids=job_ids(jobids),
-        memory_mb=maxmemory,
-        runtime_min=maxjobruntime,
-        priority=priority,
-        whitelist=_sites(sitewhitelist),
-        blacklist=_sites(siteblacklist),
-    )
-    record, outcome = _resubmit(services, name, wish)
-    if not as_json:
-        say(outcome)
-    if wait:
-        record = wait_for_end(services, name)
-    if wait or as_json:
-        show(view_of(services, name), as_json=as_json)
-    sys.exit(exit_status(record) if wait else 0)
+    """Run failed and killed jobs again. What is not given stays as each job last had it."""
+    with acting("resubmit", chosen, _has_failures, yes=yes, shown=folders) as at:
+
+        def act(name: str) -> Outcome:
+            ids = at.client.resubmit(name, jobids, **wishes)
+            if not as_json:
+                said = (
+                    f"{len(ids)} job(s) will run again: {listed(ids)}"
+                    if ids
+                    else "The submission starts again."
+                )
+                say(f"{name}: " * chosen.many + said)
+            return Outcome()
+
+        def then(name: str) -> Outcome:
+            return at.outcome(name, wait=wait or at.must_wait, as_json=as_json)
+
+        for_each(at.names, act, then, many=chosen.many, as_json=as_json)
 
 
-@click.command()
-@click.argument("name")
+@click.command(cls=Lenient)
+@takes_tasks
+@click.option("--unitsperjob", "units_per_job", type=int, help="Split what is missing by this.")
+@_takes_wishes
+@click.option("--strategy", type=click.Choice(["notFinished"]), hidden=True, expose_value=False)
+@passed_over("--destinstance")
+@passed_over("--forcekill", is_flag=True)
+def recover(
+    chosen: Chosen, wait: bool, yes: bool, folders: tuple[Path, ...], as_json: bool, **wishes: Any
+) -> None:
+    """Submit what an ended task has not done as a new task, and print that one's name."""
+    new_names = {}
+
+    def has_failed(record: Record) -> bool:
+        return record.status is Status.FAILED and not record.recovered_as
+
+    with acting("recover", chosen, has_failed, yes=yes, shown=folders) as at:
+
+        def act(name: str) -> Outcome:
+            new_names[name] = at.client.recover(name, **wishes)
+            if not as_json:
+                say(new_names[name])
+            return Outcome()
+
+        def then(name: str) -> Outcome:
+            return at.outcome(new_names[name], wait=wait or at.must_wait, as_json=as_json, tell=note)
+
+        for_each(at.names, act, then, many=chosen.many, as_json=as_json)
+
+
+@click.command(cls=Lenient)
+@takes_tasks
+@click.option("--jobids", help="Stop only these jobs, such as 2,7-9.")
+@click.option("--killwarning", "reason", help="A reason, which status shows.")
 @click.option("--wait", is_flag=True, help="Return when the schedds show that nothing is left.")
+@yes_option
 @json_option
-def kill(name: str, wait: bool, as_json: bool) -> None:
-    """Stop a task, whatever its state."""
-    services = Services(load_settings())
-    record = services.commands.kill(name)
-    if wait:
-        record = wait_for_end(services, name)
-    if as_json:
-        show(view_of(services, name), as_json=True)
-    elif record.status is Status.KILLFAILED:
-        say(f"The kill failed: {record.failure}")
-    elif record.ended:
-        say(f"The task is {record.status}. Nothing of it is running.")
-    else:
-        say("The kill is recorded. The task becomes KILLED when its jobs have left the queue.")
-    sys.exit(record.status is Status.KILLFAILED)
+def kill(
+    chosen: Chosen, jobids: str | None, reason: str | None, wait: bool, yes: bool, as_json: bool
+) -> None:
+    """Stop tasks, whatever their state, or single jobs."""
+    with acting("kill", chosen, lambda record: not record.ended, yes=yes) as at:
+
+        def act(name: str) -> Outcome:
+            return Outcome(at.client.kill(name, jobids, reason=reason))
+
+        def then(name: str) -> Outcome:
+            ids = job_ids(jobids, at.client.status(name))
+            if wait or at.must_wait:
+                at.client.wait(name, job_ids=ids or None)
+            view = at.client.status(name)
+            if not as_json:
+                left = [job_id for job_id in ids if not view.jobs[job_id].state.final]
+                said = _killed_jobs(ids, left) if ids else _killed(view.record)
+                say(f"{name}: " * (name not in chosen.typed or chosen.many) + said)
+            return Outcome(name, as_json and task_json(view), view.status is Status.KILLFAILED)
+
+        for_each(at.names, act, then, many=chosen.many, as_json=as_json)
+
+
+def _killed(record: Record) -> str:
+    if record.status is Status.KILLFAILED:
+        return f"The kill failed: {record.failure}"
+    if record.ended:
+        return f"The task is {record.status}. Nothing of it is running."
+    return "The kill is recorded. The task becomes KILLED when its jobs have left the queue."
+
+
+def _killed_jobs(ids: tuple[str, ...], left: list[str]) -> str:
+    if left:
+        return f"The kill is recorded. Job(s) {listed(left)} are being stopped."
+    return f"Job(s) {listed(ids)} have ended, and only resubmit starts a killed one again."
 
 
 @click.command()
@@ -101,8 +154,12 @@ def kill(name: str, wait: bool, as_json: bool) -> None:
 @click.option("--yes", is_flag=True, help="Accept the risk.")
 def abandon(schedd: str, names: tuple[str, ...], yes: bool) -> None:
     """Move tasks on from a schedd that is gone for good: those named, or all that it has."""
-    services = Services(load_settings())
-    records = [services.store.require(name) for name in names or services.store.watched(schedd)]
+    client = Client()
+    services = client.services
+    client.has_workers()
+    records = [
+        services.store.require(name) for name in [*map(client.find, names)] or services.store.watched(schedd)
+    ]
     stranded = [r.name for r in records if names or any(round_.schedd == schedd for round_ in r.live_rounds)]
     if not stranded:
         raise Refuse(f"No task has a live round at {schedd}.")

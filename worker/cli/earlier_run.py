@@ -23,6 +23,13 @@ def remember(out: Path, home: Path, task: str, files: Iterable[Path]) -> None:
     note.write_bytes(dump(_Written(task, [str(file.relative_to(out)) for file in files])))
 
 
+def add(out: Path, home: Path, task: str, files: Iterable[Path]) -> None:
+    """What is fetched later of the same task makes way for the next `run` too."""
+    note = _note_on(out, home)
+    if note.exists() and (earlier := load(note.read_bytes(), _Written)).task == task:
+        remember(out, home, task, {*(out / name for name in earlier.files), *files})
+
+
 def move_aside(out: Path, home: Path) -> Path | None:
     """Move what the last `run` wrote into `out`, and nothing else. Return where to, if there was any."""
     note = _note_on(out, home)

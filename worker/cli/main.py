@@ -7,7 +7,7 @@ from importlib import import_module
 import click
 from redis import RedisError
 
-from worker.errors import Refuse, SettingsError, TaskWorkerError
+from worker.errors import Refuse, SettingsError, TaskWorkerError, printable
 
 _COMMANDS = {
     "run": "run:run",
@@ -16,10 +16,12 @@ _COMMANDS = {
     "status": "status:status",
     "list": "status:list_tasks",
     "resubmit": "control:resubmit",
+    "recover": "control:recover",
     "kill": "control:kill",
     "getoutput": "results:getoutput",
     "getlog": "results:getlog",
     "report": "report:report",
+    "multicrab": "multicrab:multicrab",
     "plan": "plan:plan",
     "match": "match:match",
     "schedds": "schedds:schedds",
@@ -32,6 +34,16 @@ _COMMANDS = {
     "metrics": "metrics:metrics",
     "web": "web:web",
 }
+_AS_IN_CRAB = {
+    "sub": "submit",
+    "st": "status",
+    "tasks": "list",
+    "rec": "recover",
+    "out": "getoutput",
+    "output": "getoutput",
+    "log": "getlog",
+    "rep": "report",
+}
 
 
 class _LazyGroup(click.Group):
@@ -39,6 +51,7 @@ class _LazyGroup(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        cmd_name = _AS_IN_CRAB.get(cmd_name, cmd_name)
         if cmd_name not in _COMMANDS:
             return None
         module, _, function = _COMMANDS[cmd_name].partition(":")
@@ -48,6 +61,7 @@ class _LazyGroup(click.Group):
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="crab-taskworker")
+@click.option("--quiet", "--debug", is_flag=True, hidden=True, expose_value=False)
 def taskworker() -> None:
     """Run CRAB tasks as HTCondor DAGs.
 
@@ -74,7 +88,5 @@ def main() -> None:
 
 
 def _leave(message: str, status: int) -> None:
-    from worker.cli.common import printable
-
     click.echo(f"taskworker: {printable(message)}", err=True)
     sys.exit(status)

@@ -7,7 +7,10 @@ import click
 import msgspec
 
 from worker.cli.common import FOLDER, file_argument, json_option, note, print_json, say, table
-from worker.cli.submit import read_with_paths
+from worker.cli.many import Outcome
+from worker.cli.spelling import Lenient
+from worker.cli.submit import only_overrides, overrides_argument
+from worker.client.submitting import Overrides, read_with_paths
 from worker.contracts.actions import Context
 from worker.model.jobs import JobSpec
 from worker.planning import dry_run, scratch_artifacts
@@ -18,45 +21,49 @@ from worker.store.bundle import DESCRIPTION
 JOBS_PRINTED = 20
 
 
-@click.command()
+@click.command(cls=Lenient)
 @file_argument
+@overrides_argument
 @click.option("--out", type=FOLDER, help="Write the files that would be sent to this folder.")
 @json_option
-def plan(file: Path, out: Path | None, as_json: bool) -> None:
+def plan(file: Path, words: tuple[str, ...], out: Path | None, as_json: bool) -> None:
     """Show a task's jobs without submitting it. Needs neither Redis nor a pool."""
+    outcome = planned(file, only_overrides(words), out, as_json=as_json)
+    if as_json:
+        print_json(outcome.json)
+
+
+def planned(task: object, overrides: Overrides, out: Path | None, *, as_json: bool) -> Outcome:
     settings = load_settings()
     with scratch_artifacts() as (artifacts, _):
-        request, paths = read_with_paths(file, settings, artifacts, planning=True)
+        request, paths = read_with_paths(task, settings, artifacts, planning=True, overrides=overrides)
         context = dry_run(request, settings, artifacts)
-        planned, _ = context.round_jobs()
+        made, _ = context.round_jobs()
         if out:
             _write_files(context, out)
     warnings = [*context.record.warnings, *unseen_warnings(paths, settings)]
     if as_json:
-        jobs = [msgspec.structs.asdict(job) for job in planned.jobs]
-        head = {"name": context.record.name, "stage": planned.stage, "summary": planned.summary}
-        print_json(head | {"warnings": warnings, "jobs": jobs})
-        return
+        jobs = [msgspec.structs.asdict(job) for job in made.jobs]
+        head = {"name": context.record.name, "stage": made.stage, "summary": made.summary}
+        return Outcome(request.name, head | {"warnings": warnings, "jobs": jobs})
     for warning in warnings:
         note(f"Warning: {warning}")
-    kind = "" if planned.stage == "jobs" else f"{planned.stage} "
-    say(f"{context.record.name}: {len(planned.jobs)} {kind}job(s)\n")
+    kind = "" if made.stage == "jobs" else f"{made.stage} "
+    say(f"{context.record.name}: {len(made.jobs)} {kind}job(s)\n")
     say(
         table(
             [
                 [f"  {key}", f"{value:g}" if isinstance(value, float) else str(value)]
-                for key, value in planned.summary.items()
+                for key, value in made.summary.items()
             ]
         )
     )
-    say(
-        "\n"
-        + table([["  Job", "Work"], *([f"  {job.id}", _work(job)] for job in planned.jobs[:JOBS_PRINTED])])
-    )
-    if len(planned.jobs) > JOBS_PRINTED:
-        say(f"  ... and {len(planned.jobs) - JOBS_PRINTED} more; --json shows all.")
+    say("\n" + table([["  Job", "Work"], *([f"  {job.id}", _work(job)] for job in made.jobs[:JOBS_PRINTED])]))
+    if len(made.jobs) > JOBS_PRINTED:
+        say(f"  ... and {len(made.jobs) - JOBS_PRINTED} more; --json shows all.")
     if out:
         say(f"\nThe files are in {out}.")
+    return Outcome(request.name)
 
 
 def _work(job: JobSpec) -> str:

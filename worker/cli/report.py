@@ -5,47 +5,61 @@ from pathlib import Path
 
 import click
 
-from worker.cli.common import FOLDER, json_option, print_json, reading, say
+from worker.cli.common import FOLDER, json_option, reading, say
+from worker.cli.many import Chosen, Outcome, for_each, takes_tasks
+from worker.cli.spelling import Lenient
 from worker.errors import Refuse
-from worker.model.history import job_histories
 from worker.model.lumis import count
-from worker.store.lumi_report import LumiReport, lumi_report
+from worker.store.lumi_report import LumiReport
 
 PROCESSED, MISSING, MISSING_FILES = "processedLumis.json", "missingLumis.json", "missingFiles.txt"
 
 
-@click.command()
-@click.argument("name")
-@click.option("--out", type=FOLDER, default=".", help="The folder to write to. By default the current one.")
+@click.command(cls=Lenient)
+@takes_tasks
+@click.option("--out", "--outputdir", type=FOLDER, help="The folder to write to. By default the current one.")
+@click.option(
+    "--recovery",
+    type=click.Choice(["notFinished", "failed"]),
+    help="With failed, only the work of failed jobs counts as missing.",
+)
 @json_option
-def report(name: str, out: Path, as_json: bool) -> None:
+def report(chosen: Chosen, out: Path | None, recovery: str | None, as_json: bool) -> None:
     """Write the processed and the missing lumis as mask files.
 
     The mask of the missing lumis can be the lumiMask of a task that does the rest.
     """
-    with reading() as services:
-        record, nodes = services.store.snapshot(name)
-        request = services.store.request(name)
-        found = lumi_report(request, record, job_histories(record, nodes), services.artifacts.of(name))
-    written = _write(found, out)
-    if as_json:
-        whole = {
-            "name": name,
-            "status": record.status,
-            "processed": found.processed,
-            "missing": found.missing,
-            "processed_lumis": count(found.processed),
-            "missing_lumis": None if found.missing is None else count(found.missing),
-            "missing_files": found.missing_files,
-            "events": found.events,
-            "written": [str(path) for path in written],
-        }
-        print_json(whole)
-        return
+    with reading() as client:
+
+        def act(name: str) -> Outcome:
+            status = client.status(name).status
+            found = client.report(name, only_failed=recovery == "failed")
+            written = _write(found, chosen.folder(out, name, client))
+            if not as_json:
+                say(f"{name} is {status}; {found.finished_jobs:,} of {found.jobs:,} jobs have finished.")
+                _print(found, written)
+            return Outcome(found, {"name": name, "status": status, **_as_json(found, written)})
+
+        names = chosen.names(client, lambda record: bool(record.counts))
+        for_each(names, act, many=chosen.many, as_json=as_json)
+
+
+def _as_json(found: LumiReport, written: list[Path]) -> dict[str, object]:
+    return {
+        "processed": found.processed,
+        "missing": found.missing,
+        "processed_lumis": count(found.processed),
+        "missing_lumis": None if found.missing is None else count(found.missing),
+        "missing_files": found.missing_files,
+        "events": found.events,
+        "written": [str(path) for path in written],
+    }
+
+
+def _print(found: LumiReport, written: list[Path]) -> None:
     missing = "unknown, as the input's lumis were not looked up"
     if found.missing is not None:
         missing = f"{count(found.missing):,}"
-    say(f"{name} is {record.status}; {found.finished_jobs:,} of {found.jobs:,} jobs have finished.")
     if found.events:
         say(f"Events read:      {found.events:,}")
     say(f"Processed lumis:  {count(found.processed):,}")

@@ -1,132 +1,183 @@
 """`taskworker getoutput` and `getlog`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import islice
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from worker.cli.common import FOLDER, job_ids, json_option, note, print_json, reading, say
-from worker.cli.views import TaskView, view_of
-from worker.errors import Fail, Refuse
-from worker.model.history import JobHistory
-from worker.model.jobs import Attempt, JobState
-from worker.services import Services
-from worker.store.bundle import BUNDLE, DESCRIPTION
-from worker.store.results import LOGS, MAIN_LOG, OUTPUTS, Chunks, DamagedResult, result_files
+from worker.cli import earlier_run
+from worker.cli.common import json_option, listed, note, reading, require_running_stack, say
+from worker.cli.many import Chosen, Outcome, for_each, takes_tasks
+from worker.cli.spelling import Lenient, passed_over
+from worker.client.client import Client
+from worker.client.fetching import Fetched, has_succeeded, stored_names
+from worker.client.logs import job_log
+from worker.client.names import job_ids
+from worker.client.view import TaskView
+from worker.errors import Fail, Refuse, Retry, printable
+from worker.model.jobs import JobState
 
 JOBS_PRINTED = 10
-MB_PRINTED = 10
-
-jobids_option = click.option("--jobids", help="Such as 2,7.")
+XROOTD = "root://cms-xrd-global.cern.ch/"
 
 
-def _chosen(view: TaskView, ids: Sequence[str]) -> list[JobHistory]:
-    if unknown := [job_id for job_id in ids if job_id not in view.jobs]:
-        raise Refuse(f"The task has no job {', '.join(unknown)}.")
-    return [view.jobs[job_id] for job_id in ids or view.jobs]
+def _local_folder(_context: click.Context, _option: click.Parameter, text: str | None) -> Path | None:
+    if text and "://" in text.removeprefix("file://"):
+        raise click.BadParameter("it must be a folder on this machine.")
+    return None if text is None else Path(text.removeprefix("file://"))
 
 
-@contextmanager
-def _files_of(
-    services: Services, view: TaskView, attempt: Attempt | None, folder: str
-) -> Iterator[Iterator[tuple[str, Chunks]]]:
-    """Damage to the attempt's result ends the block, with a warning."""
-    try:
-        yield result_files(
-            services.artifacts.of(view.record.name), attempt.result if attempt else None, folder
-        )
-    except DamagedResult as error:
-        assert attempt
-        note(f"Warning: what {attempt.condor_id} sent back is damaged: {error}")
+def _fetch_options(out_help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def add(function: Callable[..., None]) -> Callable[..., None]:
+        folder = click.Path(file_okay=False)
+        for option in (
+            passed_over("--parallel", "--wait", "--checksum", "--command"),
+            click.option("--quantity", metavar="N|all", help="Only the first N jobs that have ended."),
+            click.option("--jobids", help="Such as 2,7-9."),
+            click.option("--out", "--outputpath", type=folder, callback=_local_folder, help=out_help),
+        ):
+            function = option(function)
+        return function
+
+    return add
 
 
-def _write(path: Path, chunks: Chunks) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with path.open("wb") as file:
-            file.writelines(chunks)
-    except DamagedResult:
-        path.unlink()
-        raise
-    return path
+def _wanted(view: TaskView, jobids: str | None, quantity: str | None, *, outputs: bool) -> tuple[str, ...]:
+    if jobids is not None or quantity in (None, "all", "-1"):
+        return job_ids(jobids, view)
+    if not (quantity and quantity.isdecimal() and len(quantity) < 10 and int(quantity)):
+        raise Refuse("--quantity must be a number of jobs, or all.")
+    ended = [job.id for job in view.jobs.values() if (has_succeeded(job) if outputs else job.state.final)]
+    return tuple(ended[: int(quantity)])
 
 
-def save_outputs(services: Services, view: TaskView, out: Path, ids: Sequence[str] = ()) -> list[Path]:
-    saved = []
-    for job in _chosen(view, ids):
-        if job.state.final:
-            with _files_of(services, view, job.last_attempt, OUTPUTS) as files:
-                for name, chunks in files:
-                    saved.append(_write(out / name, chunks))
-    return saved
-
-
-def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] = ()) -> list[Path]:
-    record, artifacts = view.record, services.artifacts.of(view.record.name)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "task.log").write_text(services.store.log(record.name), encoding="utf-8")
-    saved = [out / "task.log"]
-    for round_ in record.rounds:
-        (out / f"round.{round_.number}").mkdir(exist_ok=True)
-        for name, ref in {DESCRIPTION: round_.description, BUNDLE: round_.bundle, **round_.spool}.items():
-            if ref:
-                saved.append(out / f"round.{round_.number}" / name)
-                artifacts.get_file(ref, saved[-1])
-    for job in _chosen(view, ids):
-        for number, attempt in enumerate(attempt for _, node in job.parts for attempt in node.attempts):
-            stem = f"job_out.{job.id}.{number}"
-            with _files_of(services, view, attempt, LOGS) as files:
-                for name, chunks in files:
-                    path = out / (f"{stem}.txt" if name == MAIN_LOG else f"{stem}/{name}")
-                    saved.append(_write(path, chunks))
-    return saved
-
-
-@click.command()
-@click.argument("name")
-@click.option("--out", type=FOLDER, default=".", show_default=True, help="Folder for the outputs.")
-@jobids_option
+@click.command(cls=Lenient)
+@takes_tasks
+@_fetch_options("Folder for the outputs.  [default: .]")
+@click.option("--dump", is_flag=True, help="Fetch nothing; print the LFNs of files at a storage site.")
+@click.option("--xrootd", is_flag=True, help="Likewise, as XRootD URLs.")
 @json_option
-def getoutput(name: str, out: Path, jobids: str | None, as_json: bool) -> None:
-    """Fetch the outputs of the jobs that have finished."""
-    with reading() as services:
-        view = view_of(services, name)
-        jobs = _chosen(view, job_ids(jobids))
-        saved = save_outputs(services, view, out, job_ids(jobids))
-        destination = services.store.request(name).output.destination
+def getoutput(
+    chosen: Chosen,
+    out: Path | None,
+    jobids: str | None,
+    quantity: str | None,
+    dump: bool,
+    xrootd: bool,
+    as_json: bool,
+) -> None:
+    """Fetch the outputs of the jobs that have finished. Several tasks get a folder each."""
+    with reading() as client:
+
+        def act(name: str) -> Outcome:
+            view = client.status(name)
+            ids = _wanted(view, jobids, quantity, outputs=True)
+            if dump or xrootd:
+                return _dump(view, ids, XROOTD if xrootd else "", as_json=as_json)
+            return _fetch(client, view, ids, chosen.folder(out, name, client), as_json=as_json)
+
+        names = chosen.names(client, lambda record: "finished" in record.counts)
+        for_each(names, act, many=chosen.many, as_json=as_json)
+
+
+def _dump(view: TaskView, ids: tuple[str, ...], prefix: str, *, as_json: bool) -> Outcome:
+    files = [prefix + lfn for lfns in stored_names(view, ids).values() for lfn in lfns]
+    if not files:
+        raise Fail(f"No job has written to a storage site. Try `taskworker getoutput {view.record.name}`.")
+    if not as_json:
+        say("\n".join(files))
+    return Outcome(files, {"name": view.record.name, "files": files})
+
+
+def _fetch(client: Client, view: TaskView, ids: tuple[str, ...], out: Path, *, as_json: bool) -> Outcome:
+    name, jobs = view.record.name, [view.jobs[job_id] for job_id in ids or view.jobs]
+    fetched = client.fetch(name, out, ids or None)
+    earlier_run.add(out, client.services.settings.home_path, name, fetched.files)
     finished = sum(job.state is JobState.FINISHED for job in jobs)
-    if not saved and not finished:
-        raise Fail(f"There is no output, since no job has finished. The task is {view.record.status}.")
-    if as_json:
-        print_json({"name": name, "files": list(map(str, saved))})
-        return
-    say(f"Wrote {len(saved)} file(s) to {out}; {finished} of {len(jobs)} job(s) have finished.")
-    if destination and not saved:
-        say(f"The outputs went to {destination}; `taskworker status --long` shows where.")
+    if not (fetched.files or fetched.damaged or finished):
+        raise Fail(f"There is no output, since no job has finished. The task is {view.status}.")
+    if not as_json:
+        say(
+            f"Wrote {len(fetched.files)} file(s) to {fetched.folder}; "
+            f"{finished} of {len(jobs)} job(s) have finished."
+        )
+        if not fetched.files and stored_names(view, ids):
+            destination = client.services.store.request(name).output.destination
+            say(f"The outputs went to {destination}; `taskworker getoutput {name} --dump` shows where.")
+    return _outcome(name, fetched)
 
 
-@click.command()
-@click.argument("name")
-@click.option("--out", type=FOLDER, help="Write all logs, and DAGMan's files, to this folder.")
-@jobids_option
-def getlog(name: str, out: Path | None, jobids: str | None) -> None:
-    """Print the task's log and its jobs' logs."""
-    with reading() as services:
-        view = view_of(services, name)
-        if out:
-            save_logs(services, view, out, job_ids(jobids))
-            say(f"Wrote the logs to {out}.")
-            return
-        jobs = sorted(_chosen(view, job_ids(jobids)), key=lambda job: job.state is not JobState.FAILED)
-        if not jobids:
-            say(services.store.log(name))
-        for job in jobs if jobids else jobs[:JOBS_PRINTED]:
-            say(f"--- Job {job.id}: {job.state}" + (f", {job.cause}" if job.state is JobState.FAILED else ""))
-            with _files_of(services, view, job.last_attempt, LOGS) as files:
-                for member, chunks in files:
-                    if member == MAIN_LOG:
-                        say(b"".join(islice(chunks, MB_PRINTED)).decode(errors="replace"))
-        if not jobids and len(jobs) > JOBS_PRINTED:
-            note(f"These are {JOBS_PRINTED} of {len(jobs)} jobs. Use --jobids or --out for the others.")
+def _outcome(name: str, fetched: Fetched) -> Outcome:
+    whole: dict[str, object] = {"name": name, "files": list(map(str, fetched.files))}
+    if fetched.damaged:
+        note(f"taskworker: not all was fetched. Lost or damaged: {listed(list(fetched.damaged))}.")
+        whole["damaged"] = fetched.damaged
+    return Outcome(fetched, whole, int(bool(fetched.damaged)))
+
+
+@click.command(cls=Lenient)
+@takes_tasks
+@_fetch_options("Write all logs, and DAGMan's files, to this folder.")
+@click.option("--follow", "-f", is_flag=True, help="Print one job's log as it grows, until the job ends.")
+@click.option("--short", is_flag=True, hidden=True, expose_value=False)
+def getlog(chosen: Chosen, out: Path | None, jobids: str | None, quantity: str | None, follow: bool) -> None:
+    """Print a task's log and its jobs' logs, also of jobs that are running."""
+    if follow and (out or chosen.many):
+        raise Refuse("--follow prints one job of one task, and writes to no folder.")
+    with reading() as client:
+
+        def act(name: str) -> Outcome:
+            view = client.status(name)
+            ids = _wanted(view, jobids, quantity, outputs=False)
+            if follow:
+                return _follow(client, view, ids)
+            if out or chosen.project_folder(name, client):
+                fetched = client.fetch_logs(name, chosen.folder(out, name, client), ids or None)
+                say(f"Wrote the logs to {fetched.folder}.")
+                return _outcome(name, fetched)
+            if chosen.many:
+                say(f"=== {name}")
+            return _print(client, view, ids)
+
+        for_each(chosen.names(client), act, many=chosen.many, as_json=False)
+
+
+def _print(client: Client, view: TaskView, ids: tuple[str, ...]) -> Outcome:
+    first = {JobState.FAILED: 0, JobState.RUNNING: 1}
+    jobs = sorted((view.jobs[job_id] for job_id in ids or view.jobs), key=lambda job: first.get(job.state, 2))
+    if not ids:
+        say(client.log(view.record.name))
+    status = 0
+    for job in jobs if ids else jobs[:JOBS_PRINTED]:
+        say(f"--- Job {job.id}: {job.state}" + (f", {job.cause}" if job.state is JobState.FAILED else ""))
+        try:
+            if text := job_log(client.services, view, job):
+                say(text)
+        except (Fail, Retry) as error:
+            note(f"Warning: {error}")
+            # The log of a running job is a loss only to somebody who has asked for it.
+            status = max(status, bool(ids) or job.state is not JobState.RUNNING)
+    if not ids and len(jobs) > JOBS_PRINTED:
+        note(f"These are {JOBS_PRINTED} of {len(jobs)} jobs. Use --jobids or --out for the others.")
+    return Outcome(status=int(status))
+
+
+def _follow(client: Client, view: TaskView, ids: tuple[str, ...]) -> Outcome:
+    name = view.record.name
+    if not view.record.ended:
+        require_running_stack()
+    if not view.jobs and not view.record.ended:
+        next((record for record in client.follow(name) if record.rounds), None)
+        view = client.status(name)
+    running = [job.id for job in view.jobs.values() if job.state is JobState.RUNNING]
+    choice = list(ids or running or view.jobs)
+    if not choice:
+        raise Refuse(f"The task is {view.status}, and has no job to follow.")
+    if len(choice) > 1:
+        raise Refuse(
+            f"--follow takes one job, as in `taskworker getlog {name} --follow --jobids {choice[0]}`."
+        )
+    for piece in client.follow_log(name, choice[0]):
+        click.echo(printable(piece), nl=False)
+    note(f"--- Job {choice[0]}: {client.status(name).jobs[choice[0]].state}")
+    return Outcome()

@@ -1,9 +1,8 @@
 """`taskworker run`."""
 
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
@@ -11,72 +10,83 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from worker.cli import earlier_run
-from worker.cli.common import FOLDER, exit_status, file_argument, json_option, note, printable, wait_for_end
-from worker.cli.listeners import await_listeners
-from worker.cli.results import save_logs, save_outputs
-from worker.cli.submit import check, enqueue, warn_of_unseen
-from worker.cli.up import show_option, warn_if_not_shown
-from worker.cli.views import show, view_of
+from worker.cli.advice import Situation
+from worker.cli.common import (
+    FOLDER,
+    exit_status,
+    file_argument,
+    json_option,
+    note,
+    print_json,
+    printable,
+    say,
+    show_option,
+    stack_is_stopped,
+)
+from worker.cli.spelling import Lenient
+from worker.cli.submit import only_overrides, overrides_argument
+from worker.cli.up import warn_if_not_shown
+from worker.cli.views import BRIEF, task_lines
+from worker.client.client import Client
+from worker.client.local import local_client
+from worker.client.names import request_name
+from worker.client.submitting import check
+from worker.client.view import task_json
 from worker.model.record import Record
-from worker.model.states import Status
 from worker.planning import scratch_artifacts
-from worker.services import Services
 from worker.settings.loading import load_settings
-from worker.stack.local import Stack, any_stack
-from worker.stack.node import Shown
 
 KILL_PATIENCE_S = 6
 
 
-@click.command()
+@click.command(cls=Lenient)
 @file_argument
+@overrides_argument
 @click.option("--out", type=FOLDER, help="Folder for the outputs.  [default: results/<request name>]")
 @show_option
 @json_option
-def run(file: Path, out: Path | None, as_json: bool, folders: tuple[Path, ...] = ()) -> None:
+def run(
+    file: Path, words: tuple[str, ...], out: Path | None, as_json: bool, folders: tuple[Path, ...] = ()
+) -> None:
     """Run a task to its end and fetch its outputs, starting whatever the settings do not name."""
     with scratch_artifacts() as (artifacts, folder):
-        checked = check(file, load_settings(), artifacts, folder, to_run=True)
-        out = out or Path("results", checked.request.name.partition("_crab_")[2] or "task")
+        checked = check(
+            file, load_settings(), artifacts, folder, to_run=True, overrides=only_overrides(words)
+        )
+        out = out or Path("results", request_name(checked.request.name))
         out.mkdir(parents=True, exist_ok=True)
         note("Starting.")
-        with any_stack(load_settings(with_stack=False), Shown(folders, checked.paths.found)) as stack:
-            warn_if_not_shown(folders, stack.settings)
-            warn_of_unseen(checked, stack.settings)
-            services = Services(stack.settings)
-            name = enqueue(services, checked).name
+        with local_client(folders, checked.paths.found) as client:
+            home = client.services.settings.home_path
+            warn_if_not_shown(folders, client.services.settings)
+            name = client.enqueue(checked)
             note(f"Submitted {name}")
-            _follow(services, stack, name)
-            view = view_of(services, name)
-            if aside := earlier_run.move_aside(out, stack.settings.home_path):
+            _follow(client, name)
+            view = client.status(name)
+            if aside := earlier_run.move_aside(out, home):
                 note(f"The files of the run before this one are now in {aside}.")
-            saved = save_outputs(services, view, out)
-            logs = save_logs(services, view, out / "logs")
-            earlier_run.remember(out, stack.settings.home_path, name, [*saved, *logs])
-            if stack.children:
-                await_listeners(services)
-    show(view, as_json=as_json)
-    note(f"\n{len(saved)} output file(s) are in {out}, and the logs in {out / 'logs'}.")
-    if stack.children and view.record.status is Status.FAILED:
-        note("The service has stopped with this run. To resubmit, start `taskworker up` first.")
-    sys.exit(exit_status(view.record))
+            outputs, logs = client.fetch(name, out), client.fetch_logs(name, out / "logs")
+            earlier_run.remember(out, home, name, [*outputs.files, *logs.files])
+    if as_json:
+        print_json(task_json(view))
+    else:
+        stopped = stack_is_stopped()
+        say("\n".join(task_lines(view, BRIEF, Situation(stopped, folders if stopped else (), out))))
+    note(f"\n{len(outputs.files)} output file(s) are in {outputs.folder}, and the logs in {logs.folder}.")
+    sys.exit(exit_status(view.record) or int(bool(outputs.damaged)))
 
 
-def _follow(services: Services, stack: Stack, name: str) -> None:
+def _follow(client: Client, name: str) -> None:
     with _progress() as draw:
-
-        def each_poll(record: Record) -> None:
-            stack.supervise()
-            draw(record)
-
         try:
-            draw(wait_for_end(services, name, each_poll))
+            for record in client.follow(name):
+                draw(record)
         except KeyboardInterrupt:
             note("Interrupted: killing the task.")
-            services.commands.kill(name)
-            give_up = time.monotonic() + KILL_PATIENCE_S
-            while time.monotonic() < give_up and not services.store.require(name).ended:
-                time.sleep(0.1)
+            client.kill(name)
+            client.each_poll = lambda: None  # the signal may have stopped the stack too
+            with suppress(TimeoutError):
+                client.wait(name, KILL_PATIENCE_S)
             raise
 
 

@@ -1,57 +1,96 @@
 """`taskworker status` and `taskworker list`."""
 
-import sys
+import time
+from datetime import datetime
 
 import click
 
-from worker.cli.common import clock, exit_status, json_option, print_json, reading, say, table, wait_for_end
-from worker.cli.views import show, summary_json, view_of
-from worker.errors import Fail
-from worker.model.states import Status
-from worker.settings.loading import load_settings
+from worker.cli.advice import Situation
+from worker.cli.common import (
+    exit_status,
+    json_option,
+    note,
+    print_json,
+    reading,
+    require_running_stack,
+    say,
+    stack_is_stopped,
+    table,
+)
+from worker.cli.job_tables import ORDERS
+from worker.cli.many import STATUSES, Chosen, Outcome, for_each, keep, takes_tasks
+from worker.cli.spelling import Lenient, passed_over
+from worker.cli.views import Detail, summary_rows, task_lines
+from worker.client.names import job_ids
+from worker.client.view import summary_json, task_json
+from worker.model.base import DAY
 
 
-@click.command()
-@click.argument("name")
+@click.command(cls=Lenient)
+@takes_tasks
 @click.option("--wait", is_flag=True, help="Return when the task has ended, with its exit status.")
 @click.option("--long", is_flag=True, help="Show every attempt, and the task's timeline.")
+@click.option("--jobids", help="Show the attempts of these jobs, such as 2,7-9.")
+@click.option("--sort", type=click.Choice(list(ORDERS)), help="Show the attempts in this order.")
+@click.option("--summary", is_flag=True, help="Show how the attempts went at each site.")
+@click.option("--verboseErrors", "verbose", is_flag=True, help="Show every failure, with all its message.")
 @json_option
-def status(name: str, wait: bool, long: bool, as_json: bool) -> None:
-    """Show how a task is doing."""
-    with reading() as services:
-        if wait and not services.store.require(name).ended:
-            if not load_settings().redis_url:
-                raise Fail(
-                    "The task has not ended, and its stack is not running. `taskworker up` resumes it."
-                )
-            wait_for_end(services, name)
-        view = view_of(services, name)
-    show(view, as_json=as_json, long=long)
-    if wait:
-        sys.exit(exit_status(view.record))
+def status(
+    chosen: Chosen,
+    wait: bool,
+    long: bool,
+    jobids: str | None,
+    sort: str | None,
+    summary: bool,
+    verbose: bool,
+    as_json: bool,
+) -> None:
+    """Show how tasks are doing."""
+    situation = Situation(stack_is_stopped())
+    with reading() as client:
+
+        def act(name: str) -> Outcome:
+            view = client.status(name)
+            if wait and not view.record.ended:
+                require_running_stack()
+                view = client.wait(name)
+            ids = job_ids(jobids, view)
+            if not as_json:
+                detail = Detail(long=long, ids=ids, order=sort, sites=summary, all_errors=verbose)
+                say("\n".join(task_lines(view, detail, situation)) + "\n" * chosen.many)
+            return Outcome(view, as_json and task_json(view, ids), exit_status(view.record) if wait else 0)
+
+        for_each(chosen.names(client), act, many=chosen.many, as_json=as_json)
 
 
-@click.command("list")
+@click.command("list", cls=Lenient)
+@click.argument("parts", nargs=-1)
 @click.option("--user", help="Only this user's.")
-@click.option(
-    "--status", "--state", "status", type=click.Choice([s.value for s in Status], case_sensitive=False)
-)
-@click.option("--limit", type=click.IntRange(0), default=50, show_default=True, help="0 shows all.")
+@click.option("--status", "--state", "statuses", type=STATUSES, multiple=True, help="May be repeated.")
+@click.option("--days", type=click.IntRange(0, 100_000), help="Only those of the last days.")
+@click.option("--fromdate", type=click.DateTime(["%Y-%m-%d"]), help="Only those since this day.")
+@click.option("--limit", type=click.IntRange(0, 2**31), default=50, show_default=True, help="0 shows all.")
+@passed_over("--instance", "--proxy")
 @json_option
-def list_tasks(user: str | None, status: str | None, limit: int, as_json: bool) -> None:
-    """List tasks, newest first."""
-    with reading() as services:
-        names = services.store.names(user=user, status=status and status.upper(), limit=limit and limit + 1)
-        records = services.store.get_many(names[: limit or None])
+def list_tasks(
+    parts: tuple[str, ...],
+    user: str | None,
+    statuses: tuple[str, ...],
+    days: int | None,
+    fromdate: datetime | None,
+    limit: int,
+    as_json: bool,
+) -> None:
+    """List tasks, newest first: all, or those with one of these PARTS in their name."""
+    since = max(0 if days is None else time.time() - days * DAY, fromdate.timestamp() if fromdate else 0)
+    with reading() as client:
+        found = client.tasks(user, statuses, limit and limit + 1, parts=parts)
+    found = [record for record in found if record.created >= since]
+    records = found[: limit or None]
+    keep(*records)
     if as_json:
         print_json([summary_json(record) for record in records])
-    elif records:
-        rows = [
-            [r.name, r.status, clock(r.created), ", ".join(f"{n} {state}" for state, n in r.counts.items())]
-            for r in records
-        ]
-        say(table([["Task", "Status", "Submitted", "Jobs"], *rows]))
     else:
-        say("No tasks.")
-    if len(names) > len(records):
-        click.echo(f"These are the newest {limit}; --limit 0 shows all.", err=True)
+        say(table(summary_rows(records)) if records else "No tasks.")
+    if len(found) > len(records):
+        note(f"These are the newest {limit}; --limit 0 shows all.")

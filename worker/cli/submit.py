@@ -1,113 +1,126 @@
 """`taskworker submit`."""
 
-import calendar
+import os
+import re
 import sys
-import time
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 import click
 
-from worker.cli.common import exit_status, file_argument, json_option, note, say, wait_for_end
-from worker.cli.early_checks import foreseen_warnings, judging_settings
-from worker.cli.views import show, task_lines, view_of
-from worker.contracts.artifacts import Artifacts
-from worker.contracts.commands import NameTaken
-from worker.engine.storing import storing
-from worker.model.base import replace
-from worker.model.record import Record
-from worker.model.request import TaskRequest
-from worker.planning import read_as_asked, read_task, scratch_artifacts
-from worker.services import Services
+from worker.cli.acting import Acting, wait_option
+from worker.cli.advice import Situation
+from worker.cli.common import json_option, note, say
+from worker.cli.many import Outcome, confirm, for_each, yes_option
+from worker.cli.spelling import Lenient, passed_over
+from worker.client.client import Client
+from worker.client.submitting import Checked as Checked
+from worker.client.submitting import check as check
+from worker.client.submitting import enqueue as enqueue
+from worker.client.submitting import read_with_paths as read_with_paths
+from worker.errors import Refuse
+from worker.mistakes import Mistakes
+from worker.planning import scratch_artifacts
 from worker.settings import Settings
-from worker.settings.loading import load_settings
-from worker.stack.grid_sites import without_grid_sites
-from worker.stack.slots import uses_local_pool
-from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths
-from worker.stack.unseen import unseen_warnings
 
-_STAMP = "%y%m%d_%H%M%S"
+DEFAULT_FILE = "crabConfig.py"
+
+overrides_argument = click.argument("words", nargs=-1, metavar="[Section.key=VALUE]...")
 
 
-@dataclass(frozen=True)
-class Checked:
-    request: TaskRequest
-    files: list[Path]
-    """The artifacts that it refers to."""
-    paths: TaskPaths = field(default_factory=TaskPaths)
+def files_and_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    files, overrides = [], {}
+    for word in words:
+        if re.match(r"\w+(\.\w+)?=", word) and not os.path.exists(word):
+            key, _, value = word.partition("=")
+            overrides[key] = value
+        else:
+            files.append(word)
+    return files, overrides
 
 
-def read_with_paths(
-    file: Path, settings: Settings, artifacts: Artifacts, *, planning: bool = False
-) -> tuple[TaskRequest, TaskPaths]:
-    return _with_paths(read_task(file, settings, artifacts, planning=planning), file, settings, artifacts)
+def only_overrides(words: Sequence[str]) -> dict[str, str]:
+    files, overrides = files_and_overrides(words)
+    if files:
+        raise click.UsageError(f"This command takes one file, and {files[0]} is not Section.key=VALUE.")
+    return overrides
 
 
-def _with_paths(
-    request: TaskRequest, file: Path, settings: Settings, artifacts: Artifacts
-) -> tuple[TaskRequest, TaskPaths]:
-    local = uses_local_pool(settings)
-    request, paths = with_local_paths(request, file.parent, artifacts, anchor=local)
-    return request, with_cmssw(
-        paths, settings.stageout.cms_setup
-    ) if local and request.payload.release else paths
-
-
-def check(
-    file: Path, settings: Settings, artifacts: Artifacts, folder: Path, *, to_run: bool = False
-) -> Checked:
-    """Refuse here, before anything is stored, what the workers are known to refuse."""
-    settings = judging_settings(settings, may_start_a_worker=to_run)
-    request, paths = _with_paths(read_as_asked(file, settings, artifacts), file, settings, artifacts)
-    if to_run and uses_local_pool(settings):
-        request = without_grid_sites(request)
-    files = list(folder.glob("*"))
-    for warning in foreseen_warnings(request, settings, artifacts):
-        note(f"Warning: {warning}")
-    return Checked(request, files, paths)
-
-
-def warn_of_unseen(checked: Checked, settings: Settings) -> None:
-    for warning in unseen_warnings(checked.paths, settings):
-        note(f"Warning: {warning}")
-
-
-def enqueue(services: Services, checked: Checked) -> Record:
-    request = checked.request
-    while True:
-        if services.store.get(request.name) is None:
-            with storing(services, request.name), suppress(NameTaken):
-                for path in checked.files:
-                    services.artifacts.of(request.name).put_file(path)
-                return services.commands.submit(request)
-        request = replace(request, name=_one_second_later(request.name))
-
-
-def _one_second_later(name: str) -> str:
-    """Names carry the time to the second, and a user may submit the same file twice within one."""
-    stamp, _, rest = name.partition(":")
-    return f"{time.strftime(_STAMP, time.gmtime(calendar.timegm(time.strptime(stamp, _STAMP)) + 1))}:{rest}"
-
-
-@click.command()
-@file_argument
-@click.option("--wait", is_flag=True, help="Return when the task has ended, with its exit status.")
+@click.command(cls=Lenient)
+@click.argument("words", nargs=-1, metavar="[FILE]... [Section.key=VALUE]...")
+@click.option("--config", "-c", "configs", multiple=True, hidden=True)
+@click.option("--dryrun", is_flag=True, help="Submit nothing; show the jobs, as plan does.")
+@click.option("--voRole", "role", hidden=True)
+@click.option("--voGroup", "group", hidden=True)
+@click.option("--skip-estimates", is_flag=True, hidden=True, expose_value=False)
+@passed_over("--instance", "--proxy")
+@wait_option
+@yes_option
 @json_option
-def submit(file: Path, wait: bool, as_json: bool) -> None:
-    """Enqueue a task, and print its name."""
-    services = Services(load_settings())
-    with scratch_artifacts() as (artifacts, folder):
-        checked = check(file, services.settings, artifacts, folder)
-        warn_of_unseen(checked, services.settings)
-        name = enqueue(services, checked).name
-    if not as_json:
-        say(name)
-    if wait:
-        wait_for_end(services, name)
-    view = view_of(services, name)
-    if as_json:
-        show(view, as_json=True)
-    elif wait:
-        note("\n".join(task_lines(view, long=False)))
-    if wait:
-        sys.exit(exit_status(view.record))
+def submit(
+    words: tuple[str, ...],
+    configs: tuple[object, ...],
+    dryrun: bool,
+    role: str | None,
+    group: str | None,
+    wait: bool,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Enqueue tasks, and print their names. By default the file is crabConfig.py."""
+    files, overrides = files_and_overrides(words)
+    overrides |= {key: value for key, value in (("User.voRole", role), ("User.voGroup", group)) if value}
+    tasks = [*configs, *files] or [DEFAULT_FILE]
+    many = len(tasks) > 1
+    if dryrun:
+        from worker.cli.plan import planned
+
+        plans = {str(number): task for number, task in enumerate(tasks, 1)}
+        return for_each(
+            list(plans),
+            lambda n: planned(plans[n], overrides, None, as_json=as_json),
+            many=many,
+            as_json=as_json,
+        )
+    with Client() as client, ExitStack() as scratch:
+        checked = _check_all(tasks, overrides, client.services.settings, scratch)
+        if many:
+            # A script has named each file, and nothing that exists is touched.
+            rows = "".join(
+                f"\n  {task}: {one.request.name}" for task, one in zip(tasks, checked, strict=True)
+            )
+            confirm(
+                f"This will submit {len(tasks)} tasks:{rows}",
+                yes=yes or not (sys.stdin and sys.stdin.isatty()),
+            )
+        names = []
+        for one in checked:
+            names.append(client.enqueue(one))
+            if not as_json:
+                say(names[-1])
+        scratch.close()
+        at = Acting(client, names, Situation())
+
+        def act(name: str) -> Outcome:
+            return at.outcome(name, wait=wait, as_json=as_json, tell=note)
+
+        return for_each(names, act, many=many, as_json=as_json)
+
+
+def _check_all(
+    tasks: Sequence[object], overrides: dict[str, str], settings: Settings, scratch: ExitStack
+) -> list[Checked]:
+    """All are submitted or none, so that the same command can be typed again."""
+    checked, mistakes = [], Mistakes()
+    for task in tasks:
+        artifacts, folder = scratch.enter_context(scratch_artifacts())
+        try:
+            checked.append(check(task, settings, artifacts, folder, overrides=overrides))
+        except Refuse as refusal:
+            if len(tasks) == 1:
+                raise
+            mistakes.add(f"{task}: {refusal}")
+    if mistakes:
+        note("Nothing was submitted.")
+    mistakes.refuse()
+    return checked

@@ -1,150 +1,93 @@
-"""A task as `status` shows it: as JSON, and as text."""
+"""A task as `status` and `list` print it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-import msgspec
-
-from worker.cli.common import clock, print_json, say, table
-from worker.model import exit_codes
-from worker.model.history import JobHistory, job_histories
-from worker.model.jobs import JobState, Resources
+from worker.cli.advice import Situation, next_commands
+from worker.cli.common import clock, listed
+from worker.cli.job_tables import ORDERS, attempts_table, sites_table, usage_lines
+from worker.client.view import TaskView
+from worker.client.view import task_json as task_json
+from worker.client.view import view_of as view_of
+from worker.model.history import JobHistory
+from worker.model.jobs import JobState
 from worker.model.record import Record
 from worker.model.states import Status
-from worker.services import Services
 
 MAX_CAUSES = 10
 
 
 @dataclass(frozen=True)
-class TaskView:
-    record: Record
-    jobs: Mapping[str, JobHistory]
-    unreachable: list[str]
-    """Schedds of live rounds that do not answer, so that job states may be old."""
-
-    @property
-    def failed(self) -> list[JobHistory]:
-        excused = set(self.record.excused)
-        return [job for job in self.jobs.values() if job.state is JobState.FAILED and job.id not in excused]
+class Detail:
+    long: bool = False
+    ids: tuple[str, ...] = ()
+    order: str | None = None
+    sites: bool = False
+    all_errors: bool = False
 
 
-def view_of(services: Services, name: str) -> TaskView:
-    record, nodes = services.store.snapshot(name)
-    stats = services.stats.get_many(sorted({round_.schedd for round_ in record.live_rounds if round_.schedd}))
-    return TaskView(record, job_histories(record, nodes), [name for name in stats if stats[name].unreachable])
+BRIEF, RUNNING = Detail(), Situation()
 
 
-def show(view: TaskView, *, as_json: bool, long: bool = False) -> None:
-    if as_json:
-        print_json(task_json(view))
-    else:
-        say("\n".join(task_lines(view, long=long)))
+def _status(record: Record) -> str:
+    return record.status + " (kill pending)" * (record.kill is not None and not record.ended)
 
 
-def summary_json(record: Record) -> dict[str, Any]:
-    return {
-        "name": record.name,
-        "user": record.user,
-        "status": record.status,
-        "ended": record.ended,
-        "kill_pending": record.kill is not None and not record.ended,
-        "created": record.created,
-        "schedd": record.schedd,
-        "warnings": record.warnings,
-        "failure": record.failure,
-        "note": record.note,
-        "counts": record.counts,
-    }
+def summary_rows(records: Iterable[Record]) -> list[list[str]]:
+    rows = (
+        [r.name, _status(r), clock(r.created), ", ".join(f"{n} {state}" for state, n in r.counts.items())]
+        for r in records
+    )
+    return [["Task", "Status", "Submitted", "Jobs"], *rows]
 
 
-def task_json(view: TaskView) -> dict[str, Any]:
+def task_lines(view: TaskView, detail: Detail = BRIEF, situation: Situation = RUNNING) -> Iterator[str]:
     record = view.record
-    return summary_json(record) | {
-        "counts": Counter(job.state.value for job in view.jobs.values()),
-        "idle_reason": record.idle_reason,
-        "unreachable_schedds": view.unreachable,
-        "schedd_errors": record.schedd_errors,
-        "rounds": [
-            {
-                name: getattr(round_, name)
-                for name in ("number", "stage", "state", "size", "reason", "schedd", "cluster")
-            }
-            for round_ in record.rounds
-        ],
-        "jobs": [_job_json(job, job.id in record.excused) for job in view.jobs.values()],
-        "timeline": [{"time": event.time, "text": event.text} for event in record.events],
-    }
-
-
-def _job_json(job: JobHistory, excused: bool) -> dict[str, Any]:
-    last = job.last_attempt
-    return {
-        "id": job.id,
-        "state": job.state,
-        "round": job.round.number,
-        "site": job.node.site,
-        "condor_id": job.node.condor_id,
-        "asked": msgspec.structs.asdict(job.node.asked),
-        "exit_code": last and last.exit_code,
-        "note": job.node.note,
-        "handed_on": excused,
-        "attempts": [
-            {"round": round_.number, "asked": msgspec.structs.asdict(node.asked)}
-            | {
-                key: value
-                for key, value in msgspec.structs.asdict(attempt).items()
-                if key not in ("lumis", "result")
-            }
-            for round_, node in job.parts
-            for attempt in node.attempts
-        ],
-    }
-
-
-def task_lines(view: TaskView, *, long: bool) -> Iterator[str]:
-    record = view.record
-    pending = " (kill pending)" if record.kill and not record.ended else ""
-    head = [("Task", record.name), ("Status", record.status + pending)]
-    head += [
-        (
-            f"Round {r.number}",
-            f"{r.size} job(s), {r.state}"
-            + (f", cluster {r.cluster} at {r.schedd}" if r.cluster else "")
-            + (f": {r.reason}" if r.number else ""),
-        )
-        for r in record.rounds
-    ]
-    head += [("Now", record.note), ("Idle", record.idle_reason), ("Failure", record.failure or "")]
-    head += [("Warning", warning) for warning in record.warnings]
-    head += [
-        ("Warning", f"{schedd} does not answer, so job states may be out of date.")
-        for schedd in view.unreachable
-    ]
-    for label, text in head:
+    for label, text in _head(view):
         if text:
             yield f"{label + ':':<10}" + text.replace("\n", "\n" + " " * 10)
     if record.status not in (Status.SUBMITREFUSED, Status.SUBMITFAILED):
         yield from _counts(view)
-        yield from _causes(view.failed)
-        yield from _reruns(view, long=long)
-    if long:
+        yield from _causes(view.failed, everything=detail.all_errors)
+        yield from _attempts(view, detail)
+        if detail.sites:
+            yield f"\nSites:\n{sites_table(view.jobs.values())}"
+        if view.usage:
+            yield from usage_lines(view.usage)
+    if detail.long:
         yield "\nTimeline:"
         yield from (f"  {clock(event.time)}  {event.text}" for event in record.events)
-    if advice := _next_commands(view):
+    if advice := list(next_commands(view, situation)):
         yield "\nNext:"
         yield from (f"  taskworker {command}" for command in advice)
 
 
-def _reruns(view: TaskView, *, long: bool) -> Iterator[str]:
-    shown = [job for job in view.jobs.values() if long or len(job.parts) > 1 or len(job.node.attempts) > 1]
-    if shown:
-        yield "\nAttempts:" if long else "\nJobs that ran more than once:"
-        yield _attempts(shown if long else shown[:MAX_CAUSES])
-        if len(shown) > MAX_CAUSES and not long:
-            yield f"  ... and {len(shown) - MAX_CAUSES} more jobs; --long shows all."
+def _head(view: TaskView) -> Iterator[tuple[str, str]]:
+    record = view.record
+    yield from (("Task", record.name), ("Status", _status(record)))
+    for r in record.rounds:
+        place = f", cluster {r.cluster} at {r.schedd}" if r.cluster else ""
+        yield (
+            f"Round {r.number}",
+            f"{r.size} job(s), {r.state}{place}" + (f": {r.reason}" if r.number else ""),
+        )
+    yield from (("Now", record.note), ("Idle", record.idle_reason), ("Failure", record.failure or ""))
+    yield from (("Warning", warning) for warning in record.warnings)
+    for schedd in view.unreachable:
+        yield "Warning", f"{schedd} does not answer, so job states may be out of date."
+
+
+def _attempts(view: TaskView, detail: Detail) -> Iterator[str]:
+    jobs = [view.jobs[job_id] for job_id in detail.ids or view.jobs]
+    if jobs and (detail.long or detail.ids or detail.order):
+        yield "\nAttempts:"
+        yield attempts_table(sorted(jobs, key=ORDERS[detail.order]) if detail.order else jobs)
+    elif reruns := [job for job in jobs if len(job.parts) > 1 or len(job.node.attempts) > 1]:
+        yield "\nJobs that ran more than once:"
+        yield attempts_table(reruns[:MAX_CAUSES])
+        if len(reruns) > MAX_CAUSES:
+            yield f"  ... and {len(reruns) - MAX_CAUSES} more jobs; --long shows all."
 
 
 def _counts(view: TaskView) -> Iterator[str]:
@@ -159,61 +102,20 @@ def _counts(view: TaskView) -> Iterator[str]:
         yield f"  {state:<13}{count / len(view.jobs):>6.1%}  ({count}/{len(view.jobs)})"
 
 
-def _causes(failed: list[JobHistory]) -> Iterator[str]:
-    by_cause: dict[int | str, list[JobHistory]] = defaultdict(list)
+def _causes(failed: list[JobHistory], *, everything: bool) -> Iterator[str]:
+    by_cause: dict[object, list[JobHistory]] = defaultdict(list)
     for job in failed:
-        by_cause[job.node.note or job.node.attempts[-1].exit_code].append(job)
+        if job.node.note or not job.node.attempts:
+            by_cause[job.node.note].append(job)
+        else:
+            last = job.node.attempts[-1]
+            by_cause[last.exit_code, everything and last.message].append(job)
     if by_cause:
         yield "\nFailures:"
-    for jobs in sorted(by_cause.values(), key=len, reverse=True)[:MAX_CAUSES]:
-        ids = ", ".join(job.id for job in jobs[:10]) + (", ..." if len(jobs) > 10 else "")
-        yield f"  {len(jobs)} job(s) ({ids}), {jobs[0].cause}"
-        if not jobs[0].node.note:
-            yield from (
-                f"      {line}" for line in jobs[0].node.attempts[-1].message.strip().splitlines()[1:][-5:]
-            )
-
-
-def _asked(asked: Resources) -> str:
-    text = f"{asked.memory_mb} MB, {asked.runtime_min} min, {asked.cores} core(s), priority {asked.priority}"
-    lists = {"at": asked.whitelist, "not at": (*(asked.blacklist or ()), *asked.avoid)}
-    return text + "".join(f", {word} {' '.join(sites)}" for word, sites in lists.items() if sites)
-
-
-def _attempts(jobs: list[JobHistory]) -> str:
-    rows = [["  Job", "Round", "Asked for", "Site", "Used", "Outcome"]]
-    for job in jobs:
-        for round_, node in job.parts:
-            start = [f"  {job.id}", str(round_.number), _asked(node.asked)]
-            for attempt in node.attempts:
-                used = f"{attempt.memory_mb or 0:.0f} MB, {attempt.wall_s or 0:.0f} s"
-                outcome = f"exit code {attempt.exit_code}" if attempt.exit_code else "finished"
-                message = attempt.message.strip().partition("\n")[0]
-                rows.append(
-                    [*start, attempt.site or "-", used, f"{outcome}: {message}" if message else outcome]
-                )
-            if node.note or not node.state.final:
-                rows.append(
-                    [*start, node.site or "-", "-", f"{node.state}: {node.note}" if node.note else node.state]
-                )
-    return table(rows)
-
-
-def _next_commands(view: TaskView) -> list[str]:
-    record, advice = view.record, []
-    if record.status in (Status.SUBMITFAILED, Status.KILLFAILED):
-        again = "resubmit" if record.status is Status.SUBMITFAILED else "kill"
-        return [f"getlog {record.name}", f"{again} {record.name}"]
-    if view.failed and record.status is not Status.SUBMITREFUSED:
-        advice.append(f"getlog {record.name} --jobids {view.failed[0].id}")
-        codes = {job.last_attempt.exit_code for job in view.failed if job.last_attempt}
-        options = " --maxmemory MB" * (exit_codes.MEMORY in codes) + " --maxjobruntime MIN" * (
-            exit_codes.WALL_TIME in codes
-        )
-        if not record.kill:
-            advice.append(f"resubmit {record.name}{options}")
-    if not record.ended:
-        advice.append(f"status {record.name} --wait")
-    elif any(job.state is JobState.FINISHED for job in view.jobs.values()):
-        advice.append(f"getoutput {record.name} --out DIR")
-    return advice
+    for jobs in sorted(by_cause.values(), key=len, reverse=True)[: None if everything else MAX_CAUSES]:
+        first = jobs[0]
+        ids = listed([job.id for job in jobs], len(jobs) if everything else 10)
+        yield f"  {len(jobs)} job(s) ({ids}), {first.cause}"
+        if first.node.attempts and not first.node.note:
+            lines = first.node.attempts[-1].message.strip().splitlines()[1:]
+            yield from (f"      {line}" for line in (lines if everything else lines[-5:]))

@@ -17,6 +17,8 @@ from worker.model.states import MOVES, Command, Status
 from worker.settings import Settings
 from worker.store.room import Room
 
+NAMING_S = 60
+
 
 def _unchanged(record: Record) -> Record:
     return record
@@ -91,6 +93,7 @@ class Commands:
             if record.kill or record.status not in (Status.SUBMITTED, Status.FAILED, Status.COMPLETED):
                 state = "being stopped" if record.kill and not record.ended else record.status
                 raise Refuse(f"The task is {state}, so it has no jobs that can be resubmitted.")
+            self._require_own_work(record)
             if time.time() >= record.expires:
                 raise Refuse("The task has reached the end of its life; submit a new one.")
             jobs = job_histories(record, self._store.nodes(name, range(len(record.rounds))))
@@ -122,6 +125,18 @@ class Commands:
             return steps.stop(record.with_event("The user asked for a kill."), Status.KILLED, self._settings)
 
         return self._dispatcher.update_and_wake(name, ask)
+
+    def hand_over(self, seen: Record, heir: str, instead_of: str | None = None) -> Record:
+        """Note that a new task is to do what this one, as it was `seen`, has left undone."""
+
+        def ask(record: Record) -> Record:
+            if not record.ended or record.turns != seen.turns:
+                raise Refuse("The task has been resubmitted or killed meanwhile. Nothing was recovered.")
+            if record.recovered_as != instead_of:
+                self._require_own_work(record)
+            return replace(record, recovered_as=heir).with_event(f"What is missing goes to {heir}.")
+
+        return self._store.update(seen.name, ask)
 
     def kill_unknown(self, request: TaskRequest, also: Change = _unchanged) -> Record:
         """Kill a task that only its front end knows. Its jobs are sought by name at `request.schedd`."""
@@ -183,6 +198,19 @@ class Commands:
             return steps.begin(record, Command.RESUBMIT, self._settings)
 
         return self._dispatcher.update_and_wake(name, ask)
+
+    def _require_own_work(self, record: Record) -> None:
+        """Otherwise two tasks would do the same work."""
+        if not record.recovered_as:
+            return
+        heir = self._store.get(record.recovered_as)
+        # A task that was named and has not come to be was lost with the command that named it.
+        if heir.status is not Status.SUBMITREFUSED if heir else time.time() < record.updated + NAMING_S:
+            raise Refuse(
+                f"What this task has left undone has gone to {record.recovered_as}. "
+                "Resubmit or recover that one instead.",
+                "recovered",
+            )
 
     def _require(self, record: Record, status: Status, rule: str) -> None:
         check_access(record.user, Command.SUBMIT, self._settings)

@@ -1,4 +1,4 @@
-"""Which failed jobs a user's resubmit request reruns, and with what."""
+"""Which failed and killed jobs a user's resubmit request reruns, and with what."""
 
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -11,6 +11,16 @@ from worker.model.jobs import JobState, Resources
 from worker.model.record import Record
 from worker.model.request import ResubmitRequest
 from worker.settings import Settings
+
+
+def _obstacle(job: JobHistory) -> str | None:
+    if job.state not in (JobState.FAILED, JobState.KILLED):
+        return f"is {job.state}"
+    return None if job.round.token or not job.round.adopted else "ran in a DAG whose results we cannot read"
+
+
+def can_be_rerun(job: JobHistory) -> bool:
+    return _obstacle(job) is None
 
 
 def chosen_by_user(
@@ -30,15 +40,12 @@ def chosen_by_user(
             return "is already about to run again"
         if job_id in excused:
             return "has handed its work to a later stage"
-        job = jobs[job_id]
-        if job.state is not JobState.FAILED:
-            return f"is {job.state}"
-        return (
-            None if job.round.token or not job.round.adopted else "ran in a DAG whose results we cannot read"
-        )
+        return _obstacle(jobs[job_id])
 
     if blocked := [f"job {job_id} {why}" for job_id in wish.job_ids if (why := obstacle(job_id))]:
-        raise Refuse(f"Nothing was resubmitted. Only failed jobs can be, and {', '.join(blocked[:10])}.")
+        raise Refuse(
+            f"Nothing was resubmitted. Only failed or killed jobs can be, and {', '.join(blocked[:10])}."
+        )
     chosen = wish.job_ids or [job_id for job_id in jobs if not obstacle(job_id)]
     if not chosen:
         raise Refuse("There is nothing to resubmit: the task has no failed job that could run again.")

@@ -42,8 +42,14 @@ def finished_lumis(job: JobHistory, given: LumiRanges) -> LumiRanges:
 
 
 def lumi_report(
-    request: TaskRequest, record: Record, histories: Mapping[str, JobHistory], artifacts: Artifacts
+    request: TaskRequest,
+    record: Record,
+    histories: Mapping[str, JobHistory],
+    artifacts: Artifacts,
+    *,
+    only_failed: bool = False,
 ) -> LumiReport:
+    """With `only_failed`, what is missing is the work of the failed jobs, and not that of running ones."""
     if request.jobs:
         raise Refuse(f"{record.name} was not split by files, lumis or events, so there is nothing to report.")
     if not histories:
@@ -60,8 +66,9 @@ def lumi_report(
     whole_input = ref and not (request.data.total_units > 0 and jobs)
 
     missing = None
-    missing_files = {name for job in unfinished for name in specs[job.id].files if ref}
-    if whole_input:
+    lacking = [job for job in unfinished if job.state is JobState.FAILED] if only_failed else unfinished
+    missing_files = {name for job in lacking for name in specs[job.id].files if ref}
+    if whole_input and not only_failed:
         missing_files.update(file.lfn for file in dataset.files if file.sites == () and not file.lumis)
     if dataset.lumis_known:
         files = {file.lfn: file for file in dataset.files}
@@ -77,7 +84,7 @@ def lumi_report(
             union(finished_lumis(job, given[job.id]) for job in finished),
             union(given[job.id] for job in unfinished),
         )
-        missing = difference(wanted, processed)
+        missing = union(given[job.id] for job in lacking) if only_failed else difference(wanted, processed)
         missing_files.update(file.lfn for file in dataset.files if intersection(file.lumis, missing))
     else:
         processed = union(attempt.lumis or {} for attempt in attempts)

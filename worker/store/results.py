@@ -1,12 +1,17 @@
 """Reads the archive that an attempt sent back. The job made it, so it may be broken or name any path."""
 
+import errno
+import lzma
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePosixPath
+from typing import IO
 
 from worker.contracts.artifacts import Artifacts
+from worker.errors import Retry
 from worker.reading import MB
 
 OUTPUTS, LOGS = "outputs", "logs"
@@ -15,6 +20,7 @@ MAIN_LOG = "job_out.txt"
 
 Chunks = Iterator[bytes]
 """A file's content, a MB at a time."""
+_UNPACKING_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError)
 
 
 class DamagedResult(Exception):
@@ -28,11 +34,50 @@ def result_files(artifacts: Artifacts, result: str | None, folder: str) -> Itera
     """
     if result is None:
         return
-    with artifacts.open(result) as packed, _noticing_damage(), zipfile.ZipFile(packed) as archive:
-        for member in archive.infolist():
-            parts = PurePosixPath(member.filename).parts
-            if len(parts) > 1 and parts[0] == folder and ".." not in parts and not member.is_dir():
-                yield "/".join(parts[1:]), _chunks(archive, member)
+    with noticing_loss(), artifacts.open(result) as packed:
+        yield from files_in(packed, folder)
+
+
+def files_in(packed: IO[bytes], folder: str) -> Iterator[tuple[str, Chunks]]:
+    with _noticing_damage(), zipfile.ZipFile(packed) as archive:
+        wanted = _members(archive, folder)
+        for name, member in wanted.items():
+            yield name, _chunks(archive, member)
+        # Damage to a name in the index would hide its file. Opening one compares its two names.
+        for member in {*archive.infolist()} - {*wanted.values()}:
+            archive.open(member).close()
+
+
+def checksums(artifacts: Artifacts, result: str | None, folder: str) -> dict[str, tuple[int, int]]:
+    """Return the size and the CRC-32 of each file that `result_files` would yield."""
+    if result is None:
+        return {}
+    with noticing_loss(), artifacts.open(result) as packed, _noticing_damage():
+        members = _members(zipfile.ZipFile(packed), folder)
+    return {name: (member.file_size, member.CRC) for name, member in members.items()}
+
+
+def _members(archive: zipfile.ZipFile, folder: str) -> dict[str, zipfile.ZipInfo]:
+    return {
+        "/".join(parts[1:]): member
+        for member in archive.infolist()
+        if len(parts := PurePosixPath(member.filename).parts) > 1
+        if parts[0] == folder and ".." not in parts and not member.is_dir()
+    }
+
+
+@contextmanager
+def noticing_loss() -> Iterator[None]:
+    """Tell the loss of one artifact from an outage of the store, which stays a Retry."""
+    try:
+        yield
+    except Retry as error:
+        cause = error.__cause__
+        if isinstance(cause, FileNotFoundError | IsADirectoryError):
+            raise DamagedResult("the artifact store does not have it") from None
+        if isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EIO):
+            raise DamagedResult(f"the artifact store cannot read it: {cause.strerror}") from None
+        raise
 
 
 def _chunks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Chunks:
@@ -45,5 +90,5 @@ def _noticing_damage() -> Iterator[None]:
     try:
         yield
     # zipfile meets a password or an unknown method with a RuntimeError.
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError) as error:
+    except (*_UNPACKING_ERRORS, RuntimeError, ValueError, OverflowError, OSError) as error:
         raise DamagedResult(str(error) or "it is cut short") from None

@@ -1,0 +1,136 @@
+"""crabCommand. It types the command, which prints as it always does, and answers in CRAB's form."""
+
+import getpass
+import io
+import logging
+import os
+import pickle
+import runpy
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+from redis import RedisError
+
+from worker.cli.main import taskworker
+from worker.cli.multicrab import answers
+from worker.client.names import REQUEST_CACHE, request_name
+from worker.errors import Refuse, TaskWorkerError
+
+LOGGER, MUTE = "CRAB3", 60
+EXCEPTIONS = "CRABClient.ClientExceptions"
+_KNOWN = ("submit", "status", "resubmit", "recover", "kill", "getoutput", "getlog", "report", "tasks")
+
+
+def crabCommand(command: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Do as CRABAPI.RawCommand.crabCommand does, with its arguments, dicts and exceptions."""
+    words: list[Any] = []
+    for key, value in kwargs.items():
+        if value is not None and value is not False:
+            words += [f"--{key}"] if value is True else [f"--{key}", value]
+    return exec_raw(command, [*words, *args])
+
+
+def exec_raw(command: str, args: Sequence[Any]) -> dict[str, Any]:
+    if "CRABClient" not in sys.modules and find_spec("CRABClient") is None:
+        import_module("worker.cli.multicrab.stand_ins").install()
+    if command not in _KNOWN:
+        raise _error("BadArgument", f"There is no command {command} here, only {', '.join(_KNOWN)}.")
+    words = [",".join(map(str, word)) if isinstance(word, list | tuple) else str(word) for word in args]
+    try:
+        with _as_loud_as_asked():
+            if command == "submit":
+                return _submit(args, words)
+            if command == "tasks":
+                words = ["--user", getpass.getuser(), "--limit", "0", *words]
+            context = _parsed(command, words)
+            return answers.answer(command, context.params, *_invoke(context))
+    except click.UsageError as error:
+        raise _error("BadArgument", error.format_message()) from None
+    except Refuse as error:
+        raise _error("TaskNotFound" if error.code == "unknown_task" else "Configuration", error) from None
+    except RedisError as error:
+        raise _error("RESTCommunication", f"Redis cannot be used: {error}") from None
+    except TaskWorkerError as error:
+        raise _error("CommandFailed", error) from None
+
+
+def _error(kind: str, message: object) -> Exception:
+    """Of the class that the script has imported, be that CRAB's or our stand-in."""
+    module = import_module("CRABAPI" if kind == "BadArgument" else EXCEPTIONS)
+    error: Exception = getattr(module, f"{kind}Exception")(str(message))
+    return error
+
+
+@contextmanager
+def _as_loud_as_asked() -> Iterator[None]:
+    if logging.getLogger(LOGGER).level <= logging.INFO:
+        yield
+        return
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
+
+
+def _parsed(name: str, words: list[str]) -> click.Context:
+    command = taskworker.get_command(click.Context(taskworker), name)
+    assert command
+    return command.make_context(name, words, obj=[])
+
+
+def _invoke(context: click.Context) -> tuple[list[Any], bool]:
+    """Return what the client gave the command, and whether all went well."""
+    with context, suppress(SystemExit):
+        context.command.invoke(context)
+        return context.obj, True
+    return context.obj, False
+
+
+def load_configuration(path: str) -> Any:
+    names = runpy.run_path(str(path))
+    for value in (names.get("config"), *names.values()):
+        if type(value).__name__ == "Configuration":
+            return value
+    raise _error("Configuration", f"{path} makes no CRAB configuration.")
+
+
+def _submit(args: Sequence[Any], words: list[str]) -> dict[str, Any]:
+    """Scripts find their tasks again by the project folders, so these are made as CRAB makes them."""
+    from worker.cli.submit import DEFAULT_FILE, files_and_overrides
+
+    objects = {word: arg for word, arg in zip(words, args, strict=True) if hasattr(arg, "listSections_")}
+    context = _parsed("submit", words)
+    files, overrides = files_and_overrides(context.params["words"])
+    given, *others = [*context.params["configs"], *files] or [DEFAULT_FILE]
+    if others:
+        raise Refuse("crabCommand submits one configuration at a time.")
+    if given not in objects and not os.path.isfile(given):
+        raise Refuse(f"The configuration file {given} does not exist.")
+    config = objects[given] if given in objects else load_configuration(given)
+    general = getattr(config, "General", None)
+    area, request = (
+        overrides.get(f"General.{key}", getattr(general, key, None)) for key in ("workArea", "requestName")
+    )
+    area = Path(area or os.environ.get("CRAB_WORKING_AREA", "."))
+    if request and (area / f"crab_{request}").exists():
+        # This is what lets a script be run twice without submitting everything twice.
+        raise _error(
+            "Config", f"Working area '{area / f'crab_{request}'}' already exists. Change the requestName."
+        )
+    if not request:
+        overrides["General.requestName"] = time.strftime("%Y%m%d_%H%M%S")
+    # CRAB's --wait lasts only until the task is submitted.
+    context.params.update(
+        configs=(config,), words=[f"{key}={value}" for key, value in overrides.items()], wait=False
+    )
+    [name], _ = _invoke(context)
+    folder = area / f"crab_{request_name(name)}"
+    if not context.params["dryrun"]:
+        (folder / "results").mkdir(parents=True, exist_ok=True)
+        (folder / REQUEST_CACHE).write_bytes(pickle.dumps({"RequestName": name}, protocol=0))
+    return {"requestname": folder.name, "uniquerequestname": name, "commandStatus": "SUCCESS"}

@@ -1,0 +1,3 @@
+from worker.cli.multicrab.stand_ins import install
+
+install()

@@ -1,0 +1,265 @@
+"""Client. What only some methods need is imported there, so that `taskworker status` starts quickly."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from worker.client import names
+from worker.client.following import changes
+from worker.client.names import JobIds
+from worker.client.view import TaskView, view_of
+from worker.errors import Refuse, printable
+from worker.model.jobs import JobState
+from worker.model.record import Record
+from worker.model.request import ResubmitRequest
+from worker.model.states import Status
+from worker.services import Services
+from worker.settings import Settings
+from worker.settings.loading import load_settings
+from worker.store import workers
+
+if TYPE_CHECKING:
+    from worker.client.fetching import Fetched
+    from worker.client.submitting import Checked
+    from worker.store.lumi_report import LumiReport
+
+NO_WORKER = "No worker is alive, so tasks do not move on, and their states may be out of date."
+
+PathName = str | os.PathLike[str]
+Sites = str | Iterable[str] | None
+
+
+def print_warning(text: str) -> None:
+    print(f"Warning: {printable(text)}", file=sys.stderr)
+
+
+class Client:
+    """Submits, follows, resubmits, kills and fetches tasks; client.md shows how.
+
+    By default it has the settings of `taskworker`, and prints warnings to standard error. A method takes a
+    task as commands do, by any unambiguous part of its name, and raises Refuse for a request at fault.
+    """
+
+    def __init__(self, settings: Settings | None = None, warn: Callable[[str], None] = print_warning) -> None:
+        self.services = Services(settings or load_settings())
+        self.warn = warn
+        self.each_poll: Callable[[], None] = lambda: None
+        self._had_workers = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if "condor" in vars(self.services):
+            self.services.condor.close()
+
+    def has_workers(self) -> bool:
+        """Whether any worker is alive. Warns once each time that none is left."""
+        had, self._had_workers = self._had_workers, bool(workers.alive(self.services.redis))
+        if had and not self._had_workers:
+            local = (self.services.settings.home_path / "redis").exists()
+            contact = self.services.settings.contact
+            self.warn(f"{NO_WORKER} " + ("`taskworker up` starts one." if local else f"Contact {contact}."))
+        return self._had_workers
+
+    def find(self, task: PathName, user: str | None = None) -> str:
+        """Return the full name that a part of one, or a CRAB project folder, stands for."""
+        name = names.find(self.services.store, os.fspath(task), user)
+        self.has_workers()
+        return name
+
+    def tasks(
+        self, user: str | None = None, statuses: Iterable[str] = (), limit: int = 0, parts: Iterable[str] = ()
+    ) -> list[Record]:
+        """Return tasks, newest first. A `limit` of 0 is none. A name must hold one of `parts`, if any."""
+        self.has_workers()
+        return names.search(self.services.store, user, list(statuses), limit, list(parts))
+
+    def submit(self, task: object, overrides: Mapping[str, object] | None = None) -> str:
+        """Check and enqueue a task file, a dict of its sections or a CRAB configuration. Return the name.
+
+        `overrides` replace its keys, as in `{"Data.unitsPerJob": 5}`.
+        """
+        from worker.client.submitting import check
+        from worker.planning import scratch_artifacts
+
+        with scratch_artifacts() as (artifacts, folder):
+            return self.enqueue(check(task, self.services.settings, artifacts, folder, overrides=overrides))
+
+    def enqueue(self, checked: "Checked") -> str:
+        """The second half of `submit`, for our own commands, which check several files first."""
+        from worker.client.submitting import enqueue
+        from worker.stack.unseen import unseen_warnings
+
+        for warning in (*checked.warnings, *unseen_warnings(checked.paths, self.services.settings)):
+            self.warn(warning)
+        name = enqueue(self.services, checked).name
+        self.has_workers()
+        return name
+
+    def status(self, task: PathName) -> TaskView:
+        """Return the task with its jobs."""
+        return view_of(self.services, self.find(task))
+
+    def follow(self, *tasks: PathName, timeout_s: float | None = None) -> Iterator[Record]:
+        """Yield each task's record now and whenever it changes, until all have ended. Raises TimeoutError."""
+
+        def between_polls() -> None:
+            self.each_poll()
+            self.has_workers()
+            if timeout_s is not None and time.monotonic() - started > timeout_s:
+                raise TimeoutError(f"Not all tasks have ended within {timeout_s:g} s.")
+
+        started = time.monotonic()
+        return changes(self.services.store, [self.find(task) for task in tasks], between_polls)
+
+    def wait(self, task: PathName, timeout_s: float | None = None, job_ids: JobIds = None) -> TaskView:
+        """Return the task when it has ended, however that is; or when these jobs have."""
+        name = self.find(task)
+        for _ in self.follow(name, timeout_s=timeout_s):
+            if job_ids is not None:
+                view = view_of(self.services, name)
+                if all(view.jobs[job_id].state.final for job_id in names.job_ids(job_ids, view)):
+                    return view
+        return view_of(self.services, name)
+
+    def resubmit(
+        self,
+        task: PathName,
+        job_ids: JobIds = None,
+        *,
+        memory_mb: int | None = None,
+        runtime_min: int | None = None,
+        priority: int | None = None,
+        whitelist: Sites = None,
+        blacklist: Sites = None,
+    ) -> tuple[str, ...]:
+        """Run failed and killed jobs again, and return their ids. What is not given stays as each had it.
+
+        A task that never got as far as running starts again from the beginning.
+        """
+        view = self.status(task)
+        before, commands = view.record, self.services.commands
+        wish = _wish(names.job_ids(job_ids, view), memory_mb, runtime_min, priority, whitelist, blacklist)
+        if before.status is Status.SUBMITFAILED or (before.status is Status.KILLED and not view.jobs):
+            if wish != ResubmitRequest():
+                raise Refuse(
+                    "The task was never submitted. Resubmit it without options, or submit a new one."
+                )
+            commands.restart(before.name)
+            return ()
+        record = commands.resubmit(before.name, wish)
+        for warning in record.warnings:
+            if warning not in before.warnings:
+                self.warn(warning)
+        return record.resubmits[-1].job_ids if record.resubmits else ()
+
+    def recover(
+        self,
+        task: PathName,
+        *,
+        units_per_job: int | None = None,
+        memory_mb: int | None = None,
+        runtime_min: int | None = None,
+        priority: int | None = None,
+        whitelist: Sites = None,
+        blacklist: Sites = None,
+    ) -> str:
+        """Submit what an ended task has not done as a new task, and return that one's name."""
+        from worker.client.recovery import recover
+
+        wish = _wish((), memory_mb, runtime_min, priority, whitelist, blacklist)
+        name, warnings = recover(self.services, self.status(task), wish, units_per_job)
+        for warning in warnings:
+            self.warn(warning)
+        return name
+
+    def kill(self, task: PathName, job_ids: JobIds = None, *, reason: str | None = None) -> Record:
+        """Stop a task, or only some of its jobs. `reason` is shown among the task's warnings."""
+
+        def explained(record: Record) -> Record:
+            return record.with_warnings([reason[:1000]]) if reason else record
+
+        if job_ids is None:
+            return self.services.commands.kill(self.find(task), explained)
+        view = self.status(task)
+        return self.services.commands.kill_jobs(view.record.name, names.job_ids(job_ids, view), explained)
+
+    def fetch(self, task: PathName, out: PathName = ".", job_ids: JobIds = None) -> "Fetched":
+        """Write the outputs of the jobs that have ended. Warns of those that are lost or damaged."""
+        from worker.client.fetching import save_outputs
+
+        view = self.status(task)
+        return self._told(save_outputs(self.services, view, Path(out), names.job_ids(job_ids, view)), out)
+
+    def fetch_logs(self, task: PathName, out: PathName = ".", job_ids: JobIds = None) -> "Fetched":
+        """Write the task's log, DAGMan's files and every attempt's log; also a running one's, if named."""
+        from worker.client.fetching import save_logs, save_running_log
+
+        view = self.status(task)
+        ids = names.job_ids(job_ids, view)
+        fetched = self._told(save_logs(self.services, view, Path(out), ids), out)
+        for job in (view.jobs[job_id] for job_id in ids):
+            if job.state is JobState.RUNNING:
+                save_running_log(fetched, job, self.log(view.record.name, job.id))
+        return fetched
+
+    def _told(self, fetched: "Fetched", out: PathName) -> "Fetched":
+        if fetched.folder != Path(out):
+            self.warn(f"{out} holds other files of the same names, so this task's are in {fetched.folder}.")
+        for what, damage in fetched.damaged.items():
+            self.warn(f"{what.capitalize() if ' ' in what else f'Job {what}'}: {damage}")
+        return fetched
+
+    def log(self, task: PathName, job_id: str | int | None = None) -> str:
+        """Return the task's own log, or that of a job's latest attempt, also while it runs."""
+        from worker.client.logs import job_log
+
+        if job_id is None:
+            return self.services.store.log(self.find(task))
+        view = self.status(task)
+        return job_log(self.services, view, view.jobs[_one_job(job_id, view)])
+
+    def follow_log(self, task: PathName, job_id: str | int) -> Iterator[str]:
+        """Yield a job's log piece by piece, until the job has ended."""
+        from worker.client.logs import follow_log
+
+        view = self.status(task)
+        return follow_log(self.services, view.record.name, _one_job(job_id, view), self.warn)
+
+    def report(self, task: PathName, *, only_failed: bool = False) -> "LumiReport":
+        """Return the `processed` and the `missing` lumis as masks, the `missing_files` and the `events`."""
+        from worker.store.lumi_report import lumi_report
+
+        view = self.status(task)
+        name, services = view.record.name, self.services
+        request, artifacts = services.store.request(name), services.artifacts.of(name)
+        return lumi_report(request, view.record, view.jobs, artifacts, only_failed=only_failed)
+
+
+def _one_job(job_id: str | int, view: TaskView) -> str:
+    first, *others = names.job_ids([job_id], view)
+    if others:
+        raise Refuse(f"Name one job, not {job_id}.")
+    return first
+
+
+def _wish(
+    ids: tuple[str, ...], memory: int | None, runtime: int | None, priority: int | None, *lists: Sites
+) -> ResubmitRequest:
+    white, black = (
+        None if sites is None else tuple(re.findall(r"[^,\s]+", sites) if isinstance(sites, str) else sites)
+        for sites in lists
+    )
+    return ResubmitRequest(
+        job_ids=ids,
+        memory_mb=memory,
+        runtime_min=runtime,
+        priority=priority,
+        whitelist=white,
+        blacklist=black,
+    )

@@ -1,0 +1,33 @@
+"""Polls tasks until they have ended."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from redis import ConnectionError as RedisAway
+
+from worker.model.record import Record
+from worker.store.tasks import TaskStore
+
+POLL_S = 0.25
+REDIS_PATIENCE_S = 60
+
+
+def changes(store: TaskStore, names: Sequence[str], between_polls: Callable[[], None]) -> Iterator[Record]:
+    """A task that is resubmitted in answer to its end is followed on."""
+    revisions = dict.fromkeys(names, -1)
+    last_answer = time.monotonic()
+    while revisions:
+        try:
+            for name, revision in list(revisions.items()):
+                record, last_answer = store.require(name), time.monotonic()
+                if record.revision != revision:
+                    revisions[name] = record.revision
+                    yield record
+                if record.ended and store.require(name).ended:
+                    del revisions[name]
+            if revisions:
+                between_polls()
+        except RedisAway:
+            if time.monotonic() - last_answer > REDIS_PATIENCE_S:
+                raise
+        time.sleep(POLL_S if revisions else 0)

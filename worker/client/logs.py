@@ -1,0 +1,102 @@
+"""A job's log: from its result, or from the execute node while it runs."""
+
+import codecs
+import re
+import time
+from collections.abc import Callable, Iterator
+from io import BytesIO
+from itertools import islice
+
+from worker.client.fetching import damage_of
+from worker.client.view import TaskView, view_of
+from worker.errors import Fail, Retry
+from worker.model.history import JobHistory
+from worker.model.jobs import Attempt, JobState
+from worker.services import Services
+from worker.store.results import LOGS, MAIN_LOG, Chunks, DamagedResult, files_in, result_files
+
+MAX_MB = 10
+FOLLOW_INTERVAL_S = 2
+_LEFT_OUT = re.compile(rb"\n== (\d{1,18}) bytes of output are left out here\n")
+
+
+def job_log(services: Services, view: TaskView, job: JobHistory) -> str:
+    """Raises Fail if it is lost or damaged, and Retry if it cannot be had just now."""
+    if job.state is JobState.RUNNING:
+        return _running_log(services, view, job).decode(errors="replace")
+    attempt = job.last_attempt
+    return _stored_log(services, view, job, attempt).decode(errors="replace") if attempt else ""
+
+
+def _stored_log(services: Services, view: TaskView, job: JobHistory, attempt: Attempt) -> bytes:
+    try:
+        return _main_log(result_files(services.artifacts.of(view.record.name), attempt.result, LOGS))
+    except DamagedResult as error:
+        raise Fail(f"Job {job.id}: {damage_of(attempt, error)}") from None
+
+
+def _running_log(services: Services, view: TaskView, job: JobHistory) -> bytes:
+    """The wrapper keeps the result that it will send up to date, and HTCondor lets us read that."""
+    schedd, condor_id = job.round.schedd, job.node.condor_id
+    if not (schedd and condor_id):
+        return b""
+    collector = services.store.request(view.record.name).collector
+    try:
+        packed = services.condor.peek(schedd, condor_id, ".zip", MAX_MB << 20, collector)
+        return _main_log(files_in(BytesIO(packed), LOGS))
+    except DamagedResult:
+        raise Retry(f"The log of job {job.id} cannot be read just now: it is being packed.") from None
+    except Retry as error:
+        raise Retry(f"The log of job {job.id} cannot be read while it runs: {error}") from None
+
+
+def _main_log(files: Iterator[tuple[str, Chunks]]) -> bytes:
+    return b"".join(chunk for name, chunks in files if name == MAIN_LOG for chunk in islice(chunks, MAX_MB))
+
+
+def unseen(log: bytes, seen: int) -> tuple[bytes, int]:
+    """Return what the job wrote after its first `seen` bytes, and how many it has written in all.
+
+    Of a long log, only the start and the end are kept: a quarter and three quarters.
+    """
+    gaps = (gap for gap in _LEFT_OUT.finditer(log) if gap.start() == (len(log) - len(gap[0])) // 4)
+    gap = next(gaps, None)
+    if gap is None:
+        return log[seen:], max(seen, len(log))
+    head, tail = log[: gap.start()], log[gap.end() :]
+    tail_at = len(head) + int(gap[1])
+    missed = tail_at - max(seen, len(head))
+    note = b"\n== %d bytes of output are left out here\n" % missed if missed > 0 else b""
+    return head[seen:] + note + tail[max(seen - tail_at, 0) :], max(seen, tail_at + len(tail))
+
+
+def follow_log(services: Services, name: str, job_id: str, warn: Callable[[str], None]) -> Iterator[str]:
+    """Yield the log as it grows, through the attempts of its round, until the job has ended."""
+    return codecs.iterdecode(_pieces(services, name, job_id, warn), "utf-8", "replace")
+
+
+def _pieces(services: Services, name: str, job_id: str, warn: Callable[[str], None]) -> Iterator[bytes]:
+    seen: dict[str, int] = {}
+    done: set[str] | None = None
+    while True:
+        view = view_of(services, name)
+        job = view.jobs[job_id]
+        attempts = [attempt for _, node in job.parts for attempt in node.attempts]
+        if done is None:
+            earlier = attempts if job.state is JobState.RUNNING else attempts[:-1]
+            done = {attempt.condor_id for attempt in earlier}
+        for attempt in attempts:
+            if attempt.result and attempt.condor_id not in done:
+                done.add(attempt.condor_id)
+                yield unseen(_stored_log(services, view, job, attempt), seen.get(attempt.condor_id, 0))[0]
+        if job.state.final or view.record.ended:
+            return
+        if job.state is JobState.RUNNING and (condor_id := job.node.condor_id) and condor_id not in done:
+            try:
+                piece, seen[condor_id] = unseen(_running_log(services, view, job), seen.get(condor_id, 0))
+                yield piece
+            except Retry as error:
+                if condor_id not in seen:  # otherwise it has just ended
+                    seen[condor_id] = 0
+                    warn(f"{error} This is tried again; at the latest, it comes when the job ends.")
+        time.sleep(FOLLOW_INTERVAL_S)

@@ -1,0 +1,104 @@
+"""Finds tasks and jobs by what people type for them."""
+
+import getpass
+import pickletools
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from worker.client.view import TaskView
+from worker.contracts.store import UnknownTask
+from worker.errors import Refuse, quoted
+from worker.model.dataset import some_of
+from worker.model.jobs import job_order
+from worker.model.record import Record
+from worker.model.request import TASK_NAME
+from worker.model.states import Status
+from worker.store.tasks import TaskStore
+
+REQUEST_CACHE = ".requestcache"
+"""The file in which CRAB's project folders keep their task's name."""
+MAX_CANDIDATES = 10
+
+JobIds = str | Iterable[str | int] | None
+"""Text as --jobids takes it, or a list. None is all that apply."""
+
+
+def request_name(task: str) -> str:
+    return task.partition("_crab_")[2] or "task"
+
+
+def find(store: TaskStore, typed: str, user: str | None = None) -> str:
+    """Return the one task that a name, a part of one or a project folder stands for."""
+    name = _name_in(Path(typed)) if typed else None
+    if name or (TASK_NAME.fullmatch(typed) and store.get(typed)):
+        record = store.require(name or typed)
+        if user not in (None, record.user):
+            raise Refuse(f"{record.name} is a task of {record.user}, not of {user}.")
+        return record.name
+    names, folder = store.names(user=user), Path(typed).name
+    if folder.startswith("crab_") and (found := [name for name in names if name.endswith(f"_{folder}")]):
+        # Many users have a crab_test, and a project folder is one's own.
+        found = sorted({*found} & {*store.names(user=getpass.getuser())}, reverse=True) or found
+    else:
+        # The whole of a request's name must do even where it begins another.
+        found = [name for name in names if name.endswith(f"_crab_{typed}")]
+    found = found or [name for name in names if typed and typed in name]
+    if not found:
+        raise UnknownTask(typed)
+    if len(found) > 1:
+        listed = "".join(f"\n  {name}" for name in found[:MAX_CANDIDATES])
+        more = "\n  ..." * (len(found) > MAX_CANDIDATES)
+        raise Refuse(
+            f"{quoted(typed)} fits {len(found)} tasks. Give more of the name:{listed}{more}", "ambiguous"
+        )
+    return found[0]
+
+
+def search(
+    store: TaskStore, user: str | None, statuses: Sequence[str], limit: int, parts: Sequence[str]
+) -> list[Record]:
+    if unknown := {status.upper() for status in statuses} - {*Status}:
+        raise Refuse(f"{some_of(unknown)} is not among the statuses: {', '.join(Status)}.")
+    found: dict[str, None] = {}
+    for status in statuses or [""]:
+        names = store.names(user=user, status=status.upper(), limit=0 if parts else limit)
+        fitting = [name for name in names if any(part in name for part in parts or [""])]
+        found |= dict.fromkeys(fitting[: limit or None])
+    return sorted(store.get_many(found), key=lambda record: record.created, reverse=True)[: limit or None]
+
+
+def _name_in(folder: Path) -> str | None:
+    """The file is a pickle. Loading one would run whatever it says, so it is only searched."""
+    with suppress(OSError, ValueError), (folder / REQUEST_CACHE).open("rb") as file:
+        texts = (value for _, value, _ in pickletools.genops(file) if isinstance(value, str))
+        if "RequestName" in texts:
+            return next(texts, None)
+    return None
+
+
+def job_ids(given: JobIds, view: TaskView) -> tuple[str, ...]:
+    """Return ids with ranges spelt out. In a task of several stages, 1-3 is the id of a tail job."""
+    if given is None:
+        return ()
+    text = given if isinstance(given, str) else ",".join(map(str, given))
+    parts = re.findall(r"[^,\s]+", text)
+    if not parts or not all(re.fullmatch(r"[0-9]{1,9}(-[0-9]{1,9})?", part) for part in parts):
+        raise Refuse(f"--jobids must be job ids or ranges with commas, such as 2,7-9; not {quoted(text)}.")
+    highest = max((job_order(job_id)[1] for job_id in view.jobs), default=0)
+    ids: list[str] = []
+    for part in parts:
+        first, dash, last = part.partition("-")
+        if dash and view.is_staged:
+            ids.append(part)
+        elif int(first) > int(last or first):
+            raise Refuse(f"The range {part} in --jobids ends before it begins.")
+        elif int(last or first) > highest:
+            ids.append(last or first)
+        else:
+            ids += map(str, range(int(first), int(last or first) + 1))
+    if unknown := {job_id for job_id in ids if job_id not in view.jobs}:
+        no_ranges = " Automatic splitting has no ranges." * any("-" in job_id for job_id in unknown)
+        raise Refuse(f"The task has no job {some_of(unknown)}.{no_ranges}")
+    return tuple(dict.fromkeys(ids))

@@ -1,0 +1,130 @@
+"""Reads and checks a task on the user's machine, and enqueues it. Slow to import."""
+
+import calendar
+import json
+import numbers
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from worker.contracts.artifacts import Artifacts
+from worker.contracts.commands import NameTaken
+from worker.client.early_checks import foreseen_warnings, judging_settings
+from worker.engine.admission import admitted
+from worker.engine.storing import storing
+from worker.errors import Refuse
+from worker.model.base import replace
+from worker.model.record import Record
+from worker.model.request import TaskRequest
+from worker.planning import read_as_asked
+from worker.services import Services
+from worker.settings import Settings
+from worker.stack.grid_sites import without_grid_sites
+from worker.stack.slots import uses_local_pool
+from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths
+
+_STAMP = "%y%m%d_%H%M%S"
+
+Overrides = Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Checked:
+    request: TaskRequest
+    files: list[Path]
+    """The artifacts that it refers to."""
+    paths: TaskPaths = field(default_factory=TaskPaths)
+    warnings: tuple[str, ...] = ()
+
+
+def read_with_paths(
+    task: object,
+    settings: Settings,
+    artifacts: Artifacts,
+    *,
+    planning: bool = False,
+    overrides: Overrides | None = None,
+) -> tuple[TaskRequest, TaskPaths]:
+    """`task` is a file's path, a dict of sections, or a CRAB configuration."""
+    request, paths = _as_asked(task, settings, artifacts, planning, overrides)
+    return admitted(request, settings), paths
+
+
+def _as_asked(
+    task: object, settings: Settings, artifacts: Artifacts, planning: bool, overrides: Overrides | None
+) -> tuple[TaskRequest, TaskPaths]:
+    if isinstance(task, str | os.PathLike):
+        file, text = Path(task), None
+    else:
+        file, text = Path("crabConfig.json"), json.dumps(_plain(task, "config"))
+    plain = {key: _plain(value, key) for key, value in (overrides or {}).items()}
+    request = read_as_asked(file, settings, artifacts, planning=planning, overrides=plain, text=text)
+    return paths_of(request, file.parent, settings, artifacts)
+
+
+def paths_of(
+    request: TaskRequest, folder: Path, settings: Settings, artifacts: Artifacts
+) -> tuple[TaskRequest, TaskPaths]:
+    local = uses_local_pool(settings)
+    request, paths = with_local_paths(request, folder, artifacts, anchor=local)
+    if local and request.payload.release:
+        paths = with_cmssw(paths, settings.stageout.cms_setup)
+    return request, paths
+
+
+def _plain(value: Any, name: str) -> object:
+    if hasattr(type(value), "listSections_"):
+        value = {key: getattr(value, key) for key in value.listSections_()}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, f"{name}.{key}") for key, item in value.items()}
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, bytes | os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(value, "__iter__"):
+        items = [_plain(item, name) for item in value]
+        return sorted(items, key=str) if isinstance(value, set | frozenset) else items
+    raise Refuse(f"{name} is a {type(value).__name__}, and must be text, a number or a list.")
+
+
+def check(
+    task: object,
+    settings: Settings,
+    artifacts: Artifacts,
+    folder: Path,
+    *,
+    to_run: bool = False,
+    overrides: Overrides | None = None,
+) -> Checked:
+    """Refuse here, before anything is stored, what the workers are known to refuse."""
+    settings = judging_settings(settings, may_start_a_worker=to_run)
+    request, paths = _as_asked(task, settings, artifacts, False, overrides)
+    if to_run and uses_local_pool(settings):
+        request = without_grid_sites(request)
+    files = list(folder.glob("*"))
+    return Checked(request, files, paths, foreseen_warnings(request, settings, artifacts))
+
+
+def enqueue(services: Services, checked: Checked, announce: Callable[[str], object] = str) -> Record:
+    """`announce` hears the name just before the task comes to be."""
+    request = checked.request
+    while True:
+        if services.store.get(request.name) is None:
+            with storing(services, request.name), suppress(NameTaken):
+                for path in checked.files:
+                    services.artifacts.of(request.name).put_file(path)
+                announce(request.name)
+                return services.commands.submit(request)
+        request = replace(request, name=_one_second_later(request.name))
+
+
+def _one_second_later(name: str) -> str:
+    """Names carry the time to the second, and a user may submit the same file twice within one."""
+    stamp, _, rest = name.partition(":")
+    return f"{time.strftime(_STAMP, time.gmtime(calendar.timegm(time.strptime(stamp, _STAMP)) + 1))}:{rest}"

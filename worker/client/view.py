@@ -1,0 +1,134 @@
+"""A task at one moment, and its JSON."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from worker.client.usage import Usage, usage_of
+from worker.engine.reruns import can_be_rerun
+from worker.model.history import JobHistory, count_states, job_histories
+from worker.model.jobs import JobState
+from worker.model.record import Record
+from worker.model.states import Status
+from worker.services import Services
+
+
+@dataclass(frozen=True)
+class TaskView:
+    """A task with its jobs, as they stood at one moment."""
+
+    record: Record
+    jobs: Mapping[str, JobHistory]
+    unreachable: list[str]
+    """Schedds of live rounds that do not answer, so that job states may be old."""
+    usage: Usage | None = None
+    """What the finished jobs used, if there are any."""
+
+    @property
+    def status(self) -> Status:
+        return self.record.status
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The number of jobs in each state."""
+        return count_states(self.jobs)
+
+    @property
+    def failed(self) -> list[JobHistory]:
+        """The failed jobs, but for those whose work a later stage has taken over."""
+        excused = set(self.record.excused)
+        return [job for job in self.jobs.values() if job.state is JobState.FAILED and job.id not in excused]
+
+    @property
+    def can_run_again(self) -> list[JobHistory]:
+        """The jobs that `resubmit` would take."""
+        record = self.record
+        if record.kill and not record.ended:
+            return []
+        return [job for job in self.jobs.values() if job.id not in self._spoken_for and can_be_rerun(job)]
+
+    @cached_property
+    def _spoken_for(self) -> set[str]:
+        return {*self.record.excused, *(job_id for wish in self.record.resubmits for job_id in wish.job_ids)}
+
+    @property
+    def has_expired(self) -> bool:
+        return time.time() >= self.record.expires
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether it is split as it goes, as with Automatic splitting."""
+        return any(round_.stage != "jobs" for round_ in self.record.rounds)
+
+
+def view_of(services: Services, name: str) -> TaskView:
+    record, nodes = services.store.snapshot(name)
+    stats = services.stats.get_many(sorted({round_.schedd for round_ in record.live_rounds if round_.schedd}))
+    jobs = job_histories(record, nodes)
+    unreachable = [name for name in stats if stats[name].unreachable]
+    return TaskView(record, jobs, unreachable, usage_of(jobs.values(), services.settings))
+
+
+def summary_json(record: Record) -> dict[str, Any]:
+    return {
+        "name": record.name,
+        "user": record.user,
+        "status": record.status,
+        "ended": record.ended,
+        "kill_pending": record.kill is not None and not record.ended,
+        "created": record.created,
+        "schedd": record.schedd,
+        "warnings": record.warnings,
+        "failure": record.failure,
+        "note": record.note,
+        "counts": record.counts,
+    }
+
+
+def task_json(view: TaskView, ids: Sequence[str] = ()) -> dict[str, Any]:
+    record, excused = view.record, set(view.record.excused)
+    return summary_json(record) | {
+        "counts": view.counts,
+        "usage": view.usage and asdict(view.usage),
+        "idle_reason": record.idle_reason,
+        "unreachable_schedds": view.unreachable,
+        "schedd_errors": record.schedd_errors,
+        "rounds": [
+            {
+                name: getattr(round_, name)
+                for name in ("number", "stage", "state", "size", "reason", "schedd", "cluster")
+            }
+            for round_ in record.rounds
+        ],
+        "jobs": [_job_json(view.jobs[job_id], job_id in excused) for job_id in ids or view.jobs],
+        "timeline": [{"time": event.time, "text": event.text} for event in record.events],
+    }
+
+
+def _job_json(job: JobHistory, excused: bool) -> dict[str, Any]:
+    last = job.last_attempt
+    return {
+        "id": job.id,
+        "state": job.state,
+        "round": job.round.number,
+        "site": job.node.site,
+        "condor_id": job.node.condor_id,
+        "asked": msgspec.structs.asdict(job.node.asked),
+        "exit_code": last and last.exit_code,
+        "note": job.node.note,
+        "handed_on": excused,
+        "attempts": [
+            {"round": round_.number, "asked": msgspec.structs.asdict(node.asked)}
+            | {
+                key: value
+                for key, value in msgspec.structs.asdict(attempt).items()
+                if key not in ("lumis", "result")
+            }
+            for round_, node in job.parts
+            for attempt in node.attempts
+        ],
+    }
