@@ -1,4 +1,7 @@
-"""All that a plugin needs. These names keep working in later releases; docs/api.md describes each."""
+"""What plugins and scripts need. These names keep working in later releases; docs/api.md describes each."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from worker.condor.writer import all_of, any_of, equals
 from worker.contracts.actions import (
@@ -31,7 +34,7 @@ from worker.contracts.services import Services
 from worker.contracts.sites import SiteCatalog
 from worker.contracts.splitting import Split, SplittingAlgorithm, Stage, check_job_count
 from worker.contracts.store import TaskStore
-from worker.errors import Fail, Refuse, Retry, SettingsError, TaskWorkerError, Wait
+from worker.errors import Fail, Refuse, Retry, SettingsError, TaskWorkerError, Wait, quoted
 from worker.logs import get_logger
 from worker.mistakes import Mistakes
 from worker.model import lumis
@@ -80,6 +83,31 @@ from worker.store.keys import key_prefix
 from worker.store.sandbox import pack_sandbox
 from worker.store.sandbox_size import check_sandbox
 
+_FOR_SCRIPTS = {
+    "Client": "worker.client.client",
+    "Fetched": "worker.client.fetching",
+    "TaskView": "worker.client.view",
+    "Usage": "worker.client.usage",
+    "crabCommand": "worker.cli.multicrab.calls",
+    "local_client": "worker.client.local",
+}
+
+if TYPE_CHECKING:
+    from worker.cli.multicrab.calls import crabCommand
+    from worker.client.client import Client
+    from worker.client.fetching import Fetched
+    from worker.client.local import local_client
+    from worker.client.usage import Usage
+    from worker.client.view import TaskView
+else:
+
+    def __getattr__(name: str) -> object:
+        """Every plugin imports this module, and none should wait for the client to load."""
+        if name not in _FOR_SCRIPTS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_FOR_SCRIPTS[name]), name)
+
+
 __all__ = [
     "CREDENTIALS",
     "DAG",
@@ -102,6 +130,7 @@ __all__ = [
     "Attempt",
     "Change",
     "Choice",
+    "Client",
     "Command",
     "Commands",
     "Context",
@@ -118,6 +147,7 @@ __all__ = [
     "EventKind",
     "Expr",
     "Fail",
+    "Fetched",
     "FileKind",
     "Finding",
     "Found",
@@ -178,7 +208,9 @@ __all__ = [
     "TaskFormat",
     "TaskRequest",
     "TaskStore",
+    "TaskView",
     "TaskWorkerError",
+    "Usage",
     "Value",
     "Verdict",
     "Wait",
@@ -192,6 +224,7 @@ __all__ = [
     "check_toml",
     "connection_fault",
     "convert",
+    "crabCommand",
     "dump",
     "equals",
     "fields_of",
@@ -202,8 +235,10 @@ __all__ = [
     "job_histories",
     "key_prefix",
     "load",
+    "local_client",
     "lumis",
     "pack_sandbox",
+    "quoted",
     "read_text",
     "read_utf8",
     "replace",

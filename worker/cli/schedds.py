@@ -6,10 +6,10 @@ import click
 import msgspec
 
 from worker.cli.common import clock, json_option, note, print_json, say, table
+from worker.client.client import Client
 from worker.errors import Refuse
 from worker.schedds.standing import Standing, standings
 from worker.services import Services
-from worker.settings.loading import load_settings
 from worker.settings.published import is_undecided
 from worker.store.published import workers_settings
 
@@ -50,7 +50,9 @@ def schedds(context: click.Context, as_json: bool) -> None:
 
 def _as_the_workers() -> Services:
     """The list of schedds in Redis is the workers' too, so only their settings may shape it."""
-    own = Services(load_settings())
+    client = Client()
+    client.has_workers()
+    own = client.services
     return Services(workers_settings(own.redis, own.settings))
 
 

@@ -9,22 +9,13 @@ from pathlib import Path
 
 import click
 
-from worker.cli.common import note, say
+from worker.cli.common import note, say, show_option
 from worker.errors import Fail
 from worker.settings import Settings
 from worker.settings.loading import load_settings
 from worker.stack.children import free_port, write_private
 from worker.stack.local import Stack, announce, own_stack
 from worker.stack.node import Shown, seen_on_stack
-
-show_option = click.option(
-    "--show",
-    "folders",
-    multiple=True,
-    type=click.Path(exists=True, path_type=Path),
-    callback=lambda _context, _option, paths: tuple(path.absolute() for path in paths),
-    help="A folder or file that jobs on the local pool may read. May be repeated.",
-)
 
 
 @click.command()

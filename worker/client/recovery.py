@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from worker.client.names import request_name
-from worker.client.submitting import Checked, enqueue, rehearse
+from worker.client.submitting import Checked, enqueue
 from worker.client.view import TaskView
 from worker.contracts.artifacts import Artifacts
-from worker.engine.admission import admitted
+from worker.client.early_checks import foreseen_warnings, judging_settings
 from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.dataset import DATASET, Dataset
@@ -44,13 +44,14 @@ def recover(
         dry_run=False,
         warnings=(),
     )
-    request = admitted(_as_wished(request, wish, units_per_job), services.settings)
+    request = _as_wished(request, wish, units_per_job)
+    settings = judging_settings(services.settings, may_start_a_worker=False)
     with scratch_artifacts() as (artifacts, folder):
         folder.mkdir(exist_ok=True)
         files = [Path(folder, ref) for ref in (request.sandbox, request.data.catalog) if ref]
         for file in files:
             stored.get_file(file.name, file)
-        warnings = rehearse(request, services.settings, artifacts)
+        warnings = foreseen_warnings(request, settings, artifacts)
         tried: list[str | None] = [None]
 
         def claim(name: str) -> None:
