@@ -57,6 +57,7 @@ def _dag_lines(jobs: Sequence[JobSpec], facts: NodeFacts, settings: JobSettings)
     for job in jobs:
         if job.retries is not None:
             yield f"RETRY Job{job.id} {job.retries} UNLESS-EXIT {postjob.FAILED}"
+    yield f"INCLUDE {names.KILLED_DAG}"
 
 
 def _macros(job: JobSpec, facts: NodeFacts) -> str:

@@ -4,15 +4,17 @@ from fnmatch import fnmatchcase
 
 from actions.dag import names
 from actions.dag.task_ads import for_operators, identity
+from actions.following.kills import as_listed
 from worker.api import Context, Expr, Nodes
 from worker.condor import writer
-from worker.condor.dags import BUNDLE, COLLECTED, TOKEN
+from worker.condor.dags import BUNDLE, COLLECTED, KILLED_JOBS, KILLED_JOBS_SENT, TOKEN
 from worker.condor.extra_jdl import user_commands
 from worker.condor.gateway import HERE
 from worker.condor.vocabulary import DAG_ATTRIBUTES, DAG_LABEL
 from worker.condor.writer import describe
 from worker.model.ads import SubmitCommands
 from worker.model.base import DAY
+from worker.model.id_ranges import from_ranges
 
 COLLECTING_S = 7 * DAY
 """How long a DAG outlives its task, at most, for its results to be copied."""
@@ -75,6 +77,12 @@ def _labels(context: Context) -> SubmitCommands:
     return labels
 
 
+def _killed_jobs(context: Context) -> str | None:
+    """Those that were killed while their round was on its way."""
+    killed = from_ranges(context.record.killed_jobs)
+    return (killed and as_listed(killed & context.round_jobs()[1].keys())) or None
+
+
 def for_submission(description: str, context: Context, token: str, setup: str, *, has_proxy: bool) -> str:
     variables: dict[str, str | Expr] = {
         "PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin",
@@ -87,6 +95,7 @@ def for_submission(description: str, context: Context, token: str, setup: str, *
     commands: SubmitCommands = {
         f"MY.{TOKEN}": token,
         f"MY.{BUNDLE}": context.round.bundle if context.round.layout > 1 else None,
+        **dict.fromkeys((f"MY.{KILLED_JOBS}", f"MY.{KILLED_JOBS_SENT}"), _killed_jobs(context)),
         "MY.RemoteCondorSetup": setup,
         "environment": writer.environment(variables),
         "x509userproxy": f"{HERE}/{names.PROXY}" if has_proxy else None,

@@ -100,12 +100,15 @@ def _most_sent_back_mb(stageout: StageOutSettings) -> int:
 
 
 def _for_retries(jobs: JobSettings) -> str:
-    """The POST script allows each retry, and lists the machines that failed. They may be all that fit."""
+    """The POST script allows each retry, and lists where the job failed. That may be all that fits."""
     seconds = min(jobs.avoid_node_s, jobs.retry_delay_s)
     elsewhere = '!stringListIMember(TARGET.Machine ?: "", MY.CRAB_FailedMachines)'
-    avoiding = {
-        "requirements": Expr(f"($(requirements)) && ({elsewhere} || time() - QDate >= {seconds:.0f})")
-    }
+    other_site = '!stringListIMember(TARGET.GLIDEIN_CMSSite ?: "", MY.CRAB_FailedSites)'
+    wishes = (
+        f"({elsewhere} || time() - QDate >= {seconds:.0f}) && "
+        f"({other_site} || time() - QDate >= {seconds / 2:.0f})"
+    )
+    avoiding = {"requirements": Expr(f"($(requirements)) && {wishes}")}
     listed = f"include : {names.JOBS}/retry.$(id).$(retry).submit\n"
     return f"if $(retry)\n{listed}{describe(avoiding) if seconds else ''}endif\n"
 

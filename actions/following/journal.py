@@ -36,7 +36,7 @@ class Entry(Frozen, frozen=True):
 class Verdict:
     id: str
     word: str
-    """done, retry or failed; or stopped, for an attempt that ended with its DAG."""
+    """done, retry, failed or killed; or stopped, for an attempt that ended with its DAG."""
     attempt: Attempt
 
 

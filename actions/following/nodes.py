@@ -21,7 +21,12 @@ _IN_QUEUE = {
     JobStatus.SUSPENDED: JobState.RUNNING,
     JobStatus.HELD: JobState.HELD,
 }
-_AFTER = {"done": JobState.FINISHED, "failed": JobState.FAILED, "retry": JobState.COOLOFF}
+_AFTER = {
+    "done": JobState.FINISHED,
+    "failed": JobState.FAILED,
+    "retry": JobState.COOLOFF,
+    "killed": JobState.KILLED,
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,9 @@ def judged(nodes: Nodes, verdicts: Iterable[Verdict], deliveries: tuple[str, ...
         if node is None or node.state.final:
             continue
         state = _AFTER.get(verdict.word, node.state)
+        if state is JobState.KILLED and not attempt.condor_id:  # it was not in the queue
+            nodes[verdict.id] = _in_state(node, state, attempt.message)
+            continue
         if all(attempt.retry > earlier.retry for earlier in node.attempts):
             node = replace(node, attempts=(*node.attempts, attempt))
         elif state.final and attempt.retry == node.attempts[-1].retry:
@@ -55,7 +63,8 @@ def judged(nodes: Nodes, verdicts: Iterable[Verdict], deliveries: tuple[str, ...
         else:
             continue
         node = replace(node, site=attempt.site or node.site, condor_id=attempt.condor_id)
-        nodes[verdict.id] = _in_state(replace(node, deliveries=deliveries * (verdict.word == "done")), state)
+        node = replace(node, deliveries=deliveries * (verdict.word == "done"))
+        nodes[verdict.id] = _in_state(node, state, attempt.message if state is JobState.KILLED else "")
     return nodes
 
 

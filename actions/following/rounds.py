@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from actions.dag import names
 from actions.following.endings import ending_of, was_killed
 from actions.following.journal import Reading, Verdict, read_first_layout, read_journal
+from actions.following.kills import to_be_stopped
 from actions.following.nodes import QUEUED, UNFINISHED, judged, moved, observed
 from actions.following.sighting import Sighting
 from actions.following.spool import Spool
@@ -109,7 +110,8 @@ def _read(spool: Spool, sighting: Sighting) -> _Found:
         if over and round_.state is RoundState.STARTED:
             return _Found(round_.journal_at, list(from_history(spool, _unfinished(spool, []))))
         return nothing
-    if not sighting.has_started or not (over or _journal_may_tell(round_, sighting, spool.services.settings)):
+    due = over or bool(to_be_stopped(spool.record, round_))
+    if not sighting.has_started or not (due or _journal_may_tell(round_, sighting, spool.services.settings)):
         return nothing
     reading: Reading = (
         read_journal(spool) if round_.layout > 1 else read_first_layout(spool, sighting.queued, over=over)
@@ -193,7 +195,7 @@ def _going_on(record: Record, number: int, sighting: Sighting, complete: bool, s
         news = f"is paused: {paused}" if paused else "is no longer paused."
         record = steps.wake(record.with_event(f"Round {number} {news}"), settings)
     dagman_runs = sighting.has_started and not paused
-    settled = complete and sighting.is_steady and not record.kill
+    settled = complete and sighting.is_steady and not record.kill and not to_be_stopped(record, round_)
     until = record.expires if paused else None
     if dagman_runs and JobState.COOLOFF in (round_.ids or ()):
         # A short retry may come and go unseen.

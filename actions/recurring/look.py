@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from actions.following.kills import stop_killed_jobs
 from actions.following.nodes import NOT_YET_GONE
 from actions.following.rounds import follow_round
 from actions.following.sighting import Sighting
@@ -38,6 +39,7 @@ AT_ONCE = 100
 _COMMON = (TOKEN, "CRAB_ReqName", "ClusterId", "JobStatus", "HoldReason", "EnteredCurrentStatus")
 _OF_DAGS = (
     *(*_COMMON, SEALED, COLLECTED, COLLECTED_AS, "HoldReasonCode", "LastHoldReasonCode", "RemoveReason"),
+    dags.KILLED_JOBS_SENT,
     *("NumJobStarts", "CurrentHosts", "ExitCode", "DAG_NodesDone", "DAG_NodesFailed", "CRAB_FailedNodeLimit"),
 )
 _OF_NODES = (*_COMMON, "CRAB_Id", "MachineAttrGLIDEIN_CMSSite0")
@@ -176,6 +178,7 @@ def _passing_over_refusals(schedd: str) -> Iterator[None]:
 
 def _follow(services: Services, record: Record, round_: Round, sighting: Sighting) -> None:
     if round_.live:
+        stop_killed_jobs(services, record, round_, sighting)
         follow_round(services, record, round_, sighting)
     elif not sighting.is_live:
         removed = f"The abandoned DAG of round {round_.number} is gone from {round_.schedd}."

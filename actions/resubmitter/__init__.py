@@ -2,9 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from actions.failures import announce_failures
+from actions.resubmitter.lessons import note_failing_sites, tell_of_hung_jobs
 from worker.api import (
     SPLITTERS,
     SUBMISSION,
@@ -30,10 +31,11 @@ from worker.api import (
     round_for,
 )
 from worker.engine.admission import check_access
-from worker.engine.automatic_reruns import INTERRUPTED, LEFT_TO_THE_TAIL, rerun_for
-from worker.engine.reruns import chosen_by_user
+from worker.engine.automatic_reruns import INTERRUPTED, LEFT_TO_THE_TAIL, Rerun, reruns_for
+from worker.engine.reruns import chosen_by_user, still_wanted
 from worker.model.failures import jobs_failure
 from worker.model.history import count_states
+from worker.model.id_ranges import from_ranges
 from worker.model.progress import ids_with
 from worker.model.waiting import FOLLOWING
 from worker.store.job_reports import with_all_lumis
@@ -51,17 +53,21 @@ class DagmanResubmitter(Action):
             return NextRound(f"Round {context.round.number} has yet to be submitted.")
         record = context.record
         jobs = _failed_jobs(context) if _only_failures_matter(record) else context.histories()
-        announce_failures(context, (job for job in jobs.values() if _is_given_up(job, context)))
+        announce_failures(context, _given_up(jobs, context))
+        tell_of_hung_jobs(context, jobs.values())
         if any(round_.paused for round_ in record.live_rounds):
             raise Wait(FOLLOWING)  # whoever holds one of the task's DAGs wants no other
         if record.resubmits:
             _await_room(context)
+            note_failing_sites(context)
             return _users_round(context, jobs)
         if time.time() < record.expires and (further := _further_round(context, jobs)):
+            note_failing_sites(context)
             return further
         if record.live_rounds or record.files_on_their_way:
             raise Wait(FOLLOWING)
         announce_failures(context, jobs.values())
+        note_failing_sites(context)
         return _end(record, jobs)
 
 
@@ -80,6 +86,10 @@ def _failed_jobs(context: Context) -> Jobs:
     )
 
 
+def _reruns(jobs: Iterable[JobHistory], context: Context) -> dict[str, Rerun]:
+    return reruns_for(jobs, context.record, context.request, context.settings)
+
+
 def _await_room(context: Context) -> None:
     """The end of a round wakes the task."""
     if len(context.record.live_rounds) >= (limit := context.settings.jobs.max_live_rounds):
@@ -88,14 +98,15 @@ def _await_room(context: Context) -> None:
 
 def _further_round(context: Context, jobs: Jobs) -> Done | None:
     # A later stage would take over the work of jobs that only a hold has stopped.
-    if any(job.state is JobState.FAILED and job.node.note == INTERRUPTED for job in jobs.values()):
+    if _reruns((job for job in jobs.values() if job.node.note == INTERRUPTED), context):
         return _automatic_round(context, jobs)
     return _next_stage(context, jobs) or _automatic_round(context, jobs)
 
 
-def _is_given_up(job: JobHistory, context: Context) -> bool:
+def _given_up(jobs: Jobs, context: Context) -> list[JobHistory]:
     """Until the task ends, a later stage may still take over the work of a probe or processing job."""
-    return job.round.stage not in LEFT_TO_THE_TAIL and not rerun_for(job, context.settings)
+    reruns = _reruns(jobs.values(), context)
+    return [job for job in jobs.values() if job.round.stage not in LEFT_TO_THE_TAIL and job.id not in reruns]
 
 
 def _users_round(context: Context, jobs: Jobs) -> Done:
@@ -103,9 +114,7 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
     try:
         check_access(context.record.user, Command.RESUBMIT, context.settings)
         # An automatic round may have taken some of the jobs since the request was accepted.
-        wish = replace(
-            wish, job_ids=tuple(i for i in wish.job_ids if jobs[i].state is JobState.FAILED) or wish.job_ids
-        )
+        wish = still_wanted(wish, context.record, jobs)
         reruns, warnings = chosen_by_user(wish, context.record, jobs, context.settings)
     except Refuse as refusal:
         return Done(
@@ -116,7 +125,9 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
     round_, nodes = _round_of(context.record, jobs, reruns, "the user asked for it")
     rest = tuple(job_id for job_id in reruns if job_id not in nodes)
     left = (replace(wish, job_ids=rest),) if rest else ()
-    taken = sorted(set(context.record.resubmits[0].job_ids) - set(reruns))
+    taken = sorted(
+        {*context.record.resubmits[0].job_ids} - {*reruns} - from_ranges(context.record.killed_jobs)
+    )
     if taken:
         warnings.append(
             f"Job(s) {', '.join(taken[:20])} were already running again, and keep their resources."
@@ -152,12 +163,7 @@ def _next_stage(context: Context, jobs: Jobs) -> Done | None:
 
 
 def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
-    excused = set(context.record.excused)
-    reruns = {
-        job.id: rerun
-        for job in jobs.values()
-        if job.id not in excused and (rerun := rerun_for(job, context.settings))
-    }
+    reruns = _reruns(jobs.values(), context)
     if not reruns:
         return None
     _await_room(context)

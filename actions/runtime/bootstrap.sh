@@ -19,6 +19,14 @@ if [ ! -e jobs ]; then
     mkdir jobs
 fi
 
+# A job that its user has killed gets a PRE script that fails. The marks outlast any change to the ad.
+mkdir -p killed
+sed -n 's/^CRAB_KilledJobs = "\([0-9 -]*\)"$/\1/p' "${_CONDOR_JOB_AD:-/dev/null}" | {
+    read -ra ids || true
+    for id in ${ids[@]+"${ids[@]}"}; do : >"killed/$id"; done
+}
+ls killed | sed 's/.*/SCRIPT PRE Job& postjob.py killed &/' >killed.dag
+
 export CRAB_PROXY=
 if [ -e .crab_proxy ]; then
     CRAB_PROXY=$PWD/.crab_proxy

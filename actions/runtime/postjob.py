@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 
 DONE, RETRY, FAILED, STOP_THE_DAG, NOT_YET = 0, 1, 2, 3, 4
 SUBMIT_FAILED, REMOVED = -1001, -1002
-NO_REPORT, OTHER_REMOVAL = 50115, 50669
+NO_REPORT, WALL_TIME, OTHER_REMOVAL = 50115, 50664, 50669
 MAX_REPORT_BYTES = 4 << 20
 MAX_MESSAGE = 2000
 JOURNAL_BYTES = 16 << 10
 """A file of the journal is full at this size. The worker fetches only the newest."""
 EDIT_TIMEOUT_S = 30
+KILLED_BY_USER = "The job was killed by its user"
+"""The reason with which the worker removes it."""
 
 _NUMBERS = ("exit_code", "started", "ended", "wall_s", "cpu_user_s", "cpu_system_s", "memory_mb", "events")
 # The mark that our own removal policy puts in its reason. HTCondor's wording around it does not matter.
@@ -73,6 +75,9 @@ def _in_log(pattern: str, job_id: str, retry: int) -> list[Any]:
 
 
 def read_removal(job_id: str, retry: int) -> tuple[dict[str, Any], bool]:
+    if _in_log(f"(?m)^\t{KILLED_BY_USER}", job_id, retry):
+        own = read_report(f"jobs/report.{job_id}.{retry}.json") or {}
+        return {**own, "exit_code": OTHER_REMOVAL, "message": f"{KILLED_BY_USER}."}, False
     found = _in_log(_REMOVAL, job_id, retry)
     if not found:
         return {"exit_code": OTHER_REMOVAL, "message": "Removed from the queue by somebody else."}, False
@@ -131,28 +136,52 @@ def too_many_failed(limit: int) -> bool:
     return failed + done > limit and failed > done
 
 
-def publish_exit_code(condor_id: str, code: int) -> None:
-    """A failed job stays in the queue for this. It is only for monitoring, so a failure is passed over."""
+def _ask_schedd(*command: str) -> bytes:
+    """Nothing depends on the answer, so a failure is passed over."""
     import subprocess
-    from contextlib import suppress
 
-    command = ["condor_qedit", condor_id, "JobExitCode", str(code), "Chirp_CRAB3_Job_ExitCode", str(code)]
-    with suppress(OSError, subprocess.TimeoutExpired):
-        subprocess.run(command, capture_output=True, timeout=EDIT_TIMEOUT_S, check=False)
+    try:
+        return subprocess.run(command, capture_output=True, timeout=EDIT_TIMEOUT_S, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return b""
+
+
+def publish_exit_code(condor_id: str, code: int) -> None:
+    """For monitoring. A failed job stays in the queue for this."""
+    _ask_schedd("condor_qedit", condor_id, "JobExitCode", str(code), "Chirp_CRAB3_Job_ExitCode", str(code))
+
+
+def cpu_times(condor_id: str) -> dict[str, int]:
+    """By HTCondor's count, since the job's own misses the processes that were killed before they ended."""
+    times = _ask_schedd("condor_q", condor_id, "-af", "int(RemoteUserCpu)", "int(RemoteSysCpu)").split()
+    known = len(times) == 2 and all(text.isdigit() for text in times)
+    return {"cpu_user_s": int(times[0]), "cpu_system_s": int(times[1])} if known else {}
 
 
 def _retry_file(job_id: str, retry: int) -> str:
     return f"jobs/retry.{job_id}.{retry}.submit"
 
 
-def prepare_retry(job_id: str, retry: int) -> None:
+def prepare_retry(job_id: str, retry: int, site: str) -> None:
     """Write the file that Job.submit includes for this retry. Its age is also that of the pause.
 
     Without it the retry cannot be submitted, so a POST script that dies makes no job run again.
     """
+    import re
+
+    before = re.findall(r'FailedSites = "(.+)"', _text(_retry_file(job_id, retry - 1)))
+    sites = [*before, site] if re.fullmatch(r"[\w.-]+", site, re.ASCII) else before
     machines = {name for earlier in range(retry) for name in _in_log(_MACHINE, job_id, earlier)[-1:]}
     with open(_retry_file(job_id, retry), "w", encoding="utf-8") as file:
         file.write(f'MY.CRAB_FailedMachines = "{",".join(sorted(machines))}"\n')
+        file.write(f'MY.CRAB_FailedSites = "{",".join(sites)}"\n')
+
+
+def give_up_killed(job_id: str) -> int:
+    """For a job that is not in the queue, and so has no attempt to show for it."""
+    attempt = f'{{"exit_code": {OTHER_REMOVAL}, "retry": 0, "condor_id": "", "message": "{KILLED_BY_USER}."}}'
+    write_down(job_id, 0, "killed", attempt)
+    return FAILED
 
 
 def _last_allowed(job_id: str, retry: int, condor_id: str) -> tuple[int, int, str]:
@@ -186,15 +215,22 @@ def _post_failure(job_id: str, retry: int, may_retry: bool, status: int, condor_
     import json
 
     policy = json.loads(_text("policy.json"))["body"]
-    if os.path.exists(_retry_file(job_id, retry + 1)):
+    is_killed, is_judged = os.path.exists(f"killed/{job_id}"), os.path.exists(_retry_file(job_id, retry + 1))
+    if is_killed and (is_judged or status == SUBMIT_FAILED or status < REMOVED):
+        return give_up_killed(job_id)
+    if is_judged:
         return RETRY if _is_older(_retry_file(job_id, retry + 1), policy["retry_delay_s"]) else NOT_YET
     attempt, may_pass = judge(job_id, retry, status, policy["retry_exit_codes"])
     attempt = {"ended": time.time(), **attempt, "retry": retry, "condor_id": condor_id}
     if status != SUBMIT_FAILED and "CONDOR_ID" in os.environ:
+        attempt.update(cpu_times(condor_id) if attempt["exit_code"] == WALL_TIME else {})
         publish_exit_code(condor_id, attempt["exit_code"])
+    if is_killed or (status == REMOVED and attempt["message"].startswith(KILLED_BY_USER)):
+        write_down(job_id, retry, "killed", json.dumps(attempt))
+        return FAILED
     if may_pass and may_retry:
         write_down(job_id, retry, "retry", json.dumps(attempt))
-        prepare_retry(job_id, retry + 1)
+        prepare_retry(job_id, retry + 1, attempt.get("site") or "")
         return NOT_YET if policy["retry_delay_s"] else RETRY
     write_down(job_id, retry, "failed", json.dumps(attempt))
     limit = policy["failed_node_limit"]
@@ -206,6 +242,8 @@ def _is_older(path: str, seconds: float) -> bool:
 
 
 def main(arguments: list[str]) -> int:
+    if arguments[0] == "killed":
+        return give_up_killed(arguments[1])
     if arguments[0] == "pre":
         # Holds a job back for so many seconds after the DAG's files arrived.
         return DONE if _is_older("bundle.tar.gz", int(arguments[1])) else NOT_YET

@@ -12,7 +12,7 @@ from plugins.crabserver.status_cache import attempts_of, status_cache
 from plugins.crabserver.task_logs import full_log
 from worker.api import TASK_NAME, Artifacts, JobHistory, JobState, Record, Services, WebFile, job_histories
 from worker.contracts.frontend import CRABSERVER
-from worker.engine.automatic_reruns import rerun_for
+from worker.engine.automatic_reruns import reruns_for
 from worker.store.results import LOGS, MAIN_LOG, DamagedResult, result_files
 
 STATUS_CACHE = "status_cache.pkl"
@@ -63,10 +63,10 @@ def _to_run_again(services: Services, record: Record, jobs: Mapping[str, JobHist
     if record.ended or record.kill or time.time() >= record.expires:
         return set()
     asked = {job_id for wish in record.resubmits for job_id in wish.job_ids}
-    failed = (job for job in jobs.values() if job.state is JobState.FAILED)
-    return {job.id for job in failed if job.id in asked or rerun_for(job, services.settings)} - {
-        *record.excused
-    }
+    failed = {job.id: job for job in jobs.values() if job.state is JobState.FAILED}
+    request = services.store.request(record.name)
+    unasked = reruns_for(failed.values(), record, request, services.settings)
+    return ((failed.keys() & asked) - {*record.excused}) | unasked.keys()
 
 
 def _job_log(artifacts: Artifacts, result: str | None, message: str) -> Iterator[bytes]:

@@ -31,6 +31,7 @@ from worker.api import (
     in_bulk,
     replace,
 )
+from worker.model.id_ranges import from_ranges
 from worker.model.lumis import Selection, count, difference, union
 from worker.store.lumi_report import finished_lumis, specs_of
 
@@ -125,6 +126,9 @@ class Automatic(SplittingAlgorithm):
             number = sum(len(ended) >= part * len(processing) for part in TAILS_AT)
             if number <= last or len(processing) <= automatic.early_tails_above:
                 return None
+        # The work of a killed job waits for its user's resubmit.
+        killed = from_ranges(context.record.killed_jobs)
+        ended = [job for job in ended if job.state is JobState.FINISHED or job.id not in killed]
         specs = specs_of([*probes, *ended, *tails], context.artifacts)
         undone = (difference(specs[job.id].lumis, finished_lumis(job, specs[job.id].lumis)) for job in ended)
         left = difference(union(undone), union(specs[job.id].lumis for job in tails))

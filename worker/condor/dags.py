@@ -19,6 +19,10 @@ BUNDLE = "CRAB_Bundle"
 """On a DAG: the artifact that it unpacks."""
 KILLED = "The task was killed"
 """Begins the RemoveReason of a DAG that its user has killed."""
+KILLED_JOBS = "CRAB_KilledJobs"
+"""On a DAG: ids with spaces between them. DAGMan gives these jobs up when it next starts."""
+KILLED_JOBS_SENT = "CRAB_KilledJobsSent"
+"""The same, once DAGMan has been restarted for them."""
 
 HELD_BY_USER, HELD_BY_POLICY, SPOOLING = 1, 3, 16
 

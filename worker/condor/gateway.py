@@ -66,6 +66,10 @@ class Gateway:
         # HammerCloud counts a removed job against its site, unless the reason mentions condor_rm.
         return cast(int, self._call(schedd, "remove", (constraint.text, f"{reason} (as by condor_rm)")))
 
+    def restart(self, schedd: str, constraint: Expr) -> None:
+        """Stop running jobs gently, and leave them in the queue to start again."""
+        self._call(schedd, "restart", (constraint.text,))
+
     def edit(self, schedd: str, constraint: Expr, attribute: str, value: Value) -> None:
         """Set an attribute in whichever jobs match, if any."""
         self._call(schedd, "edit", (constraint.text, attribute, literal(value, attribute)))

@@ -68,6 +68,12 @@ def remove(location: Ad, constraint: str, reason: str) -> int:
     return int(result.get("TotalSuccess", 0))
 
 
+def restart(location: Ad, constraint: str) -> None:
+    result = _schedd(location).act(htcondor2.JobAction.Vacate, constraint)
+    if result.get("TotalPermissionDenied") or result.get("TotalError"):
+        raise RuntimeError("the schedd did not let us restart the jobs")
+
+
 def edit(location: Ad, constraint: str, attribute: str, value: str) -> None:
     schedd = _schedd(location)
     try:
@@ -136,7 +142,19 @@ def schedd_ads(collector: Any, projection: list[str]) -> list[Ad]:
 
 CALLS: dict[str, Callable[..., Any]] = {
     call.__name__: call
-    for call in (query, history, submit, spool, remove, edit, fetch, peek, refresh_proxy, with_collector)
+    for call in (
+        query,
+        history,
+        submit,
+        spool,
+        remove,
+        restart,
+        edit,
+        fetch,
+        peek,
+        refresh_proxy,
+        with_collector,
+    )
 }
 
 

@@ -32,6 +32,7 @@ class Gateway(Protocol):
         """Return those of jobs that have left it since that time."""
 
     def remove(self, schedd: str, constraint: Expr, reason: str) -> int: ...
+    def restart(self, schedd: str, constraint: Expr) -> None: ...
     def edit(self, schedd: str, constraint: Expr, attribute: str, value: Value) -> None:
         """Set an attribute in whichever jobs match."""
 

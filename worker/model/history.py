@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from worker.model import exit_codes
 from worker.model.base import replace
+from worker.model.id_ranges import from_ranges
 from worker.model.jobs import Attempt, JobState, Node, Nodes, Resources, job_order
 from worker.model.record import Record, Round, RoundState
 from worker.model.states import Status
@@ -50,6 +51,13 @@ class JobHistory:
         """Of all its rounds, oldest first."""
         return [attempt for _, node in self.parts for attempt in node.attempts]
 
+    @property
+    def has_succeeded(self) -> bool:
+        """Also while its files are on their way."""
+        attempts = self.node.attempts
+        on_their_way = self.state is JobState.TRANSFERRING and bool(attempts) and not attempts[-1].exit_code
+        return self.state is JobState.FINISHED or on_their_way
+
     def hung(self, cpu_share: float) -> bool:
         """Whether it was last removed for its run time, having used less than this share of one core."""
         last = self.last_attempt
@@ -65,9 +73,11 @@ class JobHistory:
 def job_histories(record: Record, nodes: Mapping[int, Nodes]) -> dict[str, JobHistory]:
     """Return every job of a task, in order of id."""
     parts: dict[str, list[tuple[Round, Node]]] = {}
+    killed = from_ranges(record.killed_jobs)
     for round_ in record.rounds:
         for job_id, node in nodes.get(round_.number, {}).items():
-            parts.setdefault(job_id, []).append((round_, _as_shown(record, round_, node)))
+            shown = _as_shown(round_, node, record.kill is Status.KILLED or job_id in killed)
+            parts.setdefault(job_id, []).append((round_, shown))
     return {job_id: JobHistory(job_id, parts[job_id]) for job_id in sorted(parts, key=job_order)}
 
 
@@ -81,11 +91,11 @@ def shown_state(node: Node) -> JobState:
     return JobState.TRANSFERRING if on_their_way else node.state
 
 
-def _as_shown(record: Record, round_: Round, node: Node) -> Node:
+def _as_shown(round_: Round, node: Node, is_killed: bool) -> Node:
     """A round that was given up takes its unfinished jobs with it."""
     if shown_state(node) is not node.state:
         return replace(node, state=shown_state(node))
     if round_.state not in (RoundState.CANCELLED, RoundState.ABANDONED) or node.state.final:
         return node
-    state = JobState.KILLED if record.kill is Status.KILLED else JobState.FAILED
+    state = JobState.KILLED if is_killed else JobState.FAILED
     return Node(asked=node.asked, state=state, attempts=node.attempts, note=round_.reason)

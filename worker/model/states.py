@@ -40,7 +40,7 @@ MOVES: dict[Status, set[Status]] = {
     Status.FAILED: {Status.SUBMITTED} | _KILL_OUTCOMES,
     Status.SUBMITREFUSED: set(),
     Status.SUBMITFAILED: {Status.NEW},
-    Status.KILLED: set(),
+    Status.KILLED: {Status.SUBMITTED, Status.NEW},
     Status.KILLFAILED: {Status.KILLED, Status.FAILED},
 }
 

@@ -166,7 +166,7 @@ class JobSettings(Section, frozen=True):
     """The pause before each of those retries."""
     avoid_node_s: NonNegative = 600
     """After that pause, a retry waits this long for a machine that has not failed the job, but never longer
-    than the pause itself. Then any will do."""
+    than the pause itself. For the first half, it also waits for another site. Then any will do."""
     retry_exit_codes: tuple[int, ...] = (
         *(1, 134, 137, 8001, 8022, 8028, 10034, 10040, 10043),
         *(50115, 50513, 60307, 60311, 60324, 60403),

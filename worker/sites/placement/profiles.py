@@ -49,6 +49,11 @@ class Placement:
 def place(context: Context, plan: Plan, nodes: Nodes) -> Placement:
     """Raise Refuse if the request is at fault, or if a job is left without a site."""
     placer = Placer(context.services, context.request, context.record.groups)
+    if failing := context.record.avoided_sites:
+        nodes = {
+            job_id: replace(node, asked=replace(node.asked, avoid=(*node.asked.avoid, *failing)))
+            for job_id, node in nodes.items()
+        }
     placement = placer.place(plan.jobs, nodes)
     for profile in placement.profiles:
         if profile.choice.sites == ():

@@ -76,7 +76,7 @@ class SiteChoice:
             if is_listed(site, self.blacklist):
                 reasons.append(Reason("banned_site", "it is in the blacklist"))
         if site in self.avoided:
-            reasons.append(Reason("banned_site", "the job could not read its input there"))
+            reasons.append(Reason("banned_site", "this job, or most of the task's, failed there"))
         if not reasons and self.sites is not None and site not in self.sites:
             reasons.append(Reason("site", "it is not in the site catalogue"))
         return reasons

@@ -1,0 +1,46 @@
+"""Stops the single jobs that a user has killed.
+
+One that is in the queue is removed. For one that is not, DAGMan must be told, and it listens only when it
+starts: so the ids go into the DAG's ad, and DAGMan is restarted. Its other jobs run on meanwhile.
+"""
+
+from actions.following.nodes import UNFINISHED
+from actions.following.sighting import Sighting
+from actions.runtime.postjob import KILLED_BY_USER
+from worker.api import Expr, JobState, Record, Round, Services, all_of
+from worker.condor.dags import IS_LIVE, IS_NODE, KILLED_JOBS, KILLED_JOBS_SENT, JobStatus, dag_of, jobs_of
+from worker.condor.writer import literal
+from worker.model.id_ranges import from_ranges
+from worker.model.jobs import job_order
+from worker.model.progress import ids_with
+
+AT_ONCE = 10_000
+"""More would not fit into an ad. The rest follow when these have ended."""
+
+
+def to_be_stopped(record: Record, round_: Round) -> set[str]:
+    return from_ranges(record.killed_jobs) & ids_with(round_, *UNFINISHED) if record.killed_jobs else set()
+
+
+def as_listed(ids: set[str]) -> str:
+    return " ".join(sorted(ids, key=job_order)[:AT_ONCE])
+
+
+def stop_killed_jobs(services: Services, record: Record, round_: Round, sighting: Sighting) -> None:
+    """Safe to repeat. The journal tells when each job has ended, as it does for any other."""
+    if record.kill or not (killed := to_be_stopped(record, round_)):
+        return
+    assert round_.schedd
+    condor, schedd, listed = services.condor, round_.schedd, as_listed(killed)
+    queued = [i for i in listed.split() if i in sighting.queued]
+    if any(sighting.queued[i]["JobStatus"] != JobStatus.REMOVED for i in queued):
+        these = Expr(f"member(CRAB_Id, {literal(queued)})")
+        condor.remove(schedd, all_of(jobs_of(record, round_), IS_NODE, IS_LIVE, these), KILLED_BY_USER)
+    if sighting.dag is None or round_.layout < 2:
+        return  # a DAG of the first layout cannot be told, so its jobs are removed as they appear
+    waiting = ids_with(round_, JobState.UNSUBMITTED, JobState.COOLOFF) - sighting.queued.keys()
+    if waiting.intersection(listed.split()) - set(str(sighting.dag.get(KILLED_JOBS_SENT)).split()):
+        dag = dag_of(record, round_)
+        condor.edit(schedd, dag, KILLED_JOBS, listed)
+        condor.restart(schedd, all_of(dag, Expr("JobStatus == 2")))
+        condor.edit(schedd, dag, KILLED_JOBS_SENT, listed)
