@@ -44,15 +44,21 @@ def test_a_job_that_outgrows_its_memory_completes_in_a_later_round(deploy, pool,
     assert (name, "DagmanCreator", 1) in {(line["task"], line["action"], line["attempt"]) for line in lines}
 
 
-def test_wall_time_is_raised_up_to_the_limit_and_failures_share_a_round(deploy, pool):
-    service = deploy({"jobs": {"seconds_per_minute": 1, "gather_s": 100}, "limits": {"max_runtime_min": 3}})
-    name = service.submit(service.task("echo begun; sleep 600", jobs=2, JobType={"maxJobRuntimeMin": 2}))
+def test_wall_time_is_raised_in_one_round_up_to_the_limit_unless_a_job_hangs(deploy, pool):
+    service = deploy({"jobs": {"seconds_per_minute": 1, "gather_s": 100}, "limits": {"max_runtime_min": 7}})
+    # The busy process is killed before it ends, so that only HTCondor has counted its time.
+    busy, brief = (
+        "echo begun; [ $1 = 3 ] || bash -c 'while :; do :; done' & sleep 600",
+        {"maxJobRuntimeMin": 6},
+    )
+    name = service.submit(service.task(busy, jobs=3, JobType=brief))
     status = service.wait(name)
 
     assert status["status"] == "FAILED" and "50664" in status["failure"]
     assert service.cli("getlog", name, "--jobids", "1,2").stdout.count("\nbegun\n") == 2
-    expected = [("1", 0, 2), ("1", 1, 3), ("2", 0, 2), ("2", 1, 3)]
+    expected = [("1", 0, 6), ("1", 1, 7), ("2", 0, 6), ("2", 1, 7), ("3", 0, 6)]
     assert runs(pool, name, "CRAB_Attempt", "MaxWallTimeMinsRun") == expected
+    assert "almost no CPU" in service.cli("status", name).stdout
 
 
 def test_resubmit_reruns_only_failed_jobs_with_their_new_resources(deploy, pool, tmp_path):
@@ -95,7 +101,7 @@ def test_resubmit_reruns_only_failed_jobs_with_their_new_resources(deploy, pool,
     assert pool.live(name) == []
     assert service.job_states(name) == {"1": "finished", "2": "finished", "3": "killed"}
     assert "\nbegun\n" in service.cli("getlog", name, "--jobids", "3").stdout
-    assert "KILLED" in service.cli("resubmit", name, check=2).stderr
+    assert "job 1 is finished" in service.cli("resubmit", name, "--jobids", "1", check=2).stderr
     service.cli("kill", name)
 
 

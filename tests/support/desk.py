@@ -85,7 +85,7 @@ class Desk:
         return context.record, context.round_jobs()
 
     def play(self, name, *endings, **fields):
-        """End a task's jobs. An ending is an exit code, or the fields of an Attempt with `files` for its result."""
+        """End a task's jobs. An ending is an exit code, or an Attempt's fields and its result's `files`."""
         planned, (_, nodes) = self.planned(name)
         for (job_id, node), ending in zip(nodes.items(), endings, strict=True):
             facts = dict(ending) if isinstance(ending, dict) else {"exit_code": ending}

@@ -58,12 +58,15 @@ def resubmit(
     with acting("resubmit", chosen, _has_failures, yes=yes, shown=folders) as at:
 
         def act(name: str) -> Outcome:
+            begins = at.client.status(name).never_started
             ids = at.client.resubmit(name, jobids, **wishes)
             if not as_json:
                 said = (
                     f"{len(ids)} job(s) will run again: {listed(ids)}"
                     if ids
                     else "The submission starts again."
+                    if begins
+                    else "The task goes on."
                 )
                 say(f"{name}: " * chosen.many + said)
             return Outcome()

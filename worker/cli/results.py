@@ -10,7 +10,7 @@ from worker.cli.common import json_option, listed, note, reading, require_runnin
 from worker.cli.many import Chosen, Outcome, for_each, takes_tasks
 from worker.cli.spelling import Lenient, passed_over
 from worker.client.client import Client
-from worker.client.fetching import Fetched, has_succeeded, stored_names
+from worker.client.fetching import Fetched, stored_names
 from worker.client.logs import job_log
 from worker.client.names import job_ids
 from worker.client.view import TaskView
@@ -47,7 +47,7 @@ def _wanted(view: TaskView, jobids: str | None, quantity: str | None, *, outputs
         return job_ids(jobids, view)
     if not (quantity and quantity.isdecimal() and len(quantity) < 10 and int(quantity)):
         raise Refuse("--quantity must be a number of jobs, or all.")
-    ended = [job.id for job in view.jobs.values() if (has_succeeded(job) if outputs else job.state.final)]
+    ended = [job.id for job in view.jobs.values() if (job.has_succeeded if outputs else job.state.final)]
     return tuple(ended[: int(quantity)])
 
 

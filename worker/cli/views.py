@@ -10,10 +10,12 @@ from worker.cli.job_tables import ORDERS, attempts_table, sites_table, usage_lin
 from worker.client.view import TaskView
 from worker.client.view import task_json as task_json
 from worker.client.view import view_of as view_of
+from worker.model.failing_sites import failing_site_warning, failing_sites
 from worker.model.history import JobHistory
 from worker.model.jobs import JobState
 from worker.model.record import Record
 from worker.model.states import Status
+from worker.model.waiting import waiting_for
 
 MAX_CAUSES = 10
 
@@ -72,8 +74,16 @@ def _head(view: TaskView) -> Iterator[tuple[str, str]]:
             f"Round {r.number}",
             f"{r.size} job(s), {r.state}{place}" + (f": {r.reason}" if r.number else ""),
         )
-    yield from (("Now", record.note), ("Idle", record.idle_reason), ("Failure", record.failure or ""))
-    yield from (("Warning", warning) for warning in record.warnings)
+    waits = [sentence for _, sentence in waiting_for(record)]
+    yield "Now", "" if record.note in waits else record.note
+    yield from (("Waiting", sentence) for sentence in waits)
+    if killed := view.being_killed:
+        yield "Waiting", f"The kill of job(s) {listed(killed)} is pending."
+    yield from (("Idle", record.idle_reason), ("Failure", record.failure or ""))
+    # The worker notes failing sites only when it makes a round.
+    sites = () if record.ended else failing_sites(view.jobs.values())
+    for warning in dict.fromkeys((*record.warnings, *map(failing_site_warning, sites))):
+        yield "Warning", warning
     for schedd in view.unreachable:
         yield "Warning", f"{schedd} does not answer, so job states may be out of date."
 

@@ -16,7 +16,6 @@ from worker.errors import Refuse, printable
 from worker.model.jobs import JobState
 from worker.model.record import Record
 from worker.model.request import ResubmitRequest
-from worker.model.states import Status
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.loading import load_settings
@@ -145,7 +144,7 @@ class Client:
         view = self.status(task)
         before, commands = view.record, self.services.commands
         wish = _wish(names.job_ids(job_ids, view), memory_mb, runtime_min, priority, whitelist, blacklist)
-        if before.status is Status.SUBMITFAILED or (before.status is Status.KILLED and not view.jobs):
+        if view.never_started:
             if wish != ResubmitRequest():
                 raise Refuse(
                     "The task was never submitted. Resubmit it without options, or submit a new one."

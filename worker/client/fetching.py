@@ -44,21 +44,14 @@ def own_folder(out: Path, task: str) -> Path:
     return out / task.replace(":", "_")
 
 
-def has_succeeded(job: JobHistory) -> bool:
-    """Also while its files are on their way."""
-    attempts = job.node.attempts
-    on_their_way = job.state is JobState.TRANSFERRING and bool(attempts) and not attempts[-1].exit_code
-    return job.state is JobState.FINISHED or on_their_way
-
-
 def save_outputs(services: Services, view: TaskView, out: Path, ids: Sequence[str] = ()) -> Fetched:
     artifacts = services.artifacts.of(view.record.name)
-    jobs = [job for i in ids or view.jobs if (job := view.jobs[i]).state.final or has_succeeded(job)]
+    jobs = [job for i in ids or view.jobs if (job := view.jobs[i]).state.final or job.has_succeeded]
     own = own_folder(out, view.record.name)
     taken = own.is_dir() or (out.is_dir() and any(_clashes(artifacts, job, out) for job in jobs))
     fetched = Fetched(own if taken else out)
     for job in jobs:
-        if attempt := job.last_attempt:
+        if (attempt := job.last_attempt) and "result" not in attempt.awaited:
             with _noting_damage(fetched, job.id, attempt):
                 if job.state is JobState.FINISHED and not attempt.result:
                     raise DamagedResult("it never reached the artifact store")
@@ -73,7 +66,7 @@ def _clashes(artifacts: Artifacts, job: JobHistory, out: Path) -> bool:
 
     Judged by content, which also holds for a folder that was copied, or that several machines write to.
     """
-    made = [_checksums(artifacts, attempt) for attempt in _attempts(job)]
+    made = [_checksums(artifacts, attempt) for attempt in job.attempts]
     for name in made[-1] if made else ():
         if os.path.lexists(out / name):
             if _checksum(out / name) not in [files[name] for files in made if name in files]:
@@ -112,7 +105,7 @@ def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] 
             except DamagedResult as error:
                 fetched.damaged[f"round {round_.number}"] = f"its {name} cannot be read: {error}"
     for job_id in ids or view.jobs:
-        for number, attempt in enumerate(_attempts(view.jobs[job_id])):
+        for number, attempt in enumerate(view.jobs[job_id].attempts):
             stem = f"job_out.{job_id}.{number}"
             with _noting_damage(fetched, job_id, attempt):
                 for name, chunks in result_files(artifacts, attempt.result, LOGS):
@@ -123,7 +116,7 @@ def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] 
 
 def save_running_log(fetched: Fetched, job: JobHistory, text: str) -> None:
     """Under the name that it will have when the attempt has ended."""
-    path = fetched.folder / f"job_out.{job.id}.{len(_attempts(job))}.txt"
+    path = fetched.folder / f"job_out.{job.id}.{len(job.attempts)}.txt"
     fetched.files.append(_write(path, iter([text.encode()])))
 
 
@@ -137,14 +130,10 @@ def stored_names(view: TaskView, ids: Sequence[str] = ()) -> dict[str, list[str]
     """Return the LFNs of the files that jobs have written to a storage site, by job id."""
     stored = {}
     for job in (view.jobs[job_id] for job_id in ids or view.jobs):
-        said = job.last_attempt.message if job.last_attempt and has_succeeded(job) else ""
+        said = job.last_attempt.message if job.last_attempt and job.has_succeeded else ""
         if found := re.match(r"Stored at \S+ in (\S+): (.*)", said):
             stored[job.id] = [found[1] + name for name in found[2].split(", ")]
     return stored
-
-
-def _attempts(job: JobHistory) -> list[Attempt]:
-    return [attempt for _, node in job.parts for attempt in node.attempts]
 
 
 def damage_of(attempt: Attempt, error: DamagedResult) -> str:

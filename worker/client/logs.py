@@ -25,6 +25,8 @@ def job_log(services: Services, view: TaskView, job: JobHistory) -> str:
     if job.state is JobState.RUNNING:
         return _running_log(services, view, job).decode(errors="replace")
     attempt = job.last_attempt
+    if attempt and "result" in attempt.awaited:
+        raise Retry(f"The log of job {job.id} has yet to be copied from its schedd.")
     return _stored_log(services, view, job, attempt).decode(errors="replace") if attempt else ""
 
 
@@ -81,7 +83,7 @@ def _pieces(services: Services, name: str, job_id: str, warn: Callable[[str], No
     while True:
         view = view_of(services, name)
         job = view.jobs[job_id]
-        attempts = [attempt for _, node in job.parts for attempt in node.attempts]
+        attempts = job.attempts
         if done is None:
             earlier = attempts if job.state is JobState.RUNNING else attempts[:-1]
             done = {attempt.condor_id for attempt in earlier}
@@ -89,7 +91,8 @@ def _pieces(services: Services, name: str, job_id: str, warn: Callable[[str], No
             if attempt.result and attempt.condor_id not in done:
                 done.add(attempt.condor_id)
                 yield unseen(_stored_log(services, view, job, attempt), seen.get(attempt.condor_id, 0))[0]
-        if job.state.final or view.record.ended:
+        # A result reaches the store a little after its job has ended.
+        if (job.state.final or job.has_succeeded or view.record.ended) and not job.node.uncollected:
             return
         if job.state is JobState.RUNNING and (condor_id := job.node.condor_id) and condor_id not in done:
             try:

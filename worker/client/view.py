@@ -11,9 +11,11 @@ import msgspec
 from worker.client.usage import Usage, usage_of
 from worker.engine.reruns import can_be_rerun
 from worker.model.history import JobHistory, count_states, job_histories
+from worker.model.id_ranges import from_ranges
 from worker.model.jobs import JobState
 from worker.model.record import Record
 from worker.model.states import Status
+from worker.model.waiting import waiting_for
 from worker.services import Services
 
 
@@ -53,7 +55,23 @@ class TaskView:
 
     @cached_property
     def _spoken_for(self) -> set[str]:
-        return {*self.record.excused, *(job_id for wish in self.record.resubmits for job_id in wish.job_ids)}
+        asked = {job_id for wish in self.record.resubmits for job_id in wish.job_ids}
+        return {*self.record.excused, *(asked - from_ranges(self.record.killed_jobs))}
+
+    @property
+    def being_killed(self) -> list[str]:
+        """Single jobs whose kill is pending."""
+        killed = from_ranges(self.record.killed_jobs)
+        return [
+            job.id
+            for job in self.jobs.values()
+            if job.id in killed and not (job.state.final or job.has_succeeded)
+        ]
+
+    @property
+    def never_started(self) -> bool:
+        """Whether it ended before it had a DAG, so that `resubmit` would begin it anew."""
+        return self.status is Status.SUBMITFAILED or (self.status is Status.KILLED and not self.record.rounds)
 
     @property
     def has_expired(self) -> bool:
@@ -85,6 +103,8 @@ def summary_json(record: Record) -> dict[str, Any]:
         "warnings": record.warnings,
         "failure": record.failure,
         "note": record.note,
+        "waiting_for": [{"kind": kind, "text": text} for kind, text in waiting_for(record)],
+        "recovered_as": record.recovered_as,
         "counts": record.counts,
     }
 
@@ -126,7 +146,7 @@ def _job_json(job: JobHistory, excused: bool) -> dict[str, Any]:
             | {
                 key: value
                 for key, value in msgspec.structs.asdict(attempt).items()
-                if key not in ("lumis", "result")
+                if key not in ("lumis", "result", "report", "awaited")
             }
             for round_, node in job.parts
             for attempt in node.attempts

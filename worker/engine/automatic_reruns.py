@@ -1,6 +1,7 @@
 """Which failed jobs get a new round without being asked for, and with what."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from worker.engine.admission import memory_cap
@@ -8,7 +9,9 @@ from worker.model import exit_codes
 from worker.model.base import replace
 from worker.model.history import JobHistory
 from worker.model.jobs import JobState, Resources
-from worker.model.record import RoundState
+from worker.model.record import Record, RoundState
+from worker.model.request import TaskRequest
+from worker.model.id_ranges import from_ranges
 from worker.settings import Settings
 
 INTERRUPTED = "A hold of its DAG stopped it."
@@ -23,7 +26,17 @@ class Rerun:
     why: str
 
 
-def rerun_for(job: JobHistory, settings: Settings) -> Rerun | None:
+def reruns_for(jobs: Iterable[JobHistory], record: Record, request: TaskRequest, settings: Settings) -> dict[str, Rerun]:
+    left_alone = {*record.excused, *from_ranges(record.killed_jobs)}
+    return {
+        job.id: rerun
+        for job in jobs
+        if job.id not in left_alone
+        and (rerun := rerun_for(job, settings, raise_limits=request.raise_limits))
+    }
+
+
+def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True) -> Rerun | None:
     if job.state is not JobState.FAILED:
         return None
     asked, jobs, limits = job.node.asked, settings.jobs, settings.limits
@@ -34,12 +47,12 @@ def rerun_for(job: JobHistory, settings: Settings) -> Rerun | None:
     if not job.node.attempts or job.round.stage in LEFT_TO_THE_TAIL:
         return None
     last = job.node.attempts[-1]
-    if last.exit_code == exit_codes.MEMORY:
+    if last.exit_code == exit_codes.MEMORY and raise_limits:
         # In steps of 100 MB, so that jobs which failed alike ask alike.
         wanted = math.ceil(max(asked.memory_mb, last.memory_mb or 0) * jobs.memory_factor / 100) * 100
         memory = min(wanted, memory_cap(asked.cores, limits, resubmit=True))
         return Rerun(replace(asked, memory_mb=memory), "more memory") if memory > asked.memory_mb else None
-    if last.exit_code == exit_codes.WALL_TIME:
+    if last.exit_code == exit_codes.WALL_TIME and raise_limits and not job.hung(jobs.hung_below):
         minutes = min(math.ceil(asked.runtime_min * jobs.runtime_factor), limits.max_runtime_min)
         return (
             Rerun(replace(asked, runtime_min=minutes), "more time") if minutes > asked.runtime_min else None

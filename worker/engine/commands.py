@@ -7,12 +7,12 @@ from worker.contracts.commands import Dispatcher, NameTaken
 from worker.contracts.store import TaskStore, Write
 from worker.engine import steps
 from worker.engine.admission import admitted, check_access
-from worker.engine.reruns import chosen_by_user
+from worker.engine.reruns import with_killed, with_wish
 from worker.errors import Refuse
 from worker.model.base import DAY, replace
-from worker.model.history import job_histories
+from worker.model.history import JobHistory, job_histories
 from worker.model.record import Change, Record, RoundState
-from worker.model.request import TASK_NAME, ResubmitRequest, Submitter, TaskRequest
+from worker.model.request import LOCAL, TASK_NAME, ResubmitRequest, Submitter, TaskRequest
 from worker.model.states import MOVES, Command, Status
 from worker.settings import Settings
 from worker.store.room import Room
@@ -84,32 +84,36 @@ class Commands:
         return self._create(also(steps.end(record, Status.SUBMITREFUSED)), request)
 
     def resubmit(self, name: str, wish: ResubmitRequest, also: Change = _unchanged) -> Record:
-        """The jobs that are to run again are in the last item of the returned record's `resubmits`."""
+        """The jobs that are to run again are in the last item of the returned record's `resubmits`.
+
+        It has none if the task was killed between two stages, and merely goes on.
+        """
 
         def ask(record: Record) -> Record:
             record = also(record)
-            check_access(record.user, Command.RESUBMIT, self._settings)
+            self._require_resubmittable(record)
             self._room.check()
-            if record.kill or record.status not in (Status.SUBMITTED, Status.FAILED, Status.COMPLETED):
-                state = "being stopped" if record.kill and not record.ended else record.status
-                raise Refuse(f"The task is {state}, so it has no jobs that can be resubmitted.")
-            self._require_own_work(record)
-            if time.time() >= record.expires:
-                raise Refuse("The task has reached the end of its life; submit a new one.")
-            jobs = job_histories(record, self._store.nodes(name, range(len(record.rounds))))
-            asked_for = {job_id for earlier in record.resubmits for job_id in earlier.job_ids}
-            reruns, warnings = chosen_by_user(wish, record, jobs, self._settings, asked_for)
+            jobs = self._jobs(record)
+            record = with_wish(record, wish, jobs, self._settings)
             self._check_sites(wish.whitelist or (), wish.blacklist or ())
-            wishes = (*record.resubmits, replace(wish, job_ids=tuple(reruns)))
-            record = replace(
-                record.with_warnings(warnings), resubmits=wishes, status=Status.SUBMITTED, failure=None
-            )
-            record = record.with_event(f"The user asked to resubmit {len(reruns)} job(s).")
+            record = replace(record, status=Status.SUBMITTED, failure=None, kill=None, killed_at=None)
             if record.ended:
                 return steps.begin(record, Command.RESUBMIT, self._settings)
             return steps.wake(record, self._settings)
 
         return self._dispatcher.update_and_wake(name, ask)
+
+    def _require_resubmittable(self, record: Record) -> None:
+        check_access(record.user, Command.RESUBMIT, self._settings)
+        if record.kill and not record.ended:
+            raise Refuse("The task is being stopped. It can be resubmitted once it is KILLED.")
+        if record.status not in (Status.SUBMITTED, Status.FAILED, Status.COMPLETED, Status.KILLED):
+            raise Refuse(f"The task is {record.status}, so it has no jobs that can be resubmitted.")
+        if record.kill and not record.proceeded and self._store.request(record.name).dry_run:
+            raise Refuse("The task is a dry run that was KILLED; submit a new one.")
+        self._require_own_work(record)
+        if time.time() >= record.expires:
+            raise Refuse("The task has reached the end of its life; submit a new one.")
 
     def kill(self, name: str, also: Change = _unchanged) -> Record:
         """Accepted in every state. A task that has ended with nothing left to run keeps its status."""
@@ -123,6 +127,19 @@ class Commands:
             if under_way or Status.KILLED not in MOVES[record.status]:
                 return record
             return steps.stop(record.with_event("The user asked for a kill."), Status.KILLED, self._settings)
+
+        return self._dispatcher.update_and_wake(name, ask)
+
+    def kill_jobs(self, name: str, job_ids: Sequence[str], also: Change = _unchanged) -> Record:
+        """Stop these jobs, wherever they stand. Nothing but a resubmit starts them again."""
+
+        def ask(record: Record) -> Record:
+            record = also(record)
+            check_access(record.user, Command.KILL, self._settings)
+            record = with_killed(record, job_ids, self._jobs(record))
+            for round_ in record.live_rounds:  # a quiet round would be passed over
+                record = record.with_round(round_.number, seen="")
+            return steps.wake(record, self._settings)
 
         return self._dispatcher.update_and_wake(name, ask)
 
@@ -169,7 +186,11 @@ class Commands:
 
         def ask(record: Record) -> Record:
             record = also(record)
-            self._require(record, Status.SUBMITFAILED, "Only a failed submission can be started again")
+            # A front end's task without rounds may have run under another TaskWorker.
+            killed_early = record.status is Status.KILLED and not record.rounds and record.origin == LOCAL
+            expected = Status.KILLED if killed_early else Status.SUBMITFAILED
+            self._require(record, expected, "Only a failed submission can be started again")
+            record = replace(record, kill=None, killed_at=None, killed_jobs="")
             abandoned = (round_.token for round_ in record.rounds if round_.watched and round_.token)
             record = replace(record, disowned_tokens=(*record.disowned_tokens, *abandoned), rounds=())
             record = replace(record, status=Status.NEW, requeued=time.time(), failure=None, schedd_errors={})
@@ -211,6 +232,9 @@ class Commands:
                 "Resubmit or recover that one instead.",
                 "recovered",
             )
+
+    def _jobs(self, record: Record) -> dict[str, JobHistory]:
+        return job_histories(record, self._store.nodes(record.name, range(len(record.rounds))))
 
     def _require(self, record: Record, status: Status, rule: str) -> None:
         check_access(record.user, Command.SUBMIT, self._settings)

@@ -1,4 +1,4 @@
-"""Which failed and killed jobs a user's resubmit request reruns, and with what."""
+"""Which jobs a user's request stops, or reruns and with what."""
 
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -6,7 +6,9 @@ from functools import cache
 from worker.engine.admission import limited
 from worker.errors import Refuse
 from worker.model.base import replace
+from worker.model.dataset import some_of
 from worker.model.history import JobHistory
+from worker.model.id_ranges import as_ranges, from_ranges
 from worker.model.jobs import JobState, Resources
 from worker.model.record import Record
 from worker.model.request import ResubmitRequest
@@ -21,6 +23,19 @@ def _obstacle(job: JobHistory) -> str | None:
 
 def can_be_rerun(job: JobHistory) -> bool:
     return _obstacle(job) is None
+
+
+def still_wanted(wish: ResubmitRequest, record: Record, jobs: Mapping[str, JobHistory]) -> ResubmitRequest:
+    """Return an accepted request without the jobs that have been killed or rerun since."""
+    killed = from_ranges(record.killed_jobs)
+    ids = tuple(job_id for job_id in wish.job_ids if job_id not in killed)
+    if wish.job_ids and not ids:
+        raise Refuse("Its jobs have been killed since.")
+    return replace(wish, job_ids=tuple(job_id for job_id in ids if can_be_rerun(jobs[job_id])) or ids)
+
+
+def unfinished(jobs: Mapping[str, JobHistory]) -> set[str]:
+    return {job.id for job in jobs.values() if not job.has_succeeded}
 
 
 def chosen_by_user(
@@ -60,3 +75,32 @@ def chosen_by_user(
     grants = {job_id: granted(jobs[job_id].last_asked) for job_id in chosen}
     warnings = sorted({warning for _, warnings in grants.values() for warning in warnings})
     return {job_id: asked for job_id, (asked, _) in grants.items()}, warnings
+
+
+def with_wish(
+    record: Record, wish: ResubmitRequest, jobs: Mapping[str, JobHistory], settings: Settings
+) -> Record:
+    """Accept a resubmit request, or raise Refuse. What a kill has stopped and it does not name stays so."""
+    killed = from_ranges(record.killed_jobs) | (unfinished(jobs) if record.kill else set())
+    is_staged = any(round_.stage != "jobs" for round_ in record.rounds)
+    if record.kill and is_staged and wish == ResubmitRequest() and unfinished(jobs) <= {*record.excused}:
+        return record.with_event("The user asked for the task to go on.")
+    asked_for = {job_id for earlier in record.resubmits for job_id in earlier.job_ids} - killed
+    reruns, warnings = chosen_by_user(wish, record, jobs, settings, asked_for)
+    return replace(
+        record.with_warnings(warnings).with_event(f"The user asked to resubmit {len(reruns)} job(s)."),
+        resubmits=(*record.resubmits, replace(wish, job_ids=tuple(reruns))),
+        killed_jobs=as_ranges(killed - reruns.keys() - {*record.excused}),
+    )
+
+
+def with_killed(record: Record, job_ids: Collection[str], jobs: Mapping[str, JobHistory]) -> Record:
+    """Jobs that have succeeded are passed over, as one may do at any moment."""
+    if unknown := [job_id for job_id in job_ids if job_id not in jobs]:
+        raise Refuse(f"Nothing was killed. The task has no job {some_of(unknown)}.")
+    before = from_ranges(record.killed_jobs)
+    new = unfinished(jobs).intersection(job_ids) - before - {*record.excused}
+    if record.ended or not new:
+        return record
+    record = record.with_event(f"The user asked to kill job(s) {some_of(new)}.")
+    return replace(record, killed_jobs=as_ranges(before | new))

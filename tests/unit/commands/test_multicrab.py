@@ -63,12 +63,14 @@ setConsoleLogLevel(LOGLEVEL_MUTE)
 seen = {}
 for folder in sorted(glob.glob("area/*/")):
     status = crabCommand("status", dir=folder, long=True, json=True)
-    seen[folder] = {"status": status, "name": pickle.load(open(folder + ".requestcache", "rb"))["RequestName"]}
+    cache = pickle.load(open(folder + ".requestcache", "rb"))
+    seen[folder] = {"status": status, "name": cache["RequestName"]}
     failed = [job for state, job in status["jobList"] if state == "failed"]
     if failed:
         seen[folder]["output"] = crabCommand("getoutput", folder, "--jobids=1", checksum="no")
         seen[folder]["report"] = crabCommand("report", dir=folder)
-        seen[folder]["resubmit"] = crabCommand("resubmit", dir=folder, jobids=",".join(failed), maxmemory=2400)
+        ids = ",".join(failed)
+        seen[folder]["resubmit"] = crabCommand("resubmit", dir=folder, jobids=ids, maxmemory=2400)
     elif status["status"] == "NEW":
         seen[folder]["kill"] = crabCommand("kill", "-d", folder)
 seen["tasks"] = crabCommand("tasks")["taskList"]

@@ -20,7 +20,7 @@ def jobs_of(desk, name):
 )
 def test_lumis_that_are_missing_are_split_anew(desk, overrides):
     old = desk.client.submit(LUMI_BASED, overrides)
-    first, second, third, *rest = jobs_of(desk, old)
+    _, second, third, *rest = jobs_of(desk, old)
     run, [(lumi, _), *_] = next(iter(third.lumis.items()))
     desk.play(old, 0, 3, {"lumis": {run: [(lumi, lumi)]}}, *[0] * len(rest))
     missing = lumis.difference(lumis.union([second.lumis, third.lumis]), {run: [(lumi, lumi)]})
