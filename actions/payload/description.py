@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from actions.payload.destination import destination
-from worker.api import LOCAL, Context, JobSpec, Payload, Refuse, TaskRequest, dump, fields_of
+from worker.api import LOCAL, Context, JobSpec, Payload, Refuse, TaskRequest, dump, fields_of, quoted
 from worker.model.reported_files import output_kinds
 from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
@@ -72,7 +72,7 @@ def _cmssw(request: TaskRequest, settings: StageOutSettings) -> dict[str, object
     if not payload.release:
         return None
     if not re.fullmatch("CMSSW_[A-Za-z0-9_-]+", payload.release):
-        raise Refuse(f"The release {payload.release!r} is not a name such as CMSSW_14_0_7.")
+        raise Refuse(f"The release {quoted(payload.release)} is not a name such as CMSSW_14_0_7.")
     return {
         "release": payload.release,
         "scram_arch": payload.scram_arch,
@@ -87,7 +87,7 @@ def _cmssw(request: TaskRequest, settings: StageOutSettings) -> dict[str, object
 def _inside(name: str, what: str) -> str:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
-        raise Refuse(f"{what} {name!r} must be a file name within the job's folder.")
+        raise Refuse(f"{what} {quoted(name)} must be a file name within the job's folder.")
     return str(path)
 
 

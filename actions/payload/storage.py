@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from worker.api import Fail, Frozen, Refuse, Retry
+from worker.api import Fail, Frozen, Refuse, Retry, quoted
 from worker.settings.stageout import WEBDAV_SCHEMES, StageOutSettings
 
 # The last two are PhEDEx's names, which old configurations still have.
@@ -75,7 +75,7 @@ def folder_url(site: str, lfn: str, settings: StageOutSettings) -> str:
         beside = [name for name in disks if name.split("_")[:3] == site.split("_")[:3]]
         example = f", such as {beside[0]}" if beside else ""
         raise Refuse(
-            f"storageSite {site!r} is a tape volume, and jobs write only to disk. "
+            f"storageSite {quoted(site)} is a tape volume, and jobs write only to disk. "
             f"Choose a disk site where you have space{example}."
         )
     if site not in volumes:
@@ -84,7 +84,7 @@ def folder_url(site: str, lfn: str, settings: StageOutSettings) -> str:
         known = {name.lower(): name for name in disks}
         close = difflib.get_close_matches(site.lower(), known, n=1)
         hint = f"Did you mean {known[close[0]]}?" if close else f"Known: {', '.join(known.values())}."
-        raise Refuse(f"storageSite {site!r} is not a site that this TaskWorker can write to. {hint}")
+        raise Refuse(f"storageSite {quoted(site)} is not a site that this TaskWorker can write to. {hint}")
     return _url(site, lfn, volumes, settings)
 
 
@@ -137,5 +137,7 @@ def _translate(name: str, protocol: str, protocols: dict[str, _Protocol]) -> str
             if subject and (found := re.match(rule.lfn, subject)):
                 return found.expand(re.sub(r"\$(\d)", r"\\g<\1>", rule.pfn))
         except (re.error, IndexError) as error:
-            raise Fail(f"The rule {rule.lfn!r} in the site's storage.json is malformed: {error}.") from None
+            raise Fail(
+                f"The rule {quoted(rule.lfn)} in the site's storage.json is malformed: {error}."
+            ) from None
     return None

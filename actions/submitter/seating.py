@@ -4,7 +4,7 @@ import re
 import time
 from typing import NoReturn
 
-from worker.api import Change, Context, Fail, Record, Refuse, Retry, RoundState, Wait, replace
+from worker.api import Change, Context, Fail, Record, Refuse, Retry, RoundState, Wait, quoted, replace
 from worker.contracts.store import NoRoom, SeatClaim
 from worker.engine import steps
 from worker.schedds.choosing import choose
@@ -48,7 +48,7 @@ def _usable(context: Context, number: int) -> list[Standing]:
     if wanted and listed and not allowed and wanted not in context.settings.schedds.weights:
         known = ", ".join(standing.offer.name for standing in listed)
         if context.services.directory.location(wanted) is None:
-            raise Refuse(f"scheddName {wanted!r} is not among this site's schedds: {known}.")
+            raise Refuse(f"scheddName {quoted(wanted)} is not among this site's schedds: {known}.")
     exhausted = record.rounds[number].exhausted
     if exhausted and all(standing.offer.name in exhausted for standing in allowed):
         if abandoned.issuperset(exhausted):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from worker.api import TASK_NAME, Command, Frozen, Refuse, convert, fields_of
+from worker.api import TASK_NAME, Command, Frozen, Refuse, convert, fields_of, quoted
 
 T = TypeVar("T")
 Texts = tuple[str, ...]
@@ -137,7 +137,7 @@ class Submission(Frozen, frozen=True, kw_only=True):
         if isinstance(value, bool):
             return value
         if value.upper() not in ("T", "F"):
-            raise Refuse(f'{field} must be "T" or "F", not {value[:20]!r}.')
+            raise Refuse(f'{field} must be "T" or "F", not {quoted(value[:20])}.')
         return bool(value.upper() == "T")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from plugins.credentials.proxy import lasts, read_proxy, shortfall
 from plugins.credentials.settings import CredentialSettings
-from worker.api import Credential, Credentials, Refuse, Submitter
+from worker.api import Credential, Credentials, Refuse, Submitter, quoted
 
 
 class ProxyFile(Credentials):
@@ -19,7 +19,7 @@ class ProxyFile(Credentials):
         settings = self.settings.of(CredentialSettings)
         pattern = settings.proxy_file or ""
         if not re.fullmatch(r"\w[\w.@-]*", user.name):
-            raise Refuse(f"The login {user.name!r} cannot be part of a proxy file's name.")
+            raise Refuse(f"The login {quoted(user.name)} cannot be part of a proxy file's name.")
         path = Path(pattern.replace("{user}", user.name)).expanduser().absolute()
         remedy = f"Make one with `voms-proxy-init -rfc -valid {settings.min_hours + 24:.0f}:00 -out {path}`."
         dn = (user.dn or settings.subjects.get(user.name)) if "{user}" in pattern else None

@@ -16,7 +16,7 @@ from plugins.credentials.proxy import lasts, read_proxy, shortfall
 from plugins.credentials.settings import CredentialSettings
 from plugins.credentials.tools import call, complaint
 from plugins.credentials.voms_errors import voms_error
-from worker.api import Credential, Credentials, Fail, Refuse, Retry, SettingsError, Submitter
+from worker.api import Credential, Credentials, Fail, Refuse, Retry, SettingsError, Submitter, quoted
 
 if TYPE_CHECKING:
     from worker.api import Services
@@ -182,5 +182,5 @@ def _voms_request(user: Submitter, usual_vo: str) -> str | None:
     roles = [user.role] if user.role and user.role != "NULL" else []
     for part in (vo, *groups, *roles):
         if not re.fullmatch(r"\w[\w.-]*", part, re.ASCII):
-            raise Refuse(f"{part!r} cannot be the name of a VO, a voGroup or a voRole.")
+            raise Refuse(f"{quoted(part)} cannot be the name of a VO, a voGroup or a voRole.")
     return "/".join([f"{vo}:", vo, *groups, *(f"Role={role}" for role in roles)])

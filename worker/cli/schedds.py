@@ -7,7 +7,7 @@ import msgspec
 
 from worker.cli.common import clock, json_option, note, print_json, say, table
 from worker.client.client import Client
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.schedds.standing import Standing, standings
 from worker.services import Services
 from worker.settings.published import is_undecided
@@ -73,7 +73,9 @@ def _row(standing: Standing) -> list[str]:
 def _set_drained(name: str, drained: bool) -> None:
     services = _as_the_workers()
     if services.directory.location(name) is None and name not in services.directory.schedds():
-        raise Refuse(f"There is no schedd named {name!r}. Known: {', '.join(services.directory.listed())}.")
+        raise Refuse(
+            f"There is no schedd named {quoted(name)}. Known: {', '.join(services.directory.listed())}."
+        )
     services.stats.set_drained(name, drained)
 
 

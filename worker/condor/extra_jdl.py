@@ -8,7 +8,7 @@ import classad2
 
 from worker.condor import vocabulary
 from worker.condor.writer import describe, literal
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.mistakes import Mistakes
 from worker.model.ads import Expr, Value
 from worker.model.request import TaskRequest
@@ -73,7 +73,7 @@ def user_lines(request: TaskRequest, settings: Settings) -> list[Line]:
         try:
             lines.append(_parse(line, allowed))
         except Refuse as error:
-            mistakes.add(f"The extraJDL line {line[:200]!r} is refused: {error}")
+            mistakes.add(f"The extraJDL line {quoted(line[:200])} is refused: {error}")
     mistakes.refuse()
     return lines
 
@@ -105,7 +105,7 @@ def user_warnings(request: TaskRequest) -> list[str]:
     matches = [match for line in _lines(request) if (match := _LINE.fullmatch(line)) and match[1]]
     defined = {name.lower() for name in (*request.ads, *(match[2] for match in matches))}
     return [
-        f"In the extraJDL line {match[0]!r}, {match[3]} is read as the name of another attribute. "
+        f"In the extraJDL line {quoted(match[0])}, {match[3]} is read as the name of another attribute. "
         f'For text, write +{match[2]} = "{match[3]}".'
         for match in matches
         if re.fullmatch(r"[A-Za-z_][\w.-]*", match[3])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from worker.condor import vocabulary
 from worker.condor.extra_jdl import Line, attribute_of, user_commands, user_lines
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.model.base import replace
 from worker.model.jobs import Resources
 from worker.model.request import TaskRequest
@@ -30,8 +30,8 @@ def with_lines_as_keys(
         try:
             check_limits(replace(resources, runtime_min=1))  # no line sets the run time
         except Refuse as error:
-            quoted = " and ".join(repr(line.source[:200]) for line in keys.values())
-            raise Refuse(f"With {quoted} in extraJDL: {error}") from None
+            named = " and ".join(quoted(line.source[:200]) for line in keys.values())
+            raise Refuse(f"With {named} in extraJDL: {error}") from None
     output = request.output
     if attribute_of(commands, "CRAB_NoWNStageout"):
         output = replace(output, transfer_outputs=False, save_logs=False)
@@ -55,13 +55,13 @@ def _number(line: Line) -> int:
     if re.fullmatch(r"-?[0-9]{1,15}", line.text):
         return int(line.text)
     raise Refuse(
-        f"The extraJDL line {line.source[:200]!r} is refused: only a plain number can be held to the limits. "
+        f"The extraJDL line {quoted(line.source[:200])} is refused: only a plain number can be held to the limits. "
         f"Give one, or use {vocabulary.KEYS[line.name].key}."
     )
 
 
 def _words_on(line: Line) -> Iterator[str]:
-    name, opening = line.name.lower(), f"The extraJDL line {line.source[:200]!r}"
+    name, opening = line.name.lower(), f"The extraJDL line {quoted(line.source[:200])}"
     if name in _FOR_CERN_BATCH:
         yield f"{opening} only labels the jobs. Their run time is JobType.maxJobRuntimeMin."
     elif line.is_written:

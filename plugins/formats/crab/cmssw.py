@@ -10,7 +10,7 @@ from plugins.formats.crab.inputs import Folders
 from plugins.formats.crab.python import release_in_use, run_script
 from plugins.formats.crab.request import JOB_TYPES, Prepared
 from plugins.formats.crab_schema import CrabFile, JobType
-from worker.api import Frozen, Mistakes, Refuse, Settings, TaskFile, replace
+from worker.api import Frozen, Mistakes, Refuse, Settings, TaskFile, quoted, replace
 
 WHOLE_FOLDERS = ("bin", "python", "cfipython", "lib", "biglib", "module", "config/SCRAM/hooks")
 FOLDERS_IN_SRC = ("data", "interface", "python")
@@ -33,7 +33,7 @@ def prepare(
     assert job.psetName
     pset = folders.find(job.psetName)
     if not os.path.isfile(pset):
-        raise Refuse(f"JobType.psetName names {job.psetName!r}, but {pset} is no file.")
+        raise Refuse(f"JobType.psetName names {quoted(job.psetName)}, but {pset} is no file.")
     if release is None:
         if not file.planning:
             raise Refuse(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from plugins.data.catalog_size import check_catalog
 from plugins.formats.crab_schema import CrabFile
-from worker.api import MB, Artifacts, LumiRanges, Mistakes, Refuse, check_json, read_text, read_utf8, some_of
+from worker.api import MB, Artifacts, LumiRanges, Mistakes, Refuse, check_json, read_text, read_utf8, some_of, quoted
 from worker.model.lumis import parse_mask
 from worker.settings.core import LimitSettings
 
@@ -53,16 +53,16 @@ def named_files(config: CrabFile, folders: Folders, mistakes: Mistakes) -> dict[
         paths = folders.matches(name)
         if not paths:
             mistakes.add(
-                f"{field} names {name!r}, but {folders.find(name)} does not exist."
+                f"{field} names {quoted(name)}, but {folders.find(name)} does not exist."
                 + " As in CRAB, neither ~ nor $ is expanded." * (name.startswith("~") or "$" in name)
             )
         elif field == "JobType.scriptExe" and not folders.find(name).is_file():
-            mistakes.add(f"{field} names {name!r}, which is not a file.")
+            mistakes.add(f"{field} names {quoted(name)}, which is not a file.")
         for path in paths:
             base = Path(os.path.abspath(path)).name
             if base.startswith(WRAPPERS_PREFIX):
                 mistakes.add(
-                    f"{field} names {name!r}, but names like {WRAPPERS_PREFIX}* are the job wrapper's."
+                    f"{field} names {quoted(name)}, but names like {WRAPPERS_PREFIX}* are the job wrapper's."
                 )
             elif not os.path.exists(path):
                 mistakes.add(f"{field} names {path}, a symlink that leads nowhere.")

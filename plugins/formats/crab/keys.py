@@ -12,7 +12,7 @@ import msgspec
 
 from plugins.formats.crab.inputs import Folders
 from plugins.formats.crab_schema import RENAMED, CrabFile, JobType
-from worker.api import MAX_VALUES, Mistakes, Refuse, convert, fields_of, read_text
+from worker.api import MAX_VALUES, Mistakes, Refuse, convert, fields_of, read_text, quoted
 
 MAX_LIST_MB = 20
 _NUMBER = re.compile(r"\s*[+-]?[0-9]{1,18}(\.[0-9]*)?\s*")
@@ -131,7 +131,9 @@ def _as_meant(name: str, value: Any, kind: Any) -> Any:
         return value
     if _takes(kind, True):
         if isinstance(value, str) and value.strip().lower() in ("false", "f", "no", "0"):
-            raise Refuse(f"{name} is the text {value!r}, which CRAB takes for true. Leave out the quotes.")
+            raise Refuse(
+                f"{name} is the text {quoted(value)}, which CRAB takes for true. Leave out the quotes."
+            )
         if isinstance(value, int) or (isinstance(value, str) and value.strip().lower() in ("true", "t", "1")):
             return bool(value)
     elif isinstance(value, str) and _NUMBER.fullmatch(value) and _takes(kind, 1):

@@ -19,6 +19,7 @@ from worker.api import (
     SiteRequest,
     Submitter,
     TaskRequest,
+    quoted,
     replace,
 )
 from worker.model.lumis import parse_run_range
@@ -87,7 +88,7 @@ def _payload(config: CrabFile, prepared: Prepared, mistakes: Mistakes) -> Payloa
     if job_type is None:
         copies = job.pluginName.strip().lower() in ("copycat", "recover")
         mistakes.add(
-            f"JobType.pluginName is {job.pluginName[:60]!r}; it must be one of Analysis, PrivateMC."
+            f"JobType.pluginName is {quoted(job.pluginName[:60])}; it must be one of Analysis, PrivateMC."
             + " Only `crab submit` can copy a task that crabserver holds." * copies,
             about="pluginName",
         )
@@ -95,7 +96,7 @@ def _payload(config: CrabFile, prepared: Prepared, mistakes: Mistakes) -> Payloa
     for name in listed:
         if "*" in name or "?" in name:
             mistakes.add(
-                f"JobType.outputFiles has the pattern {name!r}. Name each file, "
+                f"JobType.outputFiles has the pattern {quoted(name)}. Name each file, "
                 "or let the script pack them into one."
             )
     edm, tfiles = (

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from plugins.formats.jdl.names import DEFINING, Description
 from plugins.formats.jdl.syntax import Attribute, Bare, Value, as_text
-from worker.api import MB, Refuse
+from worker.api import MB, Refuse, quoted
 
 INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[+-]?([0-9]{1,100}(\.[0-9]{0,100})?|\.[0-9]{1,100})([eE][+-]?[0-9]{1,3})?")
@@ -59,7 +59,7 @@ def _count(attribute: Attribute, max_jobs: int) -> int:
     elif INTEGER.fullmatch(attribute.value.strip()):
         count = int(attribute.value)
     else:
-        problem = f"must be a whole number or a list in {{braces}}, not {attribute.value[:50]!r}."
+        problem = f"must be a whole number or a list in {{braces}}, not {quoted(attribute.value[:50])}."
         raise attribute.refusal(problem, "bad_count")
     if count < 1:
         raise attribute.refusal(f"gives {count} jobs; it must give at least one.", "bad_count")
@@ -99,7 +99,7 @@ def _number(attribute: Attribute | None, default: int) -> float:
         return int(text)
     if _DECIMAL.fullmatch(text) and math.isfinite(float(text)):
         return float(text)
-    raise attribute.refusal(f"must be a number such as 10 or 0.25, not {text[:50]!r}.", "bad_number")
+    raise attribute.refusal(f"must be a number such as 10 or 0.25, not {quoted(text[:50])}.", "bad_number")
 
 
 def _not_a_list(attribute: Attribute) -> Refuse:

@@ -6,7 +6,7 @@ from functools import cache
 
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
-from worker.api import Refuse
+from worker.api import Refuse, quoted
 
 MAX_DEPTH = 20
 MAX_TOKENS = 500_000
@@ -50,7 +50,7 @@ def parse(text: str) -> list[Attribute]:
     text = re.sub(r"\r\n?", "\n", text)
     if control := re.search(r"[\x00-\x08\x0e-\x1f]", text):
         before = text[: control.start()]
-        problem = f"the control character {control[0]!r} is not allowed. Is the file saved as UTF-8?"
+        problem = f"the control character {quoted(control[0])} is not allowed. Is the file saved as UTF-8?"
         raise refusal(before.count("\n") + 1, len(before) - before.rfind("\n"), problem)
     if sum(map(text.count, ("\n", "/*", '"'))) > 2 * MAX_TOKENS:
         raise refusal(
@@ -172,5 +172,5 @@ def _explain(error: UnexpectedInput, seen: _Seen) -> Refuse:
     elif at_end:
         problem = "the description ends too soon."
     else:
-        problem = f"{found[:1]!r} is not expected here."
+        problem = f"{quoted(found[:1])} is not expected here."
     return refusal(line, column, problem)

@@ -1,0 +1,86 @@
+"""Which jobs run again unasked, and where."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from actions.resubmitter.automatic import reruns_for
+from worker.api import Attempt, JobHistory, JobState, Node, Refuse, Resources, Round, Status
+from worker.engine import steps
+from worker.engine.reruns import still_wanted
+from worker.model.failing_sites import failing_sites
+
+MEMORY, TIME, NO_INPUT = 50660, 50664, 8020
+
+
+def unasked(desk, name):
+    view = desk.client.status(name)
+    context = SimpleNamespace(
+        record=view.record, request=desk.store.request(name), settings=desk.services.settings
+    )
+    return {job_id: rerun.why for job_id, rerun in reruns_for(view.jobs.values(), context).items()}
+
+
+def end_the_kill(desk, name):
+    desk("kill", name)
+    desk.store.update(name, lambda record: steps.end(record, Status.KILLED))
+
+
+def test_limits_are_not_raised_for_a_hung_job_or_a_task_that_says_no(desk):
+    def timed_out(cpu_s):
+        return {"exit_code": TIME, "wall_s": 75_000, "cpu_user_s": cpu_s}
+
+    endings = (MEMORY, timed_out(3000), timed_out(None), timed_out(600), NO_INPUT)
+    raised = unasked(desk, desk.play(desk.submit("a", jobs=5), *endings))
+    assert raised == {"1": "more memory", "2": "more time", "3": "more time", "5": "another site"}
+    for no in ({"JobType": {"raiseLimits": False}}, {"Debug": {"extraJDL": ["+CRAB_RaiseLimits = false"]}}):
+        assert unasked(desk, desk.play(desk.submit("b", jobs=5, **no), *endings)) == {"5": "another site"}
+
+
+def test_after_a_kill_only_the_jobs_that_a_resubmit_names_run_again(desk):
+    name = desk.play(desk.submit("a", jobs=4), MEMORY, MEMORY, 3, 0)
+    desk("kill", name)
+    assert "being stopped" in desk("resubmit", name, status=2).err
+    end_the_kill(desk, name)
+    assert desk.client.resubmit(name, [3]) == ("3",)
+    assert unasked(desk, name) == {} and desk.store.get(name).kill is None
+
+    # A kill overtakes a request that is still waiting, and a further request overtakes the kill.
+    view = desk.client.status(name)
+    [wish] = view.record.resubmits
+    with pytest.raises(Refuse, match="killed since"):
+        still_wanted(wish, desk.client.kill(name, "3-4"), view.jobs)
+    assert desk.client.resubmit(name) == ("1", "2", "3")
+    assert still_wanted(wish, desk.store.get(name), view.jobs) == wish
+
+
+def test_a_task_that_was_killed_before_it_had_jobs_starts_again(desk):
+    name = desk.submit("a")
+    end_the_kill(desk, name)
+    assert "starts again" in desk("resubmit", name).out
+    record = desk.store.get(name)
+    assert (record.status, record.kill, record.step.command) == ("NEW", None, "SUBMIT")
+
+
+@pytest.mark.parametrize(
+    ("jobs", "failing"),
+    [
+        ("A1 A1 A1 B0 C0", "A"),
+        ("A1 A1 A1 A0 A0 B0 B0", "A"),
+        ("A1,B0 A1,B0 A1,B0", "A"),
+        ("A1 A1 A1 B1 B1 B1 C0 C0", "AB"),
+        ("A1,A1,A1 A1 B0 B0", ""),  # retries of two jobs
+        ("A1 A1 A1 B0", ""),  # too few have succeeded
+        ("A1 A1 A1 A0 A0 A0 B0 B0", ""),  # not most
+        ("A1 A1 A1 B0 B0 B1 C0 C1", ""),  # they fail everywhere
+        ("AM AM AM B0 B0", ""),  # the jobs outgrew their memory
+    ],
+)
+def test_a_site_counts_as_failing_only_on_good_evidence(jobs, failing):
+    def job(text):
+        codes = {"0": 0, "1": 1, "M": MEMORY}
+        attempts = tuple(Attempt(retry=0, site=site, exit_code=codes[code]) for site, code in text.split(","))
+        node = Node(asked=Resources(), state=JobState.FAILED, attempts=attempts)
+        return JobHistory("1", [(Round(number=0, plan="", size=1), node)])
+
+    assert "".join(failing_sites(map(job, jobs.split()))) == failing
