@@ -1,0 +1,104 @@
+"""What has really happened to each task, kept apart from anything that the service believes."""
+
+from collections import Counter
+
+from tests.histories.ads import HELD, RUNNING
+from tests.histories.story import HOUR
+
+QUICK_S, SLOW_S = 20, 5 * HOUR
+
+
+class Task:
+    def __init__(self, name, plots, output_bytes, created):
+        self.name, self.output_bytes, self.created = name, output_bytes, created
+        self.plots = {str(number): plot.split() for number, plot in enumerate(plots, 1)}
+        """How each job's runs end: ok, passing, memory or final, with "slow-" before it or not. Then ok."""
+        self.dags = []
+        self.successes = {}
+        """By job, the run that counts."""
+        self.last_fates = {}
+        self.delivered = set()
+        self.accepted = self.kill_asked = self.kill_accepted = self.kill_confirmed = False
+        self.troubles = Counter()
+        """Of its steps, by kind, since the last step that went well."""
+        self.worn_out = self.abandoned = False
+        self.unknown = set()
+        """The DAGs that a restore has taken out of its record, until the record has them again."""
+        self.excuse = None
+        """Which of the documented limits it has met. Then a job may run twice, or a result be lost."""
+
+    def __str__(self):
+        return self.name.rpartition("_")[2]
+
+    @property
+    def counted_dags(self):
+        return [dag for dag in self.dags if not dag.abandoned]
+
+    def started_a_dag(self):
+        self.troubles = Counter({kind: self.troubles[kind] for kind in ("death", "store")})
+
+    def had_a_good_step(self):
+        """A schedd's tries go on counting until a DAG starts."""
+        del self.troubles["death"], self.troubles["store"]
+
+
+class Ledger:
+    def __init__(self, story, most_tries):
+        self.story, self._most_tries = story, most_tries
+        self.tasks = {}
+        self.tally = Counter()
+
+    def excuse(self, task, why):
+        if not task.excuse:
+            task.excuse = why
+            self.tally[f"tasks excused: {why}"] += 1
+            self.story.tell(task, f"is excused: {why}")
+
+    def troubled(self, name, kind):
+        task = self.tasks[name]
+        task.troubles[kind] += 1
+        task.worn_out |= task.troubles[kind] >= self._most_tries
+
+    def gives_up(self, task, reason, expires):
+        no_choice = task.abandoned and "No schedd is left" in reason or self.story.now > expires
+        self.story.require(
+            no_choice or max(task.troubles.values(), default=0) >= self._most_tries,
+            f"{task} was given up for faults that were not in a row and of one kind: {+task.troubles}. {reason}",
+        )
+        self.tally["steps given up"] += 1
+
+    def decides(self, run):
+        """A step submits a DAG or confirms a kill. It can have caught up only with the schedds that it heard."""
+        task = self.tasks[run.task]
+        if any(dag.schedd.name not in run.heard for dag in task.unknown):
+            self.excuse(task, "a schedd did not answer after a restore")
+
+    def starts(self, job):
+        """Return how the run will end, and when."""
+        task = job.dag.task
+        self.story.tell(job, "starts")
+        self.tally["job runs"] += 1
+        if not (task.excuse or job.dag.abandoned):
+            self.story.require(job.id not in task.successes, f"{job} runs after it has succeeded.")
+            self.story.require(not task.kill_confirmed, f"{job} starts after a confirmed kill.")
+        fate = (task.plots[job.id] or ["ok"])[0]
+        return fate.removeprefix("slow-"), SLOW_S if fate.startswith("slow-") else QUICK_S
+
+    def ends(self, job, fate):
+        task = job.dag.task
+        self.story.tell(job, f"ends: {fate}")
+        del task.plots[job.id][:1]
+        if not job.dag.abandoned:
+            task.last_fates[job.id] = fate
+            if fate == "ok":
+                task.successes.setdefault(job.id, job)
+
+    def service_removes(self, job, reason):
+        dag = getattr(job, "dag", job)
+        task = dag.task
+        never_started = dag.status == HELD and not dag.has_run and dag.values["HoldReasonCode"] == 16
+        is_healthy = dag.may_go_on and dag.status in (*range(RUNNING + 1), HELD) and not never_started
+        self.story.require(
+            not is_healthy or task.kill_asked or dag.abandoned or task.excuse,
+            f"{job} is healthy, and was removed: {reason}",
+        )
