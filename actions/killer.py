@@ -19,12 +19,10 @@ from worker.api import (
     all_of,
     any_of,
     equals,
-    replace,
 )
 from worker.condor.dags import IS_LIVE, KILLED, NEVER_SPOOLED, TOKEN, jobs_of
 from worker.condor.gateway import ScheddError
 from worker.errors import LeaseLost
-from worker.model.history import count_states
 
 REASON = KILLED
 RESULTS_PATIENCE_S = 5
@@ -62,14 +60,8 @@ class DagmanKiller(Action):
             raise Wait("The kill is pending: the jobs' logs are being copied.", seconds=patience_s)
         if not record.rounds and record.origin != LOCAL and context.request.schedd:
             _kill_by_name(context, context.request.schedd)
-        jobs = context.histories()
-        announce_failures(context, jobs.values())
-        counts = count_states(jobs)
-        return End(
-            "No DAG or job of the task is live.",
-            status=record.kill or Status.KILLED,
-            change=lambda record: replace(record, counts=counts),
-        )
+        announce_failures(context, context.histories().values())
+        return End("No DAG or job of the task is live.", status=record.kill or Status.KILLED)
 
 
 def _remove_leftovers(context: Context) -> None:

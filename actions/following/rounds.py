@@ -178,15 +178,21 @@ def _taken_in(
         changed = _going_on(changed, number, sighting, found.complete, settings)
     if changed == record and after == before:
         return record
+    moved_jobs = {job_id: node for job_id, node in after.items() if node != before[job_id]}
     if any(node.state is JobState.FAILED != before[job_id].state for job_id, node in after.items()):
         changed = steps.wake(changed, settings)
-    if over or round_.ids is None:
+    if over or _is_in_a_later_round(services, record, number, moved_jobs):
         rounds = services.store.nodes(record.name, range(len(record.rounds)))
         rounds[number] = {**rounds.get(number, {}), **after}
         changed = replace(changed, counts=count_states(job_histories(changed, rounds)))
     if round_.ids is None:
         return Write(changed, nodes={number: after})
-    return Write(changed, jobs={number: {i: node for i, node in after.items() if node != before[i]}})
+    return Write(changed, jobs={number: moved_jobs})
+
+
+def _is_in_a_later_round(services: Services, record: Record, number: int, jobs: Nodes) -> bool:
+    """Only that one counts. A record that was behind can learn of it before it hears how this one went."""
+    return any(services.store.jobs(record.name, later.number, jobs) for later in record.rounds[number + 1 :])
 
 
 def _going_on(record: Record, number: int, sighting: Sighting, complete: bool, settings: Settings) -> Record:

@@ -6,12 +6,23 @@ from worker.model.base import replace
 from worker.model.history import shown_state
 from worker.model.id_ranges import as_ranges, from_ranges
 from worker.model.jobs import JobState, Node, Nodes
-from worker.model.record import UNCOLLECTED, UNDELIVERED, Record, Round
+from worker.model.record import UNCOLLECTED, UNDELIVERED, Record, Round, RoundState
+from worker.model.states import Status
 
 
 def ids_with(round_: Round, *tags: str) -> set[str]:
     """Return the jobs that are in one of these states, or are UNCOLLECTED or UNDELIVERED."""
     return set().union(*(from_ranges((round_.ids or {}).get(tag, "")) for tag in tags))
+
+
+def counted_alike(old: Record, new: Record) -> bool:
+    """Whether the same jobs give the same counts under both records."""
+
+    def what_decides(record: Record) -> object:
+        given_up = [round_.state in (RoundState.CANCELLED, RoundState.ABANDONED) for round_ in record.rounds]
+        return given_up, record.status is Status.KILLED, any(given_up) and record.kill
+
+    return what_decides(old) == what_decides(new)
 
 
 def _tags(node: Node) -> set[str]:

@@ -13,7 +13,9 @@ from worker.errors import Fail
 from worker.logs import get_logger
 from worker.model.base import dump, load, replace
 from worker.model.events import TaskEvent, events_between
+from worker.model.history import count_states, job_histories
 from worker.model.jobs import Node, Nodes, job_order
+from worker.model.progress import counted_alike
 from worker.model.record import Record
 from worker.model.request import TaskRequest
 from worker.model.states import check_move
@@ -192,6 +194,8 @@ class TaskStore:
         new = replace(write.record, revision=revision + 1, updated=time.time())
         if old and not write.corrects:
             check_move(old.status, new.status)
+        if old and (write.nodes or not counted_alike(old, new)):
+            new = self._recounted(new, write)
         key = keys.task(new.name)
         commands: list[RedisCommand] = [("HSET", key, "revision", new.revision, "record", dump(new))]
         commands += job_commands(old, write)
@@ -216,6 +220,15 @@ class TaskStore:
 
     def confirm(self) -> None:
         self._replicas.confirm()
+
+    def _recounted(self, record: Record, write: Write) -> Record:
+        """A round has come or gone. Jobs that cannot be read must not hold up a kill."""
+        with suppress(Unreadable):
+            kept = [round_.number for round_ in record.rounds if round_.number not in write.nodes]
+            rounds = {**self.nodes(record.name, kept), **write.nodes}
+            rounds |= {number: {**rounds.get(number, {}), **jobs} for number, jobs in write.jobs.items()}
+            return replace(record, counts=count_states(job_histories(record, rounds)))
+        return record
 
     def _run(
         self,
