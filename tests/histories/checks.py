@@ -65,8 +65,13 @@ class Checks:
         times = Counter(job_id for ids in startable for job_id in ids)
         for job_id, count in times.items():
             self._require(count == 1, f"Job {job_id} of {task} can be started by {count} DAGs.")
-            self._require(job_id not in task.successes, f"Job {job_id} of {task} can run after it has succeeded.")
-        self._require(not (times and task.kill_confirmed and not task.unknown and self._is_killed(task)), f"{task} can start jobs after a confirmed kill.")
+            self._require(
+                job_id not in task.successes, f"Job {job_id} of {task} can run after it has succeeded."
+            )
+        self._require(
+            not (times and task.kill_confirmed and not task.unknown and self._is_killed(task)),
+            f"{task} can start jobs after a confirmed kill.",
+        )
         live = sum(dag.may_go_on and not dag.signal for dag in task.counted_dags)
         self._require(live <= self._world.settings.jobs.max_live_rounds, f"{task} has {live} live DAGs.")
 
@@ -96,13 +101,19 @@ class Checks:
 
     def _summaries_agree(self, record):
         name, counts = record.name, count_states(self.jobs[record.name])
-        self._require(record.counts == counts, f"{name} has the counts {record.counts} for the jobs {counts}.")
+        self._require(
+            record.counts == counts, f"{name} has the counts {record.counts} for the jobs {counts}."
+        )
         for round_ in record.rounds:
             nodes = self.nodes[name].get(round_.number, {})
-            self._require(len(nodes) == round_.size, f"Round {round_.number} of {name} has {len(nodes)} jobs.")
+            self._require(
+                len(nodes) == round_.size, f"Round {round_.number} of {name} has {len(nodes)} jobs."
+            )
             if round_.ids is not None:
                 ids = {tag: set(from_ranges(text)) for tag, text in round_.ids.items()}
-                self._require(ids == _ids_of(nodes), f"{name} has the ids {ids} for the jobs {_ids_of(nodes)}.")
+                self._require(
+                    ids == _ids_of(nodes), f"{name} has the ids {ids} for the jobs {_ids_of(nodes)}."
+                )
 
     def _indexes_agree(self, scores, job_keys):
         stored = {entry: score for entry, score in scores.items() if entry[0] not in _NOT_INDEXES}

@@ -66,7 +66,9 @@ class Dag(Job):
         text = files[names.DAG]
         self.node_commands = commands_in(files["Job.submit"])
         self.defer_status, self.defer_s = map(int, re.search(r"DEFER (\d+) (\d+) POST", text).groups())
-        self.retries, self.unless_exit = map(int, re.search(r"ALL_NODES (\d+) UNLESS-EXIT (\d+)", text).groups())
+        self.retries, self.unless_exit = map(
+            int, re.search(r"ALL_NODES (\d+) UNLESS-EXIT (\d+)", text).groups()
+        )
         self.nodes = [Node(self, job_id) for job_id in re.findall(r"(?m)^JOB Job(\S+)", text)]
         self.has_files = self._staged = True
         self.story.tell(self, f"has its files, for jobs {[node.id for node in self.nodes]}")
@@ -92,7 +94,11 @@ class Dag(Job):
                 yield from node.moves()
         if self.has_process and not self.signal and all(node.is_over for node in self.nodes):
             yield self._finish
-        if self.status == HELD and self.values["HoldReasonCode"] != SPOOLING and self.policy("periodic_remove"):
+        if (
+            self.status == HELD
+            and self.values["HoldReasonCode"] != SPOOLING
+            and self.policy("periodic_remove")
+        ):
             yield partial(self.remove, "The job attribute PeriodicRemove evaluated to TRUE")
         if not self.has_process:
             yield from super().moves()
@@ -108,7 +114,13 @@ class Dag(Job):
             return self._exit(1)
         self.story.tell(self, "DAGMan starts")
         if not self.has_run:
-            for name in (names.NODE_STATE, names.journal(0), names.DAGMAN_LOG, names.DAG_ERRORS, names.NODES_LOG):
+            for name in (
+                names.NODE_STATE,
+                names.journal(0),
+                names.DAGMAN_LOG,
+                names.DAG_ERRORS,
+                names.NODES_LOG,
+            ):
                 self.write(name, "")
             self.task.started_a_dag()
         self.has_process = self.has_run = True
@@ -156,7 +168,9 @@ class Dag(Job):
 
     def release(self):
         self.story.tell(self, "is released")
-        self.enter(IDLE, LastHoldReasonCode=self.values["HoldReasonCode"], HoldReasonCode=None, HoldReason=None)
+        self.enter(
+            IDLE, LastHoldReasonCode=self.values["HoldReasonCode"], HoldReasonCode=None, HoldReason=None
+        )
 
     def remove(self, reason):
         self.story.tell(self, f"is removed: {reason}")

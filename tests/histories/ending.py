@@ -63,9 +63,14 @@ def _has_ended_rightly(world, task, record):
     if record.status is Status.KILLED or task.kill_accepted:
         require(record.status is Status.KILLED, f"{task} was killed, and is {record.status}.")
     elif len(task.successes) == len(task.plots):
-        require(record.status is Status.COMPLETED, f"All jobs of {task} succeeded, and it is {record.status}.")
+        require(
+            record.status is Status.COMPLETED, f"All jobs of {task} succeeded, and it is {record.status}."
+        )
     elif record.status is Status.SUBMITFAILED:
-        require(task.worn_out or task.abandoned or world.story.now > record.expires, f"{task} failed for no reason.")
+        require(
+            task.worn_out or task.abandoned or world.story.now > record.expires,
+            f"{task} failed for no reason.",
+        )
     else:
         require(record.status is Status.FAILED, f"{task} has unfinished jobs, and is {record.status}.")
         for job in jobs.values():
@@ -97,7 +102,9 @@ def _leaves_nothing(world):
     reported = {dag.task for dag in Bookkeeping(world.redis).unknown_dags()}
     for dag in world.dags:
         if dag.task.name not in world.checks.records:
-            require(not dag.startable() or dag.task.name in reported, f"{dag} has no record, and is not reported.")
+            require(
+                not dag.startable() or dag.task.name in reported, f"{dag} has no record, and is not reported."
+            )
         elif dag.status == HELD and dag.values["HoldReasonCode"] == SPOOLING and not dag.has_files:
             require(world.ledger.tally["restores"], f"{dag} can never start, and stays in the queue.")
     world.wait((world.settings.engine.keep_days + 1) * DAY)

@@ -60,7 +60,7 @@ class Ledger:
         task.worn_out |= task.troubles[kind] >= self._most_tries
 
     def gives_up(self, task, reason, expires):
-        no_choice = task.abandoned and "No schedd is left" in reason or self.story.now > expires
+        no_choice = (task.abandoned and "No schedd is left" in reason) or self.story.now > expires
         self.story.require(
             no_choice or max(task.troubles.values(), default=0) >= self._most_tries,
             f"{task} was given up for faults that were not in a row and of one kind: {+task.troubles}. {reason}",

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from tests.histories.ending import play_out
 from tests.histories.faults import FAULTS, GOOD_RUN, Trap
 from tests.histories.service import OFTEN, SCHEDDS, SELDOM
-from tests.histories.story import DAY, HOUR, MINUTE, START, Broken
+from tests.histories.story import DAY, HOUR, MINUTE, START
 from tests.histories.world import World
 
 STEPS = 16
@@ -48,7 +48,12 @@ CALLS = [
 ROWS = [
     [Trap(*call, fault)] * times + [GOOD_RUN] * good
     for *call, fault in (
-        *(("schedd", 0, "refused"), ("schedd", 2, "reply lost"), ("schedd", 3, "refused"), ("store", 0, "refused")),
+        *(
+            ("schedd", 0, "refused"),
+            ("schedd", 2, "reply lost"),
+            ("schedd", 3, "refused"),
+            ("store", 0, "refused"),
+        ),
         *(("script", 0, "crash after"), ("script", 1, "refused"), ("schedd", 3, "crash after")),
     )
     for times in (1, 2, 3, 4, 5)
@@ -115,13 +120,17 @@ class Histories(RuleBasedStateMachine):
     outage = _rule(one_of(OUTAGES + [("mend",)] * 5 + [("lose_messages",), ("repeat_messages",)] * 2))
     redis_is_copied_or_restored = _rule(one_of([("back_up",), ("restore",)]))
     something_moves = _rule(one_of(BITS))
-    time_passes = _rule(one_of([("work", s) for s in (30, 6 * MINUTE, 6 * HOUR, 6 * HOUR, 3 * DAY, 12 * DAY)]))
+    time_passes = _rule(
+        one_of([("work", s) for s in (30, 6 * MINUTE, 6 * HOUR, 6 * HOUR, 3 * DAY, 12 * DAY)])
+    )
     fault_waits = _rule(traps)
     faults_come_in_rows = _rule(rows)
 
     def teardown(self):
         if world := self._world:
-            self._tally.update({"histories": 1, "events": len(self._events), "days": (world.story.now - START) / DAY})
+            self._tally.update(
+                {"histories": 1, "events": len(self._events), "days": (world.story.now - START) / DAY}
+            )
             self._checked(play_out, world)
             world.close()
             self._tally.update(world.ledger.tally + world.faults.struck)

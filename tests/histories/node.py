@@ -7,7 +7,7 @@ from functools import partial
 
 from actions.dag import names
 from actions.runtime import postjob
-from tests.histories.ads import COMPLETED, IDLE, REMOVED, RUNNING, Job
+from tests.histories.ads import COMPLETED, IDLE, RUNNING, Job
 from worker.condor.dags import TOKEN
 
 EXIT_CODES = {"ok": 0, "passing": 8001, "final": 8002}
@@ -67,7 +67,9 @@ class Node:
         dag = self.dag
         fault, dag.post_fault = dag.post_fault, None
         status = None if fault == "before" else self._run_script()
-        dag.story.tell(dag, f"POST of job {self.id}: {status}" + (f", dies {fault} its work" if fault else ""))
+        dag.story.tell(
+            dag, f"POST of job {self.id}: {status}" + (f", dies {fault} its work" if fault else "")
+        )
         dag.schedd.changes += 1
         if fault:
             dag.disturbed, status = True, -9

@@ -1,6 +1,5 @@
 """A schedd as the gateway's helper process sees it: each of its calls, with their quirks."""
 
-import shutil
 import subprocess
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial

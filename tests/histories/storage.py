@@ -115,7 +115,9 @@ class Client(Redis):
     def _error(self, timed_out):
         # A step that cannot write to Redis leaves its lease to run out, just like one that has died.
         self.faults.trouble("death")
-        return TimeoutError("Timeout reading from socket") if timed_out else ConnectionError("Connection reset")
+        return (
+            TimeoutError("Timeout reading from socket") if timed_out else ConnectionError("Connection reset")
+        )
 
 
 class Store(ArtifactStore):

@@ -82,7 +82,9 @@ class World:
 
     @property
     def dags(self):
-        return [dag for task in self.ledger.tasks.values() for dag in task.dags if dag.cluster in dag.schedd.queue]
+        return [
+            dag for task in self.ledger.tasks.values() for dag in task.dags if dag.cluster in dag.schedd.queue
+        ]
 
     # Time, and the service's own work.
 
@@ -127,14 +129,18 @@ class World:
             task = self.ledger.tasks[name] = Task(name, plots, output_bytes, self.story.now)
             data = DataRequest(splitting="EventBased", units_per_job=1, total_units=len(plots))
             payload = Payload(job_type="PrivateMC", script="job.sh")
-            request = TaskRequest(name=name, user=Submitter(name=user), payload=payload, data=data, schedd=schedd)
+            request = TaskRequest(
+                name=name, user=Submitter(name=user), payload=payload, data=data, schedd=schedd
+            )
             task.accepted = bool(self.service.command("submit", request))
 
     def kill(self, number):
         for task in _pick(self.ledger.tasks.values(), number):
             task.kill_asked = True
             record = self.service.command("kill", task.name)
-            task.kill_accepted |= bool(record and record.status not in (Status.COMPLETED, Status.SUBMITFAILED))
+            task.kill_accepted |= bool(
+                record and record.status not in (Status.COMPLETED, Status.SUBMITFAILED)
+            )
 
     def resubmit(self, number):
         for record in _pick((r for r in self.checks.records.values() if JobState.FAILED in r.counts), number):
@@ -165,11 +171,15 @@ class World:
     def release(self, number):
         held = self._within_reach(lambda dag: dag.status == HELD and dag.values["HoldReasonCode"] != SPOOLING)
         for dag in _pick(held, number):
-            dag.disturbed |= dag.values["NumJobStarts"] > 1 and dag.has_rescue_file and not dag.values.get(SEALED)
+            dag.disturbed |= (
+                dag.values["NumJobStarts"] > 1 and dag.has_rescue_file and not dag.values.get(SEALED)
+            )
             dag.release()
 
     def remove(self, number, force=False):
-        for dag in _pick(self._within_reach(lambda dag: force or dag.status not in (REMOVED, COMPLETED)), number):
+        for dag in _pick(
+            self._within_reach(lambda dag: force or dag.status not in (REMOVED, COMPLETED)), number
+        ):
             dag.disturbed = True
             if dag.status != REMOVED:
                 dag.remove("via condor_rm (by user operator)")
@@ -211,11 +221,19 @@ class World:
             known = rounds.get(dag.token)
             if dag.abandoned and not (known and known.state is RoundState.ABANDONED):
                 self.ledger.excuse(task, "a restore undid an abandon")
-            if dag.has_run and dag.cluster not in dag.schedd.queue and (not known or known.live or known.uncollected):
+            if (
+                dag.has_run
+                and dag.cluster not in dag.schedd.queue
+                and (not known or known.live or known.uncollected)
+            ):
                 self.ledger.excuse(task, "a DAG had left the queue before a restore")
         if not (record and record.kill):
             # Only a DAG that the kill has removed still tells of it.
-            said = any(dag.has_run and str(dag.values.get("RemoveReason")).startswith(KILLED) for dag in self.dags if dag.task is task)
+            said = any(
+                dag.has_run and str(dag.values.get("RemoveReason")).startswith(KILLED)
+                for dag in self.dags
+                if dag.task is task
+            )
             task.kill_confirmed &= said
             task.kill_accepted = task.kill_confirmed
         if record and task.name not in self.store.files and record.rounds:

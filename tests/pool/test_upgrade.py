@@ -6,12 +6,12 @@ from collections import Counter
 from contextlib import suppress
 
 import psutil
-from worker.model.waiting import Waiting, waiting_for
 
 from tests.support.pool import ONE, TWO
 from tests.support.released import Released
 from tests.support.waiting import eventually
 from worker.api import Expr
+from worker.model.waiting import Waiting, waiting_for
 from worker.store import keys
 
 # Each job is given two lumis, and says that it has done the first.

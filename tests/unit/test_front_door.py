@@ -23,7 +23,16 @@ RESUBMIT = list(Settings().chains.resubmit)
 # What our own plugins take from behind the door, and no third party should need.
 INTERNAL = {
     "worker.settings": {"base", "choices", "core", "loading", "sites"},
-    "worker.model": {"base", "events", "failures", "id_ranges", "lfn", "lumis", "output_datasets", "reported_files"},
+    "worker.model": {
+        "base",
+        "events",
+        "failures",
+        "id_ranges",
+        "lfn",
+        "lumis",
+        "output_datasets",
+        "reported_files",
+    },
     "worker.contracts": {"findings", "frontend"},
     "worker.engine": {"admission", "splitting_rules"},
     "worker.sites": {"local_sites", "placement"},

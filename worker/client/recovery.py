@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from worker.client.early_checks import foreseen_warnings, judging_settings
 from worker.client.names import request_name
 from worker.client.submitting import Checked, enqueue
 from worker.client.view import TaskView
 from worker.contracts.artifacts import Artifacts
-from worker.client.early_checks import foreseen_warnings, judging_settings
 from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.dataset import DATASET, Dataset

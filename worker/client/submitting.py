@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from worker.client.early_checks import foreseen_warnings, judging_settings
 from worker.contracts.artifacts import Artifacts
 from worker.contracts.commands import NameTaken
-from worker.client.early_checks import foreseen_warnings, judging_settings
 from worker.engine.admission import admitted
 from worker.engine.storing import storing
 from worker.errors import Refuse

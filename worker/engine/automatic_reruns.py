@@ -8,10 +8,10 @@ from worker.engine.admission import memory_cap
 from worker.model import exit_codes
 from worker.model.base import replace
 from worker.model.history import JobHistory
+from worker.model.id_ranges import from_ranges
 from worker.model.jobs import JobState, Resources
 from worker.model.record import Record, RoundState
 from worker.model.request import TaskRequest
-from worker.model.id_ranges import from_ranges
 from worker.settings import Settings
 
 INTERRUPTED = "A hold of its DAG stopped it."
@@ -26,13 +26,14 @@ class Rerun:
     why: str
 
 
-def reruns_for(jobs: Iterable[JobHistory], record: Record, request: TaskRequest, settings: Settings) -> dict[str, Rerun]:
+def reruns_for(
+    jobs: Iterable[JobHistory], record: Record, request: TaskRequest, settings: Settings
+) -> dict[str, Rerun]:
     left_alone = {*record.excused, *from_ranges(record.killed_jobs)}
     return {
         job.id: rerun
         for job in jobs
-        if job.id not in left_alone
-        and (rerun := rerun_for(job, settings, raise_limits=request.raise_limits))
+        if job.id not in left_alone and (rerun := rerun_for(job, settings, raise_limits=request.raise_limits))
     }
 
 

@@ -13,7 +13,18 @@ from pathlib import Path
 
 from plugins.data.catalog_size import check_catalog
 from plugins.formats.crab_schema import CrabFile
-from worker.api import MB, Artifacts, LumiRanges, Mistakes, Refuse, check_json, read_text, read_utf8, some_of, quoted
+from worker.api import (
+    MB,
+    Artifacts,
+    LumiRanges,
+    Mistakes,
+    Refuse,
+    check_json,
+    quoted,
+    read_text,
+    read_utf8,
+    some_of,
+)
 from worker.model.lumis import parse_mask
 from worker.settings.core import LimitSettings
 

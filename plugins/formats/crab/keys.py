@@ -12,7 +12,7 @@ import msgspec
 
 from plugins.formats.crab.inputs import Folders
 from plugins.formats.crab_schema import RENAMED, CrabFile, JobType
-from worker.api import MAX_VALUES, Mistakes, Refuse, convert, fields_of, read_text, quoted
+from worker.api import MAX_VALUES, Mistakes, Refuse, convert, fields_of, quoted, read_text
 
 MAX_LIST_MB = 20
 _NUMBER = re.compile(r"\s*[+-]?[0-9]{1,18}(\.[0-9]*)?\s*")

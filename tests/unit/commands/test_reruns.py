@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 import pytest
+from worker.engine.automatic_reruns import reruns_for
 
-from actions.resubmitter.automatic import reruns_for
 from worker.api import Attempt, JobHistory, JobState, Node, Refuse, Resources, Round, Status
 from worker.engine import steps
 from worker.engine.reruns import still_wanted
