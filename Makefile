@@ -27,6 +27,8 @@ lint: install-dev
 
 chaos: install-dev
 	$(BIN)/python -m tests.chaos $(CHAOS)
+	$(if $(CHAOS),,$(BIN)/python -m tests.histories --old-faults)
+	$(if $(CHAOS),,$(BIN)/python -m tests.histories)
 
 conformance: install-dev
 	@config/install-packages wget

@@ -21,12 +21,15 @@ class Sent:
     kill_confirmed: float | None = None
     status: str | None = None
     """Set once it has ended for good."""
+    outputs: set = field(default_factory=set)
+    """The jobs whose output its user could fetch in the end."""
 
 
 @dataclass
 class Findings:
     lost: list = field(default_factory=list)
     stuck: list = field(default_factory=list)
+    succeeded_without_output: list = field(default_factory=list)
     twice_at_once: list = field(default_factory=list)
     again_after_finishing: list = field(default_factory=list)
     started_after_kill: list = field(default_factory=list)
@@ -60,6 +63,8 @@ def _audit_task(task, ads, findings):
         successes = [ad for ad in runs if ad.get("ExitCode") == 0]
         if task.status and task.status != "KILLED" and (task.status != "COMPLETED" or not successes):
             findings.lost.append(job)
+        if task.status and successes and job_id not in task.outputs:
+            findings.succeeded_without_output.append(job)
         if any(_overlap(first, second) for first, second in combinations(runs, 2)):
             findings.twice_at_once.append(job)
         if any(

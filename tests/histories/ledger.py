@@ -63,12 +63,12 @@ class Ledger:
         no_choice = (task.abandoned and "No schedd is left" in reason) or self.story.now > expires
         self.story.require(
             no_choice or max(task.troubles.values(), default=0) >= self._most_tries,
-            f"{task} was given up for faults that were not in a row and of one kind: {+task.troubles}. {reason}",
+            f"{task} was given up, with too few faults of one kind in a row: {+task.troubles}. {reason}",
         )
         self.tally["steps given up"] += 1
 
     def decides(self, run):
-        """A step submits a DAG or confirms a kill. It can have caught up only with the schedds that it heard."""
+        """A step submits a DAG or confirms a kill. It has caught up only with the schedds that it heard."""
         task = self.tasks[run.task]
         if any(dag.schedd.name not in run.heard for dag in task.unknown):
             self.excuse(task, "a schedd did not answer after a restore")

@@ -136,9 +136,9 @@ class Histories(RuleBasedStateMachine):
             self._tally.update(world.ledger.tally + world.faults.struck)
 
 
-def explore(server, histories, number, *, shrink=False):
+def explore(server, histories, number, tally=None, *, shrink=False):
     """Return a tally of what has happened. Raises Broken."""
-    tally = Counter()
+    tally = Counter() if tally is None else tally
     chosen = settings(
         max_examples=histories,
         stateful_step_count=STEPS,

@@ -143,7 +143,8 @@ class World:
             )
 
     def resubmit(self, number):
-        for record in _pick((r for r in self.checks.records.values() if JobState.FAILED in r.counts), number):
+        records = self.checks.records.values()
+        for record in _pick((r for r in records if {JobState.FAILED, JobState.KILLED} & {*r.counts}), number):
             self._asks_for_more(record)
             self.service.command("resubmit", record.name, ResubmitRequest())
 
@@ -154,8 +155,8 @@ class World:
                 self.service.command("restart", record.name)
 
     def _asks_for_more(self, record):
-        """Of a task whose kill a restore has undone."""
-        if not record.kill:
+        """That ends a kill which is complete, or which a restore has undone."""
+        if record.ended or not record.kill:
             task = self.ledger.tasks[record.name]
             task.kill_accepted = task.kill_confirmed = False
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.chaos.faults import Faults
 from tests.chaos.run import Chaos
 from tests.support.pool import ONE, TWO, RealPool
 from tests.support.service import Service
@@ -16,7 +17,8 @@ def own_pool(tmp_path):
 
 @pytest.mark.timeout(600)
 def test_the_audit_finds_nothing_after_every_kind_of_fault(own_pool, tmp_path):
-    report = Chaos(tmp_path / "service", own_pool, seed=2, aimed_share=0.2).run(tasks=30, faults=8)
+    chaos = Chaos(tmp_path / "service", own_pool, seed=2, aimed_share=0.2, largest=20)
+    report = chaos.run(tasks=24, faults=len(Faults.KINDS))
 
     assert not any(report.findings.counts.values()), report
     assert report.statuses["COMPLETED"] and report.statuses["KILLED"] and report.resubmits

@@ -42,6 +42,10 @@ def _act(collector, name, action, constraint):
     return _schedd(collector, name).act(getattr(htcondor2.JobAction, action), constraint)["TotalSuccess"]
 
 
+def _edit(collector, name, constraint, attribute, value):
+    _schedd(collector, name).edit(constraint, attribute, value)
+
+
 def _submit(collector, name, description):
     import htcondor2
 
@@ -88,6 +92,9 @@ class RealPool(Pool):
     def act(self, schedd, action, constraint):
         """`action` is Hold, Release, Remove or RemoveX."""
         return self._call(_act, schedd, action, constraint)
+
+    def edit(self, schedd, constraint, attribute, value):
+        self._call(_edit, schedd, constraint, attribute, value)
 
     def submit(self, schedd, description):
         return self._call(_submit, schedd, description)

@@ -9,7 +9,8 @@ from actions.recurring.tell_listeners import TellListeners
 from plugins.webhook.listener import Webhook
 from tests.support.webhook import webhook_server
 from worker.api import EventKind, Retry, Settings, Submitter, TaskRequest, convert
-from worker.cli import listeners
+from worker.client import listeners
+from worker.client.client import print_warning
 from worker.services import Services
 from worker.store import keys
 from worker.store.events import EventQueue
@@ -99,10 +100,10 @@ def test_run_waits_for_the_listeners_and_names_one_that_stays_behind(redis_url, 
     )
     services.commands.refuse("t:1", "tester", "local", "no")
     monkeypatch.setattr(listeners, "PATIENCE_S", 0.2)
-    listeners.await_listeners(services)
+    listeners.await_listeners(services, print_warning)
     assert "webhook has yet to hear" in capsys.readouterr().err
     queue = EventQueue(services.redis)
     for position, _ in list(queue.due("webhook", 1000)):
         queue.settle("webhook", position)
-    listeners.await_listeners(services)
+    listeners.await_listeners(services, print_warning)
     assert capsys.readouterr().err == ""

@@ -55,8 +55,8 @@ def _number(line: Line) -> int:
     if re.fullmatch(r"-?[0-9]{1,15}", line.text):
         return int(line.text)
     raise Refuse(
-        f"The extraJDL line {quoted(line.source[:200])} is refused: only a plain number can be held to the limits. "
-        f"Give one, or use {vocabulary.KEYS[line.name].key}."
+        f"The extraJDL line {quoted(line.source[:200])} is refused: only a plain number can be held to the "
+        f"limits. Give one, or use {vocabulary.KEYS[line.name].key}."
     )
 
 

@@ -13,7 +13,7 @@ def work_on_a_full_redis() -> None:
 
 
 def log_in_behind_sentinels() -> None:
-    """With the transport option `login`. Of several URLs, Celery would hide the password only in the first."""
+    """By the transport option `login`. Of several URLs, Celery hides only the first one's password."""
 
     def parameters(channel: Any, asynchronous: bool = False) -> Any:
         login = channel.connection.client.transport_options.get("login", {})

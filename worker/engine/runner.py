@@ -9,6 +9,7 @@ import structlog
 from redis import RedisError
 
 from worker.contracts.actions import Context, Done, End, NextRound
+from worker.contracts.artifacts import StoreFull
 from worker.contracts.registry import ACTIONS
 from worker.contracts.services import Services
 from worker.engine import steps
@@ -87,6 +88,10 @@ class _Link:
         except Wait as wait:
             return self._wait(str(wait), wait.seconds)
         except Retry as error:
+            if isinstance(error, StoreFull) and time.time() < self._lease.record.expires:
+                # Room takes longer to make than the retries last.
+                seconds = min(steps.KEEP_ASKING_S, self._settings.engine.cleanup_interval_s)
+                return self._wait(f"{self._action} waits for room. {error}", seconds)
             return self._retry(error, passing=True)
         except TaskWorkerError as error:
             return self._give_up(error)

@@ -57,7 +57,8 @@ class OverdraftRedis(Redis):
 class _Pipeline(Pipeline):
     def execute(self, raise_on_error: bool = True) -> list[Any]:
         calls: list[Any] = list(self.command_stack)
-        repeatable = self.transaction is True and not self.watching
+        is_transaction: Any = self.transaction  # an attribute that hides a method
+        repeatable = is_transaction and not self.watching
         try:
             return super().execute(raise_on_error)
         except (OutOfMemoryError, ExecAbortError) as error:

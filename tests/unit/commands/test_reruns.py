@@ -1,12 +1,11 @@
 """Which jobs run again unasked, and where."""
 
-from types import SimpleNamespace
 
 import pytest
-from worker.engine.automatic_reruns import reruns_for
 
 from worker.api import Attempt, JobHistory, JobState, Node, Refuse, Resources, Round, Status
 from worker.engine import steps
+from worker.engine.automatic_reruns import reruns_for
 from worker.engine.reruns import still_wanted
 from worker.model.failing_sites import failing_sites
 
@@ -15,10 +14,8 @@ MEMORY, TIME, NO_INPUT = 50660, 50664, 8020
 
 def unasked(desk, name):
     view = desk.client.status(name)
-    context = SimpleNamespace(
-        record=view.record, request=desk.store.request(name), settings=desk.services.settings
-    )
-    return {job_id: rerun.why for job_id, rerun in reruns_for(view.jobs.values(), context).items()}
+    reruns = reruns_for(view.jobs.values(), view.record, desk.store.request(name), desk.services.settings)
+    return {job_id: rerun.why for job_id, rerun in reruns.items()}
 
 
 def end_the_kill(desk, name):

@@ -12,6 +12,7 @@ from worker.model.request import ResubmitRequest, TaskRequest
 from worker.model.states import Command, Status
 from worker.schedds.last_known import last_known
 from worker.services import Services
+from worker.store.room import Room
 from worker.store.schedd_history import ScheddHistory
 
 
@@ -67,7 +68,8 @@ class _Rehearsal:
 @in_bulk()
 def offered(services: Services, record: Record) -> set[str]:
     """Return the requests that would be accepted now, and would change something."""
-    commands = Commands(services.settings, services.store, _Rehearsal(record), lambda *_: None)
+    room = Room(services.redis, services.settings)
+    commands = Commands(services.settings, services.store, _Rehearsal(record), lambda *_: None, room)
     requests: dict[str, Callable[[str], Record]] = {
         "kill": commands.kill,
         "resubmit": lambda name: commands.resubmit(name, ResubmitRequest()),

@@ -1,0 +1,26 @@
+"""Faults that the service once had. Each can be put back, to show that the histories find it."""
+
+from unittest.mock import patch
+
+from worker.engine import steps
+from worker.model.base import replace
+
+
+def only_the_journal_decides():
+    """A job that has exited with 0 is taken to have failed if its DAG stops before its POST script."""
+    return patch("actions.following.rounds.from_event_log", lambda *_, over: ())
+
+
+def crashes_add_up():
+    """Good runs of a step do not wipe out the crashes before them."""
+    recovered = steps._recovered
+    return patch.object(steps, "_recovered", lambda step: replace(recovered(step), crashes=step.crashes))
+
+
+def errors_share_one_count():
+    """A schedd's errors use up the attempts that are meant for errors of another kind."""
+    retry_in = steps.retry_in
+    return patch.object(steps, "retry_in", lambda *arguments, at_schedd=False: retry_in(*arguments))
+
+
+OLD_FAULTS = (only_the_journal_decides, crashes_add_up, errors_share_one_count)
