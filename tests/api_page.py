@@ -69,7 +69,7 @@ def _signature(name, function):
         for parameter in inspect.signature(function).parameters.values()
         if parameter.name != "self"
     ]
-    return name + re.sub(r"=Ellipsis", "=...", str(inspect.Signature(bare)))
+    return name + re.sub(r"=(Ellipsis|<function .*?>)", "=...", str(inspect.Signature(bare)))
 
 
 def _line(text):
