@@ -70,9 +70,16 @@ tasks = st.tuples(
     one_of(("alice", "alice", "bob")),
     one_of((100, 100, 100, 2_000_000)),
 )
-traps = st.tuples(one_of(RUNS), one_of(CALLS), one_of(FAULTS) | one_of(IN_BETWEEN)).map(
-    lambda drawn: ("lay", drawn[0], Trap(*drawn[1], drawn[2]))
-)
+
+
+def _traps(calls, faults):
+    return st.builds(
+        lambda run, call, fault: ("lay", run, Trap(*call, fault)), one_of(RUNS), one_of(calls), faults
+    )
+
+
+traps = _traps(CALLS, one_of(FAULTS) | one_of(IN_BETWEEN))
+interruptions = _traps([call for call in CALLS if call[0] != "redis"], one_of(IN_BETWEEN))
 rows = st.tuples(one_of(STEPS_OF_TASKS), one_of(ROWS), one_of(ROWS)).map(
     lambda drawn: ("lay", drawn[0], *drawn[1], *drawn[2])
 )
@@ -92,11 +99,14 @@ class Histories(RuleBasedStateMachine):
         self._server, self._tally = server, tally
         self._world, self._events = None, []
 
-    @initialize(delay=one_of((900, 0)), trap=st.none() | traps | rows, task=tasks, then=then)
-    def begin(self, delay, trap, task, then):
+    @initialize(delay=one_of((900, 0)), trap=st.none() | traps | rows, task=tasks, then=then, copy=one_of((0, 1, 2)))
+    def begin(self, delay, trap, task, then, copy):
+        """Redis is first copied before the task is known, before any work on it, or after some."""
         self._delay = delay
         self._world = World(self._server, delay)
-        self.happen(trap, task, then)
+        events = [task, then]
+        events.insert(copy, ("back_up",))
+        self.happen(trap, *events)
 
     def happen(self, *events):
         for event in filter(None, events):
@@ -118,12 +128,14 @@ class Histories(RuleBasedStateMachine):
     operator_removes = _rule(one_of(REMOVALS))
     dagman_stumbles = _rule(one_of(DAGMAN))
     outage = _rule(one_of(OUTAGES + [("mend",)] * 5 + [("lose_messages",), ("repeat_messages",)] * 2))
-    redis_is_copied_or_restored = _rule(one_of([("back_up",), ("restore",)]))
+    redis_is_copied = _rule(st.just(("back_up",)))
+    redis_is_restored = _rule(st.just(("restore",)))
     something_moves = _rule(one_of(BITS))
     time_passes = _rule(
         one_of([("work", s) for s in (30, 6 * MINUTE, 6 * HOUR, 6 * HOUR, 3 * DAY, 12 * DAY)])
     )
     fault_waits = _rule(traps)
+    something_comes_between = _rule(interruptions)
     faults_come_in_rows = _rule(rows)
 
     def teardown(self):

@@ -213,6 +213,8 @@ class World:
             for task in self.ledger.tasks.values():
                 task.troubles = Counter(troubles.get(task.name, ()))
                 self._set_back(task, self.checks.records.get(task.name))
+            with self.faults.suspended():
+                self.service.worker.directory.refresh("")
 
     def _set_back(self, task, record):
         task.accepted = record is not None

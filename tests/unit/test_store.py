@@ -10,6 +10,7 @@ from redis import RedisError
 from actions.recurring.reconcile import Reconcile
 from tests.support.service import ROOT
 from worker.contracts.actions import Action, Done, End
+from worker.contracts.artifacts import StoreFull
 from worker.contracts.registry import ACTIONS
 from worker.engine import steps
 from worker.engine.lease import Lease
@@ -240,6 +241,18 @@ def test_errors_of_schedds_use_up_no_attempt_of_another_kind(services):
         assert run(services, raising(error)).retry_in == 0
     run(services, raising(Retry("the store")))
     assert "failed 2 time(s)" in services.store.get("t").failure
+
+
+def test_a_step_waits_for_room_in_the_artifact_store_as_long_as_its_task_lives(services):
+    create(services)
+    for _ in range(5):
+        run(services, raising(StoreFull("The store is full.")))
+        assert services.store.get("t").note == "Probe waits for room. The store is full."
+        wake(services)
+    services.store.update("t", lambda record: replace(record, expires=1))
+    for _ in range(2):
+        run(services, raising(StoreFull("The store is full.")))
+    assert services.store.get("t").status is Status.SUBMITFAILED
 
 
 @pytest.mark.parametrize("fault", [KeyError("a bug"), Fail("damaged"), "crashes"])

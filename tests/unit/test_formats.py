@@ -1,0 +1,47 @@
+"""A stored format changes only together with its version."""
+
+import hashlib
+import json
+from pkgutil import resolve_name
+
+import msgspec
+import pytest
+
+from worker.model.formats import FORMATS
+
+SHAPES = {
+    ("Record", 2): "dd2367eb154d",
+    ("TaskRequest", 2): "392fe64b2ac0",
+    ("Node", 2): "1d36c232f8d9",
+    ("Plan", 2): "5c8cee47421f",
+    ("Dataset", 2): "dde2d4de6c15",
+    ("TaskEvent", 1): "f89fb1fe424c",
+    ("RoundCopy", 1): "5cdfda29bc12",
+    ("Listing", 1): "a67093cd37ee",
+    ("Stats", 1): "da1ec2f0579c",
+    ("Sample", 1): "5eba8fbaf591",
+}
+
+
+def without_descriptions(schema):
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: without_descriptions(value)
+        for key, value in schema.items()
+        if not (key == "description" and isinstance(value, str))
+    }
+
+
+def shape(name):
+    """A digest of the fields, types and defaults of a record and of all that it holds."""
+    schema = without_descriptions(msgspec.json.schema(resolve_name(name)))
+    return hashlib.sha256(json.dumps(schema, sort_keys=True).encode()).hexdigest()[:12]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_change_of_fields_or_defaults_needs_a_new_version(name):
+    version = FORMATS[name].version
+    assert SHAPES.get((name.rpartition(".")[2], version)) == shape(name), (
+        "If this version has been released, raise it in worker/model/formats.py, and add a line here."
+    )

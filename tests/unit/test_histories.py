@@ -1,0 +1,136 @@
+"""A few of the histories of `make chaos`, and some that are written out. Every event checks the guarantees."""
+
+import pytest
+
+from actions.dag import names
+from tests.histories import old_faults
+from tests.histories.__main__ import own_redis
+from tests.histories.ending import play_out
+from tests.histories.faults import GOOD_RUN, Trap
+from tests.histories.machine import explore, replay
+from tests.histories.story import HOUR, MINUTE, Broken
+from tests.histories.world import World
+from worker.api import Status
+from worker.condor.processes import CallFailed
+
+WORK = ("work", 30)
+CRASH = Trap("script", 0, "crash after")
+SCHEDD_ERROR, STORE_ERROR = Trap("schedd", 2, "refused"), Trap("store", 0, "refused")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with own_redis() as server:
+        yield server
+
+
+@pytest.fixture
+def world(server):
+    world = World(server)
+    yield world
+    world.close()
+
+
+def go(world, *events):
+    """Return the record of the first task."""
+    for event in events:
+        world.happen(*event)
+    return next(iter(world.checks.records.values()))
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_drawn_histories_keep_the_guarantees(server, seed):
+    tally = explore(server, 20, seed)
+    assert tally["histories"] >= 20 and tally["tasks COMPLETED"] and tally["job runs"] > 40
+
+
+@pytest.mark.parametrize(
+    ("old_fault", "events", "found"),
+    [
+        (
+            old_faults.only_the_journal_decides,
+            [("submit", ["ok", "slow-ok"]), WORK, ("delay_posts", 0), WORK, ("remove", 0), WORK],
+            "succeeded, and is shown as failed",
+        ),
+        (
+            old_faults.crashes_add_up,
+            [
+                ("lay", "DagmanResubmitter", *[CRASH, GOOD_RUN] * 5),
+                ("submit", ["slow-final"] * 8),
+                *[WORK, WORK, ("end_job", 0), WORK] * 7,
+            ],
+            "too few faults of one kind in a row",
+        ),
+        (
+            old_faults.errors_share_one_count,
+            [("lay", "DagmanSubmitter", *[SCHEDD_ERROR] * 4, STORE_ERROR), ("submit", ["ok"])],
+            "too few faults of one kind in a row",
+        ),
+    ],
+)
+def test_the_checks_find_an_old_fault_that_is_put_back(server, old_fault, events, found):
+    replay(server, events)
+    with old_fault(), pytest.raises(Broken, match=found):
+        replay(server, events)
+
+
+def test_an_abandoned_dag_is_remembered_when_its_task_starts_again(world):
+    go(world, ("lay", "DagmanSubmitter", Trap("schedd", 3, "reply lost")), ("submit", ["slow-ok"], "north"))
+    go(world, ("serve",), ("pool",), ("outage", "north", "silent"), WORK, ("outage", "south"))
+    record = go(world, ("abandon", 0), *[("work", 5 * MINUTE)] * 12)
+    assert record.status is Status.SUBMITFAILED
+    [old] = world.dags
+    assert old.startable()
+    go(world, ("restart",), ("mend",), WORK, WORK)
+    assert not old.startable()
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+
+
+def test_a_task_has_few_live_dags_however_its_failures_are_spread(world):
+    go(world, ("submit", ["slow-ok", *["slow-memory slow-ok"] * 4], "north"), WORK)
+    for _ in range(4):
+        go(world, ("end_job", 1), WORK, ("resubmit", 0), WORK)
+    assert sum(dag.may_go_on for dag in world.dags) == world.settings.jobs.max_live_rounds
+    assert [record.counts for record in play_out(world)] == [{"finished": 5}]
+
+
+def test_a_result_that_is_missing_from_the_spool_is_reported(world):
+    go(world, ("submit", ["ok"]), WORK, ("wait", 30), ("pool",))
+    [dag] = world.dags
+    (dag.folder / names.JOBS / names.result("1", 0)).unlink()
+    world.ledger.excuse(dag.task, "its result was deleted")
+    [record] = play_out(world)
+    assert record.status is Status.COMPLETED
+    assert "Job(s) 1 succeeded, but their results are no longer at" in record.warnings[-1]
+
+
+def test_results_that_take_longer_than_the_deadline_arrive_and_silence_no_schedd(world):
+    helpers, timeouts = world.service.worker.condor._helpers, []
+    call = helpers.call
+
+    def over_a_slow_link(name, arguments, deadline_s):
+        if name == "fetch" and arguments[2].count(".zip") * 200 > deadline_s:
+            timeouts.append(deadline_s)
+            raise CallFailed("no answer", timed_out=True)
+        return call(name, arguments, deadline_s)
+
+    helpers.call = over_a_slow_link
+    go(world, ("submit", ["ok"] * 4, "north", "alice", 2_000_000))
+    for _ in range(12):
+        record = go(world, ("work", MINUTE))
+        assert not world.service.worker.stats.get("north").unreachable
+    assert len(timeouts) > 1 and (record.status, record.counts) == (Status.COMPLETED, {"finished": 4})
+
+
+def test_a_look_reads_no_record_of_a_task_whose_jobs_stand_as_before(world, monkeypatch):
+    go(world, *[("submit", ["slow-ok"] * 2)] * 3, WORK, WORK, WORK)
+    store, read = world.service.worker.store, []
+    loaded = store._loaded
+    monkeypatch.setattr(store, "_loaded", lambda name, *rest: read.append(name) or loaded(name, *rest))
+    world.wait(HOUR)
+    world.recur("LookAtSchedds")
+    assert read == []
+    world.end_job(0)
+    world.pool()
+    world.recur("LookAtSchedds")
+    assert len(set(read)) == 1
