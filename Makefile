@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint confi
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
 TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
-.PHONY: run up test lint chaos conformance bench install install-dev clean
+.PHONY: run up test lint chaos conformance bench bench-large install install-dev clean
 
 run: install
 	$(BIN)/taskworker run config/examples/dimuon/task.toml --out results/dimuon
@@ -40,6 +40,11 @@ bench: install-dev
 	$(BIN)/python -m tests.bench.matching
 	$(BIN)/python -m tests.bench.service
 	$(BIN)/python -m tests.bench.memory
+	$(BIN)/python -m tests.bench.following
+	$(BIN)/python -m tests.bench.running
+
+bench-large: install-dev
+	$(BIN)/python -m tests.bench.large
 
 install: .venv/installed
 	@config/install-packages $(PACKAGES)

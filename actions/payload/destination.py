@@ -1,7 +1,7 @@
 """What the wrapper must know of where outputs go."""
 
 from actions.payload.storage import check_site, folder_url, temporary_places
-from worker.api import Context, Refuse, replace
+from worker.api import Context, Refuse, quoted, replace
 from worker.contracts.registry import DELIVERIES
 from worker.model.lfn import rucio_destination, task_folder, temporary_folder, through_rucio
 from worker.model.reported_files import keepers_artifact
@@ -46,7 +46,7 @@ def _temporary(context: Context, site: str) -> dict[str, object]:
     deliveries = context.services.hooks(DELIVERIES).values()
     if not any(delivery.moves_files and delivery.applies(request) for delivery in deliveries):
         raise Refuse(
-            f"outLFNDirBase {request.output.lfn_base!r} asks for transfers by Rucio, for which this "
+            f"outLFNDirBase {quoted(request.output.lfn_base or '')} asks for transfers by Rucio, for which this "
             "TaskWorker is not set up. Choose a folder outside the rucio area."
         )
     lfn = temporary_folder(request)

@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from worker.api import Attempt, JobHistory, JobState, Node, Record, RoundState, Status, replace
-from worker.model import exit_codes
+from worker.model.exit_codes import OTHER_REMOVAL
 
 _POST_PROCESSING = 90000
 """The client's code for a job that failed after it had run."""
@@ -44,7 +44,7 @@ def _error(node: Node) -> list[Any] | None:
     last = node.attempts[-1] if node.attempts else None
     if last and last.exit_code:
         return [last.exit_code, last.message or node.note, {}]
-    return [_POST_PROCESSING if last else exit_codes.OTHER_REMOVAL, node.note, {}] if node.note else None
+    return [_POST_PROCESSING if last else OTHER_REMOVAL, node.note, {}] if node.note else None
 
 
 def _node(job: JobHistory, runs_again: bool) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from plugins.rucio_outputs.names import final_lfns
-from worker.api import Succeeded, TaskRequest
+from worker.api import Succeeded, TaskRequest, quoted
 from worker.model.lfn import task_folder, temporary_folder
 from worker.model.reported_files import report_fault
 
@@ -27,6 +27,7 @@ def claim_fault(request: TaskRequest, job: Succeeded, keepers: Mapping[str, str]
             return f"The job's report puts {file.lfn} outside its place in the task's temporary folder."
         if file.site != keeper:
             return (
-                f"The job's report puts {file.lfn} at {file.site[:100]!r}, which is not its site's storage."
+                f"The job's report puts {file.lfn} at {quoted(file.site[:100])}, "
+                "which is not its site's storage."
             )
     return None

@@ -7,7 +7,7 @@ import msgspec
 from plugins.data.rucio_client import segment
 from plugins.data.web_errors import Answered
 from plugins.rucio_outputs.session import Session, is_set_up, session_for
-from worker.api import Action, Context, Done, Refuse, Retry, Settings, TaskRequest
+from worker.api import Action, Context, Done, Refuse, Retry, Settings, TaskRequest, quoted
 from worker.model.lfn import rucio_destination, through_rucio
 
 GIB = 2**30
@@ -66,5 +66,5 @@ def _usage(session: Session, site: str) -> _Usage | None:
         if error.kind != "RSENotFound":
             raise
         raise Refuse(
-            f"storageSite {site!r} is not known to Rucio. `rucio list-rses` shows the names."
+            f"storageSite {quoted(site)} is not known to Rucio. `rucio list-rses` shows the names."
         ) from None

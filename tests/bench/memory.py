@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-import psutil
-
+from tests.bench.parts import worker_processes
 from tests.bench.service import Product, deployment
 from tests.bench.splitting_dataset import write_dataset
+from tests.bench.table import at_most, row
 from worker.model.states import Status
 from worker.planning import scratch_artifacts
 
@@ -15,13 +15,10 @@ BURSTS = 3
 
 def resident_mb(product):
     """By kind of process. Proportional sizes would creep up as forked pages are copied, with no leak."""
-    main = psutil.Process(product.worker.process.pid)
-    sizes = Counter(main=main.memory_info().rss / 2**20)
-    for child in main.children():
-        kind = "housekeeper" if "worker.engine.housekeeper" in child.cmdline() else "pool"
-        sizes[kind] += child.memory_info().rss / 2**20
-        for helper in child.children():
-            sizes["largest helper"] = max(sizes["largest helper"], helper.memory_info().rss / 2**20)
+    sizes = Counter()
+    for kind, process in worker_processes(product.worker):
+        size = process.memory_info().rss / 2**20
+        sizes[kind] = max(sizes[kind], size) if kind == "helpers" else sizes[kind] + size
     return sizes
 
 
@@ -52,16 +49,28 @@ def large_then_small(service, product):
     yield "After 40 small tasks", resident_mb(product)
 
 
-def measure(scenario):
-    with deployment() as service, scratch_artifacts() as (artifacts, folder):
+def measure(scenario, settings=None):
+    with deployment(settings) as service, scratch_artifacts() as (artifacts, folder):
         product = Product(service, artifacts, folder)
         product.seconds_for(100)
         baseline = resident_mb(product)
-        for when, sizes in (("After 100 tasks", baseline), *scenario(service, product)):
-            parts = "  ".join(f"{kind} {size:.0f}" for kind, size in sorted(sizes.items()))
-            print(f"{when:<28}{parts}  (MB)  {sizes.total() / baseline.total():.2f}x", flush=True)
+        measured = [("After 100 tasks", baseline), *scenario(service, product)]
+    for when, sizes in measured:
+        parts = "  ".join(f"{kind} {size:.1f}" for kind, size in sorted(sizes.items()))
+        print(f"{when:<28}{parts}  (MB)  {sizes.total() / baseline.total():.2f}x", flush=True)
+    return [sizes for _, sizes in measured]
+
+
+def main():
+    _, first, *_, last = measure(bursts)
+    without_main = [sizes.total() - sizes["main"] for sizes in (last, first)]
+    row("Third burst / first, but for the main process", *without_main, "MB", at_most(1.01))
+    each_kb = (last["main"] - first["main"]) * 1024 / BURST / (BURSTS - 1)
+    print(f"The main process keeps {each_kb:.1f} KB a task, while Celery's timers of time limits last.")
+    _, first, *_, last = measure(bursts, {"engine": {"step_time_limit_s": 10}})
+    row("Third burst / first, with timers of 10 s", last.total(), first.total(), "MB", at_most(1.01))
+    measure(large_then_small)
 
 
 if __name__ == "__main__":
-    measure(bursts)
-    measure(large_then_small)
+    main()

@@ -1,18 +1,22 @@
 """Tasks of real, empty jobs, beside a bare DAG of the same script on the same pool."""
 
 import argparse
+import re
+import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from tests.bench.service import row
+from tests.bench.parts import cpu_by_part, shares
+from tests.bench.table import at_most, row
 from tests.support.pool import ONE, RealPool
 from tests.support.service import Service
 from tests.support.waiting import eventually
 from worker.settings import Settings
+from worker.stack.daemons import system_with_daemons
 
 USUAL = Settings()
 NODE = """executable = job.sh
@@ -69,34 +73,45 @@ def bare_seconds(pool, jobs):
 
 
 def our_seconds(service, jobs):
-    name = service.submit(service.task(jobs=jobs))
+    """Also return the CPU time of all that DAGMan, and bootstrap.sh before it, have started."""
+    name, scripts_s = service.submit(service.task(jobs=jobs)), 0
+    dagman = eventually(lambda: service.pool.processes("condor_dagman"))[0]
+    with suppress(psutil.NoSuchProcess):
+        while True:
+            times = dagman.cpu_times()
+            scripts_s = times.children_user + times.children_system
+            time.sleep(0.1)
     record = service.until(name, lambda record: record.ended, timeout=3600)
     assert record.counts == {"finished": jobs}, record
-    return record.updated - record.created
+    return record.updated - record.created, scripts_s
 
 
-def busy_s():
-    times = psutil.cpu_times()
-    return times.user + times.system
-
-
-def measured(function, *arguments):
-    before = busy_s()
-    return function(*arguments), busy_s() - before
+def empty_python_ms():
+    """The CPU time in which the pool's Python starts and ends."""
+    loop = "for n in $(seq 100); do /usr/bin/env python3 -IS -c ''; done; times"
+    sandbox = ["bwrap", "--unshare-user", "--ro-bind", str(system_with_daemons()), "/"]
+    told = subprocess.run([*sandbox, "/bin/bash", "-c", loop], capture_output=True, text=True, check=True)
+    return sum(map(float, re.findall(r"m([\d.]+)s", told.stdout)[2:])) * 10
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", type=int, nargs="*", default=[200, 1000])
-    sizes = parser.parse_args().jobs
-    for jobs in sizes:
+    for jobs in parser.parse_args().jobs:
         # Each on a new pool, since a slot that one has claimed would spare the other its matching.
         with deployment() as service:
-            bare, bare_cpu = measured(bare_seconds, service.pool, jobs)
+            before = cpu_by_part(service)
+            bare = bare_seconds(service.pool, jobs)
+            bare_cpu = shares(cpu_by_part(service), before, jobs)
         with deployment() as service:
-            ours, our_cpu = measured(our_seconds, service, jobs)
-        row(f"{jobs} jobs / a bare DAG", ours, bare, "s", "at most 1.5", lambda x: x <= 1.5)
-        print(f"    CPU for each job: {our_cpu / jobs * 1000:.0f} / {bare_cpu / jobs * 1000:.0f} ms")
+            before = cpu_by_part(service)
+            ours, scripts_s = our_seconds(service, jobs)
+            our_cpu = shares(cpu_by_part(service), before, jobs)
+        row(f"{jobs} jobs / a bare DAG", ours, bare, "s", at_most(1.5))
+        print(f"    CPU ms for each job, ours: {our_cpu}\n    and the bare DAG's: {bare_cpu}")
+    scripts_ms, empty_ms = scripts_s / jobs * 1000, empty_python_ms()
+    row("Our scripts on the schedd, a job / the target", scripts_ms, 15, "CPU ms", at_most(1))
+    print(f"    That is {scripts_ms / empty_ms:.2f} times the start of an empty Python, {empty_ms:.1f} ms")
 
 
 if __name__ == "__main__":

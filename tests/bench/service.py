@@ -8,12 +8,16 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from celery import chain
 
 from actions.recurring.look import LookAtSchedds
 from actions.recurring.reconcile import Reconcile
+from tests.bench.parts import cpu_by_part, shares
+from tests.bench.table import at_least, at_most, row
 from tests.support.pool import ONE, RealPool
 from tests.support.service import Service
 from tests.support.waiting import eventually
@@ -25,9 +29,11 @@ from worker.model.record import RoundState
 from worker.model.states import Status
 from worker.planning import read_task, scratch_artifacts
 from worker.settings import Settings
+from worker.settings.loading import merge
 from worker.store.tasks import Write
 
 SAMPLES = 60
+LIVE_AT_ONE_SCHEDD = 2000
 # HTCondor's own intervals, and room for every DAG.
 POOL = """
 SCHEDD_INTERVAL = 300
@@ -52,10 +58,10 @@ SETTINGS = {
 
 
 @contextmanager
-def deployment():
+def deployment(settings=None):
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         pool = RealPool(Path(folder, "pool"), POOL)
-        service = Service(Path(folder, "service"), pool, SETTINGS)
+        service = Service(Path(folder, "service"), pool, merge(SETTINGS, settings or {}))
         try:
             yield service
         finally:
@@ -135,13 +141,15 @@ def store_costs(service):
     }
 
 
-def calls_in_a_look(service):
-    calls, unpatched = [], Helper.call
-    Helper.call = lambda helper, name, *rest: calls.append(name) or unpatched(helper, name, *rest)
-    try:
-        return median_ms(lambda: LookAtSchedds().run(service.services, ONE), 3), len(calls) // 3
-    finally:
-        Helper.call = unpatched
+def a_look(service):
+    """Return its time in ms, its calls to the schedd and the records that it reads."""
+    look = partial(LookAtSchedds().run, service.services, ONE)
+    look()
+    with (
+        patch.object(Helper, "call", autospec=True, side_effect=Helper.call) as calls,
+        patch.object(service.store, "_loaded", wraps=service.store._loaded) as reads,
+    ):
+        return median_ms(look, 3), calls.call_count // 3, reads.call_count // 3
 
 
 def store_ended_copies(service, total):
@@ -155,18 +163,38 @@ def store_ended_copies(service, total):
         store.create(Write(copy, nodes, request))
 
 
-def row(what, ours, baseline, unit, target, meets):
-    verdict = "met" if meets(ours / baseline) else "MISSED"
+def command_ms(service, *arguments):
+    command = [sys.executable, *arguments]
+    return median_ms(lambda: subprocess.run(command, env=service.env, check=True, capture_output=True), 15)
+
+
+def with_a_full_store(service, product, empty, stored):
+    while len(service.store.watched(ONE)) < LIVE_AT_ONE_SCHEDD:
+        product.seconds_for(500)
+    store_ended_copies(service, stored)
+    eventually(lambda: not service.services.redis.info("persistence")["aof_rewrite_in_progress"])
+    live = len(service.store.names(status="SUBMITTED"))
+    for what, full in {"submission": latency_ms(product), **store_costs(service)}.items():
+        row(f"{what}, {live} live of {stored} / 100", full, empty[what], "ms", at_most(2))
+    look_ms, calls, reads = a_look(service)
     print(
-        f"{what:<44}{ours:>9.2f} /{baseline:>8.2f} {unit:<8}= {ours / baseline:5.2f}x  {target}: {verdict}",
-        flush=True,
+        f"A look at a schedd with {len(service.store.watched(ONE))} unchanged tasks: {look_ms:.0f} ms, "
+        f"{calls} calls, {reads} records read  none: {'MISSED' if reads else 'met'}"
+    )
+    status_ms = command_ms(service, "-m", "worker", "status", service.store.names(limit=1)[0])
+    row(
+        "`taskworker status` / `import redis`",
+        status_ms,
+        command_ms(service, "-c", "import redis"),
+        "ms",
+        at_most(1.5),
     )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--burst", type=int, default=1000)
-    parser.add_argument("--stored", type=int, default=30_000)
+    parser.add_argument("--stored", type=int, default=30_000, help="0 leaves out the full store")
     arguments = parser.parse_args()
     burst = arguments.burst
 
@@ -179,51 +207,13 @@ def main():
         product = Product(service, artifacts, folder)
         product.seconds_for(40)
         empty = {"submission": latency_ms(product), **store_costs(service)}
-        row(
-            "Enqueue to spooled, median / floor",
-            empty["submission"],
-            floor_ms,
-            "ms",
-            "at most 4",
-            lambda x: x <= 4,
-        )
-        few_ms, few_calls = calls_in_a_look(service)
+        row("Enqueue to spooled, median / floor", empty["submission"], floor_ms, "ms", at_most(2))
+        before = cpu_by_part(service)
         rate = burst / product.seconds_for(burst)
-        row(f"Burst of {burst} / floor", rate, floor_rate, "tasks/s", "at least 0.25", lambda x: x >= 0.25)
-        product.seconds_for(burst)
-        store_ended_copies(service, arguments.stored)
-        eventually(lambda: not service.services.redis.info("persistence")["aof_rewrite_in_progress"])
-        live = len(service.store.names(status="SUBMITTED"))
-        full = {"submission": latency_ms(product), **store_costs(service)}
-        for what in full:
-            row(
-                f"{what}, {live} live of {arguments.stored} / 100",
-                full[what],
-                empty[what],
-                "ms",
-                "at most 2",
-                lambda x: x <= 2,
-            )
-        many_ms, many_calls = calls_in_a_look(service)
-        print(
-            f"A look at a schedd: {few_calls} calls in {few_ms:.0f} ms with 100 tasks, "
-            f"{many_calls} in {many_ms:.0f} ms with {live}"
-        )
-
-        def run(*command):
-            return median_ms(
-                lambda: subprocess.run(
-                    [sys.executable, *command], env=service.env, check=True, capture_output=True
-                ),
-                15,
-            )
-
-        status_ms = run("-m", "worker", "status", service.store.names(limit=1)[0])
-        import_ms = run("-c", "import redis")
-        print(
-            f"`taskworker status`: {status_ms:.0f} ms, {status_ms / import_ms:.2f}x "
-            f"`python -c 'import redis'` ({import_ms:.0f} ms); target about 300 ms"
-        )
+        row(f"Burst of {burst} / floor", rate, floor_rate, "tasks/s", at_least(0.5))
+        print(f"    CPU ms for each task: {shares(cpu_by_part(service), before, burst)}")
+        if arguments.stored:
+            with_a_full_store(service, product, empty, arguments.stored)
 
 
 if __name__ == "__main__":

@@ -99,7 +99,9 @@ class Histories(RuleBasedStateMachine):
         self._server, self._tally = server, tally
         self._world, self._events = None, []
 
-    @initialize(delay=one_of((900, 0)), trap=st.none() | traps | rows, task=tasks, then=then, copy=one_of((0, 1, 2)))
+    @initialize(
+        delay=one_of((900, 0)), trap=st.none() | traps | rows, task=tasks, then=then, copy=one_of((0, 1, 2))
+    )
     def begin(self, delay, trap, task, then, copy):
         """Redis is first copied before the task is known, before any work on it, or after some."""
         self._delay = delay

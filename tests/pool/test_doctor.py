@@ -36,6 +36,7 @@ def test_a_sound_installation_passes_and_nothing_is_left_behind(deploy, pool, cr
     service = deploy(crabserver.settings())
     before = pool.ever("true", ["ClusterId"])
     findings = examine(service.env, check=0)
+    findings.pop("unknown DAGs", None)  # those that other tests have left in this pool
     assert (
         with_verdict(findings, "ok")
         == set(findings)

@@ -4,6 +4,7 @@ import re
 import socket
 import sys
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import httpx
 import psutil
@@ -92,7 +93,10 @@ class TestHowTasksEnd:
         pushed = sample("private_mc_eventbased", tm_output_lfn=f"/store/user/rucio/{HOSTILE}l'été{'x' * 150}")
         push(service, (pushed, None), ("no record", None))
         file = service.task()
-        banned = service.submit(file, user=Submitter(name="mallory"))
+        with patch(
+            "worker.engine.commands.admitted", lambda request, _: request
+        ):  # a client that asks nobody
+            banned = service.submit(file, user=Submitter(name="mallory"))
         later = service.submit(service.task(Site={"whitelist": ["T2_XX_Nowhere"]}))
         refusers = {
             pushed["tm_taskname"]: "taskworker.enqueue",

@@ -444,7 +444,7 @@ def test_what_cannot_be_read_gets_a_plain_page_and_hides_nothing_else(services, 
         f"/crab/task/{broken}": 422,
         "/crab/task/none": 404,
         "/crab/task/none/log": 404,
-        f"/crab/task/{sound}/log/1/0": 503,
+        f"/crab/task/{sound}/log/1/0": 422,
         f"/crab/task/{sound}/log/1/1": 409,
     }
     assert {path: zoe.http.get(path).status_code for path in statuses} == statuses

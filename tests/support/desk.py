@@ -17,8 +17,10 @@ from worker.api import Attempt, Client, JobState, RoundState, Status, job_histor
 from worker.cli.main import main
 from worker.contracts.store import Write
 from worker.engine import steps
+from worker.engine.admission import admitted
 from worker.model.history import count_states
 from worker.planning import dry_run
+from worker.store.published import publish
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Desk:
         self.warnings = []
         self.client = Client(warn=self.warnings.append)
         self.services, self.store = self.client.services, self.client.services.store
+        publish(self.services.redis, self.services.settings)  # as a worker has, that ran earlier
         self._numbers = itertools.count()
 
     def __call__(self, *words, status=0, answer=""):
@@ -101,12 +104,14 @@ class Desk:
         for status in (Status.QUEUED, Status.SUBMITTED):
             self.store.update(name, lambda record, status=status: replace(record, status=status))
 
+        request = admitted(self.store.request(name), self.services.settings)
+
         def ended(record):
             record = replace(record, rounds=planned.rounds, artifacts=planned.artifacts, **fields)
             record = record.with_round(0, state=RoundState.ENDED, token="t")
             counts = count_states(job_histories(record, {0: nodes}))
             status = Status.FAILED if "failed" in counts else Status.COMPLETED
-            return Write(steps.end(replace(record, counts=counts), status), {0: nodes})
+            return Write(steps.end(replace(record, counts=counts), status), {0: nodes}, request)
 
         self.store.update(name, ended)
         return name

@@ -79,7 +79,9 @@ def test_a_retry_waits_its_time_and_its_attempt_is_written_down_once(bundle):
     age(spool / "jobs/retry.1.1.submit", 901)
     assert script(spool, *post) == postjob.RETRY
     assert len(list(verdicts_in((spool / "journal.0.jsonl").read_bytes()))) == 1
-    assert (spool / "jobs/retry.1.1.submit").read_text() == 'MY.CRAB_FailedMachines = "wn-3.example.org"\n'
+    assert (
+        spool / "jobs/retry.1.1.submit"
+    ).read_text() == 'MY.CRAB_FailedMachines = "wn-3.example.org"\nMY.CRAB_FailedSites = ""\n'
     assert script(spool, "post", "Job1", "2", "2", "1", "9.0") == postjob.FAILED
 
 

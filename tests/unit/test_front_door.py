@@ -26,6 +26,7 @@ INTERNAL = {
     "worker.model": {
         "base",
         "events",
+        "exit_codes",
         "failures",
         "id_ranges",
         "lfn",
@@ -34,7 +35,7 @@ INTERNAL = {
         "reported_files",
     },
     "worker.contracts": {"findings", "frontend"},
-    "worker.engine": {"admission", "splitting_rules"},
+    "worker.engine": {"admission", "automatic_reruns", "splitting_rules"},
     "worker.sites": {"local_sites", "placement"},
     "worker.store": {"bundle", "last_good", "lumi_report", "remote_artifacts", "results"},
 }

@@ -1,4 +1,4 @@
-"""A few of the histories of `make chaos`, and some that are written out. Every event checks the guarantees."""
+"""A few histories of `make chaos`, and some that are written out. Every event checks the guarantees."""
 
 import pytest
 

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from tests.support.service import EXAMPLES, clean_environment, run_cli, write_task
 from worker.cli.main import taskworker
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.model.base import replace
 from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
@@ -94,7 +94,7 @@ def test_bad_input_is_refused_with_the_field_named(tmp_path, sections, message):
 def test_extra_jdl_that_is_malformed_or_reaches_too_far_is_refused_with_the_line(tmp_path, line):
     with pytest.raises(Refuse) as refusal:
         planned(write_task(tmp_path, Debug={"extraJDL": [line]}))
-    assert repr(line[:200]) in str(refusal.value)
+    assert quoted(line[:200]) in str(refusal.value)
 
 
 def test_a_site_can_extend_the_allow_lists(tmp_path):

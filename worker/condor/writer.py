@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.model.ads import Expr, SubmitCommands, Value
 
 Commands = SubmitCommands
@@ -96,7 +96,9 @@ def _command_value(name: str, value: Value) -> str:
         return _without_macros(literal(value, name.removeprefix("MY.")), name.removeprefix("MY."))
     # Submit commands have no quoting, so text is limited to what needs none.
     if not _PLAIN_WORD.fullmatch(value):
-        raise Refuse(f"{name} cannot be {value!r}: only letters, digits and . / , : @ + - _ are possible.")
+        raise Refuse(
+            f"{name} cannot be {quoted(value)}: only letters, digits and . / , : @ + - _ are possible."
+        )
     return value
 
 
@@ -108,7 +110,9 @@ def _without_macros(text: str, name: str) -> str:
 
 def _check_name(name: str) -> None:
     if not _NAME.fullmatch(name):
-        raise Refuse(f"{name!r} is not a valid name: use letters, digits and '_', starting with a letter.")
+        raise Refuse(
+            f"{quoted(name)} is not a valid name: use letters, digits and '_', starting with a letter."
+        )
 
 
 def _check_text(text: str, name: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from worker.errors import Fail, Refuse
+from worker.errors import Fail, Refuse, quoted
 from worker.model.events import TaskEvent
 from worker.model.jobs import Nodes
 from worker.model.record import Record
@@ -20,7 +20,7 @@ class NoRoom(Exception):
 class UnknownTask(Refuse):
     def __init__(self, name: str) -> None:
         super().__init__(
-            f"There is no task named {name!r}. `taskworker list` shows the names.", "unknown_task"
+            f"There is no task named {quoted(name)}. `taskworker list` shows the names.", "unknown_task"
         )
 
 

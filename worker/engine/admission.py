@@ -3,7 +3,7 @@
 import math
 from fnmatch import fnmatchcase
 
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.mistakes import Mistakes
 from worker.model.base import replace
 from worker.model.jobs import Resources
@@ -81,7 +81,9 @@ def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
     from worker.condor.habits import with_lines_as_keys
 
     if not TASK_NAME.fullmatch(request.name):
-        raise Refuse(f"The task name {request.name!r} must be 1 to 232 letters, digits, '-', '_' or ':'.")
+        raise Refuse(
+            f"The task name {quoted(request.name)} must be 1 to 232 letters, digits, '-', '_' or ':'."
+        )
     if is_undecided(settings):
         return request
     check_access(request.user.name, Command.SUBMIT, settings)
@@ -124,7 +126,9 @@ def with_own_run_times(request: TaskRequest, settings: Settings) -> TaskRequest:
 def _with_allowed_pool(request: TaskRequest, settings: Settings) -> TaskRequest:
     named = settings.schedds.weights
     if request.schedd and named and request.schedd not in named:
-        raise Refuse(f"scheddName {request.schedd!r} is not among this site's schedds: {', '.join(named)}.")
+        raise Refuse(
+            f"scheddName {quoted(request.schedd)} is not among this site's schedds: {', '.join(named)}."
+        )
     return with_allowed_collector(request, settings)
 
 
@@ -141,5 +145,5 @@ def with_allowed_collector(request: TaskRequest, settings: Settings) -> TaskRequ
         if {part.strip().lower() for part in request.collector.split(",")} <= spelt:
             return replace(request, collector=collector)
     raise Refuse(
-        f"collector {request.collector!r} is not among those allowed: {'; '.join(allowed) or 'none'}."
+        f"collector {quoted(request.collector)} is not among those allowed: {'; '.join(allowed) or 'none'}."
     )

@@ -8,7 +8,7 @@ from worker.contracts.store import TaskStore, Write
 from worker.engine import steps
 from worker.engine.admission import admitted, check_access
 from worker.engine.reruns import with_killed, with_wish
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.model.base import DAY, replace
 from worker.model.history import JobHistory, job_histories
 from worker.model.record import Change, Record, RoundState
@@ -76,7 +76,7 @@ class Commands:
     def refuse(self, name: str, user: str, origin: str, reason: str, also: Change = _unchanged) -> Record:
         """Keep the refusal of a task that could not be accepted, so that its front end hears of it."""
         if not TASK_NAME.fullmatch(name):
-            raise Refuse(f"{name!r} is not a task name.")
+            raise Refuse(f"{quoted(name)} is not a task name.")
         if self._room.in_redis().free == 0:
             raise Refuse(reason, "no_room")
         request = TaskRequest(name=name, user=Submitter(name=user), origin=origin)
@@ -158,7 +158,7 @@ class Commands:
     def kill_unknown(self, request: TaskRequest, also: Change = _unchanged) -> Record:
         """Kill a task that only its front end knows. Its jobs are sought by name at `request.schedd`."""
         if not TASK_NAME.fullmatch(request.name):
-            raise Refuse(f"{request.name!r} is not a task name.")
+            raise Refuse(f"{quoted(request.name)} is not a task name.")
         check_access(request.user.name, Command.KILL, self._settings)
         record = new_record(request, self._settings).with_event("The user asked for a kill.")
         record = self._create(also(steps.stop(record, Status.KILLED, self._settings)), request)

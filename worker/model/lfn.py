@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.model.request import TaskRequest
 
 MAX_LENGTH = 500
@@ -29,7 +29,7 @@ def rucio_destination(request: TaskRequest) -> str:
     """Rucio reads a name as an expression, and a copy at a _Temp node has not arrived anywhere."""
     site = request.output.destination or ""
     if not re.fullmatch(r"T[0-9]_[\w-]{1,100}", site, re.ASCII) or site.endswith("_Temp"):
-        raise Refuse(f"storageSite {site!r} is not the name of a storage site, such as T2_CH_CERN.")
+        raise Refuse(f"storageSite {quoted(site)} is not the name of a storage site, such as T2_CH_CERN.")
     return site
 
 
@@ -37,11 +37,15 @@ def base_folder(request: TaskRequest) -> str:
     """Return outLFNDirBase, if it is a place for users' files."""
     base, login = _base(request), request.user.name
     if not _AREA.match(base):
-        raise Refuse(f"outLFNDirBase {base!r} must be a folder in /store/user, /store/group or /store/local.")
+        raise Refuse(
+            f"outLFNDirBase {quoted(base)} must be a folder in /store/user, /store/group or /store/local."
+        )
     _check_parts(("outLFNDirBase", part) for part in base.split("/")[1:])
     own = f"/store/user/rucio/{login}/"
     if _RUCIO_AREA.match(base) and not (f"{base}/".startswith(own) or base.startswith("/store/group/rucio/")):
-        raise Refuse(f"For Rucio, outLFNDirBase {base!r} must lie in {own} or /store/group/rucio/<group>/.")
+        raise Refuse(
+            f"For Rucio, outLFNDirBase {quoted(base)} must lie in {own} or /store/group/rucio/<group>/."
+        )
     return base
 
 
@@ -117,7 +121,9 @@ def _base(request: TaskRequest) -> str:
 def _check_parts(parts: Iterable[tuple[str, str]]) -> None:
     for what, part in parts:
         if not _PART.fullmatch(part):
-            raise Refuse(f"{what} puts {part!r} into an LFN, whose parts are letters, digits, '-', '_', '.'.")
+            raise Refuse(
+                f"{what} puts {quoted(part)} into an LFN, whose parts are letters, digits, '-', '_', '.'."
+            )
 
 
 def _primary_dataset(request: TaskRequest) -> str:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.model import lumis
 from worker.model.base import LumiRanges
 from worker.model.job_report import FileKind, JobReport, OutputFile
@@ -38,7 +38,9 @@ def report_fault(request: TaskRequest, job_id: str, report: JobReport) -> str | 
     }
     for file in report.outputs:
         if own.pop(_name_in_folder(request, job_id, file.lfn), None) is not file.kind:
-            return f"The job's report lists {file.lfn[:500]!r}, which is not one of its {file.kind} files."
+            return (
+                f"The job's report lists {quoted(file.lfn[:500])}, which is not one of its {file.kind} files."
+            )
         if field := _malformed_field(file):
             return f"The job's report has a malformed {field} for {file.lfn}."
     if not all(0 <= file.events <= MAX_EVENTS and _are_lumis(file.lumis) for file in report.inputs):

@@ -44,8 +44,9 @@ def undelivered_s(services: Services) -> dict[str, float]:
 
 def check_tasks(services: Services) -> Iterator[Finding]:
     yield _recurring(services)
-    findings = [*_waiting(services), *_late(services), *_unreadable(services), *_unknown_dags(services)]
-    yield from findings or [ok("tasks", "None is held up, and no unreadable record or unknown DAG was met.")]
+    findings = [*_waiting(services), *_late(services), *_unreadable(services)]
+    yield from findings or [ok("tasks", "None is held up, and no unreadable record was met.")]
+    yield from _unknown_dags(services)
 
 
 def _recurring(services: Services) -> Finding:

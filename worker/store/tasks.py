@@ -10,7 +10,6 @@ from redis import Redis, RedisError
 
 from worker.contracts.store import NoRoom, RedisCommand, SeatClaim, UnknownTask, Unreadable, Write
 from worker.errors import Fail
-from worker.logs import get_logger
 from worker.model.base import dump, load, replace
 from worker.model.events import TaskEvent, events_between
 from worker.model.history import count_states, job_histories
@@ -141,6 +140,8 @@ class TaskStore:
             error = Unreadable(name, part, problem)
         with suppress(RedisError):
             if self._redis.sadd(keys.UNREADABLE, name):
+                from worker.logs import get_logger  # slow to import, which `status` would feel
+
                 get_logger().error(str(error), task=name)
         raise error
 

@@ -48,7 +48,8 @@ def run(
     finally:
         _end_group(process)
         # A child that left the group may hold the pipe open for ever.
-        reader.join(GRACE_S)
+        with contextlib.suppress(RuntimeError):  # a signal came while the thread was starting
+            reader.join(GRACE_S)
     return status if status >= 0 else 128 - status
 
 

@@ -1,6 +1,5 @@
 """Which jobs run again unasked, and where."""
 
-
 import pytest
 
 from worker.api import Attempt, JobHistory, JobState, Node, Refuse, Resources, Round, Status

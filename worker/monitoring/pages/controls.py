@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from worker.contracts.store import Write
 from worker.engine.commands import Commands
-from worker.errors import Refuse, TaskWorkerError
+from worker.errors import Refuse, TaskWorkerError, quoted
 from worker.model.bulk import in_bulk
 from worker.model.record import Change, Record
 from worker.model.request import ResubmitRequest, TaskRequest
@@ -35,7 +35,7 @@ def _signed(operator: str, what: str) -> Change:
 
 def set_drained(services: Services, schedd: str, operator: str, drained: bool) -> None:
     if schedd not in {standing.offer.name for standing in last_known(services)}:
-        raise Refuse(f"There is no schedd named {schedd!r}.")
+        raise Refuse(f"There is no schedd named {quoted(schedd)}.")
     services.stats.set_drained(schedd, drained)
     text = f"The operator {operator} {'drained' if drained else 'resumed'} it in Flower."
     ScheddHistory(services.redis).note(schedd, text)

@@ -4,6 +4,7 @@ import re
 
 from flower.views.workers import WorkersView
 
+from worker.errors import quoted
 from worker.model.request import ResubmitRequest
 from worker.model.states import Status
 from worker.monitoring.pages import controls, logs
@@ -30,7 +31,9 @@ class ListPage(Page):
     async def get(self) -> None:
         statuses = tuple(text.upper() for text in self.get_query_arguments("status") if text)
         if unknown := set(statuses) - set(Status):
-            raise Trouble(400, "Refused", f"status must be among {', '.join(Status)}; not {min(unknown)!r}.")
+            raise Trouble(
+                400, "Refused", f"status must be among {', '.join(Status)}; not {quoted(min(unknown))}."
+            )
         texts = {field: self.get_query_argument(field, "") for field in ("q", "user", "schedd", "waiting")}
         search = Search(status=statuses, **texts)
         self.show("list", view=await self.from_store(listing, search, self.number("page", "page") or 1))

@@ -9,7 +9,7 @@ from typing import Any
 import classad2
 
 from worker.condor.extra_jdl import STRING_LITERAL
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.model.ads import Expr, SubmitCommands, Value
 from worker.model.request import TaskRequest
 
@@ -113,7 +113,7 @@ def _parsed(text: str) -> Any:
     try:
         return classad2.ExprTree(modern)
     except (ValueError, classad2.ClassAdException):
-        raise Refuse(f"{text[:200]!r} is not a value that HTCondor can match on.") from None
+        raise Refuse(f"{quoted(text[:200])} is not a value that HTCondor can match on.") from None
 
 
 def _circular(attributes: Mapping[str, Value]) -> set[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from worker.contracts.registry import SITE_CATALOGS
 from worker.contracts.sites import SiteCatalog
-from worker.errors import Refuse
+from worker.errors import Refuse, quoted
 from worker.model.jobs import Resources
 from worker.model.request import TaskRequest
 from worker.sites.reasons import Reason, some_of
@@ -36,7 +36,7 @@ def check_site_lists(
         for entry in entries:
             if not SITE_ENTRY.fullmatch(entry):
                 raise Refuse(
-                    f"{entry[:100]!r} in the site {what} is not a site name: give one name per entry, "
+                    f"{quoted(entry[:100])} in the site {what} is not a site name: give one name per entry, "
                     "of letters, digits, '_', '.' and '-', with * for any text.",
                     "unknown_site",
                 )
