@@ -1,8 +1,11 @@
 """DagmanCreator: writes the files of a round's DAG."""
 
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -21,8 +24,9 @@ from worker.contracts.registry import DELIVERIES
 from worker.model.jobs import job_order
 from worker.model.round_copy import RoundCopy
 from worker.sites.placement import Placement, place
-from worker.store.bundle import ROUND, Member, pack
+from worker.store.bundle import ROUND, Member, fragment, pack
 from worker.store.sandbox import sandbox_of
+from worker.store.sandbox_size import check_sandbox
 
 LUMI_MASK = "lumi_mask.json"
 
@@ -36,6 +40,8 @@ class DagmanCreator(Action):
         number = context.round.number
         if context.round.bundle:
             return Done(f"The DAG of round {number} is already built.")
+        if number == 0 and not context.services.offline:
+            _check_own_sandbox(context)
         plan, nodes = context.round_jobs()
         placement = place(context, plan, nodes)
         has_sandbox = sandbox_of(context.request, context.record) is not None
@@ -45,12 +51,28 @@ class DagmanCreator(Action):
         )
         facts = {"layout": names.LAYOUT, "deliveries": _deliveries(context)}
         members = chain(_members(context, plan, placement, has_sandbox), _copy(context, nodes, facts))
-        bundle = context.artifacts.put(pack(members, executable_scripts=True))
+        programs = _programs(with_bytecode=context.settings.uses_local_pool)
+        bundle = context.artifacts.put(programs + pack(members))
         return Done(
             f"Built the DAG of round {number}, with {len(plan.jobs)} job(s).",
             warnings=placement.warnings,
             change=lambda record: record.with_round(number, bundle=bundle, description=description, **facts),
         )
+
+
+def _check_own_sandbox(context: Context) -> None:
+    """One that came with the request has met only its client's limits."""
+    if context.request.sandbox and context.request.remote_sandbox is None:
+        with tempfile.TemporaryDirectory() as folder:
+            context.artifacts.get_file(context.request.sandbox, Path(folder, names.SANDBOX))
+            check_sandbox(Path(folder, names.SANDBOX), context.settings.limits)
+
+
+@cache
+def _programs(*, with_bytecode: bool) -> bytes:
+    """Most of a small bundle, and the same in all of them."""
+    scripts = ((name, runtime_file(name)) for name in (names.BOOTSTRAP, "post.py", "postjob.py"))
+    return fragment([*scripts, (names.WRAPPER, wrapper_archive(with_bytecode=with_bytecode))])
 
 
 def _deliveries(context: Context) -> tuple[str, ...]:
@@ -94,15 +116,12 @@ def _members(context: Context, plan: Plan, placement: Placement, has_sandbox: bo
     if shared is None:
         for number, profile in enumerate(profiles):
             yield f"profile.{number}.submit", describe(profile.commands).encode()
-    yield names.BOOTSTRAP, runtime_file(names.BOOTSTRAP)
-    yield "postjob.py", runtime_file("postjob.py")
     policy = {
         "retry_exit_codes": settings.retry_exit_codes,
         "failed_node_limit": failed_node_limit(context),
         "retry_delay_s": settings.retry_delay_s,
     }
     yield "policy.json", dump(policy)
-    yield names.WRAPPER, wrapper_archive()
     yield names.TASK, dump(task)
     for start in range(0, len(plan.jobs), SHARD):
         shard = plan.jobs[start : start + SHARD]

@@ -1,4 +1,4 @@
-"""Holds the user's sandbox to the limits, after copying it from the front end if it lies there."""
+"""Copies the user's sandbox from the front end, and holds it to the limits."""
 
 import tempfile
 from pathlib import Path
@@ -13,16 +13,12 @@ class SandboxFetcher(Action):
     makes = ()
 
     def applies(self, request: TaskRequest, settings: Settings) -> bool:
-        return request.remote_sandbox is not None or request.sandbox is not None
+        return request.remote_sandbox is not None
 
     def run(self, context: Context) -> Done:
         request = context.request
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "sandbox.tar.gz")
-            if request.remote_sandbox is None and request.sandbox:
-                context.artifacts.get_file(request.sandbox, path)
-                check_sandbox(path, context.settings.limits)
-                return Done(f"The sandbox of {path.stat().st_size} bytes is within the limits.")
             if not context.services.plugin(FRONTENDS, request.origin).fetch_sandbox(context, path):
                 warning = (
                     "The jobs start without your sandbox, because this TaskWorker's settings name no place "

@@ -51,7 +51,7 @@ def _dag_lines(jobs: Sequence[JobSpec], facts: NodeFacts, settings: JobSettings)
             yield f"SCRIPT {_deferral(seconds)} PRE Job{job.id} postjob.py pre {seconds}"
     yield 'VARS ALL_NODES PREPEND retry="$(RETRY)"'
     arguments = "$JOB $RETRY $MAX_RETRIES $RETURN $JOBID"
-    yield f"SCRIPT {_deferral(settings.retry_delay_s)} POST ALL_NODES postjob.py post {arguments}"
+    yield f"SCRIPT {_deferral(settings.retry_delay_s)} POST ALL_NODES post.py post {arguments}"
     yield f"ABORT-DAG-ON ALL_NODES {postjob.STOP_THE_DAG} RETURN 2"
     yield f"RETRY ALL_NODES {settings.retries} UNLESS-EXIT {postjob.FAILED}"
     for job in jobs:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -41,7 +42,14 @@ def task_description(context: Context) -> dict[str, Any]:
         "stageout": destination(context, outputs if request.output.transfer_outputs else []),
         "max_log_kb": settings.max_log_kb,
         "max_returned_mb": settings.max_returned_mb,
-        # The jobs file leaves defaults out, and the wrapper cannot import the model.
+        **_model_defaults(),
+    }
+
+
+@cache
+def _model_defaults() -> dict[str, Any]:
+    """The jobs file leaves defaults out, and the wrapper cannot import the model."""
+    return {
         "job_defaults": _defaults(JobSpec),
         "part_defaults": {
             name: _defaults(next(option for option in kind.__args__ if fields_of(option)))

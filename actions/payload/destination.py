@@ -46,8 +46,8 @@ def _temporary(context: Context, site: str) -> dict[str, object]:
     deliveries = context.services.hooks(DELIVERIES).values()
     if not any(delivery.moves_files and delivery.applies(request) for delivery in deliveries):
         raise Refuse(
-            f"outLFNDirBase {quoted(request.output.lfn_base or '')} asks for transfers by Rucio, for which this "
-            "TaskWorker is not set up. Choose a folder outside the rucio area."
+            f"outLFNDirBase {quoted(request.output.lfn_base or '')} asks for transfers by Rucio, "
+            "for which this TaskWorker is not set up. Choose a folder outside the rucio area."
         )
     lfn = temporary_folder(request)
     places = temporary_places(site, lfn, context.settings.stageout)

@@ -5,6 +5,13 @@ usable() {
     "$1" -IS -c 'import sys, zlib; sys.exit(sys.version_info < (3, 6))' >/dev/null 2>&1
 }
 
+# A system's Python is whole, as is the local pool's. Asking for its version takes a tenth of a start.
+case $(command -v python3) in /usr/bin/python3 | /.taskworker/*)
+    case $(python3 -V 2>&1) in "Python 3."[6-9].* | "Python 3."[1-9][0-9].*)
+        exec python3 -IS "$0" "$@"
+    esac
+esac
+
 for python in python3 python3.14 python3.13 python3.12 python3.11 python3.10 python3.9 python3.8 python3.7 \
     python3.6 /usr/libexec/platform-python; do
     usable "$python" && exec "$python" -IS "$0" "$@"

@@ -7,7 +7,7 @@ DAGMan may run it twice for one attempt. It starts once for every job, so a succ
 from __future__ import annotations
 
 import fcntl
-import os
+import posix as os  # all that is needed of it, in a fraction of the time
 import sys
 import time
 
@@ -66,6 +66,10 @@ def _size(path: str) -> int:
         return os.stat(path).st_size
     except FileNotFoundError:
         return 0
+
+
+def _exists(path: str) -> bool:
+    return os.access(path, os.F_OK)
 
 
 def _in_log(pattern: str, job_id: str, retry: int) -> list[Any]:
@@ -187,7 +191,7 @@ def give_up_killed(job_id: str) -> int:
 def _last_allowed(job_id: str, retry: int, condor_id: str) -> tuple[int, int, str]:
     """Return the retry, status and id of the attempt that a failed submission really stands for."""
     allowed = 0
-    while allowed < retry and os.path.exists(_retry_file(job_id, allowed + 1)):
+    while allowed < retry and _exists(_retry_file(job_id, allowed + 1)):
         allowed += 1
     for cluster, status in _in_log(_EXIT, job_id, allowed)[-1:]:
         return allowed, int(status), f"{cluster}.0"
@@ -215,14 +219,14 @@ def _post_failure(job_id: str, retry: int, may_retry: bool, status: int, condor_
     import json
 
     policy = json.loads(_text("policy.json"))["body"]
-    is_killed, is_judged = os.path.exists(f"killed/{job_id}"), os.path.exists(_retry_file(job_id, retry + 1))
+    is_killed, is_judged = _exists(f"killed/{job_id}"), _exists(_retry_file(job_id, retry + 1))
     if is_killed and (is_judged or status == SUBMIT_FAILED or status < REMOVED):
         return give_up_killed(job_id)
     if is_judged:
         return RETRY if _is_older(_retry_file(job_id, retry + 1), policy["retry_delay_s"]) else NOT_YET
     attempt, may_pass = judge(job_id, retry, status, policy["retry_exit_codes"])
     attempt = {"ended": time.time(), **attempt, "retry": retry, "condor_id": condor_id}
-    if status != SUBMIT_FAILED and "CONDOR_ID" in os.environ:
+    if status != SUBMIT_FAILED and b"CONDOR_ID" in os.environ:
         attempt.update(cpu_times(condor_id) if attempt["exit_code"] == WALL_TIME else {})
         publish_exit_code(condor_id, attempt["exit_code"])
     if is_killed or (status == REMOVED and attempt["message"].startswith(KILLED_BY_USER)):
@@ -238,7 +242,7 @@ def _post_failure(job_id: str, retry: int, may_retry: bool, status: int, condor_
 
 
 def _is_older(path: str, seconds: float) -> bool:
-    return not seconds or time.time() >= os.path.getmtime(path) + seconds
+    return not seconds or time.time() >= os.stat(path).st_mtime + seconds
 
 
 def main(arguments: list[str]) -> int:

@@ -17,6 +17,7 @@ from tests.support.service import Service
 from tests.support.waiting import eventually
 from worker.settings import Settings
 from worker.stack.daemons import system_with_daemons
+from worker.stack.node import Shown, node_for
 
 USUAL = Settings()
 NODE = """executable = job.sh
@@ -34,8 +35,9 @@ exec condor_dagman -f -l . -Dag bare.dag -Lockfile bare.lock -AutoRescue 0 -Supp
 
 @contextmanager
 def deployment():
+    """The pool is that of `taskworker run`."""
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        pool = RealPool(Path(folder, "pool"))
+        pool = RealPool(Path(folder, "pool"), node=node_for(Shown(), USUAL))
         engine = {name: getattr(USUAL.engine, name) for name in ("processes", "cleanup_interval_s")}
         service = Service(Path(folder, "service"), pool, {"engine": engine, "schedds": {"weights": {ONE: 1}}})
         try:

@@ -127,8 +127,10 @@ class Product:
         return max(record.rounds[0].spooled_at for record in records) - started
 
 
-def latency_ms(side):
-    return statistics.median(side.seconds_for(1) for _ in range(SAMPLES)) * 1000
+def latencies_ms(*sides):
+    """In turns, since a shared machine's speed drifts."""
+    samples = [[side.seconds_for(1) for side in sides] for _ in range(SAMPLES)]
+    return [statistics.median(seconds) * 1000 for seconds in zip(*samples, strict=True)]
 
 
 def store_costs(service):
@@ -174,7 +176,7 @@ def with_a_full_store(service, product, empty, stored):
     store_ended_copies(service, stored)
     eventually(lambda: not service.services.redis.info("persistence")["aof_rewrite_in_progress"])
     live = len(service.store.names(status="SUBMITTED"))
-    for what, full in {"submission": latency_ms(product), **store_costs(service)}.items():
+    for what, full in {"submission": latencies_ms(product)[0], **store_costs(service)}.items():
         row(f"{what}, {live} live of {stored} / 100", full, empty[what], "ms", at_most(2))
     look_ms, calls, reads = a_look(service)
     print(
@@ -198,20 +200,19 @@ def main():
     arguments = parser.parse_args()
     burst = arguments.burst
 
-    with deployment() as service:
-        floor = Floor(service)
-        floor.seconds_for(40)
-        floor_ms, floor_rate = latency_ms(floor), burst / floor.seconds_for(burst)
-
-    with deployment() as service, scratch_artifacts() as (artifacts, folder):
-        product = Product(service, artifacts, folder)
-        product.seconds_for(40)
-        empty = {"submission": latency_ms(product), **store_costs(service)}
-        row("Enqueue to spooled, median / floor", empty["submission"], floor_ms, "ms", at_most(2))
-        before = cpu_by_part(service)
+    with deployment() as below, deployment() as service, scratch_artifacts() as (artifacts, folder):
+        floor, product = Floor(below), Product(service, artifacts, folder)
+        floor.seconds_for(40), product.seconds_for(40)
+        floor_ms, our_ms = latencies_ms(floor, product)
+        empty = {"submission": our_ms, **store_costs(service)}
+        row("Enqueue to spooled, median / floor", our_ms, floor_ms, "ms", at_most(2))
+        before = cpu_by_part(below)
+        floor_rate = burst / floor.seconds_for(burst)
+        floor_cpu, before = shares(cpu_by_part(below), before, burst), cpu_by_part(service)
         rate = burst / product.seconds_for(burst)
         row(f"Burst of {burst} / floor", rate, floor_rate, "tasks/s", at_least(0.5))
         print(f"    CPU ms for each task: {shares(cpu_by_part(service), before, burst)}")
+        print(f"    and the floor's: {floor_cpu}")
         if arguments.stored:
             with_a_full_store(service, product, empty, arguments.stored)
 

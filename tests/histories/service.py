@@ -52,7 +52,7 @@ def taking_over(story, folder):
         # Time passes within a step only while its process is frozen, and then no thread renews the lease.
         patch.object(Lease, "renewed", lambda _: nullcontext()),
         patch("worker.engine.dispatch.chain", lambda *links, app: app.message(links)),
-        patch("actions.creator.wrapper_archive", bytes),
+        patch("actions.creator._programs", lambda **_: b""),
     ):
         stack.enter_context(patched)
     stack.callback(structlog.configure, **structlog.get_config())

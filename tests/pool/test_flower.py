@@ -165,7 +165,6 @@ def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, poo
     assert {row["args"] for row in rows} == {retried}
     links = [
         "taskworker.start",
-        "SandboxFetcher",
         "Splitter",
         "SiteMatcher",
         "DagmanCreator",

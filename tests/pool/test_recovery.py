@@ -60,7 +60,7 @@ def test_each_link_is_a_celery_task_and_a_long_countdown_gives_one_retry(deploy)
     assert service.services.stats.get(ONE).failures == 2
     links = [event for event in events if event["type"] == "task-received" and name in event["args"]]
     assert list(dict.fromkeys(event["name"] for event in links)) == [
-        *("taskworker.start", "SandboxFetcher", "Splitter", "SiteMatcher", "DagmanCreator", "DagmanSubmitter")
+        *("taskworker.start", "Splitter", "SiteMatcher", "DagmanCreator", "DagmanSubmitter")
     ]
     assert all(len(event["args"]) < 100 for event in links)
     retries = [event for event in events if event["type"] == "task-retried"]

@@ -53,8 +53,8 @@ def _submit(collector, name, description):
 
 
 class RealPool(Pool):
-    def __init__(self, folder, extra_config="", system=None):
-        super().__init__(folder, TEST_SWITCHES + extra_config, system)
+    def __init__(self, folder, extra_config="", system=None, node=None):
+        super().__init__(folder, TEST_SWITCHES + extra_config, system, node)
         self._view = Helpers(str(self.client_config))
         self.wait_until(self.is_complete)
 

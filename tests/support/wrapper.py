@@ -82,7 +82,7 @@ class Slot:
         self.folder = folder
         self.job_id = job.id
         folder.mkdir(exist_ok=True)
-        (folder / "wrapper.pyz").write_bytes(wrapper_archive())
+        (folder / "wrapper.pyz").write_bytes(wrapper_archive(with_bytecode=True))
         (folder / "wrapper.pyz").chmod(0o755)
         (folder / "task.json").write_bytes(task_file(context_for(request, settings)))
         (folder / "jobs.json").write_bytes(dump([JobSpec(id="6"), job]))

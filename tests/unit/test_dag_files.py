@@ -41,7 +41,7 @@ def bundle(tmp_path):
 
 def script(spool, *arguments):
     environment = {"PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}"}
-    return subprocess.run(["./postjob.py", *arguments], cwd=spool, env=environment).returncode
+    return subprocess.run(["./post.py", *arguments], cwd=spool, env=environment).returncode
 
 
 def age(path, seconds):

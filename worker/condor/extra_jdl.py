@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import classad2
 
@@ -33,6 +34,8 @@ _BETTER_WAY = {
 }
 _FOR_OPERATORS = re.compile(r"acc(oun)?t(ing)?_?group\w*|crab_hc", re.IGNORECASE)
 _ASK = "ask the operators to grant it to you in [extra_jdl.grants]."
+
+Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def user_lines(request: TaskRequest, settings: Settings) -> list[Line]:
     lines = []
     for line in _lines(request):
         try:
-            lines.append(_parse(line, allowed))
+            lines.append(_parsed(line, allowed.commands, allowed.attributes, allowed.functions))
         except Refuse as error:
             mistakes.add(f"The extraJDL line {quoted(line[:200])} is refused: {error}")
     mistakes.refuse()
@@ -117,6 +120,12 @@ def user_warnings(request: TaskRequest) -> list[str]:
 def _lines(request: TaskRequest) -> Iterator[str]:
     stripped = (line.strip() for line in request.extra_jdl)
     return (line for line in stripped if line and not (line.startswith("#") and "\n" not in line))
+
+
+@lru_cache(maxsize=MAX_LINES)
+def _parsed(line: str, commands: Names, attributes: Names, functions: Names) -> Line:
+    """Each link of a chain asks for the same lines, some more than once."""
+    return _parse(line, ExtraJdlSettings(commands=commands, attributes=attributes, functions=functions))
 
 
 def _parse(line: str, allowed: ExtraJdlSettings) -> Line:

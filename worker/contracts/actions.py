@@ -58,7 +58,10 @@ class Context:
 
     @property
     def record(self) -> Record:
-        return read_only(self.task.record)
+        record, last = self.task.record, vars(self).get("_last_record")
+        if last is None or last[0] is not record:  # actions ask for it dozens of times
+            last = vars(self)["_last_record"] = record, read_only(record)
+        return last[1]
 
     @property
     def settings(self) -> Settings:
@@ -67,10 +70,10 @@ class Context:
     @property
     def round(self) -> Round:
         """The round that is being prepared."""
-        round_ = self.task.record.unsent_round
+        round_ = self.record.unsent_round
         if round_ is None:
             raise Fail("No jobs have been planned: the chain needs Splitter before this action.")
-        return read_only(round_)
+        return round_
 
     def round_jobs(self) -> tuple[Plan, Nodes]:
         """Return the plan cut down to the jobs of the round in preparation, and what each asks for."""

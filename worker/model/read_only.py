@@ -6,7 +6,7 @@ import msgspec
 
 T = TypeVar("T")
 
-_PLAIN = (str, int, float, bool, type(None))
+_PLAIN = frozenset((str, int, float, bool, type(None)))
 _LONG = 100
 """A longer tuple is one of names or jobs. Walking it would cost more than the step that reads it."""
 
@@ -43,11 +43,13 @@ def _guarded(value: Any) -> Any:
         return _Table({key: _guarded(item) for key, item in value.items()})
     if kind is list:
         return _List(map(_guarded, value))
-    if kind is tuple and len(value) <= _LONG:
+    if kind is tuple and 0 < len(value) <= _LONG:
         items = tuple(map(_guarded, value))
         return value if all(new is old for new, old in zip(items, value, strict=True)) else items
     if isinstance(value, msgspec.Struct):
         fields = zip(value.__struct_fields__, msgspec.structs.astuple(value), strict=True)
-        changed = {name: new for name, old in fields if (new := _guarded(old)) is not old}
+        changed = {
+            name: new for name, old in fields if type(old) not in _PLAIN and (new := _guarded(old)) is not old
+        }
         return msgspec.structs.replace(value, **changed) if changed else value
     return value

@@ -38,6 +38,14 @@ def pack(members: Iterable[Member], *, executable_scripts: bool = False) -> byte
     return archive.getvalue()
 
 
+def fragment(members: Iterable[Member]) -> bytes:
+    """Return the start of a bundle, to which what `pack` returns can be added."""
+    whole = gzip.decompress(pack(members, executable_scripts=True))
+    with tarfile.open(fileobj=BytesIO(whole)) as tar:
+        tar.getmembers()
+        return gzip.compress(whole[: tar.offset], mtime=0)
+
+
 def member_of(bundle: IO[bytes], name: str) -> bytes:
     with tarfile.open(fileobj=bundle) as tar:
         content = tar.extractfile(name)

@@ -11,6 +11,8 @@ from worker.settings import Settings
 from worker.settings.published import Table, adopted, published, undecided
 from worker.store import keys
 
+_latest: list[tuple[Settings, bytes, Settings]] = []
+
 
 def publish(redis: Redis, settings: Settings) -> None:
     """They stay when the workers stop. Of workers that disagree, the last to write counts."""
@@ -23,5 +25,15 @@ def workers_settings(redis: Redis, own: Settings) -> Settings:
     """Return `own` with what the workers have published in its place, or else `undecided`."""
     if content := cast(bytes | None, redis.get(keys.LIMITS)):
         with suppress(ValueError, Fail):  # damaged, or from a later release
-            return adopted(own, load(content, Table))
+            return _adopted(own, content)
     return undecided(own)
+
+
+def _adopted(own: Settings, content: bytes) -> Settings:
+    """A script that submits many tasks asks again and again. Settings hold tables, so they have no hash."""
+    for known_own, known_content, settings in _latest:
+        if known_own is own and known_content == content:
+            return settings
+    settings = adopted(own, load(content, Table))
+    _latest[:] = [(own, content, settings)]
+    return settings

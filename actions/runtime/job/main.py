@@ -6,7 +6,6 @@ import shutil
 import signal
 import sys
 import time
-import traceback
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Optional
 
@@ -151,7 +150,7 @@ def _recording_failure(report: Dict[str, Any]) -> Iterator[None]:
     except Exception as error:
         if not isinstance(error, Failure):
             with contextlib.suppress(OSError):
-                traceback.print_exc()
+                sys.excepthook(type(error), error, error.__traceback__)
             error = Failure(INTERNAL, f"The job wrapper failed: {type(error).__name__}: {error}")
         if not report["exit_code"]:
             report.update(exit_code=error.code, message=printable(str(error))[:MAX_MESSAGE])

@@ -7,6 +7,7 @@ A DAG gives the last argument. The job then runs in that folder itself, and the 
 .crab_wrapper. Without it, the job runs in a temporary folder, and the two files are in this one.
 """
 
+import gc
 import os
 import sys
 
@@ -17,9 +18,10 @@ JOBS_LIBRARY_PATH = "CRAB_JOBS_LIBRARY_PATH"
 
 
 def start() -> int:
+    gc.set_threshold(100_000)  # nearly all that is made while starting up is kept
     numbers = sys.argv[2:4] + sys.argv[5:]
     if len(sys.argv) not in (5, 6) or not all(number.isdecimal() for number in numbers):
-        print(__doc__, file=sys.stderr)
+        print(__doc__, file=sys.stderr, flush=True)
         return 2
     job_id, jobs_file = sys.argv[1], sys.argv[4]
     retry, round_, *given = map(int, numbers)
