@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+from functools import partial
 
 from tests.support.service import EXAMPLES, clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
@@ -27,7 +28,8 @@ def test_single_jobs_are_killed_wherever_they_stand_and_only_resubmit_starts_the
     states = {"1": "finished", "2": "cooloff", "3": "running", "4": "idle", "7": "unsubmitted"}
     eventually(lambda: service.job_states(name).items() >= states.items(), lambda: service.job_states(name))
 
-    eventually(lambda: "\né\n" in service.cli("getlog", name, "--jobids", 3, check=None).stdout)
+    getlog = partial(service.cli, "getlog", name, "--jobids", 3, check=None)
+    eventually(lambda: "\né\n" in getlog().stdout, getlog)
     service.cli("kill", name, "--jobids", "1-2,7", "--wait")
     assert service.job_states(name).items() >= (states | {"2": "killed", "7": "killed"}).items()
     [running] = [node for node in pool.nodes(name) if node["CRAB_Id"] == "3"]

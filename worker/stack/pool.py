@@ -63,8 +63,10 @@ class Pool(Child):
         (self.folder / "condor_config").write_text(config)
         self._lay_out_isolation()
         tokens = self.folder / "tokens"
+        # Without a host name, HTCondor's tools would wait for a name server to tell them the machine's.
         self.client_config.write_text(
-            f"{collector}NETWORK_INTERFACE = 127.0.0.1\nSEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS\n"
+            f"{collector}NETWORK_INTERFACE = 127.0.0.1\nNETWORK_HOSTNAME = localhost\n"
+            "SEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS\n"
             f"SEC_TOKEN_DIRECTORY = {tokens}\nSEC_TOKEN_SYSTEM_DIRECTORY = {tokens}\n"
             f"DELEGATE_JOB_GSI_CREDENTIALS = false\nBIN = {self.folder / 'bin'}\n"
         )
