@@ -3,6 +3,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint config/constraints.txt
+# Where PYTHONDONTWRITEBYTECODE is set, as in many containers, every process would compile the source anew.
+COMPILE := $(BIN)/python -m compileall -q
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
 TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
@@ -17,7 +19,7 @@ up: install
 
 # The tests mostly wait for a pool, so there are more processes than cores.
 test: install-dev
-	$(BIN)/pytest --numprocesses 4 --dist worksteal $(TESTS)
+	$(BIN)/pytest --numprocesses 6 --dist worksteal $(TESTS)
 
 lint: install-dev
 	$(BIN)/ruff check
@@ -48,10 +50,12 @@ bench-large: install-dev
 
 install: .venv/installed
 	@config/install-packages $(PACKAGES)
+	@$(COMPILE) worker actions plugins
 	@$(BIN)/python -m worker.stack.daemons
 
 install-dev: install .venv/installed-dev $(BIN)/promtool
 	@config/install-packages $(TEST_PACKAGES)
+	@$(COMPILE) tests/support
 	@$(BIN)/python -m tests.support.xrootd
 	@$(BIN)/python -m tests.support.rucio
 

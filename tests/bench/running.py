@@ -17,6 +17,7 @@ from tests.support.service import Service
 from tests.support.waiting import eventually
 from worker.settings import Settings
 from worker.stack.daemons import system_with_daemons
+from worker.stack.local import LOCAL_POOL_SETTINGS
 from worker.stack.node import Shown, node_for
 
 USUAL = Settings()
@@ -39,7 +40,8 @@ def deployment():
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         pool = RealPool(Path(folder, "pool"), node=node_for(Shown(), USUAL))
         engine = {name: getattr(USUAL.engine, name) for name in ("processes", "cleanup_interval_s")}
-        service = Service(Path(folder, "service"), pool, {"engine": engine, "schedds": {"weights": {ONE: 1}}})
+        schedds = LOCAL_POOL_SETTINGS["schedds"] | {"weights": {ONE: 1}}
+        service = Service(Path(folder, "service"), pool, {"engine": engine, "schedds": schedds})
         try:
             service.start_worker()
             yield service

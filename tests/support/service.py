@@ -28,6 +28,7 @@ QUICK = {
     "retry_interval": [0.5, 0.5, 0.5, 0],
     "engine": {"processes": 2, "reconcile_interval_s": 0.5, "cleanup_interval_s": 2},
     "jobs": {"gather_s": 2},
+    "schedds": {"look_interval_s": 1},
 }
 
 

@@ -98,8 +98,8 @@ class Housekeeper:
     def release(self) -> None:
         """Let another worker take over at once."""
         self._released = True
-        workers.leave(self._services.redis, self._worker)
         self._hold_all(0)
+        workers.leave(self._services.redis, self._worker)
 
     def tell_of(self, error: RedisError) -> None:
         """Every action meets the same trouble, several times a second."""

@@ -19,7 +19,7 @@ from worker.settings.loading import CONFIG_VARIABLE, STACK_FILE, load_settings, 
 from worker.stack.children import START_DEADLINE_S, Child, write_private
 from worker.stack.node import Shown, node_for, publish
 from worker.stack.redis_server import RedisServer
-from worker.store import workers
+from worker.store import keys, workers
 from worker.store.connection import connect
 
 C = TypeVar("C", bound=Child)
@@ -27,7 +27,7 @@ C = TypeVar("C", bound=Child)
 NOTHING = Shown()
 LOCAL_POOL_SETTINGS: dict[str, Any] = {
     "sites": {"local_pool": True},
-    "schedds": {"look_interval_s": 1, "collector_refresh_s": 2},
+    "schedds": {"look_interval_s": 0.4, "collector_refresh_s": 2},
     "jobs": {"gather_s": 15, "retry_delay_s": 0},
     "stageout": {"retry_pause_s": 1},
     # These schedds are the user's own.
@@ -93,6 +93,17 @@ def any_stack(settings: Settings, shown: Shown = NOTHING) -> Iterator[Stack]:
             if not _try_lock(guests):
                 print("Waiting for other runs that use this stack.", file=sys.stderr)
                 fcntl.flock(guests, fcntl.LOCK_EX)
+            _end_idle_worker(stack.children[-1], stack.settings)
+
+
+def _end_idle_worker(worker: Child, settings: Settings) -> None:
+    """Celery's own shutdown takes two seconds. The housekeeper sees its worker go, and frees its locks."""
+    redis = connect(settings)
+    if redis.zcard(keys.ALL) == redis.zcard(keys.ENDED):
+        worker.process.kill()
+        name, give_up = workers.worker_id(worker.process.pid), time.monotonic() + 2
+        while name in workers.alive(redis) and time.monotonic() < give_up:
+            time.sleep(0.02)
 
 
 @contextmanager
