@@ -90,7 +90,7 @@ class TestHowTasksEnd:
 
     def test_a_refusal_at_intake_has_its_whole_reason_and_no_traceback(self, both):
         service, op = both
-        pushed = sample("private_mc_eventbased", tm_output_lfn=f"/store/user/rucio/{HOSTILE}l'été{'x' * 150}")
+        pushed = sample("private_mc_eventbased", tm_extrajdl=f"{HOSTILE}l'été{'x' * 50}")
         push(service, (pushed, None), ("no record", None))
         file = service.task()
         with patch(

@@ -128,7 +128,7 @@ def test_a_dag_that_the_record_does_not_know_is_never_doubled(deploy, pool):
     stopped = service.wait(over)
     assert stopped["status"] == "SUBMITFAILED" and "it is removed" in stopped["failure"]
     waits = service.until(held, lambda record: "It is held" in record.note)
-    assert service.until(held, lambda record: record.turns > waits.turns + 1).retired_tokens == ()
+    assert service.until(held, lambda record: record.lease > waits.lease + 1).retired_tokens == ()
     pool.act(ONE, "Release", f'CRAB_ReqName =?= "{held}"')
     assert submitted(service, held).rounds[0].adopted
     assert [len(pool.dags(name)) for name in (running, held, over)] == [1, 1, 1]

@@ -6,7 +6,6 @@ import ssl
 import sys
 import threading
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 import daemons
@@ -19,8 +18,8 @@ from rucio.web.rest.flaskapi.v1.main import application as rucio
 from sqlalchemy import event
 
 listener, owner, certificate, key, trusted = sys.argv[1:]
-# SQLite ignores the row locks that Rucio counts on.
-one_writer = threading.Lock()
+# SQLite ignores the row locks that Rucio counts on. Even a GET may write, as a login does.
+one_at_a_time = threading.Lock()
 # Rucio checks its own schema again before each use, which is most of the time that a write takes.
 schema.validate = lambda value, rules: validator_for(rules)(rules).validate(value)
 
@@ -36,7 +35,7 @@ def application(environ, respond):
     parts = [part[0] for part in environ["gunicorn.socket"].getpeercert()["subject"]]
     short = {"commonName": "CN", "domainComponent": "DC"}
     named = [f"{short[kind]}={value}" for kind, value in reversed(parts) if not value.isdecimal()]
-    with nullcontext() if environ["REQUEST_METHOD"] == "GET" else one_writer:
+    with one_at_a_time:
         return rucio({**environ, "SSL_CLIENT_S_DN": ",".join(named)}, respond)
 
 
