@@ -10,8 +10,10 @@ def printable(text: str) -> str:
     return re.sub(_CONTROL, "?", text)
 
 
-def quoted(text: str) -> str:
+def quoted(text: str, most: int | None = None) -> str:
     """Return a user's text for a message: in quotes, and as it was written but for what cannot be seen."""
+    if most is not None and len(text) > most:
+        return f"{quoted(text[:most])}..."
     mark = '"' if "'" in text and '"' not in text else "'"
     return mark + "".join(c if c.isprintable() else repr(c)[1:-1] for c in text) + mark
 

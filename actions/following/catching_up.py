@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 from worker.api import (
     Ad,
@@ -62,10 +63,13 @@ def is_unknown_to(record: Record, dag: Ad) -> bool:
 
 def catch_up(services: Services, record: Record, dags: Iterable[Found]) -> bool:
     """Return whether the record was behind. If so, the step that was running has lost its lease."""
-    behind = False
-    for schedd, dag in sorted(dags, key=lambda found: found[1].get("QDate") or 0):
+    behind, oldest_first = False, sorted(dags, key=lambda found: found[1].get("QDate") or 0)
+    sent = {dag.get(TOKEN) for _, dag in oldest_first if was_sent(dag)}
+    for schedd, dag in oldest_first:
         if is_unknown_to(record, dag) and (copy := copy_of(services, record, dag)):
-            change = partial(_with_dag, copy=copy, schedd=schedd, dag=dag, settings=services.settings)
+            change = partial(
+                _with_dag, copy=copy, schedd=schedd, dag=dag, sent=sent, settings=services.settings
+            )
             record, behind = services.dispatcher.update_and_wake(record.name, change), True
             get_logger().warning(
                 f"The record was behind: {schedd} has round {copy.round.number}.",
@@ -98,11 +102,18 @@ def copy_of(services: Services, record: Record, dag: Ad) -> RoundCopy | None:
     return None
 
 
-def _with_dag(record: Record, copy: RoundCopy, schedd: str, dag: Ad, settings: Settings) -> Record | Write:
+def _with_dag(
+    record: Record, copy: RoundCopy, schedd: str, dag: Ad, sent: set[Any], settings: Settings
+) -> Record | Write:
+    """`sent` has the tokens of all the task's DAGs that are seen to have had their files."""
     if not is_unknown_to(record, dag):
         return record
     number, token = copy.round.number, dag[TOKEN]
-    if number < len(record.rounds) and record.rounds[number].cluster is not None:
+    own = record.rounds[number] if number < len(record.rounds) else None
+    if own and own.state is RoundState.COMMITTED and own.token not in sent:
+        # That commit came to nothing, and the DAG that was found took its place.
+        record = record.with_round(number, state=RoundState.PLANNED, cluster=None)
+    elif own and own.cluster is not None:
         doubled = (
             f"{schedd} had a second DAG for round {number}, which is removed. Its jobs may have run twice."
         )
@@ -112,8 +123,8 @@ def _with_dag(record: Record, copy: RoundCopy, schedd: str, dag: Ad, settings: S
         record = replace(record, rounds=record.rounds[:-1])
     nodes: dict[int, Nodes] = {gap: {} for gap in range(len(record.rounds), number)}
     gaps = (Round(number=gap, plan=copy.round.plan, size=0, state=RoundState.CANCELLED) for gap in nodes)
-    sent = {"schedd": schedd, "cluster": dag["ClusterId"], "token": token, "spooled_at": dag.get("QDate")}
-    round_ = replace(copy.round, state=RoundState.SPOOLED, **sent)
+    place = {"schedd": schedd, "cluster": dag["ClusterId"], "token": token, "spooled_at": dag.get("QDate")}
+    round_ = replace(copy.round, state=RoundState.SPOOLED, **place)
     record = replace(
         record.with_event(f"Round {number} was found at {schedd}; the record had been behind."),
         rounds=(*record.rounds[:number], *gaps, round_, *record.rounds[number + 1 :]),

@@ -181,18 +181,13 @@ def _taken_in(
     moved_jobs = {job_id: node for job_id, node in after.items() if node != before[job_id]}
     if any(node.state is JobState.FAILED != before[job_id].state for job_id, node in after.items()):
         changed = steps.wake(changed, settings)
-    if over or _is_in_a_later_round(services, record, number, moved_jobs):
+    if over:
         rounds = services.store.nodes(record.name, range(len(record.rounds)))
         rounds[number] = {**rounds.get(number, {}), **after}
         changed = replace(changed, counts=count_states(job_histories(changed, rounds)))
     if round_.ids is None:
         return Write(changed, nodes={number: after})
     return Write(changed, jobs={number: moved_jobs})
-
-
-def _is_in_a_later_round(services: Services, record: Record, number: int, jobs: Nodes) -> bool:
-    """Only that one counts. A record that was behind can learn of it before it hears how this one went."""
-    return any(services.store.jobs(record.name, later.number, jobs) for later in record.rounds[number + 1 :])
 
 
 def _going_on(record: Record, number: int, sighting: Sighting, complete: bool, settings: Settings) -> Record:
@@ -220,10 +215,10 @@ def _ended(record: Record, number: int, sighting: Sighting, settings: Settings) 
     record = record.with_round(
         number, state=RoundState.ENDED, paused="", seen="", ended_at=time.time(), logs_awaited=has_files
     ).with_event(f"Round {number} has ended.")
-    later_sent = any(round_.cluster is not None for round_ in record.rounds[number + 1 :])
-    if sighting.dag and was_killed(sighting.dag) and not record.kill and not later_sent:
-        stopped = steps.stop(
-            record.with_event("The schedd shows that it was killed."), Status.KILLED, settings
-        )
-        return replace(stopped, killed_at=sighting.dag.get("EnteredCurrentStatus"))
+    if sighting.dag and was_killed(sighting.dag) and not record.kill:
+        killed_at = sighting.dag.get("EnteredCurrentStatus") or 0
+        sent = (round_.spooled_at for round_ in record.rounds[number + 1 :] if round_.cluster is not None)
+        if all(at and at < killed_at for at in sent):  # otherwise the user has since resubmitted
+            record = record.with_event("The schedd shows that it was killed.")
+            return replace(steps.stop(record, Status.KILLED, settings), killed_at=killed_at or None)
     return steps.wake(record, settings)

@@ -49,7 +49,8 @@ class Checks:
             if dag.token in (*given_up, *record.disowned_tokens) and not dag.abandoned:
                 self._require(task.abandoned or task.excuse, f"{dag} was given up, and no operator said so.")
                 self._abandoned(task, dag)
-        task.kill_confirmed |= record.status is Status.KILLED
+        task.kill_confirmed |= record.status is Status.KILLED and not task.shown_killed
+        task.shown_killed = record.status is Status.KILLED
         self._require(task.kill_asked or record.kill is not Status.KILLED, f"Nobody asked to kill {task}.")
 
     def _abandoned(self, task, dag):

@@ -122,7 +122,6 @@ class Dag(Job):
                 names.NODES_LOG,
             ):
                 self.write(name, "")
-            self.task.started_a_dag()
         self.has_process = self.has_run = True
         for node in self.nodes:
             node.recover()

@@ -11,9 +11,9 @@ SHORT_S = 35
 
 def play_out(world):
     """The traps that have been laid still go off."""
-    world.happen("mend")
     pause_s, before = SHORT_S, None
     for _ in range(MOST_ROUNDS_OF_WORK):
+        world.happen("mend")
         for dag in world.dags:
             if dag.status == HELD and dag.values["HoldReasonCode"] == BY_USER:
                 dag.release()

@@ -19,6 +19,7 @@ class Task:
         self.last_fates = {}
         self.delivered = set()
         self.accepted = self.kill_asked = self.kill_accepted = self.kill_confirmed = False
+        self.shown_killed = False
         self.troubles = Counter()
         """Of its steps, by kind, since the last step that went well."""
         self.worn_out = self.abandoned = False
@@ -34,11 +35,11 @@ class Task:
     def counted_dags(self):
         return [dag for dag in self.dags if not dag.abandoned]
 
-    def started_a_dag(self):
+    def sent_a_dag(self):
         self.troubles = Counter({kind: self.troubles[kind] for kind in ("death", "store")})
 
     def had_a_good_step(self):
-        """A schedd's tries go on counting until a DAG starts."""
+        """A schedd's tries go on counting until a DAG is sent."""
         del self.troubles["death"], self.troubles["store"]
 
 

@@ -77,7 +77,9 @@ class World:
                 self.faults.trouble(schedd)
         elif outcome.error:
             self.ledger.gives_up(task, outcome.text, task.created + self.settings.limits.lifetime_days * DAY)
-        elif not run.troubles:
+        elif outcome.text.startswith("Submitted round"):
+            task.sent_a_dag()
+        if not (outcome.error or run.troubles):
             task.had_a_good_step()
 
     @property
@@ -218,6 +220,8 @@ class World:
 
     def _set_back(self, task, record):
         task.accepted = record is not None
+        # The copy may show a kill that its user has since ended with a resubmission.
+        task.shown_killed = bool(record and record.status is Status.KILLED)
         task.unknown = {dag for dag in task.dags if dag.has_files}
         rounds = {round_.token: round_ for round_ in record.rounds} if record else {}
         for dag in task.dags:
@@ -231,11 +235,11 @@ class World:
             ):
                 self.ledger.excuse(task, "a DAG had left the queue before a restore")
         if not (record and record.kill):
-            # Only a DAG that the kill has removed still tells of it.
+            # Only a DAG that the kill has removed still tells of it, unless the copy has its end.
             said = any(
                 dag.has_run and str(dag.values.get("RemoveReason")).startswith(KILLED)
                 for dag in self.dags
-                if dag.task is task
+                if dag.task is task and (dag.token not in rounds or rounds[dag.token].live)
             )
             task.kill_confirmed &= said
             task.kill_accepted = task.kill_confirmed

@@ -74,6 +74,34 @@ def test_the_checks_find_an_old_fault_that_is_put_back(server, old_fault, events
         replay(server, events)
 
 
+def test_a_kill_that_only_an_earlier_round_tells_of_outlasts_a_restore(world):
+    go(world, ("submit", ["memory slow-ok"], "north"), ("back_up",), *[WORK] * 3, ("work", HOUR), WORK)
+    assert go(world, ("remove", 0), WORK, WORK, ("kill", 0), WORK).status is Status.KILLED
+    assert len(world.dags) == 2
+    go(world, ("restore",))
+    assert [record.status for record in play_out(world)] == [Status.KILLED]
+
+
+def test_a_dag_that_took_the_place_of_a_restored_commit_is_taken_up(world):
+    go(
+        world,
+        ("lay", "DagmanSubmitter", Trap("schedd", 3, "refused")),
+        ("submit", ["ok", "slow-ok"], "north"),
+    )
+    assert go(world, ("serve",), ("back_up",)).rounds[0].state == "committed"
+    record = go(
+        world, *[("work", 16 * MINUTE)] * 2, ("restore",), ("recur", "LookAtSchedds"), ("recur", "CatchUp")
+    )
+    assert (record.rounds[0].cluster, record.disowned_tokens) == (world.dags[-1].cluster, ())
+    assert [record.counts for record in play_out(world)] == [{"finished": 2}]
+
+
+def test_a_job_counts_once_when_a_restore_finds_it_in_two_rounds(world):
+    go(world, ("submit", ["ok", "slow-ok"], "north", "bob"), ("back_up",), WORK, ("wait", 30), ("pool",))
+    go(world, ("abandon", 0), WORK, WORK, WORK, ("restore",))
+    assert [record.counts for record in play_out(world)] == [{"finished": 2}]
+
+
 def test_an_abandoned_dag_is_remembered_when_its_task_starts_again(world):
     go(world, ("lay", "DagmanSubmitter", Trap("schedd", 3, "reply lost")), ("submit", ["slow-ok"], "north"))
     go(world, ("serve",), ("pool",), ("outage", "north", "silent"), WORK, ("outage", "south"))

@@ -112,6 +112,8 @@ class TaskStore:
                 raise UnknownTask(name)
             record = self._loaded(name, "record", data[0], Record)
             if len(record.rounds) <= rounds:
+                if short := [r.number for r in record.rounds if len(nodes.get(r.number, ())) < r.size]:
+                    raise self._noted(name, Unreadable(name, "jobs", f"round {short[0]} lacks some"))
                 return record, nodes
             rounds = len(record.rounds)
 
@@ -137,13 +139,15 @@ class TaskStore:
         try:
             return load(data, kind)
         except (ValueError, RecursionError, Fail) as problem:
-            error = Unreadable(name, part, problem)
+            raise self._noted(name, Unreadable(name, part, problem)) from None
+
+    def _noted(self, name: str, error: Unreadable) -> Unreadable:
         with suppress(RedisError):
             if self._redis.sadd(keys.UNREADABLE, name):
                 from worker.logs import get_logger  # slow to import, which `status` would feel
 
                 get_logger().error(str(error), task=name)
-        raise error
+        return error
 
     def unreadable(self) -> dict[str, str]:
         found = {}
@@ -195,8 +199,9 @@ class TaskStore:
         new = replace(write.record, revision=revision + 1, updated=time.time())
         if old and not write.corrects:
             check_move(old.status, new.status)
-        if old and (write.nodes or not counted_alike(old, new)):
-            new = self._recounted(new, write)
+        with suppress(Unreadable):  # jobs that cannot be read must not hold up a kill
+            if old and (write.nodes or not counted_alike(old, new) or self._are_in_a_later_round(write)):
+                new = self._recounted(new, write)
         key = keys.task(new.name)
         commands: list[RedisCommand] = [("HSET", key, "revision", new.revision, "record", dump(new))]
         commands += job_commands(old, write)
@@ -222,14 +227,19 @@ class TaskStore:
     def confirm(self) -> None:
         self._replicas.confirm()
 
+    def _are_in_a_later_round(self, write: Write) -> bool:
+        """Only that one counts. A record that was behind can learn of it before it hears of the earlier."""
+        return any(
+            self.jobs(write.record.name, later.number, jobs)
+            for number, jobs in write.jobs.items()
+            for later in write.record.rounds[number + 1 :]
+        )
+
     def _recounted(self, record: Record, write: Write) -> Record:
-        """A round has come or gone. Jobs that cannot be read must not hold up a kill."""
-        with suppress(Unreadable):
-            kept = [round_.number for round_ in record.rounds if round_.number not in write.nodes]
-            rounds = {**self.nodes(record.name, kept), **write.nodes}
-            rounds |= {number: {**rounds.get(number, {}), **jobs} for number, jobs in write.jobs.items()}
-            return replace(record, counts=count_states(job_histories(record, rounds)))
-        return record
+        kept = [round_.number for round_ in record.rounds if round_.number not in write.nodes]
+        rounds = {**self.nodes(record.name, kept), **write.nodes}
+        rounds |= {number: {**rounds.get(number, {}), **jobs} for number, jobs in write.jobs.items()}
+        return replace(record, counts=count_states(job_histories(record, rounds)))
 
     def _run(
         self,
