@@ -48,7 +48,13 @@ def temporary_places(destination: str, lfn: str, settings: StageOutSettings) -> 
 
     The entry `*` is for all other sites.
     """
-    volumes, _ = _read_siteconf(settings)
+    volumes, broken = _read_siteconf(settings)
+    for keeper in settings.temporary_sites.values():
+        if keeper not in {*settings.endpoints, *volumes} and not keeper.startswith(tuple(broken)):
+            raise Fail(
+                f"The setting stageout.temporary_sites names {keeper}, which is neither in "
+                "stageout.endpoints nor in stageout.siteconf."
+            )
     urls = {}
     for site in {*settings.endpoints, *volumes}:
         if not _is_tape(site, volumes):

@@ -23,6 +23,7 @@ from worker.api import (
 from worker.contracts.registry import DELIVERIES
 from worker.contracts.store import Write
 from worker.engine import steps
+from worker.model.id_ranges import from_ranges
 from worker.model.jobs import job_order
 from worker.model.progress import ids_with, with_jobs
 from worker.model.read_only import read_only
@@ -61,7 +62,7 @@ class Deliver(RecurringAction):
 
 
 def _deliver(services: Services, record: Record) -> None:
-    name, deadline = record.name, time.monotonic() + RUN_S
+    name, killed, deadline = record.name, record.killed_jobs, time.monotonic() + RUN_S
     waiting = {
         round_.number: sorted(ids_with(round_, UNDELIVERED), key=job_order) for round_ in record.rounds
     }
@@ -82,7 +83,7 @@ def _deliver(services: Services, record: Record) -> None:
             ids_with(r, UNDELIVERED).difference(waiting.get(r.number, ())) for r in record.rounds
         )
         note = f"{len(notes)} job(s) wait for their files to be delivered. {notes[0]}" if notes else ""
-        due = time.time() if came_since else next_at
+        due = time.time() if came_since or record.killed_jobs != killed else next_at
         return replace(with_holdup(record, Waiting.DELIVERY, note), deliver_at=due)
 
     services.store.update(name, rested)
@@ -91,11 +92,12 @@ def _deliver(services: Services, record: Record) -> None:
 def _batch(services: Services, name: str, number: int, ids: list[str]) -> Nodes:
     """Take these jobs through as many deliveries as are ready for them, and return them as they then are."""
     record = services.store.require(name)
+    killed = from_ranges(record.killed_jobs)
     for plugin in record.rounds[number].deliveries:
         due = {
             job_id: node
             for job_id, node in services.store.jobs(name, number, ids).items()
-            if node.deliveries[:1] == (plugin,) and node.deliver_at <= time.time()
+            if node.deliveries[:1] == (plugin,) and (node.deliver_at <= time.time() or job_id in killed)
         }
         if due:
             outcomes = _outcomes(services, record, number, plugin, due)
@@ -122,8 +124,11 @@ def _with_outcomes(
     services: Services, number: int, plugin: str, ids: list[str], outcomes: Outcomes, record: Record
 ) -> Write:
     before = services.store.jobs(record.name, number, ids)
+    killed = from_ranges(record.killed_jobs)
     after = {
-        i: _after(node, outcomes.get(i)) for i, node in before.items() if node.deliveries[:1] == (plugin,)
+        job_id: _after(node, outcomes.get(job_id), JobState.KILLED if job_id in killed else JobState.FAILED)
+        for job_id, node in before.items()
+        if node.deliveries[:1] == (plugin,)
     }
     record = with_jobs(record, number, before, after)
     if any(node.state is JobState.FAILED for node in after.values()):
@@ -133,11 +138,9 @@ def _with_outcomes(
     return Write(steps.wake_for_files(record, services.settings), jobs={number: after})
 
 
-def _after(node: Node, outcome: Pending | Lost | None) -> Node:
+def _after(node: Node, outcome: Pending | Lost | None, if_lost: JobState) -> Node:
     if isinstance(outcome, Pending):
         return replace(node, note=outcome.note[:500], deliver_at=time.time() + outcome.seconds)
     if isinstance(outcome, Lost):
-        return replace(
-            node, state=JobState.FAILED, note=outcome.reason[:500], deliveries=(), since=time.time()
-        )
+        return replace(node, state=if_lost, note=outcome.reason[:500], deliveries=(), since=time.time())
     return replace(node, deliveries=node.deliveries[1:], note="", deliver_at=0)

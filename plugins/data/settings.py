@@ -1,5 +1,9 @@
 """Data discovery and splitting."""
 
+from typing import Annotated
+
+import msgspec
+
 from plugins.splitting.settings import AutomaticSettings
 from worker.settings.base import HttpsUrl, NonNegative, PluginSettings, Positive, Seconds, Section
 from worker.settings.choices import CatalogChoice
@@ -8,7 +12,7 @@ from worker.settings.choices import CatalogChoice
 class RecallSettings(Section, frozen=True):
     """Recall from tape. Nothing is recalled until `tiers`, `any_tier_tb` or `blocks_tb` allows it."""
 
-    tiers: tuple[str, ...] = ()
+    tiers: tuple[Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9-]+\Z")], ...] = ()
     """Data tiers, such as AOD, that are recalled at any size up to `max_tb`."""
     any_tier_tb: NonNegative = 0
     """Input smaller than this is recalled whatever its tier."""

@@ -27,7 +27,7 @@ def claim_fault(request: TaskRequest, job: Succeeded, keepers: Mapping[str, str]
             return f"The job's report puts {file.lfn} outside its place in the task's temporary folder."
         if file.site != keeper:
             return (
-                f"The job's report puts {file.lfn} at {quoted(file.site[:100])}, "
+                f"The job's report puts {file.lfn} at {quoted(file.site, 100)}, "
                 "which is not its site's storage."
             )
     return None

@@ -2,8 +2,8 @@
 
 from plugins.rucio_outputs import catalogue, names
 from plugins.rucio_outputs.rules import noted_rules
-from plugins.rucio_outputs.session import is_set_up, session_for
-from worker.api import EventKind, JobState, Listener, TaskEvent, job_histories
+from plugins.rucio_outputs.session import Session, is_set_up, session_for
+from worker.api import EventKind, JobState, Listener, Record, Services, TaskEvent
 
 
 class CloseBlocks(Listener):
@@ -12,13 +12,16 @@ class CloseBlocks(Listener):
 
     def hear(self, event: TaskEvent) -> None:
         record = self.services.store.get(event.task) if event.kind == EventKind.TASK_ENDED else None
-        if not record or not record.ended or not (containers := noted_rules(self.services, record)):
+        if not record or not record.ended or not noted_rules(self.services, record):
             return
-        jobs = job_histories(*self.services.store.snapshot(record.name)).values()
-        if any(job.state is JobState.TRANSFERRING for job in jobs):  # killed, with files still to come
-            return
-        with session_for(self.services, self.services.store.request(record.name)) as session:
-            for container in containers:
-                for block in catalogue.contents(session, container):
-                    if names.round_of(block, record.name) in range(len(record.rounds)):
-                        catalogue.close(session, block)
+        # After a kill, files may still be to come. Then their delivery closes the blocks.
+        if not record.counts.get(JobState.TRANSFERRING):
+            with session_for(self.services, self.services.store.request(record.name)) as session:
+                close_blocks(self.services, session, record)
+
+
+def close_blocks(services: Services, session: Session, record: Record) -> None:
+    for container in noted_rules(services, record):
+        for block in catalogue.contents(session, container):
+            if names.round_of(block, record.name) in range(len(record.rounds)):
+                catalogue.close(session, block)

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from plugins.data.web_errors import Answered
 from plugins.rucio_outputs.batch import Batch, Verdicts
 from plugins.rucio_outputs.claims import claim_fault
+from plugins.rucio_outputs.closing import close_blocks
 from plugins.rucio_outputs.names import transfer_container
 from plugins.rucio_outputs.progress import RESUBMIT
 from plugins.rucio_outputs.rules import Rules
 from plugins.rucio_outputs.session import is_set_up, session_for
-from worker.api import Delivery, Lost, Pending, Plan, Record, Refuse, Succeeded, TaskRequest
+from worker.api import Delivery, JobState, Lost, Pending, Plan, Record, Refuse, Succeeded, TaskRequest
+from worker.model.id_ranges import from_ranges
 from worker.model.lfn import through_rucio
 from worker.model.reported_files import keepers_artifact
 
@@ -48,6 +50,9 @@ class RucioTransfers(Delivery):
                 rules = Rules(self.services, session, record.name, str(request.output.destination))
                 for (container, round_), some in groups.items():
                     verdicts |= self._advance(Batch(session, rules, request, container, round_), record, some)
+                are_the_last = record.ended and record.counts.get(JobState.TRANSFERRING) == len(jobs)
+                if are_the_last and not any(isinstance(verdict, Pending) for verdict in verdicts.values()):
+                    close_blocks(self.services, session, record)
         except Refuse as error:  # the user's proxy or account, which the user can mend
             for job in (job for some in groups.values() for job in some):
                 verdicts[job.id] = self._in_time(Pending(f"The transfer waits. {error}"), record, job)
@@ -77,6 +82,8 @@ class RucioTransfers(Delivery):
     def _in_time(self, verdict: Pending | Lost, record: Record, job: Succeeded) -> Pending | Lost:
         if isinstance(verdict, Lost):
             return verdict
+        if job.id in from_ranges(record.killed_jobs):
+            return Lost(f"The job was killed while its files waited. Last heard: {verdict.note}")
         settings = self.settings.stageout
         # The job's own word on when it ended counts only within the task's life.
         ended = max(job.attempt.ended or 0, record.created)

@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from plugins.data.rucio_client import segment
+from plugins.data.rucio_client import ignoring, segment
 from plugins.data.web_errors import Answered
 from plugins.rucio_outputs.session import Session, is_set_up, session_for
 from worker.api import Action, Context, Done, Refuse, Retry, Settings, TaskRequest, quoted
@@ -36,6 +36,7 @@ class RucioQuotaCheck(Action):
         site = rucio_destination(context.request)
         try:
             with session_for(context.services, context.request) as session:
+                _check_scope(session)
                 account, usage = session.rucio.account, _usage(session, site)
         except Retry as error:
             warning = f"The Rucio quota at {site} could not be checked, so the task goes on. {error}"
@@ -54,6 +55,18 @@ class RucioQuotaCheck(Action):
             raise Refuse(f"{state}, and a task needs more than {LEAST_GIB} GiB. {remedy}", "no_quota")
         warnings = [f"{state}. Transfers stop when that is used up. {remedy}"] if free <= LITTLE_GIB else []
         return Done(f"{state}.", warnings)
+
+
+def _check_scope(session: Session) -> None:
+    account, scopes = session.rucio.account, []
+    with ignoring("ScopeNotFound"):
+        scopes = session.rucio.get(f"accounts/{segment(account)}/scopes/", list[str])
+    if session.scope not in scopes:
+        raise Refuse(
+            f"The Rucio account {account} does not own the scope {session.scope}, under which the outputs "
+            "would be named. Ask Rucio's operators to make it, or choose another outLFNDirBase.",
+            "cannot_write",
+        )
 
 
 def _usage(session: Session, site: str) -> _Usage | None:

@@ -102,3 +102,15 @@ def test_outputs_end_under_a_rule_with_one_lock_each_though_a_worker_is_killed(d
     }
     assert set(site.files()) == left
     eventually(lambda: not any(grid.did(block, "status")[0]["open"] for block in grid.blocks(container)))
+    assert service.cli("getoutput", name, "--dump", "--jobids", 3).stdout.split() == [outputs[2], logs[2]]
+
+    # Rucio takes no further turn, so this one's transfer stands still.
+    output = {"JobType": {"outputFiles": ["out.txt"]}, "Site": {"storageSite": grid.far}}
+    stuck = service.submit(service.task(SCRIPT, **output, Data={"outLFNDirBase": base}), user=grid.user)
+    eventually(lambda: "Rucio" in service.store.require(stuck).holdups.get("delivery", ""), timeout=150)
+    assert "files of 1 job(s) are still on their way" in service.cli("kill", stuck, "--wait").stdout
+    advice = service.cli("recover", stuck, check=2).stderr.split("`")[1].split()
+    service.cli(*advice[1:])
+    assert service.job_states(stuck) == {"1": "killed"} and not service.store.require(stuck).holdups
+    assert not any(stuck.rpartition("_")[2] in lfn for lfn in grid.waiting())
+    service.cli("resubmit", stuck)

@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 
 import click
 
-from tests.support.service import clean_environment
+from tests.support.service import ROOT, clean_environment
 from worker.cli.main import taskworker
 from worker.moved import MOVED
 from worker.settings import Settings
@@ -65,3 +65,4 @@ def test_every_module_is_importable_under_its_old_name(tmp_path):
     for old, new in MOVED.items():
         assert import_module(old) is import_module(new)
         assert import_module(new).__name__ == new
+        assert not (ROOT / old.replace(".", "/")).with_suffix(".py").exists()

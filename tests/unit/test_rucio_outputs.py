@@ -287,6 +287,18 @@ def test_a_stuck_transfer_is_explained_and_goes_on_when_it_can(grid, new_task):
     assert list(grid.blocks(grid.transfer_rule()["name"]).values()) == [[]]
 
 
+def test_the_last_files_of_a_killed_task_close_its_blocks(grid, new_task):
+    task = new_task()
+    jobs = task.job(1), task.job(2)
+    task.change(step=None, counts={"transferring": 2})
+    task.deliver(*jobs)
+    [block] = grid.blocks(grid.transfer_rule()["name"])
+    grid.rucio.turn()
+    assert not task.deliver(jobs[0]) and grid.did(block, "status")[0]["open"]
+    task.change(counts={"transferring": 1, "finished": 1})
+    assert not task.deliver(jobs[1]) and not grid.did(block, "status")[0]["open"]
+
+
 def test_files_that_will_never_arrive_are_lost_and_hold_up_no_others(grid, new_task):
     bare = grid.rucio.root.add_node(f"T2_XX_Bare{grid.rucio.tag}", lfn2pfn_algorithm="cmstfc")
     task = new_task(stageout={"endpoints": {grid.near: grid.url, bare: grid.url}})
@@ -360,6 +372,11 @@ def test_the_quota_is_checked_as_the_user_or_the_group(grid):
         check(lfn_base="/store/user/rucio/bob")
     with pytest.raises(Refuse, match="need a proxy"):
         check({"credentials": {}})
+
+    bare = f"bare{grid.rucio.tag}"
+    grid.rucio.root.add_account(f"{bare}_group", grid.user.name)
+    with pytest.raises(Refuse, match=f"does not own the scope group.{bare}.* Ask Rucio's operators"):
+        check(lfn_base=f"/store/group/rucio/{bare}")
 
     # The service's own certificate could use this account.
     group = grid.add_group("service")

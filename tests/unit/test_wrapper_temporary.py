@@ -9,7 +9,7 @@ from actions.payload import task_description
 from tests.support.stageout import SCRIPT
 from tests.support.webdav import stored_files, webdav_server
 from tests.support.wrapper import Slot, context_for, request_for
-from worker.api import OutputRequest, Refuse
+from worker.api import Fail, OutputRequest, Refuse
 
 RUCIO = {"data": {"rucio_url": "https://rucio.test"}}
 
@@ -62,6 +62,9 @@ def test_each_site_gets_a_disk_that_jobs_can_write_to(tmp_path):
     assert keepers() == {"*": "T2_XX_Far", "T1_XX_One": "T1_XX_One_Disk", "T2_XX_Far": "T2_XX_Far"}
     chosen = {"*": "T1_XX_One_Disk", "T1_XX_One": "T2_XX_Far"}
     assert keepers(temporary_sites=chosen) == {**chosen, "T2_XX_Far": "T2_XX_Far"}
+    assert "*" not in keepers(temporary_sites={"*": "T3_XX_Broken"})
+    with pytest.raises(Fail, match=r"stageout\.temporary_sites names T2_XX_Fra"):
+        keepers(temporary_sites={"*": "T2_XX_Fra"})
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,11 @@ class Client:
 
     def follow(self, *tasks: PathName, timeout_s: float | None = None) -> Iterator[Record]:
         """Yield each task's record now and whenever it changes, until all have ended. Raises TimeoutError."""
+        return self._follow(tasks, timeout_s, lambda record: record.ended)
 
+    def _follow(
+        self, tasks: Iterable[PathName], timeout_s: float | None, is_over: Callable[[Record], bool]
+    ) -> Iterator[Record]:
         def between_polls() -> None:
             self.each_poll()
             self.has_workers()
@@ -114,12 +118,17 @@ class Client:
                 raise TimeoutError(f"Not all tasks have ended within {timeout_s:g} s.")
 
         started = time.monotonic()
-        return changes(self.services.store, [self.find(task) for task in tasks], between_polls)
+        return changes(self.services.store, [self.find(task) for task in tasks], between_polls, is_over)
 
     def wait(self, task: PathName, timeout_s: float | None = None, job_ids: JobIds = None) -> TaskView:
         """Return the task when it has ended, however that is; or when these jobs have."""
         name = self.find(task)
-        for _ in self.follow(name, timeout_s=timeout_s):
+
+        def is_over(record: Record) -> bool:
+            """The files of a killed task's jobs may still be on their way."""
+            return record.ended and (job_ids is None or not record.files_on_their_way)
+
+        for _ in self._follow([name], timeout_s, is_over):
             if job_ids is not None:
                 view = view_of(self.services, name)
                 if all(view.jobs[job_id].state.final for job_id in names.job_ids(job_ids, view)):
@@ -227,7 +236,7 @@ class Client:
         """Yield a job's log piece by piece, until the job has ended."""
         from worker.client.logs import follow_log
 
-        view = self.status(task)
+        view = self.status(next(r for r in self.follow(task) if r.rounds or r.ended).name)
         return follow_log(self.services, view.record.name, _one_job(job_id, view), self.warn)
 
     def report(self, task: PathName, *, only_failed: bool = False) -> "LumiReport":

@@ -131,7 +131,8 @@ def stored_names(view: TaskView, ids: Sequence[str] = ()) -> dict[str, list[str]
     stored = {}
     for job in (view.jobs[job_id] for job_id in ids or view.jobs):
         said = job.last_attempt.message if job.last_attempt and job.has_succeeded else ""
-        if found := re.match(r"Stored at \S+ in (\S+): (.*)", said):
+        by_rucio = r"|Left at \S+ for Rucio, which takes them to" * (job.state is JobState.FINISHED)
+        if found := re.match(rf"(?:Stored at \S+ in{by_rucio}) (\S+): (.*)", said):
             stored[job.id] = [found[1] + name for name in found[2].split(", ")]
     return stored
 

@@ -12,7 +12,12 @@ POLL_S = 0.25
 REDIS_PATIENCE_S = 60
 
 
-def changes(store: TaskStore, names: Sequence[str], between_polls: Callable[[], None]) -> Iterator[Record]:
+def changes(
+    store: TaskStore,
+    names: Sequence[str],
+    between_polls: Callable[[], None],
+    is_over: Callable[[Record], bool],
+) -> Iterator[Record]:
     """A task that is resubmitted in answer to its end is followed on."""
     revisions = dict.fromkeys(names, -1)
     last_answer = time.monotonic()
@@ -23,7 +28,7 @@ def changes(store: TaskStore, names: Sequence[str], between_polls: Callable[[], 
                 if record.revision != revision:
                     revisions[name] = record.revision
                     yield record
-                if record.ended and store.require(name).ended:
+                if is_over(record) and is_over(store.require(name)):
                     del revisions[name]
             if revisions:
                 between_polls()

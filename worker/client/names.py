@@ -45,6 +45,7 @@ def find(store: TaskStore, typed: str, user: str | None = None) -> str:
         # The whole of a request's name must do even where it begins another.
         found = [name for name in names if name.endswith(f"_crab_{typed}")]
     found = found or [name for name in names if typed and typed in name]
+    found = found or [name for name in names if typed and typed.lower() in name.lower()]
     if not found:
         raise UnknownTask(typed)
     if len(found) > 1:
@@ -64,7 +65,7 @@ def search(
     found: dict[str, None] = {}
     for status in statuses or [""]:
         names = store.names(user=user, status=status.upper(), limit=0 if parts else limit)
-        fitting = [name for name in names if any(part in name for part in parts or [""])]
+        fitting = [name for name in names if any(part.lower() in name.lower() for part in parts or [""])]
         found |= dict.fromkeys(fitting[: limit or None])
     return sorted(store.get_many(found), key=lambda record: record.created, reverse=True)[: limit or None]
 
@@ -98,6 +99,8 @@ def job_ids(given: JobIds, view: TaskView) -> tuple[str, ...]:
             ids.append(last or first)
         else:
             ids += map(str, range(int(first), int(last or first) + 1))
+    if not view.jobs and not view.record.ended:
+        raise Refuse(f"The task is {view.status}, and has no jobs yet.")
     if unknown := {job_id for job_id in ids if job_id not in view.jobs}:
         no_ranges = " Automatic splitting has no ranges." * any("-" in job_id for job_id in unknown)
         raise Refuse(f"The task has no job {some_of(unknown)}.{no_ranges}")

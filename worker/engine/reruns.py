@@ -84,23 +84,26 @@ def with_wish(
     killed = from_ranges(record.killed_jobs) | (unfinished(jobs) if record.kill else set())
     is_staged = any(round_.stage != "jobs" for round_ in record.rounds)
     if record.kill and is_staged and wish == ResubmitRequest() and unfinished(jobs) <= {*record.excused}:
-        return record.with_event("The user asked for the task to go on.")
+        return record.with_event("The task was asked to go on.")
     asked_for = {job_id for earlier in record.resubmits for job_id in earlier.job_ids} - killed
     reruns, warnings = chosen_by_user(wish, record, jobs, settings, asked_for)
     return replace(
-        record.with_warnings(warnings).with_event(f"The user asked to resubmit {len(reruns)} job(s)."),
+        record.with_warnings(warnings).with_event(f"A resubmission of {len(reruns)} job(s) was asked for."),
         resubmits=(*record.resubmits, replace(wish, job_ids=tuple(reruns))),
         killed_jobs=as_ranges(killed - reruns.keys() - {*record.excused}),
     )
 
 
 def with_killed(record: Record, job_ids: Collection[str], jobs: Mapping[str, JobHistory]) -> Record:
-    """Jobs that have succeeded are passed over, as one may do at any moment."""
+    """Jobs that have succeeded are passed over, as one may do at any moment, unless their files wait."""
     if unknown := [job_id for job_id in job_ids if job_id not in jobs]:
         raise Refuse(f"Nothing was killed. The task has no job {some_of(unknown)}.")
     before = from_ranges(record.killed_jobs)
-    new = unfinished(jobs).intersection(job_ids) - before - {*record.excused}
-    if record.ended or not new:
+    waiting = {job.id for job in jobs.values() if job.node.deliveries and job.node.deliver_at}
+    stoppable = waiting if record.ended else waiting | unfinished(jobs)
+    if not (new := stoppable.intersection(job_ids) - before - {*record.excused}):
         return record
+    if new & waiting:
+        record = replace(record, deliver_at=0)
     record = record.with_event(f"The user asked to kill job(s) {some_of(new)}.")
     return replace(record, killed_jobs=as_ranges(before | new))

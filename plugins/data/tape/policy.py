@@ -91,7 +91,7 @@ def _objection(wish: Wish, settings: RecallSettings, *, chosen: bool) -> str | N
         return f"this service never recalls more than {amount(settings.max_tb * TB)}. {fewer}"
     for_blocks = max(settings.any_tier_tb, settings.blocks_tb) * TB
     limit = for_blocks if chosen else settings.any_tier_tb * TB
-    if tier in settings.tiers or wish.size < limit:
+    if tier in map(str.upper, settings.tiers) or wish.size < limit:
         return None
     if not for_blocks:
         return f"this service recalls only {', '.join(settings.tiers)}. So"

@@ -142,7 +142,7 @@ class _Recall:
             raise self._too_long(claim, progress(rule))
         if rule.seconds_left > DELETED_S and _finite(rule.ends) != claim.rule_ends:
             self.claims.save(replace(claim, rule_ends=_finite(rule.ends)))
-        raise self._wait(claim, progress(rule) + advice(rule, claim, wish.dataset))
+        raise self._wait(claim, progress(rule) + advice(rule, claim, wish.dataset), rule.ends)
 
     def _on_disk(self, rules: Rules, wish: Wish) -> bool:
         copies = (rules.copies(Did(self.data.rucio_scope, block)) for block in wish.on_tape)
@@ -165,10 +165,10 @@ class _Recall:
                 )
             )
 
-    def _wait(self, claim: Claim, news: str) -> Wait:
+    def _wait(self, claim: Claim, news: str, rule_ends: float = math.inf) -> Wait:
         if self.context.record.status is Status.QUEUED:
             self.context.task.update(lambda record: replace(record, status=Status.TAPERECALL))
-        until = when(self._deadline(claim))
+        until = when(min(self._deadline(claim), rule_ends))
         return Wait(
             f"The input is being recalled from tape. {news} The task starts by itself, or fails on {until}.",
             seconds=min(self.settings.interval_s, max(self._seconds_left(claim), 0)),
@@ -183,7 +183,7 @@ class _Recall:
     def _too_long(self, claim: Claim, news: str) -> Fail:
         return Fail(
             f"The input has not come from tape by {when(self._deadline(claim))}. {news} Submit the "
-            "task again to wait longer, or with Data.partialDataset = true to run on what is on disk."
+            "task again to wait longer. If some is on disk, Data.partialDataset = true runs on that."
         )
 
     def _deadline(self, claim: Claim) -> float:

@@ -1,5 +1,6 @@
 """A task's wait for tape, and what becomes of its rule, against a real Rucio."""
 
+import re
 import time
 
 import pytest
@@ -144,7 +145,7 @@ def test_a_rule_that_is_deleted_denied_or_expired_is_explained_and_not_made_agai
     assert "waits for approval" in denied.note
     rules = {task.name: {"id": desk.claims.get(task.name).rule} for task in (deleted, denied, expired, lucky)}
     desk.rucio.call("DELETE", f"rules/{rules[deleted.name]['id']}", {})
-    assert "The rule has been deleted or cut short, and ends on" in desk.step(deleted).note
+    assert re.search(r"cut short, and ends on (.* UTC)\. .* or fails on \1", desk.step(deleted).note)
     desk.change(rules[denied.name], approve=False)
     for task in (deleted, expired, lucky):
         desk.change(rules[task.name], lifetime=-1)
