@@ -13,7 +13,7 @@ from actions.dag.bundle import runtime_file
 from actions.following.results import STORED
 from actions.following.strangers import with_tokens
 from worker.api import MB, Ad, Expr, Fail, Record, RecurringAction, Services, Settings, all_of
-from worker.condor.dags import COLLECTED, IS_DAG, NEVER_SPOOLED, TOKEN
+from worker.condor.dags import COLLECTED, IS_DAG, TOKEN
 from worker.condor.gateway import HERE
 from worker.condor.writer import describe
 from worker.model.ads import SubmitCommands
@@ -84,8 +84,9 @@ def _lines(services: Services, record: Record, dag: Ad) -> Iterator[str]:
 
 
 def _submit(services: Services, schedd: str, lines: list[str]) -> None:
-    left_over = all_of(Expr(f"{TIDIES} =?= true && time() - QDate > 600"), NEVER_SPOOLED)
-    services.condor.remove(schedd, left_over, "Its files never arrived")
+    # Its files never came, or a schedd that restarted just as it ended has started it again without them.
+    left_over = Expr(f"{TIDIES} =?= true && time() - QDate > 600 && JobStatus == 5")
+    services.condor.remove(schedd, left_over, "It has no files")
     with tempfile.TemporaryDirectory(prefix="taskworker-") as folder:
         Path(folder, LIST).write_text("".join(lines), encoding="utf-8")
         Path(folder, SCRIPT).write_bytes(runtime_file(SCRIPT))

@@ -122,7 +122,7 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
             warnings=[f"A resubmit request was not carried out. {refusal}"],
             change=lambda record: replace(record, resubmits=record.resubmits[1:]),
         )
-    round_, nodes = _round_of(context.record, jobs, reruns, "the user asked for it")
+    round_, nodes = _round_of(context.record, jobs, reruns, "a resubmission was asked for")
     rest = tuple(job_id for job_id in reruns if job_id not in nodes)
     left = (replace(wish, job_ids=rest),) if rest else ()
     taken = sorted(

@@ -137,7 +137,7 @@ class Submission(Frozen, frozen=True, kw_only=True):
         if isinstance(value, bool):
             return value
         if value.upper() not in ("T", "F"):
-            raise Refuse(f'{field} must be "T" or "F", not {quoted(value[:20])}.')
+            raise Refuse(f'{field} must be "T" or "F", not {quoted(value, 20)}.')
         return bool(value.upper() == "T")
 
 

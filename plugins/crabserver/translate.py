@@ -17,7 +17,7 @@ def task_request(row: dict[str, Any], *, can_publish: bool = False) -> TaskReque
     """A record is a CRAB configuration that the client has prepared, and is translated as one."""
     task = read_part(row, Submission)
     if task.tm_job_type.lower() not in JOB_TYPES:
-        raise Refuse(f"tm_job_type must be Analysis or PrivateMC, not {quoted(task.tm_job_type[:40])}.")
+        raise Refuse(f"tm_job_type must be Analysis or PrivateMC, not {quoted(task.tm_job_type, 40)}.")
     prepared = Prepared(
         release=task.tm_job_sw,
         scram_arch=task.tm_job_arch,
@@ -142,7 +142,7 @@ def _extra_jdl(value: str | tuple[str, ...]) -> tuple[str, ...]:
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         lines = None
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
-        raise Refuse(f"tm_extrajdl must be a list of lines in Python's notation, not {quoted(value[:100])}.")
+        raise Refuse(f"tm_extrajdl must be a list of lines in Python's notation, not {quoted(value, 100)}.")
     return tuple(lines)
 
 

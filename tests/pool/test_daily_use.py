@@ -43,6 +43,7 @@ def test_single_jobs_are_killed_wherever_they_stand_and_only_resubmit_starts_the
     assert followed == client.log(name, 3) and "stopped from outside" in followed
     killed = client.status(name).jobs["3"]
     assert (killed.state, killed.last_attempt.site) == ("killed", "T2_XX_Small")
+    assert service.cli("status", name, "--jobids", 3).stdout.count("T2_XX_Small") == 1
 
     assert "KILLED" in service.cli("kill", name, "--wait").stdout
     service.cli("resubmit", name, "--jobids", "2,7", "--wait", check=1)

@@ -85,6 +85,8 @@ class TestHowTasksEnd:
         assert service.wait(name)["status"] == "KILLED" and pool.live(name) == []
         assert op.open(f"/crab/task/{name}").text("#status") == "KILLED"
         assert "The operator op asked for a kill" in op.text("#timeline")
+        said = service.cli("status", name, "--long").stdout
+        assert "The operator op killed the task" in said and "The user" not in said
         rows = op.rows(name, lambda rows: step(rows, "DagmanKiller", "KILLED"))
         assert not step(rows, "DagmanKiller", "SUCCESS")
 

@@ -59,6 +59,12 @@ def test_a_bad_record_a_broken_store_a_lost_result_and_a_huge_report(deploy, poo
     ]
     assert "needs no repair" in service.cli("repair", bad, "--yes", check=2).stderr
 
+    redis.hset(f"tw:task:{unstored}", "record", b"{")
+    for action in ("Remove", "RemoveX"):
+        pool.act(ONE, action, f'CRAB_ReqName =?= "{unstored}"')
+    eventually(lambda: not pool.queue(f'CRAB_ReqName =?= "{unstored}"', ["ClusterId"]))
+    assert "they would run again" in service.cli("repair", unstored, "--yes", check=2).stderr
+
 
 def test_a_task_has_few_live_dags(deploy, pool):
     service = deploy({"jobs": {"max_live_rounds": 2}})

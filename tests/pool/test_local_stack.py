@@ -51,7 +51,8 @@ def test_two_stacks_run_side_by_side_and_ctrl_c_leaves_no_process(tmp_path):
     first, second = tmp_path / "one", tmp_path / "two homes"
     for name in ("shown", "other"):
         (tmp_path / name).mkdir()
-    up = start("up", "--show", "shown", home=first, cwd=tmp_path)
+    stale = clean_environment(TASKWORKER_HOME=first, BROKER_URL=f"redis+socket://{tmp_path}/gone")
+    up = start("up", "--show", "shown", home=None, env=stale, cwd=tmp_path)
     run = start("run", write_task(tmp_path / "task", "sleep 600"), "--out", tmp_path / "out", home=second)
     try:
         eventually((first / "env").exists)

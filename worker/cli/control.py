@@ -1,5 +1,6 @@
 """`taskworker resubmit`, `recover`, `kill` and `abandon`."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from worker.client.client import Client
 from worker.client.names import job_ids
 from worker.client.view import task_json
 from worker.errors import Refuse
+from worker.model.history import JobHistory
+from worker.model.jobs import JobState
 from worker.model.record import Record
 from worker.model.states import Status
 
@@ -129,8 +132,7 @@ def kill(
                 at.client.wait(name, job_ids=ids or None)
             view = at.client.status(name)
             if not as_json:
-                left = [job_id for job_id in ids if not view.jobs[job_id].state.final]
-                said = _killed_jobs(ids, left) if ids else _killed(view.record)
+                said = _killed_jobs([view.jobs[i] for i in ids]) if ids else _killed(view.record)
                 say(f"{name}: " * (name not in chosen.typed or chosen.many) + said)
             return Outcome(name, as_json and task_json(view), view.status is Status.KILLFAILED)
 
@@ -141,14 +143,25 @@ def _killed(record: Record) -> str:
     if record.status is Status.KILLFAILED:
         return f"The kill failed: {record.failure}"
     if record.ended:
-        return f"The task is {record.status}. Nothing of it is running."
+        coming = record.counts.get(JobState.TRANSFERRING)
+        files = f" The files of {coming} job(s) are still on their way." * bool(coming)
+        return f"The task is {record.status}. Nothing of it is running.{files}"
     return "The kill is recorded. The task becomes KILLED when its jobs have left the queue."
 
 
-def _killed_jobs(ids: tuple[str, ...], left: list[str]) -> str:
-    if left:
-        return f"The kill is recorded. Job(s) {listed(left)} are being stopped."
-    return f"Job(s) {listed(ids)} have ended, and only resubmit starts a killed one again."
+def _killed_jobs(jobs: list[JobHistory]) -> str:
+    by_sentence = defaultdict(list)
+    for job in jobs:
+        if job.state is JobState.FINISHED:
+            sentence = "Job(s) {} have already finished."
+        elif job.has_succeeded:
+            sentence = "Job(s) {} have succeeded. A transfer of their files that waits is given up."
+        elif job.state.final:
+            sentence = "Job(s) {} have ended, and only resubmit starts a killed one again."
+        else:
+            sentence = "The kill is recorded. Job(s) {} are being stopped."
+        by_sentence[sentence].append(job.id)
+    return " ".join(sentence.format(listed(ids)) for sentence, ids in by_sentence.items())
 
 
 @click.command()

@@ -6,8 +6,9 @@ from typing import Any
 
 from worker.cli.common import table
 from worker.client.usage import Usage
+from worker.model.exit_codes import OTHER_REMOVAL
 from worker.model.history import JobHistory
-from worker.model.jobs import Attempt, Resources
+from worker.model.jobs import Attempt, JobState, Resources
 
 _NONE = Attempt(retry=0, exit_code=0)
 _UNITS = {"maxMemoryMB": "MB", "maxJobRuntimeMin": "min", "numCores": "core(s)"}
@@ -51,7 +52,9 @@ def attempts_table(jobs: Iterable[JobHistory]) -> str:
                 rows.append(
                     [*start, attempt.site or "-", used, f"{outcome}: {message}" if message else outcome]
                 )
-            if node.note or not node.state.final:
+            last_code = node.attempts[-1].exit_code if node.attempts else None
+            is_told = node.state is JobState.KILLED and last_code == OTHER_REMOVAL
+            if (node.note and not is_told) or not node.state.final:
                 rows.append(
                     [*start, node.site or "-", "-", f"{node.state}: {node.note}" if node.note else node.state]
                 )

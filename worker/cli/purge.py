@@ -48,6 +48,8 @@ def purge(
     else:
         outcome = "were deleted" if yes else "would be deleted with their outputs. Add --yes to do that"
         say("\n".join([*chosen, f"{len(chosen)} task(s) {outcome}."]))
+        if not chosen:
+            say("--older-than 0 takes in all tasks that have ended.")
     if yes:
         try:
             purger.delete_files()
@@ -66,7 +68,9 @@ def _ended(services: Services, names: tuple[str, ...], days: float | None, user:
         record for record in found if user in (None, record.user) and (not names or record.name in names)
     ]
     if kept := sorted(set(names) - {record.name for record in chosen}):
-        raise Refuse(f"Nothing was deleted: {kept[0]} {_why_kept(services.store.require(kept[0]))}.")
+        record = services.store.get(kept[0])
+        why = _why_kept(record) if record else "is not the whole name of a task"
+        raise Refuse(f"Nothing was deleted: {kept[0]} {why}.")
     return chosen
 
 

@@ -6,21 +6,29 @@ from contextlib import suppress
 import click
 
 from worker.cli.common import say
+from worker.condor.dags import IS_DAG
+from worker.condor.gateway import ScheddError
+from worker.condor.writer import all_of, equals
 from worker.contracts.store import Unreadable
 from worker.engine import steps
 from worker.engine.commands import new_record
 from worker.errors import Refuse
 from worker.model.base import replace
+from worker.model.jobs import JobState
 from worker.model.record import Record
+from worker.model.request import TaskRequest
 from worker.model.states import Command
+from worker.schedds.standing import standings
 from worker.services import Services
 from worker.settings.loading import load_settings
 from worker.store.bookkeeping import Bookkeeping
 from worker.store.repair import replace_record
 
+_MOST_ROUNDS = 200
+"""That are searched. Only the record knew how many there are."""
 _WHAT_FOLLOWS = (
     "The task starts again from its request, and takes up the DAGs that the schedds have of it. "
-    "If they have none, it is submitted, even if its user had killed it."
+    "If it has run no job, it is submitted, even if its user had killed it."
 )
 
 
@@ -41,6 +49,12 @@ def rebuild(services: Services, name: str) -> None:
     with suppress(Unreadable):
         services.store.snapshot(name)
         raise Refuse(f"The record of {name} can be read, and needs no repair.")
+    if gone := _rounds_with_successes(services, name) - _rounds_at_schedds(services, request):
+        raise Refuse(
+            f"Jobs of round {min(gone)} have succeeded, and no schedd that answers has its DAG, so they "
+            "would run again. Nothing was changed. Try again when all schedds answer, or give the task "
+            f"up with `taskworker purge --unreadable {name} --yes`."
+        )
 
     def fresh(created: float | None) -> Record:
         record = new_record(request, services.settings).with_event("An operator rebuilt its damaged record.")
@@ -52,3 +66,22 @@ def rebuild(services: Services, name: str) -> None:
 
     services.dispatcher.publish(replace_record(services.redis, services.store, name, fresh))
     Bookkeeping(services.redis).note_behind([name])
+
+
+def _rounds_with_successes(services: Services, name: str) -> set[int]:
+    found = set()
+    for number in range(_MOST_ROUNDS):
+        with suppress(Unreadable):
+            nodes = services.store.nodes(name, [number]).get(number, {})
+            if any(node.state is JobState.FINISHED for node in nodes.values()):
+                found.add(number)
+    return found
+
+
+def _rounds_at_schedds(services: Services, request: TaskRequest) -> set[int]:
+    found, constraint = set(), all_of(equals("CRAB_ReqName", request.name), IS_DAG)
+    for standing in standings(services, request.collector):
+        with suppress(ScheddError):
+            dags = services.condor.query(standing.offer.name, constraint, ["CRAB_Attempt"])
+            found |= {dag.get("CRAB_Attempt", 0) for dag in dags}
+    return found

@@ -1,18 +1,21 @@
 """taskworker report."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from worker.cli.common import FOLDER, json_option, reading, say
+from worker.cli.common import FOLDER, json_option, note, reading, say
 from worker.cli.many import Chosen, Outcome, for_each, takes_tasks
 from worker.cli.spelling import Lenient
+from worker.client.fetching import own_folder
 from worker.errors import Refuse
 from worker.model.lumis import count
 from worker.store.lumi_report import LumiReport
 
 PROCESSED, MISSING, MISSING_FILES = "processedLumis.json", "missingLumis.json", "missingFiles.txt"
+OWNER = ".report_of"
 
 
 @click.command(cls=Lenient)
@@ -34,7 +37,7 @@ def report(chosen: Chosen, out: Path | None, recovery: str | None, as_json: bool
         def act(name: str) -> Outcome:
             status = client.status(name).status
             found = client.report(name, only_failed=recovery == "failed")
-            written = _write(found, chosen.folder(out, name, client))
+            written = _write(found, name, _own(chosen.folder(out, name, client), name))
             if not as_json:
                 say(f"{name} is {status}; {found.finished_jobs:,} of {found.jobs:,} jobs have finished.")
                 _print(found, written)
@@ -68,7 +71,16 @@ def _print(found: LumiReport, written: list[Path]) -> None:
     say(f"Wrote {', '.join(map(str, written))}")
 
 
-def _write(found: LumiReport, folder: Path) -> list[Path]:
+def _own(folder: Path, task: str) -> Path:
+    """A luminosity computed from another task's lumis would be wrong without a sign."""
+    with suppress(OSError):
+        if (folder / OWNER).read_bytes() != task.encode() and (folder / PROCESSED).exists():
+            note(f"{folder} has the report of another task, so this one gets a folder of its own.")
+            return own_folder(folder, task)
+    return folder
+
+
+def _write(found: LumiReport, task: str, folder: Path) -> list[Path]:
     texts = {
         PROCESSED: json.dumps(found.processed) + "\n",
         MISSING: None if found.missing is None else json.dumps(found.missing) + "\n",
@@ -76,6 +88,7 @@ def _write(found: LumiReport, folder: Path) -> list[Path]:
     }
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / OWNER).write_bytes(task.encode())
         for name, text in texts.items():
             if text is None:
                 # One from an earlier report would pass for this task's.

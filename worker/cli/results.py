@@ -99,7 +99,7 @@ def _fetch(client: Client, view: TaskView, ids: tuple[str, ...], out: Path, *, a
     if not as_json:
         say(
             f"Wrote {len(fetched.files)} file(s) to {fetched.folder}; "
-            f"{finished} of {len(jobs)} job(s) have finished."
+            f"{finished} of {len(jobs)} {'chosen ' * bool(ids)}job(s) have finished."
         )
         if not fetched.files and stored_names(view, ids):
             destination = client.services.store.request(name).output.destination
@@ -127,7 +127,7 @@ def getlog(chosen: Chosen, out: Path | None, jobids: str | None, quantity: str |
     with reading() as client:
 
         def act(name: str) -> Outcome:
-            view = client.status(name)
+            view = _once_split(client, name) if follow else client.status(name)
             ids = _wanted(view, jobids, quantity, outputs=False)
             if follow:
                 return _follow(client, view, ids)
@@ -162,13 +162,15 @@ def _print(client: Client, view: TaskView, ids: tuple[str, ...]) -> Outcome:
     return Outcome(status=int(status))
 
 
+def _once_split(client: Client, name: str) -> TaskView:
+    if not client.services.store.require(name).ended:
+        require_running_stack()
+        next((record for record in client.follow(name) if record.rounds), None)
+    return client.status(name)
+
+
 def _follow(client: Client, view: TaskView, ids: tuple[str, ...]) -> Outcome:
     name = view.record.name
-    if not view.record.ended:
-        require_running_stack()
-    if not view.jobs and not view.record.ended:
-        next((record for record in client.follow(name) if record.rounds), None)
-        view = client.status(name)
     running = [job.id for job in view.jobs.values() if job.state is JobState.RUNNING]
     choice = list(ids or running or view.jobs)
     if not choice:

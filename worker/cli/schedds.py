@@ -38,6 +38,7 @@ def schedds(context: click.Context, as_json: bool) -> None:
         return
     head = ["Schedd", "State", "Weight", "Our DAGs", "Waiting", "Running", "Idle", "Held", "Submissions"]
     say(table([head, *map(_row, found)]))
+    say("Running, Idle and Held count DAGs too. One that has ended with failures stays held.")
     for standing in found:
         stats, name = standing.stats, standing.offer.name
         if stats.last_success:

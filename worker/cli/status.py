@@ -85,6 +85,8 @@ def list_tasks(
     since = max(0 if days is None else time.time() - days * DAY, fromdate.timestamp() if fromdate else 0)
     with reading() as client:
         found = client.tasks(user, statuses, limit and limit + 1, parts=parts)
+        if unreadable := client.services.store.unreadable():
+            note(f"Warning: {len(unreadable)} task(s) cannot be read. `taskworker doctor` names them.")
     found = [record for record in found if record.created >= since]
     records = found[: limit or None]
     keep(*records)

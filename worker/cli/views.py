@@ -13,6 +13,7 @@ from worker.client.view import view_of as view_of
 from worker.model.failing_sites import failing_site_warning, failing_sites
 from worker.model.history import JobHistory
 from worker.model.jobs import JobState
+from worker.model.progress import status_in_words
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
@@ -32,13 +33,14 @@ class Detail:
 BRIEF, RUNNING = Detail(), Situation()
 
 
-def _status(record: Record) -> str:
-    return record.status + " (kill pending)" * (record.kill is not None and not record.ended)
-
-
 def summary_rows(records: Iterable[Record]) -> list[list[str]]:
     rows = (
-        [r.name, _status(r), clock(r.created), ", ".join(f"{n} {state}" for state, n in r.counts.items())]
+        [
+            r.name,
+            status_in_words(r),
+            clock(r.created),
+            ", ".join(f"{n} {state}" for state, n in r.counts.items()),
+        ]
         for r in records
     )
     return [["Task", "Status", "Submitted", "Jobs"], *rows]
@@ -67,7 +69,7 @@ def task_lines(view: TaskView, detail: Detail = BRIEF, situation: Situation = RU
 
 def _head(view: TaskView) -> Iterator[tuple[str, str]]:
     record = view.record
-    yield from (("Task", record.name), ("Status", _status(record)))
+    yield from (("Task", record.name), ("Status", status_in_words(record)))
     for r in record.rounds:
         place = f", cluster {r.cluster} at {r.schedd}" if r.cluster else ""
         yield (
@@ -75,7 +77,7 @@ def _head(view: TaskView) -> Iterator[tuple[str, str]]:
             f"{r.size} job(s), {r.state}{place}" + (f": {r.reason}" if r.number else ""),
         )
     waits = [sentence for _, sentence in waiting_for(record)]
-    yield "Now", "" if record.note in waits else record.note
+    yield "Now", "" if record.note in waits or any(r.paused for r in record.live_rounds) else record.note
     yield from (("Waiting", sentence) for sentence in waits)
     if killed := view.being_killed:
         yield "Waiting", f"The kill of job(s) {listed(killed)} is pending."
@@ -93,7 +95,7 @@ def _attempts(view: TaskView, detail: Detail) -> Iterator[str]:
     if jobs and (detail.long or detail.ids or detail.order):
         yield "\nAttempts:"
         yield attempts_table(sorted(jobs, key=ORDERS[detail.order]) if detail.order else jobs)
-    elif reruns := [job for job in jobs if len(job.parts) > 1 or len(job.node.attempts) > 1]:
+    elif reruns := [job for job in jobs if job.attempts and len(job.parts) + len(job.node.attempts[1:]) > 1]:
         yield "\nJobs that ran more than once:"
         yield attempts_table(reruns[:MAX_CAUSES])
         if len(reruns) > MAX_CAUSES:

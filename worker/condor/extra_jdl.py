@@ -76,7 +76,7 @@ def user_lines(request: TaskRequest, settings: Settings) -> list[Line]:
         try:
             lines.append(_parsed(line, allowed.commands, allowed.attributes, allowed.functions))
         except Refuse as error:
-            mistakes.add(f"The extraJDL line {quoted(line[:200])} is refused: {error}")
+            mistakes.add(f"The extraJDL line {quoted(line, 200)} is refused: {error}")
     mistakes.refuse()
     return lines
 

@@ -30,7 +30,7 @@ def with_lines_as_keys(
         try:
             check_limits(replace(resources, runtime_min=1))  # no line sets the run time
         except Refuse as error:
-            named = " and ".join(quoted(line.source[:200]) for line in keys.values())
+            named = " and ".join(quoted(line.source, 200) for line in keys.values())
             raise Refuse(f"With {named} in extraJDL: {error}") from None
     output = request.output
     if attribute_of(commands, "CRAB_NoWNStageout"):
@@ -55,13 +55,13 @@ def _number(line: Line) -> int:
     if re.fullmatch(r"-?[0-9]{1,15}", line.text):
         return int(line.text)
     raise Refuse(
-        f"The extraJDL line {quoted(line.source[:200])} is refused: only a plain number can be held to the "
+        f"The extraJDL line {quoted(line.source, 200)} is refused: only a plain number can be held to the "
         f"limits. Give one, or use {vocabulary.KEYS[line.name].key}."
     )
 
 
 def _words_on(line: Line) -> Iterator[str]:
-    name, opening = line.name.lower(), f"The extraJDL line {quoted(line.source[:200])}"
+    name, opening = line.name.lower(), f"The extraJDL line {quoted(line.source, 200)}"
     if name in _FOR_CERN_BATCH:
         yield f"{opening} only labels the jobs. Their run time is JobType.maxJobRuntimeMin."
     elif line.is_written:

@@ -126,7 +126,7 @@ class Commands:
                 self._store.confirm()  # the first request may have failed for want of a replica
             if under_way or Status.KILLED not in MOVES[record.status]:
                 return record
-            return steps.stop(record.with_event("The user asked for a kill."), Status.KILLED, self._settings)
+            return steps.stop(record.with_event("A kill was asked for."), Status.KILLED, self._settings)
 
         return self._dispatcher.update_and_wake(name, ask)
 
@@ -160,7 +160,7 @@ class Commands:
         if not TASK_NAME.fullmatch(request.name):
             raise Refuse(f"{quoted(request.name)} is not a task name.")
         check_access(request.user.name, Command.KILL, self._settings)
-        record = new_record(request, self._settings).with_event("The user asked for a kill.")
+        record = new_record(request, self._settings).with_event("A kill was asked for.")
         record = self._create(also(steps.stop(record, Status.KILLED, self._settings)), request)
         self._dispatcher.publish(record)
         return record

@@ -27,7 +27,7 @@ def chosen_splitter(request: TaskRequest) -> str:
     known = sorted(SPLITTERS.entries())
     name = next((name for name in known if name.lower() == data.splitting.lower()), "")
     if not name:
-        mistakes.add(f"Data.splitting {quoted(data.splitting[:40])} is not one of {', '.join(known)}.")
+        mistakes.add(f"Data.splitting {quoted(data.splitting, 40)} is not one of {', '.join(known)}.")
     elif (algorithm := SPLITTERS.load(name)).job_type != job_type:
         fitting = [other for other in known if SPLITTERS.load(other).job_type == job_type]
         mistakes.add(

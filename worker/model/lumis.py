@@ -176,7 +176,7 @@ def parse_run_range(text: str) -> tuple[Range, ...]:
         raise Refuse(f"runRange is over the limit of {MAX_RANGES} ranges.")
     ranges = []
     for part in filter(str.strip, text.split(",")):
-        place = f"runRange {quoted(part.strip()[:40])}"
+        place = f"runRange {quoted(part.strip(), 40)}"
         ends = part.split("-")
         if len(ends) > 2:
             raise Refuse(f"{place} is neither a run nor a range such as 193093-193999.")

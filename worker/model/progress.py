@@ -15,6 +15,14 @@ def ids_with(round_: Round, *tags: str) -> set[str]:
     return set().union(*(from_ranges((round_.ids or {}).get(tag, "")) for tag in tags))
 
 
+def status_in_words(record: Record) -> str:
+    if record.kill and not record.ended:
+        return f"{record.status} (kill pending)"
+    killed, going = from_ranges(record.killed_jobs), [state for state in JobState if not state.final]
+    pending = killed and any(killed & ids_with(round_, *going) for round_ in record.live_rounds)
+    return record.status + " (job kill pending)" * bool(pending)
+
+
 def counted_alike(old: Record, new: Record) -> bool:
     """Whether the same jobs give the same counts under both records."""
 

@@ -39,7 +39,7 @@ def report_fault(request: TaskRequest, job_id: str, report: JobReport) -> str | 
     for file in report.outputs:
         if own.pop(_name_in_folder(request, job_id, file.lfn), None) is not file.kind:
             return (
-                f"The job's report lists {quoted(file.lfn[:500])}, which is not one of its {file.kind} files."
+                f"The job's report lists {quoted(file.lfn, 500)}, which is not one of its {file.kind} files."
             )
         if field := _malformed_field(file):
             return f"The job's report has a malformed {field} for {file.lfn}."

@@ -119,7 +119,7 @@ def _room(services: Services) -> Finding:
         return ok("room", detail)
     more = {REDIS: "raise maxmemory", ARTIFACTS: "enlarge the artifact store"}
     ways = " and ".join(more[store] for store, space in spaces.items() if space.low)
-    remedy = f"Delete ended tasks with `taskworker purge --older-than DAYS`, or {ways}."
+    remedy = f"Delete ended tasks with `taskworker purge --older-than DAYS --yes`, or {ways}."
     return (failed if any(space.full for space in spaces.values()) else warning)("room", detail, remedy)
 
 

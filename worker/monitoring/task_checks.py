@@ -11,6 +11,7 @@ from worker.store import keys, recurring
 from worker.store.bookkeeping import Bookkeeping
 
 _NAMED = 10
+_OVERDUE_S = 30
 _REMEDIES = {
     Waiting.RETRY: "Mend the service that the error names.",
     Waiting.KILL: "If this lasts, see to the schedd: `taskworker schedds`.",
@@ -44,7 +45,7 @@ def undelivered_s(services: Services) -> dict[str, float]:
 
 def check_tasks(services: Services) -> Iterator[Finding]:
     yield _recurring(services)
-    findings = [*_waiting(services), *_late(services), *_unreadable(services)]
+    findings = [*_overdue(services), *_waiting(services), *_late(services), *_unreadable(services)]
     yield from findings or [ok("tasks", "None is held up, and no unreadable record was met.")]
     yield from _unknown_dags(services)
 
@@ -62,6 +63,13 @@ def _recurring(services: Services) -> Finding:
         '"has not returned" in the workers\' logs says where each hangs, often on a dead mount or server.'
     )
     return failed("recurring", f"These did not return within {limit_s:g} s: {named}.", remedy)
+
+
+def _overdue(services: Services) -> Iterator[Finding]:
+    if names := services.store.up_to(keys.DUE, time.time() - _OVERDUE_S, 1000):
+        detail = f"The steps of {len(names)} task(s) are over {_OVERDUE_S} s overdue: {_some(names)}."
+        remedy = "Read the workers' logs. A BROKER_URL in a worker's environment must equal its redis_url."
+        yield warning("steps", detail, remedy)
 
 
 def _waiting(services: Services) -> Iterator[Finding]:
@@ -84,7 +92,10 @@ def _late(services: Services) -> Iterator[Finding]:
 def _unreadable(services: Services) -> Iterator[Finding]:
     if errors := services.store.unreadable():
         detail = f"{len(errors)} task(s) cannot be read: {_some(errors)}. {errors[min(errors)]}"
-        remedy = "Upgrade the workers if a newer release wrote them. Otherwise `taskworker repair NAME`."
+        remedy = (
+            "Upgrade the workers if a newer release wrote them. Otherwise `taskworker repair NAME`, "
+            "and if that is refused, `taskworker purge --unreadable NAME --yes`."
+        )
         yield failed("records", detail, remedy)
 
 

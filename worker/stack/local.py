@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shlex
 import sys
 import time
@@ -24,6 +25,7 @@ from worker.store.connection import connect
 
 C = TypeVar("C", bound=Child)
 
+_BROKER = re.compile(r"(CELERY_)?BROKER_(READ_|WRITE_)?URL")
 NOTHING = Shown()
 LOCAL_POOL_SETTINGS: dict[str, Any] = {
     "sites": {"local_pool": True},
@@ -53,7 +55,9 @@ class Stack:
         ours = "flower.options, worker.celery" if arguments[0] == "flower" else "worker.celery"
         launch = f"import {ours}; from celery.__main__ import main; main()"
         command = [sys.executable, "-P", "-c", launch, "-A", "worker", *arguments]
-        environment = {**os.environ, "TASKWORKER_HOME": str(home)}
+        # Celery prefers these to our settings, and a shell may have them from an earlier stack's env file.
+        environment = {name: value for name, value in os.environ.items() if not _BROKER.fullmatch(name)}
+        environment["TASKWORKER_HOME"] = str(home)
         return self.adopt(Child(name, command, home / f"{arguments[0]}.log", environment))
 
     def supervise(self) -> None:

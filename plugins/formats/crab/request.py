@@ -88,7 +88,7 @@ def _payload(config: CrabFile, prepared: Prepared, mistakes: Mistakes) -> Payloa
     if job_type is None:
         copies = job.pluginName.strip().lower() in ("copycat", "recover")
         mistakes.add(
-            f"JobType.pluginName is {quoted(job.pluginName[:60])}; it must be one of Analysis, PrivateMC."
+            f"JobType.pluginName is {quoted(job.pluginName, 60)}; it must be one of Analysis, PrivateMC."
             + " Only `crab submit` can copy a task that crabserver holds." * copies,
             about="pluginName",
         )

@@ -55,7 +55,7 @@ class Job:
                 raise self.refusal(attribute, f"is over the limit of {MAX_NAMES} values.")
             for name in found:
                 if not _NAME.fullmatch(name.replace("*", "x") if "Site" in attribute else name):
-                    problem = f"holds {quoted(name[:50])}, but a name is letters, digits and _ . : + @ / -"
+                    problem = f"holds {quoted(name, 50)}, but a name is letters, digits and _ . : + @ / -"
                     raise self.refusal(attribute, problem)
         return tuple(sorted(found))
 
@@ -70,7 +70,7 @@ class Job:
         if not text:
             return None
         if not INTEGER.fullmatch(text):
-            raise self.refusal(name, f"must be a whole number, not {quoted(text[:50])}.", "bad_number")
+            raise self.refusal(name, f"must be a whole number, not {quoted(text, 50)}.", "bad_number")
         if not bounds[0] <= int(text) <= bounds[1]:
             raise self.refusal(name, f"must be from {bounds[0]} to {bounds[1]}, not {text}.", "out_of_bounds")
         return int(text)
@@ -134,7 +134,7 @@ def _command(job: Job) -> ShellCommand:
     for entry in job.items("ExecutionEnvironment"):
         name, equals, value = (part.strip() for part in entry.partition("="))
         if not (equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)) or "%00" in value:
-            raise job.refusal("ExecutionEnvironment", f"holds {quoted(entry[:50])}, which is not NAME=value.")
+            raise job.refusal("ExecutionEnvironment", f"holds {quoted(entry, 50)}, which is not NAME=value.")
         environment[name] = unquote(value)
     return ShellCommand(
         executable=executable,

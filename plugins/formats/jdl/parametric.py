@@ -59,7 +59,7 @@ def _count(attribute: Attribute, max_jobs: int) -> int:
     elif INTEGER.fullmatch(attribute.value.strip()):
         count = int(attribute.value)
     else:
-        problem = f"must be a whole number or a list in {{braces}}, not {quoted(attribute.value[:50])}."
+        problem = f"must be a whole number or a list in {{braces}}, not {quoted(attribute.value, 50)}."
         raise attribute.refusal(problem, "bad_count")
     if count < 1:
         raise attribute.refusal(f"gives {count} jobs; it must give at least one.", "bad_count")
@@ -99,7 +99,7 @@ def _number(attribute: Attribute | None, default: int) -> float:
         return int(text)
     if _DECIMAL.fullmatch(text) and math.isfinite(float(text)):
         return float(text)
-    raise attribute.refusal(f"must be a number such as 10 or 0.25, not {quoted(text[:50])}.", "bad_number")
+    raise attribute.refusal(f"must be a number such as 10 or 0.25, not {quoted(text, 50)}.", "bad_number")
 
 
 def _not_a_list(attribute: Attribute) -> Refuse:

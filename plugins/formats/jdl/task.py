@@ -69,7 +69,7 @@ def _checked(job: Job, inputs: Inputs, user: Submitter, services: Services) -> J
         if job.text(name) and job.text(name) not in own:
             known = ", ".join(sorted(own)) or "none"
             raise job.refusal(
-                name, f"is {quoted(job.text(name)[:50])}, but the submitter's is {known}.", "not_owner"
+                name, f"is {quoted(job.text(name), 50)}, but the submitter's is {known}.", "not_owner"
             )
     _check_sites(job, spec.resources.whitelist or (), spec.needs.banned_sites, services)
     return replace(spec, command=replace(spec.command, inputs=inputs.of(job, spec.command.executable)))

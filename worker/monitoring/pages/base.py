@@ -78,7 +78,7 @@ class Page(BaseHandler):  # type: ignore[misc]
     def number(self, field: str, label: str) -> int | None:
         text = self.get_argument(field, "", escape=False)
         if text and not (text.isascii() and text.isdigit() and len(text) < 10):
-            raise Trouble(400, "Refused", f"{label} must be a whole number, not {quoted(text[:100])}.")
+            raise Trouble(400, "Refused", f"{label} must be a whole number, not {quoted(text, 100)}.")
         return int(text) if text else None
 
     def address(self, route: str, *parts: object, **query: object) -> str:

@@ -17,7 +17,12 @@ from worker.store.schedd_history import ScheddHistory
 
 
 def kill(services: Services, name: str, operator: str) -> None:
-    services.commands.kill(name, also=_signed(operator, "a kill"))
+    def signed(record: Record) -> Record:
+        """Without the warning, its user would see a bare KILLED, and resubmit."""
+        warning = f"The operator {operator} killed the task. Ask {services.settings.contact} why."
+        return _signed(operator, "a kill")(record).with_warnings([warning])
+
+    services.commands.kill(name, also=signed)
 
 
 def resubmit(services: Services, name: str, operator: str, wish: ResubmitRequest) -> None:
@@ -29,7 +34,7 @@ def resubmit(services: Services, name: str, operator: str, wish: ResubmitRequest
 
 
 def _signed(operator: str, what: str) -> Change:
-    text = f"The operator {operator} asked for {what} in Flower, in the user's place."
+    text = f"The operator {operator} asked for {what} in Flower."
     return lambda record: record.with_event(text)
 
 

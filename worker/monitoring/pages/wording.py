@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from worker.model.jobs import JobState
-from worker.model.record import Record
+from worker.model.progress import status_in_words as status_in_words
 from worker.model.states import Status
 
 GOOD, BUSY, WARN, BAD, OVER = "good", "busy", "warn", "bad", "over"
@@ -25,10 +25,6 @@ _FIRST_IN_A_BAR = (JobState.FINISHED, JobState.TRANSFERRING, JobState.RUNNING, J
 
 def tone(status: Status) -> str:
     return _TONES.get(status, BUSY)
-
-
-def status_of(record: Record) -> str:
-    return record.status + " (kill pending)" * bool(record.kill and not record.ended)
 
 
 def in_bar_order(counts: Mapping[str, int]) -> list[tuple[str, int]]:

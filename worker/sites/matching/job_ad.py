@@ -113,7 +113,7 @@ def _parsed(text: str) -> Any:
     try:
         return classad2.ExprTree(modern)
     except (ValueError, classad2.ClassAdException):
-        raise Refuse(f"{quoted(text[:200])} is not a value that HTCondor can match on.") from None
+        raise Refuse(f"{quoted(text, 200)} is not a value that HTCondor can match on.") from None
 
 
 def _circular(attributes: Mapping[str, Value]) -> set[str]:

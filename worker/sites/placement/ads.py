@@ -53,7 +53,7 @@ def _version(text: str | None, name: str) -> Expr | None:
         return None
     match = re.fullmatch(r"([0-9]{1,3})(?:\.([0-9]{1,2})(?:\.[0-9]+)?)?", text.strip())
     if not match:
-        raise Refuse(f'{name} must be a version such as "7.5", not {quoted(text[:100])}.')
+        raise Refuse(f'{name} must be a version such as "7.5", not {quoted(text, 100)}.')
     return Expr(f"{int(match[1])}.{int(match[2] or 0)}")
 
 

@@ -61,7 +61,7 @@ def platform_of(scram_arch: str, settings: SiteSettings) -> Platform:
     system, architecture, *_ = (*scram_arch.strip().lower().split("_"), "")
     if system not in systems or architecture not in architectures:
         raise Refuse(
-            f"scramArch {quoted(scram_arch[:100])} is not a known platform. It has the form "
+            f"scramArch {quoted(scram_arch, 100)} is not a known platform. It has the form "
             f"<system>_<architecture>_<compiler>; known systems are {', '.join(sorted(systems))}, "
             f"and known architectures {', '.join(sorted(architectures))}.",
             "unknown_platform",

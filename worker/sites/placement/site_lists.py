@@ -36,7 +36,7 @@ def check_site_lists(
         for entry in entries:
             if not SITE_ENTRY.fullmatch(entry):
                 raise Refuse(
-                    f"{quoted(entry[:100])} in the site {what} is not a site name: give one name per entry, "
+                    f"{quoted(entry, 100)} in the site {what} is not a site name: give one name per entry, "
                     "of letters, digits, '_', '.' and '-', with * for any text.",
                     "unknown_site",
                 )
