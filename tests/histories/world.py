@@ -15,7 +15,7 @@ from tests.histories.service import OFTEN, SCHEDDS, SELDOM, Service, settings, t
 from tests.histories.storage import Client, Store
 from tests.histories.story import DAY, HOUR, MINUTE, Story
 from worker.api import JobState, ResubmitRequest, RoundState, Status
-from worker.condor.dags import KILLED, SEALED
+from worker.condor.dags import KILLED
 from worker.model.request import DataRequest, Payload, Submitter, TaskRequest
 
 MOST_TASKS = 4
@@ -174,9 +174,10 @@ class World:
     def release(self, number):
         held = self._within_reach(lambda dag: dag.status == HELD and dag.values["HoldReasonCode"] != SPOOLING)
         for dag in _pick(held, number):
-            dag.disturbed |= (
-                dag.values["NumJobStarts"] > 1 and dag.has_rescue_file and not dag.values.get(SEALED)
-            )
+            # A second release wipes out the sign that a hold has interrupted it.
+            record = self.checks.records.get(dag.task.name)
+            is_read = record and any(r.token == dag.token and not r.live for r in record.rounds)
+            dag.disturbed |= dag.values["NumJobStarts"] > 1 and dag.has_rescue_file and not is_read
             dag.release()
 
     def remove(self, number, force=False):
