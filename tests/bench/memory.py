@@ -14,10 +14,11 @@ BURSTS = 3
 
 
 def resident_mb(product):
-    """By kind of process. Proportional sizes would creep up as forked pages are copied, with no leak."""
+    """By kind of process, without the pages of files, which the kernel drops when it likes."""
     sizes = Counter()
     for kind, process in worker_processes(product.worker):
-        size = process.memory_info().rss / 2**20
+        memory = process.memory_info()
+        size = (memory.rss - memory.shared) / 2**20
         sizes[kind] = max(sizes[kind], size) if kind == "helpers" else sizes[kind] + size
     return sizes
 
