@@ -64,6 +64,9 @@ def finding(services, check):
 
 
 def leave_free(redis, share):
+    # Redis frees the buffers of a client that has written much at a moment of its own choosing.
+    redis.connection_pool.disconnect()
+    redis.client_kill_filter(_type="normal", skipme=True)
     memory = redis.info("memory")
     redis.config_set(
         "maxmemory", int((memory["used_memory"] - memory["mem_not_counted_for_evict"]) / (1 - share))

@@ -12,6 +12,7 @@ from worker.cli.spelling import Lenient
 from worker.client.fetching import own_folder
 from worker.errors import Refuse
 from worker.model.lumis import count
+from worker.model.request import TASK_NAME
 from worker.store.lumi_report import LumiReport
 
 PROCESSED, MISSING, MISSING_FILES = "processedLumis.json", "missingLumis.json", "missingFiles.txt"
@@ -37,7 +38,7 @@ def report(chosen: Chosen, out: Path | None, recovery: str | None, as_json: bool
         def act(name: str) -> Outcome:
             status = client.status(name).status
             found = client.report(name, only_failed=recovery == "failed")
-            written = _write(found, name, _own(chosen.folder(out, name, client), name))
+            written = _write(found, name, chosen.folder(out, name, client))
             if not as_json:
                 say(f"{name} is {status}; {found.finished_jobs:,} of {found.jobs:,} jobs have finished.")
                 _print(found, written)
@@ -71,13 +72,17 @@ def _print(found: LumiReport, written: list[Path]) -> None:
     say(f"Wrote {', '.join(map(str, written))}")
 
 
-def _own(folder: Path, task: str) -> Path:
-    """A luminosity computed from another task's lumis would be wrong without a sign."""
-    with suppress(OSError):
-        if (folder / OWNER).read_bytes() != task.encode() and (folder / PROCESSED).exists():
-            note(f"{folder} has the report of another task, so this one gets a folder of its own.")
-            return own_folder(folder, task)
-    return folder
+def _move_aside(folder: Path, task: str) -> None:
+    """Scripts read a report where they asked for it, so it is the other task's that gives way."""
+    other = (folder / OWNER).read_text(errors="replace") if (folder / OWNER).is_file() else task
+    if other != task and TASK_NAME.fullmatch(other):
+        aside = own_folder(folder, other)
+        aside.mkdir(exist_ok=True)
+        for name in (PROCESSED, MISSING, MISSING_FILES):
+            with suppress(FileNotFoundError):
+                (folder / name).replace(aside / name)
+        note(f"The report of {other} is now in {aside}.")
+    (folder / OWNER).write_text(task)
 
 
 def _write(found: LumiReport, task: str, folder: Path) -> list[Path]:
@@ -88,7 +93,7 @@ def _write(found: LumiReport, task: str, folder: Path) -> list[Path]:
     }
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / OWNER).write_bytes(task.encode())
+        _move_aside(folder, task)
         for name, text in texts.items():
             if text is None:
                 # One from an earlier report would pass for this task's.

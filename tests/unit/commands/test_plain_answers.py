@@ -24,7 +24,7 @@ def test_chosen_jobs_do_not_pass_for_the_whole_task(desk):
     assert "1 have already finished. Job(s) 2 have ended" in desk("kill", name, "--jobids", "1,2").out
 
 
-def test_a_report_never_replaces_that_of_another_task(desk):
+def test_a_report_never_destroys_that_of_another_task(desk):
     data = {"splitting": "FileBased", "totalUnits": 0}
     first, second = (
         desk.play(desk.submit(name, JobType={"pluginName": "Analysis"}, Data=data | files), 3)
@@ -32,8 +32,8 @@ def test_a_report_never_replaces_that_of_another_task(desk):
     )
     for name in (first, second, first, second):
         desk("report", name)
-    assert (desk.folder / "missingFiles.txt").read_text() == "/store/a.root\n"
-    assert (desk.folder / second.replace(":", "_") / "missingFiles.txt").read_text() == "/store/b.root\n"
+    assert (desk.folder / "missingFiles.txt").read_text() == "/store/b.root\n"
+    assert (desk.folder / first.replace(":", "_") / "missingFiles.txt").read_text() == "/store/a.root\n"
 
 
 def test_a_round_that_lacks_jobs_is_damage(desk):
