@@ -17,7 +17,7 @@ run: install
 up: install
 	$(BIN)/taskworker up
 
-# The tests mostly wait for a pool, so there are more processes than cores.
+# Many tests wait for a pool, so it takes six processes to keep two cores busy.
 test: install-dev
 	$(BIN)/pytest --numprocesses 6 --dist worksteal $(TESTS)
 

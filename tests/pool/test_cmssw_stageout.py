@@ -63,6 +63,7 @@ def only_log(service, name, job):
 def test_outputs_reach_xrootd_with_a_proxy_and_with_a_token(deploy, pool, site):
     where = {"endpoints": {"T2_XX_Store": site.url}, "cms_setup": ["/pool/cvmfs/cmsset_default.sh"]}
     where["check"] = False  # it knows nothing of the nodes' token
+    where["stall_s"] = 40  # a request that XRootD forgets is repeated while the test still waits
     proxy = {"plugin": "file", "proxy_file": site.proxy()}
     service = deploy({"stageout": where, "credentials": proxy, "access": {"groups": {"alice": ["/cms"]}}})
     alice = Submitter(name="alice", dn="/DC=test/CN=alice")

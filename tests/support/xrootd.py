@@ -34,6 +34,13 @@ os.set_inheritable(os.dup2(listener.fileno(), 3), True)
 os.environ.update(LISTEN_FDS="1", LISTEN_PID=str(os.getpid()))
 os.execvp(sys.argv[2], sys.argv[2:])
 """
+# If a checksum is ready before XRootD 5.5 has finished putting the request aside, the whole server may stop
+# answering (xrootd/xrootd#2602). Its own routine is that quick for a small file, so this one takes its time.
+UNHURRIED_ADLER32 = """#!{python} -IS
+import sys, time, zlib
+time.sleep(0.5)
+print(format(zlib.adler32(open("{disk}" + sys.argv[1], "rb").read()), "08x"))
+"""
 
 
 def programs():
@@ -141,6 +148,8 @@ class Site:
         (folder / "issuers").write_text(
             f"[Global]\naudience = site\n[Issuer test]\nissuer = {self._issuer}\nbase_path = /\n"
         )
+        (folder / "adler32").write_text(UNHURRIED_ADLER32.format(python=sys.executable, disk=self.disk))
+        (folder / "adler32").chmod(0o755)
         (folder / "config").write_text(
             f"""
             all.export /store
@@ -151,7 +160,7 @@ class Site:
                 xrootd.redirect {target} /store
                 xrootd.redirect {target} dirlist mkdir mv rm rmdir stat
             fi
-            {"xrootd.chksum adler32" if checksums else ""}
+            {f"xrootd.chksum max 32 adler32 {folder}/adler32" if checksums else ""}
 
             xrd.tls {host.certificate} {host.key}
             xrd.tlsca certdir {self.authority.ca_folder}

@@ -26,7 +26,7 @@ class Reply(NamedTuple):
     status: int
     headers: http.client.HTTPMessage
     explanation: str
-    """The body of an error or of a listing, if it is short and has come whole."""
+    """The body, if it is short and has come whole."""
 
 
 def exchange(
@@ -122,9 +122,8 @@ def _read_reply(channel: socket.socket, received: bytearray, has_body: bool) -> 
         raise http.client.HTTPException("the reply is not HTTP")
     status, headers = int(found[1]), http.client.parse_headers(io.BytesIO(head.partition(b"\n")[2]))
     length = headers.get("Content-Length", "")
-    if not (
-        has_body and (status >= 400 or status == 207) and length.isdecimal() and int(length) <= MAX_REPLY
-    ):
+    # Also a body that nobody needs is read, or the site would log a broken connection for each request.
+    if not (has_body and length.isdecimal() and int(length) <= MAX_REPLY):
         return Reply(status, headers, "")
     with contextlib.suppress(OSError):
         while len(text) < int(length) and _wait(channel, EXPLANATION_WAIT_S):
