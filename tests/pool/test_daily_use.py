@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 from functools import partial
+from subprocess import PIPE
 
 from tests.support.service import EXAMPLES, clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
@@ -54,6 +55,17 @@ def test_single_jobs_are_killed_wherever_they_stand_and_only_resubmit_starts_the
     assert [run for run in ran(pool, name) if run not in (("5", 0), ("6", 0))] == expected
     assert client.resubmit(name, "3") == ("3",) and client.wait(name, 150).jobs["3"].state == "finished"
     client.services.condor.close()
+
+
+def test_a_log_can_be_followed_before_its_task_is_split(deploy):
+    service = deploy(worker=False)
+    name = service.submit(service.task("echo from the job"))
+    command = [sys.executable, "-m", "worker", "getlog", name, "--follow"]
+    with subprocess.Popen(command, env=service.env, stdout=PIPE, stderr=PIPE, text=True) as following:
+        assert "No worker" in following.stderr.readline()
+        service.start_worker()
+        printed, said = following.communicate(timeout=200)
+    assert following.returncode == 0 and "\nfrom the job\n" in printed and "--- Job 1: finished" in said
 
 
 def test_a_job_that_is_killed_before_its_round_is_sent_never_reaches_the_queue(deploy, pool):

@@ -241,6 +241,7 @@ def test_tasks_are_searched_filtered_and_paged(services, zoe):
     zoe.type("[name=user]", "alice")
     assert zoe.follow(".search button") and names() == [name_of("zmumu_1"), name_of("zmumu_0")]
     assert zoe.open("/crab/tasks?q=mu_1") and names() == [name_of("zmumu_1")]
+    assert zoe.texts(".chips a") == ["All 1", "FAILED 1"]
     assert zoe.open("/crab/tasks?user=bob&page=99") and names() == services.store.names(user="bob")
     assert zoe.open("/crab").follow("#waiting .spread a") and names() == services.store.names(user="carol")
     assert zoe.open("/crab").follow(f"[data-schedd='{ONE}'] dd a") and names() == [running]

@@ -2,7 +2,9 @@
 
 import time
 
+from worker.api import RoundState
 from worker.errors import quoted
+from worker.monitoring.pages import controls
 from worker.monitoring.task_checks import check_tasks
 from worker.store import keys
 
@@ -52,3 +54,19 @@ def test_doctor_names_steps_that_nobody_publishes_again(desk):
 
 def test_a_text_that_is_cut_shows_it():
     assert (quoted("abc", 3), quoted("abcd", 3)) == ("'abc'", "'abc'...")
+
+
+def test_list_marks_a_task_until_its_killed_jobs_are_gone(desk):
+    name = desk.play(desk.submit("a", jobs=2), 0, 0, killed_jobs="2")
+    for ids, shown in (({"running": "1:2"}, 1), ({"running": "1", "killed": "2"}, 0)):
+        desk.store.update(
+            name, lambda record, ids=ids: record.with_round(0, state=RoundState.STARTED, ids=ids)
+        )
+        assert desk("list").out.count("(job kill pending)") == shown
+
+
+def test_a_kill_in_flower_that_comes_too_late_does_not_say_that_it_killed(desk):
+    name = desk.play(desk.submit("a"), 0)
+    controls.kill(desk.services, name, "op")
+    shown = desk("status", name).out
+    assert "COMPLETED" in shown and "killed" not in shown

@@ -47,7 +47,8 @@ def status_counts(services: Services) -> dict[Status, int]:
 
 
 def listing(services: Services, search: Search, page: int) -> Listing:
-    names = paged(_matching(services, search), page)
+    found, counts = _matching(services, search)
+    names = paged(found, page)
     records = {record.name: record for record in services.store.get_many(names.items)}
     unreachable = unreachable_schedds(services)
     rows = []
@@ -58,13 +59,26 @@ def listing(services: Services, search: Search, page: int) -> Listing:
             rows.append(Row(name, record, "\n".join(remarks)))
         else:
             rows.append(Row(name, None, "Its record cannot be read."))
-    return Listing(search, status_counts(services), names, rows, label(search.waiting))
+    return Listing(search, counts, names, rows, label(search.waiting))
 
 
-def _matching(services: Services, search: Search) -> list[str]:
-    store, wanted = services.store, []
+def _matching(services: Services, search: Search) -> tuple[list[str], dict[Status, int]]:
+    """Also return how many tasks each status would show, with the rest of the search."""
+    names, counts = _in_any_status(services, search), status_counts(services)
+    is_narrowed = search != Search(status=search.status)
+    members = {
+        status: set(services.store.names(status=status)).intersection(names)
+        for status in Status
+        if is_narrowed or status in search.status
+    }
     if search.status:
-        wanted.append({name for status in set(search.status) for name in store.names(status=status)})
+        chosen = set().union(*(members[Status(status)] for status in search.status))
+        names = [name for name in names if name in chosen]
+    return names, counts | {status: len(found) for status, found in members.items()}
+
+
+def _in_any_status(services: Services, search: Search) -> list[str]:
+    store, wanted = services.store, []
     if search.schedd:
         wanted.append(set(store.watched(search.schedd)))
     if search.waiting:
