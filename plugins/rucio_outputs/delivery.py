@@ -54,8 +54,9 @@ class RucioTransfers(Delivery):
                 if are_the_last and not any(isinstance(verdict, Pending) for verdict in verdicts.values()):
                     close_blocks(self.services, session, record)
         except Refuse as error:  # the user's proxy or account, which the user can mend
-            for job in (job for some in groups.values() for job in some):
-                verdicts[job.id] = self._in_time(Pending(f"The transfer waits. {error}"), record, job)
+            waiting = [job for some in groups.values() for job in some]
+            found: Verdicts = {job.id: Pending(f"The transfer waits. {error}") for job in waiting}
+            verdicts |= self._still_awaited(found, record, waiting)
         return verdicts
 
     def _storing(self, record: Record, jobs: Sequence[Succeeded]) -> list[Succeeded]:
@@ -75,15 +76,23 @@ class RucioTransfers(Delivery):
                 raise
             said = f"Rucio does not take the job's files: {error.words} ({error.kind})."
             found = {job.id: Pending(said) for job in jobs}
-        verdicts = {job.id: self._in_time(found[job.id], record, job) for job in jobs if job.id in found}
+        verdicts = self._still_awaited(found, record, jobs)
         batch.withdraw(job for job in jobs if isinstance(verdicts.get(job.id), Lost))
         return verdicts
 
-    def _in_time(self, verdict: Pending | Lost, record: Record, job: Succeeded) -> Pending | Lost:
-        if isinstance(verdict, Lost):
-            return verdict
-        if job.id in from_ranges(record.killed_jobs):
-            return Lost(f"The job was killed while its files waited. Last heard: {verdict.note}")
+    def _still_awaited(self, found: Verdicts, record: Record, jobs: list[Succeeded]) -> Verdicts:
+        """Give up the pending transfers of jobs that were killed, or are out of time."""
+        verdicts, killed = dict(found), from_ranges(record.killed_jobs)
+        for job in jobs:
+            if isinstance(verdict := found.get(job.id), Pending):
+                verdicts[job.id] = (
+                    Lost(f"The job was killed while its files waited. Last heard: {verdict.note}")
+                    if job.id in killed
+                    else self._in_time(verdict, record, job)
+                )
+        return verdicts
+
+    def _in_time(self, verdict: Pending, record: Record, job: Succeeded) -> Pending | Lost:
         settings = self.settings.stageout
         # The job's own word on when it ended counts only within the task's life.
         ended = max(job.attempt.ended or 0, record.created)
