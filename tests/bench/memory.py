@@ -6,8 +6,10 @@ from tests.bench.parts import worker_processes
 from tests.bench.service import Product, deployment
 from tests.bench.splitting_dataset import write_dataset
 from tests.bench.table import at_most, row
+from tests.support.waiting import eventually
 from worker.model.states import Status
 from worker.planning import scratch_artifacts
+from worker.store import keys
 
 BURST = 1000
 BURSTS = 3
@@ -44,6 +46,21 @@ def bursts(service, product):
         yield f"After burst {number} of {BURST}", resident_mb(product)
 
 
+def bursts_that_end(service, product):
+    """As on any day but the first, no more tasks are live after a burst than before it."""
+    services, store, stored = service.services, service.store, []
+    for number in range(1, BURSTS + 1):
+        product.seconds_for(BURST)
+        for name in store.names(status="SUBMITTED"):
+            services.commands.kill(name)
+        eventually(lambda: not store.names(status="SUBMITTED", limit=1), timeout=900)
+        stored.append(services.redis.info("memory")["used_memory"])
+        yield f"After burst {number}, killed", resident_mb(product)
+    jobs = services.redis.memory_usage(keys.jobs(store.names(limit=1)[0], 0), samples=0)
+    each = (stored[-1] - stored[0]) / BURST / (BURSTS - 1) - jobs
+    print(f"Redis keeps {each / 1000:.1f} kB for an ended task, apart from its jobs.")
+
+
 def large_then_small(service, product):
     yield "Peak of 10,000 jobs", peak_of_a_large_task(service, product)
     product.seconds_for(40)
@@ -68,8 +85,8 @@ def main():
     row("Third burst / first, but for the main process", *without_main, "MB", at_most(1.01))
     each_kb = (last["main"] - first["main"]) * 1024 / BURST / (BURSTS - 1)
     print(f"The main process keeps {each_kb:.1f} KB a task, while Celery's timers of time limits last.")
-    _, first, *_, last = measure(bursts, {"engine": {"step_time_limit_s": 10}})
-    row("Third burst / first, with timers of 10 s", last.total(), first.total(), "MB", at_most(1.01))
+    _, first, *_, last = measure(bursts_that_end, {"engine": {"step_time_limit_s": 10}})
+    row("Third burst / first, killed, with timers of 10 s", last.total(), first.total(), "MB", at_most(1.01))
     measure(large_then_small)
 
 

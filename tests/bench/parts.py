@@ -20,8 +20,9 @@ def _processes(service):
         yield from worker_processes(worker)
     for daemon in ("schedd", "startd"):
         for process in service.pool.processes(f"condor_{daemon}"):
-            if process.parent().name() == "condor_master":
-                yield daemon, process
+            with suppress(psutil.NoSuchProcess):  # a schedd forks for each query
+                if process.parent().name() == "condor_master":
+                    yield daemon, process
 
 
 def cpu_by_part(service):
