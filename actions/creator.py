@@ -63,9 +63,9 @@ class DagmanCreator(Action):
 def _check_own_sandbox(context: Context) -> None:
     """One that came with the request has met only its client's limits."""
     if context.request.sandbox and context.request.remote_sandbox is None:
-        with tempfile.TemporaryDirectory() as folder:
-            context.artifacts.get_file(context.request.sandbox, Path(folder, names.SANDBOX))
-            check_sandbox(Path(folder, names.SANDBOX), context.settings.limits)
+        with tempfile.NamedTemporaryFile(prefix="taskworker-") as copy:
+            context.artifacts.get_file(context.request.sandbox, Path(copy.name))
+            check_sandbox(Path(copy.name), context.settings.limits)
 
 
 @cache

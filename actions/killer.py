@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from actions.failures import announce_failures
-from actions.following.catching_up import catch_up, dags_of_task
+from actions.following.catching_up import catch_up
 from worker.api import (
     LOCAL,
     Action,
@@ -23,6 +23,7 @@ from worker.api import (
 from worker.condor.dags import IS_LIVE, KILLED, NEVER_SPOOLED, TOKEN, jobs_of
 from worker.condor.gateway import ScheddError
 from worker.errors import LeaseLost
+from worker.schedds.task_dags import dags_of_task
 
 REASON = KILLED
 RESULTS_PATIENCE_S = 5

@@ -15,42 +15,16 @@ from worker.api import (
     Services,
     Settings,
     Status,
-    all_of,
-    equals,
     get_logger,
     load,
     replace,
 )
-from worker.condor.dags import BUNDLE, IS_DAG, TOKEN, was_sent
-from worker.condor.gateway import ScheddError
+from worker.condor.dags import BUNDLE, TOKEN, was_sent
 from worker.contracts.store import Write
 from worker.engine import steps
 from worker.model.round_copy import RoundCopy
-from worker.schedds.standing import standings
+from worker.schedds.task_dags import Found
 from worker.store.bundle import ROUND, member_of
-
-Found = tuple[str, Ad]
-"""A schedd, and a DAG there."""
-
-ATTRIBUTES = (
-    *("ClusterId", "JobStatus", "HoldReasonCode", "NumJobStarts", "QDate"),
-    *("CRAB_DAGType", "CRAB_Attempt", TOKEN, BUNDLE),
-)
-
-
-def dags_of_task(services: Services, name: str, collector: str | None, own: str | None = None) -> list[Found]:
-    """Ask all the schedds that answer. `own` must."""
-    others = [s.offer.name for s in standings(services, collector) if not s.stats.unreachable]
-    constraint = all_of(equals("CRAB_ReqName", name), IS_DAG)
-    dags = []
-    for schedd in dict.fromkeys(filter(None, (own, *others))):
-        try:
-            dags += [(schedd, ad) for ad in services.condor.query(schedd, constraint, ATTRIBUTES)]
-        except ScheddError as error:
-            if schedd == own:
-                raise
-            get_logger().warning(f"Could not ask for other DAGs of this task: {error}", task=name)
-    return dags
 
 
 def is_unknown_to(record: Record, dag: Ad) -> bool:

@@ -1,9 +1,10 @@
 """Corrects the records that a look has found to be behind."""
 
-from actions.following.catching_up import catch_up, dags_of_task
+from actions.following.catching_up import catch_up
 from actions.holdups import noting_faults
 from worker.api import RecurringAction, Services, Settings
 from worker.model.waiting import Waiting
+from worker.schedds.task_dags import dags_of_task
 from worker.store.bookkeeping import Bookkeeping
 
 AT_ONCE = 200

@@ -5,8 +5,10 @@ usable() {
     "$1" -IS -c 'import sys, zlib; sys.exit(sys.version_info < (3, 6))' >/dev/null 2>&1
 }
 
-# A system's Python is whole, as is the local pool's. Asking for its version takes a tenth of a start.
-case $(command -v python3) in /usr/bin/python3 | /.taskworker/*)
+# The local pool has chosen its Python. A system's own is whole, so only its version is in question.
+case $(command -v python3) in
+/.taskworker/*) exec python3 -IS "$0" "$@" ;;
+/usr/bin/python3)
     case $(python3 -V 2>&1) in "Python 3."[6-9].* | "Python 3."[1-9][0-9].*)
         exec python3 -IS "$0" "$@"
     esac

@@ -2,7 +2,7 @@
 
 import time
 
-from actions.following.catching_up import ATTRIBUTES, Found, catch_up, copy_of, dags_of_task
+from actions.following.catching_up import catch_up, copy_of
 from actions.following.unjudged import CLOCK_SLACK_S
 from worker.api import (
     Ad,
@@ -21,6 +21,7 @@ from worker.api import (
 from worker.condor.dags import NEVER_SPOOLED, TOKEN, JobStatus, awaits_spool, has_started, jobs_of
 from worker.condor.gateway import ScheddError
 from worker.errors import LeaseLost
+from worker.schedds.task_dags import ATTRIBUTES, Found, dags_of_task
 
 ASK_AGAIN_S = 10
 HELD_AGAIN_S = 60

@@ -115,6 +115,10 @@ class Helpers:
     def borrowed(self):
         yield self
 
+    def side_by_side(self, call, subjects):
+        """In turn, so that a seed always gives the same history."""
+        return [call(subject) for subject in subjects]
+
     def call(self, name, arguments, _deadline_s):
         if name == "with_collector":
             return [{"Name": name} for name in self._schedds] * (arguments[1].__name__ == "_schedd_ads")

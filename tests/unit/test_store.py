@@ -9,6 +9,7 @@ from redis import RedisError
 
 from actions.recurring.reconcile import Reconcile
 from tests.support.service import ROOT
+from tests.support.waiting import eventually
 from worker.contracts.actions import Action, Done, End
 from worker.contracts.artifacts import StoreFull
 from worker.contracts.registry import ACTIONS
@@ -26,6 +27,7 @@ from worker.model.waiting import FOLLOWING, Waiting, waiting_for
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
+from worker.store import keys
 from worker.store.tasks import NoRoom, SeatClaim, Write
 
 REF = "0" * 64
@@ -106,6 +108,18 @@ def test_a_lease_is_renewed_while_its_step_runs(services):
 
     assert run(services, slow).next_link
     assert services.store.get("t").step.actions == ("Next",)
+
+
+def test_a_damaged_record_costs_no_other_step_its_lease(services):
+    lease_s, leases = services.settings.engine.lease_s, []
+    for name in ("damaged", "sound"):
+        create(services, name)
+        leases.append(Lease.claim(services.store, lease_s, name, "Probe", 1, []))
+    services.redis.hset(keys.task("damaged"), mapping={"record": "{", "revision": 99})
+    with leases[0].renewed(), leases[1].renewed():
+        eventually(lambda: "damaged" in services.store.unreadable())
+        renewed_until = services.store.get("sound").step.lease_until
+        eventually(lambda: services.store.get("sound").step.lease_until > renewed_until + lease_s)
 
 
 def test_seats_are_never_oversold(services):

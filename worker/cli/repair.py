@@ -6,9 +6,6 @@ from contextlib import suppress
 import click
 
 from worker.cli.common import say
-from worker.condor.dags import IS_DAG
-from worker.condor.gateway import ScheddError
-from worker.condor.writer import all_of, equals
 from worker.contracts.store import Unreadable
 from worker.engine import steps
 from worker.engine.commands import new_record
@@ -16,9 +13,8 @@ from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.jobs import JobState
 from worker.model.record import Record
-from worker.model.request import TaskRequest
 from worker.model.states import Command
-from worker.schedds.standing import standings
+from worker.schedds.task_dags import dags_of_task
 from worker.services import Services
 from worker.settings.loading import load_settings
 from worker.store.bookkeeping import Bookkeeping
@@ -49,7 +45,8 @@ def rebuild(services: Services, name: str) -> None:
     with suppress(Unreadable):
         services.store.snapshot(name)
         raise Refuse(f"The record of {name} can be read, and needs no repair.")
-    if gone := _rounds_with_successes(services, name) - _rounds_at_schedds(services, request):
+    at_schedds = {dag.get("CRAB_Attempt", 0) for _, dag in dags_of_task(services, name, request.collector)}
+    if gone := _rounds_with_successes(services, name) - at_schedds:
         raise Refuse(
             f"Jobs of round {min(gone)} have succeeded, and no schedd that answers has its DAG, so they "
             "would run again. Nothing was changed. Try again when all schedds answer, or give the task "
@@ -75,13 +72,4 @@ def _rounds_with_successes(services: Services, name: str) -> set[int]:
             nodes = services.store.nodes(name, [number]).get(number, {})
             if any(node.state is JobState.FINISHED for node in nodes.values()):
                 found.add(number)
-    return found
-
-
-def _rounds_at_schedds(services: Services, request: TaskRequest) -> set[int]:
-    found, constraint = set(), all_of(equals("CRAB_ReqName", request.name), IS_DAG)
-    for standing in standings(services, request.collector):
-        with suppress(ScheddError):
-            dags = services.condor.query(standing.offer.name, constraint, ["CRAB_Attempt"])
-            found |= {dag.get("CRAB_Attempt", 0) for dag in dags}
     return found

@@ -58,6 +58,19 @@ class Gateway:
         arguments = (constraint.text, list(projection))
         return cast(list[Ad], self._call(schedd, "query", arguments, even_if_silent=even_if_silent))
 
+    def query_each(
+        self, schedds: Sequence[str], constraint: Expr, projection: Sequence[str]
+    ) -> dict[str, list[Ad] | Retry]:
+        """Each schedd reads through its whole queue for this, so they do it side by side."""
+
+        def ask(schedd: str) -> list[Ad] | Retry:
+            try:
+                return self.query(schedd, constraint, projection)
+            except ScheddError as error:
+                return error
+
+        return dict(zip(schedds, self._helpers.side_by_side(ask, schedds), strict=True))
+
     def history(self, schedd: str, constraint: Expr, projection: Sequence[str], since: float) -> list[Ad]:
         arguments = (constraint.text, list(projection), f"EnteredCurrentStatus < {int(since)}")
         return cast(list[Ad], self._call(schedd, "history", arguments))

@@ -4,12 +4,18 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 START_DEADLINE_S = 60
+SIDE_BY_SIDE = 4
+"""Calls that one caller makes at once. Each needs a helper, which then stays."""
 
 
 class CallFailed(Exception):
@@ -90,6 +96,12 @@ class Helpers:
         finally:
             if helper.alive:
                 idle.append(helper)
+
+    def side_by_side(self, call: Callable[[str], T], subjects: Sequence[str]) -> list[T]:
+        """Return when all the calls have ended, also if one of them raises."""
+        with ThreadPoolExecutor(SIDE_BY_SIDE - 1) as threads:
+            others = [threads.submit(copy_context().run, call, subject) for subject in subjects[1:]]
+            return [*map(call, subjects[:1]), *(other.result() for other in others)]
 
     def stop(self) -> None:
         for helper in self._idle.pop(os.getpid(), []):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from worker.errors import Retry
 from worker.model.ads import Ad, Expr, Value
 from worker.model.base import Frozen
 
@@ -27,6 +28,11 @@ class Gateway(Protocol):
         self, schedd: str, constraint: Expr, projection: Sequence[str], *, even_if_silent: bool = False
     ) -> list[Ad]:
         """Return the ads of the jobs in the queue that match."""
+
+    def query_each(
+        self, schedds: Sequence[str], constraint: Expr, projection: Sequence[str]
+    ) -> dict[str, list[Ad] | Retry]:
+        """Ask several schedds at once. One that fails has its error in the place of its ads."""
 
     def history(self, schedd: str, constraint: Expr, projection: Sequence[str], since: float) -> list[Ad]:
         """Return those of jobs that have left it since that time."""

@@ -49,7 +49,7 @@ class Dispatcher:
     def publish(self, record: Record) -> None:
         """Send the rest of the chain, unless the task has ended or is parked."""
         if record.step and not record.step.actions and self.in_worker:
-            record = self._store.update(record.name, self._with_links)
+            record = self._store.update(record.name, self._with_links, known=record)
         step = record.step
         if step is None or step.parked:
             return

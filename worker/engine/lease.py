@@ -1,14 +1,17 @@
 """A step's exclusive, renewed hold on its task."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import cache
 
 from redis import RedisError
 
 from worker.contracts.store import RedisCommand, SeatClaim, TaskStore, UnknownTask, Write
 from worker.errors import LeaseLost
+from worker.logs import get_logger
 from worker.model.base import replace
 from worker.model.jobs import Nodes
 from worker.model.record import Change, Record
@@ -26,6 +29,7 @@ class Lease:
         self._lease_s = lease_s
         self._claimed = claimed
         self._log_lines = log_lines
+        self._renewed_at = time.monotonic()
         self.record = claimed
 
     @classmethod
@@ -78,25 +82,22 @@ class Lease:
 
     @contextmanager
     def renewed(self) -> Iterator[None]:
-        finished = threading.Event()
-        lease_s = self._lease_s
-
-        def extend(record: Record) -> Record:
-            assert record.step
-            until = time.time() + lease_s
-            return replace(record, step=replace(record.step, lease_until=until, overdue=until))
-
-        def renew() -> None:
-            with suppress(LeaseLost):
-                while not finished.wait(lease_s / 4):
-                    with suppress(RedisError):
-                        self._fenced(extend)
-
-        threading.Thread(target=renew, daemon=True).start()
+        held = _renewed_leases(os.getpid(), self._lease_s)
+        held.add(self)
         try:
             yield
         finally:
-            finished.set()
+            held.discard(self)
+
+    def renew_if_due(self) -> None:
+        def extend(record: Record) -> Record:
+            assert record.step
+            until = time.time() + self._lease_s
+            return replace(record, step=replace(record.step, lease_until=until, overdue=until))
+
+        if time.monotonic() - self._renewed_at >= self._lease_s / 8:
+            self._fenced(extend)
+            self._renewed_at = time.monotonic()
 
     def _fenced(self, change: Callable[[Record], Record | Write]) -> Record:
         def if_still_ours(record: Record) -> Record | Write:
@@ -105,3 +106,23 @@ class Lease:
             return change(record)
 
         return self._store.update(self.record.name, if_still_ours, known=self.record)
+
+
+@cache
+def _renewed_leases(_process: int, lease_s: float) -> set[Lease]:
+    """One thread serves all the steps of a process, since a short step would feel the start of its own."""
+    held: set[Lease] = set()
+
+    def keep_renewing() -> None:
+        while True:
+            time.sleep(lease_s / 8)
+            for lease in held.copy():
+                try:
+                    lease.renew_if_due()
+                except (LeaseLost, RedisError):
+                    pass
+                except Exception as error:  # one damaged record must not stop the others
+                    get_logger().warning(f"The lease was not renewed: {error}", task=lease.record.name)
+
+    threading.Thread(target=keep_renewing, daemon=True).start()
+    return held

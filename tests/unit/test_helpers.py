@@ -1,0 +1,37 @@
+"""Calls that one caller makes to several schedds at once."""
+
+import threading
+
+import pytest
+
+from worker.condor.processes import SIDE_BY_SIDE, Helpers
+
+
+def test_calls_are_made_side_by_side_but_never_more_than_the_limit():
+    together, threads = threading.Barrier(SIDE_BY_SIDE, timeout=60), set()
+    names = [f"schedd{number}" for number in range(3 * SIDE_BY_SIDE)]
+
+    def call(name):
+        threads.add(threading.current_thread())
+        if name in names[:SIDE_BY_SIDE]:
+            together.wait()
+        return name.upper()
+
+    assert Helpers(None).side_by_side(call, names) == [name.upper() for name in names]
+    assert len(threads) == SIDE_BY_SIDE
+    assert Helpers(None).side_by_side(call, []) == []
+
+
+def test_no_call_outlives_one_that_raises():
+    raised, ended = threading.Event(), []
+
+    def call(name):
+        if name == "first":
+            raised.set()
+            raise KeyError(name)
+        raised.wait()
+        ended.append(name)
+
+    with pytest.raises(KeyError):
+        Helpers(None).side_by_side(call, ["first", "second"])
+    assert ended == ["second"]
