@@ -86,18 +86,19 @@ class Floor:
         (home / "bootstrap.sh").write_text("#!/bin/sh\n")
         (home / "bundle.tar.gz").write_bytes(bytes(30_000))
         self._app = service.services.dispatcher.app
-        self._numbers = itertools.count()
+        self.submitted = 0
         self._spooled = service.services.redis.pubsub(ignore_subscribe_messages=True)
         self._spooled.subscribe("floor")
         service.start_worker("tests.bench.floor", wait=False)
 
     def seconds_for(self, count):
         started = time.time()
-        for number in itertools.islice(self._numbers, count):
+        for number in range(self.submitted, self.submitted + count):
             links = (
                 self._app.signature(name, (number,), immutable=True) for name in ("empty", "empty", "bare")
             )
             chain(*links, app=self._app).apply_async()
+        self.submitted += count
         return (
             max(float(message["data"]) for message in itertools.islice(self._spooled.listen(), count))
             - started
@@ -145,6 +146,8 @@ def store_costs(service):
 
 def a_look(service):
     """Return its time in ms, its calls to the schedd and the records that it reads."""
+    # The newest DAGs have yet to change: the schedd takes a few seconds to release them after their spool.
+    eventually(lambda: not service.pool.queue("JobStatus != 1", ["ClusterId"], [ONE]))
     look = partial(LookAtSchedds().run, service.services, ONE)
     look()
     with (
@@ -170,7 +173,7 @@ def command_ms(service, *arguments):
     return median_ms(lambda: subprocess.run(command, env=service.env, check=True, capture_output=True), 15)
 
 
-def with_a_full_store(service, product, empty, stored):
+def with_a_full_store(service, product, floor, empty, stored):
     while len(service.store.watched(ONE)) < LIVE_AT_ONE_SCHEDD:
         product.seconds_for(500)
     store_ended_copies(service, stored)
@@ -178,6 +181,8 @@ def with_a_full_store(service, product, empty, stored):
     live = len(service.store.names(status="SUBMITTED"))
     for what, full in {"submission": latencies_ms(product)[0], **store_costs(service)}.items():
         row(f"{what}, {live} live of {stored} / 100", full, empty[what], "ms", at_most(2))
+    floor.seconds_for(max(live - floor.submitted, 1))
+    row("submission / the floor, with queues as full", *latencies_ms(product, floor), "ms", at_most(2))
     look_ms, calls, reads = a_look(service)
     print(
         f"A look at a schedd with {len(service.store.watched(ONE))} unchanged tasks: {look_ms:.0f} ms, "
@@ -214,7 +219,7 @@ def main():
         print(f"    CPU ms for each task: {shares(cpu_by_part(service), before, burst)}")
         print(f"    and the floor's: {floor_cpu}")
         if arguments.stored:
-            with_a_full_store(service, product, empty, arguments.stored)
+            with_a_full_store(service, product, floor, empty, arguments.stored)
 
 
 if __name__ == "__main__":
