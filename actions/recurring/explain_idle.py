@@ -10,6 +10,7 @@ from worker.api import (
     Record,
     RecurringAction,
     Refuse,
+    Round,
     Services,
     Settings,
     Status,
@@ -17,6 +18,7 @@ from worker.api import (
     get_logger,
     replace,
 )
+from worker.model.progress import ids_with
 from worker.sites.matching import wording
 from worker.sites.matching.matcher import groups_of
 from worker.sites.matching.survey import survey
@@ -31,14 +33,15 @@ class ExplainIdleJobs(RecurringAction):
     def run(self, services: Services, subject: str) -> None:
         books = Bookkeeping(services.redis)
         explained = books.explained()
-        records = services.store.get_many({*services.store.names(status=Status.SUBMITTED), *explained})
-        for name in explained.difference(record.name for record in records):
-            books.forget_explained(name)
-        for record in records:
+        for name in {*services.store.names(status=Status.SUBMITTED), *explained}:
             try:
-                _update(services, books, record, record.name in explained)
+                # One at a time, or the process would keep the memory that all the live records took.
+                if found := services.store.get_many([name]):
+                    _update(services, books, found[0], name in explained)
+                else:
+                    books.forget_explained(name)
             except TaskWorkerError as error:
-                get_logger().warning("idle jobs were not explained", task=record.name, error=str(error))
+                get_logger().warning("idle jobs were not explained", task=name, error=str(error))
 
 
 def _update(services: Services, books: Bookkeeping, record: Record, explained: bool) -> None:
@@ -76,9 +79,15 @@ def _long_idle(services: Services, record: Record) -> dict[int, Nodes]:
     if record.status is not Status.SUBMITTED:
         return {}
     before = time.time() - services.settings.sites.explain_idle_after_s
-    rounds = services.store.nodes(record.name, [round_.number for round_ in record.live_rounds])
+    rounds = {round_.number: _maybe_idle(services, record.name, round_) for round_ in record.live_rounds}
     idle = {
         number: {id_: n for id_, n in nodes.items() if n.state is JobState.IDLE and n.since <= before}
         for number, nodes in rounds.items()
     }
     return {number: nodes for number, nodes in idle.items() if nodes}
+
+
+def _maybe_idle(services: Services, name: str, round_: Round) -> Nodes:
+    if round_.ids is None:  # no look has summed it up yet
+        return services.store.nodes(name, [round_.number]).get(round_.number, {})
+    return services.store.jobs(name, round_.number, ids_with(round_, JobState.IDLE))
