@@ -1,9 +1,11 @@
-"""Calls that one caller makes to several schedds at once."""
+"""How many helper processes there are, and calls that one caller makes to several schedds at once."""
 
 import threading
+from contextlib import ExitStack
 
 import pytest
 
+from worker.condor import processes
 from worker.condor.processes import SIDE_BY_SIDE, Helpers
 
 
@@ -35,3 +37,16 @@ def test_no_call_outlives_one_that_raises():
     with pytest.raises(KeyError):
         Helpers(None).side_by_side(call, ["first", "second"])
     assert ended == ["second"]
+
+
+def test_the_helpers_of_a_peak_end_once_it_has_passed(monkeypatch):
+    helpers = Helpers(None)
+    with ExitStack() as peak:
+        lent = [peak.enter_context(helpers.borrowed()) for _ in range(3)]
+    with helpers.borrowed():
+        assert [helper.alive for helper in lent] == [True] * 3
+    monkeypatch.setattr(processes, "IDLE_S", 0)
+    with helpers.borrowed() as kept:
+        assert [helper for helper in lent if helper.alive] == [kept]
+    helpers.stop()
+    assert not kept.alive

@@ -4,6 +4,8 @@ import os
 import socket
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,7 +17,9 @@ T = TypeVar("T")
 
 START_DEADLINE_S = 60
 SIDE_BY_SIDE = 4
-"""Calls that one caller makes at once. Each needs a helper, which then stays."""
+"""Calls that one caller makes at once. Each needs a helper."""
+IDLE_S = 60
+"""A helper that has not been needed for this long was for a peak, and gives its memory back."""
 
 
 class CallFailed(Exception):
@@ -42,6 +46,7 @@ class Helper:
             )
         self._connection = Connection(ours.detach())
         self._ready = False
+        self.idle_since = 0.0
 
     @property
     def alive(self) -> bool:
@@ -79,23 +84,32 @@ class Helpers:
 
     def __init__(self, condor_config: str | None) -> None:
         self._condor_config = condor_config
-        self._idle: dict[int, list[Helper]] = {}
+        self._by_process: dict[int, tuple[threading.Lock, list[Helper]]] = {}
+
+    @contextmanager
+    def _idle(self) -> Iterator[list[Helper]]:
+        """The one that has waited longest comes first. A forked process must not use its parent's."""
+        lock, idle = self._by_process.setdefault(os.getpid(), (threading.Lock(), []))
+        with lock:
+            yield idle
 
     @contextmanager
     def borrowed(self) -> Iterator[Helper]:
-        idle = self._idle.setdefault(os.getpid(), [])  # a forked process must not use its parent's
-        try:
-            helper = idle.pop()
-        except IndexError:
-            helper = Helper(self._condor_config)
-        if not helper.alive:
+        with self._idle() as idle:
+            while len(idle) > 1 and idle[0].idle_since < time.monotonic() - IDLE_S:
+                idle.pop(0).stop()
+            helper = idle.pop() if idle else None
+        if helper and not helper.alive:
             helper.stop()
-            helper = Helper(self._condor_config)
+            helper = None
+        helper = helper or Helper(self._condor_config)
         try:
             yield helper
         finally:
             if helper.alive:
-                idle.append(helper)
+                with self._idle() as idle:
+                    helper.idle_since = time.monotonic()
+                    idle.append(helper)
 
     def side_by_side(self, call: Callable[[str], T], subjects: Sequence[str]) -> list[T]:
         """Return when all the calls have ended, also if one of them raises."""
@@ -104,5 +118,6 @@ class Helpers:
             return [*map(call, subjects[:1]), *(other.result() for other in others)]
 
     def stop(self) -> None:
-        for helper in self._idle.pop(os.getpid(), []):
-            helper.stop()
+        with self._idle() as idle:
+            while idle:
+                idle.pop().stop()
