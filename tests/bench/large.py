@@ -2,8 +2,10 @@
 
 import argparse
 import statistics
+import subprocess
 import time
 from collections import Counter
+from contextlib import suppress
 
 import psutil
 
@@ -32,13 +34,25 @@ def times_of(service, names):
     )
 
 
-def resident_mb(service):
-    sizes = Counter(redis=psutil.Process(service.redis.process.pid).memory_info().rss / 2**20)
-    try:
-        sizes["worker"] = sum(p.memory_info().rss for _, p in worker_processes(service.workers[0])) / 2**20
-    except psutil.NoSuchProcess:  # a helper was replaced just now
-        sizes["worker"] = 0
+def memory_mb(service):
+    """Pages that processes share are divided among them. Of DAGMan and the shadows, the largest counts."""
+    sizes = Counter()
+
+    def size(process):
+        with suppress(psutil.Error):  # it has just ended
+            return process.memory_full_info().pss / 2**20
+        return 0
+
+    sizes["Redis"] = size(psutil.Process(service.redis.process.pid))
+    with suppress(psutil.Error):
+        sizes["the worker"] = sum(size(process) for _, process in worker_processes(service.workers[0]))
+    for daemon in ("dagman", "shadow"):
+        sizes[f"a {daemon}"] = max(map(size, service.pool.processes(f"condor_{daemon}")), default=0)
     return sizes
+
+
+def kb_on_disk(folder):
+    return int(subprocess.run(["du", "-sk", folder], capture_output=True, text=True).stdout.split()[0])
 
 
 def main():
@@ -48,11 +62,13 @@ def main():
     with deployment() as service:
         alone = [service.wait(submit_small(service))["name"] for _ in range(3)]
         print(f"A small task alone: {times_of(service, alone)}", flush=True)
-        redis, at_rest, cpu = service.services.redis, resident_mb(service), cpu_by_part(service)
-        peak, small, before = Counter(at_rest), [], redis.info()
+        redis, at_rest, cpu = service.services.redis, memory_mb(service), cpu_by_part(service)
+        peak, small, before, spool_kb = Counter(at_rest), [], redis.info(), 0
         name = service.submit(service.task(SCRIPT, jobs=jobs, JobType=OUTPUT))
         while not (record := service.store.get(name)).ended:
-            peak |= resident_mb(service)
+            peak |= memory_mb(service)
+            if record.counts.get("finished", 0) > 0.99 * jobs:
+                spool_kb = spool_kb or kb_on_disk(service.pool.folder / f"spool/{record.rounds[0].cluster}")
             if time.time() > record.created + SMALL_EVERY_S * (len(small) + 1):
                 small.append(submit_small(service))
                 print(dict(record.counts), flush=True)
@@ -63,8 +79,10 @@ def main():
         print(f"CPU ms for each job: {shares(cpu_by_part(service), cpu, jobs)}")
         for what in ("total_net_input_bytes", "total_net_output_bytes", "used_memory"):
             print(f"Redis's {what}, for each job: {(after[what] - before[what]) / jobs:.0f}")
+        stored_kb = kb_on_disk(service.services.artifacts.root / name)
+        print(f"kB on disk for each job: {stored_kb / jobs:.1f} of artifacts, {spool_kb / jobs:.1f} of spool")
         for part, size in peak.items():
-            print(f"Resident memory of {part}: {at_rest[part]:.0f} MB before, {size:.0f} MB at its peak")
+            print(f"Memory of {part}: {at_rest[part]:.0f} MB before, {size:.0f} MB at its peak")
         with Client(service.settings) as client:
             files = client.fetch(name, service.folder / "outputs").files
         assert sorted(int(file.read_text()) for file in files) == list(range(1, jobs + 1))

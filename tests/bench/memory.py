@@ -25,6 +25,14 @@ def resident_mb(product):
     return sizes
 
 
+def whole_worker(product):
+    """Helpers come and go with the load, so the measure of growth counts only the largest."""
+    processes = list(worker_processes(product.worker))
+    size = sum(process.memory_full_info().pss for _, process in processes) / 2**20
+    helpers = sum(kind == "helpers" for kind, _ in processes)
+    return f"The whole worker then takes {size:.0f} MB, with {helpers} helpers."
+
+
 def peak_of_a_large_task(service, product):
     folder = service.folder / "large"
     write_dataset(folder, 10_000)
@@ -73,9 +81,11 @@ def measure(scenario, settings=None):
         product.seconds_for(100)
         baseline = resident_mb(product)
         measured = [("After 100 tasks", baseline), *scenario(service, product)]
+        whole = whole_worker(product)
     for when, sizes in measured:
         parts = "  ".join(f"{kind} {size:.1f}" for kind, size in sorted(sizes.items()))
         print(f"{when:<28}{parts}  (MB)  {sizes.total() / baseline.total():.2f}x", flush=True)
+    print(whole)
     return [sizes for _, sizes in measured]
 
 

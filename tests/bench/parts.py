@@ -32,6 +32,8 @@ def cpu_by_part(service):
         with suppress(psutil.NoSuchProcess):
             times = process.cpu_times()
             used[part] += times.user + times.system
+            if part in ("pool", "housekeeper"):  # helpers that were no longer needed
+                used["helpers"] += times.children_user + times.children_system
             if part in ("schedd", "startd"):
                 used[f"{part}'s children"] += times.children_user + times.children_system
     return used
