@@ -206,7 +206,8 @@ def _end(record: Record, jobs: Jobs) -> End:
     failure = None
     if unfinished:
         cause, count = Counter(job.cause for job in unfinished).most_common(1)[0]
-        failure = jobs_failure(len(unfinished), len(jobs), cause, count)
+        killed = sum(job.state is JobState.KILLED for job in unfinished)
+        failure = jobs_failure(len(unfinished), len(jobs), cause, count, killed)
     return End(
         failure or f"All {len(jobs)} job(s) are done.",
         status=Status.FAILED if failure else Status.COMPLETED,

@@ -6,9 +6,11 @@ import sys
 from functools import partial
 from subprocess import PIPE
 
+from tests.support.pool import ONE
 from tests.support.service import EXAMPLES, clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
 from worker.api import Client
+from worker.model.request import Submitter
 
 SITE = "MachineAttrGLIDEIN_CMSSite0"
 
@@ -50,6 +52,7 @@ def test_single_jobs_are_killed_wherever_they_stand_and_only_resubmit_starts_the
     service.cli("resubmit", name, "--jobids", "2,7", "--wait", check=1)
     done = dict.fromkeys("127", "finished")
     assert service.job_states(name) == done | dict.fromkeys("3456", "killed")
+    assert client.status(name).record.failure.startswith("4 of 7 job(s) failed, 4 of them by being killed; ")
     # DAGMan takes its limit of idle jobs loosely, so 5 and 6 may have been queued.
     expected = [("1", 0), ("2", 0), ("2", 1), ("3", 0), ("4", 0), ("7", 1)]
     assert [run for run in ran(pool, name) if run not in (("5", 0), ("6", 0))] == expected
@@ -142,3 +145,13 @@ def test_what_a_failed_run_suggests_works_when_it_is_typed(tmp_path):
     [getoutput] = advice(run_cli(*resubmit, env=env))
     run_cli(*getoutput, env=env, cwd=tmp_path)
     assert [file.read_text() for file in tmp_path.glob("results/*/out_1.txt")] == ["datashown here"]
+
+
+def test_another_users_small_task_does_not_wait_for_all_the_jobs_of_a_large_one(deploy, pool):
+    service = deploy({"schedds": {"weights": {ONE: 1}}})
+    one_core = {"whitelist": ["T2_XX_Small"]}
+    large = service.submit(service.task("sleep 3", jobs=100, Site=one_core))
+    service.until(large, lambda record: "finished" in record.counts)
+    small = service.submit(service.task(Site=one_core), user=Submitter(name="latecomer"))
+    assert service.wait(small)["status"] == "COMPLETED"
+    assert sum(node["JobStatus"] == 1 for node in pool.nodes(large)) > 20

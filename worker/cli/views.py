@@ -39,7 +39,7 @@ def summary_rows(records: Iterable[Record]) -> list[list[str]]:
             r.name,
             status_in_words(r),
             clock(r.created),
-            ", ".join(f"{n} {state}" for state, n in r.counts.items()),
+            ", ".join(f"{r.counts[state]} {state}" for state in JobState if state in r.counts),
         ]
         for r in records
     )

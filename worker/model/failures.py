@@ -10,9 +10,10 @@ from worker.model.record import Record
 _JOBS_FAILED = re.compile(r"\d+ of \d+ job\(s\) failed")
 
 
-def jobs_failure(failed: int, total: int, commonest_cause: str, with_that_cause: int) -> str:
-    """Return the `failure` of a task that ran to its end."""
-    return f"{failed} of {total} job(s) failed; {with_that_cause} with: {commonest_cause}"
+def jobs_failure(failed: int, total: int, commonest_cause: str, with_that_cause: int, killed: int = 0) -> str:
+    """Return the `failure` of a task that ran to its end. The `killed` jobs are among the `failed`."""
+    of_them = f", {killed} of them by being killed" if killed else ""
+    return f"{failed} of {total} job(s) failed{of_them}; {with_that_cause} with: {commonest_cause}"
 
 
 def failed_through_its_jobs(record: Record) -> bool:
