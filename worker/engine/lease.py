@@ -122,7 +122,9 @@ def _renewed_leases(_process: int, lease_s: float) -> set[Lease]:
                 except (LeaseLost, RedisError):
                     pass
                 except Exception as error:  # one damaged record must not stop the others
-                    get_logger().warning(f"The lease was not renewed: {error}", task=lease.record.name)
+                    get_logger().warning(
+                        f"The running step cannot write to its task: {error}", task=lease.record.name
+                    )
 
     threading.Thread(target=keep_renewing, daemon=True).start()
     return held
