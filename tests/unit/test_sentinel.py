@@ -21,7 +21,7 @@ from worker.monitoring.redis_checks import check_redis
 from worker.settings import Settings
 from worker.store.connection import connect
 from worker.store.replicas import NoReplica, Unconfirmed, carries_guarantee
-from worker.store.sentinel import sentinel_url
+from worker.store.sentinel import opinions, sentinel_url
 
 
 def test_the_url_names_sentinels_master_logins_and_trust():
@@ -122,3 +122,22 @@ def test_a_write_is_confirmed_in_doubt_or_refused_and_outlives_the_master(tmp_pa
         with pytest.raises(NoReplica, match="most Sentinels"):
             services.commands.submit(request("1:cut-off"))
         assert services.store.get("1:cut-off") is None and verdicts(services)["sentinels"] == "failed"
+
+
+def test_threads_that_seek_the_master_at_once_lose_no_sentinel(tmp_path):
+    with Sentinels(tmp_path) as servers:
+        redis = connect(Settings(redis_url=servers.url))
+        seek = redis.connection_pool.get_master_address
+        second = redis.connection_pool.sentinel_manager.sentinels[1]
+        ask = second.sentinel_masters
+        servers.sentinels[0].kill()
+
+        def overtaken():
+            second.sentinel_masters = ask
+            seek()
+            return ask()
+
+        second.sentinel_masters = overtaken
+        seek()
+        asked = [opinion.sentinel[1] for opinion in opinions(redis)]
+        assert asked == [servers.sentinels[number].port for number in (1, 0, 2)]

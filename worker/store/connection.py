@@ -7,13 +7,13 @@ from redis import AuthenticationError, ConnectionError, Redis, ResponseError, Ti
 from redis.backoff import NoBackoff
 from redis.exceptions import BusyLoadingError, NoPermissionError, OutOfMemoryError, ReadOnlyError
 from redis.retry import Retry
-from redis.sentinel import MasterNotFoundError, Sentinel
+from redis.sentinel import MasterNotFoundError
 
 from worker.errors import Fail, SettingsError
 from worker.settings import Settings
 from worker.store.overdraft import OverdraftRedis
 from worker.store.replicas import Unreplicated
-from worker.store.sentinel import sentinel_url
+from worker.store.sentinel import SharedSentinels, sentinel_url
 
 _MAX_CONNECTIONS = 1000
 """Each thread of a housekeeper may need one."""
@@ -41,7 +41,7 @@ def connect(settings: Settings) -> Redis:
         "retry": Retry(NoBackoff(), 0),
     }
     if watched := sentinel_url(url):
-        sentinels: Any = Sentinel(watched.sentinels, sentinel_kwargs=watched.sentinel_options)
+        sentinels: Any = SharedSentinels(watched.sentinels, sentinel_kwargs=watched.sentinel_options)
         master: Redis = sentinels.master_for(
             watched.master_name, OverdraftRedis, **options, **watched.server_options
         )

@@ -1,5 +1,6 @@
 """A Redis behind Sentinel: its URL, and what the Sentinels say of it."""
 
+import copy
 import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from redis import RedisError
+from redis.sentinel import Sentinel
 
 from worker.errors import SettingsError
 
@@ -84,6 +86,20 @@ def sentinel_url(url: str | None) -> SentinelUrl | None:
 def spelt(address: Address) -> str:
     host, port = address
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class SharedSentinels(Sentinel):
+    """redis-py moves the Sentinel that has answered to the front, by a swap in its list.
+
+    Two threads that do so at once put one Sentinel in the place of another, for good. So each gets a copy.
+    """
+
+    def discover_master(self, service_name: str) -> Any:
+        own: Any = copy.copy(self)
+        own.sentinels = list(self.sentinels)
+        master = Sentinel.discover_master(own, service_name)
+        self.sentinels: list[Any] = own.sentinels
+        return master
 
 
 @dataclass(frozen=True)
