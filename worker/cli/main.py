@@ -1,5 +1,7 @@
 """The `taskworker` command. A subcommand's module is imported only when it is used."""
 
+import atexit
+import gc
 import signal
 import sys
 from importlib import import_module
@@ -70,6 +72,7 @@ def taskworker() -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python would search all that was imported for cycles, only to exit
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # mind nohup
             signal.signal(number, signal.default_int_handler)
