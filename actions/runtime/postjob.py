@@ -203,6 +203,11 @@ def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str)
     if status == SUBMIT_FAILED:
         allowed, status, condor_id = _last_allowed(job_id, retry, condor_id)
         retry, may_retry = allowed, may_retry and allowed == retry
+    if status == REMOVED and (read_report(f"jobs/report.{job_id}.{retry}.json") or {}).get("exit_code") == 0:
+        # It was removed on its way out. Its report comes last, so its result is here too.
+        status = 0
+        if b"CONDOR_ID" in os.environ:
+            publish_exit_code(condor_id, 0)
     if status == 0:
         attempt = (
             f'{{"exit_code": 0, "retry": {retry}, "condor_id": "{condor_id}", "ended": {time.time():.0f}}}'
