@@ -59,12 +59,29 @@ def resolve_commit(context: Context, number: int) -> Done | None:
             change=lambda record: submitted(record, number).with_round(number, state=state),
         )
     cleared = {"state": RoundState.PLANNED, "cluster": None, "spooled_at": None, "adopted": False}
+    if _is_superseded(context, number):
+        reason = "It never started, and a later round has taken over."
+        cancelled = cleared | {"state": RoundState.CANCELLED, "reason": reason}
+        return Done(
+            f"Round {number} is not submitted again. {reason}",
+            change=lambda record: record.without_token(number).with_round(number, **cancelled),
+        )
     context.task.update(lambda record: record.without_token(number).with_round(number, **cleared))
     if round_.spooled_at:
         raise Retry(
             f"Schedd {round_.schedd} took the DAG's files, but never started it.", schedd=round_.schedd
         )
     return None
+
+
+def _is_superseded(context: Context, number: int) -> bool:
+    """A record that was behind can learn of a round that reran the jobs before it learns of this one's end."""
+    later = [round_.number for round_ in context.record.rounds[number + 1 :] if round_.cluster is not None]
+    if not later:
+        return False
+    nodes = context.task.nodes([number, *later])
+    own = nodes.pop(number).keys()
+    return any(not own.isdisjoint(jobs) for jobs in nodes.values())
 
 
 def adopt_foreign(context: Context, number: int) -> Done | None:

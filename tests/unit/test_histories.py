@@ -162,3 +162,12 @@ def test_a_look_reads_no_record_of_a_task_whose_jobs_stand_as_before(world, monk
     world.pool()
     world.recur("LookAtSchedds")
     assert len(set(read)) == 1
+
+
+def test_after_a_restore_a_round_that_never_started_leaves_its_jobs_to_the_later_one(world):
+    go(world, ("submit", ["ok", "slow-ok"], "south"), ("serve",), ("back_up",), ("remove", 0), ("kill", 0))
+    go(world, ("work", 16 * MINUTE), ("resubmit", 0), WORK, WORK, WORK)
+    go(world, ("restore",), ("recur", "LookAtSchedds"), ("recur", "CatchUp"), WORK, WORK, WORK)
+    record = go(world, ("work", 7 * HOUR), WORK, WORK)
+    assert [round_.state for round_ in record.rounds] == ["cancelled", "ended"]
+    assert (record.status, record.counts) == (Status.COMPLETED, {"finished": 2})
