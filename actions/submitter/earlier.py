@@ -75,7 +75,7 @@ def resolve_commit(context: Context, number: int) -> Done | None:
 
 
 def _is_superseded(context: Context, number: int) -> bool:
-    """A record that was behind can learn of a round that reran the jobs before it learns of this one's end."""
+    """A record that was behind can learn of a round that reran the jobs, and not of this one's end."""
     later = [round_.number for round_ in context.record.rounds[number + 1 :] if round_.cluster is not None]
     if not later:
         return False
