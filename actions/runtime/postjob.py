@@ -198,17 +198,18 @@ def _last_allowed(job_id: str, retry: int, condor_id: str) -> tuple[int, int, st
     return allowed, REMOVED if _in_log(r"(?m)^009 ", job_id, allowed) else SUBMIT_FAILED, condor_id
 
 
+def _removed_after_success(job_id: str, retry: int) -> bool:
+    """By a person, as it ended. One that broke a limit has failed, and may not have sent all its files."""
+    report = read_report(f"jobs/report.{job_id}.{retry}.json") or {}
+    return report.get("exit_code") == 0 and not _in_log(_REMOVAL, job_id, retry)
+
+
 def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str) -> int:
     may_retry = retry < max_retries
     if status == SUBMIT_FAILED:
         allowed, status, condor_id = _last_allowed(job_id, retry, condor_id)
         retry, may_retry = allowed, may_retry and allowed == retry
-    if status == REMOVED and (read_report(f"jobs/report.{job_id}.{retry}.json") or {}).get("exit_code") == 0:
-        # It was removed on its way out. Its report comes last, so its result is here too.
-        status = 0
-        if b"CONDOR_ID" in os.environ:
-            publish_exit_code(condor_id, 0)
-    if status == 0:
+    if status == 0 or (status == REMOVED and _removed_after_success(job_id, retry)):
         attempt = (
             f'{{"exit_code": 0, "retry": {retry}, "condor_id": "{condor_id}", "ended": {time.time():.0f}}}'
         )

@@ -148,14 +148,16 @@ def test_a_script_that_died_allows_no_retry_and_its_attempt_is_judged_after_all(
     ],
 )
 @pytest.mark.parametrize("report", ['{"exit_code": 0}', '{"exit_code": 143}', ""])
-def test_a_job_that_is_removed_has_succeeded_only_if_its_report_has_come_and_says_so(bundle, reason, report):
+def test_a_job_that_is_removed_has_succeeded_only_if_its_report_says_so_and_no_limit_broke(
+    bundle, reason, report
+):
     spool = bundle()
     (spool / "jobs/job.1.0.log").write_text(f"009 (007.000.000) Job was aborted.\n\t{reason}\n")
     (spool / "jobs/result.1.0.zip").write_bytes(bytes(401))
     (spool / "jobs/report.1.0.json").write_text(report)
     outcome = script(spool, "post", "Job1", "0", "2", str(postjob.REMOVED), "7.0")
     [verdict] = verdicts_in((spool / "journal.0.jsonl").read_bytes())
-    succeeded = report == '{"exit_code": 0}'
+    succeeded = report == '{"exit_code": 0}' and "crab code" not in reason
     assert outcome == (postjob.DONE if succeeded else postjob.FAILED)
     assert (verdict.word == "done", verdict.attempt.exit_code == 0) == (succeeded, succeeded)
     assert verdict.attempt.awaited["result"] == 401
