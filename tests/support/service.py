@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import signal
 import subprocess
 import sys
 import uuid
@@ -95,9 +94,7 @@ class Service:
 
     def kill_worker(self, worker):
         """SIGKILL a worker with all its processes."""
-        with suppress(ProcessLookupError):
-            os.killpg(worker.process.pid, signal.SIGKILL)
-        worker.process.wait()
+        worker.kill()
 
     def cli(self, *arguments, check=0):
         return run_cli(*arguments, env=self.env, check=check)

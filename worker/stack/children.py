@@ -19,7 +19,12 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """Return a port that the kernel hands to nobody else for a minute, and that a server can ask for."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()  # the end that closes first stays in TIME_WAIT
         return int(listener.getsockname()[1])
 
 
@@ -79,6 +84,13 @@ class Child:
             self.ask_to_stop()
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(10)
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        self.kill()
+
+    def kill(self) -> None:
+        """End it at once, with all that it has started."""
+        pid = self.process.pid
+        is_anothers_now = self.process.returncode is not None and Path(f"/proc/{pid}").exists()
+        if not is_anothers_now:
+            with suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
         self.process.wait()
