@@ -8,7 +8,7 @@ from pathlib import Path
 from actions.dag import names
 from actions.following.journal import Entry, Verdict, verdict_of
 from actions.following.spool import Spool
-from actions.runtime.postjob import read_report
+from actions.runtime.postjob import LIMIT_BROKEN, read_report
 from worker.api import Attempt, Expr, Nodes, all_of
 from worker.condor.dags import IS_NODE, jobs_of
 from worker.model import exit_codes
@@ -20,7 +20,7 @@ CLOCK_SLACK_S = 3600
 _EVENT = re.compile(r"(\d{3}) \(0*(\d+)\.")
 _NODE = re.compile(r"\s+DAG Node: Job([\d-]+)$")
 _EXITED_WELL = "\t(1) Normal termination (return value 0)"
-_SUBMITTED, _STARTED, _TERMINATED = "000", "001", "005"
+_SUBMITTED, _STARTED, _TERMINATED, _ABORTED = "000", "001", "005", "009"
 _STOPPED = {"exit_code": exit_codes.OTHER_REMOVAL, "message": "The job was stopped together with its DAG."}
 
 
@@ -28,6 +28,7 @@ _STOPPED = {"exit_code": exit_codes.OTHER_REMOVAL, "message": "The job was stopp
 class Run:
     condor_id: str
     succeeded: bool = False
+    broke_a_limit: bool = False
 
 
 def last_runs(events: Iterable[str]) -> dict[str, Run]:
@@ -45,6 +46,10 @@ def last_runs(events: Iterable[str]) -> dict[str, Run]:
             job_of[cluster] = node[1]
         elif kind == _TERMINATED and cluster in job_of and line.startswith(_EXITED_WELL):
             runs[job_of[cluster]] = Run(f"{cluster}.0", succeeded=True)
+        elif kind == _ABORTED and re.search(LIMIT_BROKEN, line):
+            job_id = job_of.get(cluster)
+            if job_id and runs.get(job_id) == Run(f"{cluster}.0"):
+                runs[job_id] = Run(f"{cluster}.0", broke_a_limit=True)
     return runs
 
 
@@ -72,6 +77,8 @@ def from_event_log(spool: Spool, unfinished: Nodes, *, over: bool) -> Iterator[V
 def _by_its_report(job_id: str, retry: int, run: Run, report: Path | None) -> Verdict:
     """A job that is stopped sends its report and its log all the same, and may just have done its work."""
     own = read_report(str(report)) if report else None
+    if own and own["exit_code"] == 0 and run.broke_a_limit:
+        own = None  # as the POST script would judge: it may not have sent all its files
     attempt = {**(own or _STOPPED), "retry": retry, "condor_id": run.condor_id}
     word = "done" if attempt["exit_code"] == 0 else "stopped"
     return verdict_of(Entry(job_id, word, GUESSED_BYTES if report else 0, attempt))

@@ -29,7 +29,7 @@ KILLED_BY_USER = "The job was killed by its user"
 
 _NUMBERS = ("exit_code", "started", "ended", "wall_s", "cpu_user_s", "cpu_system_s", "memory_mb", "events")
 # The mark that our own removal policy puts in its reason. HTCondor's wording around it does not matter.
-_REMOVAL = r"(Removed .*?) \[crab code=(\d+) retry=([01]) site=(\S*) memory=(\d+) wall=(\d+)\]"
+LIMIT_BROKEN = r"(Removed .*?) \[crab code=(\d+) retry=([01]) site=(\S*) memory=(\d+) wall=(\d+)\]"
 _MACHINE = r"(?ma)^\tSlotName: (?:\S*@)?([\w.-]+)$"
 _EXIT = r"(?m)^005 \(0*(\d+)\..*\n\t\(1\) Normal termination \(return value (\d+)\)"
 
@@ -82,7 +82,7 @@ def read_removal(job_id: str, retry: int) -> tuple[dict[str, Any], bool]:
     if _in_log(f"(?m)^\t{KILLED_BY_USER}", job_id, retry):
         own = read_report(f"jobs/report.{job_id}.{retry}.json") or {}
         return {**own, "exit_code": OTHER_REMOVAL, "message": f"{KILLED_BY_USER}."}, False
-    found = _in_log(_REMOVAL, job_id, retry)
+    found = _in_log(LIMIT_BROKEN, job_id, retry)
     if not found:
         return {"exit_code": OTHER_REMOVAL, "message": "Removed from the queue by somebody else."}, False
     message, code, may_pass, site, memory, wall = found[-1]
@@ -201,7 +201,7 @@ def _last_allowed(job_id: str, retry: int, condor_id: str) -> tuple[int, int, st
 def _removed_after_success(job_id: str, retry: int) -> bool:
     """By a person, as it ended. One that broke a limit has failed, and may not have sent all its files."""
     report = read_report(f"jobs/report.{job_id}.{retry}.json") or {}
-    return report.get("exit_code") == 0 and not _in_log(_REMOVAL, job_id, retry)
+    return report.get("exit_code") == 0 and not _in_log(LIMIT_BROKEN, job_id, retry)
 
 
 def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str) -> int:

@@ -6,17 +6,20 @@ import subprocess
 import sys
 import tarfile
 import time
+from types import SimpleNamespace
 
 import classad2
 import htcondor2
 import pytest
 
+from actions.dag import names
 from actions.following.journal import verdicts_in
-from actions.following.unjudged import Run, last_runs
+from actions.following.unjudged import Run, from_event_log, last_runs
 from actions.payload import task_description
 from actions.runtime import postjob
 from tests.support.service import write_task
 from tests.support.wrapper import context_for, request_for
+from worker.model.jobs import Node, Resources
 from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
 from worker.settings import Settings
@@ -161,3 +164,10 @@ def test_a_job_that_is_removed_has_succeeded_only_if_its_report_says_so_and_no_l
     assert outcome == (postjob.DONE if succeeded else postjob.FAILED)
     assert (verdict.word == "done", verdict.attempt.exit_code == 0) == (succeeded, succeeded)
     assert verdict.attempt.awaited["result"] == 401
+
+    # The same, where the DAG stopped before any script saw the job.
+    events = "000 (007.000.000) Job submitted\n    DAG Node: Job1\n001 (007.000.000) Job executing\n"
+    (spool / names.NODES_LOG).write_text(events + (spool / "jobs/job.1.0.log").read_text())
+    folder = SimpleNamespace(files=lambda wanted: (spool / name for name in wanted))
+    [verdict] = from_event_log(folder, {"1": Node(asked=Resources())}, over=True)
+    assert (verdict.word == "done", verdict.attempt.exit_code == 0) == (succeeded, succeeded)
