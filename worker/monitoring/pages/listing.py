@@ -64,7 +64,7 @@ def listing(services: Services, search: Search, page: int) -> Listing:
 
 def _matching(services: Services, search: Search) -> tuple[list[str], dict[Status, int]]:
     """Also return how many tasks each status would show, with the rest of the search."""
-    names, counts = _in_any_status(services, search), status_counts(services)
+    names = _in_any_status(services, search)
     is_narrowed = search != Search(status=search.status)
     members = {
         status: set(services.store.names(status=status)).intersection(names)
@@ -74,7 +74,8 @@ def _matching(services: Services, search: Search) -> tuple[list[str], dict[Statu
     if search.status:
         chosen = set().union(*(members[Status(status)] for status in search.status))
         names = [name for name in names if name in chosen]
-    return names, counts | {status: len(found) for status, found in members.items()}
+    counts = {status: len(found) for status, found in members.items()}
+    return names, counts if is_narrowed else status_counts(services) | counts
 
 
 def _in_any_status(services: Services, search: Search) -> list[str]:
