@@ -34,7 +34,8 @@ def environment(tmp_path):
 
 def test_a_sound_installation_passes_and_nothing_is_left_behind(deploy, pool, crabserver):
     service = deploy(crabserver.settings())
-    before = pool.ever("true", ["ClusterId"])
+    not_of_a_task = "CRAB_ReqName =?= undefined"  # the DAGs of earlier tests may still be submitting
+    before = pool.ever(not_of_a_task, ["ClusterId"])
     findings = examine(service.env, check=0)
     findings.pop("unknown DAGs", None)  # those that other tests have left in this pool
     assert (
@@ -47,7 +48,7 @@ def test_a_sound_installation_passes_and_nothing_is_left_behind(deploy, pool, cr
         }
     )
     assert findings[f"schedd {ONE}"]["detail"] == "We may submit, as pool@local."
-    assert pool.ever("true", ["ClusterId"]) == before
+    assert pool.ever(not_of_a_task, ["ClusterId"]) == before
     assert service.services.artifacts.tasks() == []
 
 

@@ -1,5 +1,6 @@
 """One task's trouble is that task's alone, and its status says what it is."""
 
+from tests.support.gate import Gate
 from tests.support.pool import ONE
 from tests.support.waiting import eventually
 from worker.api import report_of
@@ -18,7 +19,8 @@ def kinds(record):
 def test_a_bad_record_a_broken_store_a_lost_result_and_a_huge_report(deploy, pool):
     service = deploy({"schedds": {"weights": {ONE: 1}}})
     redis, store = service.services.redis, service.folder / "home/artifacts"
-    bad, unstored, killed = (service.submit(service.task(f"sleep {s}")) for s in (5, 5, 600))
+    gate = Gate(pool)
+    bad, unstored, killed = (service.submit(service.task(job)) for job in (gate.wait, gate.wait, "sleep 600"))
     for name in (bad, unstored, killed):
         service.until(name, lambda record: record.step.parked and record.status == "SUBMITTED")
     whole = redis.hget(f"tw:task:{bad}", "record")
@@ -27,6 +29,7 @@ def test_a_bad_record_a_broken_store_a_lost_result_and_a_huge_report(deploy, poo
         (store / name).rename(service.folder / name)
         (store / name).touch()
     huge = service.submit(service.task(MANY_LUMIS))
+    gate.open(2)
 
     service.until(killed, lambda record: "running" in record.counts)
     service.cli("kill", killed)

@@ -29,9 +29,11 @@ def start(*arguments, home, command=(sys.executable, "-m", "worker"), **options)
 
 def assert_leaves_nothing(process, stop):
     family = psutil.Process(process.pid).children(recursive=True)
-    assert {"redis-server", "condor_master", "condor_schedd"} <= {
-        member.name() for member in family if member.is_running()
-    }
+    names = set()
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            names.add(member.name())
+    assert {"redis-server", "condor_master", "condor_schedd"} <= names
     process.send_signal(stop)
     output = process.communicate(timeout=120)[0]
 

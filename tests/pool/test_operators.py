@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from tests.support.gate import Gate
 from tests.support.waiting import eventually
 from worker.api import Expr
 from worker.model.waiting import Waiting, waiting_for
@@ -26,24 +27,17 @@ def outputs(service, name):
     return sorted(int(path.read_text()) for path in (service.folder / name).glob("out_*.txt"))
 
 
-def dagman_of(pool, dag):
-    def find():
-        for process in pool.processes("condor_dagman"):
-            if process.environ().get("CRAB_TOKEN") == dag["CRAB_SubmitToken"]:
-                return process
-
-    return eventually(find, "DAGMan")
-
-
 @pytest.mark.parametrize("stop", ["Hold", "Remove"])
 def test_jobs_that_succeeded_before_any_script_saw_them_are_finished(deploy, pool, stop):
-    service = deploy()
-    script = f"""{WRITE}; sleep 2; grep -q '"round": 0' job.json && [ $1 = 4 ] && sleep 600; true"""
+    service, gate = deploy(), Gate(pool)
+    in_round_0 = """grep -q '"round": 0' job.json && [ $1 = 4 ] && sleep 600"""
+    script = f"{WRITE}; [ $1 = 4 ] || {gate.wait}{in_round_0}; true"
     name = service.submit(service.task(script, jobs=4, JobType=OUTPUT))
     eventually(lambda: len(pool.nodes(name)) == 4)
     [dag] = pool.dags(name)
-    dagman, this = dagman_of(pool, dag), f"ClusterId == {dag['ClusterId']}"
+    dagman, this = pool.dagman_of(dag), f"ClusterId == {dag['ClusterId']}"
     with pool.frozen(dagman):
+        gate.open(3)
         eventually(lambda: len(successes(pool, name)) == 3)
         pool.act(dag["schedd"], stop, this)
     if stop == "Hold":
@@ -59,14 +53,16 @@ def test_jobs_that_succeeded_before_any_script_saw_them_are_finished(deploy, poo
 
 
 def test_the_shutdown_procedure_of_crab_leaves_running_jobs_running(deploy, pool):
-    service = deploy()
-    name = service.submit(service.task("sleep 8", jobs=2))
-    service.until(name, lambda record: "running" in record.counts and "unsubmitted" not in record.counts)
+    service, gate = deploy(), Gate(pool)
+    name = service.submit(service.task(gate.wait, jobs=2))
+    gate.reached(2)
     [dag] = pool.dags(name)
     schedd, this = dag["schedd"], f"ClusterId == {dag['ClusterId']}"
     service.services.condor.edit(schedd, Expr(this), "HoldKillSig", signal.SIGKILL.name)
     pool.act(schedd, "Hold", this)
-    service.until(name, lambda record: record.rounds[0].paused and record.counts == {"finished": 2})
+    service.until(name, lambda record: record.rounds[0].paused)
+    gate.open(2)
+    service.until(name, lambda record: record.counts == {"finished": 2})
     assert not service.store.get(name).ended
 
     service.services.condor.edit(schedd, Expr(this), "HoldKillSig", signal.SIGUSR1.name)
@@ -77,7 +73,7 @@ def test_the_shutdown_procedure_of_crab_leaves_running_jobs_running(deploy, pool
 
 
 def test_a_restored_redis_catches_up_before_it_acts(deploy, pool):
-    service = deploy()
+    service, gate = deploy(), Gate(pool)
     redis, data = service.redis, service.folder / "redis"
 
     def with_redis_stopped(work):
@@ -92,12 +88,13 @@ def test_a_restored_redis_catches_up_before_it_acts(deploy, pool):
     failed = service.submit(service.task(first_time_fails, jobs=2, JobType=OUTPUT))
     assert service.wait(failed)["status"] == "FAILED"
     large = service.task(
-        f"{WRITE}; head -c 2000000 /dev/urandom > big", JobType={"outputFiles": ["out.txt", "big"]}
+        f"{gate.wait}{WRITE}; head -c 2000000 /dev/urandom > big", JobType={"outputFiles": ["out.txt", "big"]}
     )
     running, killed = service.submit(large), service.submit(service.task("sleep 600"))
     for name in (running, killed):
         service.until(name, lambda record: record.status == "SUBMITTED")
     service.kill_worker(service.workers[-1])
+    gate.open()
     new = service.submit(service.task(WRITE, JobType=OUTPUT))
     with_redis_stopped(
         lambda: shutil.copytree(data, service.folder / "copy", ignore=shutil.ignore_patterns("*.sock"))

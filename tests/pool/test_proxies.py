@@ -55,6 +55,12 @@ def grid(tmp_path):
         yield grid
 
 
+def proxy_end(pool, name):
+    """A DAG's ad has it only once the files have arrived."""
+    [dag] = [dag for dag in pool.dags(name) if dag["NumJobStarts"]]
+    return dag[EXPIRY]
+
+
 def test_a_proxy_reaches_the_job_and_is_renewed_there(deploy, pool, grid):
     alice = grid.member("alice", "/cms/de", hours=30)
     service = deploy(grid.settings(min_hours=24, renew_interval_s=1))
@@ -70,13 +76,11 @@ def test_a_proxy_reaches_the_job_and_is_renewed_there(deploy, pool, grid):
 
     eventually(lambda: list(pool.folder.glob("execute/*/watching")), lambda: service.store.log(name)[-2000:])
     assert pool.nodes(name)[0]["CMSGroups"] == "/cms,/cms/de"
-    before = pool.dags(sleeping)[0][EXPIRY]
     service.until(sleeping, lambda record: any("could not be renewed" in text for text in record.warnings))
+    before = proxy_end(pool, sleeping)
 
     grid.myproxy.delegate(alice, grid.service)
-    eventually(
-        lambda: pool.dags(sleeping)[0][EXPIRY] > before + 130 * HOUR, lambda: service.worker_log()[-2000:]
-    )
+    eventually(lambda: proxy_end(pool, sleeping) > before + 130 * HOUR, lambda: service.worker_log()[-2000:])
     service.until(sleeping, lambda record: not record.warnings)
     assert service.wait(name)["status"] == "COMPLETED"
 

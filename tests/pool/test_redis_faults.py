@@ -7,6 +7,7 @@ from redis import Redis
 
 from tests.pool.test_commit_point import FAULTY, struck, submit_with
 from tests.pool.test_production import page, start_unit
+from tests.support.gate import Gate
 from tests.support.sentinel import Sentinels
 from tests.support.small_disk import small_disk
 from tests.support.waiting import eventually
@@ -79,14 +80,16 @@ def test_tasks_outlive_two_masters_and_no_dag_starts_on_an_unconfirmed_commit(de
 
 def test_a_worker_starts_kills_and_frees_room_while_redis_and_the_store_are_full(deploy, pool, tmp_path):
     with small_disk(tmp_path / "disk", 20) as disk:
-        service = deploy({"artifacts_url": str(disk)})
+        service, gate = deploy({"artifacts_url": str(disk)}), Gate(pool)
         doomed = service.submit(service.task("sleep 600"))
-        large = service.submit(service.task("head -c 8M /dev/urandom >o", JobType={"outputFiles": ["o"]}))
+        script = f"{gate.wait}head -c 8M /dev/urandom >o"
+        large = service.submit(service.task(script, JobType={"outputFiles": ["o"]}))
         for name in (doomed, large):
             service.until(
                 name, lambda record: record.rounds and record.rounds[0].state is not RoundState.PLANNED
             )
         service.services.artifacts.of(doomed).put(os.urandom(18 << 20))
+        gate.open()
         service.until(large, lambda record: "artifact store is full" in str(record.holdups))
 
         service.kill_worker(service.workers[0])

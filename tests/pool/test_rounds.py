@@ -1,8 +1,8 @@
 """Retries, resubmission and kills, judged by the jobs' own ads."""
 
 import json
-import signal
 
+from tests.support.gate import Gate
 from tests.support.service import EXAMPLES
 from tests.support.waiting import eventually
 from worker.condor.writer import Expr
@@ -45,18 +45,16 @@ def test_a_job_that_outgrows_its_memory_completes_in_a_later_round(deploy, pool,
 
 
 def test_wall_time_is_raised_in_one_round_up_to_the_limit_unless_a_job_hangs(deploy, pool):
-    service = deploy({"jobs": {"seconds_per_minute": 1, "gather_s": 100}, "limits": {"max_runtime_min": 7}})
-    # The busy process is killed before it ends, so that only HTCondor has counted its time.
-    busy, brief = (
-        "echo begun; [ $1 = 3 ] || bash -c 'while :; do :; done' & sleep 600",
-        {"maxJobRuntimeMin": 6},
-    )
-    name = service.submit(service.task(busy, jobs=3, JobType=brief))
+    service = deploy({"jobs": {"seconds_per_minute": 1, "gather_s": 100}, "limits": {"max_runtime_min": 21}})
+    # The busy process is killed before it ends, so that only HTCondor has counted its time: in whole seconds.
+    work = "import time\nwhile time.process_time() < 2: sum(range(10**5))\ntime.sleep(600)"
+    busy = f"echo begun; [ $1 = 3 ] || python3 -c '{work}' & sleep 600"
+    name = service.submit(service.task(busy, jobs=3, JobType={"maxJobRuntimeMin": 20}))
     status = service.wait(name)
 
     assert status["status"] == "FAILED" and "50664" in status["failure"]
     assert service.cli("getlog", name, "--jobids", "1,2").stdout.count("\nbegun\n") == 2
-    expected = [("1", 0, 6), ("1", 1, 7), ("2", 0, 6), ("2", 1, 7), ("3", 0, 6)]
+    expected = [("1", 0, 20), ("1", 1, 21), ("2", 0, 20), ("2", 1, 21), ("3", 0, 20)]
     assert runs(pool, name, "CRAB_Attempt", "MaxWallTimeMinsRun") == expected
     assert "almost no CPU" in service.cli("status", name).stdout
 
@@ -157,9 +155,9 @@ def test_a_round_stops_when_most_jobs_fail_and_submits_only_a_few_at_a_time(depl
 
 
 def test_results_are_right_after_dagman_is_killed_and_with_no_worker_watching(deploy, pool, tmp_path):
-    service = deploy()
+    service, gate = deploy(), Gate(pool)
     task = service.task(
-        "[ $1 = 1 ] || sleep 8; echo $1 >out.txt",
+        f"{gate.before(2)}echo $1 >out.txt",
         jobs=2,
         JobType={"outputFiles": ["out.txt"]},
         Debug={"extraJDL": ["+CRAB_JobReleaseTimeout = 3"]},
@@ -167,9 +165,9 @@ def test_results_are_right_after_dagman_is_killed_and_with_no_worker_watching(de
     name = service.submit(task)
     service.until(name, lambda record: record.status == "SUBMITTED")
     service.kill_worker(service.workers[0])
-    eventually(lambda: ("2", 2) in runs(pool, name, "JobStatus"))
-    for dagman in pool.processes("condor_dagman"):
-        dagman.send_signal(signal.SIGKILL)
+    gate.reached()
+    pool.dagman_of(pool.dags(name)[0]).kill()
+    gate.open()
     eventually(lambda: pool.dags(name)[0]["JobStatus"] == 4)
 
     service.start_worker()

@@ -1,12 +1,9 @@
 """Today's workers carry on the tasks that the release dd6e964 left, with its scripts in their DAGs."""
 
 import json
-import random
 from collections import Counter
-from contextlib import suppress
 
-import psutil
-
+from tests.support.gate import Gate
 from tests.support.pool import ONE, TWO
 from tests.support.released import Released
 from tests.support.waiting import eventually
@@ -22,28 +19,6 @@ echo '{"events": 5, "lumis": {"1": [['$((2 * $1 - 1)), $((2 * $1 - 1))']]}}' >pr
 """
 FAILS_IN_ROUND_0 = '[ "$1" = 1 ] || grep -q "^CRAB_Attempt = 1" "$_CONDOR_JOB_AD" || exit {}'
 NOT_RETRIED, RETRIED = 9, 1
-
-
-class Gate:
-    """Jobs wait in a `sleep` of a length that is theirs alone, until the test ends it."""
-
-    def __init__(self, pool):
-        self._pool = pool
-        self._seconds = str(random.SystemRandom().randrange(10**6, 10**7))
-
-    def before(self, job_id):
-        return f'[ "$1" != {job_id} ] || sleep {self._seconds} || true\n'
-
-    def waiting(self):
-        found = []
-        for process in self._pool.processes("sleep"):
-            with suppress(psutil.Error):
-                found += [process] if process.cmdline() == ["sleep", self._seconds] else []
-        return found
-
-    def open(self):
-        [process] = eventually(self.waiting, "a job at the gate")
-        process.terminate()
 
 
 def task(service, script="", jobs=2, schedd=ONE):

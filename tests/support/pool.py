@@ -117,6 +117,15 @@ class RealPool(Pool):
 
         return eventually(find, f"the process of {schedd}")
 
+    def dagman_of(self, dag):
+        def find():
+            for process in self.processes("condor_dagman"):
+                with suppress(psutil.Error):  # an earlier test's may be ending
+                    if process.environ().get("CRAB_TOKEN") == dag["CRAB_SubmitToken"]:
+                        return process
+
+        return eventually(find, "DAGMan")
+
     @contextmanager
     def frozen(self, process):
         """Stop a daemon, given as a process or a schedd's name. It accepts connections and never answers."""

@@ -14,6 +14,7 @@ import pytest
 
 from actions.payload import task_file, wrapper_archive
 from actions.runtime.job.outputs import numbered
+from tests.support.waiting import eventually
 from tests.support.wrapper import SEVEN, TASK, Slot, context_for, request_for, tar_of
 from worker.errors import Refuse
 from worker.model.jobs import JobSpec, Resources
@@ -30,12 +31,9 @@ def slot(tmp_path):
 
 def gone(pid):
     try:
-        psutil.Process(pid).wait(1)
-    except psutil.TimeoutExpired:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
-        pass
-    return True
+        return True
 
 
 def test_the_wrapper_is_python_3_6_with_only_the_standard_library():
@@ -180,16 +178,14 @@ def test_a_long_log_keeps_its_start_and_its_end(slot):
 
 def test_a_child_left_in_the_background_neither_blocks_the_job_nor_outlives_it(slot):
     outcome = slot("sleep 600 & echo $! > pid", output_files=("pid",)).run()
-    assert gone(int(outcome.outputs["pid_7"]))
+    eventually(lambda: gone(int(outcome.outputs["pid_7"])), "the child to end", timeout=60)
 
 
 def test_a_signal_reaches_the_script_and_is_reported(slot, tmp_path):
     ready = tmp_path / "ready"
     job = slot(f"trap 'echo leaving; exit' TERM; sleep 600 & touch {ready}; wait")
     process = job.start()
-    deadline = time.monotonic() + 60
-    while not ready.exists() and time.monotonic() < deadline:
-        time.sleep(0.02)
+    eventually(ready.exists)
     assert (job.folder / ".crab_wrapper/report.7.1.json").read_bytes() == b""
     assert zipfile.is_zipfile(job.folder / ".crab_wrapper/result.7.1.zip")
     process.terminate()
