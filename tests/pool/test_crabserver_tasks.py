@@ -5,11 +5,11 @@ import pickle
 import subprocess
 import threading
 import zlib
-from contextlib import suppress
 
 import pytest
 
 from tests.support import cmssw
+from tests.support.celery_events import celery_events
 from tests.support.cms_services import Block, File, cms_services
 from tests.support.crabserver import RECORDS, sample
 from tests.support.crabserver.client import (
@@ -262,7 +262,7 @@ def test_the_sample_records_are_pushed_without_rest_and_stay_private(
     ours |= {"sites": {"local_pool": False}}
     service = deploy(merge(grid.settings(), ours), {"CELERY_WORKER_LOGLEVEL": "debug"}, worker=False)
     service.start_worker("tests.support.crabserver.stumbling_app")
-    events = listen(service)
+    events = celery_events(service)
 
     push(
         service,
@@ -291,25 +291,13 @@ def test_the_sample_records_are_pushed_without_rest_and_stay_private(
     assert service.until(kill["tm_taskname"], lambda record: record.ended).status is Status.KILLED
     assert pool.live(kill["tm_taskname"]) == []
 
+    eventually(lambda: any(event["type"] == "task-retried" for event in events), "the event of the retry")
     seen = json.dumps(events) + service.worker_log()
     assert all(
         words in seen
         for words in ("<task record>", "is not a JSON object", "task-retried", "A passing error")
     )
     assert [word for word in ("tm_start_time", "tm_user_dn", "192.0.2.") if word in seen] == []
-
-
-def listen(service):
-    """Return a list that fills with the events from which Flower learns all that it shows."""
-    app, events = service.services.dispatcher.app, []
-
-    def capture():
-        with suppress(Exception), app.connection() as connection:
-            app.events.Receiver(connection, handlers={"*": events.append}).capture()
-
-    threading.Thread(target=capture, daemon=True).start()
-    eventually(lambda: events, "a heartbeat")
-    return events
 
 
 def test_plan_takes_a_record_file_as_people_save_it(tmp_path):

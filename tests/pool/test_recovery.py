@@ -1,8 +1,8 @@
 """Celery, Redis and the workers under faults."""
 
-import threading
 import time
 
+from tests.support.celery_events import celery_events
 from tests.support.pool import ONE
 from tests.support.waiting import eventually
 from worker.model.request import Submitter
@@ -17,29 +17,6 @@ def submitted(service, name):
 
 def refused_at_first(service):
     return service.submit(service.task(Ads={"TestRefusedAt": ONE}, Debug={"scheddName": ONE}))
-
-
-def celery_events(service):
-    """Collect what Flower would be told."""
-    events, listening = [], threading.Event()
-
-    def listen():
-        app = service.services.dispatcher.app
-        with app.connection_for_read() as connection:
-            receiver = app.events.Receiver(connection, handlers={"*": events.append})
-            receiver.on_consume_ready = lambda *_, **__: listening.set()
-            receiver.on_connection_error = lambda *_: setattr(receiver, "should_stop", True)
-            while not service.redis.process.poll():
-                try:
-                    receiver.capture(timeout=1)
-                except TimeoutError:
-                    continue
-                except Exception:
-                    return
-
-    threading.Thread(target=listen, daemon=True).start()
-    assert listening.wait(60)
-    return events
 
 
 def test_each_link_is_a_celery_task_and_a_long_countdown_gives_one_retry(deploy):
