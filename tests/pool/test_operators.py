@@ -62,7 +62,7 @@ def test_the_shutdown_procedure_of_crab_leaves_running_jobs_running(deploy, pool
     pool.act(schedd, "Hold", this)
     service.until(name, lambda record: record.rounds[0].paused)
     gate.open(2)
-    service.until(name, lambda record: record.counts == {"finished": 2})
+    service.until(name, lambda record: record.rounds[0].paused and record.counts == {"finished": 2})
     assert not service.store.get(name).ended
 
     service.services.condor.edit(schedd, Expr(this), "HoldKillSig", signal.SIGUSR1.name)
