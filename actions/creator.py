@@ -1,7 +1,6 @@
 """DagmanCreator: writes the files of a round's DAG."""
 
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import chain
@@ -17,6 +16,7 @@ from actions.dag.job_ads import block_file, block_numbers
 from actions.dag.node_job import job_submit
 from actions.dag.task_ads import failed_node_limit
 from actions.payload import task_description, wrapper_archive
+from worker import clock
 from worker.api import DAG, JOBS, Action, Context, Done, Nodes, Plan, Refuse, dump, replace
 from worker.condor.extra_jdl import user_commands
 from worker.condor.writer import describe, literal
@@ -143,7 +143,7 @@ def _held_back(context: Context, plan: Plan) -> dict[str, int]:
     interval_s = _release_interval(context)
     if not interval_s:
         return {}
-    passed_s = int(time.time() - context.record.created) if context.round.number else 0
+    passed_s = int(clock.now() - context.record.created) if context.round.number else 0
     return {job.id: max(job_order(job.id)[1] * interval_s - passed_s, 0) for job in plan.jobs}
 
 

@@ -1,10 +1,10 @@
 """DagmanKiller: ends a task once its schedds show neither a live DAG nor a live job."""
 
-import time
 from contextlib import suppress
 
 from actions.failures import announce_failures
 from actions.following.catching_up import catch_up
+from worker import clock
 from worker.api import (
     LOCAL,
     Action,
@@ -57,7 +57,7 @@ class DagmanKiller(Action):
             raise LeaseLost("the record was behind")
         _remove_leftovers(context)
         ends = (round_.ended_at or 0 for round_ in record.rounds if round_.uncollected)
-        if (patience_s := max(ends, default=0) + RESULTS_PATIENCE_S - time.time()) > 0:
+        if (patience_s := max(ends, default=0) + RESULTS_PATIENCE_S - clock.now()) > 0:
             raise Wait("The kill is pending: the jobs' logs are being copied.", seconds=patience_s)
         if not record.rounds and record.origin != LOCAL and context.request.schedd:
             _kill_by_name(context, context.request.schedd)

@@ -2,13 +2,13 @@
 
 import getpass
 import tempfile
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import structlog
 
+from worker import clock
 from worker.contracts.actions import Context
 from worker.contracts.artifacts import Artifacts
 from worker.contracts.formats import TaskFile
@@ -67,7 +67,7 @@ def read_as_asked(
     if text is None:
         text = read_text(path, "The task file", settings.limits.max_task_file_mb)
     user = Submitter(name=getpass.getuser())
-    file = TaskFile(path, text, user, time.time(), artifacts, planning, overrides or {})
+    file = TaskFile(path, text, user, clock.now(), artifacts, planning, overrides or {})
     for name in sorted(FORMATS.entries(), key=lambda name: FORMATS.load(name).last_resort):
         task_format = services.plugin(FORMATS, name)
         if task_format.recognises(file):

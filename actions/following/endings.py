@@ -1,8 +1,7 @@
 """Why a round has left jobs unfinished."""
 
-import time
-
 from actions.following.nodes import Ending
+from worker import clock
 from worker.api import Ad, JobState, Record, Round, Status
 from worker.condor.dags import HELD_BY_POLICY, KILLED, SPOOLING, JobStatus
 from worker.engine.automatic_reruns import INTERRUPTED
@@ -23,7 +22,7 @@ def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str) -> End
         return Ending(JobState.FAILED, "The round was stopped, because most of its jobs so far had failed.")
     # With its usual hold signal, DAGMan removes its jobs, and the DAG refuses to start when it is released.
     was_paused = dag.get("LastHoldReasonCode") not in (None, HELD_BY_POLICY, SPOOLING)
-    if is_held and was_paused and round_.token and time.time() < record.expires:
+    if is_held and was_paused and round_.token and clock.now() < record.expires:
         return Ending(JobState.FAILED, INTERRUPTED)
     why = errors or dag.get("RemoveReason") or dag.get("HoldReason") or "no reason given"
     return Ending(JobState.FAILED, f"The DAG stopped before this job had ended: {why}")

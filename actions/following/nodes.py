@@ -1,10 +1,10 @@
 """The state of each job, from the queue and the verdicts on its attempts. Pure functions."""
 
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from actions.following.journal import Verdict
+from worker import clock
 from worker.api import Ad, Expr, JobState, Node, Nodes, Round, any_of, replace
 from worker.condor.dags import IS_LIVE, JobStatus
 from worker.model.progress import ids_with
@@ -95,4 +95,4 @@ def _state_in(ad: Ad) -> JobState:
 def _in_state(node: Node, state: JobState, note: str = "", since: float | None = None) -> Node:
     if (state, note) == (node.state, node.note):
         return node
-    return replace(node, state=state, note=note, since=since or time.time())
+    return replace(node, state=state, note=note, since=since or clock.now())

@@ -1,6 +1,5 @@
 """Brings one round's record up to date with what its schedd shows. It reads and writes only what changed."""
 
-import time
 from dataclasses import dataclass, field
 
 from actions.dag import names
@@ -12,6 +11,7 @@ from actions.following.sighting import Sighting
 from actions.following.spool import Spool
 from actions.following.unjudged import from_event_log, from_history
 from actions.runtime.postjob import MAX_MESSAGE
+from worker import clock
 from worker.api import (
     Ad,
     JobState,
@@ -67,13 +67,13 @@ def follow_round(services: Services, record: Record, round_: Round, sighting: Si
 
 
 def _is_due(round_: Round) -> bool:
-    return round_.seen_until is not None and round_.seen_until <= time.time()
+    return round_.seen_until is not None and round_.seen_until <= clock.now()
 
 
 def _will_never_start(services: Services, round_: Round, dag: Ad | None) -> bool:
     if dag is None or dag["JobStatus"] == JobStatus.REMOVED:
         return not round_.adopted and not was_killed(dag)
-    waited = time.time() - (round_.spooled_at or 0)
+    waited = clock.now() - (round_.spooled_at or 0)
     return awaits_spool(dag) and waited > services.settings.schedds.start_timeout_s
 
 
@@ -171,7 +171,7 @@ def _taken_in(
     changed = with_holdup(with_jobs(record, number, before, after), Waiting.FAULT, "")
     changed = changed.with_round(number, journal_at=found.journal_at)
     if changed.rounds[number].uncollected and not any(other.uncollected for other in record.rounds):
-        changed = replace(changed, collect_at=time.time())
+        changed = replace(changed, collect_at=clock.now())
     if over:
         changed = _ended(changed, number, sighting, settings)
     else:
@@ -200,7 +200,7 @@ def _going_on(record: Record, number: int, sighting: Sighting, complete: bool, s
     until = record.expires if paused else None
     if dagman_runs and JobState.COOLOFF in (round_.ids or ()):
         # A short retry may come and go unseen.
-        until = time.time() + settings.jobs.retry_delay_s
+        until = clock.now() + settings.jobs.retry_delay_s
         settled = settled and settings.jobs.retry_delay_s > settings.schedds.look_interval_s
     if not settled or (dagman_runs and _is_unaccounted(round_, sighting, settings)):
         seen, until = "", None
@@ -213,7 +213,7 @@ def _going_on(record: Record, number: int, sighting: Sighting, complete: bool, s
 def _ended(record: Record, number: int, sighting: Sighting, settings: Settings) -> Record:
     has_files = bool(record.rounds[number].token and sighting.dag and sighting.has_started)
     record = record.with_round(
-        number, state=RoundState.ENDED, paused="", seen="", ended_at=time.time(), logs_awaited=has_files
+        number, state=RoundState.ENDED, paused="", seen="", ended_at=clock.now(), logs_awaited=has_files
     ).with_event(f"Round {number} has ended.")
     if sighting.dag and was_killed(sighting.dag) and not record.kill:
         killed_at = sighting.dag.get("EnteredCurrentStatus") or 0

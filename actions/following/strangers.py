@@ -1,8 +1,7 @@
 """Deals with the DAGs that a look finds, and that no live round stands for."""
 
-import time
-
 from actions.following.catching_up import is_unknown_to
+from worker import clock
 from worker.api import Ad, Expr, Record, RoundState, Services, all_of, get_logger
 from worker.condor.dags import COLLECTED, COLLECTED_AS, IS_DAG, IS_LIVE, TOKEN, JobStatus, is_paused, was_sent
 from worker.condor.writer import literal
@@ -27,7 +26,7 @@ def account_for(services: Services, schedd: str, strangers: list[Ad], highest_ma
     done = [(record, ad) for record, ad in known if _is_done_with(record, ad) and not ad.get(COLLECTED)]
     if done := done[:MARKED_AT_ONCE]:
         # Ended DAGs stay in the queue for weeks. Marked, they no longer add to every look.
-        highest_mark = max(highest_mark + 1, int(time.time() * 1000))
+        highest_mark = max(highest_mark + 1, int(clock.now() * 1000))
         dags = all_of(IS_DAG, with_tokens([ad[TOKEN] for _, ad in done]))
         services.condor.edit(schedd, dags, COLLECTED_AS, highest_mark)
         services.condor.edit(schedd, dags, COLLECTED, True)

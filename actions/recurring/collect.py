@@ -1,7 +1,6 @@
 """Brings results from the schedds into the artifact store, task by task and apart from the look."""
 
 import random
-import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
@@ -11,6 +10,7 @@ from actions.dag.dag_job import COLLECTING_S
 from actions.following.results import Awaited, Key, awaited_in, collected, given_up, with_attempts
 from actions.following.spool import Spool
 from actions.holdups import noting_faults
+from worker import clock
 from worker.api import (
     MB,
     Attempt,
@@ -51,18 +51,14 @@ class CollectResults(RecurringAction):
         return min(settings.schedds.look_interval_s, 2) / 4
 
     def subjects(self, services: Services) -> Sequence[str]:
-        due = services.store.up_to
-        return [
-            *due(keys.TO_COLLECT, time.time(), QUICK_AT_ONCE),
-            *due(keys.TO_COLLECT_SLOWLY, time.time(), SLOW_AT_ONCE),
-        ]
+        return services.store.up_to(keys.TO_COLLECT, clock.now(), QUICK_AT_ONCE + SLOW_AT_ONCE)
 
     def run(self, services: Services, subject: str) -> None:
         pause_s = 3 * services.settings.schedds.look_interval_s
 
         def later(record: Record) -> Record:
             strain = min(record.collect_strain + 1, MAX_STRAIN)
-            return replace(record, collect_at=time.time() + pause_s, collect_strain=strain)
+            return replace(record, collect_at=clock.now() + pause_s, collect_strain=strain)
 
         records = services.store.get_many([subject])
         if not records:
@@ -110,7 +106,7 @@ def _within(awaited: list[Awaited], limit: int) -> list[Awaited]:
 
 def _is_hopeless(spool: Spool, error: Retry) -> bool:
     record, round_ = spool.record, spool.round
-    if time.time() > record.expires + COLLECTING_S:
+    if clock.now() > record.expires + COLLECTING_S:
         return True
     if not isinstance(error, ScheddError):
         return False
@@ -145,7 +141,7 @@ def _with_results(
             ]
         )
     more = any(other.uncollected for other in record.rounds)
-    record = replace(record, collect_at=time.time() * more, collect_strain=record.collect_strain * more)
+    record = replace(record, collect_at=clock.now() * more, collect_strain=record.collect_strain * more)
     if any(node.deliveries for node in after.values()):
-        record = replace(record, deliver_at=min(record.deliver_at, time.time()))
+        record = replace(record, deliver_at=min(record.deliver_at, clock.now()))
     return Write(steps.wake_for_files(record, services.settings), jobs={number: after})

@@ -6,6 +6,7 @@ from functools import partial
 
 from actions.dag.dag_job import COLLECTING_S
 from actions.holdups import noting_faults
+from worker import clock
 from worker.api import (
     JobState,
     Lost,
@@ -48,7 +49,7 @@ class Deliver(RecurringAction):
         return min(settings.schedds.look_interval_s, 2) / 2
 
     def subjects(self, services: Services) -> Sequence[str]:
-        return services.store.up_to(keys.TO_DELIVER, time.time(), AT_ONCE)
+        return services.store.up_to(keys.TO_DELIVER, clock.now(), AT_ONCE)
 
     def run(self, services: Services, subject: str) -> None:
         records = services.store.get_many([subject])
@@ -56,7 +57,7 @@ class Deliver(RecurringAction):
             return Bookkeeping(services.redis).put_off(subject)
         pause_s = 3 * services.settings.schedds.look_interval_s
         # First of all, so that a task whose plugin hangs stands before no other.
-        record = services.store.update(subject, partial(replace, deliver_at=time.time() + pause_s))
+        record = services.store.update(subject, partial(replace, deliver_at=clock.now() + pause_s))
         with noting_faults(services, subject, Waiting.DELIVERY, "The jobs' files cannot be delivered yet"):
             _deliver(services, record)
 
@@ -67,11 +68,11 @@ def _deliver(services: Services, record: Record) -> None:
         round_.number: sorted(ids_with(round_, UNDELIVERED), key=job_order) for round_ in record.rounds
     }
     notes: list[str] = []
-    next_at = time.time() + LONGEST_PAUSE_S
+    next_at = clock.now() + LONGEST_PAUSE_S
     for number, ids in waiting.items():
         for start in range(0, len(ids), JOBS_PER_CALL):
             if time.monotonic() > deadline:
-                next_at = time.time()
+                next_at = clock.now()
                 break
             for node in _batch(services, name, number, ids[start : start + JOBS_PER_CALL]).values():
                 if node.deliveries:
@@ -83,7 +84,7 @@ def _deliver(services: Services, record: Record) -> None:
             ids_with(r, UNDELIVERED).difference(waiting.get(r.number, ())) for r in record.rounds
         )
         note = f"{len(notes)} job(s) wait for their files to be delivered. {notes[0]}" if notes else ""
-        due = time.time() if came_since or record.killed_jobs != killed else next_at
+        due = clock.now() if came_since or record.killed_jobs != killed else next_at
         return replace(with_holdup(record, Waiting.DELIVERY, note), deliver_at=due)
 
     services.store.update(name, rested)
@@ -97,7 +98,7 @@ def _batch(services: Services, name: str, number: int, ids: list[str]) -> Nodes:
         due = {
             job_id: node
             for job_id, node in services.store.jobs(name, number, ids).items()
-            if node.deliveries[:1] == (plugin,) and (node.deliver_at <= time.time() or job_id in killed)
+            if node.deliveries[:1] == (plugin,) and (node.deliver_at <= clock.now() or job_id in killed)
         }
         if due:
             outcomes = _outcomes(services, record, number, plugin, due)
@@ -109,7 +110,7 @@ def _batch(services: Services, name: str, number: int, ids: list[str]) -> Nodes:
 def _outcomes(services: Services, record: Record, number: int, plugin: str, nodes: Nodes) -> Outcomes:
     if plugin in services.settings.hooks.disabled:
         return {}
-    if time.time() > record.expires + COLLECTING_S:
+    if clock.now() > record.expires + COLLECTING_S:
         return dict.fromkeys(nodes, Lost(f"{plugin} did not deliver its files during the task's life."))
     artifacts = services.artifacts.of(record.name)
     jobs = [
@@ -140,7 +141,7 @@ def _with_outcomes(
 
 def _after(node: Node, outcome: Pending | Lost | None, if_lost: JobState) -> Node:
     if isinstance(outcome, Pending):
-        return replace(node, note=outcome.note[:500], deliver_at=time.time() + outcome.seconds)
+        return replace(node, note=outcome.note[:500], deliver_at=clock.now() + outcome.seconds)
     if isinstance(outcome, Lost):
-        return replace(node, state=if_lost, note=outcome.reason[:500], deliveries=(), since=time.time())
+        return replace(node, state=if_lost, note=outcome.reason[:500], deliveries=(), since=clock.now())
     return replace(node, deliveries=node.deliveries[1:], note="", deliver_at=0)

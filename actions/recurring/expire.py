@@ -1,8 +1,8 @@
 """Deletes the records and artifacts of tasks that ended long ago, and of later ones when room runs out."""
 
-import time
 from itertools import islice
 
+from worker import clock
 from worker.api import TASK_NAME, RecurringAction, Retry, Services, Settings, get_logger
 from worker.engine.purging import Purger
 from worker.model.base import DAY
@@ -26,7 +26,7 @@ class Expire(RecurringAction):
             purger.delete_files()
             daily = Bookkeeping(services.redis).claim_orphan_search()
             if daily:
-                _delete_orphans(services, time.time() - max(keep_days, 1) * DAY)
+                _delete_orphans(services, clock.now() - max(keep_days, 1) * DAY)
             try:
                 services.artifacts.remove_partial_files(everywhere=daily)
             finally:

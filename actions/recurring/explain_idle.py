@@ -1,8 +1,8 @@
 """ExplainIdleJobs: tells `status` why jobs have been idle for long."""
 
-import time
 from functools import partial
 
+from worker import clock
 from worker.api import (
     JobState,
     Nodes,
@@ -78,7 +78,7 @@ def _idle_reason(services: Services, record: Record) -> str:
 def _long_idle(services: Services, record: Record) -> dict[int, Nodes]:
     if record.status is not Status.SUBMITTED:
         return {}
-    before = time.time() - services.settings.sites.explain_idle_after_s
+    before = clock.now() - services.settings.sites.explain_idle_after_s
     rounds = {round_.number: _maybe_idle(services, record.name, round_) for round_ in record.live_rounds}
     idle = {
         number: {id_: n for id_, n in nodes.items() if n.state is JobState.IDLE and n.since <= before}

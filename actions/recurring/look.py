@@ -1,7 +1,6 @@
 """The periodic look: two queries per schedd bring the states of all our jobs there into the store."""
 
 import random
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from actions.following.rounds import follow_round
 from actions.following.sighting import Sighting
 from actions.following.strangers import account_for, with_tokens
 from actions.holdups import noting_faults
+from worker import clock
 from worker.api import (
     Ad,
     Expr,
@@ -149,7 +149,7 @@ def _enforce(services: Services, schedd: str, seen: list[Seen]) -> None:
         elif (
             dag and dag["JobStatus"] == JobStatus.HELD and not dag.get(SEALED) and not dags.awaits_spool(dag)
         ):
-            if not sighting.paused or time.time() >= record.expires:
+            if not sighting.paused or clock.now() >= record.expires:
                 ended.append(dags.dag_of(record, round_))
         elif nodes_left and not sighting.dag_is_live and round_.state is not RoundState.COMMITTED:
             into.append(all_of(dags.jobs_of(record, round_), dags.IS_NODE))

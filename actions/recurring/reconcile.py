@@ -1,7 +1,6 @@
 """Publishes overdue steps again, so that neither a lost message nor a dead worker strands a task."""
 
-import time
-
+from worker import clock
 from worker.api import (
     Command,
     Record,
@@ -32,7 +31,7 @@ class Reconcile(RecurringAction):
         return settings.engine.reconcile_interval_s
 
     def run(self, services: Services, subject: str) -> None:
-        overdue = services.store.up_to(keys.DUE, time.time(), BATCH)
+        overdue = services.store.up_to(keys.DUE, clock.now(), BATCH)
         backlog = bool(overdue) and services.dispatcher.backlog() > BACKLOG
         for name in overdue:
             try:
@@ -47,14 +46,14 @@ def _reconcile(services: Services, name: str, backlog: bool) -> None:
     grace_s = services.settings.engine.grace_s
     before = services.store.require(name)
     step = before.step
-    if step is None or step.overdue is None or step.overdue > time.time():
+    if step is None or step.overdue is None or step.overdue > clock.now():
         return
     if step.actions and step.actions[0] not in ACTIONS.entries():
         return _give_up_on_action(services, before, step.actions[0])
     only_queued = step.lease_until is None and not step.parked and step.command is not Command.KILL
     patient = backlog and only_queued and step.deferrals < BACKLOG_PATIENCE
     again = replace(
-        step, parked=False, overdue=time.time() + grace_s, deferrals=step.deferrals + 1 if patient else 0
+        step, parked=False, overdue=clock.now() + grace_s, deferrals=step.deferrals + 1 if patient else 0
     )
 
     def postpone(record: Record) -> Record:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from worker import clock
 from worker.api import (
     CREDENTIALS,
     Credential,
@@ -78,7 +79,7 @@ def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
             # The ad is blind to VOMS attributes, which may end sooner. A submission vouches for min_hours.
             vouched = (round_.spooled_at or record.created) + settings.min_hours * 3600
             expires = min(chain_ends, books.proxy_end(record, round_.number) or vouched)
-            if expires < time.time() + settings.renew_below_hours * 3600:
+            if expires < clock.now() + settings.renew_below_hours * 3600:
                 due[services.store.request(record.name).user].append(
                     _Dag(record, round_.number, round_.cluster, expires)
                 )

@@ -1,11 +1,11 @@
 """DagmanResubmitter: the last link. It waits for jobs to end, then starts a round or ends the task."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from actions.failures import announce_failures
 from actions.resubmitter.lessons import note_failing_sites, tell_of_hung_jobs
+from worker import clock
 from worker.api import (
     SPLITTERS,
     SUBMISSION,
@@ -61,7 +61,7 @@ class DagmanResubmitter(Action):
             _await_room(context)
             note_failing_sites(context)
             return _users_round(context, jobs)
-        if time.time() < record.expires and (further := _further_round(context, jobs)):
+        if clock.now() < record.expires and (further := _further_round(context, jobs)):
             note_failing_sites(context)
             return further
         if record.live_rounds or record.files_on_their_way:
@@ -168,7 +168,7 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
         return None
     _await_room(context)
     # Others of the same round are likely to fail alike, and can share the DAG.
-    waited = time.time() - min(jobs[job_id].node.since for job_id in reruns)
+    waited = clock.now() - min(jobs[job_id].node.since for job_id in reruns)
     if waited < context.settings.jobs.gather_s and any(jobs[job_id].round.live for job_id in reruns):
         raise Wait("Gathering failed jobs for a new round.", seconds=context.settings.jobs.gather_s - waited)
     why = ", ".join(sorted({rerun.why for rerun in reruns.values()}))

@@ -1,9 +1,8 @@
 """DAGs of this task that may exist already: our committed one, and those that the record does not know."""
 
-import time
-
 from actions.following.catching_up import catch_up, copy_of
 from actions.following.unjudged import CLOCK_SLACK_S
+from worker import clock
 from worker.api import (
     Ad,
     Context,
@@ -28,7 +27,7 @@ HELD_AGAIN_S = 60
 
 
 def submitted(record: Record, number: int) -> Record:
-    record = record.with_round(number, state=RoundState.SPOOLED, spooled_at=time.time())
+    record = record.with_round(number, state=RoundState.SPOOLED, spooled_at=clock.now())
     return replace(record, status=Status.SUBMITTED)
 
 
@@ -102,7 +101,7 @@ def adopt_foreign(context: Context, number: int) -> Done | None:
     found = f"{schedd} already has a DAG of this task (cluster {cluster}) that this service did not submit"
     # The new token has been at no schedd, so it needs no retiring.
     context.task.update(lambda record: record.with_round(number, token=None))
-    if status is JobStatus.HELD and time.time() < record.expires:
+    if status is JobStatus.HELD and clock.now() < record.expires:
         raise Wait(
             f"{found}. It is held; waiting until it is released or removed.", seconds=_held_pause(context)
         )

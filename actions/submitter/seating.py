@@ -1,9 +1,9 @@
 """Finds a round a seat at a schedd, or puts its task in the queue for one."""
 
 import re
-import time
 from typing import NoReturn
 
+from worker import clock
 from worker.api import Change, Context, Fail, Record, Refuse, Retry, RoundState, Wait, quoted, replace
 from worker.contracts.store import NoRoom, SeatClaim
 from worker.engine import steps
@@ -87,9 +87,9 @@ def _queue(context: Context, number: int, usable: list[Standing]) -> NoReturn:
             return record  # Admit has given it a seat meanwhile, and woken it
         names = tuple(standing.offer.name for standing in usable)
         record = record.without_token(number).with_round(number, schedd=None)
-        return replace(record, waiting_for=names, waiting_since=record.waiting_since or time.time())
+        return replace(record, waiting_for=names, waiting_since=record.waiting_since or clock.now())
 
-    if time.time() > context.record.expires:
+    if clock.now() > context.record.expires:
         raise Fail(f"No schedd had room during the task's life. Contact {context.settings.contact}.")
     context.task.update(join)
     reasons = (

@@ -16,6 +16,7 @@ from plugins.crabserver.link import clients_of
 from plugins.crabserver.rest import Doubtful, Duplicate, Outage, Rejected, fit
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.rucio_outputs.rules import noted_rules
+from worker import clock
 from worker.api import (
     Delivery,
     FileKind,
@@ -187,7 +188,7 @@ class Publication(_ToCrabserver):
                     "source_lfn": file.lfn,
                     "destination": site,
                     "destination_lfn": file.lfn,
-                    "start_time": int(time.time()),
+                    "start_time": int(clock.now()),
                     "publish": 1,
                     "transfer_state": "NEW",
                     "publication_state": "NEW",

@@ -1,7 +1,6 @@
 """The front end that stands behind crabserver."""
 
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from plugins.crabserver.rest import Doubtful, Outage, Rejected
 from plugins.crabserver.runtime_files import write_runtime_files
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.web_folder import folder_url, web_file
+from worker import clock
 from worker.api import Context, Done, Finding, FrontEnd, Record, Retry, Value, Wait, WebFile, WebPlace
 from worker.contracts.findings import skipped
 
@@ -108,7 +108,7 @@ class Crabserver(FrontEnd):
         try:
             yield
         except Outage as error:
-            if time.time() > record.expires:
+            if clock.now() > record.expires:
                 raise
             # As it is: CacheOutage knows its own message in the record's note.
             raise Wait(str(error), seconds=self.settings.of(CrabserverSettings).report_retry_s) from None

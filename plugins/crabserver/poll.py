@@ -10,6 +10,7 @@ from plugins.crabserver.rest import Doubtful, Outage, Rejected
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.store import Store
 from plugins.crabserver.unreadable import unreadable_rows
+from worker import clock
 from worker.api import RecurringAction, Refuse, Retry, Services, Settings, TaskWorkerError, get_logger
 
 _RUN_S = 20
@@ -102,7 +103,7 @@ def _take_and_hold(services: Services, row: dict[str, Any], source: Claimed) -> 
         return f"refused: {refusal}"
     if outcome:
         get_logger().info("Took a row from crabserver", task=name, command=command, outcome=outcome)
-        services.store.postpone(name, time.time())  # It may be sitting out a long pause.
+        services.store.postpone(name, clock.now())  # It may be sitting out a long pause.
     with reporter_for(services, name) as reporter:
         if reporter:
             reporter.hold()

@@ -18,6 +18,7 @@ from plugins.crabserver.rest import Doubtful, Outage, Rejected, Row, UnknownTask
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.store import Store
 from plugins.crabserver.task_logs import queue_log, upload_next_log
+from worker import clock
 from worker.api import Command, Record, RecurringAction, Services, Settings, dump, get_logger, replace
 from worker.contracts.frontend import CRABSERVER
 
@@ -91,14 +92,14 @@ class Reporter:
         except Outage as error:
             self._log.warning("Reports are delayed", error=str(error))
             self._own_store.rest_is_down.set()
-            store.postpone(self._name, time.time())
+            store.postpone(self._name, clock.now())
         except (Doubtful, Rejected) as error:
             self._log.error("A report failed", error=str(error))
             # The pauses grow only while no user waits for an answer.
             doublings = 0 if cursor_of(record).command else min(self._sent.failures, 20)
             self._remember(failures=self._sent.failures + 1)
             pause = min(self._settings.report_retry_s * 2**doublings, _LONGEST_PAUSE_S)
-            store.postpone(self._name, time.time() + pause)
+            store.postpone(self._name, clock.now() + pause)
 
     def _update_row(self, record: Record) -> Record:
         """Return the record that the row now reflects."""

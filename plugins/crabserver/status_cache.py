@@ -5,6 +5,7 @@ import time
 from collections.abc import Container, Mapping
 from typing import Any
 
+from worker import clock
 from worker.api import Attempt, JobHistory, JobState, Node, Record, RoundState, Status, replace
 from worker.model.exit_codes import OTHER_REMOVAL
 
@@ -63,7 +64,7 @@ def _node(job: JobHistory, runs_again: bool) -> dict[str, Any]:
                 condor_id=node.condor_id or "",
                 site=node.site if running else None,
                 started=node.since if running else None,
-                wall_s=max(time.time() - node.since, 0) if running else None,
+                wall_s=max(clock.now() - node.since, 0) if running else None,
             )
             attempts.append(current)
     shown |= {"Retries": max(len(attempts) - 1, 0), "Restarts": 0}

@@ -1,6 +1,5 @@
 """All that this plugin keeps in Redis, apart from the cursor in each record."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 from redis.exceptions import LockError
 
 from plugins.crabserver.settings import CrabserverSettings
+from worker import clock
 from worker.api import Frozen, Services, dump, key_prefix, load
 from worker.model.base import DAY
 
@@ -88,11 +88,11 @@ class Store:
         self._redis.set(_SENT_OF_TASK + task, dump(sent), ex=7 * DAY)
 
     def queue_log(self, task: str, wait_s: float, *, unless_queued: bool = False) -> None:
-        self._redis.zadd(_LOGS, {task: time.time() + wait_s}, nx=unless_queued)
+        self._redis.zadd(_LOGS, {task: clock.now() + wait_s}, nx=unless_queued)
 
     def next_log(self) -> tuple[str, float] | None:
         """Return a task whose log is due, and since when."""
-        due = self._redis.zrangebyscore(_LOGS, "-inf", time.time(), start=0, num=1, withscores=True)
+        due = self._redis.zrangebyscore(_LOGS, "-inf", clock.now(), start=0, num=1, withscores=True)
         return (due[0][0].decode(), due[0][1]) if due else None
 
     def settle_log(self, task: str, due: float) -> None:

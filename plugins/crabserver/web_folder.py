@@ -2,7 +2,6 @@
 
 import html
 import re
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -10,6 +9,7 @@ from itertools import islice
 from plugins.crabserver import probe_log
 from plugins.crabserver.status_cache import attempts_of, status_cache
 from plugins.crabserver.task_logs import full_log
+from worker import clock
 from worker.api import TASK_NAME, Artifacts, JobHistory, JobState, Record, Services, WebFile, job_histories
 from worker.contracts.frontend import CRABSERVER
 from worker.engine.automatic_reruns import reruns_for
@@ -60,7 +60,7 @@ def web_file(services: Services, path: str) -> WebFile | None:
 
 def _to_run_again(services: Services, record: Record, jobs: Mapping[str, JobHistory]) -> set[str]:
     """Return the failed jobs that get another round, whether the user has asked for it or not."""
-    if record.ended or record.kill or time.time() >= record.expires:
+    if record.ended or record.kill or clock.now() >= record.expires:
         return set()
     asked = {job_id for wish in record.resubmits for job_id in wish.job_ids}
     failed = {job.id: job for job in jobs.values() if job.state is JobState.FAILED}

@@ -1,7 +1,6 @@
 """Rucio rules on a task's input. Every call is safe to repeat."""
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
@@ -11,6 +10,7 @@ import msgspec
 from plugins.data.rucio import Rucio
 from plugins.data.rucio_client import Did, ignoring, segment
 from plugins.data.settings import DataSettings
+from worker import clock
 from worker.api import Frozen, Retry, Settings, https_client
 
 _BLOCKS_AT_ONCE = 500
@@ -50,7 +50,7 @@ class Rule(msgspec.Struct, frozen=True):
 
     @property
     def seconds_left(self) -> float:
-        return self.ends - time.time()
+        return self.ends - clock.now()
 
 
 class Rules(Rucio):

@@ -1,6 +1,5 @@
 """Has Rucio take each job's files from temporary storage to the task's destination."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -12,6 +11,7 @@ from plugins.rucio_outputs.names import transfer_container
 from plugins.rucio_outputs.progress import RESUBMIT
 from plugins.rucio_outputs.rules import Rules
 from plugins.rucio_outputs.session import is_set_up, session_for
+from worker import clock
 from worker.api import Delivery, JobState, Lost, Pending, Plan, Record, Refuse, Succeeded, TaskRequest
 from worker.model.id_ranges import from_ranges
 from worker.model.lfn import through_rucio
@@ -96,6 +96,6 @@ class RucioTransfers(Delivery):
         settings = self.settings.stageout
         # The job's own word on when it ended counts only within the task's life.
         ended = max(job.attempt.ended or 0, record.created)
-        if time.time() > min(ended + settings.transfer_days * DAY_S, record.expires):
+        if clock.now() > min(ended + settings.transfer_days * DAY_S, record.expires):
             return Lost(f"The job's files did not arrive in time. {RESUBMIT} Last heard: {verdict.note}")
         return Pending(verdict.note, settings.transfer_interval_s)

@@ -10,13 +10,13 @@ import pytest
 from worker.model.formats import FORMATS
 
 SHAPES = {
-    ("Record", 2): "dd2367eb154d",
-    ("TaskRequest", 2): "392fe64b2ac0",
-    ("Node", 2): "1d36c232f8d9",
-    ("Plan", 2): "5c8cee47421f",
-    ("Dataset", 2): "dde2d4de6c15",
+    ("Record", 3): "66d09223794c",
+    ("TaskRequest", 3): "392fe64b2ac0",
+    ("Node", 3): "1d36c232f8d9",
+    ("Plan", 3): "5c8cee47421f",
+    ("Dataset", 3): "dde2d4de6c15",
     ("TaskEvent", 1): "f89fb1fe424c",
-    ("RoundCopy", 1): "5cdfda29bc12",
+    ("RoundCopy", 2): "656f2d4f829c",
     ("Listing", 1): "a67093cd37ee",
     ("Stats", 1): "da1ec2f0579c",
     ("Sample", 1): "5eba8fbaf591",

@@ -1,10 +1,10 @@
 """`taskworker repair`."""
 
-import time
 from contextlib import suppress
 
 import click
 
+from worker import clock
 from worker.cli.common import say
 from worker.contracts.store import Unreadable
 from worker.engine import steps
@@ -57,7 +57,7 @@ def rebuild(services: Services, name: str) -> None:
         record = new_record(request, services.settings).with_event("An operator rebuilt its damaged record.")
         created = created or record.created
         # No message or step from before can have such a number.
-        numbered = replace(record, turns=int(time.time()), lease=int(time.time()))
+        numbered = replace(record, turns=int(clock.now()), lease=int(clock.now()))
         dated = replace(numbered, created=created, expires=record.expires - record.created + created)
         return steps.begin(dated, Command.SUBMIT, services.settings)
 

@@ -1,10 +1,10 @@
 """`taskworker status` and `taskworker list`."""
 
-import time
 from datetime import datetime
 
 import click
 
+from worker import clock
 from worker.cli.advice import Situation
 from worker.cli.common import (
     exit_status,
@@ -82,7 +82,7 @@ def list_tasks(
     as_json: bool,
 ) -> None:
     """List tasks, newest first: all, or those with one of these PARTS in their name."""
-    since = max(0 if days is None else time.time() - days * DAY, fromdate.timestamp() if fromdate else 0)
+    since = max(0 if days is None else clock.now() - days * DAY, fromdate.timestamp() if fromdate else 0)
     with reading() as client:
         found = client.tasks(user, statuses, limit and limit + 1, parts=parts)
         if unreadable := client.services.store.unreadable():

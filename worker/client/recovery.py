@@ -1,10 +1,10 @@
 """Makes a new task of the work that an ended one has not done."""
 
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from worker import clock
 from worker.client.early_checks import foreseen_warnings, judging_settings
 from worker.client.names import request_name
 from worker.client.submitting import Checked, enqueue
@@ -35,7 +35,7 @@ def recover(
     request = services.store.request(record.name)
     request = replace(
         _what_is_missing(request, view, stored),
-        name=task_name(record.user, request_name(record.name)[: 100 - len(SUFFIX)] + SUFFIX, time.time()),
+        name=task_name(record.user, request_name(record.name)[: 100 - len(SUFFIX)] + SUFFIX, clock.now()),
         sandbox=sandbox_of(request, record),
         remote_sandbox=None,
         # A front end's is where the old task ran, not where its user wanted it.

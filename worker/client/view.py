@@ -1,6 +1,5 @@
 """A task at one moment, and its JSON."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -8,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from worker import clock
 from worker.client.usage import Usage, usage_of
 from worker.engine.reruns import can_be_rerun
 from worker.model.history import JobHistory, count_states, job_histories
@@ -75,7 +75,7 @@ class TaskView:
 
     @property
     def has_expired(self) -> bool:
-        return time.time() >= self.record.expires
+        return clock.now() >= self.record.expires
 
     @property
     def is_staged(self) -> bool:

@@ -1,8 +1,8 @@
 """What users and front ends can ask for. Each request is one durable write, then a wake-up call."""
 
-import time
 from collections.abc import Callable, Sequence
 
+from worker import clock
 from worker.contracts.commands import Dispatcher, NameTaken
 from worker.contracts.store import TaskStore, Write
 from worker.engine import steps
@@ -25,7 +25,7 @@ def _unchanged(record: Record) -> Record:
 
 
 def new_record(request: TaskRequest, settings: Settings) -> Record:
-    now = time.time()
+    now = clock.now()
     return Record(
         name=request.name,
         user=request.user.name,
@@ -112,7 +112,7 @@ class Commands:
         if record.kill and not record.proceeded and self._store.request(record.name).dry_run:
             raise Refuse("The task is a dry run that was KILLED; submit a new one.")
         self._require_own_work(record)
-        if time.time() >= record.expires:
+        if clock.now() >= record.expires:
             raise Refuse("The task has reached the end of its life; submit a new one.")
 
     def kill(self, name: str, also: Change = _unchanged) -> Record:
@@ -175,7 +175,7 @@ class Commands:
                 record.with_event("The user let the dry run proceed."),
                 proceeded=True,
                 status=Status.NEW,
-                requeued=time.time(),
+                requeued=clock.now(),
             )
             return steps.begin(record, Command.RESUBMIT, self._settings)
 
@@ -193,7 +193,7 @@ class Commands:
             record = replace(record, kill=None, killed_at=None, killed_jobs="")
             abandoned = (round_.token for round_ in record.rounds if round_.watched and round_.token)
             record = replace(record, disowned_tokens=(*record.disowned_tokens, *abandoned), rounds=())
-            record = replace(record, status=Status.NEW, requeued=time.time(), failure=None, schedd_errors={})
+            record = replace(record, status=Status.NEW, requeued=clock.now(), failure=None, schedd_errors={})
             return steps.begin(
                 record.with_event("The submission starts again."), Command.SUBMIT, self._settings
             )
@@ -226,7 +226,7 @@ class Commands:
             return
         heir = self._store.get(record.recovered_as)
         # A task that was named and has not come to be was lost with the command that named it.
-        if heir.status is not Status.SUBMITREFUSED if heir else time.time() < record.updated + NAMING_S:
+        if heir.status is not Status.SUBMITREFUSED if heir else clock.now() < record.updated + NAMING_S:
             raise Refuse(
                 f"What this task has left undone has gone to {record.recovered_as}. "
                 "Resubmit or recover that one instead.",

@@ -9,6 +9,7 @@ from functools import cache
 
 from redis import RedisError
 
+from worker import clock
 from worker.contracts.store import RedisCommand, SeatClaim, TaskStore, UnknownTask, Write
 from worker.errors import LeaseLost
 from worker.logs import get_logger
@@ -39,7 +40,7 @@ class Lease:
         """Raise LeaseLost if the message does not match the record."""
 
         def take(record: Record) -> Record:
-            step, now = record.step, time.time()
+            step, now = record.step, clock.now()
             if not step or step.turn != turn or step.actions[:1] != (action,):
                 raise LeaseLost("the task has moved on")
             if step.parked or step.due > now + EARLY_S:
@@ -92,7 +93,7 @@ class Lease:
     def renew_if_due(self) -> None:
         def extend(record: Record) -> Record:
             assert record.step
-            until = time.time() + self._lease_s
+            until = clock.now() + self._lease_s
             return replace(record, step=replace(record.step, lease_until=until, overdue=until))
 
         if time.monotonic() - self._renewed_at >= self._lease_s / 8:

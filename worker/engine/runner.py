@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import structlog
 from redis import RedisError
 
+from worker import clock
 from worker.contracts.actions import Context, Done, End, NextRound
 from worker.contracts.artifacts import StoreFull
 from worker.contracts.registry import ACTIONS
@@ -88,7 +89,7 @@ class _Link:
         except Wait as wait:
             return self._wait(str(wait), wait.seconds)
         except Retry as error:
-            if isinstance(error, StoreFull) and time.time() < self._lease.record.expires:
+            if isinstance(error, StoreFull) and clock.now() < self._lease.record.expires:
                 # Room takes longer to make than the retries last.
                 seconds = min(steps.KEEP_ASKING_S, self._settings.engine.cleanup_interval_s)
                 return self._wait(f"{self._action} waits for room. {error}", seconds)
@@ -212,7 +213,7 @@ class _Link:
         return Outcome(str(error), retry_in=seconds, error=error)
 
     def _announce_retry(self, error: Retry, seconds: float) -> str:
-        when = time.strftime("%H:%M:%S UTC", time.gmtime(time.time() + seconds))
+        when = time.strftime("%H:%M:%S UTC", time.gmtime(clock.now() + seconds))
         note = f"{self._action} will try again at {when}: {error}"
         self._log.warning(note)
         return note

@@ -1,7 +1,6 @@
 """How a record moves from one step to the next. Pure functions, applied under compare-and-set."""
 
-import time
-
+from worker import clock
 from worker.model.base import replace
 from worker.model.record import Record, RoundState, Step
 from worker.model.states import Command, Status
@@ -15,7 +14,7 @@ KEEP_ASKING_S = 60
 def begin(record: Record, command: Command, settings: Settings, actions: tuple[str, ...] = ()) -> Record:
     """Make a new step due. Whichever step was running or under way is stale from now on."""
     turn = record.turns + 1
-    step = Step(command=command, turn=turn, actions=actions, overdue=time.time() + settings.engine.grace_s)
+    step = Step(command=command, turn=turn, actions=actions, overdue=clock.now() + settings.engine.grace_s)
     return replace(record, step=step, turns=turn, note="")
 
 
@@ -32,7 +31,7 @@ def wake(record: Record, settings: Settings) -> Record:
     """Tell the task that something has happened. A parked step becomes due, and must be published."""
     step = record.step
     if step and step.parked:
-        step = replace(step, parked=False, due=0, overdue=time.time() + settings.engine.grace_s)
+        step = replace(step, parked=False, due=0, overdue=clock.now() + settings.engine.grace_s)
     return replace(record, news=record.news + 1, step=step)
 
 
@@ -63,7 +62,7 @@ def stall(record: Record, reason: str) -> Record:
 
 def park(record: Record, note: str, seconds: float | None) -> Record:
     assert record.step
-    overdue = None if seconds is None else time.time() + seconds
+    overdue = None if seconds is None else clock.now() + seconds
     step = replace(_recovered(record.step), parked=True, overdue=overdue)
     return replace(record if note == record.note else record.with_event(note), step=step, note=note)
 
@@ -72,7 +71,7 @@ def retry_in(
     record: Record, seconds: float, note: str, settings: Settings, *, at_schedd: bool = False
 ) -> Record:
     assert record.step
-    due = time.time() + seconds
+    due = clock.now() + seconds
     step = replace(
         _recovered(record.step),
         attempt=record.step.attempt + 1,
@@ -103,7 +102,7 @@ def end(record: Record, status: Status) -> Record:
 def stop(record: Record, ending: Status, settings: Settings) -> Record:
     """Switch to the KILL chain. No commit can follow: the step that would make it has lost its lease."""
     stopped = replace(cancel_planned(record, "The task was stopped."), kill=ending, resubmits=())
-    return begin(replace(stopped, killed_at=time.time()), Command.KILL, settings)
+    return begin(replace(stopped, killed_at=clock.now()), Command.KILL, settings)
 
 
 def cancel_planned(record: Record, reason: str) -> Record:

@@ -1,10 +1,10 @@
 """What listeners hear of."""
 
-import time
 from collections.abc import Iterator
 from enum import StrEnum
 from typing import Any
 
+from worker import clock
 from worker.model.base import Frozen
 from worker.model.history import JobHistory
 from worker.model.record import Record, RoundState
@@ -84,7 +84,7 @@ def _event(record: Record, kind: EventKind, which: str, **details: Any) -> TaskE
     return TaskEvent(
         id=f"{record.name}/{kind}{which}",
         kind=kind,
-        time=time.time(),
+        time=clock.now(),
         task=record.name,
         user=record.user,
         origin=record.origin,

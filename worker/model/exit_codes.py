@@ -1,4 +1,4 @@
-"""CRAB's exit codes for jobs that were removed."""
+"""CRAB's exit codes for jobs that were removed, and ours for jobs whose success cannot be accepted."""
 
 MEMORY = 50660
 DISK = 50662
@@ -6,3 +6,6 @@ WALL_TIME = 50664
 IDLE = 50665
 OTHER_REMOVAL = 50669
 TOO_MUCH_OUTPUT = 60323
+
+RESULT_LOST = 50117
+"""The job exited with 0, but its report or one of its outputs is lost or damaged."""

@@ -26,13 +26,13 @@ class Format:
 
 
 FORMATS = {
-    "worker.model.record.Record": Format(2),
-    "worker.model.request.TaskRequest": Format(2),
-    "worker.model.jobs.Node": Format(2),
-    "worker.model.jobs.Plan": Format(2),
-    "worker.model.dataset.Dataset": Format(2),
+    "worker.model.record.Record": Format(3),
+    "worker.model.request.TaskRequest": Format(3),
+    "worker.model.jobs.Node": Format(3),
+    "worker.model.jobs.Plan": Format(3),
+    "worker.model.dataset.Dataset": Format(3),
     "worker.model.events.TaskEvent": Format(1),
-    "worker.model.round_copy.RoundCopy": Format(1),
+    "worker.model.round_copy.RoundCopy": Format(2),
     "worker.contracts.schedds.Listing": Format(1),
     "worker.contracts.schedds.Stats": Format(1),
     "worker.store.schedd_history.Sample": Format(1),

@@ -52,6 +52,20 @@ class OutputFile(Frozen, frozen=True, kw_only=True):
     """Of the output module that wrote it."""
 
 
+class ReturnedFile(Frozen, frozen=True, kw_only=True):
+    """An output that the job sent back through the schedd."""
+
+    name: str
+    """With the job's id in it, as `getoutput` writes it."""
+    size: int
+    """In bytes."""
+    adler32: str
+    """Eight hexadecimal digits."""
+    events: int | None = None
+    lumis: LumiRanges | None = None
+    """Both are None unless cmsRun says what the file holds."""
+
+
 class JobReport(Frozen, frozen=True, kw_only=True):
     """What an attempt says of its work. The job wrote it, so trust none of it."""
 
@@ -59,4 +73,8 @@ class JobReport(Frozen, frozen=True, kw_only=True):
     """The lumis that it finished; None if it does not say."""
     inputs: tuple[InputFile, ...] = ()
     outputs: tuple[OutputFile, ...] = ()
-    """Without those that came back through the schedd."""
+    """Those at a storage site."""
+    returned: tuple[ReturnedFile, ...] | None = None
+    """Those that came back through the schedd. None in the reports of jobs that `9e53611` submitted."""
+    skipped: tuple[str, ...] = ()
+    """The input files that the job was given and did not read, named as in its JobSpec."""

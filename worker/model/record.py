@@ -1,10 +1,10 @@
 """The record of a task: the one truth about where it stands."""
 
-import time
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import Any
 
+from worker import clock
 from worker.model.base import ArtifactRef, Frozen, replace
 from worker.model.request import LOCAL, ResubmitRequest
 from worker.model.states import Command, Status
@@ -75,6 +75,8 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ended_at: float | None = None
     logs_awaited: bool = False
     """It has ended, and DAGMan's own files have yet to be copied."""
+    sandbox: ArtifactRef | None = None
+    """The one that its jobs get, if the user has sent another since the task was submitted."""
 
     @property
     def live(self) -> bool:
@@ -169,6 +171,8 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Jobs whose failure does not count, because a later stage has taken over their work."""
     killed_jobs: str = ""
     """As ranges: the jobs that a kill has stopped or is to stop, and that no resubmit has asked for since."""
+    incomplete_jobs: str = ""
+    """As ranges: the finished jobs that left some of their input unread, which no other job has since."""
     avoided_sites: tuple[str, ...] = ()
     """They have failed most of the task's jobs. New rounds leave them out as long as another remains."""
     recovered_as: str | None = None
@@ -190,7 +194,7 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     collect_at: float = 0
     """When its results are next to be fetched."""
     collect_strain: int = 0
-    """Above 0 while its results are large or slow to fetch, and so are kept apart from other tasks'."""
+    """How many fetches of its results in a row have timed out. The next asks for less."""
     deliver_at: float = 0
 
     @property
@@ -220,7 +224,7 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return replace(self, rounds=tuple(rounds))
 
     def with_event(self, text: str) -> "Record":
-        return replace(self, events=(*self.events, Event(time.time(), text))[-MAX_EVENTS:])
+        return replace(self, events=(*self.events, Event(clock.now(), text))[-MAX_EVENTS:])
 
     def with_warnings(self, warnings: Iterable[str]) -> "Record":
         return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings)))[-MAX_WARNINGS:])

@@ -36,7 +36,7 @@ MOVES: dict[Status, set[Status]] = {
     Status.TAPERECALL: {Status.QUEUED} | _BEFORE_A_DAG,
     Status.UPLOADED: {Status.NEW} | _KILL_OUTCOMES,
     Status.SUBMITTED: {Status.COMPLETED, Status.FAILED} | _KILL_OUTCOMES,
-    Status.COMPLETED: set(),
+    Status.COMPLETED: {Status.SUBMITTED, Status.FAILED},
     Status.FAILED: {Status.SUBMITTED} | _KILL_OUTCOMES,
     Status.SUBMITREFUSED: set(),
     Status.SUBMITFAILED: {Status.NEW},

@@ -1,7 +1,6 @@
 """Prometheus metrics. Each scrape reads Redis and nothing else, so one exporter speaks for all workers."""
 
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
@@ -13,6 +12,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 from redis import RedisError
 
+from worker import clock
 from worker.contracts.registry import FRONTENDS
 from worker.contracts.schedds import Stats
 from worker.logs import get_logger
@@ -145,13 +145,13 @@ def _schedds(services: Services) -> Iterator[Metric]:
 
     if listing := services.directory.copy(None):
         meaning = "Since the collector last listed the schedds."
-        yield _gauge("collector_age_seconds", meaning, time.time() - listing.answered)
+        yield _gauge("collector_age_seconds", meaning, clock.now() - listing.answered)
 
 
 def _oldest_s(services: Services, *indexes: str) -> float:
     """Return the age of the earliest entry in indexes whose scores are times; 0 if none is in the past."""
     redis: Any = services.redis
-    now = time.time()
+    now = clock.now()
     firsts = [score for index in indexes for _, score in redis.zrange(index, 0, 0, withscores=True)]
     return now - float(min([now, *firsts]))
 

@@ -1,8 +1,8 @@
 """What holds tasks up, for `doctor` and the metrics alike. It reads only Redis."""
 
-import time
 from collections.abc import Collection, Iterator
 
+from worker import clock
 from worker.contracts.findings import Finding, failed, ok, warning
 from worker.model.base import DAY
 from worker.model.waiting import Waiting, waiting_for
@@ -40,7 +40,7 @@ def undelivered_s(services: Services) -> dict[str, float]:
     """Return, by task, how long ago a round ended whose files have yet to be delivered."""
     records = services.store.get_many(services.store.up_to(keys.TO_DELIVER, float("inf"), -1))
     ends = ((r.name, [one.ended_at for one in r.rounds if one.undelivered and one.ended_at]) for r in records)
-    return {name: time.time() - min(times) for name, times in ends if times}
+    return {name: clock.now() - min(times) for name, times in ends if times}
 
 
 def check_tasks(services: Services) -> Iterator[Finding]:
@@ -66,7 +66,7 @@ def _recurring(services: Services) -> Finding:
 
 
 def _overdue(services: Services) -> Iterator[Finding]:
-    if names := services.store.up_to(keys.DUE, time.time() - _OVERDUE_S, 1000):
+    if names := services.store.up_to(keys.DUE, clock.now() - _OVERDUE_S, 1000):
         detail = f"The steps of {len(names)} task(s) are over {_OVERDUE_S} s overdue: {_some(names)}."
         remedy = "Read the workers' logs. A BROKER_URL in a worker's environment must equal its redis_url."
         yield warning("steps", detail, remedy)

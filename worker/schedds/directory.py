@@ -1,10 +1,10 @@
 """What the collectors say of the schedds. A copy in Redis outlives an outage."""
 
-import time
 from typing import cast
 
 from redis import Redis
 
+from worker import clock
 from worker.contracts.schedds import Gateway, Listing
 from worker.errors import Retry
 from worker.model.ads import Ad
@@ -36,7 +36,7 @@ class Directory:
     def schedds(self, collector: str | None = None) -> dict[str, Ad]:
         """Return the ads of the schedds that we may use. Raises Retry if no recent answer can be had."""
         listing = self.copy(collector)
-        now = time.time()
+        now = clock.now()
         # ReadCollectors normally does the asking, so that a silent collector holds up no step.
         patience = self._settings.collector_refresh_s + 2 * self._settings.call_deadline_s
         if listing is None or not listing.ads or now - listing.asked > patience:
@@ -53,13 +53,13 @@ class Directory:
         except Retry:
             if copy is None:
                 raise
-            listing = replace(copy, asked=time.time())
+            listing = replace(copy, asked=clock.now())
         else:
             ads = {ad["Name"]: ad for ad in found if self.is_ours(ad)}
-            listing = Listing(ads=ads, answered=time.time(), asked=time.time())
+            listing = Listing(ads=ads, answered=clock.now(), asked=clock.now())
             # A collector that has just restarted knows no schedd yet.
             if not ads and copy:
-                listing = replace(copy, asked=time.time())
+                listing = replace(copy, asked=clock.now())
         pipeline = self._redis.pipeline()
         pipeline.set(self._key(collector), dump(listing))
         for name, ad in listing.ads.items():

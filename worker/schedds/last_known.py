@@ -1,8 +1,8 @@
 """The schedds as Redis has them. Neither a collector nor a schedd is asked, so neither can hold this up."""
 
-import time
 from dataclasses import replace
 
+from worker import clock
 from worker.contracts.services import Services
 from worker.model.ads import Ad
 from worker.schedds.standing import Fitness, Standing, standings_of
@@ -27,7 +27,7 @@ def sample_of(standing: Standing) -> Sample:
         return count if isinstance(count, int) else 0
 
     return Sample(
-        time=time.time(),
+        time=clock.now(),
         state=standing.why,
         ready=standing.fitness is Fitness.READY,
         reachable=standing.fitness is not Fitness.UNREACHABLE,

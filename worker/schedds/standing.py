@@ -1,10 +1,10 @@
 """Whether each schedd can take another DAG, and why not."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from worker import clock
 from worker.contracts.picking import Offer
 from worker.contracts.schedds import Stats
 from worker.contracts.services import Services
@@ -58,7 +58,7 @@ def _fitness(offer: Offer, stats: Stats) -> tuple[Fitness, str]:
         return Fitness.UNREACHABLE, "silent" if stats.silent else "unreachable"
     if offer.ad.get("IsOK") is False:
         return Fitness.LATER, "unhealthy (IsOK is false)"
-    if stats.rest_until and stats.rest_until > time.time():
+    if stats.rest_until and stats.rest_until > clock.now():
         return Fitness.LATER, f"resting after {stats.failures_in_a_row} failures"
     if offer.dags >= offer.max_dags or offer.ad.get("StartSchedulerUniverse") is False:
         return Fitness.LATER, "full"

@@ -1,11 +1,11 @@
 """What the recurring actions remember from one run to the next. Losing it costs at most some work."""
 
-import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from redis import Redis
 
+from worker import clock
 from worker.model.base import DAY
 from worker.model.record import Record
 from worker.store import keys
@@ -32,7 +32,7 @@ class Bookkeeping:
         return {user.decode(): when for user, when in stored}
 
     def note_seated(self, user: str) -> None:
-        self._redis.zadd(keys.LAST_SEATED, {user: time.time()})
+        self._redis.zadd(keys.LAST_SEATED, {user: clock.now()})
 
     def explained(self) -> set[str]:
         """Return the tasks that may hold an `idle_reason`, even if they have ended."""
@@ -58,8 +58,8 @@ class Bookkeeping:
 
     def put_off(self, name: str) -> None:
         """Keep a task whose record cannot be read from standing before all others that are due."""
-        for index in (keys.DUE, keys.TO_COLLECT, keys.TO_COLLECT_SLOWLY, keys.TO_DELIVER):
-            self._redis.zadd(index, {name: time.time() + _PUT_OFF_S}, xx=True)
+        for index in (keys.DUE, keys.TO_COLLECT, keys.TO_DELIVER):
+            self._redis.zadd(index, {name: clock.now() + _PUT_OFF_S}, xx=True)
 
     def collected_up_to(self, schedd: str) -> int:
         """Return the highest mark of a collected DAG that this Redis has accounted for."""
@@ -81,11 +81,11 @@ class Bookkeeping:
 
     def unknown_dags(self) -> list[UnknownDag]:
         """Return the DAGs of this design that were seen within a week, and whose task has no record."""
-        stored = self._redis.zrangebyscore(keys.UNKNOWN_DAGS, time.time() - WEEK, "+inf", withscores=True)
+        stored = self._redis.zrangebyscore(keys.UNKNOWN_DAGS, clock.now() - WEEK, "+inf", withscores=True)
         found = []
         for member, seen in stored:
             schedd, cluster, state, task = member.decode().split(" ", 3)
-            is_live = state == "live" and seen > time.time() - 3 * _NOTED_EVERY_S
+            is_live = state == "live" and seen > clock.now() - 3 * _NOTED_EVERY_S
             found.append(UnknownDag(schedd, int(cluster), task, is_live))
         return found
 
@@ -97,7 +97,7 @@ class Bookkeeping:
         def member(dag: UnknownDag, live: bool) -> str:
             return f"{dag.schedd} {dag.cluster} {'live' if live else 'over'} {dag.task}"
 
-        now, members = time.time(), [member(dag, dag.live) for dag in dags]
+        now, members = clock.now(), [member(dag, dag.live) for dag in dags]
         noted = list(zip(dags, self._redis.zmscore(keys.UNKNOWN_DAGS, members), strict=True))
         if due := [dag for dag, seen in noted if (seen or 0) < now - _NOTED_EVERY_S]:
             self._redis.zadd(keys.UNKNOWN_DAGS, {member(dag, dag.live): now for dag in due})

@@ -1,12 +1,12 @@
 """The queue of events: one Redis stream, in which each listener has its own place."""
 
-import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
 from redis import Redis, ResponseError
 
+from worker import clock
 from worker.store import keys
 
 BATCH = 100
@@ -49,7 +49,7 @@ class EventQueue:
 
         One that is not among our `listeners` may be another worker's, so it has that long too.
         """
-        now_ms = int(time.time() * 1000)
+        now_ms = int(clock.now() * 1000)
         oldest_ms, needed = now_ms - int(keep_s * 1000), [now_ms]
         for name, place in self._places().items():
             first = place["last-delivered-id"]

@@ -32,6 +32,7 @@ DOCTOR = "tw:doctor"
 HELD_UP = "tw:held-up"
 TO_COLLECT = "tw:to-collect"
 TO_COLLECT_SLOWLY = "tw:to-collect-slowly"
+"""Format 2 had this second queue. CollectResults moves its tasks to the first."""
 TO_DELIVER = "tw:to-deliver"
 UNREADABLE = "tw:unreadable"
 BEHIND = "tw:behind"
@@ -140,7 +141,7 @@ def indexes(record: Record | None) -> dict[tuple[str, str], float]:
         if round_.watched:
             entries[watched(round_.schedd), name] = 0
         if round_.uncollected:
-            entries[TO_COLLECT_SLOWLY if record.collect_strain else TO_COLLECT, name] = record.collect_at
+            entries[TO_COLLECT, name] = record.collect_at
         if round_.undelivered:
             entries[TO_DELIVER, name] = record.deliver_at
     if waiting_for(record):

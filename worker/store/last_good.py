@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from worker import clock
 from worker.errors import Retry, TaskWorkerError
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ class Answer(Generic[T]):
     time: float
 
     def is_younger_than(self, seconds: float) -> bool:
-        return 0 <= time.time() - self.time < seconds
+        return 0 <= clock.now() - self.time < seconds
 
 
 class LastGood(Generic[T]):
@@ -44,7 +45,7 @@ class LastGood(Generic[T]):
             return last, None
         if time.monotonic() - self._failed_at < self._pause_s:
             return last, self._failure
-        asked = time.time()
+        asked = clock.now()
         try:
             answer = Answer(ask(), asked)
         except self._failures as error:

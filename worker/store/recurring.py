@@ -1,6 +1,5 @@
 """The locks of recurring actions, and the note of those that hang."""
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,6 +8,7 @@ from redis import Redis
 from redis.exceptions import LockError
 from redis.lock import Lock
 
+from worker import clock
 from worker.store import keys
 
 
@@ -29,8 +29,8 @@ def hold(lock: Lock, seconds: float) -> None:
 
 def note_hung(redis: Redis, action: str, subject: str | None, remember_s: float) -> None:
     """A subject of None stands for the listing of the subjects."""
-    redis.zadd(keys.HUNG, {_member(action, subject): time.time() + remember_s})
-    redis.zremrangebyscore(keys.HUNG, 0, time.time())
+    redis.zadd(keys.HUNG, {_member(action, subject): clock.now() + remember_s})
+    redis.zremrangebyscore(keys.HUNG, 0, clock.now())
 
 
 def note_sound(redis: Redis, action: str, subject: str | None) -> None:
@@ -40,7 +40,7 @@ def note_sound(redis: Redis, action: str, subject: str | None) -> None:
 def hung(redis: Any) -> dict[str, list[str]]:
     """Return the subjects, by action, whose latest run passed the time limit."""
     found: dict[str, list[str]] = {}
-    for member in redis.zrangebyscore(keys.HUNG, time.time(), "+inf"):
+    for member in redis.zrangebyscore(keys.HUNG, clock.now(), "+inf"):
         action, _, subject = member.decode().partition("\n")
         found.setdefault(action, []).append(subject)
     return found

@@ -52,6 +52,6 @@ def _unlist(client: Any, name: str) -> None:
 
 def _indexes(client: Any) -> Iterator[str | bytes]:
     yield from (keys.DUE, keys.ENDED, keys.WAITING, keys.HELD_UP)
-    yield from (keys.TO_COLLECT, keys.TO_COLLECT_SLOWLY, keys.TO_DELIVER)
+    yield from (keys.TO_COLLECT, keys.TO_DELIVER)
     for family in (keys.in_status, keys.queue, keys.seats, keys.watched, keys.quiet):
         yield from client.scan_iter(match=family("*"), count=1000)

@@ -1,12 +1,12 @@
 """How much room Redis and the artifact store have. New work is refused before either is quite full."""
 
-import time
 from contextlib import suppress
 from typing import Any
 
 from redis import Redis, RedisError, ResponseError
 from redis.exceptions import OutOfMemoryError
 
+from worker import clock
 from worker.errors import Refuse
 from worker.model.base import Frozen, dump, load
 from worker.settings import Settings
@@ -91,10 +91,10 @@ class Room:
 
     def discard(self, task: str, after_s: float = 0) -> None:
         """Have a task's artifacts deleted, unless it has a record by then."""
-        self._redis.zadd(keys.DISCARDED, {task: time.time() + after_s})
+        self._redis.zadd(keys.DISCARDED, {task: clock.now() + after_s})
 
     def discarded(self) -> list[str]:
-        return [name.decode() for name in self._redis.zrangebyscore(keys.DISCARDED, "-inf", time.time())]
+        return [name.decode() for name in self._redis.zrangebyscore(keys.DISCARDED, "-inf", clock.now())]
 
     def has_record(self, task: str) -> bool:
         """Also one that cannot be read."""

@@ -1,11 +1,11 @@
 """Each schedd's last day, and what operators did to it. Only Flower reads this."""
 
-import time
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from redis import Redis
 
+from worker import clock
 from worker.errors import Fail
 from worker.model.base import DAY, Frozen, dump, load
 from worker.model.record import Event
@@ -46,13 +46,13 @@ class ScheddHistory:
 
     def last_day(self, schedd: str) -> list[Sample]:
         """Return the samples, oldest first."""
-        now = time.time()
+        now = clock.now()
         samples = (s for s in self._read(keys.history(schedd), Sample) if now - DAY <= s.time <= now)
         return sorted(samples, key=lambda sample: sample.time)
 
     def note(self, schedd: str, text: str) -> None:
         key, pipeline = keys.timeline(schedd), self._redis.pipeline()
-        pipeline.rpush(key, dump(Event(time.time(), text))).ltrim(key, -MAX_EVENTS, -1).execute()
+        pipeline.rpush(key, dump(Event(clock.now(), text))).ltrim(key, -MAX_EVENTS, -1).execute()
 
     def timeline(self, schedd: str) -> list[Event]:
         return self._read(keys.timeline(schedd), Event)

@@ -1,12 +1,12 @@
 """How each schedd has been doing, shared by all workers."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from redis import Redis
 
+from worker import clock
 from worker.contracts.schedds import Stats
 from worker.model.formats import format_of
 from worker.settings.core import ScheddSettings
@@ -76,12 +76,12 @@ class ScheddStats:
 
     def _count(self, schedd: str, good: int, subject: float | str, detail: int | str) -> Stats:
         rest = (self._settings.rest_after, self._settings.rest_s, _FORMAT.version)
-        flat: Any = self._count_try([keys.stats(schedd)], [good, time.time(), subject, detail, *rest])
+        flat: Any = self._count_try([keys.stats(schedd)], [good, clock.now(), subject, detail, *rest])
         return _parse(dict(zip(flat[::2], flat[1::2], strict=True)))
 
     def claim_probe(self, schedd: str) -> bool:
         """Whether a task may go to this schedd. After a rest, only one caller is told yes."""
-        return bool(self._claim_probe([keys.stats(schedd)], [time.time(), self._settings.rest_s]))
+        return bool(self._claim_probe([keys.stats(schedd)], [clock.now(), self._settings.rest_s]))
 
     def set_drained(self, schedd: str, drained: bool) -> None:
         self._redis.hset(keys.stats(schedd), "drained", int(drained))

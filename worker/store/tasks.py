@@ -1,6 +1,5 @@
 """Task records in Redis. Every change is one compare-and-set that also keeps the indexes right."""
 
-import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 
 from redis import Redis, RedisError
 
+from worker import clock
 from worker.contracts.store import NoRoom, RedisCommand, SeatClaim, UnknownTask, Unreadable, Write
 from worker.errors import Fail
 from worker.model.base import dump, load, replace
@@ -196,7 +196,7 @@ class TaskStore:
 
     def _write(self, old: Record | None, write: Write, over_revision: int = 0) -> Record | None:
         revision = old.revision if old else over_revision
-        new = replace(write.record, revision=revision + 1, updated=time.time())
+        new = replace(write.record, revision=revision + 1, updated=clock.now())
         if old and not write.corrects:
             check_move(old.status, new.status)
         with suppress(Unreadable):  # jobs that cannot be read must not hold up a kill
@@ -298,7 +298,7 @@ class TaskStore:
 
     def quiet(self, schedd: str) -> dict[str, dict[str, str]]:
         """Return the tasks that need no attention while their rounds' digests are these, by token."""
-        members = map(str.split, _decoded(self._redis.zrangebyscore(keys.quiet(schedd), time.time(), "+inf")))
+        members = map(str.split, _decoded(self._redis.zrangebyscore(keys.quiet(schedd), clock.now(), "+inf")))
         return {name: dict(zip(rest[::2], rest[1::2], strict=True)) for name, *rest in members}
 
     def held_up(self) -> list[Record]:
@@ -311,7 +311,7 @@ class TaskStore:
 
     def outbox(self, limit: int) -> list[str]:
         """Return the tasks whose front end has yet to hear of a change, oldest first."""
-        return self.up_to(keys.OUTBOX, time.time(), limit)
+        return self.up_to(keys.OUTBOX, clock.now(), limit)
 
     def settle(self, name: str, revision: int) -> bool:
         """Take a task out of the outbox, unless it has changed since that revision."""

@@ -2,11 +2,11 @@
 
 import os
 import socket
-import time
 from typing import Any
 
 from redis import Redis
 
+from worker import clock
 from worker.store import keys
 
 BEAT_S = 5
@@ -18,8 +18,8 @@ def worker_id(pid: int | None = None) -> str:
 
 def beat(redis: Redis, worker: str) -> None:
     pipeline = redis.pipeline()
-    pipeline.zadd(keys.WORKERS, {worker: time.time()})
-    pipeline.zremrangebyscore(keys.WORKERS, 0, time.time() - 3600)
+    pipeline.zadd(keys.WORKERS, {worker: clock.now()})
+    pipeline.zremrangebyscore(keys.WORKERS, 0, clock.now() - 3600)
     pipeline.execute()
 
 
@@ -28,5 +28,5 @@ def leave(redis: Redis, worker: str) -> None:
 
 
 def alive(redis: Redis) -> list[str]:
-    found: Any = redis.zrangebyscore(keys.WORKERS, time.time() - 3 * BEAT_S, "+inf")
+    found: Any = redis.zrangebyscore(keys.WORKERS, clock.now() - 3 * BEAT_S, "+inf")
     return [worker.decode() for worker in found]

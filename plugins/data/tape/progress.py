@@ -5,6 +5,7 @@ import time
 from plugins.data.input_rules import Rule
 from plugins.data.tape.claims import Claim
 from plugins.data.tape.policy import DELETED_S
+from worker import clock
 from worker.model.base import DAY
 
 _LONG_S = 7 * DAY
@@ -30,13 +31,13 @@ def progress(rule: Rule) -> str:
 def advice(rule: Rule, claim: Claim, dataset: str) -> str:
     """After a week, the last few files are seldom worth waiting for."""
     nearly_all = _percent(rule) >= (90 if dataset.endswith("SIM") else 99)
-    if rule.state == "OK" or not nearly_all or time.time() - claim.since < _LONG_S:
+    if rule.state == "OK" or not nearly_all or clock.now() - claim.since < _LONG_S:
         return ""
     return " If that is enough, submit a task with Data.partialDataset = true, and kill this one."
 
 
 def loss(claim: Claim) -> str:
-    if claim.rule_ends and claim.rule_ends <= time.time():
+    if claim.rule_ends and claim.rule_ends <= clock.now():
         return f"Rucio rule {claim.rule} expired on {when(claim.rule_ends)}."
     return f"Rucio rule {claim.rule} is gone: somebody deleted it, or denied its approval."
 

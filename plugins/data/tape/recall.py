@@ -1,7 +1,6 @@
 """A task's way through a recall: claim a rule, have it made, wait for its data, go on."""
 
 import math
-import time
 from collections.abc import Callable
 
 from plugins.data.input_rules import Rule, RuleKey, Rules, rules_as, task_container
@@ -13,6 +12,7 @@ from plugins.data.tape.policy import ACTIVITY, DELETED_S, OnTape, Wish, amount, 
 from plugins.data.tape.progress import advice, loss, progress, when
 from plugins.data.tape.release import release
 from plugins.data.web_errors import Answered
+from worker import clock
 from worker.api import Context, Fail, Found, Retry, Status, Wait, replace
 from worker.model.base import DAY
 
@@ -74,7 +74,7 @@ class _Recall:
         whole = Did(self.data.rucio_scope, wish.dataset)
         did = whole if wish.whole else task_container(self.settings.account, self.task)
         key = RuleKey(did, context.request.user.name, nodes)
-        claim = Claim(task=self.task, key=key, wish=context.artifacts.save(wish), since=time.time())
+        claim = Claim(task=self.task, key=key, wish=context.artifacts.save(wish), since=clock.now())
         return self.claims.save(claim)
 
     def _ask(self, claim: Claim, wish: Wish) -> Wait:
@@ -158,7 +158,7 @@ class _Recall:
             except (Retry, Fail) as error:
                 context.log.warning(f"The recall's rule keeps its lifetime until the task ends: {error}")
         if context.record.status is Status.TAPERECALL:
-            now = time.time()
+            now = clock.now()
             context.task.update(
                 lambda record: replace(
                     record.with_event("The input has come from tape."), status=Status.QUEUED, requeued=now
@@ -190,7 +190,7 @@ class _Recall:
         return min(claim.since + self.settings.max_days * DAY, self.context.record.expires)
 
     def _seconds_left(self, claim: Claim) -> float:
-        return self._deadline(claim) - time.time()
+        return self._deadline(claim) - clock.now()
 
 
 def _finite(moment: float) -> float | None:

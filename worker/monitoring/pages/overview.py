@@ -1,10 +1,10 @@
 """Is the service well?"""
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from worker import clock
 from worker.model.record import Event, Record
 from worker.model.states import Status
 from worker.model.waiting import Waiting
@@ -107,13 +107,13 @@ def _latest(services: Services, statuses: list[Status]) -> list[Record]:
 def _of_workers(services: Services, alive: list[str]) -> Iterator[tuple[str, str]]:
     if not alive:
         yield BAD, "No worker is alive, so no task moves, and what is shown of jobs and schedds may be old."
-    elif services.store.up_to(keys.DUE, time.time() - LATE_S, 1):
+    elif services.store.up_to(keys.DUE, clock.now() - LATE_S, 1):
         yield WARN, f"Steps are more than {LATE_S // 60} minutes overdue."
 
 
 def _of_schedds(services: Services, standings: list[Standing]) -> Iterator[tuple[str, str]]:
     listing = services.directory.copy(None)
-    if listing and time.time() - listing.answered > services.settings.schedds.collector_refresh_s + LATE_S:
+    if listing and clock.now() - listing.answered > services.settings.schedds.collector_refresh_s + LATE_S:
         yield WARN, f"The collector last listed the schedds {wording.ago(listing.answered)}."
     if unknown := sum(dag.live for dag in Bookkeeping(services.redis).unknown_dags()):
         yield WARN, f"The schedds run {several(unknown, 'DAG')} whose task has no record."

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 
+from worker.clock import now as redis_time
 from worker.model.jobs import JobState
 from worker.model.progress import status_in_words as status_in_words
 from worker.model.states import Status
@@ -53,4 +54,4 @@ def duration(seconds: float) -> str:
 
 
 def ago(when: float) -> str:
-    return f"{duration(time.time() - when)} ago"
+    return f"{duration(redis_time() - when)} ago"
