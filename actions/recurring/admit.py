@@ -6,6 +6,7 @@ from collections import deque
 from worker.api import Record, RecurringAction, RoundState, Services, Settings, get_logger
 from worker.contracts.store import NoRoom, SeatClaim, Write
 from worker.engine import steps
+from worker.engine.each_task import only_this_task
 from worker.schedds.choosing import choose
 from worker.schedds.standing import Fitness, Standing, standings
 from worker.store import keys
@@ -13,6 +14,8 @@ from worker.store.bookkeeping import Bookkeeping
 
 
 class Admit(RecurringAction):
+    essential = True
+
     def period(self, settings: Settings) -> float:
         return settings.engine.reconcile_interval_s / 2
 
@@ -36,10 +39,12 @@ def _admit(services: Services, collector: str | None) -> None:
     last_seated = books.last_seated()
     users = deque(sorted(lines, key=lambda user: last_seated.get(user, 0)))
     while users and ready:
-        user = users.popleft()
+        user, seated = users.popleft(), False
         # A task that wants another schedd does not cost its user the seat.
-        while lines[user] and not (seated := _seat(services, lines[user].popleft(), ready)):
-            pass
+        while lines[user] and not seated:
+            waiting = lines[user].popleft()
+            with only_this_task(services, waiting.name, "It could not be given its place at a schedd"):
+                seated = _seat(services, waiting, ready)
         if seated:
             books.note_seated(user)
             ready = _ready(services, collector)

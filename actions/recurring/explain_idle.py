@@ -14,10 +14,9 @@ from worker.api import (
     Services,
     Settings,
     Status,
-    TaskWorkerError,
-    get_logger,
     replace,
 )
+from worker.engine.each_task import for_each_task
 from worker.model.progress import ids_with
 from worker.sites.matching import wording
 from worker.sites.matching.matcher import groups_of
@@ -33,15 +32,16 @@ class ExplainIdleJobs(RecurringAction):
     def run(self, services: Services, subject: str) -> None:
         books = Bookkeeping(services.redis)
         explained = books.explained()
-        for name in {*services.store.names(status=Status.SUBMITTED), *explained}:
-            try:
-                # One at a time, or the process would keep the memory that all the live records took.
-                if found := services.store.get_many([name]):
-                    _update(services, books, found[0], name in explained)
-                else:
-                    books.forget_explained(name)
-            except TaskWorkerError as error:
-                get_logger().warning("idle jobs were not explained", task=name, error=str(error))
+
+        def explain(name: str) -> None:
+            # One at a time, or the process would keep the memory that all the live records took.
+            if found := services.store.get_many([name]):
+                _update(services, books, found[0], name in explained)
+            else:
+                books.forget_explained(name)
+
+        names = {*services.store.names(status=Status.SUBMITTED), *explained}
+        for_each_task(services, names, explain, "Its idle jobs were not explained")
 
 
 def _update(services: Services, books: Bookkeeping, record: Record, explained: bool) -> None:

@@ -65,6 +65,8 @@ class _Queue:
 
 
 class LookAtSchedds(RecurringAction):
+    essential = True
+
     def period(self, settings: Settings) -> float:
         return settings.schedds.look_interval_s
 

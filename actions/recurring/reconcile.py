@@ -1,21 +1,13 @@
 """Publishes overdue steps again, so that neither a lost message nor a dead worker strands a task."""
 
+from functools import partial
+
 from worker import clock
-from worker.api import (
-    Command,
-    Record,
-    RecurringAction,
-    Services,
-    Settings,
-    TaskWorkerError,
-    get_logger,
-    replace,
-)
+from worker.api import Command, Record, RecurringAction, Services, Settings, get_logger, replace
 from worker.contracts.registry import ACTIONS
-from worker.contracts.store import Unreadable
 from worker.engine import steps
+from worker.engine.each_task import for_each_task
 from worker.store import keys
-from worker.store.bookkeeping import Bookkeeping
 
 BATCH = 1000
 BACKLOG = 50
@@ -33,13 +25,8 @@ class Reconcile(RecurringAction):
     def run(self, services: Services, subject: str) -> None:
         overdue = services.store.up_to(keys.DUE, clock.now(), BATCH)
         backlog = bool(overdue) and services.dispatcher.backlog() > BACKLOG
-        for name in overdue:
-            try:
-                _reconcile(services, name, backlog)
-            except Unreadable:
-                Bookkeeping(services.redis).put_off(name)
-            except (TaskWorkerError, ValueError) as error:
-                get_logger().error(f"Its step could not be published again: {error}", task=name)
+        publish = partial(_reconcile, services, backlog=backlog)
+        for_each_task(services, overdue, publish, "Its step could not be published again", queue=keys.DUE)
 
 
 def _reconcile(services: Services, name: str, backlog: bool) -> None:

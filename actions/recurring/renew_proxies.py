@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from worker import clock
@@ -23,6 +23,7 @@ from worker.api import (
     replace,
 )
 from worker.condor.dags import IS_DAG, IS_LIVE, TOKEN
+from worker.engine.each_task import for_each_task, only_this_task
 from worker.store.bookkeeping import Bookkeeping
 
 EXPIRY = "x509UserProxyExpiration"
@@ -39,6 +40,8 @@ class _Dag:
 
 
 class RenewProxies(RecurringAction):
+    essential = True
+
     def period(self, settings: Settings) -> float | None:
         needed = CREDENTIALS.load(settings.credentials.plugin).needed
         return settings.credentials.renew_interval_s if needed else None
@@ -49,14 +52,21 @@ class RenewProxies(RecurringAction):
     def run(self, services: Services, subject: str) -> None:
         credentials = services.plugin(CREDENTIALS, services.settings.credentials.plugin)
         for user, dags in _due(services, subject).items():
-            try:
-                fresh = credentials.renew(user)
-            except TaskWorkerError as error:
-                for dag in dags:
-                    _warn(services, dag, str(error))
-            else:
-                for dag in dags:
-                    _hand_over(services, subject, dag, fresh)
+            fresh: Credential | TaskWorkerError | None = None
+            for dag in dags:
+                with only_this_task(services, dag.task.name, WARNING):
+                    fresh = fresh or _fetched(credentials.renew, user)
+                    if isinstance(fresh, Credential):
+                        _hand_over(services, subject, dag, fresh)
+                    else:
+                        _warn(services, dag, str(fresh))
+
+
+def _fetched(renew: Callable[[Submitter], Credential], user: Submitter) -> Credential | TaskWorkerError:
+    try:
+        return renew(user)
+    except TaskWorkerError as error:
+        return error
 
 
 def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
@@ -66,7 +76,9 @@ def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
     ads = services.condor.query(schedd, with_proxy, ["ClusterId", TOKEN, EXPIRY])
     in_ad = {(ad["ClusterId"], ad.get(TOKEN)): ad[EXPIRY] for ad in ads}
     books, due = Bookkeeping(services.redis), defaultdict(list)
-    for record in filter(None, map(services.store.get, services.store.watched(schedd))):
+
+    def gather(name: str) -> None:
+        record = services.store.require(name)
         for round_ in record.rounds:
             chain_ends = in_ad.get((round_.cluster, round_.token))
             if (
@@ -83,6 +95,8 @@ def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
                 due[services.store.request(record.name).user].append(
                     _Dag(record, round_.number, round_.cluster, expires)
                 )
+
+    for_each_task(services, services.store.watched(schedd), gather, WARNING)
     return due
 
 

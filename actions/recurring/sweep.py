@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from worker.api import Expr, RecurringAction, Services, Settings, all_of, equals, get_logger
+from worker.api import Ad, Expr, RecurringAction, Services, Settings, all_of, equals, get_logger
 from worker.condor.dags import IS_DAG, NEVER_SPOOLED, TOKEN
+from worker.engine.each_task import only_this_task
 
 
 class SweepStrays(RecurringAction):
@@ -18,13 +19,16 @@ class SweepStrays(RecurringAction):
             return
         unspooled = all_of(IS_DAG, NEVER_SPOOLED, Expr(f"{TOKEN} =!= undefined"))
         for ad in services.condor.query(subject, unspooled, [TOKEN, "CRAB_ReqName", "ClusterId"]):
-            record = services.store.get(str(ad.get("CRAB_ReqName")))
-            # Any other may be between its submit and its spool, or be another service's.
-            if record and ad[TOKEN] in record.retired_tokens:
-                services.condor.remove(
-                    subject, all_of(equals(TOKEN, ad[TOKEN]), NEVER_SPOOLED), "Never committed"
-                )
-                get_logger().info(
-                    f"Removed cluster {ad['ClusterId']} from {subject}: it could never start.",
-                    task=record.name,
-                )
+            name = str(ad.get("CRAB_ReqName"))
+            with only_this_task(services, name, "A DAG that can never start was not removed"):
+                _sweep(services, subject, name, ad)
+
+
+def _sweep(services: Services, schedd: str, name: str, dag: Ad) -> None:
+    record = services.store.get(name)
+    # Any other may be between its submit and its spool, or be another service's.
+    if record and dag[TOKEN] in record.retired_tokens:
+        services.condor.remove(schedd, all_of(equals(TOKEN, dag[TOKEN]), NEVER_SPOOLED), "Never committed")
+        get_logger().info(
+            f"Removed cluster {dag['ClusterId']} from {schedd}: it could never start.", task=name
+        )

@@ -5,17 +5,17 @@ No call deletes a file at a schedd, so a small job does it there. The DAGs stay 
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from actions.dag import names
 from actions.dag.bundle import runtime_file
 from actions.following.results import STORED
 from actions.following.strangers import with_tokens
-from worker.api import MB, Ad, Expr, Fail, Record, RecurringAction, Services, Settings, all_of
+from worker.api import MB, Ad, Expr, Record, RecurringAction, Services, Settings, all_of
 from worker.condor.dags import COLLECTED, IS_DAG, TOKEN
 from worker.condor.gateway import HERE
 from worker.condor.writer import describe
+from worker.engine.each_task import only_this_task
 from worker.model.ads import SubmitCommands
 
 TIDIED, TIDIES = "CRAB_RoundTidied", "CRAB_TidiesSpool"
@@ -55,7 +55,7 @@ class TidySpools(RecurringAction):
         done = [ad for ad in ads if ad["CRAB_ReqName"] in known and _is_stored(known[ad["CRAB_ReqName"]], ad)]
         lines: list[str] = []
         for ad in done[:AT_ONCE]:
-            with suppress(Fail):  # the store has noted jobs that cannot be read
+            with only_this_task(services, ad["CRAB_ReqName"], "Its spool folder was not freed"):
                 lines += _lines(services, known[ad["CRAB_ReqName"]], ad)
         if lines:
             _submit(services, subject, lines)

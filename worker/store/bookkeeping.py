@@ -14,6 +14,17 @@ WEEK = 7 * DAY
 _NOTED_EVERY_S = 600
 _PUT_OFF_S = 20
 
+# KEYS: a task, then queues. ARGV: its name, and when it is next due.
+_PUT_OFF = """
+for at = 2, #KEYS do
+    if redis.call('EXISTS', KEYS[1]) == 1 then
+        redis.call('ZADD', KEYS[at], 'XX', ARGV[2], ARGV[1])
+    else
+        redis.call('ZREM', KEYS[at], ARGV[1])
+    end
+end
+"""
+
 
 class UnknownDag(NamedTuple):
     schedd: str
@@ -56,10 +67,13 @@ class Bookkeeping:
         """One caller a day is told yes."""
         return bool(self._redis.set(keys.ORPHANS_SOUGHT, 1, nx=True, ex=DAY))
 
-    def put_off(self, name: str) -> None:
-        """Keep a task whose record cannot be read from standing before all others that are due."""
-        for index in (keys.DUE, keys.TO_COLLECT, keys.TO_DELIVER):
-            self._redis.zadd(index, {name: clock.now() + _PUT_OFF_S}, xx=True)
+    def put_off(self, name: str, *queues: str) -> None:
+        """Keep a task that cannot be served from standing before all others that are due.
+
+        A name that has no task is taken out. Without `queues`, this is done in all those of the engine.
+        """
+        queues = queues or (keys.DUE, keys.TO_COLLECT, keys.TO_DELIVER)
+        self._redis.register_script(_PUT_OFF)([keys.task(name), *queues], [name, clock.now() + _PUT_OFF_S])
 
     def collected_up_to(self, schedd: str) -> int:
         """Return the highest mark of a collected DAG that this Redis has accounted for."""

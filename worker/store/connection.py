@@ -62,6 +62,11 @@ def connect(settings: Settings) -> Redis:
     return redis
 
 
+def is_wrong_type(error: BaseException) -> bool:
+    """Whether one key is damaged, as opposed to Redis being in trouble."""
+    return isinstance(error, ResponseError) and "WRONGTYPE" in str(error)
+
+
 def trouble(error: BaseException) -> str:
     """Say what an error of redis-py, or kombu's wrapping of one, means."""
     while not isinstance(error, ConnectionError | TimeoutError | ResponseError) and error.__cause__:

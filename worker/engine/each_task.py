@@ -1,0 +1,72 @@
+"""Keeps one task's fault to that task, in recurring actions that work on many."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+from redis import RedisError
+
+from worker.contracts.services import Services
+from worker.errors import TaskWorkerError
+from worker.logs import get_logger
+from worker.store.bookkeeping import Bookkeeping
+from worker.store.connection import is_wrong_type
+
+_LOG_AGAIN_S = 600
+
+
+def for_each_task(
+    services: Services,
+    names: Iterable[str],
+    work: Callable[[str], object],
+    what: str,
+    *,
+    queue: str | None = None,
+) -> None:
+    """Call `work` with each name. See `only_this_task` for what becomes of an error."""
+    for name in names:
+        with only_this_task(services, name, what, queue=queue):
+            work(name)
+
+
+@contextmanager
+def only_this_task(
+    services: Services,
+    name: str,
+    what: str,
+    *,
+    queue: str | None = None,
+    note: Callable[[str], object] | None = None,
+) -> Iterator[None]:
+    """An error ends the block and is logged as "`what`: error". Only trouble with Redis itself is raised.
+
+    `queue` is the sorted set that lists the task by when it is due. The task is put off there, so that it
+    does not stand before all others. `note` gets the logged sentence, to show it to the task's user.
+    """
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, RedisError) and not is_wrong_type(error):
+            raise
+        is_bug = not isinstance(error, TaskWorkerError)
+        sentence = f"{what}: " + (f"unexpected {type(error).__name__}: {error}" if is_bug else str(error))
+        if _is_first(_logged(int(time.monotonic() // _LOG_AGAIN_S)), (name, sentence)):
+            get_logger().warning(sentence, task=name, exc_info=is_bug)
+        if queue:
+            Bookkeeping(services.redis).put_off(name, queue)
+        if note:
+            with only_this_task(services, name, "The fault cannot be noted on its task"):
+                note(sentence)
+
+
+@lru_cache(maxsize=1)
+def _logged(_period: int) -> set[tuple[str, str]]:
+    """An action meets the same fault in every run, which can be several times a second."""
+    return set()
+
+
+def _is_first(seen: set[tuple[str, str]], fault: tuple[str, str]) -> bool:
+    is_first = fault not in seen
+    seen.add(fault)
+    return is_first
