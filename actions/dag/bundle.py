@@ -24,6 +24,11 @@ def runtime_file(name: str) -> bytes:
     return files("actions.runtime").joinpath(name).read_bytes()
 
 
+def schedd_scripts() -> list[tuple[str, bytes]]:
+    """Return the programs that run on the schedd, by their names in the bundle."""
+    return [(name, runtime_file(name)) for name in (names.BOOTSTRAP, "post.py", "postjob.py")]
+
+
 @dataclass(frozen=True)
 class NodeFacts:
     """What the DAG file says of single jobs. Only job ids and numbers get there, never a user's text."""
