@@ -220,8 +220,8 @@ def test_a_task_stored_in_format_1_opens_whole(services):
 
 
 def test_a_newer_format_is_refused():
-    with pytest.raises(Fail, match="format 3 by a newer release"):
-        load(b'{"format": 3, "body": {}}', Record)
+    with pytest.raises(Fail, match="format 99 by a newer release"):
+        load(b'{"format": 99, "body": {}}', Record)
 
 
 STARTED = Round(number=0, plan=REF, size=1, schedd="s", token="k", cluster=1, state=RoundState.STARTED)
@@ -299,7 +299,7 @@ def test_a_task_whose_action_is_no_longer_installed_fails_with_its_name(services
     [
         lambda stored: stored[:40],
         lambda _: b"",
-        lambda stored: stored.replace(b'"format":2', b'"format":3'),
+        lambda stored: stored.replace(b'"format":', b'"format":9'),
         lambda stored: stored.replace(b'"user"', b'"of_a_later_release":1,"user"'),
     ],
 )
