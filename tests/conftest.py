@@ -9,10 +9,17 @@ from tests.support.pool import RealPool
 from tests.support.rucio.running import RucioServer
 from tests.support.rucio.tenant import Root, Tenant
 from tests.support.service import Service
+from worker import clock
 from worker.stack.redis_server import RedisServer
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_clock():
+    """Not that of an earlier test's Redis."""
+    clock.follow(None)
 
 
 @pytest.fixture(scope="session")

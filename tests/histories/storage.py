@@ -1,6 +1,7 @@
 """The real Redis and an artifact store in memory, both behind the faults."""
 
 import shutil
+import time
 from functools import partial
 from io import BytesIO
 
@@ -84,6 +85,10 @@ class Client(Redis):
 
     def client(self):
         return self
+
+    def time(self):
+        """The history's."""
+        return time.time(), 0
 
     def execute_command(self, *command, **options):
         ask = partial(self._server.ask, *command)

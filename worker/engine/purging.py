@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator
 from uuid import uuid4
 
-from worker import clock
 from worker.contracts.artifacts import ArtifactStore, is_lack_of_room
 from worker.contracts.registry import FRONTENDS
 from worker.contracts.services import Services
@@ -13,6 +12,7 @@ from worker.model.base import DAY, replace
 from worker.model.record import Record
 from worker.settings import Settings
 from worker.store import keys
+from worker.store.connection import time_at
 from worker.store.repair import delete_unreadable
 from worker.store.room import Room, Space
 
@@ -41,7 +41,7 @@ class Purger:
 
     def ended(self, days_ago: float) -> Iterator[Record]:
         """Yield the tasks that had ended by then and have not changed since, oldest first."""
-        store, cutoff = self._services.store, clock.now() - days_ago * DAY
+        store, cutoff = self._services.store, time_at(self._services.redis) - days_ago * DAY
         names = store.up_to(keys.ENDED, cutoff, -1)
         for start in range(0, len(names), _PAGE):
             for record in store.get_many(names[start : start + _PAGE]):

@@ -14,7 +14,7 @@ from worker.monitoring.replica_checks import check_replicas, check_sentinels
 from worker.monitoring.task_checks import check_tasks
 from worker.services import Services
 from worker.store import keys, workers
-from worker.store.connection import trouble
+from worker.store.connection import time_at, trouble
 from worker.store.replicas import behind_sentinel
 from worker.store.room import ARTIFACTS, REDIS, Room, Space
 from worker.store.sentinel import FORM, spelt
@@ -78,18 +78,16 @@ def _connection(services: Services) -> Finding:
     url = urlsplit(services.settings.redis_url or "")
     scheme = url.scheme.removesuffix("+sentinel")
     before = time.time()
-    seconds, microseconds = redis.time()
+    theirs = time_at(redis)
     if behind_sentinel(redis):
         host, place = redis.connection_pool.master_address[0], spelt(redis.connection_pool.master_address)
     else:
         host, place = url.hostname, url.netloc.rpartition("@")[2] or url.path
-    theirs = seconds + microseconds / 1e6
     clock_error = max(before - theirs, theirs - time.time())
     if clock_error > MAX_CLOCK_ERROR_S:
         problem = f"This host's clock and that of {place} are {clock_error:.0f} s apart."
-        return warning(
-            "redis", problem, "Run NTP on both: retries, and recovery from crashes, go by the clock."
-        )
+        remedy = "Run NTP on both. Tasks go by Redis's clock, but certificates and proxies by each host's."
+        return warning("redis", problem, remedy)
     if scheme == "redis" and host not in _LOOPBACK:
         problem = f"The connection to {place} is not encrypted."
         return warning("redis", problem, "Use rediss://, as in config/production/redis.conf.")

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from worker import clock
 from worker.contracts.artifacts import Artifacts as Artifacts  # its released home
 from worker.contracts.artifacts import ArtifactStore, Capacity
 
@@ -72,8 +73,9 @@ class FolderStore(ArtifactStore):
     def remove_partial_files(self, *, everywhere: bool = False) -> None:
         # Earlier releases kept them in the tasks' folders.
         patterns = (f"{_PARTIAL}*", "*:*/.*") if everywhere else (f"{_PARTIAL}*",)
+        cutoff = min(clock.now(), time.time()) - ABANDONED_S  # either may be the file system's clock
         for path, status in _statuses(path for pattern in patterns for path in self.root.glob(pattern)):
-            if stat.S_ISREG(status.st_mode) and status.st_mtime < time.time() - ABANDONED_S:
+            if stat.S_ISREG(status.st_mode) and status.st_mtime < cutoff:
                 path.unlink(missing_ok=True)
 
 

@@ -1,14 +1,16 @@
 """The connection to Redis, and words for what can be wrong with it."""
 
 import re
+from functools import partial
 from typing import Any
 
-from redis import AuthenticationError, ConnectionError, Redis, ResponseError, TimeoutError
+from redis import AuthenticationError, ConnectionError, Redis, RedisError, ResponseError, TimeoutError
 from redis.backoff import NoBackoff
 from redis.exceptions import BusyLoadingError, NoPermissionError, OutOfMemoryError, ReadOnlyError
 from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError
 
+from worker import clock
 from worker.errors import Fail, SettingsError
 from worker.settings import Settings
 from worker.store.overdraft import OverdraftRedis
@@ -32,6 +34,26 @@ def redis_url(settings: Settings) -> str:
 
 
 def connect(settings: Settings) -> Redis:
+    """From here on, the process goes by this Redis's clock."""
+    redis = _client(settings)
+    clock.follow(partial(_time_unless_away, redis))
+    return redis
+
+
+def time_at(redis: Any) -> float:
+    """Ask Redis itself, for a decision that cannot be undone."""
+    seconds, microseconds = redis.time()
+    return float(seconds + microseconds / 1e6)
+
+
+def _time_unless_away(redis: Redis) -> float | None:
+    try:
+        return time_at(redis)
+    except RedisError:
+        return None
+
+
+def _client(settings: Settings) -> Redis:
     url = redis_url(settings)
     options: dict[str, Any] = {
         "socket_timeout": 15,

@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import shutil
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from uuid import uuid4
 
 import fsspec
 
+from worker import clock
 from worker.contracts.artifacts import ArtifactStore
 from worker.errors import SettingsError, TaskWorkerError
 
@@ -91,7 +91,7 @@ class RemoteStore(ArtifactStore):
                 yield place
             return
         with self._reaching() as (system, root):
-            partial = f"{root}/{_PARTIAL}{int(time.time())}-{uuid4().hex}"
+            partial = f"{root}/{_PARTIAL}{int(clock.now())}-{uuid4().hex}"
             system.makedirs(f"{root}/{task}", exist_ok=True)
             try:
                 yield system, partial
@@ -132,7 +132,7 @@ class RemoteStore(ArtifactStore):
             return sum(file["size"] for file in system.find(path, detail=True).values())
 
     def remove_partial_files(self, *, everywhere: bool = False) -> None:
-        cutoff = time.time() - ABANDONED_S
+        cutoff = clock.now() - ABANDONED_S
         with self._reaching() as (system, root):
             if self._url.startswith(_S3):
                 _abort_uploads(system, root, cutoff)
