@@ -125,8 +125,10 @@ def test_a_compiled_programs_lines_are_not_lost_when_it_dies(run):
 
 
 def test_cmsrun_that_skipped_every_file_did_nothing(run):
-    outcome = run(configuration(report('<SkippedFile Lfn="/store/a.root"/>')))
+    job = JobSpec(id="7", files=("/store/a.root",))
+    outcome = run(configuration(report('<SkippedFile Lfn="/store/a.root"/>')), job)
     assert (outcome.report.events, outcome.report.lumis) == (0, {})
+    assert (outcome.files.inputs, outcome.files.skipped) == ((), job.files)
     assert "skipped /store/a.root" in outcome.log
 
 

@@ -7,8 +7,6 @@ import zlib
 import msgspec
 import pytest
 
-from actions.runtime import postjob
-from actions.runtime.job import result
 from tests.support.cmssw import configuration, install_release
 from tests.support.stageout import FOLDER, SITE
 from tests.support.webdav import webdav_server
@@ -76,7 +74,7 @@ def test_a_cmssw_job_reports_each_file_as_it_lies_at_the_site(run, tmp_path):
     )
     assert outcome.files.inputs == (
         InputFile(lfn="/store/a.root", events=30, lumis={5: [(1, 2)]}),
-        InputFile(lfn="root://host//b.root", events=4, lumis={5: [(9, 9)]}),
+        InputFile(lfn="/store/b.root", events=4, lumis={5: [(9, 9)]}),
     )
     assert [(file.kind, file.lfn.removeprefix(f"{FOLDER}/0001/")) for file in outcome.files.outputs] == [
         (FileKind.EDM, "out_1007.root"),
@@ -119,17 +117,24 @@ def test_a_script_that_counts_for_itself_lists_its_inputs_by_name(run, in_releas
     assert (outcome.report.events, outcome.files.lumis, len(outcome.files.outputs)) == (5, {5: [(1, 1)]}, 2)
 
 
-def test_a_report_that_the_schedd_would_not_read_loses_the_least_needed_details():
-    lumis = {1: [[n, n] for n in range(100_000, 300_000, 2)]}
-    output = {"kind": "edm", "lfn": "/a", "size": 1, "adler32": "0" * 8, "site": SITE}
-    report = {
-        "exit_code": 0,
-        "lumis": lumis,
-        "inputs": [{"lfn": "/b", "events": 3, "lumis": lumis}],
-        "outputs": [output | {"lumis": lumis, "lumi_events": [1000] * 100_000}],
-    }
-    text = result.report_text(report)
-    assert len(text) <= result.MAX_REPORT_BYTES <= postjob.MAX_REPORT_BYTES
-    kept = msgspec.json.decode(text, type=JobReport)
-    assert (kept.inputs, kept.outputs[0].lumi_events) == ((InputFile(lfn="/b"),), ())
-    assert len(kept.lumis[1]) == len(kept.outputs[0].lumis[1]) == 100_000
+def many_lumis(count):
+    """A script whose report has so many separate lumis, in its input and in its output."""
+    return f"""#!/usr/bin/env python3
+sections = "".join('<LumiSection ID="%d"/>' % (10**9 + 2 * n) for n in range({count}))
+runs = '<Runs><Run ID="5">%s</Run></Runs>' % sections
+parts = "<InputFile><LFN>/store/a.root</LFN>%s</InputFile><File><PFN>out.root</PFN>%s</File>" % (runs, runs)
+open("FrameworkJobReport.xml", "w").write("<FrameworkJobReport>%s</FrameworkJobReport>" % parts)
+open("out.root", "w").close()
+"""
+
+
+def test_a_large_report_is_sent_whole(run):
+    files = cmssw_job(run, {"go.py": many_lumis(60_000)}, script="go.py").files
+    assert len(msgspec.json.encode(files)) > 4 << 20
+    assert len(files.lumis[5]) == len(files.inputs[0].lumis[5]) == len(files.outputs[0].lumis[5]) == 60_000
+
+
+def test_a_report_above_the_limit_fails_its_job_before_anything_is_stored(run, tmp_path):
+    outcome = cmssw_job(run, {"go.py": many_lumis(220_000)}, script="go.py")
+    assert outcome.report.exit_code == 50115 and "may take 16 MB" in outcome.report.message
+    assert outcome.files == JobReport(returned=()) and not list((tmp_path / "storage").iterdir())

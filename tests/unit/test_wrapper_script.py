@@ -167,7 +167,7 @@ def test_a_script_that_empties_the_wrappers_folder_keeps_its_own_exit_code(slot)
 
 def test_an_output_that_cannot_be_read_fails_the_job_and_keeps_the_log(slot):
     outcome = slot("echo said; ln -s /proc/self/mem out", output_files=("out",)).run()
-    assert outcome.report.exit_code == 80000 and "cannot be packed" in outcome.report.message
+    assert outcome.report.exit_code == 80000 and "out cannot be read" in outcome.report.message
     assert "\nsaid\n" in outcome.log and not outcome.outputs
 
 
@@ -214,16 +214,19 @@ def test_a_probe_is_measured_but_returns_nothing(slot):
         ('{"lumis": {"x": []}}', "the run 'x'"),
         ('{"lumis": {"1": [1, 2]}}', "[first, last] pairs"),
         ('{"lumis": {"1": [[2, 1]]}}', "ends before it begins"),
+        ('{"lumis": {"1": [], "01": []}}', "the key '1' twice"),
+        ('{"skipped": "/store/a.root"}', "skipped is not a list"),
+        ("", "Expecting"),
     ],
 )
-def test_a_job_that_may_stop_early_fails_on_unusable_progress(slot, progress, words):
-    report = slot(f"echo '{progress}' > progress.json", job=JobSpec(id="7", ramp_down_s=60)).run().report
+def test_unusable_progress_fails_the_job(slot, progress, words):
+    report = slot(f"echo '{progress}' > progress.json").run().report
     assert report.exit_code == 50115 and words in report.message
 
 
-def test_other_jobs_only_get_a_note_about_it(slot):
-    outcome = slot("echo '50 %' > progress.json").run()
-    assert outcome.status == 0 and "progress.json cannot be used" in outcome.log
+def test_progress_above_its_limit_fails_the_job(slot):
+    report = slot("printf '{}%3000000s' > progress.json").run().report
+    assert report.exit_code == 50115 and "larger than 2 MB" in report.message
 
 
 def test_progress_may_be_written_loosely(slot):

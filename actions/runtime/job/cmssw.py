@@ -6,12 +6,13 @@ from typing import Any, Dict, List, Mapping
 
 from .failure import BAD_REPORT, CONFIGURATION, NO_RELEASE, Failure
 from .framework_report import REPORT_NAME, read_framework_report
+from .inputs import list_inputs
 from .job import Job
-from .process import failed, measured, run
-from .progress import progress_stamp, read_progress
+from .process import failed, run
+from .progress import read_progress
 from .provenance import add_hashes
 from .sandbox import unpack_sandbox
-from .script import run_script
+from .script import run_program, run_script
 from .text import in_unicode, to_json
 
 PICKLE = "PSet.pkl"
@@ -35,13 +36,11 @@ def run_cmssw(job: Job) -> None:
     configured = (job.folder / PICKLE).is_file()
     if configured:
         _adapt_configuration(job, environment)
-    before = progress_stamp(job)
     if job.task["script"]:
         status = run_script(job, environment, _line_buffered(environment))
     elif configured:
-        with measured(job):
-            prefix = _line_buffered(environment) if shutil.which("cmsRun", path=environment["PATH"]) else []
-            status = run(job, [*prefix, "cmsRun", "-j", REPORT_NAME, "PSet.py"], environment)
+        prefix = _line_buffered(environment) if shutil.which("cmsRun", path=environment["PATH"]) else []
+        status = run_program(job, [*prefix, "cmsRun", "-j", REPORT_NAME, "PSet.py"], environment)
     else:
         raise Failure(CONFIGURATION, f"The task has no script, and its sandbox has no {PICKLE} for cmsRun.")
 
@@ -54,7 +53,8 @@ def run_cmssw(job: Job) -> None:
     if status:
         raise failed(job, program, status)
     if job.task["script"]:
-        read_progress(job, before)
+        read_progress(job)
+    list_inputs(job)
     if job.task["cmssw"]["publish"] and job.task["stageout"] and job.spec["keep_outputs"]:
         add_hashes(job, environment)
 

@@ -12,12 +12,13 @@ import socket
 import ssl
 import time
 from pathlib import Path
-from typing import Iterator, Mapping, NamedTuple, Optional
+from typing import Mapping, NamedTuple, Optional
 from urllib.parse import urlsplit
+
+from .checksums import blocks
 
 CONTINUE_WAIT_S = 3
 EXPLANATION_WAIT_S = 2
-BLOCK = 1 << 20
 MAX_REPLY = 1 << 16
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -56,11 +57,6 @@ def exchange(
                 raise socket.timeout
             _receive(channel, received)
         return _read_reply(channel, received, has_body=method != "HEAD")
-
-
-def blocks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(lambda: file.read(BLOCK), b"")
 
 
 def _send_body(channel: socket.socket, received: bytearray, body: Path, asked: bool, stall_s: float) -> None:

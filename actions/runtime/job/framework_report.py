@@ -5,7 +5,9 @@ import re
 from typing import Dict, List, Optional, Sequence, Tuple
 from xml.etree import ElementTree
 
+from .earlier_files import is_new
 from .failure import CMS_EXCEPTION, UNKNOWN_ERROR, Failure
+from .inputs import GivenFiles, note_skipped
 from .job import Job
 
 REPORT_NAME = "FrameworkJobReport.xml"
@@ -14,7 +16,9 @@ REPORT_NAME = "FrameworkJobReport.xml"
 def read_framework_report(job: Job) -> None:
     """Raises Failure with the framework's error, or ValueError if there is no valid report."""
     path = job.folder / REPORT_NAME
-    if not path.is_file():
+    if path.is_file() and job.task["script"] and not is_new(job, path):
+        return  # sent with the script because one is required, so it tells of some other run
+    if not is_new(job, path):
         raise ValueError(f"The job did not write {REPORT_NAME}.")
     if path.stat().st_size <= job.task["max_log_kb"] * 1024:
         job.returned[f"logs/{REPORT_NAME}"] = path
@@ -57,16 +61,24 @@ def _note_work(job: Job, root: ElementTree.Element) -> None:
     elif inputs or not job.task["script"]:
         job.report["events"] = sum(int(file.findtext("EventsRead") or 0) for file in inputs)
         job.report["lumis"] = _lumi_ranges(inputs)
+        given = GivenFiles(job)
         job.report["inputs"] = [
             {
-                "lfn": (file.findtext("LFN") or "").strip() or (file.findtext("PFN") or "").strip(),
+                "lfn": given.find(lfn, pfn) or lfn or pfn,
                 "events": int(file.findtext("EventsRead") or 0),
                 "lumis": _lumi_ranges([file]),
             }
             for file in inputs
+            for lfn, pfn in [[(file.findtext(tag) or "").strip() for tag in ("LFN", "PFN")]]
         ]
-    for skipped in root.findall("SkippedFile"):
-        job.log.write(f"== cmsRun skipped {skipped.get('Lfn') or skipped.get('Pfn')}\n".encode())
+    note_skipped(job, map(_spellings, root.iter("SkippedFile")), REPORT_NAME)
+
+
+def _spellings(skipped: ElementTree.Element) -> List[str]:
+    """cmsRun writes the attributes Lfn and Pfn. A script may spell them as for an input file."""
+    names = {child.tag.lower(): child.text or "" for child in skipped}
+    names.update((key.lower(), value) for key, value in skipped.items())
+    return [names.get(key, "").strip() for key in ("lfn", "pfn")]
 
 
 def _note_outputs(job: Job, root: ElementTree.Element) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, Dict, FrozenSet, NamedTuple
+from typing import Any, Dict, FrozenSet, NamedTuple, Tuple
 
 from .failure import INTERNAL, Failure
 from .log import Log
@@ -35,6 +35,8 @@ class Job(NamedTuple):
     """The files that go back through the schedd beside the log, by their name in the result."""
     written: Dict[str, Dict[str, Any]]
     """What cmsRun says of the declared outputs, by their name: fields of an OutputFile."""
+    earlier: Dict[Path, Tuple[int, ...]]
+    """How the files were, before the program ran, that might be taken for its outputs or reports."""
 
     @property
     def id(self) -> str:

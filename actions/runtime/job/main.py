@@ -15,7 +15,7 @@ from .job import DESCRIPTION, FORMAT, Job, read_body, read_spec
 from .log import Log
 from .outputs import declared_outputs, hand_back
 from .place import RESERVED, Place
-from .result import printable, replacing, report_text, saving_log, write_result
+from .result import check_size, printable, replacing, report_text, saving_log, write_result
 
 MAX_MESSAGE = 2000
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -39,6 +39,7 @@ class Steps(NamedTuple):
 
 def main(call: Call, place: Place) -> int:
     report: Dict[str, Any] = {"format": FORMAT, "retry": call.retry, "exit_code": 0, "started": time.time()}
+    report["returned"] = []
     site = report["site"] = node.site_name()
     starter = node.chirp_contact(place.start) if place.in_pool else []
     with _recording_failure(report):
@@ -60,12 +61,14 @@ def main(call: Call, place: Place) -> int:
             report=report,
             returned={},
             written={},
+            earlier={},
         )
         with saving_log(job.log, place.result):
             _attempt(job, steps)
         try:
             write_result(place.result, job.log.so_far(), job.returned)
         except OSError as error:
+            report["returned"] = []
             _make_room(place)
             write_result(place.result, job.log.so_far(), {})
             raise Failure(INTERNAL, f"The job's files cannot be packed: {error}.") from None
@@ -107,6 +110,7 @@ def _attempt(job: Job, steps: Steps) -> None:
         steps.run(job)
         if not job.spec["command"]:
             declared = declared_outputs(job)
+            check_size(job.report)
             if job.spec["keep_outputs"]:
                 steps.deliver(job, declared if job.task["transfer_outputs"] else {})
     verdict = job.report.get("message", "").partition("\nIts last lines:")[0]

@@ -2,10 +2,12 @@
 
 import posixpath
 from pathlib import Path
-from typing import Dict, Mapping, Sequence
+from typing import Any, Dict, Mapping, Sequence
 
+from .checksums import checksums
 from .failure import NO_OUTPUT, TOO_MUCH_OUTPUT, Failure
 from .job import DESCRIPTION, Job
+from .result import check_size, printable
 
 MB = 1024 * 1024
 CRABS_LOG = "cmsRun-stdout.log"
@@ -55,4 +57,16 @@ def hand_back(job: Job, files: Mapping[str, Path]) -> None:
             f"The outputs take {size_mb:.1f} MB, and at most {job.task['max_returned_mb']} MB per job come "
             "back through the schedd. Use smaller jobs, or send the outputs to a storage site.",
         )
+    declared = {numbered(name, job.id): name for name in job.written}
+    listed = [
+        _returned(name, path, job.written.get(declared.get(name, ""), {})) for name, path in files.items()
+    ]
+    check_size({**job.report, "returned": listed})
+    job.report["returned"] = listed
     job.returned.update({f"outputs/{name}": path for name, path in files.items()})
+
+
+def _returned(name: str, path: Path, written: Mapping[str, Any]) -> Dict[str, Any]:
+    """Return the fields of a ReturnedFile."""
+    facts = {**written, **checksums(path), "name": printable(name)}
+    return {key: facts[key] for key in ("name", "size", "adler32", "events", "lumis") if key in facts}

@@ -1,55 +1,50 @@
 """Reads progress.json, in which a script says how far it got."""
 
 import json
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, List, Tuple
 
+from .earlier_files import is_new
 from .failure import BAD_REPORT, Failure
+from .inputs import note_skipped
 from .job import Job
 
+PROGRESS_NAME = "progress.json"
 MAX_BYTES = 2 * 1024 * 1024
-FORM = '{"events": 1200, "lumis": {"355100": [[1, 40], [42, 42]]}}'
+FORM = '{"events": 1200, "lumis": {"355100": [[1, 40], [42, 42]]}, "skipped": ["/store/a.root"]}'
 
 
-Stamp = Optional[Tuple[int, int]]
-
-
-def progress_stamp(job: Job) -> Stamp:
-    """Taken before the script runs, so that an input of that name is not mistaken for its report."""
-    path = job.folder / "progress.json"
-    return (path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else None
-
-
-def read_progress(job: Job, before: Stamp) -> None:
-    """Unless cmsRun has counted for the script, nothing is known of each input file but its name."""
-    _read_counts(job, before)
-    if job.spec["files"] and job.spec["first_event"] is None:
-        job.report.setdefault("inputs", [{"lfn": name} for name in job.spec["files"]])
-
-
-def _read_counts(job: Job, before: Stamp) -> None:
-    path = job.folder / "progress.json"
-    if progress_stamp(job) in (None, before):
+def read_progress(job: Job) -> None:
+    """A file that cannot be used fails the job, which would otherwise count as having done all its work."""
+    path = job.folder / PROGRESS_NAME
+    if not is_new(job, path):
         return
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
-        counts = _checked(json.loads(path.read_bytes()))
-        job.report.update(counts)
-        if counts:
-            job.report.pop("inputs", None)
+        counts = _checked(json.loads(path.read_bytes(), object_pairs_hook=_each_key_once))
     except (ValueError, RecursionError) as error:
-        problem = f"progress.json cannot be used: {error}. Its form is {FORM}."
-        # A job that may stop early would otherwise be taken to have done all its lumis.
-        if job.spec["ramp_down_s"] is not None:
-            raise Failure(BAD_REPORT, problem) from None
-        job.log.note(problem)
+        raise Failure(BAD_REPORT, f"progress.json cannot be used: {error}. Its form is {FORM}.") from None
+    note_skipped(job, [[name] for name in counts.pop("skipped", ())], PROGRESS_NAME)
+    job.report.update(counts)
+    if counts:
+        job.report.pop("inputs", None)
+
+
+def _each_key_once(pairs: List[Tuple[str, Any]]) -> Dict[str, Any]:
+    found: Dict[str, Any] = {}
+    for key, value in pairs:
+        plain = str(int(key)) if key.isdecimal() else key.lower()
+        if plain in found:
+            raise ValueError(f"it has the key {plain[:40]!r} twice")
+        found[plain] = value
+    return found
 
 
 def _checked(progress: object) -> Dict[str, Any]:
     if not isinstance(progress, dict):
         raise ValueError("it is not a JSON object")
-    given = {key.lower(): value for key, value in progress.items() if value is not None}
-    unknown = sorted(given.keys() - {"events", "lumis"})
+    given = {key: value for key, value in progress.items() if value is not None}
+    unknown = sorted(given.keys() - {"events", "lumis", "skipped"})
     if unknown:
         raise ValueError(f"it has the unknown key {unknown[0][:40]!r}")
     if "events" in given:
@@ -58,6 +53,9 @@ def _checked(progress: object) -> Dict[str, Any]:
         if not isinstance(given["lumis"], dict):
             raise ValueError("lumis is not an object of runs")
         given["lumis"] = {_run(run): _ranges(ranges, run) for run, ranges in given["lumis"].items()}
+    skipped = given.get("skipped", [])
+    if not isinstance(skipped, list) or not all(isinstance(name, str) for name in skipped):
+        raise ValueError("skipped is not a list of file names")
     return given
 
 

@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any, Iterator, Mapping
 
+from .failure import BAD_REPORT, Failure
 from .log import Log
 from .text import readable, to_json
 
@@ -16,9 +17,10 @@ LOG = "logs/job_out.txt"
 SAVE_INTERVAL_S = 1
 SAVED_BYTES_PER_S = 100_000
 """A long log is saved less often."""
-MAX_REPORT_BYTES = 4 << 20
-"""The POST script reads no more."""
-_DISPENSABLE = (("outputs", ("lumi_events",)), ("inputs", ("lumis", "events")), ("outputs", ("lumis",)))
+MAX_REPORT_MB = 16
+"""The worker reads no more."""
+_ROOM_BYTES = 1 << 16
+"""For what is added to a report after its files: the message and the times."""
 
 
 def printable(text: str) -> str:
@@ -42,19 +44,21 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             partial.unlink()
 
 
+def check_size(report: Mapping[str, Any]) -> None:
+    """Called before any output leaves the node. A report with a part left out would miscount the work."""
+    size = len(to_json(report)) + _ROOM_BYTES
+    if size > MAX_REPORT_MB << 20:
+        raise Failure(
+            BAD_REPORT,
+            f"The job's report of its files and lumis takes {size / (1 << 20):.1f} MB, and may take "
+            f"{MAX_REPORT_MB} MB. Use smaller jobs.",
+        )
+
+
 def report_text(report: Mapping[str, Any]) -> bytes:
-    """Only a job that succeeded lists its files. Rather than fail it for their size, details are left out."""
-    kept = {
-        key: value
-        for key, value in report.items()
-        if not report["exit_code"] or key not in ("inputs", "outputs")
-    }
-    text = to_json(kept)
-    for files, details in _DISPENSABLE:
-        if len(text) > MAX_REPORT_BYTES and files in kept:
-            kept[files] = [{key: file[key] for key in file if key not in details} for file in kept[files]]
-            text = to_json(kept)
-    return text
+    """A job that failed has done no work that counts."""
+    work = ("inputs", "skipped", "lumis", "outputs") if report["exit_code"] else ()
+    return to_json({key: value for key, value in report.items() if key not in work})
 
 
 def write_result(path: Path, log: bytes, files: Mapping[str, Path]) -> None:

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import List, Mapping, Sequence
 
 from .crab_files import offer_crab_files
-from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, Failure
+from .earlier_files import is_new, note_earlier
+from .failure import BAD_REPORT, CANNOT_EXECUTE, NO_EXECUTABLE, Failure
+from .framework_report import REPORT_NAME, read_framework_report
+from .inputs import list_inputs
 from .job import Job
 from .process import failed, measured, run
-from .progress import progress_stamp, read_progress
+from .progress import PROGRESS_NAME, read_progress
 from .sandbox import unpack_sandbox
 
 
@@ -19,11 +22,23 @@ def run_plain(job: Job) -> None:
     if not job.task["script"]:
         raise Failure(NO_EXECUTABLE, "The task has neither a script nor a CMSSW release.")
     unpack_sandbox(job)
-    before = progress_stamp(job)
     status = run_script(job, job.environment())
     if status:
         raise failed(job, job.task["script"], status)
-    read_progress(job, before)
+    if is_new(job, job.folder / REPORT_NAME):
+        try:
+            read_framework_report(job)
+        except ValueError as error:
+            raise Failure(BAD_REPORT, str(error)) from None
+    read_progress(job)
+    list_inputs(job)
+
+
+def run_program(job: Job, command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Run the user's script, or cmsRun."""
+    note_earlier(job, [job.folder / name for name in (REPORT_NAME, PROGRESS_NAME, *job.task["outputs"])])
+    with measured(job):
+        return run(job, command, environment)
 
 
 def run_script(job: Job, environment: Mapping[str, str], prefix: Sequence[str] = ()) -> int:
@@ -31,8 +46,7 @@ def run_script(job: Job, environment: Mapping[str, str], prefix: Sequence[str] =
     if not script.is_file():
         raise Failure(NO_EXECUTABLE, f"The script {job.task['script']} is not in the sandbox.")
     offer_crab_files(job)
-    with measured(job):
-        return run(job, [*prefix, *launcher(script), job.id, *job.task["script_args"]], environment)
+    return run_program(job, [*prefix, *launcher(script), job.id, *job.task["script_args"]], environment)
 
 
 def launcher(program: Path) -> List[str]:

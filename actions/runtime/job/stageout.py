@@ -25,6 +25,7 @@ from .framework_report import REPORT_NAME
 from .job import Job
 from .login import censored, find_token, logins
 from .process import failed, run
+from .result import check_size
 from .shelf import shelf_of
 from .stored_files import described
 from .transfer_errors import Passing, lasting_code
@@ -39,12 +40,13 @@ def stage_out(job: Job, outputs: Mapping[str, Path]) -> None:
     if target["save_logs"]:
         files[f"log/cmsRun_{job.id}.log.tar.gz"] = _packed_logs(job)
     shelf = shelf_of(job)
-    begun, stored = [], []
+    stored = [described(job, name, path, **shelf.whereabouts(name)) for name, path in files.items()]
+    check_size({**job.report, "outputs": stored})
+    begun = []
     try:
         for name, path in files.items():
             begun.append(shelf.url_of(name))
             _copy_patiently(job, path, begun[-1])
-            stored.append(described(job, name, path, **shelf.whereabouts(name)))
     except Failure as failure:
         # After a signal there is no time, and the job may already be running again elsewhere.
         if failure.code != TERMINATED:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Mapping, NamedTuple, Optional, Sequence
 from urllib.parse import urljoin, urlsplit
 
-from .exchange import Reply, blocks, exchange
+from .checksums import blocks
+from .exchange import Reply, exchange
 from .failure import STAGE_OUT, STAGE_OUT_FORBIDDEN, STAGE_OUT_TIMEOUT, TOO_MUCH_OUTPUT, Failure
 from .login import Login, censored, holds_token, logins, may_see_token, without_token
 from .transfer_errors import Passing, lasting_code

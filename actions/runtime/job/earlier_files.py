@@ -1,0 +1,38 @@
+"""Tells what the user's program has written from what was in its folder before it ran."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import Iterable, Tuple
+
+from .job import Job
+
+TICK_NS = 2 * 10**9
+"""The coarsest clock of a file system."""
+
+
+def note_earlier(job: Job, paths: Iterable[Path]) -> None:
+    """Call it just before the program starts. A folder stands for all the files in it."""
+    for top in paths:
+        for path in filter(Path.is_file, top.rglob("*") if top.is_dir() else [top]):
+            found, past = path.stat(), int(time.time() * 1e9) - TICK_NS
+            # Otherwise a file that is written again within one tick would keep its time.
+            if found.st_mtime_ns > past and job.folder.resolve() in path.resolve().parents:
+                with contextlib.suppress(OSError):
+                    os.utime(str(path), ns=(found.st_atime_ns, past))
+            job.earlier[_place(path)] = _stamp(path)
+
+
+def is_new(job: Job, path: Path) -> bool:
+    """Whether this is a file that the program has made or changed."""
+    return path.is_file() and job.earlier.get(_place(path)) != _stamp(path)
+
+
+def _place(path: Path) -> Path:
+    return path.parent.resolve() / path.name
+
+
+def _stamp(path: Path) -> Tuple[int, ...]:
+    found = path.stat()
+    return found.st_ino, found.st_mtime_ns, found.st_size
