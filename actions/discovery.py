@@ -1,23 +1,8 @@
 """DataDiscovery: finds a task's input files, and where jobs may read them."""
 
-from worker.api import (
-    DATA_CATALOGS,
-    DATASET,
-    INPUT,
-    Action,
-    Context,
-    DataFile,
-    Done,
-    Refuse,
-    Settings,
-    TaskRequest,
-    replace,
-    some_of,
-)
+from worker.api import DATA_CATALOGS, DATASET, INPUT, Action, Context, Done, Settings, TaskRequest, replace
 from worker.contracts.data import catalog_name
-from worker.sites.placement import SiteRules
-
-_REASONS_SHOWN = 5
+from worker.engine.usable_input import usable_input
 
 
 class DataDiscovery(Action):
@@ -30,39 +15,15 @@ class DataDiscovery(Action):
     def run(self, context: Context) -> Done:
         name = catalog_name(context.request, context.settings)
         assert name
-        rules = SiteRules(context.services, context.request)
         catalog = context.services.plugin(DATA_CATALOGS, name)
-        found = catalog.provide(context)
-        files, warnings = found.dataset.files, list(found.warnings)
-        if closed := _closed_places(rules, files):
-            stranded = [file for file in files if file.sites in closed]
-            blocks = {file.block or file.lfn for file in stranded}
-            reasons = sorted(set().union(*closed.values()))
-            why = "; ".join(reasons[:_REASONS_SHOWN] + ["..."] * (len(reasons) > _REASONS_SHOWN))
-            what = f"{len(blocks)} block(s) that can run nowhere ({why}): {some_of(blocks)}."
-            if len(stranded) == len(files):
-                raise Refuse(" ".join([f"The task has no jobs: its input is {what}", *warnings]), "no_jobs")
-            warnings.append(f"Skipped {what}")
-            # They stay in the dataset, so that the report lists their lumis as missing.
-            files = [replace(file, sites=()) if file.sites in closed else file for file in files]
-        if not files:
-            raise Refuse("The task has no jobs: its input has no files.", "no_jobs")
-        dataset = replace(found.dataset, files=files)
+        found = usable_input(context, catalog.provide(context))
+        warnings = list(found.warnings)
         if not context.services.offline:
-            warnings += catalog.keep(context, dataset)
+            warnings += catalog.keep(context, found.dataset)
+        # A stored file without sites is one that the task selects and lacks.
+        files = [file for file in found.dataset.files if file.sites != () or file.lfn in found.unusable]
         return Done(
             f"Found {len(files)} input file(s).",
             warnings=warnings,
-            artifacts={DATASET: context.artifacts.save(dataset)},
+            artifacts={DATASET: context.artifacts.save(replace(found.dataset, files=files))},
         )
-
-
-def _closed_places(rules: SiteRules, files: list[DataFile]) -> dict[tuple[str, ...], set[str]]:
-    """Return each of the files' lists of sites in which a job could use none, with the reasons."""
-    closed = {}
-    for sites in {file.sites for file in files if file.sites is not None}:
-        if not sites:
-            closed[sites] = {"no site has a complete copy"}
-        elif (choice := rules.choose(sites)).sites == () and choice.data is not None:
-            closed[sites] = {f"{site}: {choice.objections(site)[0].text}" for site in sites}
-    return closed

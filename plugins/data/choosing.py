@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 
 from worker.api import DataFile, DataRequest, Dataset, Found, Refuse, replace, some_of
 
+_BY_LUMI = ("lumibased", "eventawarelumibased", "automatic")
+
 
 def file_names(data: DataRequest) -> tuple[list[str], list[str]]:
     """Return userInputFiles without blank lines, padding and repeats, and any warnings."""
@@ -69,9 +71,21 @@ def without(found: Found, names: Collection[str], why: str) -> Found:
     return Found(replace(found.dataset, files=kept), [*found.warnings, warning])
 
 
-def without_orphans(found: Found) -> Found:
-    orphans = {file.lfn for file in found.dataset.files if not file.parents and file.sites != ()}
-    return without(found, orphans, "without parents, which Data.useParent asks for")
+def orphans(files: Iterable[DataFile]) -> dict[str, str]:
+    why = "without parents, which Data.useParent asks for"
+    return {file.lfn: why for file in files if not file.parents and file.sites != ()}
+
+
+def lumiless(data: DataRequest, files: Collection[DataFile], empty: Collection[str]) -> dict[str, str]:
+    """Return the files that the task would lose for lack of lumis. The `empty` are known to have no events.
+
+    If no file has lumis, the splitter refuses the task.
+    """
+    by_lumi = data.splitting.lower() in _BY_LUMI or data.lumi_mask is not None or data.run_ranges
+    if not (by_lumi and any(file.lumis for file in files)):
+        return {}
+    why = "without lumis, which only FileBased splitting without lumiMask and runRange can read"
+    return {file.lfn: why for file in files if not file.lumis and file.lfn not in empty and file.sites != ()}
 
 
 def refuse_options(source: str, **options: object) -> None:

@@ -30,8 +30,14 @@ class ContainerLookup(Lookup):
         wanted = {file.lfn for file in chosen}
         listed = [file for file in listed if file.lfn in wanted]
         copies = self._per_block(lambda block: self.rucio.copies(dids[block]), listed)
-        # CRAB never recalls a container: it runs on the blocks that are on disk.
-        sites = self._sites(self._on_disk(container.name, copies, skip_tape=True))
+        # A block matters only if it is on disk, or has a file that no block on disk has.
+        ignored = self.settings.ignored_storage
+        on_disk = {block for block, held in copies.items() if held.disk.difference(ignored)}
+        at_hand = {file.lfn for file in listed if file.block in on_disk}
+        listed = [file for file in listed if file.block in on_disk or file.lfn not in at_hand]
+        copies = {file.block: copies[file.block] for file in listed}
+        # As in CRAB, a container is never recalled.
+        sites = self._sites(self._on_disk(container.name, copies))
         # A file may be in several blocks. It is read once, from one that can run if there is any.
         best = {file.lfn: file for file in sorted(listed, key=lambda file: sites[file.block] != ())}
         files = [replace(best[file.lfn], sites=sites[best[file.lfn].block]) for file in chosen]

@@ -12,6 +12,7 @@ from plugins.data.settings import DataSettings
 from plugins.data.tape.policy import OnTape
 from plugins.data.tape.recall import with_recall
 from worker.api import Artifacts, Context, DataCatalog, DataRequest, Dataset, Finding, Found, https_client
+from worker.engine.usable_input import usable_input
 
 
 class DbsCatalog(DataCatalog):
@@ -23,14 +24,21 @@ class DbsCatalog(DataCatalog):
             if container := CONTAINER_NAME.fullmatch(name):
                 return ContainerLookup(data, client, self.services).found(Did(*container.groups()))
             lookup = DbsLookup(data, client, self.services)
-            found = Found(lookup.dataset(name), lookup.warnings)
+            found = lookup.found(name)
         # Only now, so that no tape is read for a task that would be refused for what DBS says.
         if lookup.wish:
             raise OnTape(lookup.wish, found)
         return found
 
     def provide(self, context: Context) -> Found:
-        return with_recall(context, lambda: self.discover(context.request.data, context.artifacts))
+        def discover() -> Found:
+            try:
+                return self.discover(context.request.data, context.artifacts)
+            except OnTape as lack:
+                usable_input(context, lack.found)  # no tape is read for a task that would then be refused
+                raise
+
+        return with_recall(context, discover)
 
     def keep(self, context: Context, dataset: Dataset) -> list[str]:
         return pin(context, dataset)

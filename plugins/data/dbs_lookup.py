@@ -7,9 +7,10 @@ from plugins.data.choosing import (
     chosen_blocks,
     chosen_files,
     in_blocks,
+    lumiless,
+    orphans,
     refuse_options,
     without,
-    without_orphans,
 )
 from plugins.data.dbs_reader import DbsReader
 from plugins.data.lookup import Lookup
@@ -21,6 +22,7 @@ from plugins.data.tape.policy import Wish, wish_for
 from plugins.data.web import WebService
 from plugins.data.web_errors import Malformed
 from worker.api import DataFile, Dataset, Fail, Found, LumiRanges, Refuse, Retry, replace
+from worker.model.lumis import Selection, difference, union
 
 
 class DbsLookup(Lookup):
@@ -36,28 +38,37 @@ class DbsLookup(Lookup):
         url, deadline = self.settings.dbs_instances[self.instance], self.settings.request_deadline_s
         return DbsReader(WebService("DBS", url, self.client, deadline, {"Accept": "application/json"}))
 
-    def dataset(self, name: str) -> Dataset:
+    def found(self, name: str) -> Found:
         data = self.data
         if data.secondary_dataset:
             refuse_options("Data.secondaryInputDataset", useParent=data.use_parent)
         known = self._blocks(name, "inputDataset")
         blocks = chosen_blocks(data, known)
         # Only the whole list tells a named file of another block from a mistake.
-        listed, invalid = self._files(name, sorted(known) if data.user_files else blocks)
+        listed, invalid, empty = self._files(name, sorted(known) if data.user_files else blocks)
         found = in_blocks(chosen_files(data, listed), blocks)
-        files = self._noted(without(found, invalid, "marked invalid in DBS"))
-        files = self._located(name, files)
+        why = "marked invalid in DBS"
+        # An invalid file is no part of the dataset, but a user who names one expects it to be read.
+        files = self._noted(found if data.user_files else without(found, invalid, why))
+        unusable = {file.lfn: why for file in files if file.lfn in invalid}
+        located = {file.lfn: file for file in self._located(name, [f for f in files if f.lfn not in invalid])}
+        files = [located.get(file.lfn) or replace(file, sites=()) for file in files]
         by_lumi = data.splitting.lower() != "filebased" or data.lumi_mask is not None or data.run_ranges
         lumis_known = bool(by_lumi or data.secondary_dataset)
         if lumis_known:
             files = self._with_lumis(files)
+            unusable |= lumiless(data, files, empty)
+        secondary_lumis: dict[str, LumiRanges] = {}
         if data.secondary_dataset:
-            files = self._with_secondary(files, data.secondary_dataset.strip())
+            matched = self._with_secondary(files, data.secondary_dataset.strip(), empty)
+            files, secondary_lumis = matched.dataset.files, matched.dataset.secondary_lumis
+            unusable |= matched.unusable
         elif data.use_parent:
             parents = self._per_block(self.dbs.parents, (file for file in files if file.sites != ()))
             files = [replace(file, parents=parents.get(file.block, {}).get(file.lfn, ())) for file in files]
-            files = self._noted(without_orphans(Found(Dataset(files=files))))
-        return Dataset(files=files, lumis_known=lumis_known)
+            unusable |= orphans(files)
+        dataset = Dataset(files=files, lumis_known=lumis_known, secondary_lumis=secondary_lumis)
+        return Found(dataset, self.warnings, unusable)
 
     def _blocks(self, name: str, field: str) -> list[str]:
         if not DATASET_NAME.fullmatch(name):
@@ -88,9 +99,9 @@ class DbsLookup(Lookup):
                 return f" Did you mean {likely}?"
         return ""
 
-    def _files(self, name: str, blocks: list[str]) -> tuple[list[DataFile], set[str]]:
-        """Return the files of some blocks, and the names of the invalid ones among them."""
-        files, invalid = [], set()
+    def _files(self, name: str, blocks: list[str]) -> tuple[list[DataFile], set[str], set[str]]:
+        """Return the files of some blocks, the names of the invalid ones, and of those without events."""
+        files, invalid, empty = [], set(), set()
         for block, rows in self._each(self.dbs.files, blocks).items():
             for row in sorted(rows, key=lambda row: row.logical_file_name):
                 lfn = row.logical_file_name
@@ -99,9 +110,11 @@ class DbsLookup(Lookup):
                 )
                 if not row.is_file_valid:
                     invalid.add(lfn)
+                if row.event_count == 0:
+                    empty.add(lfn)
         if not files:
             raise Refuse(f"DBS lists no files in {name}.", "no_jobs")
-        return files, invalid
+        return files, invalid, empty
 
     def _copies(self, name: str, files: list[DataFile]) -> dict[str, Copies]:
         if not is_in_rucio(name, self.instance):
@@ -135,15 +148,24 @@ class DbsLookup(Lookup):
         lumis = self._per_block(lumis_of, files)
         return [replace(file, lumis=lumis[file.block].get(file.lfn, {})) for file in files]
 
-    def _with_secondary(self, files: list[DataFile], name: str) -> list[DataFile]:
-        listed, invalid = self._files(name, self._blocks(name, "secondaryInputDataset"))
+    def _with_secondary(self, files: list[DataFile], name: str, empty: set[str]) -> Found:
+        """Give each file those of the secondary dataset that have its selected lumis."""
+        listed, invalid, _ = self._files(name, self._blocks(name, "secondaryInputDataset"))
         others = self._with_lumis([file for file in listed if file.lfn not in invalid])
-        index = LumiIndex(others)
-        files = [replace(file, parents=index.files_with(file.lumis)) for file in files]
+        index, selection = LumiIndex(others), Selection(self.data.lumi_mask, self.data.run_ranges)
+        files = [replace(file, parents=index.files_with(selection.of(file.lumis))) for file in files]
         runnable = [file for file in files if file.sites != ()]
         wanted = {other for file in runnable for other in file.parents}
         others = [other for other in others if other.lfn in wanted]
         storage = self._on_disk(name, self._copies(name, others))
-        readable = {other.lfn for other in others if storage[other.block]}
-        alone = {file.lfn for file in runnable if not file.parents or not readable.issuperset(file.parents)}
-        return self._noted(without(Found(Dataset(files=files)), alone, f"whose lumis no disk has in {name}"))
+        readable = {other.lfn: other.lumis for other in others if storage[other.block]}
+
+        def is_matched(file: DataFile) -> bool:
+            if not file.lumis:
+                return file.lfn in empty
+            if not all(other in readable for other in file.parents):
+                return False
+            return not difference(selection.of(file.lumis), union(readable[other] for other in file.parents))
+
+        alone = {file.lfn: f"whose lumis no disk has in {name}" for file in runnable if not is_matched(file)}
+        return Found(Dataset(files=files, secondary_lumis=readable), unusable=alone)

@@ -3,13 +3,13 @@
 import codecs
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import msgspec
 
 from plugins.data.catalog_size import check_catalog
-from plugins.data.choosing import chosen_blocks, chosen_files, in_blocks, refuse_options, without_orphans
+from plugins.data.choosing import chosen_blocks, chosen_files, in_blocks, lumiless, orphans, refuse_options
 from worker.api import Artifacts, DataCatalog, DataFile, DataRequest, Found, Refuse, convert, in_bulk, some_of
 from worker.model.lumis import MAX_NUMBER, ranges_of
 from worker.settings.sites import Name as SiteName
@@ -23,7 +23,7 @@ _EXAMPLE = '[{"lfn": "/store/a.root", "events": 300, "lumis": {"380001": [1, 2, 
 class Entry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     lfn: _Name
     block: str = ""
-    events: _Amount = 0
+    events: _Amount | msgspec.UnsetType = msgspec.UNSET
     size: _Amount = 0
     sites: list[SiteName] | None = None
     lumis: dict[_Number, list[_Number]] = {}
@@ -41,15 +41,20 @@ class LocalCatalog(DataCatalog):
     def discover(self, data: DataRequest, artifacts: Artifacts) -> Found:
         refuse_options("Data.catalog", secondaryInputDataset=data.secondary_dataset)
         assert data.catalog
-        files = read_catalog(artifacts.get(data.catalog), with_parents=data.use_parent)
+        files, empty = read_catalog(artifacts.get(data.catalog), with_parents=data.use_parent)
         blocks = set(chosen_blocks(data, (file.block for file in files)))
         listed = files if data.user_files else [file for file in files if file.block in blocks]
         found = in_blocks(chosen_files(data, listed), blocks)
-        return without_orphans(found) if data.use_parent else found
+        files = found.dataset.files
+        unusable = lumiless(data, files, empty) | (orphans(files) if data.use_parent else {})
+        return Found(found.dataset, found.warnings, unusable)
 
 
-def read_catalog(content: bytes, *, with_parents: bool = False) -> list[DataFile]:
-    """Entries are decoded one by one, so that only one file's lumis are ever held as single numbers."""
+def read_catalog(content: bytes, *, with_parents: bool = False) -> tuple[list[DataFile], set[str]]:
+    """Return the files, and the names of those that are said to have no events.
+
+    Entries are decoded one by one, so that only one file's lumis are ever held as single numbers.
+    """
     check_catalog(content)
     content = content.removeprefix(codecs.BOM_UTF8)
     try:
@@ -58,12 +63,20 @@ def read_catalog(content: bytes, *, with_parents: bool = False) -> list[DataFile
         problem = re.sub(r"byte (\d+)", lambda at: _line_of(content, int(at[1])), str(error))
         raise Refuse(f"Data.catalog cannot be read: {problem}. It is a JSON list like {_EXAMPLE}.") from None
     entries = listed.files if isinstance(listed, _Wrapped) else listed
-    files = as_files((_entry(text, number) for number, text in enumerate(entries, 1)), with_parents)
+    empty = set()
+
+    def decoded() -> Iterator[Entry]:
+        for number, text in enumerate(entries, 1):
+            if (entry := _entry(text, number)).events == 0:
+                empty.add(entry.lfn)
+            yield entry
+
+    files = as_files(decoded(), with_parents)
     if not files:
         raise Refuse("Data.catalog lists no files.", "no_jobs")
     if repeated := [name for name, times in Counter(file.lfn for file in files).items() if times > 1]:
         raise Refuse(f"Data.catalog lists files more than once: {some_of(repeated, 3)}.")
-    return files
+    return files, empty
 
 
 def _line_of(content: bytes, offset: int) -> str:
@@ -83,7 +96,7 @@ def as_files(entries: Iterable[Entry], with_parents: bool = False) -> list[DataF
             DataFile(
                 lfn=entry.lfn,
                 block=entry.block,
-                events=entry.events,
+                events=entry.events or 0,
                 size=entry.size,
                 sites=None if entry.sites is None else tuple(sorted(set(entry.sites))),
                 lumis=lumis,

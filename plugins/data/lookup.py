@@ -29,9 +29,9 @@ class Lookup:
     def rucio(self) -> Rucio:
         return Rucio(self.client, self.settings)
 
-    def _on_disk(self, name: str, copies: dict[str, Copies], *, skip_tape: bool = False) -> Storage:
+    def _on_disk(self, name: str, copies: dict[str, Copies]) -> Storage:
         ignored, partial = self.settings.ignored_storage, self.data.partial_dataset
-        storage, warnings = on_disk(name, copies, ignored, partial=partial, skip_tape=skip_tape)
+        storage, warnings = on_disk(name, copies, ignored, partial=partial)
         self.warnings += warnings
         return storage
 

@@ -18,11 +18,11 @@ def tape_sentence(name: str, copies: Mapping[str, Copies], taped: Collection[str
 
 
 def on_disk(
-    name: str, copies: Mapping[str, Copies], ignored: Collection[str], *, partial: bool, skip_tape: bool
+    name: str, copies: Mapping[str, Copies], ignored: Collection[str], *, partial: bool
 ) -> tuple[Storage, list[str]]:
     """Return each block's nodes, and warnings. A block that is complete only on tape refuses the task.
 
-    With `partial`, its incomplete copies on disk are read instead; with `skip_tape`, it is left out.
+    With `partial`, its incomplete copies on disk are read instead.
     """
     storage = {block: held.disk.difference(ignored) for block, held in copies.items()}
     lacking = {block: copies[block] for block, nodes in storage.items() if not nodes}
@@ -42,8 +42,6 @@ def on_disk(
     parts = {block: parts[block] for block in taped if block in parts}
     where = tape_sentence(name, copies, taped)
     any_complete = any(storage.values())
-    if skip_tape and any_complete and not partial:
-        return storage, [*warnings, f"{where}."]
     if not (partial and (any_complete or parts)):
         other_way = ", or set Data.partialDataset = true to run on what is on disk" * bool(
             any_complete or parts

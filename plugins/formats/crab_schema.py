@@ -116,7 +116,7 @@ class Data(Frozen, frozen=True):
     allowNonValidInputDataset: bool = False
     """Accept a dataset that is not VALID."""
     partialDataset: bool = False
-    """Run on whatever is on disk."""
+    """Run on the part of the input that can be read, and list the rest as missing."""
     ignoreLocality: bool = False
     """Run at any site, not only where the data is."""
     outLFNDirBase: str | None = None

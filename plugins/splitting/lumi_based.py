@@ -31,7 +31,7 @@ from worker.api import (
     check_job_count,
     in_bulk,
 )
-from worker.model.lumis import Selection, count, tidy
+from worker.model.lumis import Selection, count, intersection, tidy
 
 SHARED_WARNING = "Some lumis are spread over several files. The job that has such a lumi reads all of them."
 NO_EVENTS_WARNING = (
@@ -88,6 +88,7 @@ class Walk:
                 'set Data.splitting = "FileBased" and unitsPerJob.'
             )
         files = reachable(dataset)
+        self._secondary = dataset.secondary_lumis
         self._unit = _EVENT if by_events else 1
         if by_events:
             left = unit_limit(total_units, lambda: sum(file.events for file in files), "events")
@@ -99,7 +100,7 @@ class Walk:
             raise nothing_selected(files, selection)
         self._shared = shared = SharedLumis(selected.values())
         self.warnings = [SHARED_WARNING] if shared else []
-        if lumiless := sum(not file.lumis for file in files):
+        if lumiless := sum(not file.lumis for file in files if file.events):
             self.warnings.append(f"Skipped {lumiless} file(s) without lumis.")
         if by_events and not any(file.events for file in files if file.lfn in selected):
             self.warnings.append(NO_EVENTS_WARNING)
@@ -151,6 +152,8 @@ class Walk:
         jobs = []
         for number, draft in enumerate(drafts, 1):
             names, parents, blocks = inputs_of(draft.files)
+            if self._secondary:
+                parents = tuple(name for name in parents if intersection(draft.lumis, self._secondary[name]))
             in_order = sorted(draft.lumis) == list(draft.lumis)
             jobs.append(
                 JobSpec(

@@ -14,7 +14,7 @@ SHAPES = {
     ("TaskRequest", 3): "392fe64b2ac0",
     ("Node", 3): "1d36c232f8d9",
     ("Plan", 3): "5c8cee47421f",
-    ("Dataset", 3): "dde2d4de6c15",
+    ("Dataset", 3): "81edaf451284",
     ("TaskEvent", 1): "f89fb1fe424c",
     ("RoundCopy", 2): "656f2d4f829c",
     ("Listing", 1): "a67093cd37ee",

@@ -44,6 +44,7 @@ def task_fields(request: dict) -> dict:
         "units_per_job": request["units_per_job"],
         "total_units": request.get("total_units") or 0,
         "events_per_lumi": request.get("events_per_lumi"),
+        "partial_dataset": True,  # WMCore passes over files without sites or lumis, unasked
         "user_files": tuple(request.get("user_files") or ()),
         "lumi_mask": parse_mask(json.dumps(mask), "lumi_mask") if mask else None,
     }

@@ -1,8 +1,8 @@
 """Data catalogues."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 from worker.contracts.base import Plugin
@@ -22,6 +22,9 @@ class Found:
 
     dataset: Dataset
     warnings: Sequence[str] = ()
+    unusable: Mapping[str, str] = field(default_factory=dict)
+    """Files of the dataset that no job may read, each with a reason such as "without parents". If the task
+    selects one, it is refused; with Data.partialDataset, the file is listed as missing."""
 
 
 class DataCatalog(Plugin, ABC):

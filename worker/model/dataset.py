@@ -16,7 +16,7 @@ class DataFile(Frozen, frozen=True, kw_only=True, gc=False):
     events: int = 0
     size: int = 0
     sites: tuple[str, ...] | None = None
-    """Sorted processing sites. None if it can be read anywhere; empty if nowhere."""
+    """Sorted processing sites. None if it can be read anywhere; empty if no job can read it."""
     lumis: LumiRanges = {}
     """Tidy, in order of run, and with no empty run."""
     parents: tuple[str, ...] = ()
@@ -32,6 +32,8 @@ class Dataset(Frozen, frozen=True, kw_only=True):
     """False if the catalogue did not look for lumis. Otherwise a file without any has none."""
     in_given_order: bool = False
     """Whether a count of files takes the first in this list, and not the first by name."""
+    secondary_lumis: dict[str, LumiRanges] = {}
+    """The lumis of the secondary dataset's files. A job gets only those that share a lumi with it."""
 
 
 def some_of(names: Collection[str], limit: int = 10) -> str:

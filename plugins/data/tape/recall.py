@@ -33,7 +33,7 @@ def with_recall(context: Context, discover: Callable[[], Found]) -> Found:
         warning = (
             f"{lack.wish.situation}. The task would first wait for a recall of {amount(lack.wish.size)}."
         )
-        return Found(lack.found.dataset, [*lack.found.warnings, warning])
+        return Found(lack.found.dataset, [*lack.found.warnings, warning], lack.found.unusable)
 
 
 class _Recall:

@@ -51,6 +51,10 @@ def names(task):
     return sorted(name for job in task.jobs for name in job.files)
 
 
+def skipped(task):
+    return {file.lfn: file.lumis for file in task.dataset.files if file.sites == ()}
+
+
 def test_a_dataset_has_its_valid_files_with_lumis_and_the_sites_of_complete_disk_copies(look_up):
     task = look_up()
     lumis = {1: [(1, 2), (4, 4)], 2: [(1, 1)]}
@@ -90,7 +94,13 @@ def test_an_invalid_dataset_needs_permission(look_up, cms):
 
 
 def test_parents(look_up):
-    task = look_up(use_parent=True)
+    with pytest.raises(Refuse, match=r"without parents.*: /b.*partialDataset"):
+        look_up(use_parent=True)
+    assert look_up(use_parent=True, user_files=("/a",), lumi_mask={2: [(1, 3)]}).jobs[0].lumis == {
+        2: [(1, 1)]
+    }
+    task = look_up(use_parent=True, partial_dataset=True)
+    assert skipped(task) == {"/b": {2: [(2, 3)]}}
     assert [(job.files, job.parents) for job in task.jobs] == [(("/a",), ("/p1", "/p2"))]
     assert "without parents, which Data.useParent asks for: /b" in task.warnings
 
@@ -101,7 +111,7 @@ def test_a_secondary_dataset_is_matched_by_lumi(look_up, cms):
         Block(f"{RAW}#1", [*raws, File("/r4", {1: [1]}, valid=False)], {TWO: WHOLE}),
         Block(f"{RAW}#unneeded", [File("/r5", {9: [1]})], {TAPE: WHOLE}),
     ]
-    task = look_up(secondary_dataset=RAW, splitting="FileBased")
+    task = look_up(secondary_dataset=RAW, splitting="FileBased", partial_dataset=True)
     assert [(job.files, job.parents) for job in task.jobs] == [(("/a",), ("/r1", "/r3"))]
     assert f"whose lumis no disk has in {RAW}: /b" in task.warnings
     cms.blocks[2].replicas = {TAPE: WHOLE}
@@ -144,7 +154,10 @@ def test_data_on_tape_is_refused_unless_a_part_will_do(look_up, cms):
 )
 def test_a_block_without_a_site_is_named(look_up, cms, replicas, why):
     cms.blocks[1].replicas = replicas
-    task = look_up()
+    with pytest.raises(Refuse, match=f"{MINI}#2.*partialDataset") as refusal:
+        look_up()
+    assert why in str(refusal.value)
+    task = look_up(partial_dataset=True)
     assert names(task) == ["/a"]
     assert why in task.warnings
     assert f"{MINI}#2" in task.warnings
@@ -164,8 +177,11 @@ def test_neither_a_block_on_its_way_nor_a_temporary_copy_is_ever_read(look_up, c
 def test_a_container_runs_on_the_blocks_that_are_on_disk(look_up, cms):
     container = {"dataset": f"cms:{MINI}", "splitting": "FileBased"}
     cms.blocks[0].replicas = {TAPE: WHOLE, TWO: PART}
-    task = look_up(**container)
-    assert (names(task), "1 of 2 block(s)" in task.warnings) == (["/b"], True)
+    with pytest.raises(Refuse, match=r"1 of 2 block.*only on tape.*partialDataset"):
+        look_up(**container)
+    cms.blocks[0].replicas = {TAPE: WHOLE}
+    task = look_up(**container, partial_dataset=True)
+    assert (names(task), list(skipped(task))) == (["/b"], ["/a", "/bad"])
     cms.blocks[1].replicas = {TAPE: WHOLE}
     with pytest.raises(Refuse, match="complete only on tape"):
         look_up(**container)
@@ -197,7 +213,7 @@ def test_a_user_dataset_is_where_it_was_made(look_up, cms):
     ]
     with pytest.raises(Refuse, match="usually in phys03"):
         look_up(dataset=USER)
-    task = look_up({"data": {"rucio_url": None}}, dataset=USER, dbs_url="Phys03")
+    task = look_up({"data": {"rucio_url": None}}, dataset=USER, dbs_url="Phys03", partial_dataset=True)
     assert [(job.files, job.sites) for job in task.jobs] == [(("/u0",), ("T1_XX_One",))]
     assert "cannot read from T3_CH_CERNBOX" in task.warnings
 
@@ -284,7 +300,8 @@ def test_a_container_loses_no_file_to_a_second_block_or_to_a_namesake(task, cms,
     rucio.add_container("/All", [MINI])
     rucio.call("POST", f"dids/{rucio.scope}/%2FAll/dids", {"dids": [{"scope": other.scope, "name": MINI}]})
     fields = {"dataset": f"{rucio.scope}:/All", "splitting": "FileBased", "units_per_job": 9}
-    assert names(task(settings=cms.settings(rucio), **fields)) == ["/a", "/c"]
+    assert names(task(settings=cms.settings(rucio), **fields, user_files=("/a", "/c"))) == ["/a", "/c"]
+    assert names(task(settings=cms.settings(rucio), **fields, partial_dataset=True)) == ["/a", "/b", "/c"]
 
 
 @pytest.mark.parametrize(
@@ -299,7 +316,7 @@ def test_a_container_loses_no_file_to_a_second_block_or_to_a_namesake(task, cms,
         ({"secondary_dataset": "/No/Such/RAW"}, "secondaryInputDataset /No/Such/RAW is not in"),
         ({"blocks": (f"{RAW}#1",)}, "inputBlocks names blocks that the input does not have"),
         ({"user_files": ("/a", "/z")}, "does not have: /z"),
-        ({"user_files": ("/bad",)}, "only files marked invalid"),
+        ({"user_files": ("/bad",)}, "no jobs.*marked invalid"),
     ],
 )
 def test_a_refusal_gives_its_reason(look_up, fields, reason):
@@ -311,3 +328,44 @@ def test_a_dataset_without_files_is_refused(look_up, cms):
     cms.faults["blocks"] = [Reply(b"[]")]
     with pytest.raises(Refuse, match="DBS lists no files"):
         look_up()
+
+
+def with_four_secondary_files(cms):
+    raws = [File(f"/r{n}", {1: [n]}) for n in range(1, 5)]
+    cms.blocks = [
+        Block(f"{MINI}#1", [File("/a", {1: [1, 2, 3, 4]}, 400)], {TWO: WHOLE}),
+        Block(f"{RAW}#1", raws, {TWO: WHOLE}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "parents"),
+    [
+        ({"units_per_job": 1}, ["/r1", "/r2", "/r3", "/r4"]),
+        ({"units_per_job": 2, "total_units": 3}, ["/r1 /r2", "/r3"]),
+        ({"splitting": "EventAwareLumiBased", "units_per_job": 300}, ["/r1 /r2 /r3", "/r4"]),
+        ({"splitting": "FileBased"}, ["/r1 /r2 /r3 /r4"]),
+        ({"splitting": "FileBased", "lumi_mask": {1: [(2, 3)]}, "user_files": ("/a",)}, ["/r2 /r3"]),
+        ({"splitting": "Automatic", "units_per_job": 200, "lumi_mask": {1: [(4, 4)]}}, ["/r4"]),
+    ],
+)
+def test_a_job_gets_the_secondary_files_of_its_own_lumis(look_up, cms, fields, parents):
+    with_four_secondary_files(cms)
+    assert [" ".join(job.parents) for job in look_up(secondary_dataset=RAW, **fields).jobs] == parents
+
+
+def test_every_selected_lumi_needs_a_secondary_file(look_up, cms):
+    with_four_secondary_files(cms)
+    cms.blocks[0].files.append(File("/b", {1: [4, 5]}))
+    with pytest.raises(Refuse, match=f"whose lumis no disk has in {RAW}: /b.*partialDataset"):
+        look_up(secondary_dataset=RAW)
+    assert names(look_up(secondary_dataset=RAW, lumi_mask={1: [(1, 4)]})) == ["/a", "/b"]
+    task = look_up(secondary_dataset=RAW, partial_dataset=True)
+    assert (names(task), skipped(task)) == (["/a"], {"/b": {1: [(4, 5)]}})
+
+
+def test_an_invalid_file_that_the_user_names_is_missing(look_up):
+    with pytest.raises(Refuse, match=r"marked invalid in DBS: /bad.*partialDataset"):
+        look_up(user_files=("/a", "/bad"))
+    task = look_up(user_files=("/a", "/bad"), partial_dataset=True)
+    assert (names(task), skipped(task)) == (["/a"], {"/bad": {1: [(3, 3)]}})

@@ -46,9 +46,10 @@ def test_the_destination_is_on_the_tapes_side_and_open_to_the_task(desk):
     assert "no disk to recall to" in destination(("3",))
 
 
-def test_only_the_blocks_that_the_task_needs_and_that_exist_are_recalled(desk):
+def test_only_the_blocks_that_the_task_needs_are_recalled(desk):
     desk.add(TAPE, TAPE, DISK, ())
-    for choice, blocks in (({"blocks": ("1", "3")}, "13"), ({"user_files": ("/2a",)}, "2"), ({}, "123")):
+    assert "can run nowhere" in desk.submit().failure and desk.rucio.rules() == []
+    for choice, blocks in (({"blocks": ("1", "3")}, "13"), ({"user_files": ("/2a",)}, "2")):
         name = desk.submit(**choice).name.replace(":", ".")
         [rule] = desk.rucio.rules(scope="user.crab_tape_recall", name=f"/TapeRecall/{name}/USER")
         assert desk.content(rule) == list(blocks)
@@ -94,7 +95,7 @@ def test_no_rule_for_a_task_that_could_not_use_it(desk):
     desk.add(TAPE)
     for fields, words in (
         ({"user": "nobody"}, "Rucio has no account nobody"),
-        ({"use_parent": True}, "only files without parents"),
+        ({"use_parent": True}, "2 file(s) without parents"),
         ({"partial_dataset": True}, "complete only on tape"),
         ({"dataset": f"{desk.rucio.scope}:{AOD}"}, "complete only on tape"),
     ):

@@ -82,8 +82,8 @@ def test_splitting_by_events_that_nobody_counted_draws_a_warning(task):
 @pytest.mark.parametrize("total_units", [-1, -0.5, -100])
 def test_negative_total_units_mean_everything(task, splitting, total_units):
     files = [*FILES, entry("nowhere", [9], sites=[])]
-    split = task(files, splitting=splitting, units_per_job=200, total_units=total_units)
-    assert split.jobs == task(files, splitting=splitting, units_per_job=200).jobs
+    split = task(files, splitting=splitting, units_per_job=200, total_units=total_units, partial_dataset=True)
+    assert split.jobs == task(FILES, splitting=splitting, units_per_job=200).jobs
     assert split.report().missing == {1: [(1, 4), (9, 9)], 2: [(1, 2)]}
 
 
@@ -145,7 +145,7 @@ def test_spelt_out_jobs_need_no_splitting_but_obey_the_limit(task):
         (FILES, {**BY_LUMI, "lumi_mask": {1: [(1, 2)]}, "run_ranges": ((2, 3),)}, "runRange has none"),
         (FILES, {**BY_LUMI, "blocks": ("x", "z")}, "inputBlocks names blocks .*: z"),
         (FILES, {**BY_LUMI, "user_files": ("a", "z")}, "userInputFiles names files .*: z"),
-        (FILES, {**BY_LUMI, "use_parent": True}, "only files without parents"),
+        (FILES, {**BY_LUMI, "use_parent": True}, "no jobs.*without parents"),
         (FILES, {"units_per_job": 10}, "minutes per job: at least 180, not 10"),
         (FILES, {"lumi_mask": {7: [(1, 2)]}}, "The task has no jobs"),
         ([entry("a", {})], BY_LUMI, "none of the input files has lumis"),
@@ -176,13 +176,13 @@ def test_blocks_that_can_run_nowhere_are_named_and_reported_missing(task):
     places = {"lost": [], "banned": ["T2_A"], "unwanted": ["T2_B"], "good": ["T2_A", "T2_C"]}
     files = [entry(name, [n], block=f"/D#{name}", sites=at) for n, (name, at) in enumerate(places.items(), 1)]
     rules = {"settings": {"sites": {"banned": ["T2_A"]}}, "sites": {"blacklist": ("T2_B",)}}
-    split = task(files, **BY_LUMI, **rules)
+    split = task(files, **BY_LUMI, **rules, partial_dataset=True)
     assert [(job.files, job.sites) for job in split.jobs] == [(("good",), ("T2_A", "T2_C"))]
     assert "/D#banned, /D#lost, /D#unwanted" in split.warnings
     assert "T2_A: it is in the global blacklist; T2_B: it is in the blacklist" in split.warnings
     split.end("1")
     assert split.report().missing == {1: [(1, 3)]}
-    assert task(files, **BY_FILE, **rules, ignore_locality=True).plan.summary["total_jobs"] == 3
+    assert task(files[1:], **BY_FILE, **rules, ignore_locality=True).plan.summary["total_jobs"] == 3
     with pytest.raises(Refuse, match=r"no jobs.*3 block.*can run nowhere"):
         task(files[:3], **BY_LUMI, **rules)
 
@@ -191,7 +191,7 @@ def test_a_catalogue_is_narrowed_by_blocks_files_and_parents(task):
     assert work(task(FILES, **BY_FILE, blocks=("y",))) == work(task(FILES, **BY_FILE, user_files=("b",)))
     assert work(task(FILES, **BY_FILE, blocks=("/D#y",))) == [(("b",), {})]
     files = [entry("a", [1], parents=["p", "q"]), entry("b", [2], parents=["q"]), entry("c", [3])]
-    split = task(files, **BY_LUMI, use_parent=True)
+    split = task(files, **BY_LUMI, use_parent=True, partial_dataset=True)
     assert [(job.files, job.parents) for job in split.jobs] == [(("a", "b"), ("p", "q"))]
     assert "Skipped 1 file(s) without parents" in split.warnings
     assert task(files, **BY_LUMI).jobs[0].parents == ()

@@ -170,7 +170,7 @@ def test_ranges_behave_as_sets_of_lumis(left, right):
 @quick
 @given(files)
 def test_secondary_files_are_those_that_share_a_lumi(entries):
-    catalog = read_catalog(json.dumps(entries).encode())
+    catalog, _ = read_catalog(json.dumps(entries).encode())
     index = LumiIndex(catalog)
     for entry, file in zip(entries, catalog, strict=True):
         sharing = [other["lfn"] for other in entries if set(lumis_in(other)) & set(lumis_in(entry))]
