@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from actions.dag import names
-from actions.dag.bundle import SHARD, NodeFacts, dag_file, runtime_file
+from actions.dag.bundle import SHARD, NodeFacts, dag_file, schedd_scripts
 from actions.dag.dag_job import dag_job
 from actions.dag.job_ads import block_file, block_numbers
 from actions.dag.node_job import job_submit
@@ -71,8 +71,7 @@ def _check_own_sandbox(context: Context) -> None:
 @cache
 def _programs(*, with_bytecode: bool) -> bytes:
     """Most of a small bundle, and the same in all of them."""
-    scripts = ((name, runtime_file(name)) for name in (names.BOOTSTRAP, "post.py", "postjob.py"))
-    return fragment([*scripts, (names.WRAPPER, wrapper_archive(with_bytecode=with_bytecode))])
+    return fragment([*schedd_scripts(), (names.WRAPPER, wrapper_archive(with_bytecode=with_bytecode))])
 
 
 def _deliveries(context: Context) -> tuple[str, ...]:

@@ -26,7 +26,8 @@ def runtime_file(name: str) -> bytes:
 
 def schedd_scripts() -> list[tuple[str, bytes]]:
     """Return the programs that run on the schedd, by their names in the bundle."""
-    return [(name, runtime_file(name)) for name in (names.BOOTSTRAP, "post.py", "postjob.py")]
+    modules = [(f"actions/runtime/{name}", runtime_file(name)) for name in ("judge.py", "postjob.py")]
+    return [*((name, runtime_file(name)) for name in (names.BOOTSTRAP, "post.py")), *modules]
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def _dag_lines(jobs: Sequence[JobSpec], facts: NodeFacts, settings: JobSettings)
         yield f"JOB Job{job.id} Job.submit"
         yield f'VARS Job{job.id} PREPEND id="{job.id}" shard="{index // SHARD}"{_macros(job, facts)}'
         if seconds := facts.held_back_s.get(job.id):
-            yield f"SCRIPT {_deferral(seconds)} PRE Job{job.id} postjob.py pre {seconds}"
+            yield f"SCRIPT {_deferral(seconds)} PRE Job{job.id} post.py pre {seconds}"
     yield 'VARS ALL_NODES PREPEND retry="$(RETRY)"'
     arguments = "$JOB $RETRY $MAX_RETRIES $RETURN $JOBID"
     yield f"SCRIPT {_deferral(settings.retry_delay_s)} POST ALL_NODES post.py post {arguments}"

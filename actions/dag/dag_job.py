@@ -40,13 +40,15 @@ def dag_job(context: Context, nodes: Nodes, lumi_mask_file: str | None, *, has_s
         "MY.Requirements": True,
         "priority": max(node.asked.priority for node in nodes.values()),
         "remove_kill_sig": "SIGUSR1",
-        "hold_kill_sig": "SIGUSR1",
+        # On any other signal DAGMan removes its jobs. So they run on, and a release takes them up again.
+        "hold_kill_sig": "SIGKILL",
         # A DAGMan that is killed must restart and take up its nodes, which run on.
         "on_exit_remove": Expr("ExitBySignal =!= true && ExitCode =!= undefined && ExitCode <= 2"),
         "on_exit_hold": Expr(
             "ExitBySignal =!= true && (ExitCode =?= 1 || ExitCode =?= 2 || ExitCode > 3) =?= true"
         ),
         "on_exit_hold_reason": Expr('"The round has ended with failed jobs."'),
+        # The nodes' own policy removes them at the same time.
         "periodic_hold": Expr("JobStatus <= 2 && time() > CRAB_TaskEndTime"),
         "periodic_hold_reason": Expr('"The task has reached the end of its life."'),
         "periodic_remove": Expr(f"JobStatus == 5 && time() > {gone}"),

@@ -77,7 +77,6 @@ def job_submit(
 
 def _files(has_sandbox: bool) -> SubmitCommands:
     inputs = [names.TASK, "jobs.$(shard).json", *([names.SANDBOX] if has_sandbox else [])]
-    # In this order, a report that has arrived vouches for its result.
     outputs = [names.result("$(id)", "$(retry)"), names.report("$(id)", "$(retry)")]
     return {
         "initialdir": names.JOBS,

@@ -7,8 +7,8 @@ from worker.condor.dags import HELD_BY_POLICY, KILLED, SPOOLING, JobStatus
 from worker.engine.automatic_reruns import INTERRUPTED
 
 
-def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str) -> Ending:
-    """`errors` is what the DAG job wrote to its standard error."""
+def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str, *, in_doubt: bool) -> Ending:
+    """`errors` is the DAG job's standard error. It is `in_doubt` if its event log was not understood."""
     if record.kill or was_killed(dag):
         return Ending(
             JobState.FAILED if record.kill is Status.FAILED else JobState.KILLED, "The task was stopped."
@@ -20,9 +20,10 @@ def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str) -> End
     is_held = dag["JobStatus"] == JobStatus.HELD
     if is_held and dag.get("ExitCode") == 2 and dag.get("CRAB_FailedNodeLimit") is not None:
         return Ending(JobState.FAILED, "The round was stopped, because most of its jobs so far had failed.")
-    # With its usual hold signal, DAGMan removes its jobs, and the DAG refuses to start when it is released.
+    # The DAGs of dd6e964 and 9e53611 have the hold signal SIGUSR1, as has any on which an operator sets it.
+    # On that DAGMan removes its jobs, and the DAG refuses to start when it is released.
     was_paused = dag.get("LastHoldReasonCode") not in (None, HELD_BY_POLICY, SPOOLING)
-    if is_held and was_paused and round_.token and clock.now() < record.expires:
+    if is_held and was_paused and round_.token and not in_doubt and clock.now() < record.expires:
         return Ending(JobState.FAILED, INTERRUPTED)
     why = errors or dag.get("RemoveReason") or dag.get("HoldReason") or "no reason given"
     return Ending(JobState.FAILED, f"The DAG stopped before this job had ended: {why}")

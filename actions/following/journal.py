@@ -1,4 +1,4 @@
-"""Reads the POST script's journal, from where the last look left off."""
+"""Reads the journal, in which the POST script keeps the judge's answers, from where it was left."""
 
 import re
 from collections.abc import Container, Iterator, Mapping
@@ -10,7 +10,8 @@ import msgspec
 
 from actions.dag import names
 from actions.following.spool import Spool
-from actions.runtime.postjob import JOURNAL_BYTES, MAX_MESSAGE
+from actions.runtime.judge import MAX_MESSAGE
+from actions.runtime.postjob import JOURNAL_BYTES
 from worker.api import Attempt, Frozen, replace
 
 FILES_PER_LOOK = 20
@@ -30,6 +31,8 @@ class Entry(Frozen, frozen=True):
     result_bytes: int
     attempt: dict[str, Any]
     report_bytes: int = 0
+    errors: tuple[str, ...] = ()
+    """What could not be placed in the job's own event log."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Verdict:
     word: str
     """done, retry, failed or killed; or stopped, for an attempt that ended with its DAG."""
     attempt: Attempt
+    errors: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def verdict_of(entry: Entry) -> Verdict:
     awaited = {"result": entry.result_bytes} if entry.result_bytes else {}
     if entry.verdict == "done":
         awaited = {"result": entry.result_bytes, "report": entry.report_bytes}
-    return Verdict(entry.id, entry.verdict, replace(attempt_of(entry.attempt), awaited=awaited))
+    return Verdict(entry.id, entry.verdict, replace(attempt_of(entry.attempt), awaited=awaited), entry.errors)
 
 
 def attempt_of(report: Mapping[str, Any]) -> Attempt:

@@ -6,7 +6,7 @@ starts: so the ids go into the DAG's ad, and DAGMan is restarted. Its other jobs
 
 from actions.following.nodes import UNFINISHED
 from actions.following.sighting import Sighting
-from actions.runtime.postjob import KILLED_BY_USER
+from actions.runtime.judge import KILLED_BY_USER
 from worker.api import Expr, JobState, Record, Round, Services, all_of
 from worker.condor.dags import IS_LIVE, IS_NODE, KILLED_JOBS, KILLED_JOBS_SENT, JobStatus, dag_of, jobs_of
 from worker.condor.writer import literal

@@ -10,7 +10,7 @@ from actions.following.nodes import QUEUED, UNFINISHED, judged, moved, observed
 from actions.following.sighting import Sighting
 from actions.following.spool import Spool
 from actions.following.unjudged import from_event_log, from_history
-from actions.runtime.postjob import MAX_MESSAGE
+from actions.runtime.judge import MAX_MESSAGE
 from worker import clock
 from worker.api import (
     Ad,
@@ -42,6 +42,9 @@ class _Found:
     verdicts: list[Verdict] = field(default_factory=list)
     complete: bool = True
     errors: str = ""
+    """What the DAG job wrote to its standard error."""
+    unplaced: list[str] = field(default_factory=list)
+    """What was not understood in DAGMan's event log."""
 
 
 def follow_round(services: Services, record: Record, round_: Round, sighting: Sighting) -> None:
@@ -62,8 +65,22 @@ def follow_round(services: Services, record: Record, round_: Round, sighting: Si
     record = services.dispatcher.update_and_wake(
         record.name, lambda newest: _taken_in(services, newest, round_, sighting, found), known=record
     )
+    for warning in _warnings(round_, found):
+        get_logger().error(warning, task=record.name, schedd=round_.schedd)
     if over:
         get_logger().info(f"Round {round_.number} has ended.", task=record.name, jobs=record.counts)
+
+
+def _warnings(round_: Round, found: _Found) -> list[str]:
+    errors = [f"in {names.NODES_LOG}, {error}" for error in found.unplaced]
+    errors += [f"in that of job {each.id}, {error}" for each in found.verdicts for error in each.errors]
+    if not errors:
+        return []
+    return [
+        f"The event log of round {round_.number} at {round_.schedd} was not understood: {errors[0]} "
+        f"({len(errors)} error(s) in all). Jobs whose end it does not show are judged by their own reports. "
+        "Tell the service's operator."
+    ]
 
 
 def _is_due(round_: Round) -> bool:
@@ -108,7 +125,7 @@ def _read(spool: Spool, sighting: Sighting) -> _Found:
         return nothing
     if sighting.dag is None:
         if over and round_.state is RoundState.STARTED:
-            return _Found(round_.journal_at, list(from_history(spool, _unfinished(spool, []))))
+            return _Found(round_.journal_at, from_history(spool, _unfinished(spool, [])))
         return nothing
     due = over or bool(to_be_stopped(spool.record, round_))
     if not sighting.has_started or not (due or _journal_may_tell(round_, sighting, spool.services.settings)):
@@ -116,14 +133,15 @@ def _read(spool: Spool, sighting: Sighting) -> _Found:
     reading: Reading = (
         read_journal(spool) if round_.layout > 1 else read_first_layout(spool, sighting.queued, over=over)
     )
-    verdicts, errors = reading.verdicts, ""
-    # The journal is a copy, which may be late or missing. When no more of it is to come, the events decide.
+    verdicts, errors, unplaced = reading.verdicts, "", list[str]()
+    # The journal is a cache, which may be late or missing. When no more of it is to come, the events decide.
     if reading.complete and (over or (sighting.paused and not sighting.queued)):
         unfinished = _unfinished(spool, verdicts)
-        verdicts = [*verdicts, *from_event_log(spool, unfinished, over=over)]
+        late, unplaced = from_event_log(spool, unfinished, over=over)
+        verdicts = [*verdicts, *late]
         if over and unfinished and not spool.record.kill:
             errors = spool.read(names.DAG_ERRORS).decode(errors="replace").strip()[-MAX_MESSAGE:]
-    return _Found(reading.journal_at, verdicts, reading.complete, errors)
+    return _Found(reading.journal_at, verdicts, reading.complete, errors, unplaced)
 
 
 def _stored(services: Services, name: str, round_: Round, ids: set[str]) -> Nodes:
@@ -165,11 +183,12 @@ def _taken_in(
     over = not sighting.is_live and found.complete
     ids = ids_with(round_, *UNFINISHED) if over else moved(round_, sighting.queued)
     before = _stored(services, record.name, round_, ids | {verdict.id for verdict in found.verdicts})
-    ending = ending_of(record, round_, sighting.dag, found.errors) if over else None
+    in_doubt = bool(found.unplaced)
+    ending = ending_of(record, round_, sighting.dag, found.errors, in_doubt=in_doubt) if over else None
     after = judged(before, found.verdicts, round_.deliveries)
     after = observed(after, sighting.queued, ending, paused=bool(sighting.paused))
     changed = with_holdup(with_jobs(record, number, before, after), Waiting.FAULT, "")
-    changed = changed.with_round(number, journal_at=found.journal_at)
+    changed = changed.with_round(number, journal_at=found.journal_at).with_warnings(_warnings(round_, found))
     if changed.rounds[number].uncollected and not any(other.uncollected for other in record.rounds):
         changed = replace(changed, collect_at=clock.now())
     if over:

@@ -1,97 +1,105 @@
-"""Judges the attempts that no POST script has, since their DAG stopped first."""
+"""Brings before the judge the attempts that no POST script has, since their DAG stopped first."""
 
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 from actions.dag import names
 from actions.following.journal import Entry, Verdict, verdict_of
 from actions.following.spool import Spool
-from actions.runtime.postjob import LIMIT_BROKEN, read_report
-from worker.api import Attempt, Expr, Nodes, all_of
+from actions.runtime.judge import Events, Policy, judge, read_events, read_report
+from worker.api import Expr, JobState, Node, Nodes, all_of
 from worker.condor.dags import IS_NODE, jobs_of
-from worker.model import exit_codes
+from worker.model.id_ranges import from_ranges
+from worker.model.jobs import job_order
 
 GUESSED_BYTES = 256 << 10
 """The size of a result that the journal does not list."""
 CLOCK_SLACK_S = 3600
-
-_EVENT = re.compile(r"(\d{3}) \(0*(\d+)\.")
-_NODE = re.compile(r"\s+DAG Node: Job([\d-]+)$")
-_EXITED_WELL = "\t(1) Normal termination (return value 0)"
-_SUBMITTED, _STARTED, _TERMINATED, _ABORTED = "000", "001", "005", "009"
-_STOPPED = {"exit_code": exit_codes.OTHER_REMOVAL, "message": "The job was stopped together with its DAG."}
+UNSEEN_REPORTS = 200
+"""Of the jobs that were never seen in the queue, so many are searched for a report. Misses are slow."""
 
 
-@dataclass(frozen=True)
-class Run:
-    condor_id: str
-    succeeded: bool = False
-    broke_a_limit: bool = False
+def from_event_log(spool: Spool, unfinished: Nodes, *, over: bool) -> tuple[list[Verdict], list[str]]:
+    """Return verdicts, and what could not be placed. Until the DAG is over, only a success is certain."""
+    if not unfinished:
+        return [], []
+    attempts, errors = _read(spool)
+    logged = {events.condor_id for events in attempts}
+    seen = {node.condor_id for node in unfinished.values() if node.condor_id}
+    errors += [f"job {condor_id} was in the queue, and has no event" for condor_id in sorted(seen - logged)]
+    latest: dict[str, Events] = {}
+    for events in attempts:
+        if events.job_id in unfinished and not _succeeded(latest.get(events.job_id)):
+            latest[events.job_id] = events
+    latest = {i: events for i, events in latest.items() if not _is_judged(events, unfinished[i])}
+    if errors:
+        # An event that was not placed may have been a job's success.
+        latest = {**_without_events(unfinished), **latest, **_successes_in_history(spool, unfinished)}
+    certain = {job_id: events for job_id, events in latest.items() if over or _succeeded(events)}
+    return list(_verdicts(spool, unfinished, certain, ask_all=bool(errors))), errors
 
 
-def last_runs(events: Iterable[str]) -> dict[str, Run]:
-    """From the lines of DAGMan's event log, return each job's run that succeeded, or else its last."""
-    job_of: dict[str, str] = {}
-    runs: dict[str, Run] = {}
-    kind = cluster = ""
-    for line in events:
-        if event := _EVENT.match(line):
-            kind, cluster = event[1], event[2]
-            job_id = job_of.get(cluster)
-            if kind == _STARTED and job_id and not (job_id in runs and runs[job_id].succeeded):
-                runs[job_id] = Run(f"{cluster}.0")
-        elif kind == _SUBMITTED and (node := _NODE.match(line)):
-            job_of[cluster] = node[1]
-        elif kind == _TERMINATED and cluster in job_of and line.startswith(_EXITED_WELL):
-            runs[job_of[cluster]] = Run(f"{cluster}.0", succeeded=True)
-        elif kind == _ABORTED and re.search(LIMIT_BROKEN, line):
-            job_id = job_of.get(cluster)
-            if job_id and runs.get(job_id) == Run(f"{cluster}.0"):
-                runs[job_id] = Run(f"{cluster}.0", broke_a_limit=True)
-    return runs
-
-
-def from_event_log(spool: Spool, unfinished: Nodes, *, over: bool) -> Iterator[Verdict]:
-    """While the DAG can still go on, only a success is certain."""
-    runs: dict[str, Run] = {}
-    for path in spool.files([names.NODES_LOG] if unfinished else []):
-        with path.open(encoding="utf-8", errors="replace") as events:
-            runs = last_runs(events)
-    stopped: dict[str, tuple[str, int, Run]] = {}
-    for job_id, node in unfinished.items():
-        run, retry = runs.get(job_id), len(node.attempts)
-        if run is None or any(attempt.condor_id == run.condor_id for attempt in node.attempts):
-            continue
-        if run.succeeded:
-            attempt = {"exit_code": 0, "retry": retry, "condor_id": run.condor_id}
-            yield verdict_of(Entry(job_id, "done", GUESSED_BYTES, attempt))
-        elif over:
-            stopped[names.report(job_id, retry)] = (job_id, retry, run)
-    for path in spool.files([f"{names.JOBS}/{name}" for name in stopped]):
-        yield _by_its_report(*stopped.pop(path.name), path)
-    yield from (_by_its_report(*facts, None) for facts in stopped.values())
-
-
-def _by_its_report(job_id: str, retry: int, run: Run, report: Path | None) -> Verdict:
-    """A job that is stopped sends its report and its log all the same, and may just have done its work."""
-    own = read_report(str(report)) if report else None
-    if own and own["exit_code"] == 0 and run.broke_a_limit:
-        own = None  # as the POST script would judge: it may not have sent all its files
-    attempt = {**(own or _STOPPED), "retry": retry, "condor_id": run.condor_id}
-    word = "done" if attempt["exit_code"] == 0 else "stopped"
-    return verdict_of(Entry(job_id, word, GUESSED_BYTES if report else 0, attempt))
-
-
-def from_history(spool: Spool, unfinished: Nodes) -> Iterator[Verdict]:
+def from_history(spool: Spool, unfinished: Nodes) -> list[Verdict]:
     """For a DAG that has been forced out of the queue with its spool folder."""
+    return list(_verdicts(spool, unfinished, _successes_in_history(spool, unfinished), ask_all=False))
+
+
+def _read(spool: Spool) -> tuple[list[Events], list[str]]:
+    for path in spool.files([names.NODES_LOG]):
+        with path.open(encoding="utf-8", errors="replace") as lines:
+            attempts, errors = read_events(lines)
+        named = {events.job_id for events in attempts} - {""}
+        known = spool.services.store.nodes(spool.record.name, [spool.round.number]).get(
+            spool.round.number, {}
+        )
+        return attempts, errors + [f"Job{i} is no node of this DAG" for i in sorted(named - known.keys())]
+    return [], []
+
+
+def _succeeded(events: Events | None) -> bool:
+    return events is not None and events.status == 0
+
+
+def _is_judged(events: Events, node: Node) -> bool:
+    return any(attempt.condor_id == events.condor_id for attempt in node.attempts)
+
+
+def _without_events(unfinished: Nodes) -> dict[str, Events]:
+    """DAGMan submits jobs in order, so of those never seen the first are the ones that may have run."""
+    unseen = sorted(
+        (i for i, node in unfinished.items() if node.state is JobState.UNSUBMITTED), key=job_order
+    )
+    left_out = set(unseen[UNSEEN_REPORTS:])
+    return {job_id: Events("") for job_id in unfinished if job_id not in left_out}
+
+
+def _successes_in_history(spool: Spool, unfinished: Nodes) -> dict[str, Events]:
     assert spool.round.schedd
     succeeded = all_of(jobs_of(spool.record, spool.round), IS_NODE, Expr("JobStatus == 4 && ExitCode =?= 0"))
     since = spool.record.created - CLOCK_SLACK_S
-    for ad in spool.services.condor.history(spool.round.schedd, succeeded, ["CRAB_Id", "ClusterId"], since):
-        if node := unfinished.get(job_id := str(ad.get("CRAB_Id"))):
-            attempt = Attempt(
-                retry=len(node.attempts), exit_code=0, condor_id=f"{ad['ClusterId']}.0", awaited={"result": 0}
-            )
-            yield Verdict(job_id, "done", attempt)
+    ads = spool.services.condor.history(spool.round.schedd, succeeded, ["CRAB_Id", "ClusterId"], since)
+    found = {str(ad.get("CRAB_Id")): Events(f"{ad['ClusterId']}.0", 0) for ad in ads}
+    return {job_id: events for job_id, events in found.items() if job_id in unfinished}
+
+
+def _verdicts(
+    spool: Spool, nodes: Nodes, attempts: Mapping[str, Events], *, ask_all: bool
+) -> Iterator[Verdict]:
+    """Unless `ask_all`, a job that has not started is taken to have no report."""
+    jobs, killed = spool.services.settings.jobs, from_ranges(spool.record.killed_jobs)
+    retries = {job_id: max(events.retry, len(nodes[job_id].attempts)) for job_id, events in attempts.items()}
+    wanted = [
+        f"{names.JOBS}/{names.report(job_id, retries[job_id])}"
+        for job_id, events in attempts.items()
+        if not _succeeded(events) and (events.started or ask_all)
+    ]
+    reports = {path.name: read_report(str(path)) for path in spool.files(wanted)}
+    for job_id, events in attempts.items():
+        retry, name = retries[job_id], names.report(job_id, retries[job_id])
+        policy = Policy(
+            jobs.retry_exit_codes, may_retry=retry < jobs.retries, killed=job_id in killed, dag_stopped=True
+        )
+        word, attempt = judge(events, reports.get(name), policy)
+        has_files = word == "done" or name in reports
+        if has_files or events.started or (word != "stopped" and events.status is not None):
+            attempt = {**attempt, "retry": retry, "condor_id": events.condor_id}
+            yield verdict_of(Entry(job_id, word, GUESSED_BYTES * has_files, attempt))

@@ -25,7 +25,7 @@ sed -n 's/^CRAB_KilledJobs = "\([0-9 -]*\)"$/\1/p' "${_CONDOR_JOB_AD:-/dev/null}
     read -ra ids || true
     for id in ${ids[@]+"${ids[@]}"}; do : >"killed/$id"; done
 }
-ls killed | sed 's/.*/SCRIPT PRE Job& postjob.py killed &/' >killed.dag
+ls killed | sed 's/.*/SCRIPT PRE Job& post.py killed &/' >killed.dag
 
 export CRAB_PROXY=
 if [ -e .crab_proxy ]; then

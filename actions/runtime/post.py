@@ -6,7 +6,7 @@ import sys
 
 sys.path.append(".")
 
-from postjob import main  # type: ignore[import-not-found]
+from actions.runtime.postjob import main
 
 # Its files are closed, and Python's tidying up would take longer than the work.
 posix._exit(main(sys.argv[1:]))

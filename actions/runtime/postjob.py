@@ -1,56 +1,33 @@
-#!/usr/bin/env -S python3 -IS
-"""DAGMan's POST script: judges an attempt, and appends it to the round's journal. Runs on the schedd.
+"""DAGMan's POST script: has an attempt judged, and appends it to the round's journal. Runs on the schedd.
 
 DAGMan may run it twice for one attempt. It starts once for every job, so a success costs no large import.
 """
 
-from __future__ import annotations
-
 import fcntl
 import posix as os  # all that is needed of it, in a fraction of the time
-import sys
 import time
+
+from .judge import (
+    KILLED_BY_USER,
+    OTHER_REMOVAL,
+    REMOVED,
+    SUBMIT_FAILED,
+    Events,
+    Policy,
+    judge,
+    read_events,
+    read_report,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import Any
 
 DONE, RETRY, FAILED, STOP_THE_DAG, NOT_YET = 0, 1, 2, 3, 4
-SUBMIT_FAILED, REMOVED = -1001, -1002
-NO_REPORT, WALL_TIME, OTHER_REMOVAL = 50115, 50664, 50669
-MAX_REPORT_BYTES = 4 << 20
-MAX_MESSAGE = 2000
+WALL_TIME = 50664
 JOURNAL_BYTES = 16 << 10
 """A file of the journal is full at this size. The worker fetches only the newest."""
 EDIT_TIMEOUT_S = 30
-KILLED_BY_USER = "The job was killed by its user"
-"""The reason with which the worker removes it."""
-
-_NUMBERS = ("exit_code", "started", "ended", "wall_s", "cpu_user_s", "cpu_system_s", "memory_mb", "events")
-# The mark that our own removal policy puts in its reason. HTCondor's wording around it does not matter.
-LIMIT_BROKEN = r"(Removed .*?) \[crab code=(\d+) retry=([01]) site=(\S*) memory=(\d+) wall=(\d+)\]"
-_MACHINE = r"(?ma)^\tSlotName: (?:\S*@)?([\w.-]+)$"
-_EXIT = r"(?m)^005 \(0*(\d+)\..*\n\t\(1\) Normal termination \(return value (\d+)\)"
-
-
-def read_report(path: str) -> dict[str, Any] | None:
-    """Return the small part of a report. The job wrote it, so nothing in it is taken on trust."""
-    import json
-
-    try:
-        with open(path, "rb") as file:
-            report = json.loads(file.read(MAX_REPORT_BYTES))
-    except (OSError, ValueError, RecursionError):
-        return None
-    if not isinstance(report, dict):
-        return None
-    small = {name: report[name] for name in _NUMBERS if type(report.get(name)) in (int, float)}
-    small = {name: number for name, number in small.items() if abs(number) < 2**62}
-    for name, limit in (("message", MAX_MESSAGE), ("site", 100)):
-        if isinstance(report.get(name), str):
-            small[name] = report[name][:limit].encode(errors="replace").decode()
-    return small if type(small.get("exit_code")) is int else None
 
 
 def _text(path: str) -> str:
@@ -72,39 +49,11 @@ def _exists(path: str) -> bool:
     return os.access(path, os.F_OK)
 
 
-def _in_log(pattern: str, job_id: str, retry: int) -> list[Any]:
-    import re
-
-    return re.findall(pattern, _text(f"jobs/job.{job_id}.{retry}.log"))
+def _own_events(job_id: str, retry: int) -> "tuple[list[Events], list[str]]":
+    return read_events(f"{line}\n" for line in _text(f"jobs/job.{job_id}.{retry}.log").split("\n")[:-1])
 
 
-def read_removal(job_id: str, retry: int) -> tuple[dict[str, Any], bool]:
-    if _in_log(f"(?m)^\t{KILLED_BY_USER}", job_id, retry):
-        own = read_report(f"jobs/report.{job_id}.{retry}.json") or {}
-        return {**own, "exit_code": OTHER_REMOVAL, "message": f"{KILLED_BY_USER}."}, False
-    found = _in_log(LIMIT_BROKEN, job_id, retry)
-    if not found:
-        return {"exit_code": OTHER_REMOVAL, "message": "Removed from the queue by somebody else."}, False
-    message, code, may_pass, site, memory, wall = found[-1]
-    report = {"exit_code": int(code), "message": message[:MAX_MESSAGE], "site": site or None}
-    return {**report, "memory_mb": int(memory) or None, "wall_s": int(wall)}, may_pass == "1"
-
-
-def judge(job_id: str, retry: int, status: int, retry_codes: list[int]) -> tuple[dict[str, Any], bool]:
-    """Return an attempt that did not exit with 0, and whether its error may pass."""
-    if status == REMOVED:
-        return read_removal(job_id, retry)
-    if status == SUBMIT_FAILED:
-        return {"exit_code": OTHER_REMOVAL, "message": "The schedd did not accept the job."}, True
-    report = read_report(f"jobs/report.{job_id}.{retry}.json")
-    if report is None or report["exit_code"] == 0:
-        ending = f"signal {-status}" if status < 0 else f"status {status}"
-        return {"exit_code": NO_REPORT, "message": f"The job ended with {ending} and no usable report."}, True
-    code = report["exit_code"]
-    return report, code in retry_codes or code in {known % 256 for known in retry_codes}
-
-
-def _journal_files() -> Iterator[str]:
+def _journal_files() -> "Iterator[str]":
     """Up to the first that has room."""
     number = 0
     while True:
@@ -114,19 +63,18 @@ def _journal_files() -> Iterator[str]:
         number += 1
 
 
-def write_down(job_id: str, retry: int, verdict: str, attempt: str) -> None:
-    """`attempt` is JSON. The first line break ends a line that a full disk has cut short."""
+def write_down(job_id: str, retry: int, verdict: str, attempt: str, errors: str = "[]") -> None:
+    """`attempt` and `errors` are JSON. The first line break ends a line that a full disk has cut short."""
     result, report = (
         _size(f"jobs/{name}") for name in (f"result.{job_id}.{retry}.zip", f"report.{job_id}.{retry}.json")
     )
     sizes = f'"result_bytes": {result}, "report_bytes": {report}'
+    rest = f'"attempt": {attempt}' + (f', "errors": {errors}' if errors != "[]" else "")
     with open("policy.json", "rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         *_, newest = _journal_files()
         with open(newest, "ab") as journal:
-            journal.write(
-                f'\n{{"id": "{job_id}", "verdict": "{verdict}", {sizes}, "attempt": {attempt}}}\n'.encode()
-            )
+            journal.write(f'\n{{"id": "{job_id}", "verdict": "{verdict}", {sizes}, {rest}}}\n'.encode())
 
 
 def too_many_failed(limit: int) -> bool:
@@ -145,8 +93,8 @@ def _ask_schedd(*command: str) -> bytes:
     import subprocess
 
     try:
-        return subprocess.run(command, capture_output=True, timeout=EDIT_TIMEOUT_S, check=False).stdout
-    except (OSError, subprocess.TimeoutExpired):
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=EDIT_TIMEOUT_S)
+    except (OSError, subprocess.SubprocessError):
         return b""
 
 
@@ -155,7 +103,7 @@ def publish_exit_code(condor_id: str, code: int) -> None:
     _ask_schedd("condor_qedit", condor_id, "JobExitCode", str(code), "Chirp_CRAB3_Job_ExitCode", str(code))
 
 
-def cpu_times(condor_id: str) -> dict[str, int]:
+def cpu_times(condor_id: str) -> "dict[str, int]":
     """By HTCondor's count, since the job's own misses the processes that were killed before they ended."""
     times = _ask_schedd("condor_q", condor_id, "-af", "int(RemoteUserCpu)", "int(RemoteSysCpu)").split()
     known = len(times) == 2 and all(text.isdigit() for text in times)
@@ -175,7 +123,7 @@ def prepare_retry(job_id: str, retry: int, site: str) -> None:
 
     before = re.findall(r'FailedSites = "(.+)"', _text(_retry_file(job_id, retry - 1)))
     sites = [*before, site] if re.fullmatch(r"[\w.-]+", site, re.ASCII) else before
-    machines = {name for earlier in range(retry) for name in _in_log(_MACHINE, job_id, earlier)[-1:]}
+    machines = {events.machine for each in range(retry) for events in _own_events(job_id, each)[0]} - {""}
     with open(_retry_file(job_id, retry), "w", encoding="utf-8") as file:
         file.write(f'MY.CRAB_FailedMachines = "{",".join(sorted(machines))}"\n')
         file.write(f'MY.CRAB_FailedSites = "{",".join(sites)}"\n')
@@ -188,78 +136,69 @@ def give_up_killed(job_id: str) -> int:
     return FAILED
 
 
-def _last_allowed(job_id: str, retry: int, condor_id: str) -> tuple[int, int, str]:
-    """Return the retry, status and id of the attempt that a failed submission really stands for."""
+def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str) -> int:
+    if judge(Events(condor_id, status), None, Policy())[0] == "done":
+        return _write_success(job_id, retry, condor_id)
+    may_retry = retry < max_retries
+    if status != SUBMIT_FAILED:
+        attempts, errors = _own_events(job_id, retry)
+        events = next((each for each in attempts if each.condor_id == condor_id), Events(condor_id))
+        events.status = status
+        return _post_by_report(job_id, retry, may_retry, events, errors)
+    # After a POST script has died, the retry cannot be submitted. That stands for the last attempt allowed.
     allowed = 0
     while allowed < retry and _exists(_retry_file(job_id, allowed + 1)):
         allowed += 1
-    for cluster, status in _in_log(_EXIT, job_id, allowed)[-1:]:
-        return allowed, int(status), f"{cluster}.0"
-    return allowed, REMOVED if _in_log(r"(?m)^009 ", job_id, allowed) else SUBMIT_FAILED, condor_id
+    attempts, errors = _own_events(job_id, allowed)
+    events = attempts[-1] if attempts else Events(condor_id, None if errors else SUBMIT_FAILED)
+    return _post_by_report(job_id, allowed, may_retry and allowed == retry, events, errors)
 
 
-def _removed_after_success(job_id: str, retry: int) -> bool:
-    """By a person, as it ended. One that broke a limit has failed, and may not have sent all its files."""
-    report = read_report(f"jobs/report.{job_id}.{retry}.json") or {}
-    return report.get("exit_code") == 0 and not _in_log(LIMIT_BROKEN, job_id, retry)
+def _write_success(job_id: str, retry: int, condor_id: str, errors: str = "[]") -> int:
+    attempt = f'{{"exit_code": 0, "retry": {retry}, "condor_id": "{condor_id}", "ended": {time.time():.0f}}}'
+    try:  # noqa: SIM105
+        write_down(job_id, retry, "done", attempt, errors)
+    except OSError:
+        pass  # the worker finds the success in the event log when the round ends
+    return DONE
 
 
-def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str) -> int:
-    may_retry = retry < max_retries
-    if status == SUBMIT_FAILED:
-        allowed, status, condor_id = _last_allowed(job_id, retry, condor_id)
-        retry, may_retry = allowed, may_retry and allowed == retry
-    if status == 0 or (status == REMOVED and _removed_after_success(job_id, retry)):
-        attempt = (
-            f'{{"exit_code": 0, "retry": {retry}, "condor_id": "{condor_id}", "ended": {time.time():.0f}}}'
-        )
-        try:  # noqa: SIM105
-            write_down(job_id, retry, "done", attempt)
-        except OSError:
-            pass  # the worker finds the success in the event log when the round ends
-        return DONE
-    return _post_failure(job_id, retry, may_retry, status, condor_id)
-
-
-def _post_failure(job_id: str, retry: int, may_retry: bool, status: int, condor_id: str) -> int:
+def _post_by_report(job_id: str, retry: int, may_retry: bool, events: Events, errors: "list[str]") -> int:
     import json
 
-    policy = json.loads(_text("policy.json"))["body"]
-    is_killed, is_judged = _exists(f"killed/{job_id}"), _exists(_retry_file(job_id, retry + 1))
-    if is_killed and (is_judged or status == SUBMIT_FAILED or status < REMOVED):
+    settings = json.loads(_text("policy.json"))["body"]
+    policy = Policy(settings["retry_exit_codes"], may_retry=may_retry, killed=_exists(f"killed/{job_id}"))
+    verdict, attempt = judge(events, read_report(f"jobs/report.{job_id}.{retry}.json"), policy)
+    condor_id, first_error = events.condor_id, json.dumps(errors[:1])
+    if verdict == "done":
+        return _write_success(job_id, retry, condor_id, first_error)
+    was_queued = events.status is None or (events.status != SUBMIT_FAILED and events.status >= REMOVED)
+    is_judged = _exists(_retry_file(job_id, retry + 1))
+    if policy.killed and (is_judged or not was_queued):
         return give_up_killed(job_id)
     if is_judged:
-        return RETRY if _is_older(_retry_file(job_id, retry + 1), policy["retry_delay_s"]) else NOT_YET
-    attempt, may_pass = judge(job_id, retry, status, policy["retry_exit_codes"])
+        return RETRY if _is_older(_retry_file(job_id, retry + 1), settings["retry_delay_s"]) else NOT_YET
     attempt = {"ended": time.time(), **attempt, "retry": retry, "condor_id": condor_id}
-    if status != SUBMIT_FAILED and b"CONDOR_ID" in os.environ:
+    if was_queued and b"CONDOR_ID" in os.environ:
         attempt.update(cpu_times(condor_id) if attempt["exit_code"] == WALL_TIME else {})
         publish_exit_code(condor_id, attempt["exit_code"])
-    if is_killed or (status == REMOVED and attempt["message"].startswith(KILLED_BY_USER)):
-        write_down(job_id, retry, "killed", json.dumps(attempt))
-        return FAILED
-    if may_pass and may_retry:
-        write_down(job_id, retry, "retry", json.dumps(attempt))
+    write_down(job_id, retry, verdict, json.dumps(attempt), first_error)
+    if verdict == "retry":
         prepare_retry(job_id, retry + 1, attempt.get("site") or "")
-        return NOT_YET if policy["retry_delay_s"] else RETRY
-    write_down(job_id, retry, "failed", json.dumps(attempt))
-    limit = policy["failed_node_limit"]
-    return STOP_THE_DAG if limit is not None and too_many_failed(limit) else FAILED
+        return NOT_YET if settings["retry_delay_s"] else RETRY
+    limit = settings["failed_node_limit"]
+    return STOP_THE_DAG if verdict == "failed" and limit is not None and too_many_failed(limit) else FAILED
 
 
 def _is_older(path: str, seconds: float) -> bool:
     return not seconds or time.time() >= os.stat(path).st_mtime + seconds
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: "list[str]") -> int:
     if arguments[0] == "killed":
         return give_up_killed(arguments[1])
     if arguments[0] == "pre":
         # Holds a job back for so many seconds after the DAG's files arrived.
         return DONE if _is_older("bundle.tar.gz", int(arguments[1])) else NOT_YET
     retry, max_retries, status = map(int, arguments[2:5])
-    return post(arguments[1].removeprefix("Job"), retry, max_retries, status, arguments[5])
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    return post(arguments[1][len("Job") :], retry, max_retries, status, arguments[5])

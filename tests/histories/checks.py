@@ -96,7 +96,7 @@ class Checks:
             self._require(told, f"The result of {run} is lost, and the user is not told.")
         else:
             stored = self._world.store.files.get(task.name, {}).get(attempt.result)
-            self._require(stored == run.result.encode(), f"{run} is finished, with the result {stored}.")
+            self._require(stored == run.result, f"{run} is finished, with the result {stored}.")
         if record.user == "bob":
             self._require((job.id, "done") in task.delivered, f"{run} is finished, and was not delivered.")
 

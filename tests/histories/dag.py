@@ -4,6 +4,8 @@ import re
 import tarfile
 from functools import partial
 
+import msgspec
+
 from actions.dag import names
 from tests.histories.ads import (
     BY_POLICY,
@@ -19,9 +21,10 @@ from tests.histories.ads import (
     constant,
 )
 from tests.histories.node import Node
+from worker.api import JobSpec
 from worker.condor.dags import SEALED, TOKEN
 
-_READ = (names.DAG, "Job.submit", "policy.json")
+_READ = (names.DAG, "Job.submit", "policy.json", "jobs.0.json")
 REFUSAL = "This round has ended and does not run again."
 
 
@@ -69,21 +72,25 @@ class Dag(Job):
         self.retries, self.unless_exit = map(
             int, re.search(r"ALL_NODES (\d+) UNLESS-EXIT (\d+)", text).groups()
         )
-        self.nodes = [Node(self, job_id) for job_id in re.findall(r"(?m)^JOB Job(\S+)", text)]
+        specs = msgspec.convert(
+            msgspec.json.decode(files["jobs.0.json"])["body"], list[JobSpec], str_keys=True
+        )
+        by_id = {spec.id: spec for spec in specs}
+        self.nodes = [Node(self, by_id[job_id]) for job_id in re.findall(r"(?m)^JOB Job(\S+)", text)]
         self.has_files = self._staged = True
         self.story.tell(self, f"has its files, for jobs {[node.id for node in self.nodes]}")
         self.schedd.ledger.tally["DAGs"] += 1
 
-    def write(self, name, text):
+    def write(self, name, content):
         if self.cluster in self.schedd.queue:
-            with open(f"{self.folder}/{name}", "a") as file:
-                file.write(text)
+            with open(f"{self.folder}/{name}", "ab") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
 
     def moves(self):
         if self._staged and self.status == HELD:
             yield self._end_spooling
         if self.status <= RUNNING and self.policy("periodic_hold"):
-            yield partial(self.hold, "SIGUSR1", BY_POLICY, constant(self.commands["periodic_hold_reason"]))
+            yield partial(self.hold, None, BY_POLICY, constant(self.commands["periodic_hold_reason"]))
         if self.status == IDLE and not self.has_process:
             yield self._start
         # Before it gets round to a signal, DAGMan may go on with its nodes.
@@ -160,6 +167,8 @@ class Dag(Job):
                 node.job.remove(reason)
 
     def hold(self, signal, code=BY_USER, reason="via condor_hold (by user operator)"):
+        """`signal` is one that an operator has set in place of the DAG's own."""
+        signal = signal or self.commands["hold_kill_sig"]
         self.story.tell(self, f"is held with {signal}: {reason}")
         self.enter(HELD, HoldReasonCode=code, HoldReason=reason)
         if self.has_process:

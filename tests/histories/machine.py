@@ -24,7 +24,7 @@ def _each(event, *arguments):
 
 
 USERS = [*_each("kill"), *_each("resubmit") * 2, ("restart",)]
-HOLDS = [*_each("hold", "SIGUSR1"), *_each("hold", "SIGKILL"), *_each("release") * 2]
+HOLDS = [*_each("hold", "SIGUSR1"), *_each("hold"), *_each("release") * 2]
 REMOVALS = [*_each("remove"), *_each("remove_job"), ("remove", 0, True), *_each("abandon")]
 DAGMAN = [
     *(*_each("delay_posts") * 2, *_each("kill_dagman"), *_each("end_job") * 2),

@@ -1,6 +1,5 @@
 """A DAG's node and its jobs. The POST script is the real one, and works on real files."""
 
-import json
 import os
 from contextlib import chdir
 from functools import partial
@@ -8,6 +7,7 @@ from functools import partial
 from actions.dag import names
 from actions.runtime import postjob
 from tests.histories.ads import COMPLETED, IDLE, RUNNING, Job
+from tests.histories.wrapper import SITE, files_of
 from worker.condor.dags import TOKEN
 
 EXIT_CODES = {"ok": 0, "passing": 8001, "final": 8002}
@@ -15,11 +15,15 @@ STOPPED = 50669
 _KEPT = ("periodic_remove", "leave_in_queue", "MY.CRAB_DAGType", "MY.CRAB_ReqName", "MY.CRAB_TaskEndTime")
 
 
+def _event_text(story, code, cluster, text):
+    return f"{code} ({cluster:03d}.000.000) {story.stamp} {text}\n...\n"
+
+
 class Node:
     """DAGMan's event log keeps all of this across its restarts."""
 
-    def __init__(self, dag, job_id):
-        self.dag, self.id = dag, job_id
+    def __init__(self, dag, spec):
+        self.dag, self.spec, self.id = dag, spec, spec.id
         self.state = "ready"
         """Then queued and post, and again from the start, or done or failed."""
         self.retry = 0
@@ -75,7 +79,13 @@ class Node:
             dag.disturbed, status = True, -9
         if status == dag.defer_status:
             self._deferred_until = dag.story.now + dag.defer_s
-        elif status in (0, dag.unless_exit) or self.retry == dag.retries:
+            return
+        end = f"(1) Normal termination (return value {status})"
+        end = "(0) Abnormal termination (signal 9)" if fault else end
+        cluster = int(self._returned[1].partition(".")[0])
+        text = f"POST Script terminated.\n\t{end}\n    DAG Node: Job{self.id}"
+        dag.write(names.NODES_LOG, _event_text(dag.story, "016", cluster, text))
+        if status in (0, dag.unless_exit) or self.retry == dag.retries:
             self.state = "failed" if status else "done"
         else:
             self.state, self.retry = "ready", self.retry + 1
@@ -96,11 +106,11 @@ class Node:
 class NodeJob(Job):
     def __init__(self, schedd, cluster, node):
         super().__init__(schedd, cluster, {name: node.dag.node_commands[name] for name in _KEPT})
-        self.node, self.dag, self.id, self._retry = node, node.dag, node.id, node.retry
-        self.result = f"The result of job {self.id}, as cluster {cluster} of {schedd.name}."
+        self.node, self.dag, self.id, self.retry = node, node.dag, node.id, node.retry
+        self.result = None
         self.set(CRAB_Id=node.id, RequestMemory=2000, **{TOKEN: node.dag.token})
         self.enter(IDLE)
-        self._event("000", "Job submitted from host: <127.0.0.1:9618>", f"    DAG Node: Job{self.id}")
+        self._event("000", "Job submitted from host: <127.0.0.1:9618>", schedd.node_line.format(self.id))
 
     def __str__(self):
         return f"{self.dag} job {self.id} ({self.cluster})"
@@ -110,9 +120,9 @@ class NodeJob(Job):
         self.set(LeaveJobInQueue=self.policy("leave_in_queue"))
 
     def _event(self, code, title, detail):
-        text = f"{code} ({self.cluster:03d}.000.000) {self.story.stamp} {title}\n{detail}\n...\n"
+        text = _event_text(self.story, code, self.cluster, f"{title}\n{detail}")
         self.dag.write(names.NODES_LOG, text)
-        self.dag.write(f"{names.JOBS}/job.{self.id}.{self._retry}.log", text)
+        self.dag.write(f"{names.JOBS}/job.{self.id}.{self.retry}.log", text)
 
     def moves(self):
         if self.status == IDLE:
@@ -126,7 +136,7 @@ class NodeJob(Job):
     def _start(self):
         self._fate, seconds = self.schedd.ledger.starts(self)
         self._ends = self.story.now + seconds
-        self.enter(RUNNING, NumJobStarts=1, MachineAttrGLIDEIN_CMSSite0="T2_XX_Model")
+        self.enter(RUNNING, NumJobStarts=1, MachineAttrGLIDEIN_CMSSite0=SITE)
         self._event("001", "Job executing on host: <127.0.0.1:9618>", "\tSlotName: slot1_1@node")
 
     def end(self):
@@ -142,9 +152,9 @@ class NodeJob(Job):
         self.node.ended(status, f"{self.cluster}.0")
 
     def _send_back(self, exit_code):
-        report = {"exit_code": exit_code, "site": "T2_XX_Model", "output_bytes": self.dag.task.output_bytes}
-        self.dag.write(f"{names.JOBS}/{names.result(self.id, self._retry)}", self.result)
-        self.dag.write(f"{names.JOBS}/{names.report(self.id, self._retry)}", json.dumps(report))
+        self.result, report = files_of(self, exit_code)
+        self.dag.write(f"{names.JOBS}/{names.result(self.id, self.retry)}", self.result)
+        self.dag.write(f"{names.JOBS}/{names.report(self.id, self.retry)}", report)
 
     def remove(self, reason):
         was = self.status

@@ -8,7 +8,7 @@ from worker.model.base import replace
 
 def only_the_journal_decides():
     """A job that has exited with 0 is taken to have failed if its DAG stops before its POST script."""
-    return patch("actions.following.rounds.from_event_log", lambda *_, over: ())
+    return patch("actions.following.rounds.from_event_log", lambda *_, over: ([], []))
 
 
 def crashes_add_up():

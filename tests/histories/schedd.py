@@ -10,6 +10,12 @@ from tests.histories.dag import Dag
 from worker.condor.gateway import Gateway
 from worker.condor.processes import CallFailed
 
+NODE_LINES = {
+    "north": "    DAG Node: Job{}",
+    "south": '    [ DAGNodeName = "Job{}"; JobBatchName = "RunJobs.dag+1" ]',
+}
+"""How each schedd names the node in a submit event: as HTCondor does before 25.11, and since."""
+
 
 class Tidier(Job):
     """The job that frees spool folders. Its script is the real one."""
@@ -22,6 +28,7 @@ class Tidier(Job):
 class Schedd:
     def __init__(self, name, story, ledger, folder):
         self.name, self.story, self.ledger, self.folder = name, story, ledger, folder
+        self.node_line = NODE_LINES[name]
         self.queue, self.history = {}, []
         self.outage = None
         """While it is "down" nothing runs. While it is "silent" all goes on, and calls time out."""

@@ -14,6 +14,7 @@ from tests.histories.schedd import Helpers, Schedd
 from tests.histories.service import OFTEN, SCHEDDS, SELDOM, Service, settings, taking_over
 from tests.histories.storage import Client, Store
 from tests.histories.story import DAY, HOUR, MINUTE, Story
+from tests.histories.wrapper import OUTPUT
 from worker.api import JobState, ResubmitRequest, RoundState, Status
 from worker.condor.dags import KILLED
 from worker.model.request import DataRequest, Payload, Submitter, TaskRequest
@@ -25,6 +26,17 @@ def _pick(items, number):
     """Return a list of at most one. The newest is number 0."""
     items = list(items)
     return items and [items[-1 - number % len(items)]]
+
+
+def _work(jobs, generates):
+    """Each job gets two events to generate, or two files."""
+    payload = Payload(
+        job_type="PrivateMC" if generates else "Analysis", script="job.sh", output_files=(OUTPUT,)
+    )
+    if generates:
+        return DataRequest(splitting="EventBased", units_per_job=2, total_units=2 * jobs), payload
+    files = tuple(f"/store/model/{number}.root" for number in range(1, 2 * jobs + 1))
+    return DataRequest(splitting="FileBased", units_per_job=2, user_files=files), payload
 
 
 class World:
@@ -129,8 +141,7 @@ class World:
         if len(self.ledger.tasks) < MOST_TASKS:
             name = f"270115_080000:{user}_crab_task{len(self.ledger.tasks)}"
             task = self.ledger.tasks[name] = Task(name, plots, output_bytes, self.story.now)
-            data = DataRequest(splitting="EventBased", units_per_job=1, total_units=len(plots))
-            payload = Payload(job_type="PrivateMC", script="job.sh")
+            data, payload = _work(len(plots), generates=len(self.ledger.tasks) % 2 == 0)
             request = TaskRequest(
                 name=name, user=Submitter(name=user), payload=payload, data=data, schedd=schedd
             )
@@ -167,7 +178,7 @@ class World:
     def _within_reach(self, condition):
         return (dag for dag in self.dags if dag.schedd.outage != "down" and condition(dag))
 
-    def hold(self, number, signal):
+    def hold(self, number, signal=None):
         for dag in _pick(self._within_reach(lambda dag: dag.status <= RUNNING), number):
             dag.hold(signal)
 

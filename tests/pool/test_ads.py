@@ -142,7 +142,7 @@ def test_ads_reach_the_dag_and_the_job_and_the_job_sees_nothing_of_the_worker(de
     assert (node["Slack"], node["Length"], node["RequestDisk"], node["CRAB_Id"]) == (20, None, 2048, "1")
     assert (node["RequestCpus"], dag["RequestCpus"], dag["CRAB_RequestedCores"]) == (8, 1, 8)
     assert (dag["JobUniverse"], dag["Requirements"], dag["JobPrio"], dag["CRAB_JobCount"]) == (7, True, 10, 1)
-    assert (dag["HoldKillSig"], dag["RemoveKillSig"], dag["JobStatus"]) == ("SIGUSR1", "SIGUSR1", 4)
+    assert (dag["HoldKillSig"], dag["RemoveKillSig"], dag["JobStatus"]) == ("SIGKILL", "SIGUSR1", 4)
     assert dag["CRAB_TaskEndTime"] - dag["CRAB_TaskSubmitTime"] == 30 * 86400
     assert '"c"' in dag["Environment"] and "$(d)" in dag["Environment"] and "CONDOR_ID=" in dag["Environment"]
 

@@ -29,11 +29,11 @@ def outputs(service, name):
 
 @pytest.mark.parametrize("stop", ["Hold", "Remove"])
 def test_jobs_that_succeeded_before_any_script_saw_them_are_finished(deploy, pool, stop):
-    service, gate = deploy(), Gate(pool)
-    in_round_0 = """grep -q '"round": 0' job.json && [ $1 = 4 ] && sleep 600"""
-    script = f"{WRITE}; [ $1 = 4 ] || {gate.wait}{in_round_0}; true"
+    service, gate, late = deploy(), Gate(pool), Gate(pool)
+    script = f"{WRITE}; if [ $1 = 4 ]; then {late.wait} else {gate.wait} fi"
     name = service.submit(service.task(script, jobs=4, JobType=OUTPUT))
-    eventually(lambda: len(pool.nodes(name)) == 4)
+    gate.reached(3)
+    late.reached(1)
     [dag] = pool.dags(name)
     dagman, this = pool.dagman_of(dag), f"ClusterId == {dag['ClusterId']}"
     with pool.frozen(dagman):
@@ -41,14 +41,16 @@ def test_jobs_that_succeeded_before_any_script_saw_them_are_finished(deploy, poo
         eventually(lambda: len(successes(pool, name)) == 3)
         pool.act(dag["schedd"], stop, this)
     if stop == "Hold":
-        record = service.until(name, lambda record: record.counts == {"finished": 3, "held": 1})
+        record = service.until(name, lambda record: record.rounds[0].paused)
         assert [kind for kind, _ in waiting_for(record)] == [Waiting.RELEASE]
         pool.act(dag["schedd"], "Release", this)
     else:
         assert service.wait(name)["counts"] == {"finished": 3, "failed": 1}
         service.cli("resubmit", name)
+    late.open()
     assert service.wait(name)["status"] == "COMPLETED"
     assert successes(pool, name) == Counter("1234")
+    assert (len(pool.dags(name)), len(pool.nodes(name))) == ((1, 4) if stop == "Hold" else (2, 5))
     assert outputs(service, name) == [1, 2, 3, 4]
 
 

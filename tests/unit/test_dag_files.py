@@ -6,20 +6,16 @@ import subprocess
 import sys
 import tarfile
 import time
-from types import SimpleNamespace
 
 import classad2
 import htcondor2
 import pytest
 
-from actions.dag import names
 from actions.following.journal import verdicts_in
-from actions.following.unjudged import Run, from_event_log, last_runs
 from actions.payload import task_description
 from actions.runtime import postjob
 from tests.support.service import write_task
 from tests.support.wrapper import context_for, request_for
-from worker.model.jobs import Node, Resources
 from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
 from worker.settings import Settings
@@ -65,7 +61,7 @@ def test_a_hold_for_disk_is_not_taken_for_one_for_memory(bundle, subcode, code):
 def test_a_job_that_is_released_late_is_deferred_once(bundle):
     spool = bundle(jobs=221, Debug={"extraJDL": ["+CRAB_JobReleaseTimeout = 300"]})
     lines = re.findall(
-        r"SCRIPT DEFER 4 (\d+) PRE Job(\d+) postjob.py pre (\d+)", (spool / "RunJobs.dag").read_text()
+        r"SCRIPT DEFER 4 (\d+) PRE Job(\d+) post.py pre (\d+)", (spool / "RunJobs.dag").read_text()
     )
     assert lines == [(str(300 * n + 1), str(n), str(300 * n)) for n in range(1, 222)]
     (spool / "bundle.tar.gz").touch()
@@ -76,7 +72,8 @@ def test_a_job_that_is_released_late_is_deferred_once(bundle):
 def test_a_retry_waits_its_time_and_its_attempt_is_written_down_once(bundle):
     spool = bundle()
     assert "SCRIPT DEFER 4 901 POST" in (spool / "RunJobs.dag").read_text()
-    (spool / "jobs/job.1.0.log").write_text("001 (7.0.0)\n\tSlotName: slot1_2@glidein_4_5@wn-3.example.org\n")
+    started = "Job executing\n\tSlotName: slot1_2@glidein_4_5@wn-3.example.org"
+    (spool / "jobs/job.1.0.log").write_text(f"001 (007.000.000) 12/30 03:35:26 {started}\n...\n")
     post = ("post", "Job1", "0", "2", "1", "7.0")
     assert [script(spool, *post), script(spool, *post)] == [postjob.NOT_YET] * 2
     age(spool / "jobs/retry.1.1.submit", 901)
@@ -113,19 +110,6 @@ def test_old_releases_are_not_shown_the_token(release, named):
     assert bool(task_description(context)["token"]) == named
 
 
-def test_the_event_log_tells_which_jobs_ran_and_which_succeeded():
-    events = [
-        *("000 (011.000.000) Job submitted", "    DAG Node: Job1", "..."),
-        *("000 (012.000.000) Job submitted", "    DAG Node: Job1-2", "..."),
-        *("001 (011.000.000) Job executing", "...", "016 (011.000.000) POST Script"),
-        *("\t(1) Normal termination (return value 0)", "    DAG Node: Job1", "..."),
-        *("000 (013.000.000) Job submitted", "    DAG Node: Job1", "...", "001 (013.000.000) Job executing"),
-        *("000 (014.000.000) Job submitted", "    DAG Node: Job2", "...", "001 (014.000.000) Job executing"),
-        *("005 (014.000.000) Job terminated.", "\t(1) Normal termination (return value 0)", "..."),
-    ]
-    assert last_runs(f"{line}\n" for line in events) == {"1": Run("13.0"), "2": Run("14.0", succeeded=True)}
-
-
 @pytest.mark.parametrize(
     ("status", "outcome", "word"), [(0, postjob.DONE, "done"), (1, postjob.FAILED, "failed")]
 )
@@ -134,40 +118,9 @@ def test_a_script_that_died_allows_no_retry_and_its_attempt_is_judged_after_all(
 ):
     spool = bundle({"jobs": {"retry_delay_s": 0}})
     assert "if $(retry)\ninclude : jobs/retry.$(id).$(retry).submit" in (spool / "Job.submit").read_text()
-    ended = f"005 (007.000.000) Job terminated.\n\t(1) Normal termination (return value {status})\n"
-    (spool / "jobs/job.1.0.log").write_text(ended)
+    ended = f"Job terminated.\n\t(1) Normal termination (return value {status})\n"
+    (spool / "jobs/job.1.0.log").write_text(f"005 (007.000.000) 12/30 03:35:26 {ended}...\n")
     assert script(spool, "post", "Job1", "1", "2", str(postjob.SUBMIT_FAILED), "-1.-1") == outcome
     [verdict] = verdicts_in((spool / "journal.0.jsonl").read_bytes())
     assert (verdict.word, verdict.attempt.retry, verdict.attempt.condor_id) == (word, 0, "7.0")
     assert not list(spool.glob("jobs/retry*"))
-
-
-@pytest.mark.parametrize(
-    "reason",
-    [
-        "via condor_rm (by user operator)",
-        postjob.KILLED_BY_USER,
-        "Removed for memory. [crab code=50660 retry=0 site=T2_XX_Small memory=300 wall=2]",
-    ],
-)
-@pytest.mark.parametrize("report", ['{"exit_code": 0}', '{"exit_code": 143}', ""])
-def test_a_job_that_is_removed_has_succeeded_only_if_its_report_says_so_and_no_limit_broke(
-    bundle, reason, report
-):
-    spool = bundle()
-    (spool / "jobs/job.1.0.log").write_text(f"009 (007.000.000) Job was aborted.\n\t{reason}\n")
-    (spool / "jobs/result.1.0.zip").write_bytes(bytes(401))
-    (spool / "jobs/report.1.0.json").write_text(report)
-    outcome = script(spool, "post", "Job1", "0", "2", str(postjob.REMOVED), "7.0")
-    [verdict] = verdicts_in((spool / "journal.0.jsonl").read_bytes())
-    succeeded = report == '{"exit_code": 0}' and "crab code" not in reason
-    assert outcome == (postjob.DONE if succeeded else postjob.FAILED)
-    assert (verdict.word == "done", verdict.attempt.exit_code == 0) == (succeeded, succeeded)
-    assert verdict.attempt.awaited["result"] == 401
-
-    # The same, where the DAG stopped before any script saw the job.
-    events = "000 (007.000.000) Job submitted\n    DAG Node: Job1\n001 (007.000.000) Job executing\n"
-    (spool / names.NODES_LOG).write_text(events + (spool / "jobs/job.1.0.log").read_text())
-    folder = SimpleNamespace(files=lambda wanted: (spool / name for name in wanted))
-    [verdict] = from_event_log(folder, {"1": Node(asked=Resources())}, over=True)
-    assert (verdict.word == "done", verdict.attempt.exit_code == 0) == (succeeded, succeeded)

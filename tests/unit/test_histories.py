@@ -74,6 +74,24 @@ def test_the_checks_find_an_old_fault_that_is_put_back(server, old_fault, events
         replay(server, events)
 
 
+@pytest.mark.parametrize("schedd", ["north", "south"])
+def test_a_plain_hold_removes_no_job_however_often_it_is_released(world, schedd):
+    go(world, ("submit", ["ok", "slow-ok"], schedd), WORK, ("delay_posts", 0), WORK)
+    go(world, *[("hold", 0), ("pool",), ("release", 0), ("pool",)] * 2)
+    assert [(record.status, len(record.rounds)) for record in play_out(world)] == [(Status.COMPLETED, 1)]
+    assert world.ledger.tally["job runs"] == 2
+
+
+def test_an_event_log_that_is_not_understood_starts_no_job_again(world):
+    world.schedds["north"].node_line = "    Node = Job{}"
+    go(world, ("submit", ["ok", "slow-ok"], "north"), WORK, ("delay_posts", 0), WORK)
+    record = go(world, ("hold", 0, "SIGUSR1"), WORK, ("release", 0), WORK, WORK, WORK)
+    assert (record.counts, len(record.rounds)) == ({"finished": 1, "failed": 1}, 1)
+    assert "no submit event names the node of job 2.0" in record.warnings[-1]
+    go(world, ("resubmit", 0))
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+
+
 def test_a_kill_that_only_an_earlier_round_tells_of_outlasts_a_restore(world):
     go(world, ("submit", ["memory slow-ok"], "north"), ("back_up",), *[WORK] * 3, ("work", HOUR), WORK)
     assert go(world, ("remove", 0), WORK, WORK, ("kill", 0), WORK).status is Status.KILLED
