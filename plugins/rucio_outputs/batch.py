@@ -1,5 +1,6 @@
 """Takes some jobs of one container and round a step further. Rucio itself knows how far each has got."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -71,7 +72,7 @@ class Batch:
     def _register(self, jobs: list[Succeeded]) -> Verdicts:
         """One site's trouble holds up no other's files."""
         verdicts: Verdicts = {}
-        self._detach(lfn for job in jobs for lfn in self._earlier_files(job))
+        self._detach(self._earlier_files(jobs))
         for site, theirs in _by_site(jobs).items():
             try:
                 catalogue.add_copies(self._session, site, self._with_urls(site, theirs))
@@ -108,11 +109,16 @@ class Batch:
                 blocks[container + names.LOGS if file.kind is FileKind.LOG else block].append(file.lfn)
         catalogue.attach(self._session, container, blocks)
 
-    def _earlier_files(self, job: Succeeded) -> set[str]:
-        earlier = {
-            lfn for round_ in range(self._round) for lfn in names.final_lfns(self._request, job.id, round_)
-        }
-        return earlier - {file.lfn for file in job.report.outputs}
+    def _earlier_files(self, jobs: list[Succeeded]) -> set[str]:
+        """Only Rucio knows how many continuations an earlier run has had."""
+        runs = [(self._request, job.id, round_) for job in jobs for round_ in range(self._round)]
+        earlier = {lfn for run in runs for lfn in names.final_lfns(*run)}
+        for number in itertools.count(1):
+            further = {lfn for run in runs for lfn in names.further_lfns(*run, number)}
+            if not catalogue.known_files(self._session, further):
+                break
+            earlier |= further
+        return earlier - {file.lfn for job in jobs for file in job.report.outputs}
 
     def _detach(self, lfns: Iterable[str]) -> None:
         """Only from the task's own blocks."""

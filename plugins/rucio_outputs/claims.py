@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from plugins.rucio_outputs.names import final_lfns
+from plugins.rucio_outputs.names import final_lfns, first_lfn
 from worker.api import Succeeded, TaskRequest, quoted
 from worker.model.lfn import task_folder, temporary_folder
 from worker.model.reported_files import report_fault
@@ -17,7 +17,9 @@ def claim_fault(request: TaskRequest, job: Succeeded, keepers: Mapping[str, str]
     if fault := report_fault(request, job.id, job.report):
         return fault
     files = job.report.outputs
-    if {file.lfn for file in files} not in [final_lfns(request, job.id, again) for again in (0, job.round)]:
+    firsts = {first_lfn(request, job.id, file.lfn) for file in files}
+    whole = firsts <= {file.lfn for file in files}
+    if not whole or firsts not in [final_lfns(request, job.id, again) for again in (0, job.round)]:
         return "The job's report does not list the files that the job was to store."
     final, temporary = task_folder(request, ()), temporary_folder(request)
     keeper = keepers.get(job.attempt.site or "*") or keepers.get("*")

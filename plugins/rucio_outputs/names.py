@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from worker.api import FileKind, OutputFile, TaskRequest
-from worker.model.lfn import base_folder, job_files, job_folder, task_folder
+from worker.model.lfn import base_folder, continuations, first_file, job_files, job_folder, task_folder
 from worker.model.output_datasets import dataset_of
+from worker.model.reported_files import name_in_folder
 
 FILES_PER_BLOCK = 100
 LOGS = "#LOGS"
@@ -30,6 +31,17 @@ def final_lfns(request: TaskRequest, job_id: str, again_in: int = 0) -> set[str]
     return {f"{folder}/{name}" for name in job_files(request, job_id)}
 
 
+def further_lfns(request: TaskRequest, job_id: str, again_in: int, number: int) -> set[str]:
+    folder = f"{task_folder(request, ())}/{job_folder(job_id, again_in)}"
+    return {f"{folder}/{name}" for name in continuations(request, job_id, number)}
+
+
+def first_lfn(request: TaskRequest, job_id: str, lfn: str) -> str:
+    """Return the LFN of the file that this one continues, or else its own."""
+    name = name_in_folder(request, job_id, lfn)
+    return lfn.removesuffix(name) + (first_file(request, job_id, name) or name)
+
+
 def transfer_container(request: TaskRequest, files: Sequence[OutputFile]) -> str:
     """Return the container of all the task's files, whose rule moves them."""
     published = (name for file in files if (name := dataset_of(request, file)))
@@ -42,7 +54,9 @@ def publish_container(request: TaskRequest, job_id: str, file: OutputFile) -> st
         return None
     if dataset := dataset_of(request, file):
         return dataset
-    unnumbered = re.sub(rf"_{job_id}(\.[^.]*)?$", r"\1", posixpath.basename(file.lfn))
+    unnumbered = re.sub(
+        rf"_{job_id}(\.[^.]*)?$", r"\1", posixpath.basename(first_lfn(request, job_id, file.lfn))
+    )
     return _with_suffix(_no_dataset(request.name), f"_{unnumbered}")
 
 

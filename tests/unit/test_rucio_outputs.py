@@ -246,7 +246,7 @@ def test_a_report_cannot_register_what_is_not_the_jobs_own(grid, new_task):
 
 def test_a_resubmitted_jobs_files_replace_the_earlier_ones(grid, new_task):
     task = new_task()
-    first, other = task.job(1), task.job(2)
+    first, other = task.job(1, *map(task.file, ["a_1.root", "a001_1.root", "a002_1.root"])), task.job(2)
     task.deliver(first, other)
     grid.rucio.turn()
     assert task.deliver(first, other) == {}

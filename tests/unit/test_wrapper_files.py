@@ -61,7 +61,7 @@ def cmssw_job(run, files=None, process="", module="PoolOutputModule", **parts):
 
 def test_a_cmssw_job_reports_each_file_as_it_lies_at_the_site(run, tmp_path):
     files = {
-        "go.sh": "cmsRun -j FrameworkJobReport.xml PSet.py; touch h.root",
+        "go.sh": "cmsRun -j FrameworkJobReport.xml PSet.py; touch h.root sub/a.tar.gz",
         "sub/a.tar.gz": random.Random(0).randbytes(2_500_000),
     }
     outcome = cmssw_job(

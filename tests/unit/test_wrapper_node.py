@@ -124,9 +124,9 @@ def test_the_users_files_may_have_any_of_the_wrappers_names(slot):
         *("result.7.1.zip", "job_out.txt", "input_args.json", "progress.json", "json.py", "user_proxy"),
     ]
     files = {**{name: f"my {name}" for name in names}, ".crab_proxy": "mine"}
-    job = slot(
-        'cp "$CRAB_JOB_JSON" out', files, JobSpec(id="7", ramp_down_s=60), output_files=("out", *names)
-    )
+    names.remove("progress.json")
+    script = f'cp "$CRAB_JOB_JSON" out; touch {" ".join(names)}'
+    job = slot(script, files, output_files=("out", *names))
     (job.folder / ".crab_proxy").write_text("the proxy")
     outcome = job.run(PYTHONPATH=".")
     outputs = outcome.outputs

@@ -98,6 +98,24 @@ def job_files(request: TaskRequest, job_id: str) -> dict[str, str | None]:
     return {**files, _log(job_id): None} if request.output.save_logs else files
 
 
+def continuations(request: TaskRequest, job_id: str, number: int) -> dict[str, str]:
+    """Return further files that a job may have, such as out001_7.root, each with the name of its first."""
+    return {
+        _numbered(f"{stem}{number:03d}{name[len(stem) :]}", job_id): _numbered(name, job_id)
+        for name in _stored_outputs(request)
+        for stem in [name.removesuffix(".root")]
+    }
+
+
+def first_file(request: TaskRequest, job_id: str, name: str) -> str | None:
+    """Return the one of `job_files` that this file in a job's folder is, or continues."""
+    if name in job_files(request, job_id):
+        return name
+    numbers = {int(digits[-n:]) for digits in re.findall("[0-9]{3,}", name) for n in (3, 4, 5)} - {0}
+    firsts = (continuations(request, job_id, number).get(name) for number in sorted(numbers))
+    return next(filter(None, firsts), None)
+
+
 def _stored_outputs(request: TaskRequest) -> list[str]:
     names = request.payload.all_outputs if request.output.transfer_outputs else ()
     return [posixpath.normpath(name) for name in names]

@@ -7,7 +7,7 @@ from worker.errors import Refuse, quoted
 from worker.model import lumis
 from worker.model.base import LumiRanges
 from worker.model.job_report import FileKind, JobReport, OutputFile
-from worker.model.lfn import job_files, job_folder, task_folder
+from worker.model.lfn import MAX_LENGTH, first_file, job_files, job_folder, task_folder
 from worker.model.request import Payload, TaskRequest
 
 MAX_EVENTS = 10**11 - 1
@@ -36,11 +36,14 @@ def report_fault(request: TaskRequest, job_id: str, report: JobReport) -> str | 
         name: kinds[declared] if declared else FileKind.LOG
         for name, declared in job_files(request, job_id).items()
     }
+    seen = set()
     for file in report.outputs:
-        if own.pop(_name_in_folder(request, job_id, file.lfn), None) is not file.kind:
+        name = name_in_folder(request, job_id, file.lfn)
+        if name in seen or own.get(first_file(request, job_id, name) or "") is not file.kind:
             return (
                 f"The job's report lists {quoted(file.lfn, 500)}, which is not one of its {file.kind} files."
             )
+        seen.add(name)
         if field := _malformed_field(file):
             return f"The job's report has a malformed {field} for {file.lfn}."
     if not all(0 <= file.events <= MAX_EVENTS and _are_lumis(file.lumis) for file in report.inputs):
@@ -50,14 +53,15 @@ def report_fault(request: TaskRequest, job_id: str, report: JobReport) -> str | 
     return None
 
 
-def _name_in_folder(request: TaskRequest, job_id: str, lfn: str) -> str:
+def name_in_folder(request: TaskRequest, job_id: str, lfn: str) -> str:
     """Return nothing for a file elsewhere. A job that is run again may have a subfolder for its round."""
     try:
         folder = f"{task_folder(request, ())}/{job_folder(job_id)}/"
     except Refuse:
         return ""
-    name = lfn[len(folder) :] if request.output.destination and lfn.startswith(folder) else ""
-    return name if name in job_files(request, job_id) else re.sub("^round[0-9]{1,6}/", "", name)
+    inside = request.output.destination and lfn.startswith(folder) and len(lfn) <= MAX_LENGTH
+    name = lfn[len(folder) :] if inside else ""
+    return name if first_file(request, job_id, name) else re.sub("^round[0-9]{1,6}/", "", name)
 
 
 def _malformed_field(file: OutputFile) -> str | None:

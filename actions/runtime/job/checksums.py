@@ -15,7 +15,11 @@ def blocks(path: Path) -> Iterator[bytes]:
         with path.open("rb") as file:
             yield from iter(lambda: file.read(BLOCK), b"")
     except OSError as error:
-        raise Failure(INTERNAL, f"The output {path.name} cannot be read: {error.strerror}.") from None
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: Path, error: OSError) -> Failure:
+    return Failure(INTERNAL, f"The output {path.name} cannot be read: {error.strerror}.")
 
 
 def checksums(path: Path) -> Dict[str, Any]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from pathlib import Path
-from typing import Iterable, Tuple
+from typing import Iterable, List, Tuple
 
 from .job import Job
 
@@ -15,13 +15,23 @@ TICK_NS = 2 * 10**9
 def note_earlier(job: Job, paths: Iterable[Path]) -> None:
     """Call it just before the program starts. A folder stands for all the files in it."""
     for top in paths:
-        for path in filter(Path.is_file, top.rglob("*") if top.is_dir() else [top]):
+        if top.is_dir():
+            job.earlier[_place(top)] = ()
+        for path in files_in(top):
             found, past = path.stat(), int(time.time() * 1e9) - TICK_NS
             # Otherwise a file that is written again within one tick would keep its time.
             if found.st_mtime_ns > past and job.folder.resolve() in path.resolve().parents:
                 with contextlib.suppress(OSError):
                     os.utime(str(path), ns=(found.st_atime_ns, past))
             job.earlier[_place(path)] = _stamp(path)
+
+
+def files_in(top: Path) -> List[Path]:
+    return [path for path in (top.rglob("*") if top.is_dir() else [top]) if path.is_file()]
+
+
+def was_there(job: Job, path: Path) -> bool:
+    return _place(path) in job.earlier
 
 
 def is_new(job: Job, path: Path) -> bool:

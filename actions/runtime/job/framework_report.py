@@ -9,6 +9,8 @@ from .earlier_files import is_new
 from .failure import CMS_EXCEPTION, UNKNOWN_ERROR, Failure
 from .inputs import GivenFiles, note_skipped
 from .job import Job
+from .outputs import continuation
+from .text import native
 
 REPORT_NAME = "FrameworkJobReport.xml"
 
@@ -82,27 +84,44 @@ def _spellings(skipped: ElementTree.Element) -> List[str]:
 
 
 def _note_outputs(job: Job, root: ElementTree.Element) -> None:
-    """A script may have run cmsRun in another folder, and moved its files from there."""
-    files = {
-        posixpath.normpath(re.sub("^file:", "", (file.findtext("PFN") or "").strip())): file
-        for file in root.findall("File")
-    }
-    moved = {posixpath.basename(path): file for path, file in files.items()}
     pset_hash = (root.findtext("Process/ParameterSetID") or "").strip()
-    for name in job.task["outputs"]:
-        file = files.get(name, moved.get(posixpath.basename(name)))
-        if file is None:
-            continue
+    for name, file in _own_outputs(job, root).items():
         counts = [count for _, count in sorted(_lumis([file]).items())]
         job.written[name] = {
             "events": int(file.findtext("TotalEvents") or 0),
             "lumis": _lumi_ranges([file]),
             "lumi_events": [] if None in counts else counts,
-            "module_label": (file.findtext("ModuleLabel") or "").strip() or None,
+            "module_label": _label(file),
         }
         # As in CRAB, the files of other modules, such as NanoAOD's, are published without a hash.
         if (file.findtext("OutputModuleClass") or "").strip() == "PoolOutputModule":
             job.written[name]["pset_hash"] = pset_hash if re.fullmatch("[0-9a-f]{32}", pset_hash) else None
+
+
+def _own_outputs(job: Job, root: ElementTree.Element) -> Dict[str, ElementTree.Element]:
+    """A script may have run cmsRun in another folder, and moved its files from there."""
+    files = {
+        native(posixpath.normpath(re.sub("^file:", "", (file.findtext("PFN") or "").strip()))): file
+        for file in root.findall("File")
+    }
+    moved = {posixpath.basename(path): path for path in files}
+    found = {}
+    for name in job.task["outputs"]:
+        path = name if name in files else moved.get(posixpath.basename(name))
+        if path is None:
+            continue
+        found[name] = files[path]
+        for number in range(1, len(files)):
+            further = files.get(continuation(path, number))
+            if further is not None and _label(further) == _label(found[name]):
+                found[continuation(name, number)] = further
+                if continuation(name, number) not in job.task["outputs"]:
+                    job.continuations[continuation(name, number)] = name
+    return found
+
+
+def _label(file: ElementTree.Element) -> Optional[str]:
+    return (file.findtext("ModuleLabel") or "").strip() or None
 
 
 def _lumis(files: Sequence[ElementTree.Element]) -> Dict[Tuple[int, int], Optional[int]]:

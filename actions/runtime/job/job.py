@@ -35,12 +35,17 @@ class Job(NamedTuple):
     """The files that go back through the schedd beside the log, by their name in the result."""
     written: Dict[str, Dict[str, Any]]
     """What cmsRun says of the declared outputs, by their name: fields of an OutputFile."""
+    continuations: Dict[str, str]
+    """The further files that cmsRun wrote for declared outputs, each with the name of the first."""
     earlier: Dict[Path, Tuple[int, ...]]
     """How the files were, before the program ran, that might be taken for its outputs or reports."""
 
     @property
     def id(self) -> str:
         return str(self.spec["id"])
+
+    def kind_of(self, output: str) -> str:
+        return str(self.task["kinds"][self.continuations.get(output, output)])
 
     def environment(self) -> Dict[str, str]:
         # Buffered output would be lost in a crash, and would reach the log after the traceback.

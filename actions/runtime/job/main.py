@@ -61,6 +61,7 @@ def main(call: Call, place: Place) -> int:
             report=report,
             returned={},
             written={},
+            continuations={},
             earlier={},
         )
         with saving_log(job.log, place.result):

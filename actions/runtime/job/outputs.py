@@ -1,13 +1,16 @@
 """Finds the declared outputs, and gives them CRAB's names."""
 
+import os
 import posixpath
 from pathlib import Path
-from typing import Any, Dict, Mapping, Sequence
+from typing import Any, Dict, Iterable, Mapping, Sequence
 
-from .checksums import checksums
+from .checksums import checksums, unreadable
+from .earlier_files import is_new
 from .failure import NO_OUTPUT, TOO_MUCH_OUTPUT, Failure
 from .job import DESCRIPTION, Job
-from .result import check_size, printable
+from .result import check_size, printable, replacing
+from .root_files import damage
 
 MB = 1024 * 1024
 CRABS_LOG = "cmsRun-stdout.log"
@@ -20,16 +23,35 @@ def numbered(name: str, job_id: str) -> str:
     return posixpath.join(folder, f"{stem}_{job_id}.{suffix}" if dot else f"{file}_{job_id}")
 
 
+def continuation(name: str, number: int) -> str:
+    """An output module that has reached its maxSize goes on from out.root to out001.root."""
+    stem = name[: -len(".root")] if name.endswith(".root") else name
+    return f"{stem}{number:03d}{name[len(stem) :]}"
+
+
 def declared_outputs(job: Job) -> Dict[str, Path]:
-    """Return the files by their final names."""
-    paths = {name: job.folder / name for name in job.task["outputs"]}
-    if CRABS_LOG in paths:
-        job.offer(CRABS_LOG, job.log.so_far())
-    missing = [name for name, path in paths.items() if not path.is_file()]
+    """Return the files, with their continuations, by their final names."""
+    paths = {name: job.folder / name for name in [*job.task["outputs"], *job.continuations]}
+    if CRABS_LOG in paths and not is_new(job, paths[CRABS_LOG]):
+        with replacing(paths[CRABS_LOG]) as file:
+            file.write(job.log.so_far())
+    missing = [name for name, path in paths.items() if not is_new(job, path)]
     if missing:
         raise missing_outputs(job, missing)
     job.report["output_bytes"] = sum(path.stat().st_size for path in paths.values())
+    check_whole(job, paths.values())
     return {numbered(name, job.id): path for name, path in paths.items()}
+
+
+def check_whole(job: Job, paths: Iterable[Path]) -> None:
+    for path in paths:
+        try:
+            problem = damage(path)
+        except OSError as error:
+            raise unreadable(path, error) from None
+        if problem:
+            name = os.path.relpath(path, job.folder)
+            raise Failure(NO_OUTPUT, f"The output {name} is a ROOT file that {problem}.{job.log.quote()}")
 
 
 def missing_outputs(job: Job, names: Sequence[str]) -> Failure:
@@ -39,12 +61,22 @@ def missing_outputs(job: Job, names: Sequence[str]) -> Failure:
     present = {name.lower(): name for name in names_here}
     problems = []
     for name in names:
-        if (job.folder / name).is_dir():
+        path = job.folder / name
+        if path.is_dir() and not job.spec["command"]:
             problems.append(f"The output {name} is a folder; pack it into one file.")
-            continue
-        close = difflib.get_close_matches(name.lower(), present, n=1, cutoff=0.8)
-        hint = f" (there is a {present[close[0]]})" if close else ""
-        problems.append(f"The job did not write its output {name}{hint}.")
+        elif path.exists():
+            problems.append(
+                f"The job did not write its output {name}, which was there before its program ran."
+            )
+        elif name in job.continuations:
+            problems.append(
+                f"cmsRun went on from {job.continuations[name]} to {name}, which is gone. "
+                "Leave it beside the first, or take maxSize off the output module."
+            )
+        else:
+            close = difflib.get_close_matches(name.lower(), present, n=1, cutoff=0.8)
+            hint = f" (there is a {present[close[0]]})" if close else ""
+            problems.append(f"The job did not write its output {name}{hint}.")
     return Failure(NO_OUTPUT, " ".join(problems) + job.log.quote())
 
 

@@ -16,7 +16,7 @@ def add_hashes(job: Job, environment: Mapping[str, str]) -> None:
     """A file without its hash would be published in another dataset than those of the other jobs."""
     for name, facts in job.written.items():
         lacks_it = "pset_hash" in facts and not facts["pset_hash"]
-        if lacks_it and job.task["kinds"][name] == "edm" and (job.folder / name).is_file():
+        if lacks_it and job.kind_of(name) == "edm" and (job.folder / name).is_file():
             facts["pset_hash"] = _dumped_hash(job, name, environment)
 
 

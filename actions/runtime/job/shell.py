@@ -8,13 +8,15 @@ import shutil
 import string
 import tarfile
 from pathlib import Path, PurePosixPath
-from typing import Dict, List, Mapping, Optional
+from typing import Dict, Iterable, List, Mapping, Optional
 
-from .failure import BAD_SANDBOX, CANNOT_EXECUTE, NO_EXECUTABLE, Failure
+from .earlier_files import files_in, is_new, note_earlier, was_there
+from .failure import BAD_SANDBOX, CANNOT_EXECUTE, NO_EXECUTABLE, NO_OUTPUT, Failure
 from .job import DESCRIPTION, Job
-from .outputs import hand_back, missing_outputs
+from .outputs import check_whole, hand_back, missing_outputs
 from .place import RESERVED
 from .process import BLOCK, failed, measured, run
+from .result import printable
 from .sandbox import unpack, unpack_archives
 from .script import launcher
 from .text import shell_line
@@ -23,6 +25,7 @@ from .text import shell_line
 def run_command(job: Job) -> None:
     _place_inputs(job, job.spec["command"]["inputs"])
     job.write_description()
+    note_earlier(job, [path for pattern in job.spec["command"]["outputs"] for path in _matches(job, pattern)])
     try:
         _execute(job)
     except Failure:
@@ -103,25 +106,43 @@ def _find(job: Job, executable: str, environment: Mapping[str, str]) -> Path:
 
 
 def _collect(job: Job) -> None:
-    files: Dict[str, Path] = {}
-    missing = []
+    sources: Dict[str, Path] = {}
+    missing, written = [], []
     for pattern in job.spec["command"]["outputs"]:
-        found = _matches(job, pattern)
-        if not found and glob.escape(pattern) == pattern:
+        found = {path: _written_in(job, path) for path in _matches(job, pattern)}
+        found = {path: new for path, new in found.items() if new or not was_there(job, path)}
+        if not found and (glob.escape(pattern) == pattern or (job.folder / pattern).exists()):
             missing.append(pattern)
-        for path in found:
-            name = os.path.relpath(path, job.folder)
-            if name.split(os.sep)[0] in (os.curdir, os.pardir):
-                name = Path(os.path.normpath(path)).name
-            if path.is_dir():
-                files[f"{job.id}/{name}.tar"] = _tarred(path, job.scratch / f"output.{len(files)}.tar")
-            else:
-                files.setdefault(f"{job.id}/{name}", path)
+        for path, new in found.items():
+            written += new
+            name = _returned_name(job, path)
+            if sources.setdefault(name, path).resolve() != path.resolve():
+                raise Failure(NO_OUTPUT, f"The outputs {sources[name]} and {path} would both be {name}.")
+    files = {
+        name: _tarred(job, path, job.scratch / f"output.{number}.tar") if path.is_dir() else path
+        for number, (name, path) in enumerate(sources.items())
+    }
     job.report["output_bytes"] = sum(path.stat().st_size for path in files.values())
     if job.spec["keep_outputs"]:
         hand_back(job, files)
     if missing:
         raise missing_outputs(job, missing)
+    check_whole(job, written)
+
+
+def _returned_name(job: Job, path: Path) -> str:
+    name = os.path.relpath(path, job.folder)
+    if name.split(os.sep)[0] in (os.curdir, os.pardir):
+        name = Path(os.path.normpath(path)).name
+    return printable(f"{job.id}/{name}.tar" if path.is_dir() else f"{job.id}/{name}")
+
+
+def _written_in(job: Job, output: Path) -> List[Path]:
+    return [
+        path
+        for path in files_in(output)
+        if is_new(job, path) and not _is_private(path.relative_to(output).parts)
+    ]
 
 
 def _matches(job: Job, pattern: str) -> List[Path]:
@@ -135,12 +156,17 @@ def _matches(job: Job, pattern: str) -> List[Path]:
     return sorted(path for path in paths if path.is_file() or path.is_dir())
 
 
-def _users_own(member: tarfile.TarInfo) -> Optional[tarfile.TarInfo]:
+def _is_private(parts: Iterable[str]) -> bool:
     """The job's whole folder may be an output, and it holds credentials and this very archive."""
-    return None if os.path.basename(member.name).startswith((RESERVED, ".condor_creds", ".chirp")) else member
+    return any(part.startswith((RESERVED, ".condor_creds", ".chirp")) for part in parts)
 
 
-def _tarred(folder: Path, archive: Path) -> Path:
+def _tarred(job: Job, folder: Path, archive: Path) -> Path:
+    def programs_own(member: tarfile.TarInfo) -> Optional[tarfile.TarInfo]:
+        path = folder / os.path.relpath(member.name, folder.name)
+        is_earlier = path.is_file() and not is_new(job, path)
+        return None if is_earlier or _is_private([path.name]) else member
+
     with tarfile.open(archive, "w") as tar:
-        tar.add(str(folder.resolve()), folder.name, filter=_users_own)
+        tar.add(str(folder.resolve()), folder.name, filter=programs_own)
     return archive

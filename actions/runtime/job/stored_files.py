@@ -19,10 +19,12 @@ def described(
     pfn: Optional[str] = None,
 ) -> Dict[str, Any]:
     """Return the fields of an OutputFile. `name` has the job's id in it; `site` is where the file now is."""
-    declared = {numbered(output, job.id): output for output in job.task["outputs"]}.get(name)
+    declared = {
+        numbered(output, job.id): output for output in [*job.task["outputs"], *job.continuations]
+    }.get(name)
     return {
         **job.written.get(declared or "", {}),
-        "kind": job.task["kinds"][declared] if declared else "log",
+        "kind": job.kind_of(declared) if declared else "log",
         "lfn": lfn,
         **checksums(path),
         "site": site,
