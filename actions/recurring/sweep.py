@@ -1,10 +1,15 @@
-"""Removes stray DAGs: copies that were submitted but never committed, and so can never start."""
+"""Removes stray DAGs: copies that were never committed and so can never start, and those of deleted tasks."""
 
 from collections.abc import Sequence
 
+from actions.following.strangers import with_tokens
 from worker.api import Ad, Expr, RecurringAction, Services, Settings, all_of, equals, get_logger
 from worker.condor.dags import IS_DAG, NEVER_SPOOLED, TOKEN
+from worker.condor.writer import literal
 from worker.engine.each_task import only_this_task
+from worker.store.deleted import Deletions, UnwantedDags
+
+AT_ONCE = 200
 
 
 class SweepStrays(RecurringAction):
@@ -22,6 +27,7 @@ class SweepStrays(RecurringAction):
             name = str(ad.get("CRAB_ReqName"))
             with only_this_task(services, name, "A DAG that can never start was not removed"):
                 _sweep(services, subject, name, ad)
+        _sweep_deleted(services, subject)
 
 
 def _sweep(services: Services, schedd: str, name: str, dag: Ad) -> None:
@@ -32,3 +38,30 @@ def _sweep(services: Services, schedd: str, name: str, dag: Ad) -> None:
         get_logger().info(
             f"Removed cluster {dag['ClusterId']} from {schedd}: it could never start.", task=name
         )
+
+
+def _sweep_deleted(services: Services, schedd: str) -> None:
+    """A task is forgotten once the schedd shows nothing of it. Its spool folders go with its DAGs."""
+    deletions = Deletions(services.redis)
+    if not (unwanted := deletions.unwanted(schedd, AT_ONCE)):
+        return
+    named = Expr(f"member(CRAB_ReqName, {literal([dags.task for dags in unwanted])})")
+    ads = services.condor.query(schedd, all_of(named, Expr(f"isString({TOKEN})")), [TOKEN, "CRAB_ReqName"])
+    gone = []
+    for dags in unwanted:
+        with only_this_task(services, dags.task, "The DAGs of this deleted task were not removed"):
+            if tokens := _left(services, dags, ads):
+                # An ended DAG would stay until the end of its task's life.
+                services.condor.edit(schedd, with_tokens(tokens), "LeaveJobInQueue", False)
+                services.condor.remove(schedd, with_tokens(tokens), "Its task was deleted")
+            else:
+                gone.append(dags)
+    deletions.forget(schedd, gone)
+
+
+def _left(services: Services, dags: UnwantedDags, ads: list[Ad]) -> list[str]:
+    tokens = {ad[TOKEN] for ad in ads if ad["CRAB_ReqName"] == dags.task}
+    if dags.tokens:
+        return sorted(tokens.intersection(dags.tokens))
+    # Asked after the query, so that no DAG of a new task with this name can be among them.
+    return [] if services.store.get(dags.task) else sorted(tokens)

@@ -121,7 +121,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Room is short ({{ $labels.store }}), and no ended task is old enough to be deleted."
+          summary: "Room is short ({{ $labels.store }}). New work will soon be refused."
 
       - alert: TaskWorkerStorageFull
         expr: max by (job, store) (taskworker_storage_full) == 1

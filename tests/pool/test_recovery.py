@@ -127,4 +127,4 @@ def test_old_records_and_artifacts_expire_and_live_ones_stay(deploy):
 
     eventually(lambda: service.services.artifacts.tasks() == [live])
     assert service.store.names() == [live]
-    assert service.services.redis.keys(f"*{old}*") == []
+    assert service.services.redis.keys(f"*{old}*") == [f"tw:deleted:{old}".encode()]

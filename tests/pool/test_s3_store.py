@@ -55,7 +55,7 @@ def test_a_quota_is_noticed_refuses_new_work_and_is_made_room_under(s3, monkeypa
     with old_gateway(s3, Authority(tmp_path), quota=6 * MB) as variables:
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        storage = {"artifacts_reserve_mb": 1, "min_keep_days": 7}
+        storage = {"artifacts_reserve_mb": 1}
         services, _ = service(tmp_path, redis_url, artifacts_url="s3://taskworker/quota", storage=storage)
         for days, size_mb in ((1, 1.5), (2, 1), (3, 3)):
             add(services, f"1:d{days}", days, file_mb=size_mb)

@@ -133,8 +133,9 @@ def test_a_redis_that_hides_its_memory_is_still_found_full(tmp_path, redis_url):
         services.commands.submit(request("1:new"))
 
 
-def test_redis_is_emptied_oldest_first_and_only_of_what_may_go(tmp_path, redis_url):
-    services, _ = service(tmp_path, redis_url, crabserver={"url": "https://rest.test/crabserver/prod"})
+def test_if_allowed_redis_is_emptied_oldest_first_and_only_of_what_may_go(tmp_path, redis_url):
+    front_end = {"url": "https://rest.test/crabserver/prod"}
+    services, _ = service(tmp_path, redis_url, crabserver=front_end, storage={"min_keep_days": 7})
     abandoned = Round(number=0, plan="0" * 64, size=1, state=RoundState.ABANDONED, schedd="one", token="t")
     add(services, "1:running", 35, step=STEP, status=Status.SUBMITTED)
     add(services, "1:unreported", 34, origin="crabserver")
@@ -156,6 +157,8 @@ def test_redis_is_emptied_oldest_first_and_only_of_what_may_go(tmp_path, redis_u
     allowed = replace(services.settings, storage=replace(services.settings.storage, min_keep_days=0))
     assert left(Services(allowed)) == set()
     assert set(services.store.names()) == kept
+    with pytest.raises(Refuse, match="the service's Redis was nearly full"):
+        services.store.require("1:d6")
 
 
 def test_full_away_and_a_wrong_password_are_told_apart(tmp_path, redis_url):
@@ -218,7 +221,7 @@ def test_purge_deletes_only_what_it_has_listed(tmp_path, redis_url):
     assert set(services.store.names()) == set(services.artifacts.tasks()) == {"1:running", "1:bobs"}
 
 
-def test_an_unreadable_task_is_purged_without_a_trace(tmp_path, redis_url):
+def test_an_unreadable_task_is_purged_from_every_index(tmp_path, redis_url):
     services, env = service(tmp_path, redis_url)
 
     def stored():
@@ -245,7 +248,8 @@ def test_an_unreadable_task_is_purged_without_a_trace(tmp_path, redis_url):
     services.redis.hset(keys.task("1:a"), "record", b'{"format": 2, "bo')
     assert "can be read" in run_cli("purge", "--unreadable", "1:a:0", "--yes", env=env, check=2).stderr
     run_cli("purge", "--unreadable", "1:a", "--yes", env=env)
-    assert stored().keys() - {keys.ARTIFACT_SPACE.encode()} == before.keys()
+    remains = {key.encode() for key in (keys.ARTIFACT_SPACE, keys.deleted("1:a"), keys.unwanted("one"))}
+    assert stored().keys() - remains == before.keys()
     assert before.items() <= stored().items() and services.artifacts.tasks() == ["1:a:0"]
 
 
@@ -338,6 +342,26 @@ def test_a_full_store_refuses_new_tasks_says_so_and_is_emptied(disk, tmp_path, r
         assert sorted(services.artifacts.tasks()) == left
         Room(services.redis, services.settings).check()
     services.artifacts.of("1:new").put(bytes(20 * MB))
+
+
+def test_by_default_no_task_is_deleted_for_room(disk, tmp_path, redis_url):
+    services, _ = service(tmp_path, redis_url, artifacts_url=str(disk))
+    add(services, "1:old", 39, file_mb=1)
+    (disk / "unrelated").write_bytes(bytes(37 * MB))
+    services.redis.config_set("maxmemory", 1)
+    with pytest.raises(StoreFull):
+        services.artifacts.of("1:old").put(bytes(5 * MB))
+    Expire().run(services, "")
+    assert services.store.names() == ["1:old"] and services.artifacts.size("1:old") == MB
+    values = scrape(services.settings)
+    assert (values["storage_full", "artifacts"], values["storage_full", "redis"]) == (1, 1)
+
+    services.redis.config_set("maxmemory", 0)
+    with pytest.raises(Refuse, match="artifact store is full"):
+        services.commands.submit(request("1:new"))
+    (disk / "unrelated").unlink()
+    Expire().run(services, "")
+    services.commands.submit(request("1:new"))
 
 
 def test_the_files_of_a_submission_that_found_no_room_are_deleted(disk, tmp_path, redis_url):

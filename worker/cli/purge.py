@@ -11,6 +11,9 @@ from worker.errors import Fail, Refuse
 from worker.model.record import Record
 from worker.services import Services
 from worker.settings.loading import load_settings
+from worker.store.expiry import with_recoveries
+
+USUAL_DAYS = 7
 
 
 @click.command()
@@ -20,16 +23,21 @@ from worker.settings.loading import load_settings
     "days",
     type=click.FloatRange(min=0),
     metavar="DAYS",
-    help="Those that ended so long ago.  [default: storage.min_keep_days, or 0 with NAMES]",
+    help="Those that ended so long ago.  [default: storage.min_keep_days or else 7; 0 with NAMES]",
 )
 @click.option("--user", help="Only this user's.")
-@click.option("--unreadable", is_flag=True, help="NAMES are tasks that cannot be read. Their DAGs run on.")
+@click.option(
+    "--unreadable", is_flag=True, help="NAMES are tasks that cannot be read. Their jobs are removed."
+)
 @click.option("--yes", is_flag=True, help="Delete them. Without it they are only listed.")
 @json_option
 def purge(
     names: tuple[str, ...], days: float | None, user: str | None, unreadable: bool, yes: bool, as_json: bool
 ) -> None:
-    """Delete ended tasks with their outputs before they expire: those named, or all of an age."""
+    """Delete ended tasks with their outputs before they expire: those named, or all of an age.
+
+    A task and its recoveries go together. A worker then removes their DAGs from the schedds.
+    """
     services = Services(load_settings())
     purger = Purger(services)
     if unreadable:
@@ -41,8 +49,9 @@ def purge(
         for name in chosen if yes else ():
             purger.delete_unreadable(name)
     else:
-        records = _ended(services, names, days, user)
-        chosen = [record.name for record in records if not yes or purger.delete_record(record)]
+        chosen = []
+        for chain in _ended(services, names, days, user):
+            chosen += purger.delete(chain, "an operator purged it") if yes else [r.name for r in chain]
     if as_json:
         print_json({"deleted": yes, "tasks": chosen})
     else:
@@ -58,23 +67,36 @@ def purge(
             raise Fail(f"The artifact store failed, so a worker deletes the files later: {error}") from None
 
 
-def _ended(services: Services, names: tuple[str, ...], days: float | None, user: str | None) -> list[Record]:
+def _ended(
+    services: Services, names: tuple[str, ...], days: float | None, user: str | None
+) -> list[list[Record]]:
     if days is None:
         days = 0 if names else services.settings.storage.min_keep_days
+        days = USUAL_DAYS if days is None else days
     if not math.isfinite(days):
         raise Refuse("--older-than must be a number of days.")
-    found = Purger(services).dispensable(days)
     chosen = [
-        record for record in found if user in (None, record.user) and (not names or record.name in names)
+        chain
+        for chain in Purger(services).dispensable(days)
+        if all(user in (None, record.user) and (not names or record.name in names) for record in chain)
     ]
-    if kept := sorted(set(names) - {record.name for record in chosen}):
-        record = services.store.get(kept[0])
-        why = _why_kept(record) if record else "is not the whole name of a task"
-        raise Refuse(f"Nothing was deleted: {kept[0]} {why}.")
+    if kept := sorted(set(names) - {record.name for chain in chosen for record in chain}):
+        raise Refuse(f"Nothing was deleted: {kept[0]} {_why_kept(services, kept[0], names)}.")
     return chosen
 
 
-def _why_kept(record: Record) -> str:
+def _why_kept(services: Services, name: str, names: tuple[str, ...]) -> str:
+    if (record := services.store.get(name)) is None:
+        return (
+            "has been deleted already"
+            if services.store.deletions.of(name)
+            else "is not the whole name of a task"
+        )
+    chain = with_recoveries(services.store, record)
+    if unnamed := [member.name for member in chain if member.name not in names]:
+        return f"goes only together with {', '.join(unnamed)}, since one recovers the other. Name them all"
+    if unended := next((member.name for member in chain if not member.ended and member.name != name), None):
+        return f"goes only together with {unended}, which has not ended"
     if not record.ended or record.live_rounds:
         return "has not ended. Kill it first"
     if record.files_on_their_way:

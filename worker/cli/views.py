@@ -82,6 +82,9 @@ def _head(view: TaskView) -> Iterator[tuple[str, str]]:
     if killed := view.being_killed:
         yield "Waiting", f"The kill of job(s) {listed(killed)} is pending."
     yield from (("Idle", record.idle_reason), ("Failure", record.failure or ""))
+    if view.outputs_expire:
+        what = "Then the task is deleted, with its logs and any outputs that are not at a storage site."
+        yield "Expires", f"{clock(view.outputs_expire)}. {what}"
     # The worker notes failing sites only when it makes a round.
     sites = () if record.ended else failing_sites(view.jobs.values())
     for warning in dict.fromkeys((*record.warnings, *map(failing_site_warning, sites))):

@@ -47,7 +47,7 @@ def find(store: TaskStore, typed: str, user: str | None = None) -> str:
     found = found or [name for name in names if typed and typed in name]
     found = found or [name for name in names if typed and typed.lower() in name.lower()]
     if not found:
-        raise UnknownTask(typed)
+        raise UnknownTask(typed, store.deletions.latest(Path(typed).name, user))
     if len(found) > 1:
         listed = "".join(f"\n  {name}" for name in found[:MAX_CANDIDATES])
         more = "\n  ..." * (len(found) > MAX_CANDIDATES)

@@ -17,6 +17,7 @@ from worker.model.record import Record
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.services import Services
+from worker.store.expiry import outputs_expire
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class TaskView:
     """Schedds of live rounds that do not answer, so that job states may be old."""
     usage: Usage | None = None
     """What the finished jobs used, if there are any."""
+    outputs_expire: float | None = None
+    """When the task and the outputs kept here are deleted. None until it and its recoveries have ended."""
 
     @property
     def status(self) -> Status:
@@ -88,7 +91,8 @@ def view_of(services: Services, name: str) -> TaskView:
     stats = services.stats.get_many(sorted({round_.schedd for round_ in record.live_rounds if round_.schedd}))
     jobs = job_histories(record, nodes)
     unreachable = [name for name in stats if stats[name].unreachable]
-    return TaskView(record, jobs, unreachable, usage_of(jobs.values(), services.settings))
+    usage = usage_of(jobs.values(), services.settings)
+    return TaskView(record, jobs, unreachable, usage, outputs_expire(services, record))
 
 
 def summary_json(record: Record) -> dict[str, Any]:
@@ -114,6 +118,7 @@ def task_json(view: TaskView, ids: Sequence[str] = ()) -> dict[str, Any]:
     return summary_json(record) | {
         "counts": view.counts,
         "usage": view.usage and asdict(view.usage),
+        "outputs_expire": view.outputs_expire,
         "idle_reason": record.idle_reason,
         "unreachable_schedds": view.unreachable,
         "schedd_errors": record.schedd_errors,

@@ -18,10 +18,11 @@ class NoRoom(Exception):
 
 
 class UnknownTask(Refuse):
-    def __init__(self, name: str) -> None:
-        super().__init__(
-            f"There is no task named {quoted(name)}. `taskworker list` shows the names.", "unknown_task"
-        )
+    def __init__(self, name: str, deletion: object = None) -> None:
+        """`deletion` says when and why the task was deleted."""
+        more = deletion or "`taskworker list` shows the names."
+        super().__init__(f"There is no task named {quoted(name)}. {more}", "unknown_task")
+        self.deletion = deletion and str(deletion)
 
 
 class Unreadable(Fail):
@@ -96,7 +97,7 @@ class TaskStore(Protocol):
     def confirm(self) -> None:
         """Return once a replica of Redis, if it has one, holds all that has been written."""
 
-    def delete(self, record: Record) -> bool: ...
+    def delete(self, record: Record, also: Sequence[RedisCommand] = ()) -> bool: ...
     def announce(self, events: Sequence[TaskEvent]) -> None: ...
     def up_to(self, index: str, score: float, limit: int) -> list[str]: ...
     def sizes(self, indexes: Sequence[str]) -> list[int]: ...

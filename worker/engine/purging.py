@@ -1,18 +1,23 @@
-"""Deleting ended tasks: when they expire, when room runs out, and when an operator asks."""
+"""Deleting ended tasks: when they expire, when an operator asks, and for room if the settings allow it."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 from uuid import uuid4
 
 from worker.contracts.artifacts import ArtifactStore, is_lack_of_room
 from worker.contracts.registry import FRONTENDS
 from worker.contracts.services import Services
+from worker.engine.each_task import only_this_task
 from worker.logs import get_logger
 from worker.model.base import DAY, replace
 from worker.model.record import Record
+from worker.model.request import TASK_NAME
 from worker.settings import Settings
 from worker.store import keys
 from worker.store.connection import time_at
+from worker.store.deleted import remains_of
+from worker.store.expiry import last_change, with_recoveries
 from worker.store.repair import delete_unreadable
 from worker.store.room import Room, Space
 
@@ -31,57 +36,101 @@ def _reserve(artifacts: ArtifactStore, settings: Settings) -> float:
     return min(wanted, capacity.total / 10) if capacity else wanted
 
 
+def _may_return(record: Record) -> bool:
+    return bool(record.disowned_tokens) or any(round_.watched for round_ in record.rounds)
+
+
 class Purger:
-    """A record goes first and its artifacts later, so no task is ever shown without its files."""
+    """A record goes first and its artifacts and DAGs later, so no task is ever shown without its files."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
         self._settings = services.settings
         self._room = Room(services.redis, services.settings)
 
-    def ended(self, days_ago: float) -> Iterator[Record]:
-        """Yield the tasks that had ended by then and have not changed since, oldest first."""
+    def ended(self, days_ago: float) -> Iterator[list[Record]]:
+        """Yield each task with its recoveries, if all had ended by then and have not changed since."""
         store, cutoff = self._services.store, time_at(self._services.redis) - days_ago * DAY
-        names = store.up_to(keys.ENDED, cutoff, -1)
+        names, seen = store.up_to(keys.ENDED, cutoff, -1), set[str]()
         for start in range(0, len(names), _PAGE):
             for record in store.get_many(names[start : start + _PAGE]):
-                if record.updated <= cutoff and (keys.ENDED, record.name) in keys.indexes(record):
-                    yield record
+                chain: list[Record] = []
+                if record.name not in seen:
+                    with only_this_task(self._services, record.name, "It is kept"):
+                        chain = with_recoveries(store, record)
+                seen.update(member.name for member in chain)
+                if chain and last_change(chain) <= cutoff:
+                    yield chain
 
-    def dispensable(self, days_ago: float) -> Iterator[Record]:
-        """Likewise, without those whose record the service still needs."""
+    def dispensable(self, days_ago: float) -> Iterator[list[Record]]:
+        """Likewise, without those of which the service still needs a record."""
         services = self._services
         reported = any(services.plugin(FRONTENDS, name).empties_outbox() for name in FRONTENDS.entries())
         unreported = set(services.store.up_to(keys.OUTBOX, float("inf"), -1) if reported else ())
-        for record in self.ended(days_ago):
-            may_return = any(round_.watched for round_ in record.rounds) or record.disowned_tokens
-            if record.name not in unreported and not may_return:
-                yield record
+        for chain in self.ended(days_ago):
+            if not any(record.name in unreported or _may_return(record) for record in chain):
+                yield chain
 
-    def delete_record(self, record: Record) -> bool:
-        """Return False if the task has changed meanwhile."""
-        self._room.discard(record.name)
-        return self._services.store.delete(record)
+    def delete(self, chain: Sequence[Record], why: str) -> list[str]:
+        """Return the names of those deleted. It stops at a task that has changed meanwhile.
+
+        The first task goes first: without its recovery, it could be asked to do that work again.
+        """
+        deleted = []
+        for record in chain:
+            unplaced = (*record.retired_tokens, *record.disowned_tokens)
+            tokens = [*(round_.token for round_ in record.rounds if round_.token), *unplaced]
+            schedds = {round_.schedd for round_ in record.rounds if round_.schedd and round_.token}
+            remains = remains_of(record.name, why, schedds | self._schedds() if unplaced else schedds, tokens)
+            if not self._services.store.delete(record, remains):
+                break
+            deleted.append(record.name)
+        return deleted
 
     def delete_unreadable(self, name: str) -> None:
-        self._room.discard(name)
-        delete_unreadable(self._services.redis, name)
+        why = "its record was damaged, and an operator purged it"
+        delete_unreadable(self._services.redis, name, remains_of(name, why, self._schedds(), ()))
+
+    def _schedds(self) -> set[str]:
+        used: Any = self._services.redis.smembers(keys.SCHEDDS)
+        return {*self._services.directory.listed(), *(name.decode() for name in used)}
+
+    def discard_orphans(self, days_ago: float) -> None:
+        """Artifacts are stored before their record, so a crash can leave them behind."""
+        artifacts, cutoff = self._services.artifacts, time_at(self._services.redis) - days_ago * DAY
+        for name in set(artifacts.tasks()) - set(self._services.store.names()):
+            # The colon is in every task's name, and spares other folders that somebody keeps in the store.
+            if TASK_NAME.fullmatch(name) and ":" in name and artifacts.last_write(name) < cutoff:
+                self._room.discard(name)
 
     def delete_files(self) -> None:
         """Those of deleted records, and of submissions that were refused half way."""
         for name in self._room.discarded():
             if not self._room.has_record(name):
+                self._room.discard(
+                    name
+                )  # to the back, so that files which cannot be deleted hold up no others
                 self._services.artifacts.delete(name)
             self._room.forget_discarded(name)
 
     def make_room_in_redis(self) -> None:
         if not self._room.in_redis().low:
             return
-        for record in self.dispensable(self._settings.storage.min_keep_days):
-            if self.delete_record(record):
-                get_logger().warning("Deleted a task early: Redis is nearly full.", expired=record.name)
+        for chain in self._early():
+            self._delete_early(chain, "Redis")
             if not self._room.in_redis().low:
                 return
+
+    def _early(self) -> Iterable[list[Record]]:
+        days = self._settings.storage.min_keep_days
+        return () if days is None else self.dispensable(days)
+
+    def _delete_early(self, chain: Sequence[Record], store: str) -> list[str]:
+        why = f"the service's {store} was nearly full"
+        deleted = self.delete(chain, why)
+        for name in deleted:
+            get_logger().warning(f"Deleted a task early: {why}.", expired=name)
+        return deleted
 
     def make_room_in_store(self) -> None:
         """Also tells everybody how much room is left."""
@@ -110,13 +159,10 @@ class Purger:
 
     def _free(self, missing: float) -> int:
         freed = 0
-        for record in self.dispensable(self._settings.storage.min_keep_days):
-            size = self._services.artifacts.size(record.name)
-            if self.delete_record(record):
-                self.delete_files()
-                freed += size
-                log = get_logger().bind(expired=record.name)
-                log.warning("Deleted a task early: the artifact store is nearly full.")
+        for chain in self._early():
+            sizes = {record.name: self._services.artifacts.size(record.name) for record in chain}
+            freed += sum(sizes[name] for name in self._delete_early(chain, "artifact store"))
+            self.delete_files()
             if freed >= missing:
                 break
         return freed

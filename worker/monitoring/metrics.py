@@ -90,7 +90,7 @@ def _storage(services: Services) -> Iterator[Metric]:
     free = {store: space.free for store, space in spaces.items() if space.free is not None}
     yield _gauges("storage_free_bytes", "Room that is left, where the limit is known.", "store", free)
     low = {store: space.low for store, space in spaces.items()}
-    yield _gauges("storage_low", "Whether room is so short that ended tasks go early.", "store", low)
+    yield _gauges("storage_low", "Whether less than twice the reserve is free.", "store", low)
     full = {store: space.full for store, space in spaces.items()}
     yield _gauges("storage_full", "Whether new work is refused for lack of room.", "store", full)
     yield _gauge("redis_replicas", "Replicas that follow the master.", replicas_online(services.redis))

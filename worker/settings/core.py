@@ -93,9 +93,9 @@ class EngineSettings(Section, frozen=True):
     max_process_memory_mb: Positive = 300
     """A worker process that has grown past this is replaced after its step."""
     keep_days: NonNegative = 40
-    """Records and artifacts of an ended task are deleted this long after its last change."""
+    """An ended task and its recoveries are deleted with their files this long after their last change."""
     cleanup_interval_s: Seconds = 60
-    """How often expired tasks, and DAGs that can never start, are removed."""
+    """How often expired tasks, their DAGs, and DAGs that can never start are removed."""
 
 
 class ScheddSettings(Section, frozen=True):

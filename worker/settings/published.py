@@ -18,7 +18,7 @@ Table = dict[str, Any]
 _WHOLE = ("contact", "collector", "limits", "access", "extra_jdl", "sites", "stageout")
 _IN_PART = {
     "chains": ("submit", "before", "after"),
-    "engine": ("grace_s",),
+    "engine": ("grace_s", "keep_days"),
     "schedds": ("weights", "other_collectors", "max_dags", "rest_after", "rest_s"),
 }
 _ROOM_TO_SPARE = 10

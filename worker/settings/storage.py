@@ -14,9 +14,9 @@ class StorageSettings(Section, frozen=True):
     """New work is refused while less than this share of Redis's `maxmemory` is free."""
     artifacts_reserve_mb: NonNegative = 1000
     """Likewise for the artifact store. At most a tenth of its file system is held back."""
-    min_keep_days: NonNegative = 7
-    """While less than twice a reserve is free, tasks that ended longer ago than this are deleted, oldest
-    first. With `engine.keep_days` or more, none goes early."""
+    min_keep_days: NonNegative | None = None
+    """Lets tasks be deleted before they expire, with outputs that nobody may have fetched: while less than
+    twice a reserve is free, those that ended longer ago than this go, oldest first. Unset, none does."""
     without_replica: Literal["continue", "stop"] = "continue"
     """What happens while Redis's master has no replica: the service goes on, or it takes no request and
     starts no DAG until one is back."""

@@ -47,7 +47,7 @@ HUNG = "tw:hung"
 
 _OUR_PREFIXES = (
     *("history", "timeline"),
-    *("task", "log", "proxy", "user", "status", "collector"),
+    *("deleted", "unwanted", "recovers", "task", "log", "proxy", "user", "status", "collector"),
     *("recurring", "watched", "seats", "queue", "stats", "timings", "jobs", "quiet"),
 )
 
@@ -66,6 +66,18 @@ def log(name: str) -> str:
 
 def proxy(name: str, round_number: int) -> str:
     return f"tw:proxy:{name}:{round_number}"
+
+
+def deleted(name: str) -> str:
+    return f"tw:deleted:{name}"
+
+
+def unwanted(schedd: str) -> str:
+    return f"tw:unwanted:{schedd}"
+
+
+def recovers(name: str) -> str:
+    return f"tw:recovers:{name}"
 
 
 def of_user(user: str) -> str:
@@ -131,6 +143,8 @@ def indexes(record: Record | None) -> dict[tuple[str, str], float]:
         entries[DUE, name] = record.step.overdue
     if record.ended and not record.live_rounds and not record.files_on_their_way:
         entries[ENDED, name] = record.updated
+    if record.recovered_as:
+        entries[recovers(record.recovered_as), name] = record.updated
     for key in map(queue, record.waiting_for):
         entries[key, name] = entries[WAITING, name] = record.waiting_since or 0
     for round_ in record.rounds:

@@ -1,13 +1,13 @@
 """Replaces a damaged record. The indexes that listed it cannot be worked out from it, so all are searched."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from redis import Redis
 
-from worker.contracts.store import Write
+from worker.contracts.store import RedisCommand, Write
 from worker.errors import Refuse
 from worker.model.formats import format_of
 from worker.model.record import Record
@@ -32,14 +32,17 @@ def replace_record(
     return replaced
 
 
-def delete_unreadable(client: Any, name: str) -> None:
+def delete_unreadable(client: Any, name: str, also: Sequence[RedisCommand]) -> None:
     """For a task that is beyond repair. This too can be repeated after a crash."""
     _unlist(client, name)
     for index in (keys.ALL, keys.OUTBOX, *client.scan_iter(match=keys.of_user("*"), count=1000)):
         client.zrem(index, name)
     start = keys.jobs(name, 0).removesuffix("0")
     rounds = [key for key in client.scan_iter(match=f"{start}*", count=1000) if key[len(start) :].isdigit()]
-    client.delete(*rounds, keys.log(name), keys.task(name))
+    together = client.pipeline().delete(*rounds, keys.log(name), keys.task(name))
+    for command in also:
+        together.execute_command(*command)
+    together.execute()
     client.srem(keys.UNREADABLE, name)
 
 
@@ -53,5 +56,5 @@ def _unlist(client: Any, name: str) -> None:
 def _indexes(client: Any) -> Iterator[str | bytes]:
     yield from (keys.DUE, keys.ENDED, keys.WAITING, keys.HELD_UP)
     yield from (keys.TO_COLLECT, keys.TO_DELIVER)
-    for family in (keys.in_status, keys.queue, keys.seats, keys.watched, keys.quiet):
+    for family in (keys.in_status, keys.queue, keys.seats, keys.watched, keys.quiet, keys.recovers):
         yield from client.scan_iter(match=family("*"), count=1000)

@@ -21,7 +21,7 @@ class Space(Frozen, frozen=True, kw_only=True):
     free: int | None = None
     """Bytes; None if there is no limit, or none that we can see."""
     low: bool = False
-    """Ended tasks are being deleted early."""
+    """Less than twice the reserve is free, so the operator is alerted."""
     full: bool = False
     """New work is refused."""
 

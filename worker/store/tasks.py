@@ -20,6 +20,7 @@ from worker.model.request import TaskRequest
 from worker.model.states import check_move
 from worker.settings.storage import StorageSettings
 from worker.store import keys
+from worker.store.deleted import Deletions
 from worker.store.job_fields import in_one_value, job_commands
 from worker.store.replicas import Replicas, carries_guarantee
 
@@ -60,6 +61,7 @@ class TaskStore:
     def __init__(self, redis: Redis, replicas: Replicas | None = None) -> None:
         self._redis: Any = redis
         self._replicas = replicas or Replicas(redis, StorageSettings())
+        self.deletions = Deletions(redis)
         self._script = redis.register_script(_COMPARE_AND_SET)
         self._read: Any = redis.register_script(_READ)
         self._announce_once = redis.register_script(_ANNOUNCE_ONCE)
@@ -71,7 +73,7 @@ class TaskStore:
     def require(self, name: str) -> Record:
         record = self.get(name)
         if record is None:
-            raise UnknownTask(name)
+            raise UnknownTask(name, self.deletions.of(name))
         return record
 
     def get_many(self, names: Iterable[str]) -> list[Record]:
@@ -88,7 +90,7 @@ class TaskStore:
     def request(self, name: str) -> TaskRequest:
         data = self._redis.hget(keys.task(name), "request")
         if data is None:
-            raise UnknownTask(name)
+            raise UnknownTask(name, self.deletions.of(name))
         return self._loaded(name, "request", data, TaskRequest)
 
     def nodes(self, name: str, numbers: Sequence[int]) -> dict[int, Nodes]:
@@ -109,7 +111,7 @@ class TaskStore:
         while True:
             data, nodes = self._read_rounds(name, range(rounds), "record")
             if data[0] is None:
-                raise UnknownTask(name)
+                raise UnknownTask(name, self.deletions.of(name))
             record = self._loaded(name, "record", data[0], Record)
             if len(record.rounds) <= rounds:
                 if short := [r.number for r in record.rounds if len(nodes.get(r.number, ())) < r.size]:
@@ -184,13 +186,14 @@ class TaskStore:
                 if new:
                     return new
 
-    def delete(self, record: Record) -> bool:
+    def delete(self, record: Record, also: Sequence[RedisCommand] = ()) -> bool:
         """Delete a task, unless it has changed since `record` was read."""
         commands: list[RedisCommand] = [("ZREM", *entry) for entry in keys.indexes(record)]
         commands += [
             ("ZREM", keys.OUTBOX, record.name),
             ("DEL", keys.task(record.name), keys.log(record.name)),
             *(("DEL", keys.jobs(record.name, round_.number)) for round_ in record.rounds),
+            *also,
         ]
         return self._run(record.name, record.revision, commands)
 

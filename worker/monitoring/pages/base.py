@@ -66,8 +66,9 @@ class Page(BaseHandler):  # type: ignore[misc]
             return await asyncio.wrap_future(self._threads.submit(function, self.services, *arguments))
         except (RedisError, OperationalError) as error:
             raise Trouble(503, "Redis cannot be used", error) from None
-        except UnknownTask:
-            raise Trouble(404, "No such task", "It may have expired, or its name be mistyped.") from None
+        except UnknownTask as error:
+            why = error.deletion or "It may have expired, or its name be mistyped."
+            raise Trouble(404, "No such task", why) from None
         except (Unreadable, msgspec.DecodeError) as error:
             raise Trouble(422, "This cannot be read", error) from None
         except Refuse as error:

@@ -1,0 +1,42 @@
+"""When a task is deleted. A task and its recoveries go together, since their outputs are one result."""
+
+import math
+from collections.abc import Sequence
+
+from worker.contracts.services import Services
+from worker.contracts.store import TaskStore, Unreadable
+from worker.model.base import DAY
+from worker.model.record import Record
+from worker.store import keys
+from worker.store.published import workers_settings
+
+
+def with_recoveries(store: TaskStore, record: Record) -> list[Record]:
+    """Return the first task, then its recoveries, whichever `record` is. Raises Unreadable."""
+    chain = [record]
+
+    def new(name: str | None) -> Record | None:
+        return store.get(name) if name and all(name != known.name for known in chain) else None
+
+    while earlier := new(next(iter(store.up_to(keys.recovers(chain[0].name), math.inf, 1)), None)):
+        chain.insert(0, earlier)
+    while later := new(chain[-1].recovered_as):
+        chain.append(later)
+    return chain
+
+
+def last_change(chain: Sequence[Record]) -> float:
+    """Infinite until all have ended, and their files have arrived."""
+    return max(keys.indexes(record).get((keys.ENDED, record.name), math.inf) for record in chain)
+
+
+def outputs_expire(services: Services, record: Record) -> float | None:
+    """Return when the workers will delete a task with its outputs; None while no date is set."""
+    if not record.ended:
+        return None
+    try:
+        changed = last_change(with_recoveries(services.store, record))
+    except Unreadable:
+        return None
+    keep_days = workers_settings(services.redis, services.settings).engine.keep_days
+    return changed + keep_days * DAY if math.isfinite(changed + keep_days) else None
