@@ -5,6 +5,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from celery import Celery
+from celery.app.utils import Settings as CeleryConfiguration
+from celery.loaders.app import AppLoader
 
 from worker.engine import patches
 from worker.settings import Settings
@@ -17,7 +19,8 @@ START = "taskworker.start"
 
 def make_app(settings: Settings) -> Any:
     patches.work_on_a_full_redis()
-    app = Celery("taskworker", set_as_current=False)
+    app = Celery("taskworker", set_as_current=False, loader=_NoConfigModule)
+    app.conf.finalize()
     app.conf.update(
         broker_url=_broker_url(redis_url(settings)),
         broker_transport_options={
@@ -47,7 +50,26 @@ def make_app(settings: Settings) -> Any:
     )
     if watched := sentinel_url(settings.redis_url):
         _through_sentinels(app, watched)
+    object.__setattr__(app.conf, "__class__", _WithoutVariables)
     return app
+
+
+class _NoConfigModule(AppLoader):  # type: ignore[misc]
+    """CELERY_CONFIG_MODULE may be set for another program, whose queues are not ours."""
+
+    def read_configuration(self, env: str = "") -> None:
+        return None
+
+
+class _WithoutVariables(CeleryConfiguration):  # type: ignore[misc]
+    """Celery prefers BROKER_URL and its like to what it is given, and records and messages would part."""
+
+    @property
+    def broker_url(self) -> str:
+        return str(self["broker_url"])
+
+    broker_read_url = broker_write_url = broker_url
+    result_backend = None
 
 
 class _Unshown(UserDict[str, Any]):

@@ -68,7 +68,7 @@ def _recurring(services: Services) -> Finding:
 def _overdue(services: Services) -> Iterator[Finding]:
     if names := services.store.up_to(keys.DUE, clock.now() - _OVERDUE_S, 1000):
         detail = f"The steps of {len(names)} task(s) are over {_OVERDUE_S} s overdue: {_some(names)}."
-        remedy = "Read the workers' logs. A BROKER_URL in a worker's environment must equal its redis_url."
+        remedy = "Read the workers' logs."
         yield warning("steps", detail, remedy)
 
 
