@@ -182,7 +182,7 @@ def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, poo
     assert {row["name"] for row in op.http.get("/api/tasks").json().values()} == set(links)
 
 
-def test_up_keeps_its_flowers_address_and_history_changes_nothing_and_shows_no_secret(pool, tmp_path):
+def test_up_keeps_its_flowers_address_and_history_asks_for_a_login_and_shows_no_secret(pool, tmp_path):
     (tmp_path / "flowerconfig.py").write_text("raise SystemExit('a stray file was run')\n")
     place = {"TASKWORKER_COLLECTOR": pool.collector, "TASKWORKER_CONDOR_CONFIG": pool.client_config}
     home = tmp_path / "home"
@@ -195,7 +195,10 @@ def test_up_keeps_its_flowers_address_and_history_changes_nothing_and_shows_no_s
         try:
             stack.wait_until((home / "env").exists)
             url = re.search(r"Flower: (http://127\.0\.0\.1:\d+\S*)\n", stack.log.read_text())[1]
-            yield stack, httpx.Client(base_url=url, trust_env=False, timeout=60)
+            login = ("taskworker", (home / "flower/password").read_text().strip())
+            assert login[1] not in stack.log.read_text() + (home / "flower.log").read_text()
+            assert str(home / "flower/password") in stack.log.read_text()
+            yield stack, httpx.Client(base_url=url, auth=login, trust_env=False, timeout=60)
         finally:
             stack.ask_to_stop()
             stack.process.wait(120)
@@ -215,7 +218,7 @@ def test_up_keeps_its_flowers_address_and_history_changes_nothing_and_shows_no_s
         for path in (f"/worker/{worker['hostname']}", "/broker", "/metrics", "/api/workers", "/crab"):
             assert password not in flower.get(path).text
         for path in ("/api/task/send-task/taskworker.enqueue", f"/api/worker/shutdown/{worker['hostname']}"):
-            assert flower.post(path).status_code in (401, 403)
+            assert flower.post(path, auth=None).status_code == 401
 
         run_cli("schedds", "drain", ONE, env=env)
         name = run_cli(
@@ -223,19 +226,13 @@ def test_up_keeps_its_flowers_address_and_history_changes_nothing_and_shows_no_s
         ).stdout.strip()
         history = eventually(lambda: "WAITING" in dict(found := rows(flower)).values() and found)
         for path in ("/crab", f"/crab/task/{name}"):
-            assert "drained" in flower.get(path).text and 'method="post"' not in flower.get(path).text
+            assert "drained" in flower.get(path).text and flower.get(path, auth=None).status_code == 401
         token = {"_xsrf": flower.cookies["_xsrf"]}
-        for path in (
-            f"task/{name}/kill",
-            f"task/{name}/resubmit",
-            f"schedd/{ONE}/drain",
-            f"schedd/{ONE}/resume",
-        ):
-            reply = flower.post(f"/crab/{path}", data=token)
-            assert reply.status_code == 403 and "has no login" in reply.text
+        assert flower.post(f"/crab/schedd/{ONE}/drain", data=token).status_code == 303
 
     with up(2) as (_, again):
         assert again.base_url == flower.base_url
+        assert flower.get("/crab").status_code == 200  # with the password of last time
         assert {uuid for uuid, _ in history} <= dict(rows(again)).keys()
         assert ">QUEUED<" in again.get(f"/crab/task/{name}").text
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
@@ -11,6 +12,7 @@ import click
 
 from worker.cli.common import note, say, show_option
 from worker.errors import Fail
+from worker.monitoring.flower_login import USER, own_password, where_to_find
 from worker.settings import Settings
 from worker.settings.loading import load_settings
 from worker.stack.children import free_port, write_private
@@ -45,15 +47,17 @@ def _start_flower(stack: Stack) -> None:
     folder = stack.settings.home_path / "flower"
     folder.mkdir(mode=0o700, exist_ok=True)
     port = _flower_port(stack.settings, folder / "port")
-    # Jobs on the local pool can reach loopback, so without a login nothing may be changed through it.
-    read_only = not os.environ.get("FLOWER_BASIC_AUTH")
     # Without --conf it would run any flowerconfig.py in the current folder.
-    options = ("--address=127.0.0.1", f"--port={port}", f"--read-only={read_only}", f"--conf={os.devnull}")
+    options = ("--address=127.0.0.1", f"--port={port}", f"--conf={os.devnull}")
     kept = ("--persistent", f"--db={folder / 'rows'}", "--max-tasks=10000", "--state-save-interval=60000")
     flower = stack.start_celery("Flower", "flower", *options, *kept)
     prefix = f"/{os.environ.get('FLOWER_URL_PREFIX', '').strip('/')}".rstrip("/")
     flower.wait_until(lambda: _answers(port, prefix))
     say(f"Flower: http://127.0.0.1:{port}{prefix and prefix + '/'}")
+    if not (os.environ.get("FLOWER_BASIC_AUTH") or os.environ.get("FLOWER_AUTH")):
+        # Output that is no terminal ends up in a log, which others may read.
+        login = f"Log in to Flower as {USER}, with the password {own_password(stack.settings)}"
+        say(login if sys.stdout.isatty() else where_to_find(stack.settings))
 
 
 def _flower_port(settings: Settings, memory: Path) -> int:

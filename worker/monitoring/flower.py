@@ -10,6 +10,7 @@ from kombu.utils.url import parse_url
 
 from worker.engine.enqueue import ENQUEUE
 from worker.model.request import TASK_NAME
+from worker.monitoring.flower_login import require_login
 from worker.settings import Settings
 from worker.store.sentinel import sentinel_url
 
@@ -24,10 +25,18 @@ def set_defaults(app: Any, settings: Settings) -> None:
     """Under `celery flower`, change its defaults. Its flags, variables and file still override them."""
     if "flower.options" not in sys.modules:
         return
+    import flower.command
     from flower.options import default_options as options
 
     from worker.monitoring.pages.mounting import mount
 
+    extract_settings = flower.command.extract_settings
+
+    def with_login() -> None:
+        require_login(options, settings)
+        extract_settings()
+
+    flower.command.extract_settings = with_login
     mount(settings)
     options.address = "127.0.0.1"
     options.port = settings.monitoring.flower_port or options.port

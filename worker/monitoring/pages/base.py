@@ -46,12 +46,11 @@ class Page(BaseHandler):  # type: ignore[misc]
 
     @authenticated
     def prepare(self) -> None:
-        """No method of any page runs before Flower has checked the login, if it has one."""
+        """No method of any page runs before Flower has checked the login."""
 
     @property
     def may_change(self) -> bool:
-        options = self.application.options
-        return bool(options.basic_auth or options.auth) and not options.read_only
+        return not self.application.options.read_only
 
     @property
     def operator(self) -> str:
@@ -102,7 +101,7 @@ class Control(Page):
 
     def check_xsrf_cookie(self) -> None:
         if not self.may_change:
-            raise Trouble(403, "Refused", "This Flower has no login or is read-only, so it changes nothing.")
+            raise Trouble(403, "Refused", "This Flower is read-only, so it changes nothing.")
         self.prepare()
         try:
             # Flower's check of the origin also stops another port of this host, which shares our cookies.

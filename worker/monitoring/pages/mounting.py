@@ -8,8 +8,9 @@ from types import SimpleNamespace
 
 import flower.urls
 import flower.views
+from flower.views.monitor import Metrics
 from tornado.template import BaseLoader, Template
-from tornado.web import StaticFileHandler, url
+from tornado.web import StaticFileHandler, authenticated, url
 
 from worker.monitoring.pages import handlers
 from worker.services import Services
@@ -72,6 +73,7 @@ def mount(settings: Settings) -> None:
     ]
     versions = {path.name: StaticFileHandler.get_content_version(str(path))[:12] for path in static.iterdir()}
     flower.urls.settings["template_loader"] = _Templates(namespace={"crab_versions": versions})
+    Metrics.get = authenticated(Metrics.get)
     flower.views.hmac = SimpleNamespace(compare_digest=_is_same_login)
 
 
