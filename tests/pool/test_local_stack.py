@@ -287,3 +287,38 @@ def test_jobs_read_the_users_files_and_packages_and_nothing_of_the_service(tmp_p
     }
     (warning,) = (line for line in run.stderr.splitlines() if "will not" in line)
     assert f"Jobs will not see {settings}, since" in warning
+
+
+def test_up_after_a_reboot_shows_the_jobs_of_unfinished_tasks_what_they_saw_before(tmp_path):
+    home, data, gate = tmp_path / "home", tmp_path / "data/events.txt", tmp_path / "shown/gate"
+    for folder in (data.parent, gate.parent):
+        folder.mkdir()
+    data.write_text("the events")
+    task = write_task(
+        tmp_path / "task",
+        f"test -d {gate.parent} && until test -e {gate}; do sleep 0.2; done && cp {data} copy.txt",
+        JobType={"pluginName": "Analysis", "outputFiles": ["copy.txt"]},
+        Data={"splitting": "FileBased", "userInputFiles": [str(data)]},
+    )
+    env = clean_environment(TASKWORKER_HOME=home)
+    first = start("run", task, "--show", gate.parent, home=home)
+    try:
+        next(line for line in first.stdout if "Submitted" in line)
+        assert_leaves_nothing(first, signal.SIGKILL)
+    finally:
+        first.kill()
+    gate.touch()
+    up = start("up", home=home)
+    try:
+        next(line for line in up.stdout if f"Jobs still see {gate.parent}" in line)
+        next(line for line in up.stdout if "Ready" in line)
+
+        def ended():
+            (listed,) = json.loads(run_cli("list", "--json", env=env).stdout)
+            return listed["status"] in ("COMPLETED", "FAILED") and listed
+
+        run_cli("getoutput", eventually(ended)["name"], "--out", tmp_path / "out", env=env)
+        assert [path.read_text() for path in (tmp_path / "out").rglob("copy_1.txt")] == ["the events"]
+    finally:
+        up.terminate()
+        up.communicate(timeout=120)

@@ -51,26 +51,11 @@ def acting(
                 note("Warning: --show has no effect, since this command does not start the pool.")
             yield Acting(client, names, Situation())
             return
-        inputs = [path for name in names for path in _inputs(client, name)]
+        from worker.stack.resumed import inputs_of
+
+        inputs = inputs_of(client.services, names)
     from worker.client.local import local_client
 
     note("Starting the local stack, until the work is done.")
     with local_client(shown, inputs) as client:
         yield Acting(client, names, Situation(stack_is_stopped=True, shown=shown))
-
-
-def _inputs(client: Client, name: str) -> tuple[Path, ...]:
-    """Return the files here that `run` showed to the task's jobs.
-
-    Only for one's own task from the command line: nobody else's may choose what jobs can read.
-    """
-    import getpass
-
-    from worker.client.submitting import paths_of
-    from worker.model.request import LOCAL
-
-    services = client.services
-    request = services.store.request(name)
-    if (request.origin, request.user.name) != (LOCAL, getpass.getuser()):
-        return ()
-    return paths_of(request, Path(), services.settings, services.artifacts.of(name))[1].found

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import re
 import shlex
 import sys
 import time
@@ -18,14 +17,13 @@ from worker.model.base import replace
 from worker.settings import Settings
 from worker.settings.loading import CONFIG_VARIABLE, STACK_FILE, load_settings, running_stack
 from worker.stack.children import START_DEADLINE_S, Child, write_private
-from worker.stack.node import Shown, node_for, publish
+from worker.stack.node import Shown, last_shown, node_for, publish
 from worker.stack.redis_server import RedisServer
 from worker.store import keys, workers
 from worker.store.connection import connect
 
 C = TypeVar("C", bound=Child)
 
-_BROKER = re.compile(r"(CELERY_)?BROKER_(READ_|WRITE_)?URL")
 NOTHING = Shown()
 LOCAL_POOL_SETTINGS: dict[str, Any] = {
     "sites": {"local_pool": True},
@@ -55,9 +53,7 @@ class Stack:
         ours = "flower.options, worker.celery" if arguments[0] == "flower" else "worker.celery"
         launch = f"import {ours}; from celery.__main__ import main; main()"
         command = [sys.executable, "-P", "-c", launch, "-A", "worker", *arguments]
-        # Celery prefers these to our settings, and a shell may have them from an earlier stack's env file.
-        environment = {name: value for name, value in os.environ.items() if not _BROKER.fullmatch(name)}
-        environment["TASKWORKER_HOME"] = str(home)
+        environment = os.environ | {"TASKWORKER_HOME": str(home)}
         return self.adopt(Child(name, command, home / f"{arguments[0]}.log", environment))
 
     def supervise(self) -> None:
@@ -165,6 +161,20 @@ def _home_lock(settings: Settings) -> Iterator[IO[str] | None]:
         yield lock
 
 
+def _with_unfinished(shown: Shown, settings: Settings) -> Shown:
+    """The stack resumes every task that has not ended, and their jobs need what they could see before."""
+    from worker.services import Services
+    from worker.stack.resumed import inputs_of, unfinished_tasks
+
+    services = Services(settings)
+    if not (names := unfinished_tasks(services)):
+        return shown
+    again = [folder for folder in last_shown(settings) if folder not in shown.folders]
+    for folder in again:
+        print(f"Jobs still see {folder}, since tasks that could see it have not ended.", file=sys.stderr)
+    return Shown((*shown.folders, *again), (*shown.named, *inputs_of(services, names)))
+
+
 @contextmanager
 def _started(
     settings: Settings, shown: Shown, before_worker: Callable[[Stack], None] | None = None
@@ -177,19 +187,20 @@ def _started(
     home, stack = settings.home_path, Stack(settings)
     with stack.cleanup:
         provided: dict[str, Any] = {}
+        if not settings.redis_url:
+            server = stack.adopt(RedisServer(home / "redis"))
+            server.wait_until(server.answers)
+            provided["redis_url"] = server.url
         pool = None
         if not settings.collector:
+            shown = _with_unfinished(shown, replace(settings, **provided))
             node = node_for(shown, settings)
-            publish(node, home)
+            publish(node, shown, home)
             pool = stack.adopt(Pool(home / "pool", node=node))
             provided |= LOCAL_POOL_SETTINGS | {
                 "collector": pool.collector,
                 "condor_config": str(pool.client_config),
             }
-        if not settings.redis_url:
-            server = stack.adopt(RedisServer(home / "redis"))
-            server.wait_until(server.answers)
-            provided["redis_url"] = server.url
         write_private(home / STACK_FILE, json.dumps({"format": 1, "settings": provided}))
         stack.cleanup.callback((home / STACK_FILE).unlink, missing_ok=True)
         fcntl.flock(stack.cleanup.enter_context((home / STACK_FILE).open()), fcntl.LOCK_EX)

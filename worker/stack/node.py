@@ -116,9 +116,20 @@ def _check(folders: Iterable[Path], hidden: set[Path]) -> None:
             raise Refuse(f"--show {folder}: jobs may not see the service's own files, or credentials.")
 
 
-def publish(node: Node, home: Path) -> None:
+def publish(node: Node, shown: Shown, home: Path) -> None:
     mounts = [(str(path), *astuple(mount)) for path, mount in node.view.mounts.items()]
-    write_private(home / SEEN_FILE, json.dumps({"mounts": mounts, "python": str(node.python.program)}))
+    told = {"mounts": mounts, "python": str(node.python.program), "shown": list(map(str, shown.folders))}
+    write_private(home / SEEN_FILE, json.dumps(told))
+
+
+def last_shown(settings: Settings) -> list[Path]:
+    """Return the folders that the last stack in this home had from --show, if they may still be shown."""
+    try:
+        folders = map(Path, json.loads((settings.home_path / SEEN_FILE).read_bytes())["shown"])
+    except (FileNotFoundError, ValueError, KeyError):
+        return []
+    hidden = hidden_paths(settings)
+    return [path for path in folders if path.exists() and not is_within(path.resolve(), hidden)]
 
 
 def seen_on_stack(settings: Settings) -> Seen | None:
