@@ -111,8 +111,8 @@ def test_chains_that_can_work_are_accepted():
 
 
 def test_the_recurring_actions_behind_a_guarantee_cannot_be_left_out():
-    assert set(recurring_actions(services(chains={"recurring": ["Admit"]}))) == {
-        "Admit",
+    assert set(recurring_actions(services(chains={"recurring": ["Expire"]}))) == {
+        *("Expire", "LookAtSchedds", "Admit", "RenewProxies"),
         *("Reconcile", "TellListeners", "CollectResults", "Deliver", "CatchUp"),
     }
 

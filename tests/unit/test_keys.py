@@ -41,7 +41,7 @@ def test_actions_and_plugins_only_hand_the_connection_to_a_store():
             for node in nodes
         )
 
-    allowed = ("Bookkeeping", "EventQueue", "ScheddHistory")
+    allowed = ("Bookkeeping", "Deletions", "EventQueue", "ScheddHistory")
     assert [path for path, module in modules("actions", "plugins") if uses_redis(module)] == PLUGIN_STORES
 
 
