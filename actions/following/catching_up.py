@@ -1,6 +1,7 @@
 """Corrects a record that is behind its schedds, as after Redis was restored from an older copy."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from worker.api import (
     replace,
 )
 from worker.condor.dags import BUNDLE, TOKEN, was_sent
-from worker.contracts.store import Write
+from worker.contracts.store import Unreadable, Write
 from worker.engine import steps
 from worker.model.round_copy import RoundCopy
 from worker.schedds.task_dags import Found
@@ -41,6 +42,7 @@ def catch_up(services: Services, record: Record, dags: Iterable[Found]) -> bool:
     sent = {dag.get(TOKEN) for _, dag in oldest_first if was_sent(dag)}
     for schedd, dag in oldest_first:
         if is_unknown_to(record, dag) and (copy := copy_of(services, record, dag)):
+            copy = _with_stored_jobs(services, record, copy)
             change = partial(
                 _with_dag, copy=copy, schedd=schedd, dag=dag, sent=sent, settings=services.settings
             )
@@ -50,6 +52,15 @@ def catch_up(services: Services, record: Record, dags: Iterable[Found]) -> bool:
                 task=record.name,
             )
     return behind
+
+
+def _with_stored_jobs(services: Services, record: Record, copy: RoundCopy) -> RoundCopy:
+    """Only a record that `repair` has rebuilt lacks a round whose jobs are stored, with their results."""
+    number, stored = copy.round.number, {}
+    if number >= len(record.rounds):
+        with suppress(Unreadable):
+            stored = services.store.nodes(record.name, [number]).get(number, {})
+    return replace(copy, nodes={job_id: stored.get(job_id, node) for job_id, node in copy.nodes.items()})
 
 
 def copy_of(services: Services, record: Record, dag: Ad) -> RoundCopy | None:

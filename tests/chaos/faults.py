@@ -117,9 +117,9 @@ class Faults:
         return self._later(5, 20, "store", ballast.unlink)
 
     def damage_record(self):
-        """Cut it short, until an operator repairs it. That would forget a kill, so such tasks are spared."""
+        """Cut it short, until an operator repairs it."""
         services = self._service.services
-        names = [name for name in services.store.names(status="SUBMITTED") if "_kill" not in name]
+        names = services.store.names(status="SUBMITTED")
         if not names or self._is_struck("record"):
             return False
         name = self._rng.choice(names)

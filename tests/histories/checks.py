@@ -8,7 +8,7 @@ from worker.model.id_ranges import from_ranges
 from worker.model.record import UNCOLLECTED, UNDELIVERED
 from worker.store import keys
 
-_NOT_INDEXES = (keys.LAST_SEATED, keys.UNKNOWN_DAGS)
+_NOT_INDEXES = (keys.LAST_SEATED, keys.UNKNOWN_DAGS, keys.FOLDERS)
 
 
 class Checks:

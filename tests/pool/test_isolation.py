@@ -62,7 +62,21 @@ def test_a_bad_record_a_broken_store_a_lost_result_and_a_huge_report(deploy, poo
     ]
     assert "needs no repair" in service.cli("repair", bad, "--yes", check=2).stderr
 
-    redis.hset(f"tw:task:{unstored}", "record", b"{")
+    # Without its copy, a task is rebuilt from its schedd. Its result stays, although the schedd has lost it.
+    def lose_record_and_copy(name):
+        redis.hset(f"tw:task:{name}", "record", b"{")
+        redis.delete(f"tw:copy:record:{name}")
+
+    accepted = service.store.snapshot(huge)[1]
+    lose_record_and_copy(huge)
+    assert "rebuilt and killed" in service.cli("repair", huge, "--yes").stdout
+    assert service.wait(huge)["status"] == "KILLED" and service.store.snapshot(huge)[1] == accepted
+    service.cli("resubmit", huge, "--wait")
+    redis.set(f"tw:jobs:{huge}:0", "of the wrong type")
+    service.cli("repair", huge, "--yes")
+    assert service.wait(huge)["counts"] == {"finished": 1}
+
+    lose_record_and_copy(unstored)
     for action in ("Remove", "RemoveX"):
         pool.act(ONE, action, f'CRAB_ReqName =?= "{unstored}"')
     eventually(lambda: not pool.queue(f'CRAB_ReqName =?= "{unstored}"', ["ClusterId"]))

@@ -10,7 +10,7 @@ import pytest
 from worker.model.formats import FORMATS
 
 SHAPES = {
-    ("Record", 3): "66d09223794c",
+    ("Record", 3): "2c1631054fa8",
     ("TaskRequest", 3): "392fe64b2ac0",
     ("Node", 3): "1d36c232f8d9",
     ("Plan", 3): "5c8cee47421f",

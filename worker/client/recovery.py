@@ -52,13 +52,7 @@ def recover(
         for file in files:
             stored.get_file(file.name, file)
         warnings = foreseen_warnings(request, settings, artifacts)
-        tried: list[str | None] = [None]
-
-        def claim(name: str) -> None:
-            services.commands.hand_over(record, name, instead_of=tried[-1])
-            tried.append(name)
-
-        return enqueue(services, Checked(request, files), claim).name, warnings
+        return enqueue(services, Checked(request, files), record).name, warnings
 
 
 def _check_can_be_recovered(view: TaskView) -> None:

@@ -5,7 +5,7 @@ import json
 import numbers
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 from worker.client.early_checks import foreseen_warnings, judging_settings
 from worker.contracts.artifacts import Artifacts
-from worker.contracts.commands import NameTaken
+from worker.contracts.commands import FolderTaken, NameTaken
 from worker.engine.admission import admitted
 from worker.engine.storing import storing
 from worker.errors import Refuse
@@ -111,20 +111,21 @@ def check(
     return Checked(request, files, paths, foreseen_warnings(request, settings, artifacts))
 
 
-def enqueue(services: Services, checked: Checked, announce: Callable[[str], object] = str) -> Record:
-    """`announce` hears the name just before the task comes to be."""
+def enqueue(services: Services, checked: Checked, recovers: Record | None = None) -> Record:
+    """`recovers` is the task whose undone work this one takes over, in the same write."""
     request = checked.request
     while True:
-        if services.store.get(request.name) is None:
-            with storing(services, request.name), suppress(NameTaken):
-                for path in checked.files:
-                    services.artifacts.of(request.name).put_file(path)
-                announce(request.name)
-                return services.commands.submit(request)
+        with suppress(NameTaken, FolderTaken):
+            if not services.store.exists(request.name):
+                services.store.check_folder(request)
+                with storing(services, request.name):
+                    for path in checked.files:
+                        services.artifacts.of(request.name).put_file(path)
+                    return services.commands.submit(request, recovers=recovers)
         request = replace(request, name=_one_second_later(request.name))
 
 
 def _one_second_later(name: str) -> str:
-    """Names carry the time to the second, and a user may submit the same file twice within one."""
+    """Names carry the time to the second, as do output folders, and several tasks may come within one."""
     stamp, _, rest = name.partition(":")
     return f"{time.strftime(_STAMP, time.gmtime(calendar.timegm(time.strptime(stamp, _STAMP)) + 1))}:{rest}"

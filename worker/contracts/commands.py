@@ -17,6 +17,17 @@ class NameTaken(Refuse):
         super().__init__(f"A task named {name} already exists.", "name_taken")
 
 
+class FolderTaken(Refuse):
+    """The name gives the task a folder that holds another task's outputs. A later time stamp may do."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(
+            f"Another task has its outputs in {folder}, and this one could replace them. "
+            "Submit it again, or choose another outputDatasetTag.",
+            "folder_taken",
+        )
+
+
 class Commands(Protocol):
     """What users and front ends can ask for. Each is one durable write, or raises Refuse.
 
@@ -24,7 +35,10 @@ class Commands(Protocol):
     """
 
     def submit(self, request: TaskRequest, also: Change = ...) -> Record:
-        """Accept a task, or raise NameTaken. Its artifacts must be in `services.artifacts` already."""
+        """Accept a task, or raise NameTaken. Its artifacts must be in `services.artifacts` already.
+
+        It is also refused if its folder at a storage site would overlap with another task's.
+        """
 
     def refuse(self, name: str, user: str, origin: str, reason: str, also: Change = ...) -> Record:
         """Keep the refusal of a task that could not be accepted, so that it can be looked up."""

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from worker import clock
-from worker.contracts.commands import Dispatcher, NameTaken
-from worker.contracts.store import TaskStore, Write
+from worker.contracts.commands import Dispatcher, FolderTaken, NameTaken
+from worker.contracts.store import Write
 from worker.engine import steps
 from worker.engine.admission import admitted, check_access
 from worker.engine.reruns import with_killed, with_wish
@@ -16,8 +16,7 @@ from worker.model.request import LOCAL, TASK_NAME, ResubmitRequest, Submitter, T
 from worker.model.states import MOVES, Command, Status
 from worker.settings import Settings
 from worker.store.room import Room
-
-NAMING_S = 60
+from worker.store.tasks import TaskStore
 
 
 def _unchanged(record: Record) -> Record:
@@ -59,8 +58,13 @@ class Commands:
         """The workers' settings, which a client asks for anew each time."""
         return self._deciding()
 
-    def submit(self, request: TaskRequest, also: Change = _unchanged) -> Record:
-        """The request's artifacts must be in the store already."""
+    def submit(
+        self, request: TaskRequest, also: Change = _unchanged, recovers: Record | None = None
+    ) -> Record:
+        """The request's artifacts must be in the store already.
+
+        `recovers` is the ended task whose undone work this one takes over, as it was seen to work that out.
+        """
         settings, dispatcher = self._settings, self._dispatcher
         checked = admitted(request, settings)
         self._room.check()
@@ -69,9 +73,29 @@ class Commands:
             (checked, dispatcher.links(Command.SUBMIT, checked)) if dispatcher.in_worker else (request, ())
         )
         record = new_record(checked, settings).with_event("The task was accepted.")
-        record = self._create(also(steps.begin(record, Command.SUBMIT, settings, links)), stored)
+        record = replace(record, recovers=recovers.name if recovers else None)
+        record = also(steps.begin(record, Command.SUBMIT, settings, links))
+        record = self._accept(record, stored, recovers)
         dispatcher.publish(record)
         return record
+
+    def _accept(self, record: Record, request: TaskRequest, recovers: Record | None) -> Record:
+        while not self._store.exists(record.name):
+            try:
+                recovered = recovers and self._handed_over(recovers, record.name)
+                if stored := self._store.accept(record, request, recovered):
+                    return stored
+            except FolderTaken:
+                if not self._store.exists(record.name):  # otherwise the same request has overtaken this one
+                    raise
+        raise NameTaken(record.name)
+
+    def _handed_over(self, seen: Record, heir: str) -> Record:
+        record = self._store.require(seen.name)
+        if not record.ended or record.turns != seen.turns:
+            raise Refuse("The task has been resubmitted or killed meanwhile. Nothing was recovered.")
+        self._require_own_work(record)
+        return replace(record, recovered_as=heir).with_event(f"What is missing goes to {heir}.")
 
     def refuse(self, name: str, user: str, origin: str, reason: str, also: Change = _unchanged) -> Record:
         """Keep the refusal of a task that could not be accepted, so that its front end hears of it."""
@@ -86,7 +110,7 @@ class Commands:
     def resubmit(self, name: str, wish: ResubmitRequest, also: Change = _unchanged) -> Record:
         """The jobs that are to run again are in the last item of the returned record's `resubmits`.
 
-        It has none if the task was killed between two stages, and merely goes on.
+        It has none if the task was killed with no job left unfinished, and merely goes on.
         """
 
         def ask(record: Record) -> Record:
@@ -111,6 +135,9 @@ class Commands:
             raise Refuse(f"The task is {record.status}, so it has no jobs that can be resubmitted.")
         if record.kill and not record.proceeded and self._store.request(record.name).dry_run:
             raise Refuse("The task is a dry run that was KILLED; submit a new one.")
+        self._require_can_go_on(record)
+
+    def _require_can_go_on(self, record: Record) -> None:
         self._require_own_work(record)
         if clock.now() >= record.expires:
             raise Refuse("The task has reached the end of its life; submit a new one.")
@@ -142,18 +169,6 @@ class Commands:
             return steps.wake(record, self._settings)
 
         return self._dispatcher.update_and_wake(name, ask)
-
-    def hand_over(self, seen: Record, heir: str, instead_of: str | None = None) -> Record:
-        """Note that a new task is to do what this one, as it was `seen`, has left undone."""
-
-        def ask(record: Record) -> Record:
-            if not record.ended or record.turns != seen.turns:
-                raise Refuse("The task has been resubmitted or killed meanwhile. Nothing was recovered.")
-            if record.recovered_as != instead_of:
-                self._require_own_work(record)
-            return replace(record, recovered_as=heir).with_event(f"What is missing goes to {heir}.")
-
-        return self._store.update(seen.name, ask)
 
     def kill_unknown(self, request: TaskRequest, also: Change = _unchanged) -> Record:
         """Kill a task that only its front end knows. Its jobs are sought by name at `request.schedd`."""
@@ -225,8 +240,7 @@ class Commands:
         if not record.recovered_as:
             return
         heir = self._store.get(record.recovered_as)
-        # A task that was named and has not come to be was lost with the command that named it.
-        if heir.status is not Status.SUBMITREFUSED if heir else clock.now() < record.updated + NAMING_S:
+        if heir is None or heir.status is not Status.SUBMITREFUSED:
             raise Refuse(
                 f"What this task has left undone has gone to {record.recovered_as}. "
                 "Resubmit or recover that one instead.",
@@ -240,6 +254,7 @@ class Commands:
         check_access(record.user, Command.SUBMIT, self._settings)
         if record.status is not status or not record.ended:
             raise Refuse(f"{rule}; this task is {record.status}.")
+        self._require_can_go_on(record)
         self._room.check()
 
     def _create(self, record: Record, request: TaskRequest) -> Record:

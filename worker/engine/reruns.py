@@ -82,8 +82,7 @@ def with_wish(
 ) -> Record:
     """Accept a resubmit request, or raise Refuse. What a kill has stopped and it does not name stays so."""
     killed = from_ranges(record.killed_jobs) | (unfinished(jobs) if record.kill else set())
-    is_staged = any(round_.stage != "jobs" for round_ in record.rounds)
-    if record.kill and is_staged and wish == ResubmitRequest() and unfinished(jobs) <= {*record.excused}:
+    if record.kill and jobs and wish == ResubmitRequest() and unfinished(jobs) <= {*record.excused}:
         return record.with_event("The task was asked to go on.")
     asked_for = {job_id for earlier in record.resubmits for job_id in earlier.job_ids} - killed
     reruns, warnings = chosen_by_user(wish, record, jobs, settings, asked_for)

@@ -177,6 +177,8 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """They have failed most of the task's jobs. New rounds leave them out as long as another remains."""
     recovered_as: str | None = None
     """The task that has taken over what this one has left undone."""
+    recovers: str | None = None
+    """The task whose undone work this one has taken over."""
     note: str = ""
     """What the task is waiting for."""
     idle_reason: str = ""

@@ -44,16 +44,25 @@ ARTIFACT_SPACE = "tw:artifact-space"
 REFUSED_SIZES = "tw:refused-sizes"
 DISCARDED = "tw:discarded"
 HUNG = "tw:hung"
+FOLDERS = "tw:folders"
 
 _OUR_PREFIXES = (
     *("history", "timeline"),
-    *("deleted", "unwanted", "recovers", "task", "log", "proxy", "user", "status", "collector"),
+    *("deleted", "unwanted", "recovers", "task", "copy", "log", "proxy", "user", "status", "collector"),
     *("recurring", "watched", "seats", "queue", "stats", "timings", "jobs", "quiet"),
 )
 
 
 def task(name: str) -> str:
     return f"tw:task:{name}"
+
+
+def copy(name: str, field: str) -> str:
+    return f"tw:copy:{field}:{name}"
+
+
+def copies(name: str) -> tuple[str, str]:
+    return copy(name, "record"), copy(name, "request")
 
 
 def jobs(name: str, round_number: int) -> str:

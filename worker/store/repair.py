@@ -1,45 +1,100 @@
-"""Replaces a damaged record. The indexes that listed it cannot be worked out from it, so all are searched."""
+"""What `repair` and `purge --unreadable` do in Redis. Each function can be repeated after a crash."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
-from redis import Redis
+from redis import Redis, ResponseError
 
-from worker.contracts.store import RedisCommand, Write
-from worker.errors import Refuse
+from worker.contracts.store import RedisCommand, UnknownTask, Unreadable, Write
+from worker.errors import Fail, Refuse
+from worker.model.base import load
 from worker.model.formats import format_of
+from worker.model.jobs import Node, Nodes
 from worker.model.record import Record
+from worker.model.request import TaskRequest
 from worker.store import keys
 from worker.store.tasks import TaskStore
+
+_DAMAGE = (ValueError, RecursionError, TypeError, KeyError, Fail, zlib.error, ResponseError)
+
+# KEYS: a task, and a copy. ARGV: the copy as it was read, then fields with their values.
+_PUT_BACK = """
+if redis.call('GET', KEYS[2]) ~= ARGV[1] then return end
+if redis.call('TYPE', KEYS[1]).ok ~= 'hash' then redis.call('DEL', KEYS[1]) end
+redis.call('HSET', KEYS[1], unpack(ARGV, 2))
+"""
+
+
+def put_back_copies(client: Any, store: TaskStore, name: str) -> None:
+    """Replace a damaged record or request with its copy, if there is one that can be read."""
+    _refuse_newer(client, name)
+    put_back, (of_record, of_request) = client.register_script(_PUT_BACK), keys.copies(name)
+    with suppress(*_DAMAGE):
+        copy = client.get(of_record)
+        if not can_read(store.require, name):
+            put_back(
+                [keys.task(name), of_record], [copy, "record", copy, "revision", load(copy, Record).revision]
+            )
+    with suppress(*_DAMAGE):
+        copy = client.get(of_request)
+        if not can_read(store.request, name):
+            load(request := zlib.decompress(copy), TaskRequest)
+            put_back([keys.task(name), of_request], [copy, "request", request])
+
+
+def can_read(read: Callable[[str], object], name: str) -> bool:
+    with suppress(Unreadable, UnknownTask):
+        read(name)
+        return True
+    return False
+
+
+def _refuse_newer(client: Any, name: str) -> None:
+    with suppress(*_DAMAGE):
+        if msgspec.json.decode(client.hget(keys.task(name), "record"))["format"] > format_of(Record).version:
+            raise Refuse(f"A newer release has stored {name}. Upgrade this one instead.")
+
+
+def readable_jobs(client: Any, name: str, number: int) -> Nodes:
+    """Return what is left of a round's jobs."""
+    jobs = {}
+    with suppress(ResponseError):
+        for job_id, data in client.hgetall(keys.jobs(name, number)).items():
+            with suppress(*_DAMAGE):
+                jobs[job_id.decode()] = load(data, Node)
+    return jobs
 
 
 def replace_record(
     redis: Redis, store: TaskStore, name: str, fresh: Callable[[float | None], Record]
 ) -> Record:
-    """`fresh` makes the new record from the task's time of creation. This can be repeated after a crash."""
+    """`fresh` makes the new record from the task's time of creation.
+
+    The indexes that listed the old one cannot be worked out from it, so all are searched.
+    """
     client: Any = redis
-    stored, revision = client.hmget(keys.task(name), "record", "revision")
-    with suppress(ValueError, RecursionError, TypeError, KeyError):
-        if msgspec.json.decode(stored)["format"] > format_of(Record).version:
-            raise Refuse(f"A newer release has stored {name}. Upgrade this one instead.")
+    revision = client.hget(keys.task(name), "revision") or b"0"
+    if not revision.isdigit():
+        client.hset(keys.task(name), "revision", revision := b"0")
     record = fresh(client.zscore(keys.ALL, name))
     _unlist(client, name)
-    replaced = store.create(Write(record), over_revision=int(revision or 0))
+    replaced = store.create(Write(record), over_revision=int(revision))
     if replaced is None:
         raise Refuse(f"{name} has changed meanwhile. Try again.")
     return replaced
 
 
 def delete_unreadable(client: Any, name: str, also: Sequence[RedisCommand]) -> None:
-    """For a task that is beyond repair. This too can be repeated after a crash."""
+    """For a task that is beyond repair."""
     _unlist(client, name)
     for index in (keys.ALL, keys.OUTBOX, *client.scan_iter(match=keys.of_user("*"), count=1000)):
         client.zrem(index, name)
     start = keys.jobs(name, 0).removesuffix("0")
     rounds = [key for key in client.scan_iter(match=f"{start}*", count=1000) if key[len(start) :].isdigit()]
-    together = client.pipeline().delete(*rounds, keys.log(name), keys.task(name))
+    together = client.pipeline().delete(*rounds, keys.log(name), *keys.copies(name), keys.task(name))
     for command in also:
         together.execute_command(*command)
     together.execute()

@@ -1,11 +1,12 @@
 """Task records in Redis. Every change is one compare-and-set that also keeps the indexes right."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from redis import Redis, RedisError
+from redis import Redis, RedisError, ResponseError
 
 from worker import clock
 from worker.contracts.store import NoRoom, RedisCommand, SeatClaim, UnknownTask, Unreadable, Write
@@ -19,7 +20,8 @@ from worker.model.record import Record
 from worker.model.request import TaskRequest
 from worker.model.states import check_move
 from worker.settings.storage import StorageSettings
-from worker.store import keys
+from worker.store import folders, keys
+from worker.store.connection import is_wrong_type
 from worker.store.deleted import Deletions
 from worker.store.job_fields import in_one_value, job_commands
 from worker.store.replicas import Replicas, carries_guarantee
@@ -35,14 +37,22 @@ for at = 2, #KEYS do reply[at] = redis.call('HGETALL', KEYS[at]) end
 return reply
 """
 
-# ARGV: expected revision, seat limit, then commands, each preceded by its length.
+# KEYS: a schedd's seats and queue, if a seat is claimed. ARGV: seat limit, then commands, each preceded by
+# its length. The first are conditions: EXPECT, a reply, and the command that must give it.
 _COMPARE_AND_SET = """
-if (redis.call('HGET', KEYS[1], 'revision') or '0') ~= ARGV[1] then return 0 end
-if KEYS[2] and redis.call('ZCARD', KEYS[2]) >= tonumber(ARGV[2]) then return -1 end
-if KEYS[3] and redis.call('ZCARD', KEYS[3]) > 0 then return -1 end
-local at = 3
+local at = 2
+while ARGV[at + 1] == 'EXPECT' do
+    local last = at + tonumber(ARGV[at])
+    if tostring(redis.call(unpack(ARGV, at + 3, last)) or 0) ~= ARGV[at + 2] then return 0 end
+    at = last + 1
+end
+if KEYS[1] and redis.call('ZCARD', KEYS[1]) >= tonumber(ARGV[1]) then return -1 end
+if KEYS[2] and redis.call('ZCARD', KEYS[2]) > 0 then return -1 end
 while at <= #ARGV do
     local last = at + tonumber(ARGV[at])
+    if ARGV[at + 1] == 'RPUSH' and redis.call('TYPE', ARGV[at + 2]).ok ~= 'list' then
+        redis.call('DEL', ARGV[at + 2])
+    end
     redis.call(unpack(ARGV, at + 1, last))
     at = last + 1
 end
@@ -67,8 +77,12 @@ class TaskStore:
         self._announce_once = redis.register_script(_ANNOUNCE_ONCE)
 
     def get(self, name: str) -> Record | None:
-        data = self._redis.hget(keys.task(name), "record")
-        return self._loaded(name, "record", data, Record) if data is not None else None
+        with self._of_right_type(name, "record"):
+            return self._record(name, *self._redis.hmget(keys.task(name), "record", "revision"))
+
+    def exists(self, name: str) -> bool:
+        """Also if it cannot be read."""
+        return bool(self._redis.exists(keys.task(name)))
 
     def require(self, name: str) -> Record:
         record = self.get(name)
@@ -80,15 +94,20 @@ class TaskStore:
         names, records = list(names), []
         pipeline = self._redis.pipeline(transaction=False)
         for name in names:
-            pipeline.hget(keys.task(name), "record")
+            pipeline.hmget(keys.task(name), "record", "revision")
         for name, data in zip(names, pipeline.execute(raise_on_error=False), strict=True):
-            with suppress(Unreadable):
-                if isinstance(data, bytes):
-                    records.append(self._loaded(name, "record", data, Record))
+            with suppress(Unreadable), self._of_right_type(name, "record"):
+                if isinstance(data, Exception):
+                    raise data
+                if record := self._record(name, *data):
+                    records.append(record)
         return records
 
     def request(self, name: str) -> TaskRequest:
-        data = self._redis.hget(keys.task(name), "request")
+        with self._of_right_type(name, "request"):
+            data = self._redis.hget(keys.task(name), "request")
+        if data is None and self.exists(name):
+            raise self._noted(name, Unreadable(name, "request", "it is missing"))
         if data is None:
             raise UnknownTask(name, self.deletions.of(name))
         return self._loaded(name, "request", data, TaskRequest)
@@ -99,7 +118,8 @@ class TaskStore:
     def jobs(self, name: str, number: int, ids: Collection[str]) -> Nodes:
         if not ids:
             return {}
-        stored = zip(ids, self._redis.hmget(keys.jobs(name, number), list(ids)), strict=True)
+        with self._of_right_type(name, "jobs"):
+            stored = zip(ids, self._redis.hmget(keys.jobs(name, number), list(ids)), strict=True)
         found = {job_id: self._loaded(name, "jobs", data, Node) for job_id, data in stored if data}
         if found or self._redis.exists(keys.jobs(name, number)):
             return found
@@ -109,10 +129,9 @@ class TaskStore:
         """Return a record with the jobs of all its rounds, as they stood at one moment."""
         rounds = 1
         while True:
-            data, nodes = self._read_rounds(name, range(rounds), "record")
-            if data[0] is None:
+            data, nodes = self._read_rounds(name, range(rounds), "record", "revision")
+            if (record := self._record(name, *data)) is None:
                 raise UnknownTask(name, self.deletions.of(name))
-            record = self._loaded(name, "record", data[0], Record)
             if len(record.rounds) <= rounds:
                 if short := [r.number for r in record.rounds if len(nodes.get(r.number, ())) < r.size]:
                     raise self._noted(name, Unreadable(name, "jobs", f"round {short[0]} lacks some"))
@@ -122,10 +141,11 @@ class TaskStore:
     def _read_rounds(
         self, name: str, numbers: Sequence[int], *fields: str
     ) -> tuple[list[bytes | None], dict[int, Nodes]]:
-        reply = self._read(
-            [keys.task(name), *(keys.jobs(name, number) for number in numbers)],
-            [*fields, *(in_one_value(number) for number in numbers)],
-        )
+        with self._of_right_type(name, "record or jobs"):
+            reply = self._read(
+                [keys.task(name), *(keys.jobs(name, number) for number in numbers)],
+                [*fields, *(in_one_value(number) for number in numbers)],
+            )
         rounds: dict[int, Nodes] = {}
         for number, whole, flat in zip(numbers, reply[0][len(fields) :], reply[1:], strict=True):
             if flat:
@@ -136,6 +156,23 @@ class TaskStore:
             elif whole:
                 rounds[number] = self._loaded(name, "jobs", whole, Nodes)
         return reply[0][: len(fields)], rounds
+
+    def _record(self, name: str, data: bytes | None, revision: bytes | None = None) -> Record | None:
+        if data is None and revision is None:
+            return None
+        record = self._loaded(name, "record", data or b"", Record)
+        if revision != b"%d" % record.revision:  # no write would ever go through
+            raise self._noted(name, Unreadable(name, "record", "its revision is not the stored one"))
+        return record
+
+    @contextmanager
+    def _of_right_type(self, name: str, part: str) -> Iterator[None]:
+        try:
+            yield
+        except ResponseError as error:
+            if not is_wrong_type(error):
+                raise
+            raise self._noted(name, Unreadable(name, part, "its Redis key is of the wrong type")) from None
 
     def _loaded(self, name: str, part: str, data: bytes, kind: type[T]) -> T:
         try:
@@ -168,6 +205,39 @@ class TaskStore:
         """Store a new task. Return None if its name is taken, unless by a record of that revision."""
         return self._write(None, write, over_revision)
 
+    def accept(self, record: Record, request: TaskRequest, recovered: Record | None = None) -> Record | None:
+        """In one write, store a new task, claim its folder, and change the task that it recovers.
+
+        `recovered` is that task as it is to be, with the revision that it was read at. Return None if the
+        name is taken, or if something has changed meanwhile. Raise Refuse if the folder is another task's.
+        """
+        expected: list[RedisCommand] = []
+        also: list[RedisCommand] = []
+        if folder := folders.folder_of(request):
+            self._add_earlier_claims()
+            claim, count = folders.claim(self._redis, folder)
+            expected.append(("EXPECT", count, "ZCARD", keys.FOLDERS))
+            also.append(claim)
+        if recovered:
+            if (old := self.require(recovered.name)).revision != recovered.revision:
+                return None
+            expected.append(_at_revision(old.name, old.revision))
+            also += self._commands(old, Write(recovered), old.revision)[1]
+        return self._write(None, Write(record, request=request, also=also), expected=expected)
+
+    def check_folder(self, request: TaskRequest) -> None:
+        """Raise what `accept` would at present."""
+        if folder := folders.folder_of(request):
+            folders.claim(self._redis, folder)
+
+    def _add_earlier_claims(self) -> None:
+        def requests() -> Iterator[TaskRequest]:
+            for name in self.names():
+                with suppress(UnknownTask, Unreadable):
+                    yield self.request(name)
+
+        folders.add_earlier_claims(self._redis, requests())
+
     def update(
         self, name: str, change: Callable[[Record], Record | Write], known: Record | None = None
     ) -> Record:
@@ -188,17 +258,27 @@ class TaskStore:
 
     def delete(self, record: Record, also: Sequence[RedisCommand] = ()) -> bool:
         """Delete a task, unless it has changed since `record` was read."""
+        self._add_earlier_claims()
         commands: list[RedisCommand] = [("ZREM", *entry) for entry in keys.indexes(record)]
         commands += [
             ("ZREM", keys.OUTBOX, record.name),
-            ("DEL", keys.task(record.name), keys.log(record.name)),
+            ("DEL", keys.task(record.name), keys.log(record.name), *keys.copies(record.name)),
             *(("DEL", keys.jobs(record.name, round_.number)) for round_ in record.rounds),
             *also,
         ]
         return self._run(record.name, record.revision, commands)
 
-    def _write(self, old: Record | None, write: Write, over_revision: int = 0) -> Record | None:
+    def _write(
+        self, old: Record | None, write: Write, over_revision: int = 0, expected: Sequence[RedisCommand] = ()
+    ) -> Record | None:
         revision = old.revision if old else over_revision
+        new, commands = self._commands(old, write, revision)
+        run = partial(self._run, new.name, revision, [*expected, *commands], write.seat)
+        written = self._replicas.confirmed(run) if carries_guarantee(old, new) else run()
+        return new if written else None
+
+    def _commands(self, old: Record | None, write: Write, revision: int) -> tuple[Record, list[RedisCommand]]:
+        """Record and request are written twice, so that `repair` loses nothing but the timeline."""
         new = replace(write.record, revision=revision + 1, updated=clock.now())
         if old and not write.corrects:
             check_move(old.status, new.status)
@@ -207,9 +287,11 @@ class TaskStore:
                 new = self._recounted(new, write)
         key = keys.task(new.name)
         commands: list[RedisCommand] = [("HSET", key, "revision", new.revision, "record", dump(new))]
+        commands.append(("SET", keys.copy(new.name, "record"), dump(replace(new, events=()))))
         commands += job_commands(old, write)
         if write.request:
-            commands.append(("HSET", key, "request", dump(write.request)))
+            commands.append(("HSET", key, "request", request := dump(write.request)))
+            commands.append(("SET", keys.copy(new.name, "request"), zlib.compress(request, 1)))
         before, after = keys.indexes(old), keys.indexes(new)
         commands += [("ZREM", *entry) for entry in before if entry not in after]
         commands += [
@@ -223,9 +305,7 @@ class TaskStore:
             commands.append(("ZADD", keys.OUTBOX, "NX", new.updated, new.name))
         commands += [("XADD", keys.EVENTS, "*", "event", dump(event)) for event in events_between(old, new)]
         commands += (*_log_commands(new.name, write.log), *write.also)
-        run = partial(self._run, new.name, revision, commands, write.seat)
-        written = self._replicas.confirmed(run) if carries_guarantee(old, new) else run()
-        return new if written else None
+        return new, commands
 
     def confirm(self) -> None:
         self._replicas.confirm()
@@ -252,11 +332,13 @@ class TaskStore:
         seat: SeatClaim | None = None,
         client: Redis | None = None,
     ) -> bool:
-        guarded = [keys.task(name)]
+        guarded, commands = [], [_at_revision(name, revision), *commands]
         if seat:
             guarded += [keys.seats(seat.schedd), *([] if seat.from_queue else [keys.queue(seat.schedd)])]
-        flat = [part for command in commands for part in (len(command), *command)]
-        outcome = self._script(keys=guarded, args=[revision, seat.limit if seat else 0, *flat], client=client)
+        with self._of_right_type(name, "record or jobs"):
+            outcome = self._script(
+                keys=guarded, args=[seat.limit if seat else 0, *_flat(commands)], client=client
+            )
         if outcome == -1:
             raise NoRoom
         return bool(outcome)
@@ -270,12 +352,12 @@ class TaskStore:
         pipeline.execute()
 
     def append_log(self, name: str, lines: Sequence[str]) -> None:
-        if self._redis.exists(keys.task(name)):
-            for command in _log_commands(name, lines):
-                self._redis.execute_command(*command)
+        exists: RedisCommand = ("EXPECT", 1, "EXISTS", keys.task(name))
+        self._script(args=[0, *_flat([exists, *_log_commands(name, lines)])])
 
     def log(self, name: str) -> str:
-        return "".join(f"{line.decode()}\n" for line in self._redis.lrange(keys.log(name), 0, -1))
+        with self._of_right_type(name, "log"):
+            return "".join(f"{line.decode()}\n" for line in self._redis.lrange(keys.log(name), 0, -1))
 
     def names(self, *, user: str | None = None, status: str | None = None, limit: int = 0) -> list[str]:
         """Return names, newest first; all of them if `limit` is 0."""
@@ -322,6 +404,14 @@ class TaskStore:
 
     def postpone(self, name: str, until: float) -> None:
         self._redis.zadd(keys.OUTBOX, {name: until}, xx=True)
+
+
+def _at_revision(name: str, revision: int) -> RedisCommand:
+    return "EXPECT", revision, "HGET", keys.task(name), "revision"
+
+
+def _flat(commands: Iterable[RedisCommand]) -> list[str | bytes | float]:
+    return [part for command in commands for part in (len(command), *command)]
 
 
 def _log_commands(name: str, lines: Sequence[str]) -> list[RedisCommand]:

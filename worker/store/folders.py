@@ -1,0 +1,50 @@
+"""The folders at storage sites that tasks have claimed. A claim outlasts its task, as the files do."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from worker.contracts.commands import FolderTaken
+from worker.contracts.store import RedisCommand
+from worker.errors import Refuse
+from worker.model.lfn import stores_files, task_folder
+from worker.model.request import TaskRequest
+from worker.store import keys
+
+_COMPLETE = "complete"
+"""Among the claims once those of tasks from before there were claims have been added."""
+_AT_ONCE = 1000
+
+
+def folder_of(request: TaskRequest) -> str | None:
+    """Return the task's folder with a slash at its end, if it sends files to a storage site."""
+    with suppress(Refuse):  # a task without a valid folder is refused before it has a job
+        return f"{task_folder(request, ())}/" if stores_files(request) else None
+    return None
+
+
+def claim(redis: Any, folder: str) -> tuple[RedisCommand, int]:
+    """Return the command that claims a folder, and the number of claims for as long as it may be sent.
+
+    The site does not count, since two sites can name one storage, and DBS knows a file by its LFN alone.
+    """
+    count = redis.zcard(keys.FOLDERS)
+    above = [folder[: at + 1] for at, letter in enumerate(folder[:-1]) if letter == "/"]
+    for outer, score in zip(above, redis.zmscore(keys.FOLDERS, above), strict=True):
+        if score is not None:
+            raise Refuse(
+                f"This task's outputs would lie within {outer}, the folder of another task, whose files "
+                "they could replace. Choose another outLFNDirBase."
+            )
+    # Names that begin with the folder sort before the one that has "0" in the place of its last slash.
+    if redis.zrangebylex(keys.FOLDERS, f"[{folder}", f"({folder[:-1]}0", start=0, num=1):
+        raise FolderTaken(folder)
+    return ("ZADD", keys.FOLDERS, 0, folder), count
+
+
+def add_earlier_claims(redis: Any, requests: Iterable[TaskRequest]) -> None:
+    """`requests` are those of all stored tasks. They are read only until that has once been done."""
+    if redis.zscore(keys.FOLDERS, _COMPLETE) is None:
+        members = [*filter(None, map(folder_of, requests)), _COMPLETE]
+        for start in range(0, len(members), _AT_ONCE):
+            redis.zadd(keys.FOLDERS, dict.fromkeys(members[start : start + _AT_ONCE], 0))
