@@ -13,6 +13,13 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
     if not output.destination or not (outputs or output.save_logs):
         return None
     if not settings.has_storage:
+        # A task that has begun this way keeps all its outputs in one place.
+        if not context.settings.uses_local_pool and not context.round.number:
+            raise Refuse(
+                f"storageSite {quoted(output.destination)} cannot be served, because this TaskWorker is set "
+                "up with no storage sites. Its operator can add them in stageout.endpoints or "
+                "stageout.siteconf. Without a storageSite, outputs come back for `taskworker getoutput`."
+            )
         warning = (
             f"Nothing is sent to {output.destination}, because this TaskWorker is set up with no storage "
             "sites. Outputs and logs come back through the schedd; `taskworker getoutput` fetches them."
@@ -32,6 +39,7 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
         **where,
         "save_logs": output.save_logs,
         "command": settings.command,
+        "rename_command": settings.rename_command,
         "remove_command": settings.remove_command,
         "timeout_s": settings.timeout_s,
         "stall_s": settings.stall_s,

@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from actions.payload.storage import check_site, folder_url
@@ -42,9 +43,12 @@ def _test(context: Context, writer: Writer, place: str) -> Done:
         file.write(b"CRAB wrote this to see whether it can. It may be deleted.\n")
         file.flush()
         try:
-            writer.write(Path(file.name), name)
+            writer.write(Path(file.name), f".{name}")
+            with suppress(Failure):
+                writer.remove(name)
+            writer.rename(f".{name}", name)
         except Failure as failure:
-            _remove(writer, name)
+            _remove(writer, f".{name}")
             return _verdict(context, failure, place)
     warnings = []
     if problem := _remove(writer, name):

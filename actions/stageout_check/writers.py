@@ -1,4 +1,4 @@
-"""Writes a file to a storage site from the worker, as a job would, and removes it again."""
+"""Writes a file to a storage site from the worker and renames it, as a job would, and removes it again."""
 
 import os
 import re
@@ -24,6 +24,7 @@ class Writer(Protocol):
     """Works in one folder, and raises the wrapper's Failure."""
 
     def write(self, source: Path, name: str) -> None: ...
+    def rename(self, name: str, new_name: str) -> None: ...
     def remove(self, name: str) -> None: ...
 
 
@@ -37,8 +38,9 @@ def writer_for(url: str, folder: str, proxy: Path | None, settings: Settings) ->
     login = Login(proxy=str(proxy or ""), authorities=authorities)
     if url.startswith(WEBDAV_SCHEMES):
         return _WebDav(url, folder, webdav.Client(login, stageout.check_stall_s))
-    if not all(words and shutil.which(words[0]) for words in (stageout.command, stageout.remove_command)):
-        return "the worker lacks the programs of stageout.command and stageout.remove_command"
+    commands = (stageout.command, stageout.rename_command, stageout.remove_command)
+    if not all(words and shutil.which(words[0]) for words in commands):
+        return "the worker lacks the programs of stageout.command, rename_command and remove_command"
     return _Commands(url, login, stageout)
 
 
@@ -55,6 +57,9 @@ class _WebDav:
             self._new_folders.append(url)
             url = url.removesuffix(f"/{part}")
         webdav.put(source, f"{self._url}/{name}", self._client)
+
+    def rename(self, name: str, new_name: str) -> None:
+        webdav.move(f"{self._url}/{name}", f"{self._url}/{new_name}", self._client)
 
     def remove(self, name: str) -> None:
         with suppress(Passing):
@@ -80,6 +85,10 @@ class _Commands:
 
     def write(self, source: Path, name: str) -> None:
         self._run([word.replace("{source}", str(source)) for word in self._settings.command], name)
+
+    def rename(self, name: str, new_name: str) -> None:
+        source = f"{self._url}/{name}"
+        self._run([word.replace("{source}", source) for word in self._settings.rename_command], new_name)
 
     def remove(self, name: str) -> None:
         self._run(self._settings.remove_command, name)

@@ -19,6 +19,15 @@ def storing_slot(folder, url, job_id="7", script=SCRIPT, output=None, **settings
     return Slot(folder / f"slot {len(list(folder.iterdir()))}", request, {"go.sh": script}, job, settings)
 
 
+def commands(copy='install -D "$0" "$1"'):
+    """Settings for a site that is a folder."""
+    return {
+        "command": ["sh", "-c", copy, "{source}", "{destination}"],
+        "rename_command": ["mv", "{source}", "{destination}"],
+        "remove_command": ["rm", "{destination}"],
+    }
+
+
 def retries(outcome):
     return outcome.log.count("== Trying again in ")
 

@@ -63,7 +63,7 @@ def scripted_door(answer, authority=None):
             with suppress(OSError):
                 answer(self)
 
-        do_HEAD = do_MKCOL = do_DELETE = do_PROPFIND = do_PUT
+        do_HEAD = do_MKCOL = do_DELETE = do_MOVE = do_PROPFIND = do_PUT
 
         def reply(self, status, headers=None, text=""):
             self.send_response_only(status)

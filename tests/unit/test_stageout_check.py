@@ -6,6 +6,7 @@ import pytest
 
 from actions.stageout_check import StageoutCheck
 from tests.support.stageout import SITE
+from tests.support.stageout import commands as folder_commands
 from tests.support.webdav import scripted_door, stored_files, webdav_server
 from tests.support.wrapper import context_for, request_for
 from tests.support.xrootd import xrootd_site
@@ -85,6 +86,15 @@ def test_a_full_disk_is_refused():
         check(url)
 
 
+def test_a_site_that_takes_files_but_does_not_rename_them_is_refused(tmp_path):
+    with (
+        webdav_server(tmp_path, meddle=lambda got: got["REQUEST_METHOD"] == "MOVE" and ("403 No", [])) as url,
+        pytest.raises(Refuse, match=r"may not write.* MOVE"),
+    ):
+        check(url)
+    assert not stored_files(tmp_path)
+
+
 def test_a_fault_of_the_site_is_only_a_warning(site):
     def warning(*arguments, **keywords):
         [text] = check(*arguments, **keywords).warnings
@@ -151,10 +161,10 @@ def test_a_task_cannot_choose_the_address(output):
 def test_other_protocols_go_through_the_sites_commands_with_only_the_proxy(site, tmp_path, monkeypatch):
     monkeypatch.setenv("WORKERS_SECRET", "1")
     copy = f'env > {tmp_path}/seen; install -D "$0" "$1"'
-    commands = {"command": ["sh", "-c", copy, "{source}", "{destination}"]}
-    assert "lacks the programs" in check(f"{tmp_path}/disk", as_alice(site), commands).summary
+    commands = folder_commands(copy)
+    lacking = commands | {"rename_command": ["no-such-rename", "{source}", "{destination}"]}
+    assert "lacks the programs" in check(f"{tmp_path}/disk", as_alice(site), lacking).summary
 
-    commands["remove_command"] = ["rm", "{destination}"]
     assert "can write" in check(f"{tmp_path}/disk", as_alice(site), commands).summary
     seen = (tmp_path / "seen").read_text()
     assert "X509_USER_PROXY=/" in seen and "WORKERS_SECRET" not in seen

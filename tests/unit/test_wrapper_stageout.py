@@ -9,7 +9,7 @@ import pytest
 
 from actions.payload import task_file
 from tests.support.certificates import Authority
-from tests.support.stageout import BOTH, FOLDER, SITE, storing_slot
+from tests.support.stageout import BOTH, FOLDER, SITE, commands, storing_slot
 from tests.support.webdav import stored_files, webdav_server
 from tests.support.wrapper import Slot, context_for, request_for
 from worker.errors import Refuse, Retry
@@ -54,7 +54,7 @@ def test_only_successful_jobs_that_are_meant_to_store_anything_do(slot, disk):
 
 
 def test_the_sites_command_does_the_copying(slot, disk):
-    outcome = slot(str(disk), command=["install", "-D", "{source}", "{destination}"]).run()
+    outcome = slot(str(disk), **commands()).run()
     assert outcome.status == 0 and stored_files(disk) == BOTH
 
 
@@ -104,7 +104,13 @@ def test_a_place_that_breaks_the_rules_is_refused(parts, words):
         target(**parts)
 
 
-def test_without_storage_sites_the_user_is_told_where_the_outputs_are(tmp_path):
+def test_without_storage_sites_a_real_pool_refuses_a_storage_site():
+    request = request_for(script="go.sh", output_files=("b",), output=OutputRequest(destination=SITE))
+    with pytest.raises(Refuse, match=f"storageSite '{SITE}' cannot be served.* stageout.endpoints"):
+        task_file(context_for(request, {"collector": "pool.test"}))
+
+
+def test_on_the_local_pool_the_user_is_told_where_the_outputs_are(tmp_path):
     request = request_for(script="go.sh", output_files=("b",), output=OutputRequest(destination=SITE))
     context = context_for(request)
     task_file(context)
@@ -166,6 +172,7 @@ def test_tape_and_sites_that_insist_on_rucio_are_refused(tmp_path, site, words):
     ("settings", "words"),
     [
         ({"command": ["cp", "{source}"]}, "must hold"),
+        (commands() | {"rename_command": []}, "command needs rename_command .*gfal-rename"),
         ({"endpoints": {SITE: "root://se.test/"}}, "needs a command"),
         ({"token_domains": ["*.se.test"]}, "token_domains holds"),
     ],

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.stageout import BOTH, all_words, retries, storing_slot
+from tests.support.stageout import BOTH, all_words, commands, retries, storing_slot
 from tests.support.waiting import eventually
 from tests.support.webdav import scripted_door, stored_files, webdav_server
 
@@ -41,7 +41,7 @@ def test_an_error_that_lasts_fails_the_job_and_leaves_no_file(
     slot, disk, method, status, headers, code, tries, words
 ):
     def meddle(environ):
-        second_file = environ["REQUEST_METHOD"] == method and environ["PATH_INFO"].endswith("b_7")
+        second_file = environ["REQUEST_METHOD"] == method and "/.b_7." in environ["PATH_INFO"]
         return (status, headers) if second_file else None
 
     with webdav_server(disk, meddle=meddle) as url:
@@ -125,17 +125,10 @@ def test_a_job_pauses_between_tries_and_can_be_stopped_then(slot):
         assert job.finish(process).report.exit_code == 50669 and len(puts) == 1
 
 
-def commands(script):
-    return {
-        "command": ["sh", "-c", script, "{source}", "{destination}"],
-        "remove_command": ["rm", "{destination}"],
-    }
-
-
 @pytest.mark.parametrize(
     ("script", "timeout_s", "code", "tries", "words"),
     [
-        ('install -D "$0" "$1"; [ -z "${1##*.root}" ] || ! echo busy', 60, 60307, 3, "lines:\nbusy"),
+        ('install -D "$0" "$1"; [ -z "${0##*.root}" ] || ! echo busy', 60, 60307, 3, "lines:\nbusy"),
         ("echo 'gfal-copy error: 13 (Permission denied)' >&2; exit 13", 60, 60322, 1, "code 13"),
         ("echo 'DESTINATION HTTP 507'; false", 60, 60323, 1, "HTTP 507"),
         ("sleep 600", 0.3, 60403, 1, "given up"),
@@ -151,7 +144,7 @@ def test_a_command_that_fails_fails_the_job(slot, disk, script, timeout_s, code,
 
 
 def test_a_missing_command_is_not_tried_again(slot, disk):
-    outcome = slot(str(disk), command=["no-such-copy", "{source}", "{destination}"]).run()
+    outcome = slot(str(disk), **commands() | {"command": ["no-such-copy", "{source}", "{destination}"]}).run()
     assert (outcome.report.exit_code, retries(outcome)) == (60307, 0)
     assert "no-such-copy cannot be run" in outcome.report.message
 

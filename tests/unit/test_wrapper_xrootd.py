@@ -96,7 +96,7 @@ def test_a_slow_door_may_redirect_in_the_middle_of_the_file(site, slot, then):
     over = threading.Event()
 
     def answer(request):
-        slow = request.command == "PUT" and request.path.endswith(".root")
+        slow = request.command == "PUT" and ".root" in request.path
         if slow:
             select.select([request.connection], [], [], 100)
         request.redirect(site.disk_url)
@@ -147,7 +147,10 @@ def test_the_operator_may_let_the_token_into_another_domain(site, slot):
     ("door", "place", "allowed"),
     [
         ("door.site.test", "https://DOOR.site.test:1094", True),
-        ("door.site.test", "https://disk1.hall.site.test", True),
+        ("door.site.test", "https://disk1.site.test", False),
+        ("se.ac.test", "https://other.ac.test", False),
+        ("door.site.test", "https://disk1.hall.named.test", True),
+        ("door.site.test", "https://unnamed.test", False),
         ("door.site.test", "http://door.site.test", False),
         ("door.site.test", "https://othersite.test", False),
         ("door.site.test", "https://door.site.test@other.test", False),
@@ -155,8 +158,8 @@ def test_the_operator_may_let_the_token_into_another_domain(site, slot):
         ("192.0.2.1", "https://193.0.2.1", False),
     ],
 )
-def test_a_site_is_the_domain_of_its_door(door, place, allowed):
-    assert may_see_token(f"{place}/store", f"https://{door}/store") is allowed
+def test_the_token_is_for_the_door_and_for_named_domains(door, place, allowed):
+    assert may_see_token(f"{place}/store", f"https://{door}/store", ["named.test"]) is allowed
 
 
 @pytest.mark.parametrize(

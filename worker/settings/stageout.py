@@ -11,17 +11,20 @@ class StageOutSettings(Section, frozen=True):
     """The job wrapper and where outputs go."""
 
     endpoints: dict[str, str] = {}
-    """Storage site to the URL that goes before an LFN. With neither this nor `siteconf`, all outputs come
-    back through the schedd."""
+    """Storage site to the URL that goes before an LFN. With neither this nor `siteconf`, a task with a
+    `storageSite` is refused, except on the local pool."""
     siteconf: str | None = None
     """A copy of SITECONF on the workers. Its storage.json files serve sites that `endpoints` lacks."""
     protocol: str = "WebDAV"
     """The protocol to take from storage.json."""
     command: tuple[str, ...] = ()
     """Copies one file on the execute node, with {source} and {destination} in its words. It must create
-    folders and overwrite. By default the wrapper speaks WebDAV itself."""
+    folders, overwrite, and fail unless the copy is whole. By default the wrapper speaks WebDAV itself."""
+    rename_command: tuple[str, ...] = ()
+    """Renames {source} to {destination} at the site, and fails if there is no such file. Needed with
+    `command`."""
     remove_command: tuple[str, ...] = ()
-    """Removes {destination}, after `command` has failed for this or another file of the job."""
+    """Removes {destination} at the site. Needed with `command`."""
     timeout_s: Seconds = 3600
     """For one try at one file. A transfer that takes longer is not tried again."""
     retries: Count = 2
@@ -42,8 +45,8 @@ class StageOutSettings(Section, frozen=True):
     stall_s: Seconds = 600
     """How long a WebDAV transfer may stand still before that try is given up."""
     token_domains: tuple[str, ...] = ()
-    """Domains, such as disks.example.org, to which a job's token may follow a redirect. That of the site's
-    own URL needs no entry."""
+    """Domains, such as disks.example.org, to which a job's token may follow a redirect. Without an entry it
+    goes only to the host in the site's URL."""
     rucio_only_sites: tuple[str, ...] = ()
     """Sites that take users' files only through Rucio. Tasks that would write there directly are refused."""
     check: bool = True
@@ -60,11 +63,21 @@ class StageOutSettings(Section, frozen=True):
     """A job whose files Rucio has not delivered by then fails. Sites purge their temporary storage."""
 
     def __post_init__(self) -> None:
-        needs = {"command": ("{source}", "{destination}"), "remove_command": ("{destination}",)}
-        for name, placeholders in needs.items():
+        both = ("{source}", "{destination}")
+        for name, placeholders in {
+            "command": both,
+            "rename_command": both,
+            "remove_command": both[1:],
+        }.items():
             words = " ".join(getattr(self, name))
             if words and not all(placeholder in words for placeholder in placeholders):
                 raise ValueError(f"{name} must hold {' and '.join(placeholders)}")
+        if self.command and not (self.rename_command and self.remove_command):
+            raise ValueError(
+                "command needs rename_command and remove_command, such as "
+                '["gfal-rename", "{source}", "{destination}"] and ["gfal-rm", "{destination}"], '
+                "because a file gets its name only when it is whole"
+            )
         for domain in self.token_domains:
             if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", domain):
                 raise ValueError(f"token_domains holds {domain!r}, which is no name such as example.org")

@@ -41,14 +41,11 @@ def find_token(environment: Mapping[str, str]) -> str:
 
 
 def may_see_token(url: str, endpoint: str, domains: Sequence[str] = ()) -> bool:
-    """A site's disk servers are usually in the domain of its door; the operator names other domains."""
-    parts, door = urlsplit(url), urlsplit(endpoint).hostname or ""
+    """A door's name does not tell where its site ends: se.ac.uk shares its domain with every university."""
+    parts = urlsplit(url)
     host = parts.hostname or ""
-    own = door.partition(".")[2]
-    if "." in own and not own[-1].isdigit():
-        domains = [*domains, own]
     in_domain = any(f".{host}".endswith(f".{domain.lower()}") for domain in domains)
-    return parts.scheme == "https" and (host == door or in_domain)
+    return parts.scheme == "https" and (host == urlsplit(endpoint).hostname or in_domain)
 
 
 def holds_token(url: str, token: str) -> bool:

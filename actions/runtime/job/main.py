@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import shutil
-import signal
 import sys
 import time
 from pathlib import Path
@@ -16,9 +15,9 @@ from .log import Log
 from .outputs import declared_outputs, hand_back
 from .place import RESERVED, Place
 from .result import check_size, printable, replacing, report_text, saving_log, write_result
+from .signals import stoppable
 
 MAX_MESSAGE = 2000
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Call(NamedTuple):
@@ -107,7 +106,7 @@ def _variables(call: Call, place: Place, task: Mapping[str, Any], site: Optional
 def _attempt(job: Job, steps: Steps) -> None:
     where = f"round {job.round}, retry {job.retry}, at {job.report['site']}"
     job.log.note(f"Job {job.id} of {job.task['name']}, {where}, with Python {sys.version.split()[0]}")
-    with _recording_failure(job.report), _stoppable():
+    with _recording_failure(job.report), stoppable():
         steps.run(job)
         if not job.spec["command"]:
             declared = declared_outputs(job)
@@ -159,23 +158,3 @@ def _recording_failure(report: Dict[str, Any]) -> Iterator[None]:
             error = Failure(INTERNAL, f"The job wrapper failed: {type(error).__name__}: {error}")
         if not report["exit_code"]:
             report.update(exit_code=error.code, message=printable(str(error))[:MAX_MESSAGE])
-
-
-@contextlib.contextmanager
-def _stoppable() -> Iterator[None]:
-    """A signal ends the work, and after the work nothing interrupts the report."""
-
-    def deaf() -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-
-    def stop(number: int, _frame: object) -> None:
-        deaf()
-        raise Failure(TERMINATED, f"The job was stopped from outside, by {signal.Signals(number).name}.")
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, stop)
-    try:
-        yield
-    finally:
-        deaf()

@@ -1,150 +1,146 @@
-"""Copies a job's outputs to the destination site."""
+"""Stores a job's outputs at a site: all of them and whole, in place of those of any earlier run."""
 
 import contextlib
 import functools
-import re
+import os
 import signal
 import tarfile
-import tempfile
 import time
 from pathlib import Path
-from typing import Callable, Iterator, Mapping, Sequence
+from typing import Callable, Dict, Iterator, Mapping, Sequence
 
-from . import webdav
-from .failure import (
-    CANNOT_EXECUTE,
-    NO_EXECUTABLE,
-    STAGE_OUT,
-    STAGE_OUT_FORBIDDEN,
-    STAGE_OUT_TIMEOUT,
-    TERMINATED,
-    TOO_MUCH_OUTPUT,
-    Failure,
-)
+from . import transport
+from .failure import STAGE_OUT_TIMEOUT, TERMINATED, Failure
 from .framework_report import REPORT_NAME
 from .job import Job
-from .login import censored, find_token, logins
-from .process import failed, run
+from .outputs import continuation, numbered
 from .result import check_size
-from .shelf import shelf_of
+from .shelf import Shelf, shelf_of
+from .signals import uninterrupted
 from .stored_files import described
-from .transfer_errors import Passing, lasting_code
+from .transfer_errors import Passing
 
-REMOVAL_TIMEOUT_S = 60
+TIDYING_S = 60
+TIDYING_WHEN_STOPPED_S = 3
+MAX_CONTINUATIONS = 999
 
 
 def stage_out(job: Job, outputs: Mapping[str, Path]) -> None:
-    """Store all of the files or, as far as the site lets us, none: a failed job's output must not be used."""
-    target = job.task["stageout"]
     files = dict(outputs)
-    if target["save_logs"]:
+    if job.task["stageout"]["save_logs"]:
         files[f"log/cmsRun_{job.id}.log.tar.gz"] = _packed_logs(job)
     shelf = shelf_of(job)
     stored = [described(job, name, path, **shelf.whereabouts(name)) for name, path in files.items()]
     check_size({**job.report, "outputs": stored})
-    begun = []
-    try:
-        for name, path in files.items():
-            begun.append(shelf.url_of(name))
-            _copy_patiently(job, path, begun[-1])
-    except Failure as failure:
-        # After a signal there is no time, and the job may already be running again elsewhere.
-        if failure.code != TERMINATED:
-            _remove(job, shelf.site, begun)
-        raise
+    _Upload(job, shelf).store(files)
     if files:
         job.report["outputs"] = stored
         job.report["message"] = f"{shelf}: {', '.join(files)}"
 
 
-def _copy_patiently(job: Job, path: Path, url: str) -> None:
+class _Upload:
+    """No final name is touched until every file has arrived under a hidden one, and has been checked.
+
+    An earlier run's file is set aside, and not overwritten, so that a failure can put it back.
+    """
+
+    def __init__(self, job: Job, shelf: Shelf) -> None:
+        self._job, self._shelf = job, shelf
+        self._sent: Dict[str, str] = {}
+        """Where each file now is, by its name."""
+        self._set_aside: Dict[str, str] = {}
+        """Likewise for the files of an earlier run."""
+
+    def store(self, files: Mapping[str, Path]) -> None:
+        job, shelf = self._job, self._shelf
+        try:
+            for name, path in files.items():
+                url = self._sent[name] = shelf.url_of(name) if shelf.temporary_lfn else self._hidden(name)
+                _patiently(job, url, functools.partial(transport.copy, job, path, url))
+            if not shelf.temporary_lfn:
+                self._give_final_names()
+        except Failure as failure:
+            self._undo(TIDYING_WHEN_STOPPED_S if failure.code == TERMINATED else TIDYING_S)
+            raise
+        self._tidy(
+            [functools.partial(transport.remove, job, url) for url in self._set_aside.values()], TIDYING_S
+        )
+
+    def _hidden(self, name: str) -> str:
+        """No pattern for outputs matches it, and it is this run's alone."""
+        folder, _, file = self._shelf.url_of(name).rpartition("/")
+        return f"{folder}/.{file[:200]}.{os.urandom(8).hex()}.part"
+
+    def _give_final_names(self) -> None:
+        job = self._job
+        for output in job.task["outputs"] if job.task["cmssw"] or job.written else ():
+            if numbered(output, job.id) in self._sent and (output in job.written or output.endswith(".root")):
+                self._set_continuations_aside(output)
+        for name in self._sent:
+            self._move_aside(name)
+            _patiently(job, self._shelf.url_of(name), functools.partial(self._put_in_place, name))
+
+    def _set_continuations_aside(self, output: str) -> None:
+        """An earlier run may have had more of them than this one."""
+        for number in range(1, MAX_CONTINUATIONS + 1):
+            name = numbered(continuation(output, number), self._job.id)
+            if name not in self._sent and not self._move_aside(name):
+                return
+
+    def _move_aside(self, name: str) -> bool:
+        url, aside = self._shelf.url_of(name), self._hidden(name)
+
+        def move() -> None:
+            with uninterrupted():
+                if transport.rename_if_there(self._job, url, aside):
+                    self._set_aside[name] = aside
+
+        _patiently(self._job, url, move)
+        return name in self._set_aside
+
+    def _put_in_place(self, name: str) -> None:
+        with uninterrupted():
+            transport.rename(self._job, self._sent[name], self._shelf.url_of(name))
+            self._sent[name] = self._shelf.url_of(name)
+
+    def _undo(self, seconds: float) -> None:
+        """The final names come first, since time may run out."""
+        job, final = self._job, self._shelf.url_of
+        placed = [url for name, url in self._sent.items() if url == final(name)]
+        steps = [functools.partial(transport.remove, job, url) for url in placed]
+        steps += [
+            functools.partial(transport.rename, job, url, final(n)) for n, url in self._set_aside.items()
+        ]
+        steps += [
+            functools.partial(transport.remove, job, url) for url in self._sent.values() if url not in placed
+        ]
+        self._tidy(steps, seconds)
+
+    def _tidy(self, steps: Sequence[Callable[[], None]], seconds: float) -> None:
+        give_up = time.monotonic() + min(self._job.task["stageout"]["timeout_s"], seconds)
+        for step in steps:
+            try:
+                with _deadline(max(round(give_up - time.monotonic(), 1), 0.1), self._shelf.site):
+                    step()
+            except Failure as failure:
+                self._job.log.note(f"A file may be left at {self._shelf.site}: {failure}")
+                if failure.code == TERMINATED or time.monotonic() > give_up:
+                    return
+
+
+def _patiently(job: Job, url: str, act: Callable[[], None]) -> None:
     """A pause costs far less than running the job again."""
     target = job.task["stageout"]
     for retries_left in range(target["retries"], -1, -1):
         try:
             with _deadline(target["timeout_s"], url):
-                _copy(job, path, url)
+                act()
             return
         except Passing as error:
             if not retries_left:
                 raise
             job.log.note(f"Trying again in {target['retry_pause_s']:g} s: {str(error).splitlines()[0]}")
             time.sleep(target["retry_pause_s"])
-
-
-def _copy(job: Job, path: Path, url: str) -> None:
-    command = job.task["stageout"]["command"]
-    if command:
-        _call(job, command, {"source": str(path), "destination": url})
-        return
-
-    def put(client: webdav.Client) -> None:
-        job.log.note(f"Copying {path.name} to {url} with {client.login}")
-        if not webdav.put(path, url, client):
-            job.log.note("The site gave no checksum to compare")
-
-    _with_any_login(job, url, put)
-
-
-def _with_any_login(job: Job, url: str, act: Callable[[webdav.Client], None]) -> None:
-    """A site that takes no tokens may show it by any error, so any but a full disk leads on to the proxy."""
-    target = job.task["stageout"]
-    failures = []
-    # They are read anew, since HTCondor renews them while the job runs.
-    for login in logins(job.environment(), url):
-        try:
-            act(webdav.Client(login, target["stall_s"], target["token_domains"]))
-            return
-        except Failure as failure:
-            out_of_time = failure.code == STAGE_OUT_TIMEOUT and not isinstance(failure, Passing)
-            if out_of_time or failure.code in (TERMINATED, TOO_MUCH_OUTPUT):
-                raise
-            failures.append(type(failure)(failure.code, f"With {login}: {failure}"))
-            job.log.note(str(failures[-1]))
-    # The login that has the best chance decides how the job goes on.
-    best = min(
-        failures, key=lambda found: (not isinstance(found, Passing), found.code == STAGE_OUT_FORBIDDEN)
-    )
-    raise type(best)(best.code, " ".join(map(str, failures)))
-
-
-def _remove(job: Job, site: str, urls: Sequence[str]) -> None:
-    target = job.task["stageout"]
-    give_up = time.monotonic() + min(target["timeout_s"], REMOVAL_TIMEOUT_S)
-    for url in urls:
-        try:
-            with _deadline(max(round(give_up - time.monotonic(), 1), 0.1), url):
-                if not target["command"]:
-                    _with_any_login(job, url, functools.partial(webdav.delete, url))
-                elif target["remove_command"]:
-                    _call(job, target["remove_command"], {"destination": url})
-        except Failure as failure:
-            job.log.note(f"A file of this attempt may be left at {site}: {failure}")
-            if failure.code == TERMINATED or time.monotonic() > give_up:
-                return
-
-
-def _call(job: Job, template: Sequence[str], values: Mapping[str, str]) -> None:
-    placeholder = re.compile(rf"\{{({'|'.join(values)})\}}")
-    command = [placeholder.sub(lambda found: values[found[1]], word) for word in template]
-    # The environment that the job came with: a release's libraries break the grid tools.
-    environment = job.environment()
-    token = find_token(environment)
-    # A verbose command prints its headers and redirects, so its output does not go straight to the log.
-    with tempfile.TemporaryFile(dir=str(job.scratch)) as output:
-        try:
-            status = run(job, command, environment, streams=(output, output))
-        except Failure as failure:
-            code = STAGE_OUT if failure.code in (NO_EXECUTABLE, CANNOT_EXECUTE) else failure.code
-            raise Failure(code, str(failure)) from None
-        finally:
-            output.seek(0)
-            for line in output:
-                job.log.write(censored(line.decode(errors="replace"), token).encode())
-    if status:
-        message = str(failed(job, f"{command[0]} for {values['destination']}", status, STAGE_OUT))
-        lasting = lasting_code(message)
-        raise Failure(lasting, message) if lasting else Passing(STAGE_OUT, message)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,8 @@ MAX_EXPLANATION = 200
 CODES = {401: STAGE_OUT_FORBIDDEN, 403: STAGE_OUT_FORBIDDEN, 507: TOO_MUCH_OUTPUT}
 # 404 and 409 tell of a folder that could not be made, or of a file that the door has not seen yet.
 PASSING = {404, 408, 409, 423, 425, 429, *range(500, 600)} - {501, 505}
+XROOTD_WANTS_TOKEN = "Unable to renaming to"
+"""XRootD 5.5 looks for the right to a new name only in that name's own query. No other server gets one."""
 
 
 class Client(NamedTuple):
@@ -30,7 +32,7 @@ class Client(NamedTuple):
 
 
 def put(path: Path, url: str, client: Optional[Client] = None) -> bool:
-    """Create the folders above `url`, replace what an earlier attempt left there, and check the copy.
+    """Create the folders above `url`, replace what an earlier try left there, and check the copy.
 
     Return whether the server gave a checksum to compare.
     """
@@ -53,6 +55,26 @@ def delete(url: str, client: Optional[Client] = None) -> None:
     reply = _request(client, "DELETE", url)
     if reply.status not in (200, 202, 204, 404):
         raise _refusal(client, "DELETE", url, reply)
+
+
+def move(url: str, new_url: str, client: Client) -> bool:
+    """Rename a file within its folder, to a name that is free. Return whether there was such a file.
+
+    Servers differ in what they say of a missing file, and an earlier try may have lost only its reply.
+    """
+    reply = _request(client, "MOVE", url, {"Destination": new_url.rpartition("/")[2], "Content-Length": "0"})
+    if reply.status in (200, 201, 204):
+        return True
+    if _exists(client, url):
+        raise _refusal(client, "MOVE", url, reply)
+    return _exists(client, new_url)
+
+
+def _exists(client: Client, url: str) -> bool:
+    reply = _request(client, "HEAD", url)
+    if reply.status not in (200, 404):
+        raise _refusal(client, "HEAD", url, reply)
+    return reply.status == 200
 
 
 def properties(url: str, client: Client, depth: int) -> Reply:
@@ -126,7 +148,14 @@ def _follow_redirects(
         shown = token and not outsider and not holds_token(place, token)
         authorization = {"Authorization": f"Bearer {token}"} if shown else {}
         tls = _tls(client.login) if parts.scheme == "https" else None
-        reply = exchange(method, place, {**headers, **authorization}, body, tls, client.stall_s)
+        sent = {**headers, **authorization}
+        if method == "MOVE":
+            # A server takes a new name only under its own address.
+            sent["Destination"] = urljoin(place, f"./{headers['Destination']}")
+        reply = exchange(method, place, sent, body, tls, client.stall_s)
+        if method == "MOVE" and token and not outsider and XROOTD_WANTS_TOKEN in reply.explanation:
+            sent["Destination"] += f"?authz=Bearer%20{token}"
+            reply = exchange(method, place, sent, body, tls, client.stall_s)
         if outsider and reply.status in (401, 403):
             why = f"The token is kept from {outsider}; it needs TLS, and perhaps stageout.token_domains"
             return reply._replace(explanation=why)

@@ -1,0 +1,110 @@
+"""Copies, renames and removes one file at a storage site, by WebDAV or by the operator's commands."""
+
+import functools
+import re
+import tempfile
+from pathlib import Path
+from typing import Callable, Mapping, Sequence, TypeVar
+
+from . import webdav
+from .failure import (
+    CANNOT_EXECUTE,
+    NO_EXECUTABLE,
+    STAGE_OUT,
+    STAGE_OUT_FORBIDDEN,
+    STAGE_OUT_TIMEOUT,
+    TERMINATED,
+    TOO_MUCH_OUTPUT,
+    Failure,
+)
+from .job import Job
+from .login import censored, find_token, logins
+from .process import failed, run
+from .transfer_errors import Passing, lasting_code
+
+T = TypeVar("T")
+
+
+def copy(job: Job, path: Path, url: str) -> None:
+    command = job.task["stageout"]["command"]
+    if command:
+        _call(job, command, {"source": str(path), "destination": url})
+        return
+
+    def put(client: webdav.Client) -> None:
+        job.log.note(f"Copying {path.name} to {url} with {client.login}")
+        if not webdav.put(path, url, client):
+            job.log.note("The site gave no checksum to compare")
+
+    _with_any_login(job, url, put)
+
+
+def rename(job: Job, url: str, new_url: str) -> None:
+    command = job.task["stageout"]["rename_command"]
+    if job.task["stageout"]["command"]:
+        _call(job, command, {"source": url, "destination": new_url})
+    elif not _with_any_login(job, url, functools.partial(webdav.move, url, new_url)):
+        raise Passing(STAGE_OUT, f"{url} is gone, and cannot be renamed.")
+
+
+def rename_if_there(job: Job, url: str, new_url: str) -> bool:
+    """Return whether there was such a file. A command can show that there was none only by failing."""
+    if not job.task["stageout"]["command"]:
+        return _with_any_login(job, url, functools.partial(webdav.move, url, new_url))
+    job.log.note("The next command fails unless an earlier run has left that file")
+    try:
+        rename(job, url, new_url)
+    except Passing:
+        return False
+    return True
+
+
+def remove(job: Job, url: str) -> None:
+    if job.task["stageout"]["command"]:
+        _call(job, job.task["stageout"]["remove_command"], {"destination": url})
+    else:
+        _with_any_login(job, url, functools.partial(webdav.delete, url))
+
+
+def _with_any_login(job: Job, url: str, act: Callable[[webdav.Client], T]) -> T:
+    """A site that takes no tokens may show it by any error, so any but a full disk leads on to the proxy."""
+    target = job.task["stageout"]
+    failures = []
+    # They are read anew, since HTCondor renews them while the job runs.
+    for login in logins(job.environment(), url):
+        try:
+            return act(webdav.Client(login, target["stall_s"], target["token_domains"]))
+        except Failure as failure:
+            out_of_time = failure.code == STAGE_OUT_TIMEOUT and not isinstance(failure, Passing)
+            if out_of_time or failure.code in (TERMINATED, TOO_MUCH_OUTPUT):
+                raise
+            failures.append(type(failure)(failure.code, f"With {login}: {failure}"))
+            job.log.note(str(failures[-1]))
+    # The login that has the best chance decides how the job goes on.
+    best = min(
+        failures, key=lambda found: (not isinstance(found, Passing), found.code == STAGE_OUT_FORBIDDEN)
+    )
+    raise type(best)(best.code, " ".join(map(str, failures)))
+
+
+def _call(job: Job, template: Sequence[str], values: Mapping[str, str]) -> None:
+    placeholder = re.compile(rf"\{{({'|'.join(values)})\}}")
+    command = [placeholder.sub(lambda found: values[found[1]], word) for word in template]
+    # The environment that the job came with: a release's libraries break the grid tools.
+    environment = job.environment()
+    token = find_token(environment)
+    # A verbose command prints its headers and redirects, so its output does not go straight to the log.
+    with tempfile.TemporaryFile(dir=str(job.scratch)) as output:
+        try:
+            status = run(job, command, environment, streams=(output, output))
+        except Failure as failure:
+            code = STAGE_OUT if failure.code in (NO_EXECUTABLE, CANNOT_EXECUTE) else failure.code
+            raise Failure(code, str(failure)) from None
+        finally:
+            output.seek(0)
+            for line in output:
+                job.log.write(censored(line.decode(errors="replace"), token).encode())
+    if status:
+        message = str(failed(job, f"{command[0]} for {values['destination']}", status, STAGE_OUT))
+        lasting = lasting_code(message)
+        raise Failure(lasting, message) if lasting else Passing(STAGE_OUT, message)
