@@ -63,7 +63,7 @@ class Deliver(RecurringAction):
 
 
 def _deliver(services: Services, record: Record) -> None:
-    name, killed, deadline = record.name, record.killed_jobs, time.monotonic() + RUN_S
+    name, given_up, deadline = record.name, _given_up(record), time.monotonic() + RUN_S
     waiting = {
         round_.number: sorted(ids_with(round_, UNDELIVERED), key=job_order) for round_ in record.rounds
     }
@@ -84,21 +84,25 @@ def _deliver(services: Services, record: Record) -> None:
             ids_with(r, UNDELIVERED).difference(waiting.get(r.number, ())) for r in record.rounds
         )
         note = f"{len(notes)} job(s) wait for their files to be delivered. {notes[0]}" if notes else ""
-        due = clock.now() if came_since or record.killed_jobs != killed else next_at
+        due = clock.now() if came_since or _given_up(record) != given_up else next_at
         return replace(with_holdup(record, Waiting.DELIVERY, note), deliver_at=due)
 
     services.store.update(name, rested)
 
 
+def _given_up(record: Record) -> list[str]:
+    return [round_.transfers_given_up for round_ in record.rounds]
+
+
 def _batch(services: Services, name: str, number: int, ids: list[str]) -> Nodes:
     """Take these jobs through as many deliveries as are ready for them, and return them as they then are."""
     record = services.store.require(name)
-    killed = from_ranges(record.killed_jobs)
+    given_up = from_ranges(record.rounds[number].transfers_given_up)
     for plugin in record.rounds[number].deliveries:
         due = {
             job_id: node
             for job_id, node in services.store.jobs(name, number, ids).items()
-            if node.deliveries[:1] == (plugin,) and (node.deliver_at <= clock.now() or job_id in killed)
+            if node.deliveries[:1] == (plugin,) and (node.deliver_at <= clock.now() or job_id in given_up)
         }
         if due:
             outcomes = _outcomes(services, record, number, plugin, due)

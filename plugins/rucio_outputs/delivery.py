@@ -81,13 +81,13 @@ class RucioTransfers(Delivery):
         return verdicts
 
     def _still_awaited(self, found: Verdicts, record: Record, jobs: list[Succeeded]) -> Verdicts:
-        """Give up the pending transfers of jobs that were killed, or are out of time."""
-        verdicts, killed = dict(found), from_ranges(record.killed_jobs)
+        """End the pending transfers that their user has given up, or that are out of time."""
+        verdicts, given_up = dict(found), [from_ranges(round_.transfers_given_up) for round_ in record.rounds]
         for job in jobs:
             if isinstance(verdict := found.get(job.id), Pending):
                 verdicts[job.id] = (
-                    Lost(f"The job was killed while its files waited. Last heard: {verdict.note}")
-                    if job.id in killed
+                    Lost(f"Its user gave up the transfer of its files. Last heard: {verdict.note}")
+                    if job.id in given_up[job.round]
                     else self._in_time(verdict, record, job)
                 )
         return verdicts

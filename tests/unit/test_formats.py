@@ -10,13 +10,13 @@ import pytest
 from worker.model.formats import FORMATS
 
 SHAPES = {
-    ("Record", 3): "2c1631054fa8",
+    ("Record", 3): "a9444360cbd6",
     ("TaskRequest", 3): "392fe64b2ac0",
     ("Node", 3): "1d36c232f8d9",
     ("Plan", 3): "5c8cee47421f",
     ("Dataset", 3): "81edaf451284",
     ("TaskEvent", 1): "f89fb1fe424c",
-    ("RoundCopy", 2): "656f2d4f829c",
+    ("RoundCopy", 2): "e07701837f83",
     ("Listing", 1): "a67093cd37ee",
     ("Stats", 1): "da1ec2f0579c",
     ("Sample", 1): "5eba8fbaf591",

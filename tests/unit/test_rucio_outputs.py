@@ -282,6 +282,8 @@ def test_a_stuck_transfer_is_explained_and_goes_on_when_it_can(grid, new_task):
     assert re.search("has no proxy. Make one", task.deliver(job)["1"].note)
     hidden.rename(grid.proxy)
 
+    task.change(killed_jobs="1")  # as when it succeeded while its kill was under way
+    assert "is stuck" in task.deliver(job)["1"].note
     late = task.deliver(job, transfer_days=0)["1"]
     assert re.search("did not arrive in time. Resubmit .* is stuck", late.reason)
     assert list(grid.blocks(grid.transfer_rule()["name"]).values()) == [[]]

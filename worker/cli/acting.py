@@ -44,7 +44,7 @@ def acting(
 ) -> Iterator[Acting]:
     stopped = stack_is_stopped()
     with reading(quietly=True) as client:
-        names = chosen.names(client, fits)
+        names = chosen.names(client, fits, own=True)
         ask_first(verb, chosen, names, client, yes=yes)
         if not (stopped and names):
             if shown:

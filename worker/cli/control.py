@@ -113,26 +113,35 @@ def recover(
 @click.command(cls=Lenient)
 @takes_tasks
 @click.option("--jobids", help="Stop only these jobs, such as 2,7-9.")
+@click.option("--transfers", is_flag=True, help="With --jobids: also give up outputs that wait for Rucio.")
 @click.option("--killwarning", "reason", help="A reason, which status shows.")
 @click.option("--wait", is_flag=True, help="Return when the schedds show that nothing is left.")
 @yes_option
 @json_option
 def kill(
-    chosen: Chosen, jobids: str | None, reason: str | None, wait: bool, yes: bool, as_json: bool
+    chosen: Chosen,
+    jobids: str | None,
+    transfers: bool,
+    reason: str | None,
+    wait: bool,
+    yes: bool,
+    as_json: bool,
 ) -> None:
     """Stop tasks, whatever their state, or single jobs."""
     with acting("kill", chosen, lambda record: not record.ended, yes=yes) as at:
 
         def act(name: str) -> Outcome:
-            return Outcome(at.client.kill(name, jobids, reason=reason))
+            return Outcome(at.client.kill(name, jobids, reason=reason, transfers=transfers))
 
         def then(name: str) -> Outcome:
-            ids = job_ids(jobids, at.client.status(name))
-            if wait or at.must_wait:
-                at.client.wait(name, job_ids=ids or None)
+            view = at.client.status(name)
+            ids = job_ids(jobids, view)
+            awaited = [job_id for job_id in ids if transfers or not view.jobs[job_id].has_succeeded]
+            if (wait or at.must_wait) and (awaited or not ids):
+                at.client.wait(name, job_ids=awaited or None)
             view = at.client.status(name)
             if not as_json:
-                said = _killed_jobs([view.jobs[i] for i in ids]) if ids else _killed(view.record)
+                said = _killed_jobs([view.jobs[i] for i in ids], transfers) if ids else _killed(view.record)
                 say(f"{name}: " * (name not in chosen.typed or chosen.many) + said)
             return Outcome(name, as_json and task_json(view), view.status is Status.KILLFAILED)
 
@@ -149,13 +158,15 @@ def _killed(record: Record) -> str:
     return "The kill is recorded. The task becomes KILLED when its jobs have left the queue."
 
 
-def _killed_jobs(jobs: list[JobHistory]) -> str:
+def _killed_jobs(jobs: list[JobHistory], transfers: bool) -> str:
     by_sentence = defaultdict(list)
     for job in jobs:
         if job.state is JobState.FINISHED:
             sentence = "Job(s) {} have already finished."
-        elif job.has_succeeded:
+        elif job.has_succeeded and transfers:
             sentence = "Job(s) {} have succeeded. A transfer of their files that waits is given up."
+        elif job.has_succeeded:
+            sentence = "Job(s) {} have succeeded, and keep their files. --transfers gives up those that wait."
         elif job.state.final:
             sentence = "Job(s) {} have ended, and only resubmit starts a killed one again."
         else:

@@ -32,17 +32,27 @@ class Chosen:
         """By what was typed, so that a script knows the shape of the JSON beforehand."""
         return len(self.typed) != 1
 
-    def names(self, client: Client, fits: Callable[[Record], bool] = lambda _: True) -> list[str]:
-        """Of a user's tasks, only those that `fits` are taken, unless statuses are given."""
-        if not self.typed:
-            records = client.tasks(self.user, self.statuses)
-            return [record.name for record in reversed(records) if self.statuses or fits(record)]
-        names = list(dict.fromkeys(client.find(typed, self.user) for typed in self.typed))
-        if not self.statuses:
+    def names(
+        self, client: Client, fits: Callable[[Record], bool] = lambda _: True, *, own: bool = False
+    ) -> list[str]:
+        """Of a user's tasks, only those that `fits` are taken, unless statuses are given.
+
+        One that cannot be read may fit, so it is taken, and the command says that it failed.
+        """
+        store = client.services.store
+        if self.typed:
+            names = list(dict.fromkeys(client.find(typed, self.user, own=own) for typed in self.typed))
+        else:
+            client.has_workers()
+            names = store.names(user=self.user)[::-1]
+        if self.typed and not self.statuses:
             return names
-        return [
-            record.name for record in client.services.store.get_many(names) if record.status in self.statuses
-        ]
+        unfit = {
+            record.name
+            for record in store.get_many(names)
+            if not (record.status in self.statuses if self.statuses else fits(record))
+        }
+        return [name for name in names if name not in unfit]
 
     def folder(self, out: Path | None, name: str, client: Client) -> Path:
         """Return where a task's files go. As under CRAB, a project folder has a place for them."""

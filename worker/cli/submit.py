@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 import click
+from redis import RedisError
 
 from worker.cli.acting import Acting, wait_option
 from worker.cli.advice import Situation
@@ -18,10 +19,11 @@ from worker.client.submitting import Checked as Checked
 from worker.client.submitting import check as check
 from worker.client.submitting import enqueue as enqueue
 from worker.client.submitting import read_with_paths as read_with_paths
-from worker.errors import Refuse
+from worker.errors import Fail, Refuse
 from worker.mistakes import Mistakes
 from worker.planning import scratch_artifacts
 from worker.settings import Settings
+from worker.store.connection import trouble
 
 DEFAULT_FILE = "crabConfig.py"
 
@@ -93,24 +95,34 @@ def submit(
                 f"This will submit {len(tasks)} tasks:{rows}",
                 yes=yes or not (sys.stdin and sys.stdin.isatty()),
             )
-        names = []
-        for one in checked:
-            names.append(client.enqueue(one))
+        at, names = Acting(client, [], Situation()), {}
+        # The same file may be named twice.
+        labels = [f"{task} ({n})" if tasks.count(task) > 1 else str(task) for n, task in enumerate(tasks, 1)]
+
+        def act(label: str) -> Outcome:
+            try:
+                names[label] = client.enqueue(checked[labels.index(label)])
+            except RedisError as error:
+                if not many:
+                    raise
+                raise Fail(trouble(error)) from None
+            if many:
+                note(f"{label} was submitted as {names[label]}.")
             if not as_json:
-                say(names[-1])
-        scratch.close()
-        at = Acting(client, names, Situation())
+                say(names[label])
+            return Outcome()
 
-        def act(name: str) -> Outcome:
-            return at.outcome(name, wait=wait, as_json=as_json, tell=note)
+        def then(label: str) -> Outcome:
+            scratch.close()
+            return at.outcome(names[label], wait=wait, as_json=as_json, tell=note)
 
-        return for_each(names, act, many=many, as_json=as_json)
+        return for_each(labels, act, then, many=many, as_json=as_json)
 
 
 def _check_all(
     tasks: Sequence[object], overrides: dict[str, str], settings: Settings, scratch: ExitStack
 ) -> list[Checked]:
-    """All are submitted or none, so that the same command can be typed again."""
+    """If one has a mistake none is submitted, so that the same command can be typed again."""
     checked, mistakes = [], Mistakes()
     for task in tasks:
         artifacts, folder = scratch.enter_context(scratch_artifacts())

@@ -65,9 +65,12 @@ class Client:
             self.warn(f"{NO_WORKER} " + ("`taskworker up` starts one." if local else f"Contact {contact}."))
         return self._had_workers
 
-    def find(self, task: PathName, user: str | None = None) -> str:
-        """Return the full name that a part of one, or a CRAB project folder, stands for."""
-        name = names.find(self.services.store, os.fspath(task), user)
+    def find(self, task: PathName, user: str | None = None, *, own: bool = False) -> str:
+        """Return the full name that a part of one, or a CRAB project folder, stands for.
+
+        With `own` and no `user`, a part means one's own task, as it does in every method that changes one.
+        """
+        name = names.find(self.services.store, os.fspath(task), user, own=own)
         self.has_workers()
         return name
 
@@ -96,9 +99,14 @@ class Client:
 
         for warning in (*checked.warnings, *unseen_warnings(checked.paths, self.services.settings)):
             self.warn(warning)
-        name = enqueue(self.services, checked).name
+        record = enqueue(self.services, checked)
+        if others := names.namesakes(self.services.store, record):
+            self.warn(
+                f"{others[-1]} has the same requestName, and has not ended. If this is the same work, "
+                f"it is done twice unless you type `taskworker kill {record.name}`."
+            )
         self.has_workers()
-        return name
+        return record.name
 
     def status(self, task: PathName) -> TaskView:
         """Return the task with its jobs."""
@@ -150,7 +158,7 @@ class Client:
 
         A task that never got as far as running starts again from the beginning.
         """
-        view = self.status(task)
+        view = self.status(self.find(task, own=True))
         before, commands = view.record, self.services.commands
         wish = _wish(names.job_ids(job_ids, view), memory_mb, runtime_min, priority, whitelist, blacklist)
         if view.never_started:
@@ -181,21 +189,29 @@ class Client:
         from worker.client.recovery import recover
 
         wish = _wish((), memory_mb, runtime_min, priority, whitelist, blacklist)
-        name, warnings = recover(self.services, self.status(task), wish, units_per_job)
+        name, warnings = recover(self.services, self.status(self.find(task, own=True)), wish, units_per_job)
         for warning in warnings:
             self.warn(warning)
         return name
 
-    def kill(self, task: PathName, job_ids: JobIds = None, *, reason: str | None = None) -> Record:
-        """Stop a task, or only some of its jobs. `reason` is shown among the task's warnings."""
+    def kill(
+        self, task: PathName, job_ids: JobIds = None, *, reason: str | None = None, transfers: bool = False
+    ) -> Record:
+        """Stop a task, or only some of its jobs. `reason` is shown among the task's warnings.
+
+        Jobs that have succeeded are passed over. With `transfers`, those whose files still wait are given up.
+        """
 
         def explained(record: Record) -> Record:
             return record.with_warnings([reason[:1000]]) if reason else record
 
-        if job_ids is None:
-            return self.services.commands.kill(self.find(task), explained)
-        view = self.status(task)
-        return self.services.commands.kill_jobs(view.record.name, names.job_ids(job_ids, view), explained)
+        name, commands = self.find(task, own=True), self.services.commands
+        if job_ids is not None:
+            ids = names.job_ids(job_ids, self.status(name))
+            return commands.kill_jobs(name, ids, explained, transfers=transfers)
+        if transfers:
+            raise Refuse("--transfers needs --jobids, to name the jobs whose outputs are to be given up.")
+        return commands.kill(name, explained)
 
     def fetch(self, task: PathName, out: PathName = ".", job_ids: JobIds = None) -> "Fetched":
         """Write the outputs of the jobs that have ended. Warns of those that are lost or damaged."""

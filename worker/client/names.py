@@ -29,14 +29,31 @@ def request_name(task: str) -> str:
     return task.partition("_crab_")[2] or "task"
 
 
-def find(store: TaskStore, typed: str, user: str | None = None) -> str:
-    """Return the one task that a name, a part of one or a project folder stands for."""
+def find(store: TaskStore, typed: str, user: str | None = None, *, own: bool = False) -> str:
+    """Return the one task that a name, a part of one or a project folder stands for.
+
+    With `own` and no `user`, only a whole name can stand for somebody else's task.
+    """
     name = _name_in(Path(typed)) if typed else None
-    if name or (TASK_NAME.fullmatch(typed) and store.get(typed)):
-        record = store.require(name or typed)
-        if user not in (None, record.user):
-            raise Refuse(f"{record.name} is a task of {record.user}, not of {user}.")
-        return record.name
+    if name or (TASK_NAME.fullmatch(typed) and store.exists(typed)):
+        name = name or typed
+        if user or not store.exists(name):  # otherwise one that cannot be read is found too
+            owner = store.require(name).user
+            if user not in (None, owner):
+                raise Refuse(f"{name} is a task of {owner}, not of {user}.")
+        return name
+    if not own or user:
+        return _by_part(store, typed, user)
+    try:
+        return _by_part(store, typed, getpass.getuser())
+    except UnknownTask as error:
+        if typed and any(Path(typed).name.lower() in name.lower() for name in store.names()):
+            hint = "Another user's task needs its whole name, or --user."
+            raise Refuse(f"None of your tasks is named {quoted(typed)}. {hint}", error.code) from None
+        raise
+
+
+def _by_part(store: TaskStore, typed: str, user: str | None) -> str:
     names, folder = store.names(user=user), Path(typed).name
     if folder.startswith("crab_") and (found := [name for name in names if name.endswith(f"_{folder}")]):
         # Many users have a crab_test, and a project folder is one's own.
@@ -55,6 +72,13 @@ def find(store: TaskStore, typed: str, user: str | None = None) -> str:
             f"{quoted(typed)} fits {len(found)} tasks. Give more of the name:{listed}{more}", "ambiguous"
         )
     return found[0]
+
+
+def namesakes(store: TaskStore, record: Record) -> list[str]:
+    """Return its user's other tasks that have the same requestName and have not ended."""
+    own = store.names(user=record.user)
+    alike = (name for name in own if name != record.name and request_name(name) == request_name(record.name))
+    return [other.name for other in store.get_many(alike) if not other.ended]
 
 
 def search(

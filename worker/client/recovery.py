@@ -60,7 +60,7 @@ def _check_can_be_recovered(view: TaskView) -> None:
     if record.ended and (waiting := [job.id for job in view.jobs.values() if job.node.deliveries]):
         raise Refuse(
             f"The files of {len(waiting)} job(s) are still on their way. Wait for them, or give up their "
-            f"transfers with `taskworker kill {record.name} --jobids {','.join(waiting)} --wait`."
+            f"transfers with `taskworker kill {record.name} --jobids {','.join(waiting)} --transfers --wait`."
         )
     if not record.ended or not all(job.state.final for job in view.jobs.values()):
         raise Refuse(

@@ -157,13 +157,15 @@ class Commands:
 
         return self._dispatcher.update_and_wake(name, ask)
 
-    def kill_jobs(self, name: str, job_ids: Sequence[str], also: Change = _unchanged) -> Record:
+    def kill_jobs(
+        self, name: str, job_ids: Sequence[str], also: Change = _unchanged, *, transfers: bool = False
+    ) -> Record:
         """Stop these jobs, wherever they stand. Nothing but a resubmit starts them again."""
 
         def ask(record: Record) -> Record:
             record = also(record)
             check_access(record.user, Command.KILL, self._settings)
-            record = with_killed(record, job_ids, self._jobs(record))
+            record = with_killed(record, job_ids, self._jobs(record), transfers=transfers)
             for round_ in record.live_rounds:  # a quiet round would be passed over
                 record = record.with_round(round_.number, seen="")
             return steps.wake(record, self._settings)

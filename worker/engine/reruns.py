@@ -93,16 +93,23 @@ def with_wish(
     )
 
 
-def with_killed(record: Record, job_ids: Collection[str], jobs: Mapping[str, JobHistory]) -> Record:
-    """Jobs that have succeeded are passed over, as one may do at any moment, unless their files wait."""
+def with_killed(
+    record: Record, job_ids: Collection[str], jobs: Mapping[str, JobHistory], *, transfers: bool
+) -> Record:
+    """Jobs that have succeeded are passed over, as one may do at any moment.
+
+    With `transfers`, those whose files wait for a delivery are not, and lose their outputs.
+    """
     if unknown := [job_id for job_id in job_ids if job_id not in jobs]:
         raise Refuse(f"Nothing was killed. The task has no job {some_of(unknown)}.")
     before = from_ranges(record.killed_jobs)
-    waiting = {job.id for job in jobs.values() if job.node.deliveries and job.node.deliver_at}
-    stoppable = waiting if record.ended else waiting | unfinished(jobs)
-    if not (new := stoppable.intersection(job_ids) - before - {*record.excused}):
-        return record
-    if new & waiting:
-        record = replace(record, deliver_at=0)
-    record = record.with_event(f"The user asked to kill job(s) {some_of(new)}.")
-    return replace(record, killed_jobs=as_ranges(before | new))
+    new = set() if record.ended else unfinished(jobs).intersection(job_ids) - before - {*record.excused}
+    if new:
+        record = record.with_event(f"The user asked to kill job(s) {some_of(new)}.")
+    waiting = {job_id for job_id in job_ids if transfers and jobs[job_id].node.deliveries}
+    for round_ in record.rounds:
+        if own := {job_id for job_id in waiting if jobs[job_id].round.number == round_.number}:
+            given_up = as_ranges(from_ranges(round_.transfers_given_up) | own)
+            record = replace(record.with_round(round_.number, transfers_given_up=given_up), deliver_at=0)
+            record = record.with_event(f"The user gave up the transfers of job(s) {some_of(own)}.")
+    return replace(record, killed_jobs=as_ranges(before | new | waiting))

@@ -77,6 +77,8 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """It has ended, and DAGMan's own files have yet to be copied."""
     sandbox: ArtifactRef | None = None
     """The one that its jobs get, if the user has sent another since the task was submitted."""
+    transfers_given_up: str = ""
+    """As ranges: jobs that have succeeded, and whose user no longer waits for their files."""
 
     @property
     def live(self) -> bool:

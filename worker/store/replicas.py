@@ -41,7 +41,7 @@ def _promises(record: Record) -> object:
         for round_ in record.rounds
         if round_.token or round_.cluster is not None
     ]
-    return record.ended, record.kill, record.resubmits, rounds
+    return record.ended, record.kill, record.killed_jobs, record.resubmits, rounds
 
 
 def replicas_online(redis: Any) -> int:

@@ -4,10 +4,14 @@ import pickle
 import subprocess
 import sys
 
+import pytest
+from redis import RedisError
+
 from tests.support.service import clean_environment
 from tests.support.task_files import write_config
-from worker.api import ResubmitRequest
+from worker.api import Refuse, ResubmitRequest
 from worker.store import workers
+from worker.store.tasks import TaskStore
 
 
 def test_a_task_goes_by_any_unambiguous_part_of_its_name_or_by_its_project_folder(desk):
@@ -27,7 +31,7 @@ def test_a_task_goes_by_any_unambiguous_part_of_its_name_or_by_its_project_folde
         ([f"--task={longer}"], longer),
     ):
         assert desk("status", *words, "--json").json["name"] == meant
-    refusal = desk("kill", "v2", status=2).err
+    refusal = desk("status", "v2", status=2).err
     assert "fits 2 tasks" in refusal and longer in refusal and bobs in refusal
     for words in ([""], ["nothing"], [naive, "nothing", "--yes"], [bobs, "--user", "alice"], []):
         desk("kill", *words, status=2)
@@ -147,3 +151,53 @@ def test_plugins_and_status_load_none_of_what_only_other_commands_need():
 
     assert not {"worker.client", "worker.cli", "worker.services"} & loaded("worker.api")
     assert not {"worker.planning", "worker.stack", "worker.client.fetching"} & loaded("worker.cli.status")
+
+
+def test_a_part_of_a_name_changes_only_ones_own_task(desk):
+    bobs = desk.play(desk.submit("test", user="bob"), 3)
+    before = desk.store.get(bobs)
+    for verb in ("kill", "resubmit", "recover"):
+        for typed in ("test", "crab_test", "BOB_"):
+            assert "needs its whole name, or --user" in desk(verb, typed, status=2).err
+            with pytest.raises(Refuse, match="None of your tasks"):
+                getattr(desk.client, verb)(typed)
+    own = desk.submit("test2")
+    desk("kill", "test")
+    assert desk.store.get(bobs) == before and desk.store.get(own).kill
+    desk("resubmit", "test", "--user", "bob")
+    desk("kill", bobs)
+    assert desk.store.get(bobs).kill
+
+
+def test_a_task_that_cannot_be_read_is_named_and_stops_no_other(desk):
+    bad, good = desk.submit("bad"), desk.submit("good")
+    desk.services.redis.set(f"tw:task:{bad}", "text")
+    for words in ([bad, good], ["--user", "alice"]):
+        first, second = desk("kill", *words, "--yes", "--json", status=1).json
+        assert "cannot be read" in first["error"] and second["kill_pending"]
+
+
+def test_submit_names_the_task_that_does_the_same(desk):
+    desk.play(desk.submit("twice"), 0), desk.submit("twice", user="bob")
+    first = desk("submit", desk.file("twice"))
+    second = desk("submit", desk.file("twice"))
+    assert "same requestName" not in first.err and f"{first.out.strip()} has the same" in second.err
+    assert ["kill", second.out.strip()] in second.advice
+
+
+@pytest.mark.parametrize("error", [Refuse("No room."), RedisError("Reset.")])
+def test_submit_says_of_each_file_whether_it_was_stored(desk, monkeypatch, error):
+    accept = TaskStore.accept
+
+    def failing(store, record, *rest):
+        if record.name.endswith("_b"):
+            raise error
+        return accept(store, record, *rest)
+
+    monkeypatch.setattr(TaskStore, "accept", failing)
+    a, b, c = map(desk.file, "abc")
+    said = desk("submit", a, b, c, a, "--json", status=1 + isinstance(error, Refuse))
+    failed, stored = said.json[1], [task["name"] for task in said.json if "error" not in task]
+    assert failed["name"] == str(b) and str(error) in failed["error"]
+    assert len(stored) == 3 and {*stored} == {*desk.store.names()}
+    assert f"{c} was submitted as {stored[1]}" in said.err

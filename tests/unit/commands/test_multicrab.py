@@ -134,3 +134,12 @@ def test_crab_command_can_be_imported_from_the_api(desk):
         f"from worker.api import crabCommand; assert crabCommand('status', {name!r})['status'] == 'COMPLETED'"
     )
     subprocess.run([sys.executable, "-c", code], env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True)
+
+
+def test_a_project_folder_that_names_no_task_changes_only_ones_own(desk):
+    bobs = desk.submit("test", user="bob")
+    script = "from CRABAPI.RawCommand import crabCommand; crabCommand('kill', dir='crab_test')"
+    (desk.folder / "kill.py").write_text(script)
+    command = [sys.executable, "-m", "worker", "multicrab", "kill.py"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert "None of your tasks" in ended.stderr and not desk.store.get(bobs).kill
