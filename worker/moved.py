@@ -8,6 +8,7 @@ from types import ModuleType
 
 MOVED = {
     "actions.payload.lfn": "worker.model.lfn",
+    "actions.payload.storage": "worker.sites.storage",
     "actions.resubmitter.automatic": "worker.engine.automatic_reruns",
     "worker.bulk": "worker.model.bulk",
     "worker.condor.directory": "worker.schedds.directory",

@@ -1,10 +1,10 @@
 """What the wrapper must know of where outputs go."""
 
-from actions.payload.storage import check_site, folder_url, temporary_places
 from worker.api import Context, Refuse, quoted, replace
 from worker.contracts.registry import DELIVERIES
 from worker.model.lfn import rucio_destination, task_folder, temporary_folder, through_rucio
 from worker.model.reported_files import keepers_artifact
+from worker.sites.storage import check_site, folder_url, temporary_places
 
 
 def destination(context: Context, outputs: list[str]) -> dict[str, object] | None:

@@ -5,11 +5,11 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from actions.payload.storage import check_site, folder_url
 from actions.runtime.job.failure import STAGE_OUT_FORBIDDEN, TOO_MUCH_OUTPUT, Failure
 from actions.stageout_check.writers import Writer, writer_for
 from worker.api import CREDENTIALS, Action, Context, Done, Refuse, Settings, TaskRequest
 from worker.model.lfn import base_folder, stores_files, through_rucio
+from worker.sites.storage import check_site, folder_url
 
 
 class StageoutCheck(Action):

@@ -259,7 +259,8 @@ def test_the_sample_records_are_pushed_without_rest_and_stay_private(
         sandbox.parent.mkdir(parents=True, exist_ok=True)
         sandbox.write_bytes(tar_of({"PSet.py": ""}))
     ours = {"tls": crabserver.settings()["tls"], "crabserver": {"cache_url": str(tmp_path / "cache")}}
-    ours |= {"sites": {"local_pool": False}}
+    endpoints = {record["tm_asyncdest"]: "davs://storage.invalid" for record in records.values()}
+    ours |= {"sites": {"local_pool": False}, "stageout": {"endpoints": endpoints, "check": False}}
     service = deploy(merge(grid.settings(), ours), {"CELERY_WORKER_LOGLEVEL": "debug"}, worker=False)
     service.start_worker("tests.support.crabserver.stumbling_app")
     events = celery_events(service)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from worker.api import Fail, Frozen, Refuse, Retry, quoted
+from worker.errors import Fail, Refuse, Retry, quoted
+from worker.model.base import Frozen
 from worker.settings.stageout import WEBDAV_SCHEMES, StageOutSettings
 
 # The last two are PhEDEx's names, which old configurations still have.
