@@ -136,12 +136,17 @@ def _command(job: Job) -> ShellCommand:
         if not (equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)) or "%00" in value:
             raise job.refusal("ExecutionEnvironment", f"holds {quoted(entry, 50)}, which is not NAME=value.")
         environment[name] = unquote(value)
+    # DIRAC looks for an LFN's file in the job's folder, under its base name.
+    stored = [
+        name.rpartition("/")[2] if name.upper().startswith("LFN:") else name
+        for name in job.items("OutputData")
+    ]
     return ShellCommand(
         executable=executable,
         arguments=job.text("Arguments"),
         stdout=job.text("StdOutput").strip() or "std.out",
         stderr=job.text("StdError").strip() or "std.err",
-        outputs=tuple(dict.fromkeys(job.items("OutputSandbox"))),
+        outputs=tuple(dict.fromkeys([*job.items("OutputSandbox"), *stored])),
         environment=environment,
     )
 

@@ -17,10 +17,10 @@ ACTED_ON = (
     *("MinRAM", "MaxRAM", "RAM", "Tag", "Tags"),
     *(f"{ban}{name}{plural}" for name in MATCHED for ban in ("", "Banned") for plural in ("", "s")),
 )
-_NOT_STORED = "nothing is stored; name the files in OutputSandbox to get them back"
+_NOT_STORED = "nothing is stored in grid storage"
 NOT_ACTED_ON = {
     "InputData": "the files are neither located nor fetched, so the job must read them by itself",
-    "OutputData": _NOT_STORED,
+    "OutputData": f"{_NOT_STORED}, so the files come back like those of OutputSandbox",
     "OutputSE": _NOT_STORED,
     "OutputPath": _NOT_STORED,
 }
@@ -32,7 +32,7 @@ def describe(statements: Iterable[Attribute]) -> tuple[Description, list[str]]:
     description: Description = {}
     warnings = []
     for attribute in statements:
-        name = _proper(attribute.name)
+        name = proper_name(attribute.name)
         if name != attribute.name:
             warnings.append(f"line {attribute.line}: {attribute.name} is read as {name}; DIRAC ignores it.")
         description[name] = replace(attribute, name=name)
@@ -60,7 +60,7 @@ def without_effect(description: Description, *, parametric: bool) -> list[str]:
     return warnings
 
 
-def _proper(name: str) -> str:
+def proper_name(name: str) -> str:
     stem, dot, sequence = name.partition(".")
     known = _SPELLING.get(stem.lower(), stem)
     return known + dot + sequence if not dot or known in DEFINING else name

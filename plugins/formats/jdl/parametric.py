@@ -10,7 +10,7 @@ from worker.api import MB, Refuse, quoted
 
 INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[+-]?([0-9]{1,100}(\.[0-9]{0,100})?|\.[0-9]{1,100})([eE][+-]?[0-9]{1,3})?")
-_PLACEHOLDER = re.compile(r"%(?:\(([A-Za-z0-9_.]++)\))?s")
+PLACEHOLDER = re.compile(r"%(?:\(([A-Za-z0-9_.]++)\))?s")
 _LARGEST = 10**300
 # A job costs more than its text, so that very many short values reach the limit too.
 _COST_OF_A_VALUE = 16
@@ -147,9 +147,9 @@ class _Filler:
             return tuple(items)
         self._budget.spend(_cost(value))
         text = value.replace("%n", self._number)
-        if (in_list or isinstance(value, Bare)) and (whole := _PLACEHOLDER.fullmatch(text)):
+        if (in_list or isinstance(value, Bare)) and (whole := PLACEHOLDER.fullmatch(text)):
             return self._value_of(whole)
-        return type(value)(_PLACEHOLDER.sub(lambda match: as_text(self._value_of(match)), text))
+        return type(value)(PLACEHOLDER.sub(lambda match: as_text(self._value_of(match)), text))
 
     def _value_of(self, placeholder: re.Match[str]) -> Value:
         value = self._values.get(placeholder[1] or "", placeholder[0])

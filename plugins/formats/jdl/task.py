@@ -3,10 +3,12 @@
 import re
 from fnmatch import fnmatchcase
 
+from plugins.formats.jdl.input_data import InputData
 from plugins.formats.jdl.inputs import Inputs
 from plugins.formats.jdl.jobs import Job, job_spec
 from plugins.formats.jdl.names import Description, describe, without_effect
 from plugins.formats.jdl.parametric import expand, is_parametric
+from plugins.formats.jdl.slips import check_slips
 from plugins.formats.jdl.syntax import as_text, parse
 from plugins.formats.settings import JdlSettings
 from worker.api import (
@@ -27,24 +29,22 @@ from worker.sites.placement import check_site_lists
 
 def read_task(file: TaskFile, services: Services) -> TaskRequest:
     settings, limits = services.settings, services.settings.limits
-    description, warnings = describe(parse(file.text))
+    description, warnings = describe(statements := parse(file.text))
+    warnings += check_slips(statements, description)
     parametric = is_parametric(description)
     warnings += without_effect(description, parametric=parametric)
     inputs = Inputs(file.path.absolute().parent)
+    input_data = InputData(description)
     jobs: list[JobSpec] = []
     job_groups = set()
     for attributes in expand(description, limits.max_jobs, settings.of(JdlSettings).max_expanded_mb):
         job = Job(attributes, str(len(jobs) + 1))
         try:
-            jobs.append(_checked(job, inputs, file.user, services))
+            jobs.append(input_data.checked(job, _checked(job, inputs, file.user, services)))
             job_groups.add(job.text("JobGroup"))
         except Refuse as error:
             raise Refuse(f"{error} (job {job.id})" if parametric else str(error), error.code) from None
-    if inputs.logical_files:
-        line = description["InputSandbox"].line
-        warnings.append(
-            f"line {line}: the LFN: entries of InputSandbox have no effect: they are not fetched."
-        )
+    warnings += input_data.warnings()
     if len(job_groups) > 1:
         line = description["JobGroup"].line
         warnings.append(f"line {line}: JobGroup has no effect unless it is the same for all jobs.")

@@ -1,0 +1,76 @@
+"""Checks the files that jobs name in InputData, so that none is lost or read twice by a slip."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from plugins.formats.jdl.jobs import Job
+from plugins.formats.jdl.names import Description
+from worker.api import JobSpec, Refuse, quoted, replace, some_of
+from worker.model.file_names import FILE_PREFIX, Place, each_once, fault_of, place_of
+
+_NAME = "InputData"
+_LFN_PREFIX = re.compile(r"\Alfn:", re.IGNORECASE)
+
+
+class InputData:
+    def __init__(self, description: Description) -> None:
+        self._attribute = description.get(_NAME)
+        self._first_paths: dict[tuple[int, int], str] = {}
+        self._first_jobs: dict[Place, tuple[JobSpec, str]] = {}
+        self._repeats: set[str] = set()
+        self._shared: set[str] = set()
+
+    def checked(self, job: Job, spec: JobSpec) -> JobSpec:
+        """Return `spec` with each of its files once."""
+        if self._attribute is None or self._attribute.value == "":  # DIRAC's own way to say none
+            return spec
+        names = [name for item in spec.files if (name := item.strip())]
+        if not names:
+            raise job.refusal(_NAME, "names no file. Give one, or remove the attribute.")
+        spellings: dict[str, str] = {}
+        meant = [self._meant(job, name) for name in names]
+        for plain, name in zip(meant, names, strict=True):
+            spellings.setdefault(plain, name)
+        try:
+            unique, repeats = each_once(meant, "it")
+        except Refuse as error:
+            raise job.refusal(_NAME, f"is refused: {error}") from None
+        self._repeats.update(repeats)
+        for plain in unique:
+            self._note_reader(job, spec, plain)
+        return replace(spec, files=tuple(spellings[plain] for plain in unique))
+
+    def warnings(self) -> Iterator[str]:
+        where = f"line {self._attribute.line if self._attribute else 0}: {_NAME}"
+        if self._repeats:
+            yield f"{where} repeats {some_of(self._repeats, 3)}. A job gets each file once."
+        if self._shared:
+            yield f"{where} gives {some_of(self._shared, 3)} to several jobs."
+
+    def _meant(self, job: Job, name: str) -> str:
+        """Names that lead to one file on this machine all become the first of them."""
+        plain = _LFN_PREFIX.sub("", name)
+        path = FILE_PREFIX.sub("", plain, count=1)
+        with suppress(OSError, ValueError):
+            if os.path.isabs(path):
+                status = os.stat(path)
+                return self._first_paths.setdefault((status.st_dev, status.st_ino), plain)
+        if re.search(r"%(\(\w*\))?s", plain):
+            raise job.refusal(_NAME, f"holds {quoted(name)}, whose placeholder names no sequence.")
+        if fault := fault_of(plain, may_exist=False):
+            raise job.refusal(_NAME, f"holds {quoted(name)}, which {fault}.")
+        return plain
+
+    def _note_reader(self, job: Job, spec: JobSpec, name: str) -> None:
+        """A constant InputData is meant for all jobs. One file twice for one command is a slip."""
+        assert self._attribute
+        first, first_name = self._first_jobs.setdefault(place_of(name), (spec, name))
+        if first.id == spec.id or job.description[_NAME].value == self._attribute.value:
+            return
+        if first.command == spec.command:
+            raise job.refusal(
+                _NAME, f"gives {first_name} to jobs {first.id} and {spec.id}, which run the same command."
+            )
+        self._shared.add(first_name)
