@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
-from worker.api import DataFile, DataRequest, Dataset, Found, Refuse, replace, some_of
+from worker.api import DataFile, DataRequest, Dataset, Found, Refuse, Settings, quoted, replace, some_of
+from worker.model.file_names import each_once, fault_of
 
 _BY_LUMI = ("lumibased", "eventawarelumibased", "automatic")
 
@@ -10,11 +11,16 @@ _BY_LUMI = ("lumibased", "eventawarelumibased", "automatic")
 def file_names(data: DataRequest) -> tuple[list[str], list[str]]:
     """Return userInputFiles without blank lines, padding and repeats, and any warnings."""
     names = [name for line in data.user_files if (name := line.strip())]
-    unique = list(dict.fromkeys(names))
-    if data.user_files and not unique:
+    if data.user_files and not names:
         raise Refuse("Data.userInputFiles has only blank names.", "no_jobs")
-    repeats = len(names) - len(unique)
-    return unique, [f"Data.userInputFiles repeats {repeats} name(s); each file is read once."] * bool(repeats)
+    for name in names:
+        if fault := fault_of(name):
+            raise Refuse(f"Data.userInputFiles: {quoted(name, 200)} {fault}.")
+    unique, repeats = each_once(names, "Data.userInputFiles")
+    warning = (
+        f"Data.userInputFiles repeats {len(repeats)} name(s): {some_of(repeats, 3)}. Each file is read once."
+    )
+    return unique, [warning] * bool(repeats)
 
 
 def chosen_blocks(data: DataRequest, known: Iterable[str]) -> list[str]:
@@ -26,6 +32,9 @@ def chosen_blocks(data: DataRequest, known: Iterable[str]) -> list[str]:
     spellings = {block: {block, block.rpartition("#")[2]} for block in blocks}
     if unknown := wanted.difference(*spellings.values()):
         raise Refuse(f"Data.inputBlocks names blocks that the input does not have: {some_of(unknown)}.")
+    for name in sorted(wanted.difference(blocks)):
+        if len(fitting := [block for block in blocks if name in spellings[block]]) > 1:
+            raise Refuse(f"In Data.inputBlocks, {quoted(name)} fits {some_of(fitting)}. Give the full name.")
     return [block for block in blocks if spellings[block] & wanted]
 
 
@@ -86,6 +95,21 @@ def lumiless(data: DataRequest, files: Collection[DataFile], empty: Collection[s
         return {}
     why = "without lumis, which only FileBased splitting without lumiMask and runRange can read"
     return {file.lfn: why for file in files if not file.lumis and file.lfn not in empty and file.sites != ()}
+
+
+def without_dataset(data: DataRequest, settings: Settings) -> list[str]:
+    """Refuse the options that need a dataset. The local pool only warns, so a task can be tried there."""
+    options = {
+        "inputBlocks": data.blocks,
+        "useParent": data.use_parent,
+        "secondaryInputDataset": data.secondary_dataset,
+    }
+    idle = [
+        f"Data.{key} has no effect: it needs Data.inputDataset." for key, value in options.items() if value
+    ]
+    if idle and not settings.uses_local_pool:
+        raise Refuse(" ".join([*idle, "Name the dataset, or remove what needs it."]))
+    return idle
 
 
 def refuse_options(source: str, **options: object) -> None:

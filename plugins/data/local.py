@@ -1,8 +1,8 @@
 """A catalogue that comes with the task: a JSON list of files."""
 
 import codecs
+import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Annotated
 
@@ -10,7 +10,19 @@ import msgspec
 
 from plugins.data.catalog_size import check_catalog
 from plugins.data.choosing import chosen_blocks, chosen_files, in_blocks, lumiless, orphans, refuse_options
-from worker.api import Artifacts, DataCatalog, DataFile, DataRequest, Found, Refuse, convert, in_bulk, some_of
+from worker.api import (
+    Artifacts,
+    DataCatalog,
+    DataFile,
+    DataRequest,
+    Found,
+    Refuse,
+    convert,
+    in_bulk,
+    quoted,
+    some_of,
+)
+from worker.model.file_names import each_once, fault_of
 from worker.model.lumis import MAX_NUMBER, ranges_of
 from worker.settings.sites import Name as SiteName
 
@@ -74,7 +86,7 @@ def read_catalog(content: bytes, *, with_parents: bool = False) -> tuple[list[Da
     files = as_files(decoded(), with_parents)
     if not files:
         raise Refuse("Data.catalog lists no files.", "no_jobs")
-    if repeated := [name for name, times in Counter(file.lfn for file in files).items() if times > 1]:
+    if repeated := each_once((file.lfn for file in files), "Data.catalog")[1]:
         raise Refuse(f"Data.catalog lists files more than once: {some_of(repeated, 3)}.")
     return files, empty
 
@@ -109,12 +121,39 @@ def as_files(entries: Iterable[Entry], with_parents: bool = False) -> list[DataF
 def _entry(text: msgspec.Raw, number: int) -> Entry:
     try:
         try:
-            return _ENTRY.decode(text)
+            entry = _ENTRY.decode(text)
         except msgspec.ValidationError:
             # The slow reader takes keys in any letter case, and words its errors for users.
-            return convert(_respelt(msgspec.json.decode(text)), Entry)
+            entry = convert(_respelt(msgspec.json.decode(text)), Entry)
+        if _may_repeat_a_key(bytes(text), entry):
+            json.loads(bytes(text), object_pairs_hook=_refuse_repeats)
+        for name in (entry.lfn, *entry.parents):
+            if fault := fault_of(name):
+                raise Refuse(f"{quoted(name, 200)} {fault}.")
     except (Refuse, ValueError, RecursionError) as error:
         raise Refuse(f"Data.catalog, file {number}: {error}") from None
+    return entry
+
+
+def _may_repeat_a_key(text: bytes, entry: Entry) -> bool:
+    """The fast decoder keeps only the last of two equal keys. Each key has a colon, so they are counted."""
+    optional = (
+        entry.block,
+        entry.events is not msgspec.UNSET,
+        entry.size,
+        entry.sites,
+        entry.lumis,
+        entry.parents,
+    )
+    return text.count(b":") > 1 + sum(map(bool, optional)) + len(entry.lumis) + entry.lfn.count(":")
+
+
+def _refuse_repeats(pairs: list[tuple[str, object]]) -> None:
+    seen = set()
+    for key, _ in pairs:
+        if (meant := _as_numbers(key)) in seen:
+            raise Refuse(f"the key {meant} is given twice.")
+        seen.add(meant)
 
 
 def _respelt(entry: object) -> object:

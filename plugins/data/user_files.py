@@ -1,6 +1,6 @@
 """Files that the user lists by name."""
 
-from plugins.data.choosing import file_names
+from plugins.data.choosing import file_names, without_dataset
 from worker.api import Artifacts, DataCatalog, DataFile, DataRequest, Dataset, Found
 
 
@@ -9,16 +9,6 @@ class UserFiles(DataCatalog):
 
     def discover(self, data: DataRequest, artifacts: Artifacts) -> Found:
         names, warnings = file_names(data)
-        # CRAB passes over these, so configurations that swap a dataset for a few files keep them.
-        for_datasets = {
-            "inputBlocks": data.blocks,
-            "useParent": data.use_parent,
-            "secondaryInputDataset": data.secondary_dataset,
-        }
-        warnings += [
-            f"Data.{option} has no effect: it needs Data.inputDataset."
-            for option, value in for_datasets.items()
-            if value
-        ]
+        warnings += without_dataset(data, self.settings)
         files = [DataFile(lfn=name) for name in names]
         return Found(Dataset(files=files, lumis_known=False, in_given_order=True), warnings)

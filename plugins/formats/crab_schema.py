@@ -92,7 +92,7 @@ class Data(Frozen, frozen=True):
     unitsPerJob: AtLeastOne | None = None
     """Minutes, files, lumis or events, by the algorithm."""
     totalUnits: float = 0
-    """0 or -1 is everything, below 1 a fraction, otherwise a count."""
+    """A count, or a fraction below 1. -1, or leaving it out, is everything. A task file may not say 0."""
     lumisPerFile: AtLeastOne | None = None
     """For `PrivateMC`: the lumis that each job makes."""
     inputDataset: str | None = None
@@ -104,7 +104,7 @@ class Data(Frozen, frozen=True):
     inputBlocks: tuple[str, ...] = ()
     """Only these blocks of the dataset, by their names or the part after `#`."""
     userInputFiles: tuple[str, ...] = ()
-    """Names that are handed to the jobs as they are."""
+    """Names that are handed to the jobs as they are: one file in each item, and each file once."""
     catalog: str | None = None
     """A JSON file that lists input files."""
     lumiMask: str | None = None
@@ -126,8 +126,8 @@ class Data(Frozen, frozen=True):
     outputDatasetTag: str | None = None
     """With `storageSite`: the second. By default `crab_<requestName>`."""
     publication: bool | None = None
-    """Only for tasks from crabserver; in a task file, true draws a warning. As in CRAB, it is true by default
-    with `psetName` and `storageSite`."""
+    """Only for tasks from crabserver; in a task file, true is refused, except on the local pool. As in CRAB,
+    it is true by default with `psetName` and `storageSite`."""
     publishDBS: str | None = None
     """Where that would be."""
 

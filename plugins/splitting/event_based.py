@@ -1,5 +1,6 @@
 """EventBased: jobs that generate events."""
 
+from plugins.data.choosing import without_dataset
 from plugins.splitting.common import plan_of, units_per_job
 from worker.api import (
     Dataset,
@@ -29,6 +30,7 @@ class EventBased(SplittingAlgorithm):
             raise Refuse("EventBased splitting needs Data.totalUnits: the events to generate.", "no_jobs")
         if data.lumi_mask is not None or data.run_ranges:
             raise Refuse("A PrivateMC task has no input for Data.lumiMask or runRange to select from.")
+        warnings = without_dataset(data, self.settings)
         check_job_count(-(-left // per_job), self.settings.limits.max_jobs, "Raise unitsPerJob.")
         if min(per_job, left) > MAX_NUMBER:
             raise Refuse(f"Data.unitsPerJob: one job can number at most {MAX_NUMBER} events.")
@@ -56,4 +58,4 @@ class EventBased(SplittingAlgorithm):
             event, lumi, left = event + events, lumi + lumis, left - events
         if lumi - 1 > MAX_NUMBER:
             raise Refuse(f"The task would number {lumi - 1} lumis, over {MAX_NUMBER}. Raise eventsPerLumi.")
-        return Split(plan_of("EventBased", jobs, lumi_counts))
+        return Split(plan_of("EventBased", jobs, lumi_counts), warnings)

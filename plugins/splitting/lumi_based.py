@@ -35,7 +35,7 @@ from worker.model.lumis import Selection, count, intersection, tidy
 
 SHARED_WARNING = "Some lumis are spread over several files. The job that has such a lumi reads all of them."
 NO_EVENTS_WARNING = (
-    "No selected file has any events, so Data.unitsPerJob and totalUnits limit nothing. "
+    "No selected file has any events, so Data.unitsPerJob limits nothing. "
     "If the counts are missing, use LumiBased splitting."
 )
 
@@ -103,6 +103,12 @@ class Walk:
         if lumiless := sum(not file.lumis for file in files if file.events):
             self.warnings.append(f"Skipped {lumiless} file(s) without lumis.")
         if by_events and not any(file.events for file in files if file.lfn in selected):
+            if left is not None:
+                raise Refuse(
+                    "Data.totalUnits counts events, and no selected file has any. "
+                    "If the counts are missing, use LumiBased splitting.",
+                    "no_jobs",
+                )
             self.warnings.append(NO_EVENTS_WARNING)
 
         self._groups: list[list[_Share]] = []

@@ -36,7 +36,7 @@ def whole_worker(product):
 def peak_of_a_large_task(service, product):
     folder = service.folder / "large"
     write_dataset(folder, 10_000)
-    data = {"splitting": "LumiBased", "unitsPerJob": 93, "totalUnits": 0, "ignoreLocality": True}
+    data = {"splitting": "LumiBased", "unitsPerJob": 93, "totalUnits": -1, "ignoreLocality": True}
     data |= {"catalog": str(folder / "catalog.json"), "lumiMask": str(folder / "mask.json")}
     name = service.submit(
         service.task(JobType={"pluginName": "Analysis"}, Data=data, Ads={"TestStayIdle": True})

@@ -25,7 +25,7 @@ def task(service, script="", jobs=2, schedd=ONE):
     file = service.task(
         f"{script}\n{WORK}",
         JobType={"pluginName": "Analysis", "outputFiles": ["out.txt"]},
-        Data={"catalog": "files.json", "splitting": "LumiBased", "unitsPerJob": 2, "totalUnits": 0},
+        Data={"catalog": "files.json", "splitting": "LumiBased", "unitsPerJob": 2, "totalUnits": -1},
         Debug={"scheddName": schedd},
     )
     lumis = list(range(1, 2 * jobs + 1))

@@ -93,7 +93,7 @@ if __name__ == "__main__":
     [
         ("config.Data.unitsPerJob = '3'", lambda r: r.data.units_per_job, 3),
         ("config.Data.unitsPerJob = 6 / 2", lambda r: r.data.units_per_job, 3),
-        ("config.Data.totalUnits = -10", lambda r: r.data.total_units, 0),
+        ("config.Data.totalUnits = -1", lambda r: r.data.total_units, 0),
         ("config.Data.totalUnits = '0.5'", lambda r: r.data.total_units, 0.5),
         ("config.General.transferLogs = 1", lambda r: r.output.save_logs, True),
         ("config.General.transferLogs = 'True'", lambda r: r.output.save_logs, True),
@@ -101,7 +101,7 @@ if __name__ == "__main__":
         ("config.General.requestName = 2018", lambda r: r.name.partition("_crab_")[2], "2018"),
         ("config.General.requestName = ''", lambda r: r.name.partition("_crab_")[2], "crabConfig"),
         ("config.JobType.maxMemoryMB = None", lambda r: r.resources.memory_mb, 2000),
-        ("config.Data.lumiMask = config.Data.runRange = ''", lambda r: r.data.lumi_mask, None),
+        ("config.Data.lumiMask = config.Data.runRange = None", lambda r: r.data.lumi_mask, None),
         ("config.Data.runRange = 5", lambda r: r.data.run_ranges, ((5, 5),)),
         ("config.Site.whitelist = ('T3_XX_Local',)", lambda r: r.sites.whitelist, ("T3_XX_Local",)),
         ("config.Data.userInputFiles = map(str, [1, 2])", lambda r: r.data.user_files, ("1", "2")),
@@ -120,7 +120,7 @@ if __name__ == "__main__":
             4000,
         ),
         (
-            "config.JobType.pluginName = 'PrivateMC'; config.Data.userInputFiles = []\n"
+            "config.JobType.pluginName = 'PrivateMC'; config.Data.userInputFiles = None\n"
             "config.Data.splitting = 'EventBased'; config.Data.unitsPerJob = 500\n"
             "config.Data.lumisPerFile = 4",
             lambda r: r.data.events_per_lumi,

@@ -28,6 +28,7 @@ INTERNAL = {
         "events",
         "exit_codes",
         "failures",
+        "file_names",
         "id_ranges",
         "lfn",
         "lumis",
@@ -35,7 +36,7 @@ INTERNAL = {
         "reported_files",
     },
     "worker.contracts": {"findings", "frontend"},
-    "worker.engine": {"admission", "automatic_reruns", "splitting_rules"},
+    "worker.engine": {"admission", "automatic_reruns", "splitting_rules", "usable_input"},
     "worker.sites": {"local_sites", "placement"},
     "worker.store": {"bundle", "last_good", "lumi_report", "remote_artifacts", "results"},
 }

@@ -80,7 +80,7 @@ class Twins:
         self.say("Data.useParent", "tm_use_parent", parent := draw(FLAG), int(parent))
         self.draw_some(draw, ON_DATASET)
         blocks, partial = draw(st.lists(st.uuids().map(str), max_size=2)), draw(st.booleans())
-        self.keys |= {"Data.inputBlocks": blocks, "Data.partialDataset": partial}
+        self.keys |= {"Data.inputBlocks": blocks or None, "Data.partialDataset": partial}
         self.row["tm_user_config"] |= {
             "inputblocks": [f"{DATASET}#{b}" for b in blocks],
             "partialdataset": partial,

@@ -101,6 +101,8 @@ def test_a_generator_makes_one_lumi_a_job_and_its_source_says_whether_it_reads_l
         ("config.JobType.pyCfgParams = ['threads']", r"skim_cfg.py, line 5: ValueError"),
         ("config.JobType.pyCfgParams = ['a=\\0']", "NUL"),
         (GENERATOR, "PoolSource"),
+        ("config.JobType.pyCfgParams = ['source=EmptySource']", "EmptySource, which reads no files"),
+        ("config.JobType.pyCfgParams = ['source=MyGun']", "MyGun, which reads no files"),
         (
             f"{GENERATOR}config.JobType.pyCfgParams = ['source=E']; config.JobType.generator = 'lhe'",
             "no LHESource",
@@ -114,6 +116,11 @@ def test_what_would_make_every_job_fail_is_refused(tmp_path, area, lines, messag
     write_files(tmp_path, {"empty.py": ""})
     with pytest.raises(Refuse, match=message):
         read(write_config(tmp_path, WITH_PSET + lines))
+
+
+def test_any_source_with_file_names_can_read_the_input(tmp_path, area):
+    write_files(tmp_path, {"skim_cfg.py": PSET + "process.source = cms.Source('MyReader', fileNames=[])"})
+    assert read(write_config(tmp_path, WITH_PSET)).data.user_files == ("/store/a.root",)
 
 
 def test_a_symlink_that_leads_in_a_circle_is_named(tmp_path, area):

@@ -1,6 +1,6 @@
 """Decides what becomes of selected input that no job can read."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from worker.contracts.actions import Context
@@ -24,6 +24,8 @@ def usable_input(context: Context, found: Found) -> Found:
     data, files = context.request.data, found.dataset.files
     if not files:
         raise Refuse("The task has no jobs: its input has no files.", "no_jobs")
+    if repeated := [name for name, times in Counter(file.lfn for file in files).items() if times > 1]:
+        raise Refuse(f"The catalogue lists files more than once: {some_of(repeated, 3)}.")
     closed = _closed_places(SiteRules(context.services, context.request), files)
     why = {file.lfn: _NOWHERE for file in files if file.sites in closed} | dict(found.unusable)
     if not why:

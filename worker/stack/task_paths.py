@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import glob
+import json
 import os
 import re
 import shlex
@@ -18,12 +19,12 @@ import msgspec
 
 from worker.contracts.artifacts import Artifacts
 from worker.model.base import replace
+from worker.model.file_names import FILE_PREFIX
 from worker.model.request import TaskRequest
 from worker.stack.view import is_too_wide
 
 MAX_ENTRIES_SEARCHED = 20_000
 
-_FILE_PREFIX = re.compile(r"file:(//(localhost)?(?=/))?")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:/")
 _ARCHIVE = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2?|txz)\Z")
 _PATH_IN_TEXT = re.compile(r"(?:^-\w|(?<![\w./*?)}:-]))(/[^\s,;:'\"<>|&(){}`]+)")
@@ -51,14 +52,18 @@ def with_cmssw(paths: TaskPaths, places: Iterable[str]) -> TaskPaths:
 def with_local_paths(
     request: TaskRequest, folder: Path, artifacts: Artifacts, *, anchor: bool
 ) -> tuple[TaskRequest, TaskPaths]:
-    """With `anchor`, input files that are named relative to `folder` get their full names."""
+    """With `anchor`, input files that are named relative to `folder` get their full names.
+
+    Names that lead to one file here all become the first of them, so that the file is selected once.
+    """
+    first_names: dict[tuple[int, int], str] = {}
     found: list[Path] = []
     missing: list[str] = []
     packed = cache(lambda: _sandbox_names(request, artifacts))
 
     @cache
     def locate(name: str) -> str:
-        prefix = _FILE_PREFIX.match(name)
+        prefix = FILE_PREFIX.match(name)
         plain = os.path.expanduser(name[prefix.end() :] if prefix else name)
         relative = not os.path.isabs(plain)
         if (not prefix and _URL.match(name)) or (relative and os.path.normpath(plain) in packed()):
@@ -70,7 +75,10 @@ def with_local_paths(
         if ".." in path.parts:  # jobs may not see the folder that it leaves
             path = Path(os.path.realpath(path.parent), path.name)
         found.append(path)
-        return f"{'file:' if prefix else ''}{path}" if anchor and not name.endswith(str(path)) else name
+        if anchor and not name.endswith(str(path)):
+            name = f"{'file:' if prefix else ''}{path}"
+        status = path.stat()
+        return first_names.setdefault((status.st_dev, status.st_ino), name)
 
     data = request.data
     if not data.dataset or data.catalog:
@@ -94,16 +102,22 @@ def _with_names(catalog: str, artifacts: Artifacts, rename: Callable[[str], str]
     changed = False
     with suppress(ValueError, KeyError, RecursionError):
         content = artifacts.get(catalog).removeprefix(codecs.BOM_UTF8)
-        listed = msgspec.json.decode(content, type=list[_Entry] | _Entry)
+        listed = msgspec.json.decode(content, type=list[msgspec.Raw] | _Entry)
         entries = (
-            listed if isinstance(listed, list) else msgspec.json.decode(listed["files"], type=list[_Entry])
+            listed
+            if isinstance(listed, list)
+            else msgspec.json.decode(listed["files"], type=list[msgspec.Raw])
         )
-        for entry in entries:
+        for index, text in enumerate(entries):
+            entry = msgspec.json.decode(text, type=_Entry)
             for key in (key for key in entry if key.lower() in ("lfn", "parents")):
                 old = msgspec.json.decode(entry[key], type=str | list[str])
                 new = [rename(name) for name in old] if isinstance(old, list) else old and rename(old)
                 if new != old:
+                    if len(json.loads(bytes(text), object_pairs_hook=list)) > len(entry):  # a key is repeated
+                        return catalog
                     entry[key], changed = msgspec.Raw(msgspec.json.encode(new)), True
+                    entries[index] = msgspec.Raw(msgspec.json.encode(entry))
         if changed:
             return artifacts.put(msgspec.json.encode(entries))
     return catalog
@@ -124,7 +138,7 @@ def _paths_in(text: str) -> Iterator[Path]:
     """Most text that looks like a path is something else, so only what exists counts."""
     if "/" not in text or "\0" in text:
         return
-    text = _FILE_PREFIX.sub("", text)
+    text = FILE_PREFIX.sub("", text)
     value = text.partition("=")[2]
     listed = [] if "://" in text else re.split("[,:]", value or text)
     for name in dict.fromkeys([text, value, *listed, *_PATH_IN_TEXT.findall(text)]):

@@ -49,6 +49,11 @@ class CrabFormat(TaskFormat):
         prepared = self._prepare(config, file, folders, mistakes)
         prepared = replace(prepared, warnings=(*warnings, *prepared.warnings))
         request = request_of(config, _name(config, file, mistakes), file.user, prepared, mistakes)
+        if config.data.publication and not self.settings.uses_local_pool:
+            mistakes.add(
+                "Data.publication is true, but only tasks from crabserver are published. "
+                "Set it to false, or submit the task with `crab submit`."
+            )
         # These would refuse it later, one after the other.
         with mistakes.noted():
             chosen_splitter(request)

@@ -20,6 +20,7 @@ class _Process(Frozen, frozen=True):
     """What scripts/pset.py finds."""
 
     source: str
+    has_file_names: bool
     threads: int
     edm_outputs: tuple[str, ...]
     tfile_outputs: tuple[str, ...]
@@ -81,6 +82,11 @@ def _check(job: JobType, process: _Process, release: str) -> None:
             )
         elif job.generator == "lhe" and process.source != "LHESource":
             mistakes.add(f"JobType.generator is lhe, but {job.psetName} has no LHESource. Remove the key.")
+    elif process.source != "PoolSource" and not process.has_file_names:
+        mistakes.add(
+            f"The source of {job.psetName} is {process.source}, which reads no files, so the task's input "
+            "would not be read. Use a PoolSource, or set JobType.pluginName to PrivateMC."
+        )
     mistakes.refuse()
 
 

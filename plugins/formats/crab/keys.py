@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -11,12 +12,15 @@ from typing import Any
 import msgspec
 
 from plugins.formats.crab.inputs import Folders
+from plugins.formats.crab.selection import NARROWING, check_file_names, check_selection
 from plugins.formats.crab_schema import RENAMED, CrabFile, JobType
 from worker.api import MAX_VALUES, Mistakes, Refuse, convert, fields_of, quoted, read_text
 
 MAX_LIST_MB = 20
 _NUMBER = re.compile(r"\s*[+-]?[0-9]{1,18}(\.[0-9]*)?\s*")
+_THOUSANDS = re.compile(r"\s*[1-9][0-9]{0,2}\.[0-9]{3}\s*")
 _NEED_UNITS = ("filebased", "lumibased", "eventawarelumibased", "eventbased")
+_PATHS = ("data.lumimask", "data.catalog", "jobtype.scriptexe", "jobtype.psetname", "jobtype.inputfiles")
 _KINDS = {section: fields_of(kind) for section, kind in fields_of(CrabFile).items()}
 _FULL_NAMES = {key.lower(): f"{section}.{key}" for section, kinds in _KINDS.items() for key in kinds}
 _OLD_NAMES = {old.lower(): new for old, new in RENAMED.items()}
@@ -42,7 +46,17 @@ def read_keys(table: object, folders: Folders, mistakes: Mistakes) -> tuple[Crab
             warnings += _read_section(section, entries, good[section], folders, mistakes)
     config = convert(good, CrabFile)
     _check(config, mistakes)
+    with mistakes.noted():
+        check_file_names(config, folders, _place_in_list(table))
     return config, [*warnings, *_passed_over(config)]
+
+
+def _place_in_list(table: dict[str, Any]) -> str:
+    for section, entries in table.items():
+        for key, value in entries.items() if isinstance(entries, dict) else ():
+            if f"{section}.{key}".lower() == "data.userinputfile" and isinstance(value, str):
+                return f"Data.userInputFile {value}, line"
+    return "Data.userInputFiles, item"
 
 
 def with_overrides(table: object, overrides: Mapping[str, object]) -> object:
@@ -59,8 +73,19 @@ def with_overrides(table: object, overrides: Mapping[str, object]) -> object:
         if isinstance(entries := table.get(section, {}), dict):
             meant = _today(section, key)
             others = {own: item for own, item in entries.items() if _today(section, own) != meant}
-            table[section] = {**others, key: _as_typed(value, meant) if isinstance(value, str) else value}
+            if isinstance(value, str) and name.lower() != "data.userinputfile":
+                value = _as_typed(value, meant)
+            if meant in _PATHS or (name.lower() == "data.userinputfile" and isinstance(value, str)):
+                value = _from_here(value)
+            table[section] = {**others, key: value}
     return table
+
+
+def _from_here(value: object) -> object:
+    """A path on the command line means the file in the current folder, even if the task has a namesake."""
+    if isinstance(value, list):
+        return [_from_here(item) for item in value]
+    return str(Path(value).absolute()) if isinstance(value, str) and os.path.exists(value) else value
 
 
 def _today(section: str, key: str) -> str:
@@ -71,6 +96,8 @@ def _as_typed(text: str, name: str) -> object:
     """As under CRAB, a key that takes text gets it as it is, and any other reads it as Python would."""
     kinds = {f"{section}.{key}".lower(): kind for section in _KINDS for key, kind in _KINDS[section].items()}
     kind = kinds.get(name)
+    if text == "None" and kind is not None and name.partition(".")[2] in map(str.lower, NARROWING):
+        return None
     if kind is not None and _takes(kind, text):
         return text
     takes_a_list = kind is not None and _takes(kind, [])
@@ -96,20 +123,24 @@ def _read_section(
         if new := _OLD_NAMES.get(f"{section}.{typed}".lower()):
             key = new
             yield f"{section}.{typed} is read as {section}.{key}, its name today."
-        if key in kinds and value in (None, ""):
+        if key in kinds and (value is None or (value == "" and key not in NARROWING)):
             continue
         with mistakes.noted(about=key):
             if key in good:
                 raise Refuse(f"{section}.{key} is given twice, in different spellings.")
             if key not in kinds and (elsewhere := _FULL_NAMES.get(key.lower())):
                 raise Refuse(f"Unknown key {section}.{key}. Did you mean {elsewhere}?")
+            check_selection(key, value, f"{section}.{key}")
             if typed.lower() == "userinputfile" and isinstance(value, str):
+                name = f"{section}.{typed} {value}"
                 value = _lines_of(folders.find(value), f"{section}.{typed}")
+                check_selection(key, value, name)
             if key == "userInputFiles" and isinstance(value, str):
                 raise Refuse(
                     f"Data.{key}: Expected a list, got text. In Python, open(NAME).readlines() reads one."
                 )
-            value = _as_meant(f"{section}.{key}", value, kinds.get(key))
+            if (meant := _as_meant(f"{section}.{key}", value, kinds.get(key))) is not value:
+                check_selection(key, value := meant, f"{section}.{key}")
             convert({section: {key: value}}, CrabFile)
             good[key] = value
 
@@ -137,6 +168,8 @@ def _as_meant(name: str, value: Any, kind: Any) -> Any:
         if isinstance(value, int) or (isinstance(value, str) and value.strip().lower() in ("true", "t", "1")):
             return bool(value)
     elif isinstance(value, str) and _NUMBER.fullmatch(value) and _takes(kind, 1):
+        if _THOUSANDS.fullmatch(value):
+            raise Refuse(f"{name} is {quoted(value)}. Write it without a separator of thousands or decimals.")
         return float(value) if "." in value else int(value)
     elif type(value) is int and _takes(kind, ""):
         return str(value)

@@ -141,7 +141,7 @@ def _data(config: CrabFile, payload: Payload, prepared: Prepared, mistakes: Mist
     data = config.data
     run_ranges: tuple[tuple[int, int], ...] = ()
     with mistakes.noted():
-        run_ranges = parse_run_range(str(data.runRange or ""))
+        run_ranges = parse_run_range("" if data.runRange is None else str(data.runRange))
     events_per_lumi = config.job_type.eventsPerLumi
     if payload.job_type == "PrivateMC":
         with mistakes.noted():
@@ -158,9 +158,9 @@ def _data(config: CrabFile, payload: Payload, prepared: Prepared, mistakes: Mist
         dbs_url=data.inputDBS if dataset else None,
         blocks=tuple(
             f"{dataset}#{name}" if dataset and _BLOCK_ID.fullmatch(name) else name
-            for name in data.inputBlocks
+            for name in filter(None, map(name_in, data.inputBlocks))
         ),
-        user_files=tuple(name.strip() for name in data.userInputFiles if name.strip()),
+        user_files=tuple(filter(None, map(name_in, data.userInputFiles))),
         catalog=prepared.catalog,
         lumi_mask=prepared.lumi_mask,
         run_ranges=run_ranges,
@@ -169,6 +169,11 @@ def _data(config: CrabFile, payload: Payload, prepared: Prepared, mistakes: Mist
         partial_dataset=data.partialDataset,
         ignore_locality=data.ignoreLocality,
     )
+
+
+def name_in(line: str) -> str:
+    """Python's readlines() keeps line ends, and a byte-order mark."""
+    return line.removeprefix("\ufeff").strip()
 
 
 def _events_per_lumi(config: CrabFile) -> int | None:

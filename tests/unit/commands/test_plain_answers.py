@@ -27,7 +27,7 @@ def test_chosen_jobs_do_not_pass_for_the_whole_task(desk):
 
 
 def test_a_report_never_destroys_that_of_another_task(desk):
-    data = {"splitting": "FileBased", "totalUnits": 0}
+    data = {"splitting": "FileBased", "totalUnits": -1}
     first, second = (
         desk.play(desk.submit(name, JobType={"pluginName": "Analysis"}, Data=data | files), 3)
         for name, files in {name: {"userInputFiles": [f"/store/{name}.root"]} for name in "ab"}.items()

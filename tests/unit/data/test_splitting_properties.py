@@ -52,9 +52,15 @@ def lumis_in(file, mask=None):
 def one_lumi_at_a_time(case):
     """The rules of docs/data.md, done the slow way. Returns (sites, files, lumis) for each job."""
     request = case["request"]
-    usable = [file for file in case["files"] if file["sites"]]
+    usable = [file for file in case["files"] if file["sites"] and file["lumis"]]
     aware = request["algorithm"] == "EventAwareLumiBased"
     left = request["total_units"] or float("inf")
+    if (
+        aware
+        and request["total_units"]
+        and not any(f["events"] for f in usable if lumis_in(f, request["lumi_mask"]))
+    ):
+        return []
     if left < 1:
         left = int(left * sum(file["events"] if aware else len(lumis_in(file)) for file in usable) + 0.5)
 

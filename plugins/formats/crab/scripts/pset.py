@@ -61,6 +61,7 @@ def examine(path, arguments):
     histograms = process.services.get("TFileService")
     return {
         "source": str(process.source.type_()),
+        "has_file_names": hasattr(process.source, "fileNames"),
         "threads": threads(process),
         "edm_outputs": edm_outputs(process),
         "tfile_outputs": [file_name(histograms)] if hasattr(histograms, "fileName") else [],

@@ -1,0 +1,54 @@
+"""Checks the keys that select a task's input. An empty or doubtful value must not come to mean everything."""
+
+import os
+from pathlib import Path
+
+from plugins.formats.crab.inputs import Folders
+from plugins.formats.crab.request import name_in
+from plugins.formats.crab_schema import CrabFile
+from worker.api import Refuse, quoted
+from worker.model.file_names import FILE_PREFIX, fault_of
+
+NARROWING = ("userInputFiles", "inputBlocks", "lumiMask", "runRange", "totalUnits")
+"""Only None leaves these unset."""
+_NAMING = ("inputDataset", "secondaryInputDataset", "catalog")
+
+
+def check_selection(key: str, value: object, name: str) -> None:
+    """`name` is what the user calls the key."""
+    if key in NARROWING and _is_empty(value):
+        raise Refuse(
+            f"{name} is empty, so it selects nothing. To select without it, remove it or set it to None.",
+            "no_jobs",
+        )
+    if key in _NAMING and isinstance(value, str) and not value.strip():
+        raise Refuse(f"{name} is blank. Give a name, or remove the key.")
+    if key == "totalUnits" and isinstance(value, int | float):
+        _check_total(value, name)
+
+
+def _is_empty(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(item, str) and not name_in(item) for item in value)
+    return not value.replace(",", "").strip() if isinstance(value, str) else not value
+
+
+def _check_total(units: float, name: str) -> None:
+    if units == 1 and isinstance(units, float):
+        raise Refuse(f"{name} is 1.0. Write 1 for one unit, or -1 for everything.")
+    if not (units == -1 or 0 < units < 1 or (units >= 1 and units % 1 == 0)):
+        raise Refuse(f"{name} must be a count, a fraction below 1, or -1 for everything, not {units}.")
+
+
+def check_file_names(config: CrabFile, folders: Folders, where: str) -> None:
+    """`where` stands before the number of the first item that is not one file's name."""
+    sent: list[Path] | None = None
+    for number, name in enumerate(map(name_in, config.data.userInputFiles), 1):
+        if not name or not (fault := fault_of(name, may_exist=False)):
+            continue
+        if sent is None:
+            sent = [path for pattern in config.job_type.inputFiles for path in folders.matches(pattern)]
+        path = os.path.expanduser(FILE_PREFIX.sub("", name, count=1))
+        places = [folders.find(path), *(file.parent / path for file in sent)]
+        if fault_of(name) or not (path and any(map(os.path.exists, places))):
+            raise Refuse(f"{where} {number}: {quoted(name, 200)} {fault}.")
