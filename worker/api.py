@@ -33,7 +33,8 @@ from worker.contracts.schedds import Gateway
 from worker.contracts.services import Services
 from worker.contracts.sites import SiteCatalog
 from worker.contracts.splitting import Split, SplittingAlgorithm, Stage, check_job_count
-from worker.contracts.store import TaskStore
+from worker.contracts.store import TaskStore, Unreadable
+from worker.engine.each_task import only_this_task
 from worker.errors import Fail, Refuse, Retry, SettingsError, TaskWorkerError, Wait, quoted
 from worker.logs import get_logger
 from worker.mistakes import Mistakes
@@ -210,6 +211,7 @@ __all__ = [
     "TaskStore",
     "TaskView",
     "TaskWorkerError",
+    "Unreadable",
     "Usage",
     "Value",
     "Verdict",
@@ -237,6 +239,7 @@ __all__ = [
     "load",
     "local_client",
     "lumis",
+    "only_this_task",
     "pack_sandbox",
     "quoted",
     "read_text",

@@ -19,7 +19,17 @@ from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.store import Store
 from plugins.crabserver.task_logs import queue_log, upload_next_log
 from worker import clock
-from worker.api import Command, Record, RecurringAction, Services, Settings, dump, get_logger, replace
+from worker.api import (
+    Command,
+    Record,
+    RecurringAction,
+    Services,
+    Settings,
+    dump,
+    get_logger,
+    only_this_task,
+    replace,
+)
 from worker.contracts.frontend import CRABSERVER
 
 _RUN_S = 10
@@ -27,6 +37,7 @@ _RUN_S = 10
 _PATIENCE = 3
 """Reports with doubtful errors after which the status goes out without the facts that fail."""
 _LONGEST_PAUSE_S = 3600
+_AFTER_A_FAULT_S = 60
 _OF_A_RECALL = ("TAPERECALL", "KILLRECALL")
 
 
@@ -41,12 +52,22 @@ class ReportToCrabserver(RecurringAction):
         for name in services.store.outbox(500):
             if time.monotonic() > deadline or Store(services).rest_is_down.is_set():
                 return
-            with reporter_for(services, name) as reporter:
-                if reporter:
-                    reporter.report()
+            _report(services, name)
         while time.monotonic() < deadline and upload_next_log(services):
             if services.store.outbox(1):
                 return
+
+
+def _report(services: Services, name: str) -> None:
+    def put_off(_: str) -> None:
+        services.store.postpone(name, clock.now() + _AFTER_A_FAULT_S)
+
+    with (
+        only_this_task(services, name, "It was not reported to crabserver", note=put_off),
+        reporter_for(services, name) as reporter,
+    ):
+        if reporter:
+            reporter.report()
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from redis.exceptions import LockError
 
 from plugins.crabserver.settings import CrabserverSettings
@@ -17,7 +18,7 @@ _TICKET = f"{_PREFIX}ticket"
 _RECOVERED = f"{_PREFIX}recovered"
 _REST_IS_DOWN = f"{_PREFIX}down:rest"
 _CACHE_IS_DOWN = f"{_PREFIX}down:cache"
-_LOGS = f"{_PREFIX}logs"
+LOGS = f"{_PREFIX}logs"
 _LOCK_OF_TASK = f"{_PREFIX}lock:"
 _SENT_OF_TASK = f"{_PREFIX}sent:"
 
@@ -81,19 +82,22 @@ class Store:
                 lock.release()
 
     def sent(self, task: str) -> Sent:
-        stored = self._redis.get(_SENT_OF_TASK + task)
-        return load(stored, Sent) if stored else Sent()
+        # MGET takes a key of another type for a missing one.
+        [stored] = self._redis.mget([_SENT_OF_TASK + task])
+        with suppress(ValueError, msgspec.DecodeError):
+            return load(stored or b"", Sent)
+        return Sent()
 
     def note_sent(self, task: str, sent: Sent) -> None:
         self._redis.set(_SENT_OF_TASK + task, dump(sent), ex=7 * DAY)
 
     def queue_log(self, task: str, wait_s: float, *, unless_queued: bool = False) -> None:
-        self._redis.zadd(_LOGS, {task: clock.now() + wait_s}, nx=unless_queued)
+        self._redis.zadd(LOGS, {task: clock.now() + wait_s}, nx=unless_queued)
 
     def next_log(self) -> tuple[str, float] | None:
         """Return a task whose log is due, and since when."""
-        due = self._redis.zrangebyscore(_LOGS, "-inf", clock.now(), start=0, num=1, withscores=True)
+        due = self._redis.zrangebyscore(LOGS, "-inf", clock.now(), start=0, num=1, withscores=True)
         return (due[0][0].decode(), due[0][1]) if due else None
 
     def settle_log(self, task: str, due: float) -> None:
-        self._redis.eval(_REMOVE_IF_UNCHANGED, 1, _LOGS, task, repr(due))
+        self._redis.eval(_REMOVE_IF_UNCHANGED, 1, LOGS, task, repr(due))

@@ -5,8 +5,8 @@ from io import BytesIO
 from plugins.crabserver.link import clients_of
 from plugins.crabserver.rest import Doubtful, Outage, Rejected
 from plugins.crabserver.settings import CrabserverSettings
-from plugins.crabserver.store import Store
-from worker.api import Record, Services, get_logger
+from plugins.crabserver.store import LOGS, Store
+from worker.api import Record, Services, get_logger, only_this_task
 
 _DOUBTFUL_PAUSE_S = 600
 
@@ -30,6 +30,13 @@ def upload_next_log(services: Services) -> bool:
     if not due or own_store.cache_is_down.is_set():
         return False
     name, since = due
+    with only_this_task(services, name, "Its log was not uploaded", queue=LOGS):
+        return _upload(services, name, since)
+    return True
+
+
+def _upload(services: Services, name: str, since: float) -> bool:
+    own_store = Store(services)
     try:
         if record := services.store.get(name):
             clients_of(services).cache.upload(name, "twlog", BytesIO(full_log(services, record)))

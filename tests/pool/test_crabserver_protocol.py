@@ -16,6 +16,7 @@ from worker.errors import Refuse, Retry
 from worker.model.jobs import JobState
 from worker.model.states import Status
 from worker.settings.loading import merge
+from worker.store import keys
 
 pytest_plugins = ["tests.support.crabserver.fixtures"]
 
@@ -356,3 +357,39 @@ def test_a_schedd_can_be_reported_under_another_name(crabserver, desk_with):
     desk.spool(name)
     desk.report()
     assert crabserver.row(name)["tm_schedd"] == "crab3.schedd01.example.org"
+
+
+def damage_record(redis, name):
+    redis.hset(keys.task(name), "record", "{")
+
+
+def change_type(redis, name):
+    redis.set(keys.task(name), "text")
+
+
+@pytest.mark.parametrize("damage", [damage_record, change_type])
+@pytest.mark.parametrize("waits_in", ["outbox", "logs"])
+def test_a_damaged_task_stops_no_report_or_log_of_another(crabserver, desk, running, damage, waits_in):
+    if waits_in == "outbox":
+        desk.warn(running, "Something to report.")
+    else:
+        Store(desk.services).queue_log(running, 0)
+    damage(desk.services.redis, running)
+    name = crabserver.submit(record_named("later"))
+    desk.poll()
+    desk.spool(name)
+    desk.store.append_log(name, ["its line"])
+    desk.report()
+    assert state(crabserver, name)[0] == "SUBMITTED"
+    assert b"its line" in crabserver.object_of(name, "twlog")
+    assert (desk.store.outbox(10), Store(desk.services).next_log()) == ([], None)
+
+
+@pytest.mark.parametrize("write", [("SET", "{"), ("LPUSH", "a list")])
+def test_a_damaged_note_of_what_was_sent_is_made_anew(crabserver, desk, running, write):
+    key = f"tw:crabserver:sent:{running}"
+    assert desk.services.redis.delete(key)
+    desk.services.redis.execute_command(write[0], key, write[1])
+    desk.end(running, Status.COMPLETED)
+    desk.report()
+    assert crabserver.row(running)["tm_dagman_status"] == "COMPLETED"

@@ -7,7 +7,7 @@ from plugins.data.rucio_client import ignoring
 from plugins.data.settings import DataSettings
 from plugins.data.tape.claims import Claim, Claims
 from plugins.data.tape.policy import ACTIVITY
-from worker.api import EventKind, Listener, Services, TaskEvent, get_logger
+from worker.api import EventKind, Listener, Services, TaskEvent, Unreadable, get_logger
 from worker.model.base import DAY
 
 
@@ -31,7 +31,10 @@ class ReleaseRecalls(Listener):
 
 
 def _goes_on(services: Services, claim: Claim) -> bool:
-    record = services.store.get(claim.task)
+    try:
+        record = services.store.get(claim.task)
+    except Unreadable:
+        return True  # It keeps its rule until it is repaired or purged.
     return record is not None and not record.ended
 
 

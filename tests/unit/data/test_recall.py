@@ -12,6 +12,7 @@ from tests.support.rucio.grid import DISK, SPARE_TAPE, TAPE
 from tests.support.rucio.tenant import JUDGES
 from worker.api import DATASET, Dataset, replace
 from worker.stack.children import free_port
+from worker.store import keys
 
 
 class Crash(BaseException):
@@ -217,3 +218,16 @@ def test_a_kill_that_overtakes_the_making_of_a_rule_still_withdraws_it(desk, mon
     desk.tell_listeners()
     assert [(rule["state"], days_left(rule)) for rule in desk.recalls()] == [("SUSPENDED", 0)]
     assert desk.step(other).status == "TAPERECALL"
+
+
+def test_a_damaged_task_keeps_its_claim_and_the_users_other_recalls_are_still_withdrawn(desk):
+    other = f"{AOD}SIM"
+    desk.add(TAPE)
+    desk.add(TAPE, dataset=other)
+    desk.configure({"tiers": ["AOD", "AODSIM"]})
+    damaged, killed = desk.submit(), desk.submit(other)
+    desk.services.redis.hset(keys.task(damaged.name), "record", "{")
+    desk.kill(killed)
+    desk.tell_listeners()
+    assert [claim.task for claim in desk.claims.all()] == [damaged.name]
+    assert sorted(days_left(rule) > 0 for rule in desk.recalls()) == [False, True]
