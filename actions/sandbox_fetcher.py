@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from worker.api import Action, Context, Done, Settings, TaskRequest
+from worker.api import Action, Context, Done, Fail, Settings, TaskRequest
 from worker.contracts.registry import FRONTENDS
 from worker.store.sandbox import SANDBOX
 from worker.store.sandbox_size import check_sandbox
@@ -20,11 +20,7 @@ class SandboxFetcher(Action):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "sandbox.tar.gz")
             if not context.services.plugin(FRONTENDS, request.origin).fetch_sandbox(context, path):
-                warning = (
-                    "The jobs start without your sandbox, because this TaskWorker's settings name no place "
-                    f"to fetch it from. If they need it, write to {context.settings.contact}."
-                )
-                return Done("There is no place to fetch the sandbox from.", warnings=[warning])
+                raise Fail(f"The front end {request.origin} has no place to fetch the task's sandbox from.")
             check_sandbox(path, context.settings.limits)
             stored = context.artifacts.put_file(path)
             return Done(f"Fetched a sandbox of {path.stat().st_size} bytes.", artifacts={SANDBOX: stored})

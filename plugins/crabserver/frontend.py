@@ -17,7 +17,7 @@ from plugins.crabserver.runtime_files import write_runtime_files
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.web_folder import folder_url, web_file
 from worker import clock
-from worker.api import Context, Done, Finding, FrontEnd, Record, Retry, Value, Wait, WebFile, WebPlace
+from worker.api import Context, Done, Fail, Finding, FrontEnd, Record, Retry, Value, Wait, WebFile, WebPlace
 from worker.contracts.findings import skipped
 
 
@@ -46,7 +46,12 @@ class Crabserver(FrontEnd):
                 clients_of(self.services).cache.fetch_sandbox(user, name, path)
         elif settings.cache_url:
             copy_sandbox(settings.cache_url, user, name, path, self.settings.limits.max_sandbox_mb)
-        return bool(settings.url or settings.cache_url)
+        else:
+            raise Fail(
+                "The task's sandbox cannot be fetched, because this TaskWorker's settings have neither "
+                "crabserver.url nor crabserver.cache_url."
+            )
+        return True
 
     def publish_round(self, context: Context) -> Done:
         has_new_jobs = all(
@@ -84,7 +89,14 @@ class Crabserver(FrontEnd):
 
     def web_place(self) -> WebPlace:
         own = self.settings.of(CrabserverSettings)
-        return WebPlace(own.web_address, own.web_port, own.web_certificate, own.web_key)
+        return WebPlace(
+            own.web_address,
+            own.web_port,
+            own.web_certificate,
+            own.web_key,
+            own.web_secret_file,
+            own.web_readers,
+        )
 
     def web_file(self, path: str) -> WebFile | None:
         return web_file(self.services, path)

@@ -49,10 +49,16 @@ class CrabserverSettings(PluginSettings, frozen=True):
     web_port: Annotated[int, msgspec.Meta(gt=0, lt=65536)] = 8443
     """Its port."""
     web_certificate: str | None = None
-    """Its PEM host certificate. With one it speaks HTTPS, and admits only clients whose certificate or
-    proxy comes from an authority in `tls.ca`."""
+    """Its PEM host certificate. With one it speaks HTTPS, and knows clients by a certificate or
+    proxy from an authority in `tls.ca`. It does not start without this or `web_secret_file`."""
     web_key: str | None = None
     """Its key, if that is in another file."""
+    web_secret_file: str | None = None
+    """A file with the secret that a reverse proxy sends as `X-Proxy-Secret`, beside its client's subject as
+    `X-Client-DN`."""
+    web_readers: tuple[str, ...] = ()
+    """The subjects of those who may read every task's folder, such as operators and the Publisher. Others
+    read only their own."""
 
     def __post_init__(self) -> None:
         if self.url and not _REST_URL.fullmatch(self.url):
@@ -62,6 +68,8 @@ class CrabserverSettings(PluginSettings, frozen=True):
                 "web_url must be an http(s) URL with a lower-case host name that has a dot, such as "
                 "https://tw.example.org:8443, since crabserver refuses bare names and IP addresses"
             )
+        if not all(subject.startswith("/") and "=" in subject for subject in self.web_readers):
+            raise ValueError("web_readers must be subjects of certificates, such as /DC=org/CN=Name")
 
     def private_files(self) -> Iterable[str | None]:
-        return self.web_certificate, self.web_key
+        return self.web_certificate, self.web_key, self.web_secret_file

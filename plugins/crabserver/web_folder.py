@@ -1,5 +1,6 @@
 """A task's web folder, made from the store whenever it is asked for, so that it is never out of date."""
 
+import dataclasses
 import html
 import re
 from collections.abc import Iterator, Mapping
@@ -36,6 +37,12 @@ def web_file(services: Services, path: str) -> WebFile | None:
     record = services.store.get(task) if TASK_NAME.fullmatch(task) else None
     if record is None or (record.user, record.origin) != (user, CRABSERVER):
         return None
+    file = _file_of(services, record, name)
+    return file and dataclasses.replace(file, owner=services.store.request(task).user.dn)
+
+
+def _file_of(services: Services, record: Record, name: str) -> WebFile | None:
+    task = record.name
     if name == TASK_LOG:
         return WebFile(_TEXT, iter([full_log(services, record)]))
     job_log = _JOB_LOG.fullmatch(name)

@@ -52,7 +52,8 @@ class Handler(BaseHTTPRequestHandler):
                 200, json.dumps(dbs.answer(self.path, body)).encode(), [("Content-Type", "application/json")]
             )
         elif self.path.startswith("/scheddmon/"):
-            self.relay(HTTPSConnection("tw.example.test", 9443, context=self.server.as_client), body, {})
+            who = {"X-Proxy-Secret": KEY.decode(), "X-Client-DN": f"/DC=test/CN={login}"}
+            self.relay(HTTPSConnection("tw.example.test", 9443, context=self.server.as_client), body, who)
         else:
             got = self.relay(HTTPConnection("127.0.0.1", 8270), body, self.signed(login))
             error = got.headers["X-Error-Info"] or got.headers["X-Error-Detail"]

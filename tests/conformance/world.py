@@ -137,6 +137,8 @@ class World:
                 "web_port": 9443,
                 "web_certificate": str(host.certificate),
                 "web_key": str(host.key),
+                "web_secret_file": str(WORK / "front.key"),
+                "web_readers": [self.grid.service.dn],  # the Publisher
                 "schedd_names": {AT_CERN: "crab3@vocms0199.cern.ch"},
             },
         }

@@ -43,6 +43,7 @@ SLEEPS = "#!/bin/bash\nsleep 600\n"
 
 def script_task(name, jobs, **changes):
     plain = {"tm_job_sw": None, "tm_job_arch": None, "tm_job_min_microarch": "any", "tm_maxmemory": 200}
+    plain["tm_user_dn"] = "/DC=test/CN=testuser1"
     files = {"tm_scriptexe": "job.sh", "tm_user_sandbox": f"{name}.tar.gz", "tm_edm_outfiles": []}
     return record_named(
         name, **plain | files | {"tm_totalunits": 500.0 * jobs, "tm_outfiles": ["out.txt"]} | changes

@@ -22,7 +22,7 @@ from tests.support.crabserver import sample
 from tests.support.crabserver.client import unpack_runtime_files
 from worker.contracts.actions import End, round_for
 from worker.engine import steps
-from worker.errors import Refuse, Retry, Wait
+from worker.errors import Fail, Refuse, Retry, Wait
 from worker.model.base import replace
 from worker.model.history import job_histories
 from worker.model.jobs import Attempt, JobSpec, JobState, Node, Plan, Resources
@@ -79,9 +79,9 @@ def test_a_sandbox_is_stored_as_it_is_up_to_the_limits(crabserver, context_with,
         fetch(gzip.compress(huge.tobuf()))
 
 
-def test_with_no_cache_at_all_the_user_is_told(context_with):
-    done = SandboxFetcher().run(context_with({}))
-    assert (done.artifacts, "without your sandbox" in done.warnings[0]) == ({}, True)
+def test_with_no_cache_at_all_the_task_fails_and_the_setting_is_named(context_with):
+    with pytest.raises(Fail, match=r"crabserver\.cache_url"):
+        SandboxFetcher().run(context_with({}))
 
 
 @pytest.mark.parametrize("action", [SandboxFetcher, Uploader])

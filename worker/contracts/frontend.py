@@ -23,17 +23,23 @@ class WebFile:
 
     content_type: str
     chunks: Iterator[bytes]
+    owner: str | None = None
+    """The subject of a certificate, as /DC=org/CN=Name. Only they and the `readers` get the file."""
 
 
 @dataclass(frozen=True)
 class WebPlace:
-    """Where `taskworker web` listens for a front end."""
+    """Where `taskworker web` listens for a front end. It needs `certificate` or `secret_file`."""
 
     address: str = "127.0.0.1"
     port: int = 8443
     certificate: str | None = None
     """With one it speaks HTTPS, and admits only clients from an authority in `tls.ca`."""
     key: str | None = None
+    secret_file: str | None = None
+    """Holds the secret of a reverse proxy, which is then believed when it says who asks."""
+    readers: tuple[str, ...] = ()
+    """The subjects of those who may read every file."""
 
 
 class FrontEnd(Plugin, ABC):
@@ -51,7 +57,7 @@ class FrontEnd(Plugin, ABC):
         return False
 
     def fetch_sandbox(self, context: Context, path: Path) -> bool:
-        """Copy the `remote_sandbox` to `path`; false if the settings name no place to get it from.
+        """Copy the `remote_sandbox` to `path`; false, which fails the task, if it has no place for them.
 
         Raise Refuse if it is missing or over `limits.max_sandbox_mb`.
         """
