@@ -24,6 +24,7 @@ SCHEDD = "crab3@schedd01.example.org"
 
 def record_named(name: str, **changes) -> dict:
     plain = {"tm_taskname": f"261214_091502:testuser1_crab_{name}", "tm_publication": "F"}
+    plain["tm_publish_name"] = f"{name}-{'0' * 32}"  # No two tasks may share a folder.
     return sample("private_mc_eventbased", **plain | changes)
 
 
