@@ -23,7 +23,11 @@ class TellListeners(RecurringAction):
         queue, settings = EventQueue(services.redis), services.settings.hooks
         queue.enrol(services.hooks(LISTENERS))
         if subject == _TRIMMING:
-            queue.trim(settings.keep_days * DAY, services.hooks(LISTENERS))
+            for name, stored in queue.trim(settings.keep_days * DAY, services.hooks(LISTENERS)):
+                event = stored.decode(errors="replace")
+                get_logger().error(
+                    "Dropped an event that a listener kept failing on.", listener=name, dropped=event
+                )
             return
         listener, log = services.plugin(LISTENERS, subject), get_logger().bind(listener=subject)
         for position, stored in queue.due(subject, settings.retry_s):

@@ -116,6 +116,13 @@ groups:
         annotations:
           summary: "Redis's master has no replica."
 
+      - alert: TaskWorkerRedisNotDurable
+        expr: min by (job) (taskworker_redis_durable) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Redis is set up so that it can lose tasks."
+
       - alert: TaskWorkerStorageLow
         expr: max by (job, store) (taskworker_storage_low) == 1
         for: 15m

@@ -205,6 +205,8 @@ tests:
         values: 0+0x40
       - series: 'taskworker_redis_replicas_wanted{job="taskworker"}'
         values: 1+0x40
+      - series: 'taskworker_redis_durable{job="taskworker"}'
+        values: 0+0x40
       - series: 'taskworker_storage_low{job="taskworker",store="artifacts"}'
         values: 1+0x40
       - series: 'taskworker_storage_full{job="taskworker",store="artifacts"}'
@@ -216,6 +218,7 @@ tests:
         eval_time: 40m
         exp_samples:
           - {labels: '{alertname="TaskWorkerNoReplica"}', value: 1}
+          - {labels: '{alertname="TaskWorkerRedisNotDurable"}', value: 1}
           - {labels: '{alertname="TaskWorkerStorageLow"}', value: 1}
           - {labels: '{alertname="TaskWorkerStorageFull"}', value: 1}
           - {labels: '{alertname="TaskWorkerActionHangs"}', value: 1}

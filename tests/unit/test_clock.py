@@ -76,6 +76,16 @@ def test_a_deletion_asks_redis_itself(tmp_path, redis_url):
     assert services.store.names() == ["1:fresh"]
 
 
+def test_nor_does_redis_alone_decide_a_deletion(tmp_path, redis_url, monkeypatch):
+    services, _ = service(tmp_path, redis_url)
+    add(services, "1:fresh")
+    add(services, "1:expired", 41)
+    services.artifacts.of("1:arriving").put(b"")
+    monkeypatch.setattr(services.redis, "time", lambda: (true_time() + 41 * DAY, 0))
+    Expire().run(services, "")
+    assert sorted(services.artifacts.tasks()) == ["1:arriving", "1:fresh"]
+
+
 def test_redis_is_asked_again_only_after_a_minute_a_jump_or_a_sleep(tmp_path, redis_url, set_clock):
     redis = service(tmp_path, redis_url)[0].redis
     for wall_s, monotonic_s in ((0, 0), (61, 61), (DAY, 61), (DAY, -DAY)):  # the last is a sleep

@@ -4,6 +4,7 @@ import hmac
 import time
 
 import pytest
+from structlog.testing import capture_logs
 
 from actions.recurring.tell_listeners import TellListeners
 from plugins.webhook.listener import Webhook
@@ -53,6 +54,22 @@ def test_an_event_is_owed_until_it_is_dealt_with_and_then_dropped(redis_url):
         (heard[2][0], "task_ended", "No such dataset."),
     ]
     assert queue.owed() == {"webhook": 0} and services.redis.xlen(keys.EVENTS) <= 1
+
+
+def test_an_event_outlasts_an_outage_of_the_workers_and_is_never_dropped_silently(redis_url):
+    with webhook_server() as server, capture_logs() as logs:
+        services = services_for(redis_url, webhook={"url": server.url}, hooks={"keep_days": 1e-9})
+        names = [accept(services, 1), accept(services, 2)]
+        tell(services)
+        assert [event["task"] for event in server.events()] == names
+
+        server.status = 503
+        lost = accept(services, 3)
+        for _ in range(3):
+            tell(services)
+    [dropped] = [line for line in logs if line["log_level"] == "error"]
+    assert dropped["listener"] == "webhook" and lost in dropped["dropped"]
+    assert EventQueue(services.redis).owed() == {"webhook": 0}
 
 
 def test_events_are_not_kept_for_nobody_or_for_ever(redis_url):

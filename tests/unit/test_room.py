@@ -104,6 +104,19 @@ def test_a_nearly_full_redis_refuses_new_work_and_nothing_else(tmp_path, redis_u
     assert (values["redis_up",], values["storage_full", "redis"], values["queued_messages",]) == (1, 1, 2)
 
 
+def test_a_redis_that_can_lose_tasks_is_alerted_and_one_that_evicts_them_gets_none(tmp_path, redis_url):
+    services, _ = service(tmp_path, redis_url)
+    assert scrape(services.settings)["redis_durable",] == 1
+    services.redis.config_set("maxmemory-policy", "allkeys-lru")
+    assert scrape(services.settings)["redis_durable",] == 0
+    services.commands.submit(request("1:no_limit"))
+    services.redis.config_set("maxmemory", "1gb")
+    with pytest.raises(Refuse, match="maxmemory-policy is allkeys-lru"):
+        services.commands.submit(request("1:new"))
+    services.redis.config_set("maxmemory-policy", "noeviction")
+    services.commands.submit(request("1:new"))
+
+
 def test_writes_that_pass_the_limit_answer_as_they_do_below_it(redis_url):
     def answers(redis):
         redis.flushall()
@@ -297,6 +310,27 @@ def test_a_write_that_fails_or_crashes_leaves_no_partial_file(disk, tmp_path, re
     services.redis.delete(keys.ORPHANS_SOUGHT)
     Expire().run(services, "")
     assert files_in(disk) == ["e3b0c4429"]
+
+
+def test_a_files_name_is_on_disk_before_the_write_returns(tmp_path, monkeypatch):
+    synced, store = [], open_store(str(tmp_path))
+
+    def fsync(descriptor):
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        synced.append((path, os.listdir(path) if os.path.isdir(path) else None))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    ref = store.of("1:a").put(b"result")
+    assert synced[1:] == [(str(tmp_path / "1:a"), [ref]), (str(tmp_path), ["1:a"])]
+
+
+def test_files_that_stay_are_not_called_deleted(tmp_path):
+    store = open_store(str(tmp_path / "store"))
+    store.delete("1:never")
+    store.of("1:a").put(b"")
+    (tmp_path / "store/1:moved").symlink_to("1:a")
+    with pytest.raises(OSError, match="symbolic link"):
+        store.delete("1:moved")
 
 
 def test_another_remote_store_than_s3_never_shows_half_a_file(disk):

@@ -1,6 +1,7 @@
 """Deleting ended tasks: when they expire, when an operator asks, and for room if the settings allow it."""
 
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from uuid import uuid4
@@ -50,7 +51,7 @@ class Purger:
 
     def ended(self, days_ago: float) -> Iterator[list[Record]]:
         """Yield each task with its recoveries, if all had ended by then and have not changed since."""
-        store, cutoff = self._services.store, time_at(self._services.redis) - days_ago * DAY
+        store, cutoff = self._services.store, self._cutoff(days_ago)
         names, seen = store.up_to(keys.ENDED, cutoff, -1), set[str]()
         for start in range(0, len(names), _PAGE):
             for record in store.get_many(names[start : start + _PAGE]):
@@ -61,6 +62,11 @@ class Purger:
                 seen.update(member.name for member in chain)
                 if chain and last_change(chain) <= cutoff:
                     yield chain
+
+    def _cutoff(self, days_ago: float) -> float:
+        """A task is old only if Redis and this host both say so: one wrong clock must delete nothing."""
+        now = time_at(self._services.redis)
+        return min(now, time.time()) - days_ago * DAY if days_ago else now
 
     def dispensable(self, days_ago: float) -> Iterator[list[Record]]:
         """Likewise, without those of which the service still needs a record."""
@@ -97,7 +103,7 @@ class Purger:
 
     def discard_orphans(self, days_ago: float) -> None:
         """Artifacts are stored before their record, so a crash can leave them behind."""
-        artifacts, cutoff = self._services.artifacts, time_at(self._services.redis) - days_ago * DAY
+        artifacts, cutoff = self._services.artifacts, self._cutoff(days_ago)
         for name in set(artifacts.tasks()) - set(self._services.store.names()):
             # The colon is in every task's name, and spares other folders that somebody keeps in the store.
             if TASK_NAME.fullmatch(name) and ":" in name and artifacts.last_write(name) < cutoff:

@@ -17,6 +17,7 @@ from worker.contracts.registry import FRONTENDS
 from worker.contracts.schedds import Stats
 from worker.logs import get_logger
 from worker.model.states import Status
+from worker.monitoring.redis_checks import unsafe_settings
 from worker.monitoring.replica_checks import wants_replica
 from worker.monitoring.task_checks import undelivered_s, waiting_tasks
 from worker.services import Services
@@ -93,6 +94,8 @@ def _storage(services: Services) -> Iterator[Metric]:
     yield _gauges("storage_low", "Whether less than twice the reserve is free.", "store", low)
     full = {store: space.full for store, space in spaces.items()}
     yield _gauges("storage_full", "Whether new work is refused for lack of room.", "store", full)
+    if (unsafe := unsafe_settings(services.redis)) is not None:
+        yield _gauge("redis_durable", "Whether Redis keeps every write that it acknowledges.", not unsafe)
     yield _gauge("redis_replicas", "Replicas that follow the master.", replicas_online(services.redis))
     yield _gauge("redis_replicas_wanted", "Whether there should be a replica.", wants_replica(services))
 

@@ -97,14 +97,21 @@ def _connection(services: Services) -> Finding:
     return ok("redis", f"{place} takes writes{' over TLS' if scheme == 'rediss' else ''}.")
 
 
-def _persistence(redis: Any) -> Finding:
+def unsafe_settings(redis: Any) -> dict[str, str] | None:
+    """Return those under which Redis can lose a task; None if it hides them."""
     try:
         config = {name: redis.config_get(name).get(name) for name in _DURABLE}
     except ResponseError:
+        return None
+    return {name: value for name, value in config.items() if value != _DURABLE[name]}
+
+
+def _persistence(redis: Any) -> Finding:
+    if (wrong := unsafe_settings(redis)) is None:
         wanted = ", ".join(f"`{name} {value}`" for name, value in _DURABLE.items())
         return warning("persistence", "Redis does not show its configuration.", f"See that it has {wanted}.")
-    if wrong := [name for name in _DURABLE if config[name] != _DURABLE[name]]:
-        present = ", ".join(f"{name} is {config[name]}" for name in wrong)
+    if wrong:
+        present = ", ".join(f"{name} is {value}" for name, value in wrong.items())
         lines = " and ".join(f"`{name} {_DURABLE[name]}`" for name in wrong)
         return failed("persistence", f"Tasks can be lost: {present}.", f"Put {lines} in redis.conf.")
     return ok("persistence", "Every write is on disk before it is acknowledged, and nothing is evicted.")

@@ -13,4 +13,4 @@ class HookSettings(Section, frozen=True):
     retry_s: Seconds = 30
     """The pause before a listener gets an event again that it did not deal with."""
     keep_days: Seconds = 7
-    """An event that some listener has not dealt with is dropped after this long."""
+    """An event on which a listener keeps failing is dropped after this long, and written to the log."""

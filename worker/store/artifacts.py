@@ -41,6 +41,9 @@ class FolderStore(ArtifactStore):
         except BaseException:
             Path(partial).unlink(missing_ok=True)
             raise
+        # Or Redis could name a file that a loss of power has taken.
+        for changed in (folder, self.root):
+            _sync_folder(changed)
 
     def _check_room(self, content: IO[bytes]) -> None:
         """A file that cannot fit must not take the last of the room from others while it tries."""
@@ -61,7 +64,9 @@ class FolderStore(ArtifactStore):
         return (self.root / task).stat().st_mtime
 
     def delete(self, task: str) -> None:
-        shutil.rmtree(self.root / task, ignore_errors=True)
+        shutil.rmtree(self.root / task, ignore_errors=True)  # another worker may be at it too
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.root / task)
 
     def size(self, task: str) -> int:
         return sum(status.st_size for _, status in _statuses((self.root / task).glob("*")))
@@ -77,6 +82,17 @@ class FolderStore(ArtifactStore):
         for path, status in _statuses(path for pattern in patterns for path in self.root.glob(pattern)):
             if stat.S_ISREG(status.st_mode) and status.st_mtime < cutoff:
                 path.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _statuses(paths: Iterable[Path]) -> Iterator[tuple[Path, os.stat_result]]:

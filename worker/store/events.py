@@ -44,14 +44,19 @@ class EventQueue:
         """Return how many events each listener has yet to deal with."""
         return {name: place["pending"] + (place.get("lag") or 0) for name, place in self._places().items()}
 
-    def trim(self, keep_s: float, listeners: Collection[str]) -> None:
-        """Drop the events that all have dealt with, and those that are older than `keep_s`.
+    def trim(self, keep_s: float, listeners: Collection[str]) -> list[tuple[str, bytes]]:
+        """Drop the events that all have dealt with, and those that have failed and are older than `keep_s`.
 
+        Return the latter, each with the listener that still owed it.
         One that is not among our `listeners` may be another worker's, so it has that long too.
         """
         now_ms = int(clock.now() * 1000)
         oldest_ms, needed = now_ms - int(keep_s * 1000), [now_ms]
+        tried_ms, kept = [oldest_ms], []
         for name, place in self._places().items():
+            if name in listeners:
+                untried = self._redis.xrange(keys.EVENTS, b"(" + place["last-delivered-id"], count=1)
+                tried_ms += [int(position.partition(b"-")[0]) for position, _ in untried]
             first = place["last-delivered-id"]
             if place["pending"]:
                 first = self._redis.xpending(keys.EVENTS, name)["min"] or first
@@ -60,9 +65,20 @@ class EventQueue:
                 first_ms = int(stored[0][0].partition(b"-")[0])  # it has yet to be given any
             if name in listeners or first_ms >= oldest_ms:
                 needed.append(first_ms)
+                kept += [name] if place["pending"] else []
             else:
                 self._redis.xgroup_destroy(keys.EVENTS, name)
-        self._redis.xtrim(keys.EVENTS, minid=max(min(needed), oldest_ms), approximate=False)
+        cut_ms = max(min(needed), min(tried_ms))
+        dropped = [(name, event) for name in kept for event in self._give_up(name, cut_ms)]
+        self._redis.xtrim(keys.EVENTS, minid=cut_ms, approximate=False)
+        return dropped
+
+    def _give_up(self, listener: str, before_ms: int) -> Iterator[bytes]:
+        while owed := self._redis.xpending_range(keys.EVENTS, listener, "-", f"({before_ms}-0", BATCH):
+            for position in (entry["message_id"] for entry in owed):
+                for _, fields in self._redis.xrange(keys.EVENTS, position, position):
+                    yield fields[b"event"]
+                self.settle(listener, position)
 
     def _places(self) -> dict[str, Any]:
         if not self._redis.exists(keys.EVENTS):

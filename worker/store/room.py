@@ -42,6 +42,13 @@ class Room:
         for store, space in self.spaces().items():
             if space.full:
                 raise self.refusal(store)
+        memory = self._memory() or {}
+        if memory.get("maxmemory") and (policy := memory.get("maxmemory_policy", "")).startswith("allkeys"):
+            raise Refuse(
+                "The service takes no new work, since its Redis deletes tasks when memory is short: "
+                f"maxmemory-policy is {policy}, and must be noeviction. Contact {self._settings.contact}.",
+                "no_room",
+            )
 
     def refusal(self, store: str) -> Refuse:
         return Refuse(
@@ -53,10 +60,14 @@ class Room:
     def spaces(self) -> dict[str, Space]:
         return {REDIS: self.in_redis(), ARTIFACTS: self.in_artifacts()}
 
-    def in_redis(self) -> Space:
+    def _memory(self) -> dict[str, Any] | None:
         try:
-            memory = self._redis.info("memory")
+            return dict(self._redis.info("memory"))
         except ResponseError:  # its access rules hide it
+            return None
+
+    def in_redis(self) -> Space:
+        if (memory := self._memory()) is None:
             return self._tried()
         if not (limit := memory.get("maxmemory")):
             return Space()
