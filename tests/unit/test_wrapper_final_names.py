@@ -96,6 +96,19 @@ def test_a_job_that_is_stopped_in_a_rename_puts_the_earlier_files_back(slot, dis
     assert stored_files(disk) == before
 
 
+def test_a_copy_that_cannot_be_checked_gets_no_final_name(slot, disk):
+    def answer(request):
+        return (
+            request.reply(200, {"Content-Length": ""})
+            if request.command == "HEAD"
+            else request.redirect(storage)
+        )
+
+    with webdav_server(disk) as storage, scripted_door(answer) as url:
+        report = slot(url).run().report
+    assert report.exit_code == 60307 and "cannot be checked" in report.message and not stored_files(disk)
+
+
 def test_a_rename_whose_reply_is_lost_has_been_made(slot, disk):
     lost = threading.Event()
 

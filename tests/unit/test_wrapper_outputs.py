@@ -2,6 +2,7 @@
 
 import io
 import os
+import random
 import tarfile
 from pathlib import Path
 
@@ -62,6 +63,16 @@ def test_a_continuation_that_is_gone_fails_the_job(script):
 
 
 @pytest.mark.parametrize(
+    ("then", "code"), [("true", 60302), ("cat out_1.root >> out.root; rm out_1.root", 0)]
+)
+def test_the_rest_of_a_tree_is_not_left_behind(script, then, code):
+    ended = script(
+        f"touch out.root out_1.root; echo 'Fill: Switching to new file: ./out_1.root'; {then}"
+    ).report
+    assert ended.exit_code == code and ("from out.root to out_1.root" in ended.message) == bool(code)
+
+
+@pytest.mark.parametrize(
     ("names", "sound"),
     [
         (["v2_7.root", "v2001_7.root", "v21000_7.root"], True),
@@ -113,6 +124,26 @@ def test_a_jdl_job_returns_only_what_it_wrote(jdl):
 def test_a_jdl_job_fails_for_the_same_faults(jdl, line, outputs, words):
     ended = jdl(line, {"sent.root": WHOLE}, *outputs).report
     assert ended.exit_code == 60302 and words in ended.message
+
+
+def test_a_background_process_may_finish_an_output(script):
+    outcome = script("{ sleep 0.3; echo late; } > out.root & until [ -e out.root ]; do :; done")
+    assert outcome.outputs == {"out_7.root": b"late\n"}
+
+
+def test_one_that_would_be_killed_while_it_writes_fails_the_job(script):
+    outcome = script("exec 3> out.root; echo half >&3; sleep 600 &")
+    assert outcome.report.exit_code == 60302 and "still writing the output out.root" in outcome.report.message
+
+
+def test_one_that_only_holds_the_streams_or_reads_does_not(jdl):
+    assert jdl("touch a; sleep 600 < a &", {}, "std.out", "a").status == 0
+
+
+def test_an_archive_among_the_inputs_that_breaks_off_fails_the_job(script):
+    cut = tar_of({"card": random.Random(0).randbytes(200_000)})[:150_000]
+    ended = script("cp card out.root", {"cards.tgz": cut}).report
+    assert ended.exit_code == 10042 and "cards.tgz cannot be unpacked" in ended.message
 
 
 def test_a_root_file_that_is_not_whole_fails_its_job(script):

@@ -1,13 +1,17 @@
 """A log of bounded size."""
 
 import contextlib
+import os
+import re
 import threading
 from pathlib import Path
+from typing import Set
 
 from .text import readable
 
 QUOTED_LINES = 10
 QUOTED_BYTES = 1500
+_SWITCH = re.compile(rb"Fill: Switching to new file: (?:[^\n]*/)?([^/\r\n]{1,255})\r?\n")
 
 
 class Log:
@@ -15,6 +19,8 @@ class Log:
 
     def __init__(self, path: Path, limit_bytes: int) -> None:
         self.written = 0
+        self.further_files: Set[str] = set()
+        """The names of those to which ROOT says that a tree has gone on."""
         self._file = path.open("wb", buffering=0)
         self._head_limit = limit_bytes // 4
         self._tail_limit = limit_bytes - self._head_limit
@@ -26,6 +32,7 @@ class Log:
     def write(self, data: bytes) -> None:
         with self._lock:
             self.written += len(data)
+            self.further_files.update(map(os.fsdecode, _SWITCH.findall(self._recent + data)))
             self._recent = (self._recent + data[-QUOTED_BYTES:])[-QUOTED_BYTES:]
             head = data[: self._head_limit - len(self._head)]
             self._head += head

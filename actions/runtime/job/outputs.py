@@ -2,8 +2,9 @@
 
 import os
 import posixpath
+import re
 from pathlib import Path
-from typing import Any, Dict, Iterable, Mapping, Sequence
+from typing import Any, Collection, Dict, Mapping, Sequence
 
 from .checksums import checksums, unreadable
 from .earlier_files import is_new
@@ -43,8 +44,16 @@ def declared_outputs(job: Job) -> Dict[str, Path]:
     return {numbered(name, job.id): path for name, path in paths.items()}
 
 
-def check_whole(job: Job, paths: Iterable[Path]) -> None:
+def check_whole(job: Job, paths: Collection[Path]) -> None:
+    further = {name: re.sub(r"_+\d+(\.[^.]*)?$", r"\1", name) for name in list(job.log.further_files)}
     for path in paths:
+        for rest in (path.with_name(name) for name, first in sorted(further.items()) if first == path.name):
+            if rest.is_file() and rest not in paths:
+                raise Failure(
+                    NO_OUTPUT,
+                    f"A tree went on from {path.name} to {rest.name}, which is not among the outputs. Raise "
+                    "TTree::SetMaxTreeSize, or merge the files into the first and remove the others.",
+                )
         try:
             problem = damage(path)
         except OSError as error:

@@ -7,8 +7,10 @@ import signal
 import subprocess
 import threading
 import time
-from typing import IO, Iterator, Mapping, Optional, Sequence, Tuple
+from pathlib import Path
+from typing import IO, Callable, Iterable, Iterator, Mapping, Optional, Sequence, Tuple
 
+from .background import await_writers
 from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, Failure
 from .job import Job
 from .log import Log
@@ -24,8 +26,12 @@ def run(
     environment: Mapping[str, str],
     *,
     streams: Optional[Tuple[IO[bytes], IO[bytes]]] = None,
+    outputs: Optional[Callable[[], Iterable[Path]]] = None,
 ) -> int:
-    """Return the exit code as a shell would. Output goes to the log, unless `streams` take it."""
+    """Return the exit code as a shell would. Output goes to the log, unless `streams` take it.
+
+    `outputs` gives the files that must not be cut short when background processes are killed.
+    """
     job.log.note(f"Running {shell_line(command)}")
     stdout, stderr = streams or (subprocess.PIPE, subprocess.STDOUT)
     try:
@@ -45,6 +51,8 @@ def run(
     try:
         reader.start()
         status = process.wait()
+        if outputs and not status:
+            await_writers(process.pid, outputs)
     finally:
         _end_group(process)
         # A child that left the group may hold the pipe open for ever.

@@ -16,6 +16,10 @@ from .text import native
 _ARCHIVE = re.compile(r"\.(tar|tgz|tbz|tbz2|txz|tar\.\w+)$", re.IGNORECASE)
 
 
+class _LeadsOutside(Failure):
+    """The archive is sound, and its owner's script may unpack it in a way of its own."""
+
+
 def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool]) -> List[str]:
     """Return the names of the files that were unpacked."""
     files = []
@@ -25,7 +29,8 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool])
             member.name, member.linkname = native(member.name), native(member.linkname)
             name = PurePosixPath(member.name)
             if name.is_absolute() or ".." in name.parts:
-                raise tarfile.TarError(f"{member.name} lies outside the job's folder")
+                why = f"{member.name} lies outside the job's folder"
+                raise _LeadsOutside(BAD_SANDBOX, f"{archive.name} cannot be unpacked: {why}.")
             if not wanted(name):
                 continue
             path = folder / name
@@ -49,7 +54,10 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool])
 
 
 def unpack_archives(job: Job, inputs: Sequence[str], kept: Sequence[str]) -> None:
-    """Unpack the tar files among the inputs, and keep them. None may replace a file in `kept`."""
+    """Unpack the tar files among the inputs, and keep them. None may replace a file in `kept`.
+
+    One that breaks off fails the job, which would otherwise run on a part of its files.
+    """
     archives = [name for name in inputs if _ARCHIVE.search(name) and (job.folder / name).is_file()]
     named = {_real(job, PurePosixPath(name)) for name in kept} if archives else set()
 
@@ -60,17 +68,31 @@ def unpack_archives(job: Job, inputs: Sequence[str], kept: Sequence[str]) -> Non
         return _is_allowed(job, name)
 
     for name in archives:
+        path = job.folder / name
+        if not _is_tar(path):
+            # The node's tar may know a compression that its Python lacks.
+            _unpack_with_tar(job, path)
+            continue
         try:
-            if tarfile.is_tarfile(str(job.folder / name)):
-                unpack(job.folder / name, job.folder, is_free)
-            else:
-                # The node's tar may know a compression that its Python lacks.
-                command = ["tar", "--extract", "--skip-old-files", "--file", str(job.folder / name)]
-                run(job, command, job.environment())
-        except (Failure, zlib.error, EOFError, OSError) as error:
-            if isinstance(error, Failure) and error.code == TERMINATED:
-                raise
-            job.log.note(f"{name} is left as it is: {error}")
+            unpack(path, job.folder, is_free)
+        except _LeadsOutside as error:
+            job.log.note(f"The rest of {name} is left as it is: {error}")
+
+
+def _is_tar(path: Path) -> bool:
+    try:
+        return tarfile.is_tarfile(str(path))
+    except (zlib.error, EOFError, OSError):
+        return False
+
+
+def _unpack_with_tar(job: Job, path: Path) -> None:
+    try:
+        run(job, ["tar", "--extract", "--skip-old-files", "--file", str(path)], job.environment())
+    except Failure as failure:
+        if failure.code == TERMINATED:
+            raise
+        job.log.note(f"{path.name} is left as it is: {failure}")
 
 
 def unpack_sandbox(job: Job) -> None:

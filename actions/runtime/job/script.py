@@ -36,9 +36,10 @@ def run_plain(job: Job) -> None:
 
 def run_program(job: Job, command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Run the user's script, or cmsRun."""
-    note_earlier(job, [job.folder / name for name in (REPORT_NAME, PROGRESS_NAME, *job.task["outputs"])])
+    outputs = [job.folder / name for name in (REPORT_NAME, PROGRESS_NAME, *job.task["outputs"])]
+    note_earlier(job, outputs)
     with measured(job):
-        return run(job, command, environment)
+        return run(job, command, environment, outputs=lambda: outputs)
 
 
 def run_script(job: Job, environment: Mapping[str, str], prefix: Sequence[str] = ()) -> int:

@@ -25,7 +25,7 @@ from .text import shell_line
 def run_command(job: Job) -> None:
     _place_inputs(job, job.spec["command"]["inputs"])
     job.write_description()
-    note_earlier(job, [path for pattern in job.spec["command"]["outputs"] for path in _matches(job, pattern)])
+    note_earlier(job, _all_matches(job))
     try:
         _execute(job)
     except Failure:
@@ -71,6 +71,11 @@ def _execute(job: Job) -> None:
     ours = job.folder.resolve() in program.resolve().parents
     line = f"{shell_line(launcher(program) if ours else [str(program)])} {command['arguments']}"
     paths = [job.folder / command["stdout"], job.folder / command["stderr"]]
+
+    def outputs() -> List[Path]:
+        """Every background process holds the two streams open."""
+        return [file for path in _all_matches(job) for file in files_in(path) if file not in paths]
+
     with contextlib.ExitStack() as stack:
         try:
             for path in paths:
@@ -83,7 +88,7 @@ def _execute(job: Job) -> None:
         shell = shutil.which("bash") or "/bin/sh"
         stack.callback(_copy_to_log, job, paths)
         with measured(job):
-            status = run(job, [shell, "-c", line], environment, streams=(stdout, stderr))
+            status = run(job, [shell, "-c", line], environment, streams=(stdout, stderr), outputs=outputs)
     if status:
         raise failed(job, command["executable"], status)
 
@@ -143,6 +148,10 @@ def _written_in(job: Job, output: Path) -> List[Path]:
         for path in files_in(output)
         if is_new(job, path) and not _is_private(path.relative_to(output).parts)
     ]
+
+
+def _all_matches(job: Job) -> List[Path]:
+    return [path for pattern in job.spec["command"]["outputs"] for path in _matches(job, pattern)]
 
 
 def _matches(job: Job, pattern: str) -> List[Path]:

@@ -96,6 +96,10 @@ def _check_copy(client: Client, path: Path, url: str) -> bool:
     digest = re.search(r"adler32=([0-9a-f]{1,8})\s*(,|$)", digests, re.IGNORECASE)
     if digest and int(digest[1], 16) != _adler32(path):
         raise Passing(STAGE_OUT, f"{url} does not have the checksum of the file that was sent.")
+    if not (digest or length.isdecimal()):
+        raise Failure(
+            STAGE_OUT, f"{url} cannot be checked: the site gives neither its size nor its checksum."
+        )
     return bool(digest)
 
 
