@@ -17,6 +17,7 @@ _LFN_PREFIX = re.compile(r"\Alfn:", re.IGNORECASE)
 class InputData:
     def __init__(self, description: Description) -> None:
         self._attribute = description.get(_NAME)
+        self._for_all_jobs = {item.strip() for item in Job(description, "%j").items(_NAME)}
         self._first_paths: dict[tuple[int, int], str] = {}
         self._first_jobs: dict[Place, tuple[JobSpec, str]] = {}
         self._repeats: set[str] = set()
@@ -39,7 +40,8 @@ class InputData:
             raise job.refusal(_NAME, f"is refused: {error}") from None
         self._repeats.update(repeats)
         for plain in unique:
-            self._note_reader(job, spec, plain)
+            if spellings[plain] not in self._for_all_jobs:
+                self._note_reader(job, spec, plain)
         return replace(spec, files=tuple(spellings[plain] for plain in unique))
 
     def warnings(self) -> Iterator[str]:
@@ -64,10 +66,9 @@ class InputData:
         return plain
 
     def _note_reader(self, job: Job, spec: JobSpec, name: str) -> None:
-        """A constant InputData is meant for all jobs. One file twice for one command is a slip."""
-        assert self._attribute
+        """A sequence that gives one file twice to one command has a slip."""
         first, first_name = self._first_jobs.setdefault(place_of(name), (spec, name))
-        if first.id == spec.id or job.description[_NAME].value == self._attribute.value:
+        if first.id == spec.id:
             return
         if first.command == spec.command:
             raise job.refusal(
