@@ -40,7 +40,7 @@ class DagmanCreator(Action):
         number = context.round.number
         if context.round.bundle:
             return Done(f"The DAG of round {number} is already built.")
-        if number == 0 and not context.services.offline:
+        if not context.services.offline:
             _check_own_sandbox(context)
         plan, nodes = context.round_jobs()
         placement = place(context, plan, nodes)
@@ -61,10 +61,12 @@ class DagmanCreator(Action):
 
 
 def _check_own_sandbox(context: Context) -> None:
-    """One that came with the request has met only its client's limits."""
-    if context.request.sandbox and context.request.remote_sandbox is None:
+    """One that came with the request, or with a resubmission, has met only its client's limits."""
+    earlier = [round_.sandbox for round_ in context.record.rounds[: context.round.number]]
+    first = context.request.sandbox if context.request.remote_sandbox is None else None
+    if (sandbox := context.round.sandbox if earlier else first) and sandbox not in earlier:
         with tempfile.NamedTemporaryFile(prefix="taskworker-") as copy:
-            context.artifacts.get_file(context.request.sandbox, Path(copy.name))
+            context.artifacts.get_file(sandbox, Path(copy.name))
             check_sandbox(Path(copy.name), context.settings.limits)
 
 

@@ -87,6 +87,9 @@ from worker.store.sandbox_size import check_sandbox
 _FOR_SCRIPTS = {
     "Client": "worker.client.client",
     "Fetched": "worker.client.fetching",
+    "Missing": "worker.client.outputs",
+    "Output": "worker.client.outputs",
+    "Outputs": "worker.client.outputs",
     "TaskView": "worker.client.view",
     "Usage": "worker.client.usage",
     "crabCommand": "worker.cli.multicrab.calls",
@@ -98,6 +101,7 @@ if TYPE_CHECKING:
     from worker.client.client import Client
     from worker.client.fetching import Fetched
     from worker.client.local import local_client
+    from worker.client.outputs import Missing, Output, Outputs
     from worker.client.usage import Usage
     from worker.client.view import TaskView
 else:
@@ -165,6 +169,7 @@ __all__ = [
     "Listener",
     "Lost",
     "LumiRanges",
+    "Missing",
     "Mistakes",
     "NameTaken",
     "NextRound",
@@ -172,8 +177,10 @@ __all__ = [
     "Nodes",
     "NonNegative",
     "Offer",
+    "Output",
     "OutputFile",
     "OutputRequest",
+    "Outputs",
     "Payload",
     "Pending",
     "Plan",

@@ -1,6 +1,7 @@
 """Brings results from the schedds into the artifact store, task by task and apart from the look."""
 
 import random
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
@@ -27,23 +28,24 @@ from worker.condor.dags import dag_of
 from worker.condor.gateway import ScheddError
 from worker.contracts.store import Write
 from worker.engine import steps
-from worker.model.dataset import some_of
 from worker.model.progress import ids_with, with_jobs
 from worker.model.record import UNCOLLECTED
 from worker.model.waiting import Waiting, with_holdup
 from worker.store import keys
 from worker.store.bookkeeping import Bookkeeping
 
-QUICK_AT_ONCE, SLOW_AT_ONCE = 3, 2
+RUNS_PER_SCHEDD = 4
+LOOK_AHEAD = 1000
+"""Of the tasks that are due, so that those of one schedd do not hide the others."""
 JOBS_PER_RUN = 100
-QUICK_BYTES, SLOW_BYTES = 8 * MB, 256 * MB
+QUICK_BYTES, MOST_BYTES = 8 * MB, 256 * MB
 SMALL_ROUND = 1000
 """DAGMan's log of a larger one is not quick to fetch."""
-MAX_STRAIN = 8
+MAX_STRAIN = 4
 
 
 class CollectResults(RecurringAction):
-    """Tasks with large or slow results queue apart, so that they hold up only each other."""
+    """A task that has had its run goes to the end of the queue, so a large one holds up no other for long."""
 
     essential = True
 
@@ -51,14 +53,20 @@ class CollectResults(RecurringAction):
         return min(settings.schedds.look_interval_s, 2) / 4
 
     def subjects(self, services: Services) -> Sequence[str]:
-        return services.store.up_to(keys.TO_COLLECT, clock.now(), QUICK_AT_ONCE + SLOW_AT_ONCE)
+        Bookkeeping(services.redis).merge_collecting_queues()
+        due = services.store.up_to(keys.TO_COLLECT, clock.now(), LOOK_AHEAD)
+        records = {record.name: record for record in services.store.get_many(due)}
+        by_schedd = defaultdict(list)
+        for name in due:
+            rounds = records[name].rounds if name in records else ()
+            by_schedd[next((round_.schedd for round_ in rounds if round_.uncollected), None)].append(name)
+        return [name for queue in by_schedd.values() for name in queue[:RUNS_PER_SCHEDD]]
 
     def run(self, services: Services, subject: str) -> None:
         pause_s = 3 * services.settings.schedds.look_interval_s
 
         def later(record: Record) -> Record:
-            strain = min(record.collect_strain + 1, MAX_STRAIN)
-            return replace(record, collect_at=clock.now() + pause_s, collect_strain=strain)
+            return replace(record, collect_at=clock.now() + pause_s)
 
         records = services.store.get_many([subject])
         if not records:
@@ -72,31 +80,43 @@ class CollectResults(RecurringAction):
 
 
 def _collect(services: Services, record: Record, round_: Round) -> None:
-    strain, schedds = record.collect_strain, services.settings.schedds
     ids = sorted(ids_with(round_, UNCOLLECTED))[:JOBS_PER_RUN]
     awaited = sorted(
         awaited_in(services.store.jobs(record.name, round_.number, ids)), key=lambda item: item.size
     )
-    if not strain and (awaited[0].size > QUICK_BYTES if awaited else round_.size > SMALL_ROUND):
-        services.store.update(record.name, partial(replace, collect_strain=1))
-        return
-    # After each failure, less is asked for and more time is given.
-    batch = _within(awaited, SLOW_BYTES >> 2 * (strain - 1) if strain else QUICK_BYTES)
-    deadline_s = schedds.transfer_deadline_s * 2 ** (strain - 1) if strain else schedds.call_deadline_s
-    spool = Spool(services, record, round_, deadline_s)
+    batch = _within(awaited, MOST_BYTES >> 3 * record.collect_strain)
     is_last = round_.logs_awaited and len(batch) == len(awaited) and len(ids) < JOBS_PER_RUN
+    is_large = sum(item.size for item in batch) > QUICK_BYTES or (is_last and round_.size > SMALL_ROUND)
+    spool = Spool(services, record, round_, _deadline_s(services.settings, record.collect_strain, is_large))
     logs: dict[str, str] | None = None
+    attempts: dict[Key, Attempt] = {}
     try:
         attempts = collected(spool, batch)
-        if is_last and (strain or round_.size <= SMALL_ROUND):
+        if is_last:
             artifacts = services.artifacts.of(record.name)
             kept = (names.NODE_STATE, names.DAGMAN_LOG, names.DAG_ERRORS)
             logs = {path.name: artifacts.put_file(path) for path in spool.files(kept)}
     except Retry as error:
-        if not _is_hopeless(spool, error):
+        if isinstance(error, ScheddError) and error.timed_out:
+            services.store.update(record.name, _strained)
+        if why := _why_hopeless(spool, error):
+            attempts, logs = given_up(awaited, why) | attempts, {}
+        elif not attempts:
             raise
-        attempts, logs = given_up(awaited), {}
     services.dispatcher.update_and_wake(record.name, partial(_with_results, services, round_, attempts, logs))
+
+
+def _deadline_s(settings: Settings, strain: int, is_large: bool) -> float:
+    """After each timeout less is asked for, and more time is given, within the time limit of a run."""
+    schedds = settings.schedds
+    if not (strain or is_large):
+        return schedds.call_deadline_s
+    longest = max(schedds.transfer_deadline_s, 0.8 * settings.engine.recurring_time_limit_s)
+    return min(schedds.transfer_deadline_s * (1 << strain), longest)
+
+
+def _strained(record: Record) -> Record:
+    return replace(record, collect_strain=min(record.collect_strain + 1, MAX_STRAIN))
 
 
 def _within(awaited: list[Awaited], limit: int) -> list[Awaited]:
@@ -104,16 +124,18 @@ def _within(awaited: list[Awaited], limit: int) -> list[Awaited]:
     return awaited[: max(1, sum(total <= limit for total in totals))]
 
 
-def _is_hopeless(spool: Spool, error: Retry) -> bool:
+def _why_hopeless(spool: Spool, error: Retry) -> str | None:
     record, round_ = spool.record, spool.round
-    if clock.now() > record.expires + COLLECTING_S:
-        return True
-    if not isinstance(error, ScheddError):
-        return False
     assert round_.schedd
-    return round_.state is RoundState.ABANDONED or not spool.services.condor.query(
-        round_.schedd, dag_of(record, round_), ["ClusterId"]
-    )
+    if clock.now() > record.expires + COLLECTING_S:
+        return f"its result could not be copied from {round_.schedd} within the task's life"
+    if not isinstance(error, ScheddError):
+        return None
+    if round_.state is RoundState.ABANDONED:
+        return f"its result was only at {round_.schedd}, which has been given up"
+    if not spool.services.condor.query(round_.schedd, dag_of(record, round_), ["ClusterId"]):
+        return f"its DAG left the queue of {round_.schedd} before its result was copied"
+    return None
 
 
 def _with_results(
@@ -131,17 +153,10 @@ def _with_results(
     record = with_holdup(with_jobs(record, number, before, after), Waiting.RESULTS, "")
     if logs is not None:
         record = record.with_round(number, logs_awaited=False, spool=logs or record.rounds[number].spool)
-    if lost := [
-        job_id for (job_id, _), attempt in attempts.items() if not attempt.exit_code and not attempt.result
-    ]:
-        record = record.with_warnings(
-            [
-                f"Job(s) {some_of(lost)} succeeded, but their results are no longer at {round_.schedd}: "
-                "their logs are lost, and any outputs that they did not write to storage."
-            ]
-        )
     more = any(other.uncollected for other in record.rounds)
-    record = replace(record, collect_at=clock.now() * more, collect_strain=record.collect_strain * more)
+    record = replace(record, collect_at=clock.now() * more, collect_strain=0)
     if any(node.deliveries for node in after.values()):
         record = replace(record, deliver_at=min(record.deliver_at, clock.now()))
-    return Write(steps.wake_for_files(record, services.settings), jobs={number: after})
+    has_failed = any(node.state is not before[job_id].state for job_id, node in after.items())
+    wake = steps.wake if has_failed and not record.ended else steps.wake_for_files
+    return Write(wake(record, services.settings), jobs={number: after})

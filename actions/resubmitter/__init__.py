@@ -1,10 +1,10 @@
 """DagmanResubmitter: the last link. It waits for jobs to end, then starts a round or ends the task."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from actions.failures import announce_failures
 from actions.resubmitter.lessons import note_failing_sites, tell_of_hung_jobs
+from actions.resubmitter.rounds import Jobs, round_by_ledger, round_of
 from worker import clock
 from worker.api import (
     SPLITTERS,
@@ -17,12 +17,8 @@ from worker.api import (
     JobHistory,
     JobState,
     NextRound,
-    Node,
-    Nodes,
     Record,
     Refuse,
-    Resources,
-    Round,
     RoundState,
     Status,
     Wait,
@@ -32,15 +28,16 @@ from worker.api import (
 )
 from worker.engine.admission import check_access
 from worker.engine.automatic_reruns import INTERRUPTED, LEFT_TO_THE_TAIL, Rerun, reruns_for
+from worker.engine.outcome import fail_lost_jobs, failure_of, with_incomplete_jobs
 from worker.engine.reruns import chosen_by_user, still_wanted
-from worker.model.failures import jobs_failure
+from worker.model.dataset import some_of
 from worker.model.history import count_states
-from worker.model.id_ranges import from_ranges
+from worker.model.id_ranges import as_ranges, from_ranges
+from worker.model.ledger import Ledger
 from worker.model.progress import ids_with
+from worker.model.request import LOCAL
 from worker.model.waiting import FOLLOWING
-from worker.store.job_reports import with_all_lumis
-
-Jobs = Mapping[str, JobHistory]
+from worker.store.ledger import ledger_of, ran_elsewhere
 
 
 class DagmanResubmitter(Action):
@@ -61,14 +58,25 @@ class DagmanResubmitter(Action):
             _await_room(context)
             note_failing_sites(context)
             return _users_round(context, jobs)
-        if clock.now() < record.expires and (further := _further_round(context, jobs)):
+        if _may_go_on_unasked(record) and (further := _further_round(context, jobs)):
             note_failing_sites(context)
             return further
         if record.live_rounds or record.files_on_their_way:
             raise Wait(FOLLOWING)
-        announce_failures(context, jobs.values())
+        ledger = None if ran_elsewhere(record) else ledger_of(context.services, record.name)
+        if ledger and (lost := ledger.tasks[0].lost):
+            fail_lost_jobs(context.services, ledger.tasks[0], lost)
+            raise Wait(FOLLOWING, seconds=0.1)
         note_failing_sites(context)
-        return _end(record, jobs)
+        if ledger and (rest := _round_for_unread_input(context, ledger)):
+            return rest
+        announce_failures(context, jobs.values())
+        return _end(record, jobs, ledger)
+
+
+def _may_go_on_unasked(record: Record) -> bool:
+    """What a recovered task has left undone is its recovery's work."""
+    return clock.now() < record.expires and not record.recovered_as
 
 
 def _only_failures_matter(record: Record) -> bool:
@@ -122,9 +130,14 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
             warnings=[f"A resubmit request was not carried out. {refusal}"],
             change=lambda record: replace(record, resubmits=record.resubmits[1:]),
         )
-    round_, nodes = _round_of(context.record, jobs, reruns, "a resubmission was asked for")
-    rest = tuple(job_id for job_id in reruns if job_id not in nodes)
-    left = (replace(wish, job_ids=rest),) if rest else ()
+    reason = "a resubmission was asked for"
+    round_, nodes, later, without_work = (
+        round_by_ledger(context, reruns, reason, force=wish.force)
+        if any(jobs[job_id].once_succeeded for job_id in reruns)
+        else round_of(context, jobs, reruns, reason)
+    )
+    round_ = replace(round_, sandbox=wish.sandbox or round_.sandbox)
+    left = (replace(wish, job_ids=later),) if later else ()
     taken = sorted(
         {*context.record.resubmits[0].job_ids} - {*reruns} - from_ranges(context.record.killed_jobs)
     )
@@ -132,11 +145,25 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
         warnings.append(
             f"Job(s) {', '.join(taken[:20])} were already running again, and keep their resources."
         )
+    if without_work:
+        warnings.append(f"Job(s) {some_of(without_work)} did not run again: other jobs have all their input.")
+    excused = [job_id for job_id in without_work if jobs[job_id].state is not JobState.FINISHED]
+
+    def carried_out(record: Record) -> Record:
+        return replace(
+            record,
+            resubmits=(*left, *record.resubmits[1:]),
+            excused=(*record.excused, *excused),
+            incomplete_jobs=as_ranges(from_ranges(record.incomplete_jobs) - (reruns.keys() - {*later})),
+        )
+
+    if not nodes:
+        return Done("No job had to run again.", warnings=warnings, change=carried_out)
     return NextRound(
         f"Round {round_.number} reruns {len(nodes)} job(s): {round_.reason}.",
         warnings=warnings,
         new_round=(round_, nodes),
-        change=lambda record: replace(record, resubmits=(*left, *record.resubmits[1:])),
+        change=carried_out,
     )
 
 
@@ -146,9 +173,7 @@ def _next_stage(context: Context, jobs: Jobs) -> Done | None:
     name = next(
         name for name in SPLITTERS.entries() if name.lower() == context.request.data.splitting.lower()
     )
-    stage = context.services.plugin(SPLITTERS, name).next_stage(
-        context, with_all_lumis(jobs, context.artifacts)
-    )
+    stage = context.services.plugin(SPLITTERS, name).next_stage(context, jobs)
     if stage is None:
         return None
 
@@ -172,44 +197,38 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
     if waited < context.settings.jobs.gather_s and any(jobs[job_id].round.live for job_id in reruns):
         raise Wait("Gathering failed jobs for a new round.", seconds=context.settings.jobs.gather_s - waited)
     why = ", ".join(sorted({rerun.why for rerun in reruns.values()}))
-    round_, nodes = _round_of(context.record, jobs, {i: rerun.asked for i, rerun in reruns.items()}, why)
+    round_, nodes, *_ = round_of(context, jobs, {i: rerun.asked for i, rerun in reruns.items()}, why)
     return NextRound(f"Round {round_.number} reruns {len(nodes)} job(s): {why}.", new_round=(round_, nodes))
 
 
-def _round_of(
-    record: Record, jobs: Jobs, reruns: Mapping[str, Resources], reason: str
-) -> tuple[Round, Nodes]:
-    """A round has one plan. Jobs of another stage's plan are left for the next."""
-    source = jobs[next(iter(reruns))].round
-    nodes = {
-        job_id: Node(asked=asked)
-        for job_id, asked in reruns.items()
-        if jobs[job_id].round.plan == source.plan
+def _round_for_unread_input(context: Context, ledger: Ledger) -> Done | None:
+    """Input that a finished job has skipped is tried once more. A front end's task keeps to its job ids."""
+    task = ledger.tasks[0]
+    if context.record.origin != LOCAL or not _may_go_on_unasked(context.record):
+        return None
+    asked = {
+        job_id: task.jobs[job_id].last_asked
+        for job_id in ledger.owed(task)
+        if job_id in task.accepted and not task.specs[job_id].rest_of
     }
-    given_up = source.schedd if source.state is RoundState.ABANDONED else None
-    round_ = Round(
-        number=len(record.rounds),
-        plan=source.plan,
-        stage=source.stage,
-        size=len(nodes),
-        reason=reason,
-        exhausted=(given_up,) if given_up else (),
+    if not asked:
+        return None
+    round_, nodes, *_ = round_by_ledger(context, asked, "finished jobs left input unread", ledger=ledger)
+    return NextRound(
+        f"Round {round_.number} has {len(nodes)} job(s) for what job(s) {some_of(asked)} left unread.",
+        new_round=(round_, nodes),
     )
-    return round_, nodes
 
 
-def _end(record: Record, jobs: Jobs) -> End:
-    excused = set(record.excused)
-    unfinished = [
-        job for job in jobs.values() if job.state is not JobState.FINISHED and job.id not in excused
-    ]
-    failure = None
-    if unfinished:
-        cause, count = Counter(job.cause for job in unfinished).most_common(1)[0]
-        killed = sum(job.state is JobState.KILLED for job in unfinished)
-        failure = jobs_failure(len(unfinished), len(jobs), cause, count, killed)
+def _end(record: Record, jobs: Jobs, ledger: Ledger | None) -> End:
+    failure = failure_of(record, jobs, ledger)
+
+    def ended(record: Record) -> Record:
+        record = replace(record, failure=failure, counts=count_states(jobs))
+        return with_incomplete_jobs(record, ledger) if ledger else record
+
     return End(
         failure or f"All {len(jobs)} job(s) are done.",
         status=Status.FAILED if failure else Status.COMPLETED,
-        change=lambda record: replace(record, failure=failure, counts=count_states(jobs)),
+        change=ended,
     )

@@ -1,6 +1,6 @@
 """Automatic splitting: probes measure the speed, processing jobs are sized from it, and tails do the rest.
 
-It keeps no state of its own. What is left to do follows from the rounds' plans and the jobs' reports.
+It keeps no state of its own. The ledger says what is left to do.
 """
 
 import hashlib
@@ -19,8 +19,8 @@ from worker.api import (
     DataRequest,
     Dataset,
     JobHistory,
-    JobSpec,
     JobState,
+    LumiRanges,
     Refuse,
     Resources,
     Split,
@@ -32,8 +32,10 @@ from worker.api import (
     replace,
 )
 from worker.model.id_ranges import from_ranges
-from worker.model.lumis import Selection, count, difference, union
-from worker.store.lumi_report import finished_lumis, specs_of
+from worker.model.ledger import Evidence, Ledger
+from worker.model.lumis import Selection, count
+from worker.model.work import Source, common, lumis_of, total
+from worker.store.ledger import evidence_of
 
 NAME = "Automatic"
 PROBE_FILES = 100
@@ -83,15 +85,17 @@ class Automatic(SplittingAlgorithm):
         processing = [job for job in jobs.values() if "-" not in job.id]
         tails = [job for job in jobs.values() if "-" in job.id and not job.id.startswith("0-")]
         if processing:
-            return self._tail(context, probes, processing, tails)
+            return self._tail(context, jobs, probes, processing, tails)
         if all(job.state.final for job in probes) and any(job.state is JobState.FINISHED for job in probes):
-            return self._processing(context, probes)
+            return self._processing(context, jobs, probes)
         return None
 
-    def _processing(self, context: Context, probes: list[JobHistory]) -> Stage:
+    def _processing(
+        self, context: Context, jobs: Mapping[str, JobHistory], probes: list[JobHistory]
+    ) -> Stage:
         data, automatic = context.request.data, self.settings.of(DataSettings).automatic
         dataset = _dataset(context)
-        speed = _measured(probes, specs_of(probes, context.artifacts), dataset)
+        speed = _measured(probes, _evidence(context, jobs))
         if speed is None:
             raise Refuse(
                 "The probe jobs finished without processing any event, so jobs cannot be sized. Check what "
@@ -114,6 +118,7 @@ class Automatic(SplittingAlgorithm):
     def _tail(
         self,
         context: Context,
+        jobs: Mapping[str, JobHistory],
         probes: list[JobHistory],
         processing: list[JobHistory],
         tails: list[JobHistory],
@@ -128,31 +133,37 @@ class Automatic(SplittingAlgorithm):
                 return None
         # The work of a killed job waits for its user's resubmit.
         killed = from_ranges(context.record.killed_jobs)
+        task = _evidence(context, jobs)
         ended = [job for job in ended if job.state is JobState.FINISHED or job.id not in killed]
-        specs = specs_of([*probes, *ended, *tails], context.artifacts)
-        undone = (difference(specs[job.id].lumis, finished_lumis(job, specs[job.id].lumis)) for job in ended)
-        left = difference(union(undone), union(specs[job.id].lumis for job in tails))
-        if not left:
+        ended = [job for job in ended if not (task.may_have_stored(job.id) or job.id in task.lost)]
+        owed = Ledger([task]).owed(task)
+        left = total(owed[job.id] for job in ended if job.id in owed)
+        if not lumis_of(left):
             return None
-
-        dataset = _dataset(context)
-        speed = _measured(ended, specs, dataset) or _measured(probes, specs, dataset)
+        speed = _measured(ended, task) or _measured(probes, task)
         assert speed, "the processing jobs were sized from the probes"
         minutes = max(
             automatic.shortest_tail_min, automatic.tail_fraction * self._minutes(context.request.data)
         )
-        walk = Walk(dataset, Selection(left), 0, _has_events(dataset))
+        dataset = task.input.dataset
+        files = [_part(file, left[Source(file.lfn)]) for file in dataset.files if Source(file.lfn) in left]
+        walk = Walk(replace(dataset, files=files), Selection(), 0, _has_events(dataset))
         per_job = self._units(speed, minutes)
         # Tails are smaller than the jobs whose work they take. Rather than be too many, they grow.
         fewest = walk.count_jobs(2**63)
         while walk.count_jobs(per_job) > max(self.settings.limits.max_jobs, fewest):
             per_job, minutes = per_job * 2, minutes * 2
-        jobs, lumi_counts = walk.jobs(per_job, f"{number}-")
+        specs, lumi_counts = walk.jobs(per_job, f"{number}-")
+        # A job reads a lumi in each of its files, also in one whose part of that lumi is done.
+        exact = (
+            part for spec in specs for part in task.input.jobs_for(spec, common(task.input.given(spec), left))
+        )
+        specs = [replace(spec, id=f"{number}-{index}") for index, spec in enumerate(exact, 1)]
         allowed = max(TAIL_ALLOWANCE * minutes, minutes + automatic.overhead_min)
         asked = self._asking(context.request.resources, allowed, speed.memory_mb)
-        plan = plan_of(NAME, [replace(job, resources=asked) for job in jobs], lumi_counts, "tail")
+        plan = plan_of(NAME, [replace(job, resources=asked) for job in specs], lumi_counts, "tail")
         excused = tuple(job for job in _unsuccessful(ended) if job not in context.record.excused)
-        return Stage(plan, f"{count(left):,} lumi(s) were left over, and jobs did {speed}", excused)
+        return Stage(plan, f"{count(lumis_of(left)):,} lumi(s) were left over, and jobs did {speed}", excused)
 
     def _minutes(self, data: DataRequest) -> int:
         """Return the run time to aim for."""
@@ -185,6 +196,14 @@ def _dataset(context: Context) -> Dataset:
     return context.artifacts.load(context.record.artifacts[DATASET], Dataset)
 
 
+def _evidence(context: Context, jobs: Mapping[str, JobHistory]) -> Evidence:
+    return evidence_of(context.record, context.request, jobs, context.artifacts)
+
+
+def _part(file: DataFile, lumis: LumiRanges) -> DataFile:
+    return replace(file, lumis=lumis, events=-(-file.events * count(lumis) // count(file.lumis)))
+
+
 def _has_events(dataset: Dataset) -> bool:
     return any(file.events for file in reachable(dataset))
 
@@ -207,20 +226,21 @@ def _samples(files: list[DataFile], probes: int) -> list[list[DataFile]]:
     ]
 
 
-def _measured(jobs: Sequence[JobHistory], specs: Mapping[str, JobSpec], dataset: Dataset) -> _Speed | None:
+def _measured(jobs: Sequence[JobHistory], task: Evidence) -> _Speed | None:
     """Return the mean over the finished jobs that did anything."""
-    by_events = _has_events(dataset)
+    by_events = _has_events(task.input.dataset)
     rates, sizes, memory = [], [], 0
     for job in jobs:
-        attempt, spec = job.last_attempt, specs[job.id]
-        if job.state is not JobState.FINISHED or attempt is None or attempt.wall_s is None:
+        done = task.accepted.get(job.id) or task.probes.get(job.id)
+        if done is None or done.attempt.wall_s is None:
             continue
-        units: float = count(finished_lumis(job, spec.lumis))
+        attempt, spec, seconds = done.attempt, done.spec, max(done.attempt.wall_s, 0.001)
+        units: float = count(lumis_of(done.read))
         if by_events:
             estimate = (spec.events or 0) * units / count(spec.lumis)
             units = estimate if attempt.events is None else attempt.events
         if units:
-            rates.append(units / max(attempt.wall_s, 0.001))
+            rates.append(units / seconds)
             sizes.append((attempt.output_bytes or 0) / units)
             memory = max(memory, job.node.asked.memory_mb)
     return _Speed("events" if by_events else "lumis", fmean(rates), fmean(sizes), memory) if rates else None

@@ -12,11 +12,13 @@ from worker.contracts.registry import SPLITTERS
 from worker.model.base import replace
 from worker.model.dataset import DATASET, Dataset
 from worker.model.jobs import Attempt, JobState, Plan
+from worker.model.ledger import Ledger
+from worker.model.lumi_report import lumi_report
 from worker.model.record import Record
 from worker.model.request import DataRequest, Payload, SiteRequest, Submitter, TaskRequest
 from worker.services import Services
 from worker.settings import Settings
-from worker.store.lumi_report import lumi_report
+from worker.store.ledger import evidence_of
 
 NAME = "260101_000000:alice_crab_split"
 
@@ -80,7 +82,13 @@ class OfflineTask:
 
     def end(self, job_id, state=JobState.FINISHED, memory_mb=None, **said):
         nodes = next(nodes for nodes in self._nodes.values() if job_id in nodes)
-        attempt = Attempt(retry=0, exit_code=int(state is not JobState.FINISHED), **said)
+        put = self.context.artifacts.put
+        report = {key: said.pop(key) for key in ("skipped", "inputs", "outputs") if key in said}
+        stored = {
+            "result": put(b""),
+            "report": put(json.dumps({"lumis": said.get("lumis"), **report}).encode()),
+        }
+        attempt = Attempt(retry=0, exit_code=int(state is not JobState.FINISHED), **stored | said)
         asked = replace(nodes[job_id].asked, memory_mb=memory_mb or nodes[job_id].asked.memory_mb)
         nodes[job_id] = replace(nodes[job_id], state=state, attempts=(attempt,), asked=asked)
 
@@ -94,8 +102,11 @@ class OfflineTask:
         return stage
 
     def report(self):
+        return lumi_report(self.ledger())
+
+    def ledger(self):
         context = self.context
-        return lumi_report(context.request, self.record, context.histories(), context.artifacts)
+        return Ledger([evidence_of(self.record, context.request, context.histories(), context.artifacts)])
 
     def _apply(self, done):
         self.record = done.applied_to(self.record)

@@ -8,6 +8,7 @@ import re
 import shlex
 import sys
 import zipfile
+import zlib
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from unittest.mock import patch
@@ -45,6 +46,16 @@ def packed(files):
         for name, text in files.items():
             archive.writestr(name, text)
     return content.getvalue()
+
+
+def returned(files):
+    """What a job's report says of the outputs among these files of its result."""
+    contents = {name: text.encode() if isinstance(text, str) else text for name, text in files.items()}
+    return [
+        {"name": name.removeprefix("outputs/"), "size": len(data), "adler32": f"{zlib.adler32(data):08x}"}
+        for name, data in contents.items()
+        if name.startswith("outputs/")
+    ]
 
 
 class Desk:
@@ -95,10 +106,11 @@ class Desk:
             files = facts.pop(
                 "files", {f"outputs/out_{job_id}.txt": name, "logs/job_out.txt": f"log {job_id}"}
             )
-            result = self.services.artifacts.of(name).put(packed(files))
-            attempt = Attempt(
-                **{"retry": 0, "exit_code": 0, "condor_id": f"{job_id}.0", "result": result, **facts}
-            )
+            put = self.services.artifacts.of(name).put
+            report = {key: facts.pop(key) for key in ("skipped", "inputs", "outputs") if key in facts}
+            report |= {"lumis": facts.get("lumis"), "returned": returned(files)}
+            stored = {"result": put(packed(files)), "report": put(json.dumps(report).encode())}
+            attempt = Attempt(**{"retry": 0, "exit_code": 0, "condor_id": f"{job_id}.0", **stored, **facts})
             state = JobState.FAILED if attempt.exit_code else JobState.FINISHED
             nodes[job_id] = replace(node, state=state, attempts=(attempt,), site=attempt.site)
         for status in (Status.QUEUED, Status.SUBMITTED):

@@ -10,10 +10,10 @@ import pytest
 from worker.model.formats import FORMATS
 
 SHAPES = {
-    ("Record", 3): "a9444360cbd6",
-    ("TaskRequest", 3): "392fe64b2ac0",
+    ("Record", 3): "ac0d76f1cb8c",
+    ("TaskRequest", 3): "710ee8d4aae6",
     ("Node", 3): "1d36c232f8d9",
-    ("Plan", 3): "5c8cee47421f",
+    ("Plan", 3): "7f08f08f01f1",
     ("Dataset", 3): "81edaf451284",
     ("TaskEvent", 1): "f89fb1fe424c",
     ("RoundCopy", 2): "e07701837f83",

@@ -30,15 +30,18 @@ INTERNAL = {
         "failures",
         "file_names",
         "id_ranges",
+        "ledger",
         "lfn",
         "lumis",
         "output_datasets",
         "reported_files",
+        "request",
+        "work",
     },
     "worker.contracts": {"findings", "frontend"},
     "worker.engine": {"admission", "automatic_reruns", "splitting_rules", "usable_input"},
     "worker.sites": {"local_sites", "placement"},
-    "worker.store": {"bundle", "last_good", "lumi_report", "remote_artifacts", "results"},
+    "worker.store": {"bundle", "last_good", "ledger", "remote_artifacts", "results", "sandbox"},
 }
 
 
@@ -51,7 +54,7 @@ def imported_from_worker(folder):
 def test_the_sample_uses_only_the_front_door_and_our_plugins_little_else():
     assert imported_from_worker("tests/sample_plugin") == {"worker.api", "worker.testing"}
     allowed = {f"{package}.{module}" for package, modules in INTERNAL.items() for module in modules}
-    assert imported_from_worker("plugins") == {"worker.api", *allowed}
+    assert imported_from_worker("plugins") == {"worker", "worker.api", *allowed}
 
 
 def services(**settings):

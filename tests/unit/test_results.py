@@ -9,6 +9,7 @@ from plugins.crabserver import web_folder
 from tests.support.service import clean_environment, run_cli
 from worker.api import MB, Attempt, JobState, Node, Record, Resources, Round, Settings, Status, TaskRequest
 from worker.contracts.store import Write
+from worker.model.jobs import JobSpec, Plan
 from worker.model.request import Submitter
 from worker.services import Services
 
@@ -26,11 +27,14 @@ def store_task(services, *results: bytes) -> None:
         str(job): Node(
             asked=Resources(),
             state=JobState.FINISHED,
-            attempts=(Attempt(retry=0, exit_code=0, condor_id=f"{job}.0", result=artifacts.put(result)),),
+            attempts=(
+                Attempt(retry=0, exit_code=0, condor_id=f"{job}.0", wall_s=1, result=artifacts.put(result)),
+            ),
         )
         for job, result in enumerate(results, 1)
     }
-    rounds = (Round(number=0, plan="0" * 64, size=len(nodes)),)
+    plan = artifacts.save(Plan(jobs=[JobSpec(id=job_id) for job_id in nodes]))
+    rounds = (Round(number=0, plan=plan, size=len(nodes)),)
     facts = {"origin": "crabserver", "status": Status.COMPLETED, "rounds": rounds}
     record = Record(name=NAME, user="alice", created=0, expires=0, **facts)
     services.store.create(Write(record, {0: nodes}, TaskRequest(name=NAME, user=Submitter(name="alice"))))

@@ -26,6 +26,7 @@ _WISHES = (
     click.option("--priority", type=int),
     click.option("--sitewhitelist", "whitelist", help="Sites with commas; '' clears the list."),
     click.option("--siteblacklist", "blacklist", help="Sites with commas; '' clears the list."),
+    click.option("--send-files", is_flag=True, help="Send the script and input files as they now are."),
 )
 
 
@@ -47,7 +48,7 @@ def _has_failures(record: Record) -> bool:
 @click.option("--jobids", help="Such as 2,7-9.  [default: all failed and killed jobs]")
 @_takes_wishes
 @refused("--publication", "resubmit only runs jobs again.", is_flag=True)
-@refused("--force", "a job that has succeeded never runs again.", is_flag=True)
+@click.option("--force", is_flag=True, help="Run the finished ones among --jobids again too.")
 def resubmit(
     chosen: Chosen,
     jobids: str | None,
@@ -57,7 +58,7 @@ def resubmit(
     as_json: bool,
     **wishes: Any,
 ) -> None:
-    """Run failed and killed jobs again. What is not given stays as each job last had it."""
+    """Run failed and killed jobs again, and unread input. What is not given stays as each job had it."""
     with acting("resubmit", chosen, _has_failures, yes=yes, shown=folders) as at:
 
         def act(name: str) -> Outcome:

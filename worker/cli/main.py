@@ -20,6 +20,7 @@ _COMMANDS = {
     "resubmit": "control:resubmit",
     "recover": "control:recover",
     "kill": "control:kill",
+    "outputs": "outputs:outputs",
     "getoutput": "results:getoutput",
     "getlog": "results:getlog",
     "report": "report:report",

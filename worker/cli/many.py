@@ -54,6 +54,16 @@ class Chosen:
         }
         return [name for name in names if name not in unfit]
 
+    def first_tasks(self, client: Client, fits: Callable[[Record], bool]) -> list[str]:
+        """As `names`, without the recoveries of chosen tasks, since a task covers its recoveries."""
+        names = self.names(client, lambda record: fits(record) or bool(record.recovered_as))
+        store, covered = client.services.store, set[str]()
+        records = store.get_many(names)
+        while later := {record.recovered_as for record in records if record.recovered_as} - covered:
+            covered |= later
+            records = store.get_many(later)
+        return [name for name in names if name not in covered]
+
     def folder(self, out: Path | None, name: str, client: Client) -> Path:
         """Return where a task's files go. As under CRAB, a project folder has a place for them."""
         from worker.client.fetching import own_folder

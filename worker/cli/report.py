@@ -11,9 +11,9 @@ from worker.cli.many import Chosen, Outcome, for_each, takes_tasks
 from worker.cli.spelling import Lenient
 from worker.client.fetching import own_folder
 from worker.errors import Refuse
+from worker.model.lumi_report import LumiReport
 from worker.model.lumis import count
 from worker.model.request import TASK_NAME
-from worker.store.lumi_report import LumiReport
 
 PROCESSED, MISSING, MISSING_FILES = "processedLumis.json", "missingLumis.json", "missingFiles.txt"
 OWNER = ".report_of"
@@ -44,7 +44,7 @@ def report(chosen: Chosen, out: Path | None, recovery: str | None, as_json: bool
                 _print(found, written)
             return Outcome(found, {"name": name, "status": status, **_as_json(found, written)})
 
-        names = chosen.names(client, lambda record: bool(record.counts))
+        names = chosen.first_tasks(client, lambda record: bool(record.counts))
         for_each(names, act, many=chosen.many, as_json=as_json)
 
 
@@ -56,6 +56,8 @@ def _as_json(found: LumiReport, written: list[Path]) -> dict[str, object]:
         "missing_lumis": None if found.missing is None else count(found.missing),
         "missing_files": found.missing_files,
         "events": found.events,
+        "complete": found.complete,
+        "recoveries": found.recoveries,
         "written": [str(path) for path in written],
     }
 
@@ -64,12 +66,15 @@ def _print(found: LumiReport, written: list[Path]) -> None:
     missing = "unknown, as the input's lumis were not looked up"
     if found.missing is not None:
         missing = f"{count(found.missing):,}"
+    if found.recoveries:
+        say(f"This includes the work of {', '.join(found.recoveries)}.")
     if found.events:
         say(f"Events read:      {found.events:,}")
     say(f"Processed lumis:  {count(found.processed):,}")
     say(f"Missing lumis:    {missing}")
     say(f"Unfinished files: {len(found.missing_files):,}")
     say(f"Wrote {', '.join(map(str, written))}")
+    say(found.verdict)
 
 
 def _move_aside(folder: Path, task: str) -> None:

@@ -10,12 +10,16 @@ from worker.cli.common import json_option, listed, note, reading, require_runnin
 from worker.cli.many import Chosen, Outcome, for_each, takes_tasks
 from worker.cli.spelling import Lenient, passed_over
 from worker.client.client import Client
-from worker.client.fetching import Fetched, stored_names
+from worker.client.fetching import Fetched
 from worker.client.logs import job_log
 from worker.client.names import job_ids
+from worker.client.outputs import stored_names
 from worker.client.view import TaskView
+from worker.engine.outcome import remedy
 from worker.errors import Fail, Refuse, Retry, printable
 from worker.model.jobs import JobState
+from worker.model.ledger import Accepted, Ledger
+from worker.store.ledger import ledger_of
 
 JOBS_PRINTED = 10
 XROOTD = "root://cms-xrd-global.cern.ch/"
@@ -66,44 +70,59 @@ def getoutput(
     xrootd: bool,
     as_json: bool,
 ) -> None:
-    """Fetch the outputs of the jobs that have finished. Several tasks get a folder each."""
+    """Fetch the accepted outputs of a task and its recoveries. Several tasks get a folder each."""
     with reading() as client:
 
         def act(name: str) -> Outcome:
             view = client.status(name)
             ids = _wanted(view, jobids, quantity, outputs=True)
             if dump or xrootd:
-                return _dump(view, ids, XROOTD if xrootd else "", as_json=as_json)
-            return _fetch(client, view, ids, chosen.folder(out, name, client), as_json=as_json)
+                return _dump(client, name, ids, XROOTD if xrootd else "", as_json=as_json)
+            project = None if out else chosen.project_folder(name, client)
+            folder = project / "results" if project else out or Path()
+            return _fetch(client, name, ids, folder, apart=chosen.many and not project, as_json=as_json)
 
-        names = chosen.names(client, lambda record: "finished" in record.counts)
+        names = chosen.first_tasks(client, lambda record: "finished" in record.counts)
         for_each(names, act, many=chosen.many, as_json=as_json)
 
 
-def _dump(view: TaskView, ids: tuple[str, ...], prefix: str, *, as_json: bool) -> Outcome:
-    files = [prefix + lfn for lfns in stored_names(view, ids).values() for lfn in lfns]
+def _accepted(ledger: Ledger, ids: tuple[str, ...]) -> list[Accepted]:
+    own = ledger.tasks[0].accepted
+    return [own[job_id] for job_id in ids if job_id in own] if ids else ledger.accepted
+
+
+def _dump(client: Client, name: str, ids: tuple[str, ...], prefix: str, *, as_json: bool) -> Outcome:
+    accepted = _accepted(ledger_of(client.services, name), ids)
+    files = [prefix + lfn for attempt in accepted for lfn in stored_names(attempt)]
     if not files:
-        raise Fail(f"No job has written to a storage site. Try `taskworker getoutput {view.record.name}`.")
+        raise Fail(f"No job has written to a storage site. Try `taskworker getoutput {name}`.")
     if not as_json:
         say("\n".join(files))
-    return Outcome(files, {"name": view.record.name, "files": files})
+    return Outcome(files, {"name": name, "files": files})
 
 
-def _fetch(client: Client, view: TaskView, ids: tuple[str, ...], out: Path, *, as_json: bool) -> Outcome:
-    name, jobs = view.record.name, [view.jobs[job_id] for job_id in ids or view.jobs]
-    fetched = client.fetch(name, out, ids or None)
+def _fetch(
+    client: Client, name: str, ids: tuple[str, ...], out: Path, *, apart: bool, as_json: bool
+) -> Outcome:
+    fetched = client.fetch(name, out, ids or None, apart=apart)
     earlier_run.add(out, client.services.settings.home_path, name, fetched.files)
-    finished = sum(job.state is JobState.FINISHED for job in jobs)
-    if not (fetched.files or fetched.damaged or finished):
-        raise Fail(f"There is no output, since no job has finished. The task is {view.status}.")
+    ledger = ledger_of(client.services, name)
+    task, accepted = ledger.tasks[0], _accepted(ledger, ids)
+    if not (fetched.files or fetched.damaged or accepted):
+        raise Fail(f"There is no output, since no job has finished. The task is {task.record.status}.")
     if not as_json:
+        jobs = len(ids) or sum(len(one.specs) for one in ledger.tasks)
         say(
             f"Wrote {len(fetched.files)} file(s) to {fetched.folder}; "
-            f"{finished} of {len(jobs)} {'chosen ' * bool(ids)}job(s) have finished."
+            f"{len(accepted)} of {jobs} {'chosen ' * bool(ids)}job(s) have finished."
         )
-        if not fetched.files and stored_names(view, ids):
-            destination = client.services.store.request(name).output.destination
+        if not fetched.files and any(map(stored_names, accepted)):
+            destination = task.request.output.destination
             say(f"The outputs went to {destination}; `taskworker getoutput {name} --dump` shows where.")
+        if fetched.damaged:
+            say(f"After `taskworker outputs {name} --verify`, the jobs whose outputs are lost can run again.")
+        elif not ids:
+            say(f"{ledger.verdict()} {remedy(ledger)}".strip())
     return _outcome(name, fetched)
 
 

@@ -10,6 +10,7 @@ from worker.cli.job_tables import ORDERS, attempts_table, sites_table, usage_lin
 from worker.client.view import TaskView
 from worker.client.view import task_json as task_json
 from worker.client.view import view_of as view_of
+from worker.errors import TaskWorkerError
 from worker.model.failing_sites import failing_site_warning, failing_sites
 from worker.model.history import JobHistory
 from worker.model.jobs import JobState
@@ -59,12 +60,22 @@ def task_lines(view: TaskView, detail: Detail = BRIEF, situation: Situation = RU
             yield f"\nSites:\n{sites_table(view.jobs.values())}"
         if view.usage:
             yield from usage_lines(view.usage)
+        if record.ended and (verdict := _verdict(view)):
+            yield f"\n{verdict}"
     if detail.long:
         yield "\nTimeline:"
         yield from (f"  {clock(event.time)}  {event.text}" for event in record.events)
     if advice := list(next_commands(view, situation)):
         yield "\nNext:"
         yield from (f"  taskworker {command}" for command in advice)
+
+
+def _verdict(view: TaskView) -> str:
+    """A task's status is shown also where its artifacts cannot be read."""
+    try:
+        return view.ledger.verdict() if view.ledger else ""
+    except TaskWorkerError as error:
+        return f"Whether the data is whole cannot be told: {error}"
 
 
 def _head(view: TaskView) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,8 @@ from worker.client.following import changes
 from worker.client.names import JobIds
 from worker.client.view import TaskView, view_of
 from worker.errors import Refuse, printable
+from worker.model.base import replace
+from worker.model.dataset import some_of
 from worker.model.jobs import JobState
 from worker.model.record import Record
 from worker.model.request import ResubmitRequest
@@ -23,8 +25,9 @@ from worker.store import workers
 
 if TYPE_CHECKING:
     from worker.client.fetching import Fetched
+    from worker.client.outputs import Outputs
     from worker.client.submitting import Checked
-    from worker.store.lumi_report import LumiReport
+    from worker.model.lumi_report import LumiReport
 
 NO_WORKER = "No worker is alive, so tasks do not move on, and their states may be out of date."
 
@@ -153,22 +156,34 @@ class Client:
         priority: int | None = None,
         whitelist: Sites = None,
         blacklist: Sites = None,
+        force: bool = False,
+        send_files: bool = False,
     ) -> tuple[str, ...]:
         """Run failed and killed jobs again, and return their ids. What is not given stays as each had it.
 
+        Input that finished jobs have left unread is tried again too. With `force`, the finished ones among
+        `job_ids` run again. `send_files` sends the task's script and input files as they now are on disk.
         A task that never got as far as running starts again from the beginning.
         """
+        from worker.client.mending import mended_sandbox
+        from worker.engine.outcome import take_stock
+
         view = self.status(self.find(task, own=True))
+        if view.record.ended and view.ledger:
+            take_stock(self.services, view.ledger)
+            view = view_of(self.services, view.record.name)
         before, commands = view.record, self.services.commands
         wish = _wish(names.job_ids(job_ids, view), memory_mb, runtime_min, priority, whitelist, blacklist)
         if view.never_started:
-            if wish != ResubmitRequest():
+            if wish != ResubmitRequest() or force or send_files:
                 raise Refuse(
                     "The task was never submitted. Resubmit it without options, or submit a new one."
                 )
             commands.restart(before.name)
             return ()
-        record = commands.resubmit(before.name, wish)
+        stored = self.services.artifacts.of(before.name)
+        sandbox = mended_sandbox(self.services, before, stored, self.warn, send=send_files)
+        record = commands.resubmit(before.name, replace(wish, force=force, sandbox=sandbox))
         for warning in record.warnings:
             if warning not in before.warnings:
                 self.warn(warning)
@@ -184,15 +199,16 @@ class Client:
         priority: int | None = None,
         whitelist: Sites = None,
         blacklist: Sites = None,
+        send_files: bool = False,
     ) -> str:
         """Submit what an ended task has not done as a new task, and return that one's name."""
         from worker.client.recovery import recover
 
         wish = _wish((), memory_mb, runtime_min, priority, whitelist, blacklist)
-        name, warnings = recover(self.services, self.status(self.find(task, own=True)), wish, units_per_job)
-        for warning in warnings:
-            self.warn(warning)
-        return name
+        view = self.status(self.find(task, own=True))
+        return recover(
+            self.services, view, wish, self.warn, units_per_job=units_per_job, send_files=send_files
+        )
 
     def kill(
         self, task: PathName, job_ids: JobIds = None, *, reason: str | None = None, transfers: bool = False
@@ -213,12 +229,28 @@ class Client:
             raise Refuse("--transfers needs --jobids, to name the jobs whose outputs are to be given up.")
         return commands.kill(name, explained)
 
-    def fetch(self, task: PathName, out: PathName = ".", job_ids: JobIds = None) -> "Fetched":
-        """Write the outputs of the jobs that have ended. Warns of those that are lost or damaged."""
-        from worker.client.fetching import save_outputs
+    def outputs(self, task: PathName, *, verify: bool = False) -> "Outputs":
+        """Return the accepted `outputs` of a task and its recoveries, `complete`, and what is `missing`.
 
-        view = self.status(task)
-        return self._told(save_outputs(self.services, view, Path(out), names.job_ids(job_ids, view)), out)
+        `verify` checks that each is still there with its checksum. If not, its job fails and can run again.
+        """
+        from worker.client.outputs import outputs_of
+
+        return outputs_of(self.services, self.find(task), verify=verify)
+
+    def fetch(
+        self, task: PathName, out: PathName = ".", job_ids: JobIds = None, *, apart: bool = False
+    ) -> "Fetched":
+        """Write the accepted outputs of a task and its recoveries. Warns of those that are lost or damaged.
+
+        With `apart` they go to a folder of the task's own within `out`, unless they are in `out` already.
+        """
+        from worker.client.output_folder import save_outputs
+
+        name = self.find(task)
+        ids = () if job_ids is None else names.job_ids(job_ids, view_of(self.services, name))
+        fetched = save_outputs(self.services, name, Path(out), ids, apart=apart)
+        return self._told(fetched, fetched.folder if apart else out)
 
     def fetch_logs(self, task: PathName, out: PathName = ".", job_ids: JobIds = None) -> "Fetched":
         """Write the task's log, DAGMan's files and every attempt's log; also a running one's, if named."""
@@ -236,7 +268,10 @@ class Client:
         if fetched.folder != Path(out):
             self.warn(f"{out} holds other files of the same names, so this task's are in {fetched.folder}.")
         for what, damage in fetched.damaged.items():
-            self.warn(f"{what.capitalize() if ' ' in what else f'Job {what}'}: {damage}")
+            self.warn(f"{what[0].upper() + what[1:] if ' ' in what else f'Job {what}'}: {damage}")
+        if fetched.removed:
+            stale = some_of([str(path) for path in fetched.removed])
+            self.warn(f"Removed {stale}, of jobs that have since run again or failed.")
         return fetched
 
     def log(self, task: PathName, job_id: str | int | None = None) -> str:
@@ -257,12 +292,10 @@ class Client:
 
     def report(self, task: PathName, *, only_failed: bool = False) -> "LumiReport":
         """Return the `processed` and the `missing` lumis as masks, the `missing_files` and the `events`."""
-        from worker.store.lumi_report import lumi_report
+        from worker.model.lumi_report import lumi_report
+        from worker.store.ledger import ledger_of
 
-        view = self.status(task)
-        name, services = view.record.name, self.services
-        request, artifacts = services.store.request(name), services.artifacts.of(name)
-        return lumi_report(request, view.record, view.jobs, artifacts, only_failed=only_failed)
+        return lumi_report(ledger_of(self.services, self.find(task)), only_failed=only_failed)
 
 
 def _one_job(job_id: str | int, view: TaskView) -> str:

@@ -1,58 +1,65 @@
 """Makes a new task of the work that an ended one has not done."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from worker import clock
 from worker.client.early_checks import foreseen_warnings, judging_settings
+from worker.client.mending import mended_sandbox
 from worker.client.names import request_name
 from worker.client.submitting import Checked, enqueue
 from worker.client.view import TaskView
-from worker.contracts.artifacts import Artifacts
+from worker.engine.outcome import take_stock
 from worker.errors import Refuse
 from worker.model.base import replace
-from worker.model.dataset import DATASET, Dataset
-from worker.model.history import JobHistory
-from worker.model.jobs import JobState
+from worker.model.ledger import Ledger
+from worker.model.recovery import request_for_missing
 from worker.model.request import LOCAL, ResubmitRequest, TaskRequest, task_name
 from worker.model.states import Status
 from worker.planning import scratch_artifacts
 from worker.services import Services
-from worker.store.lumi_report import lumi_report, specs_of
+from worker.store.ledger import RECOVERY_SUFFIX, ledger_of
 from worker.store.sandbox import sandbox_of
-
-SUFFIX = "_recover"
-_BY_LUMIS = ("lumibased", "eventawarelumibased", "automatic")
 
 
 def recover(
-    services: Services, view: TaskView, wish: ResubmitRequest, units_per_job: int | None
-) -> tuple[str, tuple[str, ...]]:
-    """Return the new task's name, and its warnings."""
+    services: Services,
+    view: TaskView,
+    wish: ResubmitRequest,
+    warn: Callable[[str], None],
+    *,
+    units_per_job: int | None,
+    send_files: bool,
+) -> str:
+    """Return the new task's name."""
     record, stored = view.record, services.artifacts.of(view.record.name)
     _check_can_be_recovered(view)
-    request = services.store.request(record.name)
-    request = replace(
-        _what_is_missing(request, view, stored),
-        name=task_name(record.user, request_name(record.name)[: 100 - len(SUFFIX)] + SUFFIX, clock.now()),
-        sandbox=sandbox_of(request, record),
-        remote_sandbox=None,
-        # A front end's is where the old task ran, not where its user wanted it.
-        schedd=request.schedd if request.origin == LOCAL else None,
-        origin=LOCAL,
-        dry_run=False,
-        warnings=(),
-    )
-    request = _as_wished(request, wish, units_per_job)
+    services.commands.require_own_work(record)
+    request = _what_is_missing(take_stock(services, ledger_of(services, record.name)), view, warn)
+    stem = request_name(record.name)[: 100 - len(RECOVERY_SUFFIX)]
     settings = judging_settings(services.settings, may_start_a_worker=False)
     with scratch_artifacts() as (artifacts, folder):
         folder.mkdir(exist_ok=True)
-        files = [Path(folder, ref) for ref in (request.sandbox, request.data.catalog) if ref]
+        mended = mended_sandbox(services, record, artifacts, warn, send=send_files)
+        request = replace(
+            _as_wished(request, wish, units_per_job),
+            name=task_name(record.user, stem + RECOVERY_SUFFIX, clock.now()),
+            sandbox=mended or sandbox_of(request, record),
+            remote_sandbox=None,
+            # A front end's is where the old task ran, not where its user wanted it.
+            schedd=request.schedd if request.origin == LOCAL else None,
+            origin=LOCAL,
+            dry_run=False,
+            warnings=(),
+        )
+        files = [Path(folder, ref) for ref in (request.sandbox, request.data.catalog, request.dataset) if ref]
         for file in files:
-            stored.get_file(file.name, file)
-        warnings = foreseen_warnings(request, settings, artifacts)
-        return enqueue(services, Checked(request, files), record).name, warnings
+            if file.name != mended:
+                stored.get_file(file.name, file)
+        for warning in foreseen_warnings(request, settings, artifacts):
+            warn(warning)
+        return enqueue(services, Checked(request, files), record).name
 
 
 def _check_can_be_recovered(view: TaskView) -> None:
@@ -72,42 +79,20 @@ def _check_can_be_recovered(view: TaskView) -> None:
         raise Refuse(f"The task is {record.status}. Use `taskworker {again} {record.name}`.")
     if not view.jobs or record.status in (Status.SUBMITREFUSED, Status.UPLOADED):
         raise Refuse(f"The task is {record.status} and has run no job, so there is nothing to recover.")
-    if any(round_.adopted and not round_.token for round_ in record.rounds):
-        raise Refuse("The task ran in a DAG whose results we cannot read, so what it lacks is not known.")
 
 
-def _what_is_missing(request: TaskRequest, view: TaskView, artifacts: Artifacts) -> TaskRequest:
-    data, jobs = request.data, [job for job in view.jobs.values() if job.round.stage != "probe"]
-    unfinished = [job for job in jobs if job.state is not JobState.FINISHED]
-    algorithm = "" if request.jobs else data.splitting.lower()
-    if len(unfinished) == len(jobs):
-        return request
-    if algorithm in _BY_LUMIS:
-        if missing := lumi_report(request, view.record, view.jobs, artifacts).missing:
-            return replace(request, data=replace(data, lumi_mask=missing, run_ranges=(), total_units=0))
-    elif algorithm == "filebased":
-        if files := _missing_files(request, view, unfinished, artifacts):
-            return replace(request, data=replace(data, user_files=files, total_units=0))
-    elif view.is_staged:
-        raise Refuse(f"Only {data.splitting} splitting itself knows what its stages have left undone.")
-    elif unfinished:
-        # Split anew, they would count from 1 again, and repeat the seeds and events of finished jobs.
-        specs = specs_of(unfinished, artifacts)
-        return replace(request, jobs=tuple(specs[job.id] for job in unfinished))
-    raise Refuse("There is nothing to recover: the task has done all its work.", "nothing_missing")
-
-
-def _missing_files(
-    request: TaskRequest, view: TaskView, unfinished: list[JobHistory], artifacts: Artifacts
-) -> tuple[str, ...]:
-    """By whole files, since a lumi can lie in two of which one is done."""
-    specs = specs_of(unfinished, artifacts)
-    files = [name for job in unfinished for name in specs[job.id].files]
-    if request.data.total_units <= 0:
-        dataset = artifacts.load(view.record.artifacts[DATASET], Dataset)
-        lacking = set(lumi_report(request, view.record, view.jobs, artifacts).missing_files)
-        files += [file.lfn for file in dataset.files if file.sites == () and file.lfn in lacking]
-    return tuple(dict.fromkeys(files))
+def _what_is_missing(ledger: Ledger, view: TaskView, warn: Callable[[str], None]) -> TaskRequest:
+    task, name = ledger.tasks[0], view.record.name
+    if task.specs and not ledger.missing:
+        raise Refuse("There is nothing to recover: the task has done all its work.", "nothing_missing")
+    if ids := ",".join(job_id for job_id in ledger.owed(task) if task.may_have_stored(job_id)):
+        danger = (
+            f"Job(s) {ids} may have left outputs at the storage site, beside which a recovery's would stand."
+        )
+        if not view.has_expired:
+            raise Refuse(f"{danger} `taskworker resubmit {name} --jobids {ids}` replaces them.")
+        warn(f"{danger} `taskworker outputs {name}` lists the files that count.")
+    return request_for_missing(ledger)
 
 
 def _as_wished(request: TaskRequest, wish: ResubmitRequest, units_per_job: int | None) -> TaskRequest:

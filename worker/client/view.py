@@ -1,15 +1,15 @@
 """A task at one moment, and its JSON."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from worker import clock
 from worker.client.usage import Usage, usage_of
-from worker.engine.reruns import can_be_rerun
+from worker.engine.reruns import can_be_rerun, with_unread_input
 from worker.model.history import JobHistory, count_states, job_histories
 from worker.model.id_ranges import from_ranges
 from worker.model.jobs import JobState
@@ -18,6 +18,9 @@ from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.services import Services
 from worker.store.expiry import outputs_expire
+
+if TYPE_CHECKING:
+    from worker.model.ledger import Ledger
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,15 @@ class TaskView:
     """What the finished jobs used, if there are any."""
     outputs_expire: float | None = None
     """When the task and the outputs kept here are deleted. None until it and its recoveries have ended."""
+    _services: Services | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def ledger(self) -> "Ledger | None":
+        """That of the task and its recoveries, read when first asked for. None while it has no jobs."""
+        from worker.store.ledger import ledger_of, ran_elsewhere
+
+        has_one = self.jobs and not ran_elsewhere(self.record)
+        return ledger_of(self._services, self.record.name) if self._services and has_one else None
 
     @property
     def status(self) -> Status:
@@ -54,7 +66,9 @@ class TaskView:
         record = self.record
         if record.kill and not record.ended:
             return []
-        return [job for job in self.jobs.values() if job.id not in self._spoken_for and can_be_rerun(job)]
+        unread = with_unread_input(record)
+        jobs = (job for job in self.jobs.values() if job.id not in self._spoken_for)
+        return [job for job in jobs if can_be_rerun(job) or job.id in unread]
 
     @cached_property
     def _spoken_for(self) -> set[str]:
@@ -92,7 +106,7 @@ def view_of(services: Services, name: str) -> TaskView:
     jobs = job_histories(record, nodes)
     unreachable = [name for name in stats if stats[name].unreachable]
     usage = usage_of(jobs.values(), services.settings)
-    return TaskView(record, jobs, unreachable, usage, outputs_expire(services, record))
+    return TaskView(record, jobs, unreachable, usage, outputs_expire(services, record), services)
 
 
 def summary_json(record: Record) -> dict[str, Any]:
@@ -109,6 +123,7 @@ def summary_json(record: Record) -> dict[str, Any]:
         "note": record.note,
         "waiting_for": [{"kind": kind, "text": text} for kind, text in waiting_for(record)],
         "recovered_as": record.recovered_as,
+        "recovers": record.recovers,
         "counts": record.counts,
     }
 

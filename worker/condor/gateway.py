@@ -28,9 +28,12 @@ SLOT_PATIENCE_S = 1
 
 
 class ScheddError(Retry):
-    def __init__(self, schedd: str, call: str, problem: str, *, silent: bool = False) -> None:
+    def __init__(
+        self, schedd: str, call: str, problem: str, *, silent: bool = False, timed_out: bool = False
+    ) -> None:
         super().__init__(f"{call} at schedd {schedd} failed: {problem}", schedd=schedd)
         self.silent = silent
+        self.timed_out = timed_out
         self.missing_file = "(errno 2)" in problem
 
 
@@ -192,7 +195,7 @@ class Gateway:
                 raise Fail(f"HTCondor cannot use the DAG job's description: {failure}") from None
             # A slow transfer may be the task's doing. If the schedd is at fault, the next query shows it.
             silent = call != "fetch" and (failure.timed_out or time.monotonic() - started > SLOW_FAILURE_S)
-            error = ScheddError(schedd, call, str(failure), silent=silent)
+            error = ScheddError(schedd, call, str(failure), silent=silent, timed_out=failure.timed_out)
             if silent:
                 self._stats().set_unreachable(schedd, str(error), silent=True)
             raise error from None

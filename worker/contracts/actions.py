@@ -171,5 +171,6 @@ def round_for(context: Context, plan: Plan, reason: str) -> tuple[Round, Nodes]:
         size=len(nodes),
         stage=plan.stage,
         reason=reason,
+        sandbox=context.record.sent_sandbox,
     )
     return round_, nodes

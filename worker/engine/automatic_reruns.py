@@ -41,7 +41,8 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
     if job.state is not JobState.FAILED:
         return None
     asked, jobs, limits = job.node.asked, settings.jobs, settings.limits
-    if job.round.state is RoundState.ABANDONED and job.node.note == job.round.reason:
+    is_lost = bool(job.node.attempts) and job.node.attempts[-1].exit_code == exit_codes.RESULT_LOST
+    if job.round.state is RoundState.ABANDONED and (is_lost or job.node.note == job.round.reason):
         return Rerun(asked, "their schedd was given up")
     if job.node.note == INTERRUPTED:
         return Rerun(asked, "their DAG was held and released")

@@ -7,7 +7,7 @@ from worker.contracts.commands import Dispatcher, FolderTaken, NameTaken
 from worker.contracts.store import Write
 from worker.engine import steps
 from worker.engine.admission import admitted, check_access
-from worker.engine.reruns import with_killed, with_wish
+from worker.engine.reruns import with_killed, with_own_jobs, with_wish
 from worker.errors import Refuse, quoted
 from worker.model.base import DAY, replace
 from worker.model.history import JobHistory, job_histories
@@ -94,7 +94,7 @@ class Commands:
         record = self._store.require(seen.name)
         if not record.ended or record.turns != seen.turns:
             raise Refuse("The task has been resubmitted or killed meanwhile. Nothing was recovered.")
-        self._require_own_work(record)
+        self.require_own_work(record)
         return replace(record, recovered_as=heir).with_event(f"What is missing goes to {heir}.")
 
     def refuse(self, name: str, user: str, origin: str, reason: str, also: Change = _unchanged) -> Record:
@@ -116,11 +116,18 @@ class Commands:
         def ask(record: Record) -> Record:
             record = also(record)
             self._require_resubmittable(record)
-            self._room.check()
             jobs = self._jobs(record)
-            record = with_wish(record, wish, jobs, self._settings)
+            # What the recovery was not given stays this task's. Its plan says what that is.
+            heir = self._store.get(record.recovered_as) if record.recovered_as else None
+            own = with_own_jobs(wish, record, jobs) if heir and heir.rounds else None
+            if own is None:
+                self.require_own_work(record)
+            self._require_life(record)
+            self._room.check()
+            record = with_wish(record, own or wish, jobs, self._settings)
             self._check_sites(wish.whitelist or (), wish.blacklist or ())
             record = replace(record, status=Status.SUBMITTED, failure=None, kill=None, killed_at=None)
+            record = record if own else replace(record, recovered_as=None)
             if record.ended:
                 return steps.begin(record, Command.RESUBMIT, self._settings)
             return steps.wake(record, self._settings)
@@ -135,10 +142,8 @@ class Commands:
             raise Refuse(f"The task is {record.status}, so it has no jobs that can be resubmitted.")
         if record.kill and not record.proceeded and self._store.request(record.name).dry_run:
             raise Refuse("The task is a dry run that was KILLED; submit a new one.")
-        self._require_can_go_on(record)
 
-    def _require_can_go_on(self, record: Record) -> None:
-        self._require_own_work(record)
+    def _require_life(self, record: Record) -> None:
         if clock.now() >= record.expires:
             raise Refuse("The task has reached the end of its life; submit a new one.")
 
@@ -237,7 +242,7 @@ class Commands:
 
         return self._dispatcher.update_and_wake(name, ask)
 
-    def _require_own_work(self, record: Record) -> None:
+    def require_own_work(self, record: Record) -> None:
         """Otherwise two tasks would do the same work."""
         if not record.recovered_as:
             return
@@ -256,7 +261,8 @@ class Commands:
         check_access(record.user, Command.SUBMIT, self._settings)
         if record.status is not status or not record.ended:
             raise Refuse(f"{rule}; this task is {record.status}.")
-        self._require_can_go_on(record)
+        self.require_own_work(record)
+        self._require_life(record)
         self._room.check()
 
     def _create(self, record: Record, request: TaskRequest) -> Record:

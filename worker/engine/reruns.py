@@ -11,12 +11,14 @@ from worker.model.history import JobHistory
 from worker.model.id_ranges import as_ranges, from_ranges
 from worker.model.jobs import JobState, Resources
 from worker.model.record import Record
-from worker.model.request import ResubmitRequest
+from worker.model.request import LOCAL, ResubmitRequest
 from worker.settings import Settings
 
 
-def _obstacle(job: JobHistory) -> str | None:
-    if job.state not in (JobState.FAILED, JobState.KILLED):
+def _obstacle(job: JobHistory, *, also_finished: bool = False) -> str | None:
+    if job.state is JobState.FINISHED and not also_finished:
+        return "is finished, and runs again only with --force"
+    if not job.state.final:
         return f"is {job.state}"
     return None if job.round.token or not job.round.adopted else "ran in a DAG whose results we cannot read"
 
@@ -25,13 +27,28 @@ def can_be_rerun(job: JobHistory) -> bool:
     return _obstacle(job) is None
 
 
+def with_unread_input(record: Record) -> set[str]:
+    """Return the finished jobs whose unread input a resubmit tries again. A front end keeps its job ids."""
+    return from_ranges(record.incomplete_jobs) if record.origin == LOCAL else set()
+
+
 def still_wanted(wish: ResubmitRequest, record: Record, jobs: Mapping[str, JobHistory]) -> ResubmitRequest:
     """Return an accepted request without the jobs that have been killed or rerun since."""
-    killed = from_ranges(record.killed_jobs)
+    killed, unread = from_ranges(record.killed_jobs), with_unread_input(record)
     ids = tuple(job_id for job_id in wish.job_ids if job_id not in killed)
     if wish.job_ids and not ids:
         raise Refuse("Its jobs have been killed since.")
-    return replace(wish, job_ids=tuple(job_id for job_id in ids if can_be_rerun(jobs[job_id])) or ids)
+    ready = tuple(i for i in ids if not _obstacle(jobs[i], also_finished=wish.force or i in unread))
+    return replace(wish, job_ids=ready or ids)
+
+
+def with_own_jobs(
+    wish: ResubmitRequest, record: Record, jobs: Mapping[str, JobHistory]
+) -> ResubmitRequest | None:
+    """Return a request to a recovered task if it is only for jobs that have once succeeded."""
+    own = {job.id for job in jobs.values() if job.once_succeeded} - {*record.excused}
+    ids = wish.job_ids or tuple(job.id for job in jobs.values() if job.id in own and can_be_rerun(job))
+    return replace(wish, job_ids=ids) if ids and own.issuperset(ids) else None
 
 
 def unfinished(jobs: Mapping[str, JobHistory]) -> set[str]:
@@ -46,7 +63,11 @@ def chosen_by_user(
     already_asked: Collection[str] = (),
 ) -> tuple[dict[str, Resources], list[str]]:
     """Return the jobs with their new resources, and warnings. All of the request is granted, or none."""
-    excused = set(record.excused)
+    if wish.force and not wish.job_ids:
+        raise Refuse("--force runs finished jobs again, and so needs --jobids to say which.")
+    if wish.force and record.origin != LOCAL:
+        raise Refuse(f"--force is not for a task from {record.origin}, which has recorded its jobs' files.")
+    excused, unread = set(record.excused), with_unread_input(record)
 
     def obstacle(job_id: str) -> str | None:
         if job_id not in jobs:
@@ -55,12 +76,12 @@ def chosen_by_user(
             return "is already about to run again"
         if job_id in excused:
             return "has handed its work to a later stage"
-        return _obstacle(jobs[job_id])
+        if jobs[job_id].state is JobState.FINISHED and jobs[job_id].round.stage == "probe":
+            return "is a probe, which keeps no output"
+        return _obstacle(jobs[job_id], also_finished=wish.force or job_id in unread)
 
     if blocked := [f"job {job_id} {why}" for job_id in wish.job_ids if (why := obstacle(job_id))]:
-        raise Refuse(
-            f"Nothing was resubmitted. Only failed or killed jobs can be, and {', '.join(blocked[:10])}."
-        )
+        raise Refuse(f"Nothing was resubmitted: {'; '.join(blocked[:10])}.")
     chosen = wish.job_ids or [job_id for job_id in jobs if not obstacle(job_id)]
     if not chosen:
         raise Refuse("There is nothing to resubmit: the task has no failed job that could run again.")
@@ -82,7 +103,8 @@ def with_wish(
 ) -> Record:
     """Accept a resubmit request, or raise Refuse. What a kill has stopped and it does not name stays so."""
     killed = from_ranges(record.killed_jobs) | (unfinished(jobs) if record.kill else set())
-    if record.kill and jobs and wish == ResubmitRequest() and unfinished(jobs) <= {*record.excused}:
+    has_nothing_to_rerun = unfinished(jobs) <= {*record.excused} and not with_unread_input(record)
+    if record.kill and jobs and wish == ResubmitRequest() and has_nothing_to_rerun:
         return record.with_event("The task was asked to go on.")
     asked_for = {job_id for earlier in record.resubmits for job_id in earlier.job_ids} - killed
     reruns, warnings = chosen_by_user(wish, record, jobs, settings, asked_for)

@@ -58,6 +58,11 @@ class JobHistory:
         on_their_way = self.state is JobState.TRANSFERRING and bool(attempts) and not attempts[-1].exit_code
         return self.state is JobState.FINISHED or on_their_way
 
+    @property
+    def once_succeeded(self) -> bool:
+        """Whether any attempt has, even if its result was lost or the job was run again."""
+        return any(attempt.exit_code in (0, exit_codes.RESULT_LOST) for attempt in self.attempts)
+
     def hung(self, cpu_share: float) -> bool:
         """Whether it was last removed for its run time, having used less than this share of one core."""
         last = self.last_attempt

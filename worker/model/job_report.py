@@ -78,3 +78,8 @@ class JobReport(Frozen, frozen=True, kw_only=True):
     """Those that came back through the schedd. None in the reports of jobs that `9e53611` submitted."""
     skipped: tuple[str, ...] = ()
     """The input files that the job was given and did not read, named as in its JobSpec."""
+
+    @property
+    def all_at_storage(self) -> bool:
+        """Whether the job has outputs, and its result holds none of them."""
+        return bool(self.outputs) and not self.returned

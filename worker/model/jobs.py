@@ -60,6 +60,8 @@ class JobSpec(Frozen, frozen=True, kw_only=True, gc=False):
     """Where not the task's own."""
     command: ShellCommand | None = None
     needs: QueueNeeds | None = None
+    rest_of: str | None = None
+    """The finished job that left this input unread."""
 
 
 class Plan(Frozen, frozen=True, kw_only=True):

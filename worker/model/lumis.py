@@ -99,6 +99,19 @@ def difference(lumis: LumiRanges, other: LumiRanges) -> LumiRanges:
     return intersection(lumis, {run: _gaps(other.get(run, [])) for run in lumis})
 
 
+def overlap(parts: Iterable[LumiRanges]) -> LumiRanges:
+    """Return the lumis that are in more than one of these tidy parts."""
+    twice: LumiRanges = {}
+    reached: dict[int, int] = {}
+    pairs = ((run, pair) for part in parts for run, ranges in part.items() for pair in ranges)
+    for run, (first, last) in sorted(pairs):
+        end = reached.get(run, -1)
+        if first <= end:
+            twice.setdefault(run, []).append((first, min(last, end)))
+        reached[run] = max(end, last)
+    return union([twice])
+
+
 def _gaps(ranges: list[Range]) -> list[Range]:
     starts = [0, *(last + 1 for _, last in ranges)]
     ends = [*(first - 1 for first, _ in ranges), MAX_NUMBER]

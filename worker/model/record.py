@@ -219,6 +219,11 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return next((round_ for round_ in self.rounds if round_.unsent), None)
 
     @property
+    def sent_sandbox(self) -> ArtifactRef | None:
+        """The last that its user has sent with a resubmission."""
+        return next((round_.sandbox for round_ in reversed(self.rounds) if round_.sandbox), None)
+
+    @property
     def schedd(self) -> str | None:
         return next((r.schedd for r in reversed(self.rounds) if r.cluster is not None), None)
 

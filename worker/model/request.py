@@ -105,6 +105,17 @@ class OutputRequest(Frozen, frozen=True, kw_only=True):
     save_logs: bool = False
 
 
+class SandboxSources(Frozen, frozen=True, kw_only=True):
+    """Where a sandbox's files are on the user's machine. Only that user's own commands ever open them."""
+
+    files: dict[str, str]
+    """A name in the sandbox, to the absolute path of that file or folder."""
+    with_symlinks: tuple[str, ...] = ()
+    """The names within which symbolic links are kept."""
+    evaluated: dict[str, str] = {}
+    """The path of the CMSSW configuration, to its SHA-256. The sandbox has only what it evaluated to."""
+
+
 class TaskRequest(Frozen, frozen=True, kw_only=True):
     """A task as its user asked for it. Trust none of its text."""
 
@@ -117,10 +128,15 @@ class TaskRequest(Frozen, frozen=True, kw_only=True):
     output: OutputRequest = OutputRequest()
     jobs: tuple[JobSpec, ...] = ()
     """Jobs that the format spelt out. Such a task needs neither discovery nor a splitting algorithm."""
+    dataset: ArtifactRef | None = None
+    """In a recovery whose jobs are spelt out: the Dataset that their files are from."""
+    ids_above: int = 0
+    """In a recovery: the tasks before it have used the job ids up to this one."""
     ads: dict[str, AdValue] = {}
     extra_jdl: tuple[str, ...] = ()
     sandbox: ArtifactRef | None = None
     """A compressed tar file, unpacked only on the execute node."""
+    sandbox_sources: SandboxSources | None = None
     remote_sandbox: str | None = None
     """The sandbox's name at the front end, if it has yet to be fetched."""
     schedd: str | None = None
@@ -145,6 +161,10 @@ class ResubmitRequest(Frozen, frozen=True, kw_only=True):
     priority: int | None = None
     whitelist: tuple[str, ...] | None = None
     blacklist: tuple[str, ...] | None = None
+    force: bool = False
+    """Whether the finished ones among `job_ids` run again too."""
+    sandbox: ArtifactRef | None = None
+    """The user's mended files, for these jobs and all later rounds."""
 
 
 def task_name(user: str, request_name: str, now: float) -> str:

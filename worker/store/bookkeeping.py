@@ -75,6 +75,12 @@ class Bookkeeping:
         queues = queues or (keys.DUE, keys.TO_COLLECT, keys.TO_DELIVER)
         self._redis.register_script(_PUT_OFF)([keys.task(name), *queues], [name, clock.now() + _PUT_OFF_S])
 
+    def merge_collecting_queues(self) -> None:
+        """Move the tasks that format 2 kept in its second queue to the only one."""
+        for name, due in self._redis.zrange(keys.TO_COLLECT_SLOWLY, 0, -1, withscores=True):
+            self._redis.zadd(keys.TO_COLLECT, {name: due}, nx=True)
+            self._redis.zrem(keys.TO_COLLECT_SLOWLY, name)
+
     def collected_up_to(self, schedd: str) -> int:
         """Return the highest mark of a collected DAG that this Redis has accounted for."""
         return int(self._redis.hget(keys.COLLECTED_UP_TO, schedd) or 0)

@@ -5,13 +5,14 @@ import lzma
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import IO
 
 from worker.contracts.artifacts import Artifacts
 from worker.errors import Retry
+from worker.model.job_report import JobReport
 from worker.reading import MB
 
 OUTPUTS, LOGS = "outputs", "logs"
@@ -46,6 +47,40 @@ def files_in(packed: IO[bytes], folder: str) -> Iterator[tuple[str, Chunks]]:
         # Damage to a name in the index would hide its file. Opening one compares its two names.
         for member in {*archive.infolist()} - {*wanted.values()}:
             archive.open(member).close()
+
+
+def contents(packed: IO[bytes], limit: int | None = None) -> dict[str, tuple[int, str]]:
+    """Return the size and the Adler-32 of each output, or raise DamagedResult. This reads all of them.
+
+    A small archive can unpack to any size, so `limit` bounds the bytes of all its outputs.
+    """
+    found, total = {}, 0
+    for name, chunks in files_in(packed, OUTPUTS):
+        size, checksum = 0, 1
+        for chunk in chunks:
+            size, total, checksum = size + len(chunk), total + len(chunk), zlib.adler32(chunk, checksum)
+            if limit and total > limit:
+                raise DamagedResult(f"its outputs unpack to more than {limit // MB:,} MB")
+        found[name] = size, f"{checksum:08x}"
+    return found
+
+
+def stored_contents(artifacts: Artifacts, result: str) -> dict[str, tuple[int, str]]:
+    with noticing_loss(), artifacts.open(result) as packed:
+        return contents(packed)
+
+
+def unlike_report(found: Mapping[str, tuple[int, str]], report: JobReport) -> str | None:
+    """Say how the outputs in a result differ from those that the job's report lists, if they do."""
+    if report.returned is None:
+        return None
+    listed = {file.name: (file.size, file.adler32) for file in report.returned}
+    for name in sorted(listed.keys() | found.keys()):
+        if name not in found:
+            return f"its result lacks the output {name}"
+        if found[name] != listed.get(name):
+            return f"the output {name} in its result is not the file that its report describes"
+    return None
 
 
 def checksums(artifacts: Artifacts, result: str | None, folder: str) -> dict[str, tuple[int, int]]:

@@ -2,16 +2,17 @@
 
 import bz2
 import gzip
+import hashlib
 import tarfile
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from worker.contracts.artifacts import Artifacts
 from worker.errors import Refuse
 from worker.model.record import Record
-from worker.model.request import TaskRequest
+from worker.model.request import SandboxSources, TaskRequest
 from worker.reading import MB
 from worker.settings.core import LimitSettings
 from worker.store.sandbox_size import ARCHIVE, Tally, check_sandbox, over_the_packed_limit
@@ -23,7 +24,7 @@ NEVER_SENT = (".git", "objs-base", "objs-full")
 
 
 def sandbox_of(request: TaskRequest, record: Record) -> str | None:
-    return record.artifacts.get(SANDBOX, request.sandbox)
+    return record.sent_sandbox or record.artifacts.get(SANDBOX, request.sandbox)
 
 
 class _Capped:
@@ -58,31 +59,43 @@ def pack_sandbox(
     """
     tally, archives = limits and Tally(limits), []
 
-    def counted(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        sent = _as_sent(member)
-        if sent and tally:
-            tally.add(sent.size)
-            archives.extend(ARCHIVE.findall(sent.name))
-        return sent
+    def counted(member: tarfile.TarInfo) -> None:
+        if tally:
+            tally.add(member.size)
+            archives.extend(ARCHIVE.findall(member.name))
 
     with tempfile.NamedTemporaryFile() as packed:
         capped: Any = _Capped(packed, limit_mb)
-        try:
-            with (
-                bz2.BZ2File(capped, "wb") if tight else gzip.GzipFile("", "wb", 1, capped, mtime=0) as zipped,
-                tarfile.open(fileobj=zipped, mode="w") as tar,
-            ):
-                for name, path in sorted(files.items()):
-                    tar.dereference = name not in keep_symlinks_in
-                    tar.add(path, name, filter=counted)
-        except OSError as error:
-            raise Refuse(f"{error.filename} cannot go into the sandbox: {error.strerror}.") from None
-        except RecursionError:
-            raise Refuse(f"{path} cannot go into the sandbox: its folders are nested too deeply.") from None
+        with (
+            bz2.BZ2File(capped, "wb") if tight else gzip.GzipFile("", "wb", 1, capped, mtime=0) as zipped,
+            tarfile.open(fileobj=zipped, mode="w") as tar,
+        ):
+            add_files(tar, files, keep_symlinks_in, counted)
         packed.flush()
         if limits and archives:
             check_sandbox(Path(packed.name), limits)
         return artifacts.put_file(Path(packed.name))
+
+
+def add_files(
+    tar: tarfile.TarFile,
+    files: Mapping[str, Path],
+    keep_symlinks_in: Collection[str],
+    note: Callable[[tarfile.TarInfo], object] = str,
+) -> None:
+    def noted(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        if sent := _as_sent(member):
+            note(sent)
+        return sent
+
+    for name, path in sorted(files.items()):
+        tar.dereference = name not in keep_symlinks_in
+        try:
+            tar.add(path, name, filter=noted)
+        except OSError as error:
+            raise Refuse(f"{error.filename} cannot go into the sandbox: {error.strerror}.") from None
+        except RecursionError:
+            raise Refuse(f"{path} cannot go into the sandbox: its folders are nested too deeply.") from None
 
 
 def _as_sent(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
@@ -94,3 +107,13 @@ def _as_sent(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
     return member
+
+
+def sources_of(
+    files: Mapping[str, Path], with_symlinks: Collection[str] = (), evaluated: Collection[Path] = ()
+) -> SandboxSources:
+    return SandboxSources(
+        files={name: str(path.absolute()) for name, path in files.items()},
+        with_symlinks=tuple(with_symlinks),
+        evaluated={str(path.absolute()): hashlib.sha256(path.read_bytes()).hexdigest() for path in evaluated},
+    )

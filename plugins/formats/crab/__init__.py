@@ -26,6 +26,7 @@ from worker.api import (
 )
 from worker.engine.admission import admitted
 from worker.engine.splitting_rules import chosen_splitter
+from worker.store.sandbox import sources_of
 
 
 class CrabFormat(TaskFormat):
@@ -87,8 +88,16 @@ class CrabFormat(TaskFormat):
                     keep_symlinks_in=symlinks,
                     limits=limits,
                 )
-                clashes = inputs.clashes(named, area, folders.find(job.psetName) if job.psetName else None)
-                prepared = replace(prepared, sandbox=sandbox, warnings=(*prepared.warnings, *clashes))
+                pset = folders.find(job.psetName) if job.psetName else None
+                own = {
+                    name: path for name, path in (named | area).items() if not path.is_relative_to(scratch)
+                }
+                prepared = replace(
+                    prepared,
+                    sandbox=sandbox,
+                    sandbox_sources=sources_of(own, symlinks, [pset] if pset else []),
+                    warnings=(*prepared.warnings, *inputs.clashes(named, area, pset)),
+                )
         return prepared
 
 

@@ -23,6 +23,7 @@ from worker.api import (
     replace,
 )
 from worker.model.lumis import parse_run_range
+from worker.model.request import SandboxSources
 
 JOB_TYPES = {"analysis": "Analysis", "privatemc": "PrivateMC"}
 NO_HASH = "0" * 32
@@ -41,6 +42,7 @@ class Prepared(Frozen, frozen=True, kw_only=True):
     lumi_mask: LumiRanges | None = None
     catalog: str | None = None
     sandbox: str | None = None
+    sandbox_sources: SandboxSources | None = None
     warnings: tuple[str, ...] = ()
     can_publish: bool = False
     """crabserver has the task, and with it CRAB's Publisher."""
@@ -73,6 +75,7 @@ def request_of(
         ads=_ads(config, mistakes),
         extra_jdl=config.debug.extraJDL,
         sandbox=prepared.sandbox,
+        sandbox_sources=prepared.sandbox_sources,
         schedd=config.debug.scheddName,
         collector=config.debug.collector,
         activity=config.general.activity,

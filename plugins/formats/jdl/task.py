@@ -25,6 +25,7 @@ from worker.api import (
     task_name,
 )
 from worker.sites.placement import check_site_lists
+from worker.store.sandbox import sources_of
 
 
 def read_task(file: TaskFile, services: Services) -> TaskRequest:
@@ -55,6 +56,7 @@ def read_task(file: TaskFile, services: Services) -> TaskRequest:
         jobs=tuple(jobs),
         ads={"JobGroup": min(job_groups)} if len(job_groups) == 1 and all(job_groups) else {},
         sandbox=pack_sandbox(files, file.artifacts, limits.max_sandbox_mb, limits=limits) if files else None,
+        sandbox_sources=sources_of(files) if files else None,
         warnings=tuple(f"{file.path.name}: {warning}" for warning in warnings),
     )
 

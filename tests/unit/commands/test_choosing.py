@@ -115,7 +115,7 @@ def test_flags_are_taken_as_crab_takes_them(desk):
         ("", "such as"),
     ):
         assert said in desk("resubmit", name, "--jobids", ids, status=2).err
-    assert "never runs again" in desk("resubmit", name, "--force", status=2).err
+    assert "needs --jobids" in desk("resubmit", name, "--force", status=2).err
     desk("resubmit", name, "--jobids=1-2,4", "--maxmem", 900, "--siteBlacklist=")
     assert desk.store.get(name).resubmits == (
         ResubmitRequest(job_ids=("1", "2", "4"), memory_mb=900, blacklist=()),

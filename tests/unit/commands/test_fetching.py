@@ -35,13 +35,16 @@ def test_the_files_of_another_task_are_never_replaced(desk):
     assert [path.parent.name for path in sorted(desk.folder.glob("logs/**/task.log"))] == [own, "logs"]
 
 
-def test_a_later_attempt_replaces_the_file_of_an_earlier_one(desk):
+def test_what_a_failed_attempt_left_goes_with_its_log_and_is_no_output(desk):
     name = desk.play(desk.submit("a"), {"exit_code": 3, "files": {"outputs/1/std.out": "broken"}})
-    desk("getoutput", name, "--out", "out")
+    assert "no job has finished" in desk("getoutput", name, "--out", "out", status=1).err
+    desk("getlog", name, "--out", "logs")
+    assert (desk.folder / "logs/job_out.1.0/outputs/1/std.out").read_text() == "broken"
     node = desk.store.nodes(name, [0])[0]["1"]
     again = Attempt(
         retry=1,
         exit_code=0,
+        wall_s=1,
         result=desk.services.artifacts.of(name).put(packed({"outputs/1/std.out": "well"})),
     )
     node = replace(node, state=JobState.FINISHED, attempts=(*node.attempts, again))

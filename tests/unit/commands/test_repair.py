@@ -34,7 +34,7 @@ def what_decides(desk, name):
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_repaired_task_is_as_it_was(desk, damage):
     old = desk.play(desk.submit("old", jobs=3), 0, 3, 3, killed_jobs="2")
-    desk.store.update(old, lambda record: record.with_round(0, sandbox="1" * 64))
+    desk.store.update(old, lambda record: record.with_round(0, sandbox=desk.store.request(old).sandbox))
     new, killed = desk.client.recover(old), desk.submit("killed")
     desk("kill", killed)
     for name in (old, new, killed):

@@ -9,8 +9,8 @@ from worker.client.view import TaskView
 from worker.model.base import LumiRanges
 from worker.model.history import JobHistory
 from worker.model.jobs import JobState
+from worker.model.lumi_report import LumiReport
 from worker.model.states import Status
-from worker.store.lumi_report import LumiReport
 
 Answer = dict[str, Any]
 

@@ -1,0 +1,132 @@
+"""What the ledger credits a job with, and the jobs that it makes of what is missing."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.datasets import OfflineTask, entry, expanded, offline_services
+from worker.api import JobState
+from worker.model import work as works
+from worker.model.gaps import jobs_for
+from worker.model.lumis import overlap, union
+from worker.model.recovery import request_for_missing
+
+A, B, C = (f"/store/d/{name}.root" for name in "abc")
+THREE = [entry(A, {7: [1, 2]}), entry(B, {7: [3, 4]}), entry(C, {7: [5, 6]})]
+
+
+def units(work):
+    return sorted((source.file, *lumi) for source, lumis in work.items() for lumi in expanded(lumis))
+
+
+@pytest.mark.parametrize(
+    ("said", "missing"),
+    [
+        ({}, []),
+        ({"skipped": [B]}, [(B, 7, 3), (B, 7, 4)]),
+        ({"lumis": {7: [(1, 3)]}, "events": 5}, [(B, 7, 4)]),
+        ({"inputs": [{"lfn": A}]}, [(B, 7, 3), (B, 7, 4)]),
+        ({"lumis": {}, "events": 0}, [(A, 7, 1), (A, 7, 2), (B, 7, 3), (B, 7, 4)]),
+        ({"lumis": {1: [(1, 1)]}, "events": 200}, []),
+        ({"lumis": {}, "events": 200}, []),
+        ({"inputs": [{"lfn": "made-by-an-earlier-step.root"}]}, []),
+        ({"lumis": {7: [(1, 1)]}, "inputs": [{"lfn": A, "events": 100}, {"lfn": B, "events": 100}]}, []),
+    ],
+    ids=[
+        "nothing said",
+        "a skipped file",
+        "fewer lumis",
+        "a file never opened",
+        "nothing read",
+        "lumis that were not given",
+        "events without lumis",
+        "inputs that were not given",
+        "every event of each file",
+    ],
+)
+def test_a_job_is_credited_with_what_it_read(task, said, missing):
+    split = task(THREE, splitting="FileBased", units_per_job=2)
+    split.end("1", **said)
+    split.end("2")
+    ledger = split.ledger()
+    assert (units(ledger.missing), ledger.complete) == (missing, not missing)
+
+
+def test_skipped_files_are_missing_also_where_no_lumi_is_known(task):
+    files = tuple(f"/store/{name}.root" for name in "abcd")
+    split = task(user_files=files, splitting="FileBased", units_per_job=2)
+    split.end("1", skipped=[files[1]], events=100)
+    split.end("2", skipped=files[2:], events=0)
+    report = split.report()
+    assert (report.missing_files, report.events, report.complete) == (list(files[1:]), 100, False)
+    assert "Missing: 3 file(s)" in report.verdict
+
+
+@pytest.mark.parametrize("without", [{"report": None}, {"result": None}, {"report": "0" * 64}])
+def test_a_finished_job_without_its_report_or_result_gets_no_credit(task, without):
+    split = task(THREE, splitting="FileBased", units_per_job=2)
+    split.end("1")
+    split.end("2", **without)
+    ledger = split.ledger()
+    assert list(ledger.tasks[0].lost) == ["2"] and works.files_of(ledger.missing) == [C]
+
+
+def test_a_job_that_ignores_its_mask_doubles_the_lumis_of_another(task):
+    split = task(THREE[:1], splitting="LumiBased", units_per_job=1)
+    split.end("1", lumis={7: [(1, 2)]})
+    split.end("2", lumis={7: [(2, 2)]})
+    ledger = split.ledger()
+    assert (units(ledger.doubled), ledger.complete) == ([(A, 7, 2)], False)
+    assert ledger.doubling(ledger.tasks[0]) == ["1"]
+
+
+def test_generated_events_that_are_left_keep_their_numbers(task):
+    split = task(
+        job_type="PrivateMC", splitting="EventBased", units_per_job=35, total_units=70, events_per_lumi=10
+    )
+    split.end("1")
+    split.end("2", lumis={1: [(5, 6)]}, events=20)
+    ledger = split.ledger()
+    [(_, rest)] = jobs_for(ledger.tasks[0], ledger.owed(ledger.tasks[0]), set())
+    assert (rest.id, rest.first_lumi, rest.first_event, rest.last_event, rest.events) == ("3", 7, 56, 70, 15)
+
+
+lumi_sets = st.sets(st.integers(1, 8), min_size=1, max_size=5)
+
+
+@given(st.lists(lumi_sets, max_size=5))
+def test_the_overlap_is_what_occurs_twice(sets):
+    twice = {lumi for lumi in range(9) if sum(lumi in one for one in sets) > 1}
+    found = overlap(union([{1: [(lumi, lumi) for lumi in one]}]) for one in sets)
+    assert {lumi for _, lumi in expanded(found)} == twice
+
+
+@given(st.lists(lumi_sets, min_size=1, max_size=4), st.sampled_from(["FileBased", "LumiBased"]), st.data())
+def test_new_jobs_and_recoveries_get_exactly_what_is_missing(tmp_path_factory, held, splitting, data):
+    services = offline_services(tmp_path_factory.getbasetemp())
+    files = {f"/store/d/{number}.root": lumis for number, lumis in enumerate(held)}
+    catalog = [entry(name, {7: sorted(lumis)}) for name, lumis in files.items()]
+
+    def reads(job):
+        """As a program would: the lumis of its mask, in each of its files."""
+        mask = {lumi for _, lumi in expanded(job.lumis)}
+        return [(name, 7, lumi) for name in job.files for lumi in files[name] if not mask or lumi in mask]
+
+    split, done = OfflineTask(services, catalog, splitting=splitting, units_per_job=2), []
+    for job in split.jobs:
+        if data.draw(st.booleans()):
+            split.end(job.id, JobState.FAILED)
+            continue
+        skipped = data.draw(st.lists(st.sampled_from(job.files), unique=True))
+        split.end(job.id, skipped=skipped)
+        done += [unit for unit in reads(job) if unit[0] not in skipped]
+    ledger = split.ledger()
+    rest = sorted({(name, 7, lumi) for name in files for lumi in files[name]} - {*done})
+    assert units(ledger.missing) == rest
+    new = [job for _, job in jobs_for(ledger.tasks[0], ledger.owed(ledger.tasks[0]), set())]
+    assert sorted(unit for job in new for unit in reads(job)) == rest
+    if rest:
+        request = request_for_missing(ledger)
+        fields = {name: getattr(request.data, name) for name in request.data.__struct_fields__}
+        recovery = request.jobs or OfflineTask(services, **fields).jobs
+        assert sorted(unit for job in recovery for unit in reads(job)) == rest

@@ -1,0 +1,174 @@
+"""Keeps a user's folder to the accepted outputs of a task and its recoveries: each once, and nothing stale.
+
+No file is replaced or removed unless an attempt of these tasks has made it, and it is unchanged since.
+"""
+
+import hashlib
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from worker.client.fetching import Fetched, noting_damage, own_folder, write_file
+from worker.client.outputs import family_of, fetched_name, of_recovery
+from worker.contracts.artifacts import Artifacts
+from worker.model.base import Frozen, dump, load
+from worker.model.ledger import Accepted, Ledger
+from worker.reading import MB
+from worker.services import Services
+from worker.store.results import OUTPUTS, DamagedResult, checksums, result_files
+
+Checksum = tuple[int, int]
+"""A file's size and CRC-32."""
+
+
+class Member(NamedTuple):
+    """An output in an attempt's result."""
+
+    task: str
+    result: str
+    name: str
+
+
+class _Notes(Frozen, frozen=True):
+    """What was fetched into a folder. Content alone cannot tell two tasks' equal files apart."""
+
+    files: dict[str, tuple[Member, Checksum]] = {}
+
+
+def save_outputs(
+    services: Services, name: str, out: Path, ids: Sequence[str] = (), *, apart: bool = False
+) -> Fetched:
+    """`apart` asks for a folder of the task's own within `out`, unless its files are in `out` already."""
+    family, ledger = family_of(services, name)
+    task, folder = ledger.tasks[0], _Folder(services, family, out)
+    wanted = [task.accepted[i] for i in ids if i in task.accepted] if ids else ledger.accepted
+    fetched = Fetched(folder.place(apart=apart))
+    to_write = {*wanted, *folder.clear(fetched)}
+    for attempt in family.accepted:
+        if attempt in to_write:
+            folder.write(attempt, fetched, _called(attempt.job.id, attempt.task.record.name, name))
+    for one in ledger.tasks[: 1 if ids else None]:
+        for job_id in one.lost.keys() & (ids or one.lost):
+            fetched.damaged[_called(job_id, one.record.name, name)] = one.lost[job_id]
+    folder.save_notes()
+    return fetched
+
+
+def _called(job_id: str, task: str, asked_for: str) -> str:
+    return job_id if task == asked_for else f"job {job_id} of {task}"
+
+
+class _Folder:
+    def __init__(self, services: Services, family: Ledger, out: Path) -> None:
+        self._family, self._out = family, out
+        self._artifacts = {task.record.name: services.artifacts.of(task.record.name) for task in family.tasks}
+        self._own_folders = [own_folder(out, name) for name in self._artifacts]
+        key = hashlib.sha256(os.fsencode(out.resolve())).hexdigest()
+        self._notes_file = services.settings.home_path / "fetched" / key
+        self._notes = load(self._notes_file.read_bytes(), _Notes).files if self._notes_file.exists() else {}
+        self._accepted = {(a.task.record.name, a.attempt.result): a for a in family.accepted}
+        self._made = dict(self._made_by_any_attempt()) if out.is_dir() else {}
+        self._present = self._files_of_the_family()
+
+    def place(self, *, apart: bool) -> Path:
+        """Return the one folder for the family's outputs."""
+        names = [name for member in self._made if (name := self._accepted_name(member))]
+        if any(self._is_in_the_way(name) for name in names):
+            return self._own_folders[0]
+        is_here = any(not {*path.parents} & {*self._own_folders} for path in self._present)
+        return self._own_folders[0] if not is_here and (apart or self._own_folders[0].is_dir()) else self._out
+
+    def clear(self, fetched: Fetched) -> set[Accepted]:
+        """Remove what is stale or in another place. Return the attempts of the latter, to be written anew."""
+        strays = set()
+        for path, members in self._present.items():
+            places = {fetched.folder / name: m for m in members if (name := self._accepted_name(m))}
+            if path in places:
+                continue
+            place, member = next(iter(places.items()), (None, None))
+            if place and member not in self._made:  # the store has lost it, so this may be the only copy
+                continue
+            path.unlink()
+            self._notes.pop(self._key(path), None)
+            if member:
+                strays.add(self._accepted[member.task, member.result])
+            else:
+                fetched.removed.append(path)
+            with suppress(OSError):
+                for parent in path.relative_to(self._out).parents[:-1]:
+                    (self._out / parent).rmdir()
+        return strays
+
+    def write(self, accepted: Accepted, fetched: Fetched, called: str) -> None:
+        task, attempt = accepted.task.record.name, accepted.attempt
+        if accepted.report.all_at_storage or attempt.result is None:
+            return
+        with noting_damage(fetched, called, attempt):
+            sums = checksums(self._artifacts[task], attempt.result, OUTPUTS)
+            for name, chunks in result_files(self._artifacts[task], attempt.result, OUTPUTS):
+                with noting_damage(fetched, called, attempt):
+                    path = write_file(fetched.folder / fetched_name(self._family, accepted, name), chunks)
+                    fetched.files.append(path)
+                    self._notes[self._key(path)] = Member(task, attempt.result, name), sums[name]
+
+    def save_notes(self) -> None:
+        if self._notes:
+            write_file(self._notes_file, iter([dump(_Notes(self._notes))]))
+
+    def _made_by_any_attempt(self) -> Iterator[tuple[Member, Checksum]]:
+        for task in self._family.tasks:
+            name = task.record.name
+            for result in {a.result for job in task.jobs.values() for a in job.attempts if a.result}:
+                for member, checksum in _checksums(self._artifacts[name], result).items():
+                    yield Member(name, result, member), checksum
+
+    def _files_of_the_family(self) -> dict[Path, list[Member]]:
+        """Judged by content too, which also holds in a folder that was copied, or filled from elsewhere."""
+        index = {name: number for number, name in enumerate(self._artifacts)}
+        candidates: dict[Path, list[tuple[Member, Checksum]]] = defaultdict(list)
+        for member, checksum in self._made.items():
+            for folder in {self._out, self._own_folders[0], self._own_folders[index[member.task]]}:
+                for name in (member.name, of_recovery(member.name, index[member.task])):
+                    candidates[folder / name].append((member, checksum))
+        noted = (self._out / key for key, (member, _) in self._notes.items() if member.task in index)
+        present = {}
+        for path in {*candidates, *noted}:
+            found, note = _checksum(path), self._notes.get(self._key(path))
+            known = [note] if note and note[1] == found else candidates.get(path, [])
+            if members := [
+                member for member, checksum in known if checksum == found and member.task in index
+            ]:
+                present[path] = members
+        return present
+
+    def _accepted_name(self, member: Member) -> str | None:
+        accepted = self._accepted.get((member.task, member.result))
+        return fetched_name(self._family, accepted, member.name) if accepted else None
+
+    def _is_in_the_way(self, name: str) -> bool:
+        if os.path.lexists(self._out / name):
+            return self._out / name not in self._present
+        return any((self._out / folder).is_file() for folder in Path(name).parents)
+
+    def _key(self, path: Path) -> str:
+        return str(path.relative_to(self._out))
+
+
+def _checksums(artifacts: Artifacts, result: str) -> dict[str, Checksum]:
+    with suppress(DamagedResult):
+        return checksums(artifacts, result, OUTPUTS)
+    return {}
+
+
+def _checksum(path: Path) -> Checksum | None:
+    if not path.is_file() or path.is_symlink():
+        return None
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(MB):
+            crc = zlib.crc32(chunk, crc)
+    return path.stat().st_size, crc

@@ -1,0 +1,202 @@
+"""Lists the accepted outputs of a task and its recoveries, and checks that they are still there."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from worker.client.stored_outputs import Presence, StoredOutputs
+from worker.engine.outcome import remedy, take_stock
+from worker.model import work as works
+from worker.model.base import LumiRanges
+from worker.model.job_report import FileKind, OutputFile, ReturnedFile
+from worker.model.ledger import Accepted, Ledger
+from worker.model.request import LOCAL
+from worker.services import Services
+from worker.store.ledger import first_task, ledger_of
+from worker.store.results import DamagedResult, stored_contents, unlike_report
+
+IN_THE_STORE = "artifact store"
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file that an accepted attempt has made."""
+
+    task: str
+    job: str
+    name: str
+    """As `getoutput` writes it, or as it is called at the storage site."""
+    location: str
+    """Where it is at the storage site, or "artifact store" for a file that `getoutput` fetches."""
+    size: int | None
+    adler32: str | None
+    """Both are None only for a file that a job of format 1 wrote to a storage site."""
+    events: int | None
+    """Those in the file if cmsRun says, otherwise those that the job says it has read."""
+    lumis: LumiRanges
+    inputs: list[str]
+    """The files that it was made from."""
+    version: int
+    """Of the user's files: 1 as submitted, and one more for each change that was sent since."""
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Input that is in no accepted output."""
+
+    file: str | None
+    """None for generated events, and for a job without input."""
+    lumis: LumiRanges | None
+    """None for all of a file whose lumis are not known."""
+    job: str | None
+    """The last job that was given it, or its first part."""
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The outputs of a task and its recoveries."""
+
+    complete: bool
+    """Whether they hold all the selected input, once."""
+    missing: list[Missing]
+    outputs: list[Output]
+    verdict: str
+    """The same in words, with what to type."""
+    problems: list[str] = field(default_factory=list)
+    """Outputs that were found lost or damaged, or could not be checked."""
+
+
+def family_of(services: Services, name: str) -> tuple[Ledger, Ledger]:
+    """Return the ledger of the first task of which this is a recovery, and the part from this task on."""
+    whole = ledger_of(services, first_task(services, name))
+    names = [task.record.name for task in whole.tasks]
+    if name not in names:  # a recovery that was refused
+        whole, names = ledger_of(services, name), [name]
+    return whole, whole.from_task(names.index(name))
+
+
+def fetched_name(family: Ledger, attempt: Accepted, name: str) -> str:
+    """A recovery numbers its jobs anew. Where an earlier task has that number, a name gets "_recoverN"."""
+    index, job_id = family.tasks.index(attempt.task), attempt.job.id
+    if not any(job_id in task.jobs and task.jobs[job_id].once_succeeded for task in family.tasks[:index]):
+        return name
+    return of_recovery(name, index)
+
+
+def of_recovery(name: str, index: int) -> str:
+    folder, slash, rest = name.partition("/")
+    ending = "" if slash else PurePosixPath(name).suffix
+    return f"{folder.removesuffix(ending)}_recover{index}{ending}{slash}{rest}"
+
+
+def stored_files(attempt: Accepted) -> list[OutputFile]:
+    return [file for file in attempt.report.outputs if file.kind is not FileKind.LOG]
+
+
+def stored_names(attempt: Accepted) -> list[str]:
+    """Return the LFNs of an attempt's outputs. Jobs of format 1 named them only in their message."""
+    if attempt.report.outputs or not (
+        said := re.match(r"Stored at \S+ in (\S+): (.*)", attempt.attempt.message)
+    ):
+        return [file.lfn for file in stored_files(attempt)]
+    return [said[1] + name for name in said[2].split(", ")]
+
+
+def outputs_of(services: Services, name: str, *, verify: bool = False) -> Outputs:
+    problems, is_damaged = _verify(services, name) if verify else ([], False)
+    family, ledger = family_of(services, name)
+    outputs = []
+    places = {task: StoredOutputs(services, task.request) for task in ledger.tasks}
+    for attempt in ledger.accepted:
+        try:
+            outputs += _listed(services, family, attempt, places[attempt.task])
+        except DamagedResult as error:
+            problems.append(f"The result of job {_called(attempt)} is lost or damaged: {error}.")
+            is_damaged = True
+    verdict = f"{ledger.verdict()} {remedy(ledger)}".strip()
+    if is_damaged:
+        advice = f" After `taskworker outputs {name} --verify`, their jobs can be resubmitted."
+        verdict = "The data is not whole: some outputs are lost." + advice * (not verify)
+    return Outputs(ledger.complete and not is_damaged, _missing(ledger), outputs, verdict, problems)
+
+
+def _listed(services: Services, family: Ledger, attempt: Accepted, stored: StoredOutputs) -> list[Output]:
+    said = attempt.report.lumis or {}
+    lumis, inputs = works.lumis_of(attempt.read) or said, works.files_of(attempt.read)
+    task, version = attempt.task.record.name, family.version_of(attempt)
+
+    def output(name: str, location: str, file: OutputFile | ReturnedFile | None) -> Output:
+        is_counted = file is not None and (file.events or file.lumis)
+        events = file.events if file and is_counted else attempt.attempt.events
+        size, adler32 = (file.size, file.adler32) if file else (None, None)
+        return Output(task, attempt.job.id, name, location, size, adler32, events, lumis, inputs, version)
+
+    returned, files = _returned(services, attempt), stored_files(attempt)
+    return [
+        *(output(fetched_name(family, attempt, file.name), IN_THE_STORE, file) for file in returned),
+        *(output(PurePosixPath(file.lfn).name, stored.location(file), file) for file in files),
+        *(output(PurePosixPath(lfn).name, lfn, None) for lfn in stored_names(attempt) if not files),
+    ]
+
+
+def _returned(services: Services, attempt: Accepted) -> list[ReturnedFile]:
+    """Up to format 2, a report did not list them."""
+    if attempt.report.returned is not None or not attempt.attempt.result:
+        return list(attempt.report.returned or ())
+    found = stored_contents(services.artifacts.of(attempt.task.record.name), attempt.attempt.result)
+    return [ReturnedFile(name=name, size=size, adler32=adler32) for name, (size, adler32) in found.items()]
+
+
+def _missing(ledger: Ledger) -> list[Missing]:
+    owed = (item for task in ledger.tasks for item in reversed(ledger.owed(task).items()))
+    jobs = {source: job_id for job_id, work in owed for source in work}
+    return [
+        Missing(source.file or None, None if lumis == works.WHOLE else lumis, jobs.get(source))
+        for source, lumis in ledger.missing.items()
+    ]
+
+
+def _verify(services: Services, name: str) -> tuple[list[str], bool]:
+    """Fail each job of which an output is gone. Return what was found, and whether such a job still counts.
+
+    That is so in a front end's task: crabserver keeps the first checksum of a file, so no job can replace it.
+    """
+    problems: list[str] = []
+    ledger, still_counts = ledger_of(services, name), False
+    for index, task in enumerate(ledger.tasks):
+        gone, is_local = {}, task.record.origin == LOCAL
+        with StoredOutputs(services, task.request) as stored:
+            for job_id, attempt in task.accepted.items():
+                if why := _why_gone(services, attempt) or _why_gone_from_storage(attempt, stored, problems):
+                    gone[job_id] = why
+                    problems.append(f"Job {_called(attempt)}{' now counts as failed' * is_local}: {why}.")
+        take_stock(services, ledger.from_task(index), gone if is_local else {})
+        still_counts |= bool(gone) and not is_local
+    return problems, still_counts
+
+
+def _why_gone(services: Services, attempt: Accepted) -> str | None:
+    if attempt.report.all_at_storage or not attempt.attempt.result:
+        return None
+    try:
+        found = stored_contents(services.artifacts.of(attempt.task.record.name), attempt.attempt.result)
+    except DamagedResult as error:
+        return f"its result has since been lost or damaged: {error}"
+    return unlike_report(found, attempt.report)
+
+
+def _why_gone_from_storage(attempt: Accepted, stored: StoredOutputs, problems: list[str]) -> str | None:
+    """A file of which the site cannot tell is added to `problems`."""
+    for file in stored_files(attempt):
+        checked = stored.check(file)
+        if checked.presence is Presence.UNKNOWN:
+            problems.append(f"{file.lfn} could not be checked: {checked.reason}.")
+        elif checked.presence is not Presence.PRESENT:
+            return f"its output {file.lfn} is {checked.presence}: {checked.reason}"
+    if stored_names(attempt) and not stored_files(attempt):
+        problems.append(f"The outputs of job {_called(attempt)} have no checksum to be checked against.")
+    return None
+
+
+def _called(attempt: Accepted) -> str:
+    return f"{attempt.job.id} of {attempt.task.record.name}"

@@ -1,0 +1,116 @@
+"""Whether a task that has run to its end is COMPLETED or FAILED, by its ledger."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from worker import clock
+from worker.contracts.services import Services
+from worker.contracts.store import Write
+from worker.engine import steps
+from worker.model import work as works
+from worker.model.base import replace
+from worker.model.dataset import some_of
+from worker.model.failures import jobs_failure
+from worker.model.history import JobHistory
+from worker.model.id_ranges import as_ranges
+from worker.model.jobs import JobState, Node
+from worker.model.ledger import Evidence, Ledger
+from worker.model.lost_results import failed_node, lost
+from worker.model.progress import with_jobs
+from worker.model.record import Record
+from worker.model.request import LOCAL
+from worker.model.states import Status
+from worker.store.ledger import ledger_of
+
+
+def failure_of(record: Record, jobs: Mapping[str, JobHistory], ledger: Ledger | None) -> str | None:
+    """Return None for a task that is COMPLETED. One whose DAG another TaskWorker made has no ledger."""
+    excused = set(record.excused)
+    if unfinished := [j for j in jobs.values() if j.state is not JobState.FINISHED and j.id not in excused]:
+        cause, count = Counter(job.cause for job in unfinished).most_common(1)[0]
+        killed = sum(job.state is JobState.KILLED for job in unfinished)
+        return jobs_failure(len(unfinished), len(jobs), cause, count, killed)
+    if ledger is None:
+        return None
+    own = Ledger(ledger.tasks[:1])
+    if not own.doubled and not works.without(own.missing, own.left_out):
+        return None
+    return f"{own.verdict()} {_remedy(ledger)}".strip()
+
+
+def remedy(ledger: Ledger) -> str:
+    """Say what to type about the first thing that keeps the data from being whole."""
+    if running := next((task.record.name for task in ledger.tasks if not task.record.ended), None):
+        return "" if ledger.complete else f"{running} has not ended."
+    return _remedy(ledger)
+
+
+def _remedy(ledger: Ledger) -> str:
+    for task in ledger.tasks:
+        name, is_local = task.record.name, task.record.origin == LOCAL
+        if ids := ",".join(ledger.doubling(task)):
+            again = f", then type `taskworker resubmit {name} --force --send-files --jobids {ids}`"
+            return f"Make the program read only its job's lumis{again * is_local}."
+        if not is_local and ledger.missing:
+            return "`crab report` lists the missing lumis, which can be the lumiMask of a new task."
+        if ledger.owed(task) and clock.now() < task.record.expires:
+            return f"`taskworker resubmit {name}` tries what is missing again."
+    if ledger.missing and not ledger.deleted:
+        return f"`taskworker recover {ledger.tasks[-1].record.name}` submits what is missing as a new task."
+    return ""
+
+
+def with_incomplete_jobs(record: Record, ledger: Ledger) -> Record:
+    task = ledger.tasks[0]
+    return replace(record, incomplete_jobs=as_ranges(ledger.owed(task).keys() & task.accepted.keys()))
+
+
+def take_stock(services: Services, ledger: Ledger, gone: Mapping[str, str] | None = None) -> Ledger:
+    """Bring the record of a ledger's first task in line with it. Return the ledger as it then is.
+
+    Finished jobs fail if their report or result is lost, or if `gone` says what became of their outputs.
+    """
+    name = ledger.tasks[0].record.name
+    if reasons := {**ledger.tasks[0].lost, **(gone or {})}:
+        fail_lost_jobs(services, ledger.tasks[0], reasons)
+        ledger = ledger_of(services, name)
+    task = ledger.tasks[0]
+
+    def corrected(record: Record) -> Record:
+        if not record.ended or record.turns != task.record.turns or record.files_on_their_way:
+            return record
+        record = with_incomplete_jobs(record, ledger)
+        if record.status is Status.COMPLETED and (failure := failure_of(record, task.jobs, ledger)):
+            return replace(record, status=Status.FAILED, failure=failure).with_event(failure)
+        return record
+
+    services.store.update(name, corrected)
+    return ledger
+
+
+def fail_lost_jobs(services: Services, task: Evidence, reasons: Mapping[str, str]) -> None:
+    """A job that has run again since `task` was read is left alone."""
+    seen = {job_id: task.jobs[job_id] for job_id in reasons}
+
+    def failing(record: Record) -> Write:
+        changed, failed = {}, list[str]()
+        for number, before in services.store.nodes(
+            record.name, [*{j.round.number for j in seen.values()}]
+        ).items():
+            after = {
+                job.id: _without_result(job.node, reasons[job.id])
+                for job in seen.values()
+                if job.round.number == number and before.get(job.id) == job.node
+            }
+            record, changed[number] = with_jobs(record, number, before, after), before | after
+            failed += after
+        record = record.with_event(f"The results of job(s) {some_of(failed)} are lost.") if failed else record
+        return Write(record if record.ended else steps.wake(record, services.settings), changed)
+
+    services.dispatcher.update_and_wake(task.record.name, failing)
+
+
+def _without_result(node: Node, why: str) -> Node:
+    if not node.attempts:
+        return failed_node(replace(node, note=f"The job finished, but {why}."))
+    return failed_node(replace(node, attempts=(*node.attempts[:-1], lost(node.attempts[-1], why))))

@@ -1,0 +1,214 @@
+"""The ledger: which accepted attempt has read which input, and so what is missing or doubled.
+
+It is derived from the plans and the jobs' reports whenever it is needed, and is never stored.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+from worker.model import work as works
+from worker.model.base import ArtifactRef
+from worker.model.dataset import some_of
+from worker.model.history import JobHistory
+from worker.model.job_report import JobReport
+from worker.model.jobs import Attempt, JobSpec
+from worker.model.lfn import stores_files
+from worker.model.lumis import count
+from worker.model.record import Record
+from worker.model.request import TaskRequest
+from worker.model.work import Input, Work
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """All that is stored of one task and bears on its data."""
+
+    record: Record
+    request: TaskRequest
+    jobs: Mapping[str, JobHistory]
+    input: Input
+    specs: Mapping[str, JobSpec]
+    """What each job was given in its latest round. Probe jobs keep no output, and are left out."""
+    first_specs: Mapping[str, JobSpec]
+    """What each was given at first. That is more if it ran again after others had done part of its work."""
+    probe_specs: Mapping[str, JobSpec]
+    reports: Mapping[str, JobReport]
+    """Of the finished jobs."""
+    lost: Mapping[str, str]
+    """The finished jobs that have no report or no result, with the reason."""
+
+    def given(self, job_id: str) -> Work:
+        return self.input.given(self.specs[job_id])
+
+    def first_round(self, job_id: str) -> int:
+        return self.jobs[job_id].parts[0][0].number
+
+    @cached_property
+    def in_planned_order(self) -> list[str]:
+        return sorted(self.specs, key=self.first_round)
+
+    def may_have_stored(self, job_id: str) -> bool:
+        """Whether a job that is not counted may have left its outputs at the storage site.
+
+        If another job did its work, the site would hold that data twice. Only a rerun replaces the files.
+        """
+        return stores_files(self.request) and self.jobs[job_id].once_succeeded and job_id not in self.reports
+
+    @cached_property
+    def selected(self) -> Work:
+        return self.input.selected([self.input.given(spec) for spec in self.first_specs.values()])
+
+    @cached_property
+    def accepted(self) -> dict[str, "Accepted"]:
+        return self._finished(self.specs)
+
+    @cached_property
+    def probes(self) -> dict[str, "Accepted"]:
+        """The finished probe jobs. They show how fast the program is, and cover no input."""
+        return self._finished(self.probe_specs)
+
+    def _finished(self, specs: Mapping[str, JobSpec]) -> dict[str, "Accepted"]:
+        return {
+            job_id: Accepted(self, job, spec, attempt, report, self.input.read(spec, report, attempt.events))
+            for job_id, spec in specs.items()
+            if (report := self.reports.get(job_id)) and (attempt := (job := self.jobs[job_id]).last_attempt)
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Accepted:
+    """An attempt whose outputs count."""
+
+    task: Evidence
+    job: JobHistory
+    spec: JobSpec
+    attempt: Attempt
+    report: JobReport
+    read: Work
+
+    @property
+    def sandbox(self) -> ArtifactRef | None:
+        """The user's files as the attempt had them; None if they came from the front end."""
+        return self.job.round.sandbox or self.task.request.sandbox
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """A task and its recoveries, as one piece of work."""
+
+    tasks: Sequence[Evidence]
+    """The task first, then each recovery."""
+    deleted: str | None = None
+    """A recovery that has been deleted. What it did is unknown, and so is not counted."""
+
+    def from_task(self, index: int) -> "Ledger":
+        """Return the ledger of one of the recoveries, and those after it."""
+        return Ledger(self.tasks[index:], self.deleted) if index else self
+
+    @cached_property
+    def accepted(self) -> list[Accepted]:
+        return [attempt for task in self.tasks for attempt in task.accepted.values()]
+
+    @cached_property
+    def selected(self) -> Work:
+        return works.total(task.selected for task in self.tasks)
+
+    @cached_property
+    def covered(self) -> Work:
+        return works.total(attempt.read for attempt in self.accepted)
+
+    @cached_property
+    def missing(self) -> Work:
+        return works.without(self.selected, self.covered)
+
+    @cached_property
+    def doubled(self) -> Work:
+        """What is in the outputs of more than one accepted attempt."""
+        twice = works.repeated(attempt.read for attempt in self.accepted)
+        return works.total([twice, *map(self._taken_from_others, self.accepted)])
+
+    def doubling(self, task: Evidence) -> list[str]:
+        """Return the jobs that say they have read lumis of other jobs."""
+        return [job_id for job_id, attempt in task.accepted.items() if self._taken_from_others(attempt)]
+
+    def _taken_from_others(self, attempt: Accepted) -> Work:
+        return works.common(attempt.task.input.read_unasked(attempt.spec, attempt.report), self.covered)
+
+    @cached_property
+    def left_out(self) -> Work:
+        """The part of `missing` that no site has, and that the user does without by Data.partialDataset."""
+        files = {
+            file.lfn: file.sites == () and task.request.data.partial_dataset
+            for task in self.tasks
+            for file in task.input.dataset.files
+        }
+        return {source: lumis for source, lumis in self.missing.items() if files.get(source.file)}
+
+    @property
+    def complete(self) -> bool:
+        """Whether all that was selected is in the outputs, once."""
+        return bool(self.selected) and not self.missing and not self.doubled
+
+    def owed(self, task: Evidence) -> dict[str, Work]:
+        """Return what is missing of a task's work, each part under the last job that was given it."""
+        left, owed = works.without(self.missing, self._recovered(task)), {}
+        for job_id in reversed(task.in_planned_order if left else []):
+            if part := works.common(task.given(job_id), left):
+                owed[job_id] = part
+                left.update(works.without({source: left.pop(source) for source in part}, part))
+        return dict(reversed(owed.items()))
+
+    def shares(self, task: Evidence) -> dict[str, Work]:
+        """Return what each job is to read if it runs again: its work, but for what others have taken over."""
+        taken, shares = self._recovered(task), {}
+        for _, ids in groupby(reversed(task.in_planned_order), task.first_round):
+            given = {job_id: task.given(job_id) for job_id in ids}
+            shares.update({job_id: works.without(work, taken) for job_id, work in given.items()})
+            taken = works.total([taken, *given.values()])
+        return shares
+
+    def _recovered(self, task: Evidence) -> Work:
+        return works.total(later.selected for later in self.tasks[self.tasks.index(task) + 1 :])
+
+    def version_of(self, attempt: Accepted) -> int:
+        """Return 1 for the user's files as first submitted, and one more for each change that was sent."""
+        return self._sandboxes.index(attempt.sandbox) + 1
+
+    @cached_property
+    def _sandboxes(self) -> list[ArtifactRef | None]:
+        each = ([t.request.sandbox, *(r.sandbox for r in t.record.rounds if r.sandbox)] for t in self.tasks)
+        return list(dict.fromkeys(sandbox for sandboxes in each for sandbox in sandboxes))
+
+    def verdict(self) -> str:
+        """Say whether the data is whole, or what keeps it from being so."""
+        if self.complete:
+            return f"The data is whole: the outputs hold {amount(self.selected)}, each once."
+        if not self.selected:
+            return "The data is not whole: the task has no jobs."
+        faults = [f"Missing: {described(self.missing)}."] if self.missing else []
+        if self.left_out:
+            faults.append(f"No site has {amount(self.left_out)}, and Data.partialDataset leaves that out.")
+        if self.doubled:
+            faults.append(f"Read more than once: {described(self.doubled)}.")
+        if self.deleted:
+            faults.append(f"The recovery {self.deleted} has been deleted, so its work is not counted.")
+        return " ".join(["The data is not whole.", *faults])
+
+
+def amount(work: Work) -> str:
+    """Return such as "12 lumi(s) of 3 file(s)"."""
+    lumis, files, jobs = count(works.lumis_of(work)), len(works.files_of(work)), len(_jobs_of(work))
+    parts = [f"the work of {jobs:,} job(s)"] * bool(jobs) + [f"{lumis:,} lumi(s)"] * bool(lumis)
+    return " of ".join([*parts, f"{files:,} file(s)"] if files and not jobs else parts)
+
+
+def described(work: Work) -> str:
+    """As `amount`, with the first few names."""
+    names: Iterable[str] = works.files_of(work) or [f"job {job}" for job in _jobs_of(work)]
+    return amount(work) + (f" ({some_of(list(names), 3)})" if names else "")
+
+
+def _jobs_of(work: Work) -> set[str]:
+    return {source.job for source in work if source.job}

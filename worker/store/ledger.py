@@ -1,0 +1,115 @@
+"""Reads what the ledger is derived from: a task's record, its plans, and its jobs' reports."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from worker.contracts.artifacts import Artifacts
+from worker.contracts.services import Services
+from worker.errors import Refuse
+from worker.model.bulk import in_bulk
+from worker.model.dataset import DATASET, Dataset
+from worker.model.history import JobHistory, job_histories
+from worker.model.job_report import JobReport
+from worker.model.jobs import Attempt, JobState, Plan
+from worker.model.ledger import Evidence, Ledger
+from worker.model.record import Record
+from worker.model.request import TaskRequest
+from worker.model.states import Status
+from worker.model.work import Input
+from worker.store.job_reports import report_of
+from worker.store.results import DamagedResult, noticing_loss
+
+RECOVERY_SUFFIX = "_recover"
+_READERS = 8
+"""A remote artifact store takes far longer to answer than a report takes to parse."""
+
+
+def ledger_of(services: Services, name: str) -> Ledger:
+    """Return the ledger of a task and its recoveries."""
+    tasks = [_stored_evidence(services, name)]
+    while (later := tasks[-1].record.recovered_as) and all(later != task.record.name for task in tasks):
+        if (recovery := services.store.get(later)) is None:
+            return Ledger(tasks, deleted=later)
+        if recovery.status is Status.SUBMITREFUSED and not recovery.rounds:
+            break  # it has taken nothing over
+        tasks.append(_stored_evidence(services, later))
+    return Ledger(tasks)
+
+
+def first_task(services: Services, name: str) -> str:
+    """Return the task that this one is a recovery of, perhaps of a recovery; or else its own name."""
+    seen = [name]
+    while RECOVERY_SUFFIX in name and (earlier := _recovered_task(services, name)) and earlier not in seen:
+        seen.append(name := earlier)
+    return name
+
+
+def _recovered_task(services: Services, name: str) -> str | None:
+    """Up to format 2, a recovery did not name the task that it continues."""
+    store, record = services.store, services.store.require(name)
+    if record.recovers:
+        return record.recovers if store.get(record.recovers) else None
+    older = store.get_many(store.names(user=record.user))
+    return next((other.name for other in older if other.recovered_as == name), None)
+
+
+def _stored_evidence(services: Services, name: str) -> Evidence:
+    record, nodes = services.store.snapshot(name)
+    jobs = job_histories(record, nodes)
+    return evidence_of(record, services.store.request(name), jobs, services.artifacts.of(name))
+
+
+@in_bulk()
+def evidence_of(
+    record: Record, request: TaskRequest, jobs: Mapping[str, JobHistory], artifacts: Artifacts
+) -> Evidence:
+    """Return one task's part of a ledger."""
+    if ran_elsewhere(record):
+        raise Refuse(
+            f"{record.name} ran in a DAG whose results we cannot read, so what it lacks is not known."
+        )
+    plans = {
+        ref: {spec.id: spec for spec in artifacts.load(ref, Plan).jobs}
+        for ref in {round_.plan for round_ in record.rounds}
+    }
+    specs = {job.id: plans[job.round.plan][job.id] for job in jobs.values()}
+    kept = [job for job in jobs.values() if specs[job.id].keep_outputs]
+    finished = [job for job in jobs.values() if job.state is JobState.FINISHED]
+    with ThreadPoolExecutor(_READERS) as readers:
+        said = list(readers.map(lambda job: _report(artifacts, job.last_attempt), finished))
+    by_id = {job.id: report for job, report in zip(finished, said, strict=True)}
+    dataset = record.artifacts.get(DATASET, request.dataset)
+    return Evidence(
+        record=record,
+        request=request,
+        jobs=jobs,
+        input=Input(request, artifacts.load(dataset, Dataset) if dataset else None),
+        specs={job.id: specs[job.id] for job in kept},
+        probe_specs={job_id: spec for job_id, spec in specs.items() if not spec.keep_outputs},
+        first_specs={job.id: plans[job.parts[0][0].plan][job.id] for job in kept},
+        reports={job_id: report for job_id, report in by_id.items() if isinstance(report, JobReport)},
+        lost={job.id: why for job in kept if isinstance(why := by_id.get(job.id), str)},
+    )
+
+
+def ran_elsewhere(record: Record) -> bool:
+    """Whether another TaskWorker submitted its DAG, so that it has no plan and no reports here."""
+    return any(round_.adopted and not round_.token for round_ in record.rounds)
+
+
+def _report(artifacts: Artifacts, attempt: Attempt | None) -> JobReport | str:
+    """Return the report of a finished job, or why the job cannot be counted.
+
+    Up to format 2, a job could be finished although its report or result had never arrived. A report that
+    did arrive gave the attempt its wall time, and was kept apart only if it had more to say.
+    """
+    if attempt is None or (attempt.report is None and attempt.wall_s is None):
+        return "its report never arrived"
+    try:
+        with noticing_loss():
+            report = report_of(artifacts, attempt)
+    except (DamagedResult, msgspec.DecodeError) as error:
+        return f"its report is lost: {error}"
+    return report if attempt.result or report.all_at_storage else "its result never arrived"
