@@ -1,6 +1,9 @@
-"""ExplainIdleJobs: tells `status` why jobs have been idle for long."""
+"""ExplainIdleJobs: tells `status` why jobs have been idle for long, and which task they stand behind."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from worker import clock
 from worker.api import (
@@ -24,6 +27,28 @@ from worker.sites.matching.survey import survey
 from worker.sites.placement import Placer, Profile
 from worker.store.bookkeeping import Bookkeeping
 
+_NOT_EXPLAINED = "Its idle jobs were not explained"
+
+
+class _Place(NamedTuple):
+    """Of a task's first idle job. A schedd starts one user's jobs in this order."""
+
+    negated_priority: int
+    since: float
+    task: str
+
+
+_Queue = tuple[str, str | None]
+"""A user, and a schedd."""
+
+
+class _Seen(NamedTuple):
+    """All that is kept of a task, or the process would keep the memory that all the live records took."""
+
+    shown: str
+    no_slot: str
+    places: dict[_Queue, _Place]
+
 
 class ExplainIdleJobs(RecurringAction):
     def period(self, settings: Settings) -> float:
@@ -32,30 +57,56 @@ class ExplainIdleJobs(RecurringAction):
     def run(self, services: Services, subject: str) -> None:
         books = Bookkeeping(services.redis)
         explained = books.explained()
+        seen: dict[str, _Seen] = {}
+        # Only tasks that have running jobs: one whose jobs fit no slot keeps nobody waiting.
+        served: dict[_Queue, list[_Place]] = defaultdict(list)
+
+        def look(name: str) -> None:
+            if not (found := services.store.get_many([name])):
+                return books.forget_explained(name)
+            record = found[0]
+            idle = _idle(services, record)
+            places = dict(sorted(_places(record, idle), key=lambda item: item[1], reverse=True))
+            seen[name] = _Seen(record.idle_reason, _no_slot(services, record, idle), places)
+            for queue, place in places.items() if record.counts.get(JobState.RUNNING) else ():
+                served[queue].append(place)
 
         def explain(name: str) -> None:
-            # One at a time, or the process would keep the memory that all the live records took.
-            if found := services.store.get_many([name]):
-                _update(services, books, found[0], name in explained)
-            else:
+            behind = (_behind(place, served[queue]) for queue, place in seen[name].places.items())
+            reason = "\n".join(filter(None, (seen[name].no_slot, next(filter(None, behind), ""))))
+            if reason:
+                books.note_explained(name)
+            if reason != seen[name].shown:
+                services.store.update(name, partial(replace, idle_reason=reason))
+            if name in explained and not reason:
                 books.forget_explained(name)
 
         names = {*services.store.names(status=Status.SUBMITTED), *explained}
-        for_each_task(services, names, explain, "Its idle jobs were not explained")
+        for_each_task(services, names, look, _NOT_EXPLAINED)
+        for_each_task(services, seen, explain, _NOT_EXPLAINED)
 
 
-def _update(services: Services, books: Bookkeeping, record: Record, explained: bool) -> None:
-    reason = _idle_reason(services, record)
-    if reason:
-        books.note_explained(record.name)
-    if reason != record.idle_reason:
-        services.store.update(record.name, partial(replace, idle_reason=reason))
-    if explained and not reason:
-        books.forget_explained(record.name)
+def _places(record: Record, idle: dict[int, Nodes]) -> Iterator[tuple[_Queue, _Place]]:
+    for number, nodes in idle.items():
+        first = min(_Place(-node.asked.priority, node.since, record.name) for node in nodes.values())
+        yield (record.user, record.rounds[number].schedd), first
 
 
-def _idle_reason(services: Services, record: Record) -> str:
-    idle = _long_idle(services, record)
+def _behind(own: _Place, served: list[_Place]) -> str:
+    first = min(served, default=own)
+    if first >= own:
+        return ""
+    why = "have a higher priority" if first.negated_priority < own.negated_priority else "were queued earlier"
+    return (
+        f"Where the same slots fit both, its jobs wait behind those of {first.task}, which {why}. "
+        "A task with a higher JobType.priority goes before its user's others."
+    )
+
+
+def _no_slot(services: Services, record: Record, all_idle: dict[int, Nodes]) -> str:
+    before = clock.now() - services.settings.sites.explain_idle_after_s
+    old = {n: {id_: job for id_, job in jobs.items() if job.since <= before} for n, jobs in all_idle.items()}
+    idle = {number: nodes for number, nodes in old.items() if nodes}
     if not idle:
         return ""
     request = services.store.request(record.name)
@@ -75,13 +126,12 @@ def _idle_reason(services: Services, record: Record) -> str:
     return "The collector lists no slot at all." if offers.is_empty else wording.idle(groups, offers)
 
 
-def _long_idle(services: Services, record: Record) -> dict[int, Nodes]:
+def _idle(services: Services, record: Record) -> dict[int, Nodes]:
     if record.status is not Status.SUBMITTED:
         return {}
-    before = clock.now() - services.settings.sites.explain_idle_after_s
     rounds = {round_.number: _maybe_idle(services, record.name, round_) for round_ in record.live_rounds}
     idle = {
-        number: {id_: n for id_, n in nodes.items() if n.state is JobState.IDLE and n.since <= before}
+        number: {id_: n for id_, n in nodes.items() if n.state is JobState.IDLE}
         for number, nodes in rounds.items()
     }
     return {number: nodes for number, nodes in idle.items() if nodes}

@@ -1,11 +1,14 @@
-"""What it costs to explain idle jobs. What is said of them is tested on a pool."""
+"""What it costs to explain idle jobs, and which task they wait for. The rest is tested on a pool."""
 
+import time
 from unittest.mock import patch
 
 from actions.recurring import explain_idle
+from tests.support import made_up
 from tests.support.desk import Desk
-from worker.api import JobState, RoundState, Status, replace
+from worker.api import JobState, Node, Resources, RoundState, Status, replace
 from worker.contracts.store import Write
+from worker.engine import steps
 from worker.model.progress import with_jobs
 from worker.store import keys
 
@@ -35,3 +38,35 @@ def test_only_the_idle_jobs_are_read_and_a_damaged_task_is_passed_over(tmp_path,
         explain_idle.ExplainIdleJobs().run(desk.services, "")
     assert [call.args[1] for call in loaded.call_args_list].count("jobs") == 2
     assert [group.job_ids for group in surveyed.call_args.args[1]] == [["7", "9"]]
+
+
+def test_a_task_behind_another_of_its_user_says_so_at_once_and_until_it_is_first(
+    tmp_path, redis_url, monkeypatch
+):
+    desk, now = Desk(tmp_path, redis_url, monkeypatch), time.time()
+
+    def task(request, idle_s, priority=0, user="alice", schedd=made_up.ONE, running=0):
+        idle = Node(asked=Resources(priority=priority), state=JobState.IDLE, since=now - idle_s)
+        jobs = [idle, *[made_up.job("running")] * running]
+        name = made_up.task(desk.services, made_up.name_of(request, user), Status.SUBMITTED, jobs)
+        desk.store.update(name, lambda record: record.with_round(0, schedd=schedd))
+        return name
+
+    def said():
+        explain_idle.ExplainIdleJobs().run(desk.services, "")
+        records = desk.store.get_many(desk.store.names())
+        return {record.name: record.idle_reason for record in records if record.idle_reason}
+
+    large, small, humble = task("large", 20, running=2), task("small", 10), task("humble", 50, priority=-1)
+    task("urgent", 5, priority=1)
+    task("fits_nowhere", 90)
+    task("bobs", 5, user="bob")
+    task("elsewhere", 5, schedd=made_up.TWO)
+    reasons = said()
+    assert reasons.keys() == {small, humble}
+    assert f"behind those of {large}, which were queued earlier" in reasons[small]
+    assert f"behind those of {large}, which have a higher priority" in reasons[humble]
+    assert reasons[small].split(":")[0] in desk("status", small).out
+
+    desk.store.update(large, lambda record: steps.end(record, Status.COMPLETED))
+    assert said() == {}

@@ -26,7 +26,7 @@ C = TypeVar("C", bound=Child)
 
 NOTHING = Shown()
 LOCAL_POOL_SETTINGS: dict[str, Any] = {
-    "sites": {"local_pool": True},
+    "sites": {"local_pool": True, "explain_interval_s": 10},
     "schedds": {"look_interval_s": 0.4, "collector_refresh_s": 2},
     "jobs": {"gather_s": 15, "retry_delay_s": 0},
     "stageout": {"retry_pause_s": 1},
