@@ -11,6 +11,7 @@ from tests.support.myproxy import running_grid
 from tests.support.pool import RealPool
 from tests.support.waiting import eventually
 from worker.model.request import Submitter
+from worker.store import keys
 
 HOUR = 3600
 EXPIRY = "x509UserProxyExpiration"
@@ -79,6 +80,11 @@ def test_a_proxy_reaches_the_job_and_is_renewed_there(deploy, pool, grid):
     service.until(sleeping, lambda record: any("could not be renewed" in text for text in record.warnings))
     before = proxy_end(pool, sleeping)
 
+    redis = service.services.redis
+    redis.hset(keys.task("0:damaged"), "record", "{")
+    redis.set(keys.task("0:mistyped"), "text")
+    for schedd in service.store.watched_schedds():  # they come first, and must not stop the renewals
+        redis.zadd(keys.watched(schedd), {"0:damaged": 0, "0:mistyped": 0})
     grid.myproxy.delegate(alice, grid.service)
     eventually(lambda: proxy_end(pool, sleeping) > before + 130 * HOUR, lambda: service.worker_log()[-2000:])
     service.until(sleeping, lambda record: not record.warnings)
