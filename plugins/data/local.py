@@ -58,8 +58,19 @@ class LocalCatalog(DataCatalog):
         listed = files if data.user_files else [file for file in files if file.block in blocks]
         found = in_blocks(chosen_files(data, listed), blocks)
         files = found.dataset.files
+        _check_dataset(data.dataset, {file.block for file in files})
         unusable = lumiless(data, files, empty) | (orphans(files) if data.use_parent else {})
         return Found(found.dataset, found.warnings, unusable)
+
+
+def _check_dataset(dataset: str | None, blocks: set[str]) -> None:
+    """Beside a catalogue, inputDataset selects nothing, but the outputs are named after it."""
+    named = {block.partition("#")[0] for block in blocks if block.startswith("/") and "#" in block}
+    if dataset and (others := named - {dataset.rpartition(":")[2]}):
+        raise Refuse(
+            f"Data.inputDataset is {dataset}, but Data.catalog gives the task files of {some_of(others, 3)}. "
+            "Remove one of the two keys, or choose the dataset's blocks with Data.inputBlocks."
+        )
 
 
 def read_catalog(content: bytes, *, with_parents: bool = False) -> tuple[list[DataFile], set[str]]:

@@ -226,6 +226,22 @@ def test_crabs_defaults_are_not_refused(tmp_path):
     assert planned(write_config(tmp_path, lines), **REAL_POOL) == ([["/store/a.root"]], "")
 
 
+def test_a_catalogue_is_not_passed_off_as_another_dataset(plan):
+    with pytest.raises(Refuse, match=r"inputDataset is /B, but .* files of /A"):
+        plan(catalog=CATALOG, inputDataset="/B")
+    assert plan(catalog=CATALOG, inputDataset="/B", inputBlocks=["/B#2"])[0] == ["/store/3.root"]
+
+
+@pytest.mark.parametrize(("text", "cause"), [("\n", "is empty"), ("a\u00a0= 1", "no-break spaces")])
+def test_a_cause_that_cannot_be_seen_is_named(tmp_path, plan, text, cause):
+    write_files(tmp_path, {"t.toml": text, "empty": ""})
+    with pytest.raises(Refuse, match=cause):
+        planned(tmp_path / "t.toml")
+    for key in ("catalog", "lumiMask"):
+        with pytest.raises(Refuse, match=f"{key} empty is empty"):
+            plan(**{"catalog": CATALOG, key: "empty"})
+
+
 def test_a_generation_cannot_have_what_needs_a_dataset(plan):
     task = {"JobType.pluginName": "PrivateMC"}
     with pytest.raises(Refuse, match=r"Data\.useParent has no effect"):
@@ -297,6 +313,7 @@ def test_jobs_may_do_different_things_with_one_file(tmp_path):
         ('Arguments = "%s"; ParameterStart = 1;', "needs Parameters"),
         ('OutputSanbox = {"a"};', "Did you mean OutputSandbox?"),
         ('OutputSandbox = {"a"}; OutputSandbox = {"b"};', "given twice"),
+        ("Parameters = {a\n b};", "',' is missing"),
         ("Parameters = {a}; Parameters = {b};", "given twice"),
         ('InputSandbox = {"LFN:/vo/weights"};', "nothing is fetched"),
     ],

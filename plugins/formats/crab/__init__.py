@@ -109,6 +109,8 @@ def _name(config: CrabFile, file: TaskFile, mistakes: Mistakes) -> str:
 
 
 def _parse(file: TaskFile) -> object:
+    if not file.text.strip():
+        raise Refuse(f"{file.path} is empty.")
     is_json = file.path.suffix.lower() == ".json"
     (check_json if is_json else check_toml)(file.text, str(file.path))
     try:
@@ -116,7 +118,8 @@ def _parse(file: TaskFile) -> object:
             json.loads(file.text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(file.text)
         )
     except (ValueError, RecursionError) as error:
-        raise Refuse(f"{file.path} is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
+        hint = " It has no-break spaces: type plain ones." * ("\N{NO-BREAK SPACE}" in file.text)
+        raise Refuse(f"{file.path} is not valid {'JSON' if is_json else 'TOML'}: {error}.{hint}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

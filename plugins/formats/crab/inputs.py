@@ -115,6 +115,8 @@ def catalog(config: CrabFile, folders: Folders, artifacts: Artifacts) -> str | N
     if not config.data.catalog:
         return None
     content = read_utf8(folders.find(config.data.catalog), "Data.catalog", MAX_CATALOG_MB)
+    if not content or content.isspace():
+        raise Refuse(f"Data.catalog {config.data.catalog} is empty.", "no_jobs")
     check_catalog(content)
     return artifacts.put(content)
 
@@ -127,6 +129,8 @@ def lumi_mask(config: CrabFile, folders: Folders, limits: LimitSettings) -> Lumi
     text = (
         _download(name, limit_mb) if is_remote else read_text(folders.find(name), "Data.lumiMask", limit_mb)
     )
+    if not text.strip():
+        raise Refuse(f"Data.lumiMask {name} is empty, so it selects nothing.", "no_jobs")
     check_json(text, "Data.lumiMask")
     return parse_mask(text, "Data.lumiMask")
 

@@ -103,7 +103,10 @@ def _value(node: Value) -> Value:
         in "\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}\N{DOUBLE LOW-9 QUOTATION MARK}"
     ):
         raise refusal(node.line or 1, node.column or 1, f'{node[0]} is a typographic quote mark; type ".')
-    return Bare(re.sub(r'"([^"]*+)"|\n[^\S\n]*+#[^\n]*+', r"\1", node).replace("\n", "").strip())
+    text = re.sub(r'"([^"]*+)"|\n[^\S\n]*+#[^\n]*+', r"\1", node).strip()
+    if node.type == "ITEM" and "\n" in text:  # a list that was pasted with one item on each line
+        raise refusal(node.line or 1, node.column or 1, "a ',' is missing after this item.")
+    return Bare(text.replace("\n", ""))
 
 
 class _Seen:
