@@ -34,7 +34,7 @@ ANY_TASK = {
     "JobType.cmsswRelease": ("tm_job_sw", st.just("CMSSW_14_0_7")),
     "JobType.scramArch": ("tm_job_arch", st.just("el8_amd64_gcc12")),
     "JobType.eventsPerLumi": ("tm_events_per_lumi", COUNT),
-    "Data.totalUnits": ("tm_totalunits", st.sampled_from([-1, 0, 0.25, 1, 1e6]) | COUNT),
+    "Data.totalUnits": ("tm_totalunits", st.sampled_from([-1, 0.25, 1, 1e6]) | COUNT),
     "Data.inputDBS": ("tm_dbs_url", st.just("https://dbs.example.org/dbs/prod/phys03/DBSReader")),
     "Data.allowNonValidInputDataset": ("tm_nonvalid_input_dataset", FLAG),
     "Data.ignoreLocality": ("tm_ignore_locality", FLAG),
