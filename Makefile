@@ -13,6 +13,7 @@ TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium c
 run: install
 	$(BIN)/taskworker run config/examples/dimuon/task.toml --out results/dimuon
 	@$(BIN)/python config/examples/dimuon/show.py results/dimuon
+	@$(BIN)/taskworker outputs --verify $$($(BIN)/taskworker list _crab_dimuon --limit 1 2>/dev/null | awk 'NR == 2 {print $$1}')
 
 up: install
 	$(BIN)/taskworker up

@@ -209,7 +209,7 @@ def _round_for_unread_input(context: Context, ledger: Ledger) -> Done | None:
     asked = {
         job_id: task.jobs[job_id].last_asked
         for job_id in ledger.owed(task)
-        if job_id in task.accepted and not task.specs[job_id].rest_of
+        if (attempt := task.accepted.get(job_id)) and not attempt.spec.rest_of and not attempt.is_in_doubt
     }
     if not asked:
         return None

@@ -159,7 +159,9 @@ def test_a_wheel_runs_the_uproot_example_from_its_crab_configuration(tmp_path):
     folder = tmp_path / "nanoaod"
     complete = installed("wheel", tmp_path)
     shutil.copytree(tmp_path / "copy/config/examples/nanoaod", folder)
-    assert "T2_CH_CERN, T2_DE_* have no effect" in complete("crabConfig.py", folder)
+    output = complete("crabConfig.py", folder)
+    assert "T2_CH_CERN, T2_DE_* have no effect" in output
+    assert "The data is whole: the outputs hold 55 lumi(s)" in output.splitlines()[-1]
     subprocess.run([sys.executable, "plot.py"], cwd=folder, check=True)
 
     results = folder / "results/nanoaod"

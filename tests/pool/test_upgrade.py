@@ -1,21 +1,23 @@
-"""Today's workers carry on the tasks that the release dd6e964 left, with its scripts in their DAGs."""
+"""Today's workers carry on the tasks that an earlier release left, with its scripts in their DAGs."""
 
 import json
+import zlib
 from collections import Counter
+
+import pytest
 
 from tests.support.gate import Gate
 from tests.support.pool import ONE, TWO
-from tests.support.released import Released
+from tests.support.released import FORMATS, Released
 from tests.support.waiting import eventually
 from worker.api import Expr
 from worker.model.waiting import Waiting, waiting_for
 from worker.store import keys
 
-# Each job is given two lumis, and says that it has done the first.
 WORK = """
 echo "log of $1"
 echo "output of $1" >out.txt
-echo '{"events": 5, "lumis": {"1": [['$((2 * $1 - 1)), $((2 * $1 - 1))']]}}' >progress.json
+echo '{"events": 5, "lumis": {"1": [['$((2 * $1 - 1)), $((2 * $1))']]}}' >progress.json
 """
 FAILS_IN_ROUND_0 = '[ "$1" = 1 ] || grep -q "^CRAB_Attempt = 1" "$_CONDOR_JOB_AD" || exit {}'
 NOT_RETRIED, RETRIED = 9, 1
@@ -69,10 +71,19 @@ def assert_whole(service, name, jobs):
     assert all(f"log of {n}\n" in logs for n in ids)
     report = json.loads(service.cli("report", name, "--out", out, "--json").stdout)
     assert (report["processed"], report["missing"], report["events"]) == (
-        {"1": [[2 * n - 1] * 2 for n in ids]},
-        {"1": [[2 * n] * 2 for n in ids]},
+        {"1": [[1, 2 * jobs]]},
+        {},
         5 * jobs,
     )
+    outputs = json.loads(service.cli("outputs", name, "--verify", "--json").stdout)["outputs"]
+    assert [(file["name"], file["adler32"], file["lumis"]) for file in outputs] == [
+        (
+            f"out_{n}.txt",
+            f"{zlib.adler32((out / f'out_{n}.txt').read_bytes()):08x}",
+            {"1": [[2 * n - 1, 2 * n]]},
+        )
+        for n in ids
+    ]
 
 
 def leave_tasks(old, service, gates):
@@ -96,7 +107,7 @@ def leave_tasks(old, service, gates):
     worker.stop()
     names["new"] = old.submit(task(service))
     for name in names.values():
-        assert json.loads(service.services.redis.hget(keys.task(name), "record"))["format"] == 1
+        assert json.loads(service.services.redis.hget(keys.task(name), "record"))["format"] == old.format
     return names
 
 
@@ -112,9 +123,10 @@ def pause_and_release(service, pool, name, gate, *, signal):
     gate.open()
 
 
-def test_tasks_in_every_state_are_carried_on_whole(deploy, pool):
+@pytest.mark.parametrize("release", FORMATS)
+def test_tasks_in_every_state_are_carried_on_whole(deploy, pool, release):
     service = deploy(worker=False)
-    old = Released(service)
+    old = Released(service, release)
     gates = {kind: Gate(pool) for kind in ("killed", "to kill", "held", "unseen", "running")}
     names = leave_tasks(old, service, gates)
     said = {kind: old.status(names[kind]) for kind in ("finished", "failed", "killed")}
@@ -158,3 +170,31 @@ def test_tasks_in_every_state_are_carried_on_whole(deploy, pool):
         assert starts == dict.fromkeys(service.job_states(name), 1) | {"2": second}, kind
     assert "Traceback" not in service.worker_log()
     assert "newer release" in old.cli("status", names["running"], check=1).stderr
+
+
+def test_a_task_that_was_completed_with_gaps_is_shown_as_it_is_and_can_be_made_whole(deploy, tmp_path):
+    service = deploy(worker=False)
+    old = Released(service, "9e53611")
+    worker = old.start_worker()
+    # Job 1 reads only the first of its two lumis.
+    stops_early = (
+        """[ "$1" = 1 ] && echo 1 >out.txt && echo '{"lumis": {"1": [[1, 1]]}}' >progress.json && exit"""
+    )
+    short = old.submit(task(service, stops_early))
+    first = old.submit(task(service, '[ "$1" = 2 ] && exit 9; cp job.json out.txt; exit'))
+    assert [service.wait(name)["status"] for name in (short, first)] == ["COMPLETED", "FAILED"]
+    recovery = old.cli("recover", first).stdout.strip()
+    assert service.wait(recovery)["status"] == "COMPLETED"
+    for name in (first, recovery):
+        old.cli("getoutput", name, "--out", tmp_path / "out")
+    worker.stop()
+    service.start_worker()
+
+    service.cli("getoutput", recovery, "--out", tmp_path / "out")
+    names = sorted(path.name for path in (tmp_path / "out").rglob("*"))
+    assert names == ["out_1.txt", "out_1_recover1.txt"]
+
+    assert "Missing: 1 lumi(s)" in service.cli("status", short).stdout
+    service.cli("resubmit", short, "--wait")
+    outputs = json.loads(service.cli("outputs", short, "--json").stdout)["outputs"]
+    assert [file["lumis"]["1"] for file in outputs] == [[[1, 1]], [[3, 4]], [[2, 2]]]

@@ -1,4 +1,4 @@
-"""Runs the release dd6e964 itself, from this repository's history, on a test's Redis and pool."""
+"""Runs an earlier release itself, from this repository's history, on a test's Redis and pool."""
 
 import io
 import json
@@ -11,16 +11,17 @@ from tests.support.service import QUICK, ROOT, as_variables, clean_environment, 
 from worker.stack.children import Child
 from worker.store import workers
 
-COMMIT = "dd6e964"
+FORMATS = {"dd6e964": 1, "9e53611": 2}
+"""Each release, and the format of its records."""
 PACKAGES = ("worker", "actions", "plugins")
 
 
-def unpack(folder):
+def unpack(commit, folder):
     """Write the release's code, and the metadata by which it finds its own entry points."""
-    command = ["git", "archive", COMMIT, "pyproject.toml", *PACKAGES]
+    command = ["git", "archive", commit, "pyproject.toml", *PACKAGES]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True)
     assert archive.returncode == 0, (
-        f"This test runs the commit {COMMIT}, and so needs a clone with its whole history: "
+        f"This test runs the commit {commit}, and so needs a clone with its whole history: "
         f"try `git fetch --unshallow`. git says: {archive.stderr.decode()}"
     )
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
@@ -40,13 +41,15 @@ def unpack(folder):
 class Released:
     """The release's worker and command line, beside a Service that has no worker yet."""
 
-    def __init__(self, service):
-        self._service = service
-        self.folder = service.folder / COMMIT
-        unpack(self.folder)
+    def __init__(self, service, commit):
+        self._service, self.format = service, FORMATS[commit]
+        self.folder = service.folder / commit
+        unpack(commit, self.folder)
         places = ("home", "redis_url", "collector", "condor_config")
         settings = {name: getattr(service.settings, name) for name in places} | QUICK
         settings |= {"sites": {"local_pool": True}, "schedds": {"look_interval_s": 1}}
+        if self.format > 1:
+            settings["jobs"] = {**settings["jobs"], "retry_delay_s": 0}
         self._env = clean_environment(**as_variables(settings), PYTHONPATH=self.folder)
 
     def start_worker(self):

@@ -132,6 +132,14 @@ def test_cmsrun_that_skipped_every_file_did_nothing(run):
     assert "skipped /store/a.root" in outcome.log
 
 
+def test_a_job_that_generates_events_may_skip_a_pile_up_file(run):
+    job = JobSpec(
+        id="7", files=("MCFakeFile",), events=5, first_event=1, last_event=5, first_lumi=1, first_run=1
+    )
+    outcome = run(configuration(report('<SkippedFile Lfn="/store/minbias.root"/>')), job)
+    assert (outcome.report.exit_code, outcome.files.skipped) == (0, ())
+
+
 def test_a_script_without_a_configuration_needs_no_report(run):
     outcome = run({"go.sh": 'echo "${CMSSW_BASE##*/}" > out.root'}, script="go.sh")
     assert outcome.outputs == {"out_7.root": b"CMSSW_14_0_7\n"}

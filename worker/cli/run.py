@@ -26,7 +26,7 @@ from worker.cli.common import (
 from worker.cli.spelling import Lenient
 from worker.cli.submit import only_overrides, overrides_argument
 from worker.cli.up import warn_if_not_shown
-from worker.cli.views import BRIEF, task_lines
+from worker.cli.views import BRIEF, task_lines, verdict_of
 from worker.client.client import Client
 from worker.client.local import local_client
 from worker.client.names import request_name
@@ -65,14 +65,23 @@ def run(
             view = client.status(name)
             if aside := earlier_run.move_aside(out, home):
                 note(f"The files of the run before this one are now in {aside}.")
+            verdict = verdict_of(view)
             outputs, logs = client.fetch(name, out), client.fetch_logs(name, out / "logs")
             earlier_run.remember(out, home, name, [*outputs.files, *logs.files])
     if as_json:
         print_json(task_json(view))
     else:
         stopped = stack_is_stopped()
-        say("\n".join(task_lines(view, BRIEF, Situation(stopped, folders if stopped else (), out))))
+        say(
+            "\n".join(
+                task_lines(
+                    view, BRIEF, Situation(stopped, folders if stopped else (), out), with_verdict=False
+                )
+            )
+        )
     note(f"\n{len(outputs.files)} output file(s) are in {outputs.folder}, and the logs in {logs.folder}.")
+    if verdict and not outputs.damaged:
+        (note if as_json else say)(verdict)
     sys.exit(exit_status(view.record) or int(bool(outputs.damaged)))
 
 

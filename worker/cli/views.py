@@ -47,7 +47,9 @@ def summary_rows(records: Iterable[Record]) -> list[list[str]]:
     return [["Task", "Status", "Submitted", "Jobs"], *rows]
 
 
-def task_lines(view: TaskView, detail: Detail = BRIEF, situation: Situation = RUNNING) -> Iterator[str]:
+def task_lines(
+    view: TaskView, detail: Detail = BRIEF, situation: Situation = RUNNING, *, with_verdict: bool = True
+) -> Iterator[str]:
     record = view.record
     for label, text in _head(view):
         if text:
@@ -60,7 +62,7 @@ def task_lines(view: TaskView, detail: Detail = BRIEF, situation: Situation = RU
             yield f"\nSites:\n{sites_table(view.jobs.values())}"
         if view.usage:
             yield from usage_lines(view.usage)
-        if record.ended and (verdict := _verdict(view)):
+        if with_verdict and record.ended and (verdict := verdict_of(view)):
             yield f"\n{verdict}"
     if detail.long:
         yield "\nTimeline:"
@@ -70,7 +72,7 @@ def task_lines(view: TaskView, detail: Detail = BRIEF, situation: Situation = RU
         yield from (f"  taskworker {command}" for command in advice)
 
 
-def _verdict(view: TaskView) -> str:
+def verdict_of(view: TaskView) -> str:
     """A task's status is shown also where its artifacts cannot be read."""
     try:
         return view.ledger.verdict() if view.ledger else ""

@@ -53,7 +53,14 @@ def _remedy(ledger: Ledger) -> str:
             return f"Make the program read only its job's lumis{again * is_local}."
         if not is_local and ledger.missing:
             return "`crab report` lists the missing lumis, which can be the lumiMask of a new task."
-        if ledger.owed(task) and clock.now() < task.record.expires:
+        owed = ledger.owed(task)
+        if doubts := [i for i in owed if i in task.accepted and task.accepted[i].is_in_doubt]:
+            return (
+                f"The reports of job(s) {some_of(doubts)} do not mention all their input files. If the "
+                f"others were not read, `taskworker resubmit {name}` reads them. If they were, have the "
+                "script say so in progress.json, and resubmit those jobs with --force and --send-files."
+            )
+        if owed and clock.now() < task.record.expires:
             return f"`taskworker resubmit {name}` tries what is missing again."
     if ledger.missing and not ledger.deleted:
         return f"`taskworker recover {ledger.tasks[-1].record.name}` submits what is missing as a new task."

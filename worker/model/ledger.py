@@ -89,6 +89,16 @@ class Accepted:
     read: Work
 
     @property
+    def is_in_doubt(self) -> bool:
+        """Whether it lacks credit for a file of which its report says nothing, while listing others.
+
+        It may have read that file all the same: a script that runs cmsRun for each keeps the last report.
+        """
+        named = {*self.report.skipped, *(file.lfn for file in self.report.inputs)}
+        unread = self.task.input.given(self.spec).keys() - self.read.keys()
+        return bool(self.report.inputs) and any(source.file and source.file not in named for source in unread)
+
+    @property
     def sandbox(self) -> ArtifactRef | None:
         """The user's files as the attempt had them; None if they came from the front end."""
         return self.job.round.sandbox or self.task.request.sandbox

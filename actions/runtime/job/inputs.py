@@ -51,8 +51,11 @@ def note_skipped(job: Job, files: Iterable[Sequence[str]], source: str) -> None:
     skipped = dict.fromkeys(job.report.get("skipped", ()))
     for spellings in files:
         name = given.find(*spellings)
+        named = next(filter(None, spellings), "a file without a name")[:500]
+        if job.spec["first_lumi"] is not None:  # it generates its events, so this is pile-up or the like
+            job.log.note(f"The job skipped {named}")
+            continue
         if name is None:
-            named = next(filter(None, spellings), "a file without a name")[:500]
             raise Failure(
                 BAD_REPORT,
                 f"{source} says that {named} was skipped, which is not one of the job's input files.",

@@ -52,6 +52,13 @@ def test_a_job_is_credited_with_what_it_read(task, said, missing):
     assert (units(ledger.missing), ledger.complete) == (missing, not missing)
 
 
+def test_a_file_that_a_report_does_not_mention_is_in_doubt_and_a_skipped_one_is_not(task):
+    split = task([*THREE, entry("/store/d/d.root", {7: [9]})], splitting="FileBased", units_per_job=2)
+    split.end("1", inputs=[{"lfn": B}], lumis={7: [(3, 4)]})
+    split.end("2", inputs=[{"lfn": C}], skipped=["/store/d/d.root"])
+    assert [attempt.is_in_doubt for attempt in split.ledger().accepted] == [True, False]
+
+
 def test_skipped_files_are_missing_also_where_no_lumi_is_known(task):
     files = tuple(f"/store/{name}.root" for name in "abcd")
     split = task(user_files=files, splitting="FileBased", units_per_job=2)
