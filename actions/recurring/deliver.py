@@ -19,7 +19,6 @@ from worker.api import (
     Settings,
     Succeeded,
     replace,
-    report_of,
 )
 from worker.contracts.registry import DELIVERIES
 from worker.contracts.store import Write
@@ -32,6 +31,7 @@ from worker.model.record import UNDELIVERED
 from worker.model.waiting import Waiting, with_holdup
 from worker.store import keys
 from worker.store.bookkeeping import Bookkeeping
+from worker.store.ledger import accepted_report
 
 AT_ONCE = 6
 JOBS_PER_CALL = 200
@@ -117,12 +117,16 @@ def _outcomes(services: Services, record: Record, number: int, plugin: str, node
     if clock.now() > record.expires + COLLECTING_S:
         return dict.fromkeys(nodes, Lost(f"{plugin} did not deliver its files during the task's life."))
     artifacts = services.artifacts.of(record.name)
-    jobs = [
-        Succeeded(job_id, number, node.attempts[-1], report_of(artifacts, node.attempts[-1]))
-        for job_id, node in nodes.items()
-    ]
+    jobs, lost = [], {}
+    for job_id, node in nodes.items():
+        if isinstance(report := accepted_report(artifacts, node.attempts[-1]), str):
+            lost[job_id] = Lost(f"The job succeeded, but {report}.")
+        else:
+            jobs.append(Succeeded(job_id, number, node.attempts[-1], report))
+    if not jobs:
+        return lost
     request = read_only(services.store.request(record.name))
-    return services.plugin(DELIVERIES, plugin).deliver(read_only(record), request, jobs)
+    return {**services.plugin(DELIVERIES, plugin).deliver(read_only(record), request, jobs), **lost}
 
 
 def _with_outcomes(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from plugins.crabserver import missing
 from plugins.crabserver.cache import CacheOutage
 from plugins.crabserver.cursor import Cursor
 from plugins.crabserver.rest import MAX_WARNINGS, Row, fit
@@ -53,10 +54,13 @@ def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Fa
         columns["tm_dagman_status"] = dag_status(record)
     # A DAG that we adopted from another TaskWorker keeps a web folder of its own.
     ours = sent is not None and sent.token is not None
+    webdir = folder_url(settings.web_url, record) if ours and settings.web_url else None
     reason = _reason(record, cursor)
+    if record.ended and record.incomplete_jobs:
+        reason = " ".join(filter(None, (missing.warning(record, webdir), reason)))
     return Facts(
         schedd=settings.schedd_names.get(sent.schedd, sent.schedd) if sent and sent.schedd else None,
-        webdir=folder_url(settings.web_url, record) if ours and settings.web_url else None,
+        webdir=webdir,
         columns=columns,
         warnings=[fit(warning) for warning in (*record.warnings, *_held_up(record)) if warning],
         reason=fit(reason) if reason else None,

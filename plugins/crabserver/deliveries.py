@@ -7,20 +7,21 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 
 from plugins.crabserver import file_rows
 from plugins.crabserver.cursor import cursor_of
 from plugins.crabserver.link import clients_of
 from plugins.crabserver.rest import Doubtful, Duplicate, Outage, Rejected, fit
+from plugins.crabserver.runtime_files import UNREAD, unread_files, upload_runtime_files
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.rucio_outputs.rules import noted_rules
 from worker import clock
 from worker.api import (
     Delivery,
     FileKind,
-    JobSpec,
     Lost,
     OutputFile,
     Pending,
@@ -28,17 +29,19 @@ from worker.api import (
     Record,
     Succeeded,
     TaskRequest,
-    lumis,
     replace,
 )
 from worker.contracts.frontend import CRABSERVER
 from worker.model.output_datasets import dataset_of
 from worker.model.reported_files import report_fault
+from worker.model.work import Work, files_of
+from worker.store.ledger import input_of
 
 PUBLISHER = "schedd"
 """The `asoworker` of the Publisher that needs nothing of Rucio."""
 _RUN_S = 20
 """After this long no further job is begun, so that a large task holds up no other."""
+_REFUSED_PAUSE_S = 600
 
 Outcomes = Mapping[str, Pending | Lost]
 
@@ -70,6 +73,14 @@ class _ToCrabserver(Delivery):
             else:
                 try:
                     send(job)
+                except file_rows.TooLarge as error:
+                    outcomes[job.id] = Lost(
+                        f"crabserver cannot record the job's files: {error}. Submit its work in smaller jobs."
+                    )
+                except Rejected as error:
+                    # A rerun would not do: the rows that got through would keep this attempt's checksums.
+                    outcomes[job.id] = _waiting(error, _REFUSED_PAUSE_S)
+                    self._warn_of_refusal(record, error)
                 except Doubtful as error:
                     outcomes[job.id] = _waiting(error, pause)
                 except Outage as error:
@@ -78,16 +89,12 @@ class _ToCrabserver(Delivery):
                     for_the_rest = Pending("Its files are being reported to crabserver.", seconds=0)
         return outcomes
 
-    @contextmanager
-    def _or_warn(self, task: str, consequence: str) -> Iterator[None]:
-        """What crabserver will never take is no reason to fail a job whose files are in place."""
-        try:
-            yield
-        except (Rejected, file_rows.TooLarge) as error:
-            self._warn(task, f"{consequence}: {error}")
-
-    def _warn(self, task: str, warning: str) -> None:
-        self.services.store.update(task, lambda record: record.with_warnings([fit(warning)]))
+    def _warn_of_refusal(self, record: Record, error: Rejected) -> None:
+        warning = fit(
+            "Some jobs stay `transferring` for as long as crabserver refuses their files. "
+            f"Write to {self.settings.contact}. {error}"
+        )
+        self.services.store.update(record.name, lambda record: record.with_warnings([warning]))
 
 
 def _waiting(error: Exception, seconds: float) -> Pending:
@@ -105,8 +112,36 @@ class FileRecords(_ToCrabserver):
         specs = {spec.id: spec for plan in plans for spec in artifacts.load(plan, Plan).jobs}
         # The client passes over probes.
         kept = [job for job in jobs if specs[job.id].keep_outputs]
+        input_ = input_of(record, request, artifacts)
+        read = {job.id: input_.read(specs[job.id], job.report, job.attempt.events) for job in kept}
+        # Automatic splitting stops most jobs early, and its tail jobs list the files that they take over.
+        by_time = request.data.splitting.lower() == "automatic"
+        unread = {
+            job.id: sorted(
+                job.report.skipped if by_time else {*specs[job.id].files} - {*files_of(read[job.id])}
+            )
+            for job in kept
+            if specs[job.id].first_event is None
+        }
+        strike_out = cache(lambda: self._strike_out(record, unread))
+
+        def send(job: Succeeded) -> None:
+            self._send(request, job, input_.given(specs[job.id]), read[job.id])
+            if unread.get(job.id):
+                strike_out()
+
         self._name_rules(record)
-        return self._each(record, request, kept, lambda job: self._send(request, job, specs[job.id]))
+        return self._each(record, request, kept, send)
+
+    def _strike_out(self, record: Record, unread: Mapping[str, list[str]]) -> None:
+        """`crab report` calls every file processed that the runtime files list for a finished job."""
+        artifacts = self.services.artifacts.of(record.name)
+        merged = {**unread_files(record, artifacts), **unread}
+        stored = artifacts.save({job_id: files for job_id, files in merged.items() if files})
+        record = self.services.store.update(
+            record.name, lambda record: replace(record, artifacts={**record.artifacts, UNREAD: stored})
+        )
+        upload_runtime_files(self.services, record, artifacts)
 
     def _name_rules(self, record: Record) -> None:
         """Of outputs through Rucio. `crab status` only shows them, so no job waits for this."""
@@ -126,22 +161,13 @@ class FileRecords(_ToCrabserver):
                 multipubrulejson=json.dumps(rules),
             )
 
-    def _send(self, request: TaskRequest, job: Succeeded, spec: JobSpec) -> None:
-        rest, inputs = clients_of(self.services).rest, file_rows.inputs_of(job, spec)
-        if sum(lumis.count(file.lumis) for file in inputs) > file_rows.MAX_LUMIS:
-            inputs = [replace(file, lumis={}) for file in inputs]
-            self._warn(
-                request.name,
-                f"`crab report` takes the lumis of jobs that read more than {file_rows.MAX_LUMIS:,} "
-                "to be unprocessed. `taskworker report` has them.",
-            )
-        for read in inputs:
-            with self._or_warn(request.name, "`crab report` lacks input files, which crabserver refused"):
-                rest.write("PUT", "filemetadata", file_rows.input_row(request, job.id, read))
-        for file in job.report.outputs:
-            with self._or_warn(request.name, "Some stored files have no record at crabserver"):
-                row = file_rows.output_row(request, job.id, file, dataset_of(request, file))
-                rest.write("PUT", "filemetadata", row)
+    def _send(self, request: TaskRequest, job: Succeeded, given: Work, read: Work) -> None:
+        """Make all rows first, since one that is sent can never be corrected."""
+        inputs, outputs = file_rows.inputs_of(job, given, read), job.report.outputs
+        rows = [file_rows.input_row(request, job.id, file) for file in inputs]
+        rows += [file_rows.output_row(request, job.id, file, dataset_of(request, file)) for file in outputs]
+        for row in rows:
+            clients_of(self.services).rest.write("PUT", "filemetadata", row)
 
 
 class Publication(_ToCrabserver):
@@ -158,11 +184,10 @@ class Publication(_ToCrabserver):
 
         def send(job: Succeeded) -> None:
             for file in (file for file in job.report.outputs if file.kind is FileKind.EDM):
-                with self._or_warn(request.name, "Some files are not published"):
-                    if (dataset := dataset_of(request, file)) not in named:
-                        rest.post("task", "addoutputdatasets", request.name, outputdatasets=str(dataset))
-                        named.add(dataset)
-                    self._offer(request, job, file)
+                if (dataset := dataset_of(request, file)) not in named:
+                    rest.post("task", "addoutputdatasets", request.name, outputdatasets=str(dataset))
+                    named.add(dataset)
+                self._offer(request, job, file)
 
         rest = clients_of(self.services).rest
         return self._each(record, request, jobs, send)

@@ -11,21 +11,22 @@ from worker.api import (
     JobSpec,
     LumiRanges,
     OutputFile,
+    Refuse,
     Succeeded,
     TaskRequest,
     lumis,
     replace,
 )
+from worker.model import work as works
 from worker.model.lfn import MAX_LENGTH
 from worker.model.output_datasets import NO_HASH, tag_of
 from worker.model.reported_files import MAX_EVENTS
+from worker.model.work import GENERATED, WHOLE, Input, Work
 
 NO_DATASET = f"/FakeDataset/fakefile-FakePublish-{NO_HASH}/USER"
 MAX_LUMIS = 200_000
 """Of one output, or of all inputs of a job. The server wants them listed one by one."""
 MAX_BYTES = 10**11 - 1
-_OWN_INPUTS = 100
-"""A script may read more files than it was given. Beyond this many, they share a row."""
 
 _TYPES = {FileKind.EDM: "EDM", FileKind.TFILE: "TFILE", FileKind.OTHER: "FAKE", FileKind.LOG: "LOG"}
 _LFN = re.compile(r"(/[A-Za-z0-9._-]+)+")
@@ -36,35 +37,53 @@ class TooLarge(Exception):
     """More than crabserver can keep. The message is for the user."""
 
 
-def inputs_of(job: Succeeded, spec: JobSpec) -> Sequence[InputFile]:
-    """Never none for a job that had input: `crab report` breaks on a finished job without a row."""
-    given = spec.files if spec.first_event is None else ()
-    files = list(job.report.inputs or (InputFile(lfn=name) for name in given))
-    if files and not any(file.events or file.lumis for file in files):
-        # Only totals are known, and the client only adds up.
-        done = spec.lumis if job.report.lumis is None else job.report.lumis
-        events = min(max(job.attempt.events or 0, 0), MAX_EVENTS)
-        files[0] = replace(files[0], events=events, lumis=done)
-    known, room = set(given), len(given) + _OWN_INPUTS
-    by_name: dict[str, list[InputFile]] = {}
-    for file in files:
-        name = _input_name(file.lfn, known)
-        if name not in by_name and len(by_name) >= room:
-            name = _input_name("", known)
-        by_name.setdefault(name, []).append(file)
-    return [
-        InputFile(
-            lfn=name,
-            events=min(sum(file.events for file in same), MAX_EVENTS),
-            lumis=lumis.union(file.lumis for file in same),
-        )
-        for name, same in by_name.items()
-    ]
+def check_split(request: TaskRequest, input_: Input, jobs: Sequence[JobSpec]) -> None:
+    """Refuse jobs whose lumis crabserver could not record, before they have run."""
+    records_generated = request.output.transfer_outputs and request.payload.edm_output_files
+    for spec in (spec for spec in jobs if spec.keep_outputs):
+        given = input_.given(spec)
+        count = sum(lumis.count(its) for its in given.values() if its != WHOLE)
+        if count > MAX_LUMIS and (records_generated or GENERATED not in given):
+            raise Refuse(
+                f"Job {spec.id} would have {count:,} lumis, and crabserver records at most {MAX_LUMIS:,} for "
+                f"a job. Lower Data.unitsPerJob{', or raise JobType.eventsPerLumi' * (GENERATED in given)}.",
+                "too_many_lumis",
+            )
 
 
-def _input_name(name: str, given: set[str]) -> str:
-    """What is no LFN, or none that we gave the job, gets a made-up one in the place that CRAB has for it."""
-    if name in given and _LFN.fullmatch(name) and len(name) < MAX_LENGTH - 20:
+def inputs_of(job: Succeeded, given: Work, read: Work) -> Sequence[InputFile]:
+    """Return the files that the ledger credits to the job. The client takes each of their lumis as done."""
+    listed: dict[str, list[InputFile]] = {}
+    for file in job.report.inputs:
+        listed.setdefault(file.lfn, []).append(file)
+    unfinished = works.lumis_of(works.without(given, read))
+    files = []
+    for source, credited in read.items():
+        if source.file:
+            own = listed.pop(source.file, [])
+            # Where no catalogue knows a file's lumis, there is only the job's word.
+            done = lumis.union(file.lumis for file in own) if credited == WHOLE else credited
+            events = sum(file.events for file in own)
+            files.append(InputFile(lfn=source.file, events=events, lumis=lumis.difference(done, unfinished)))
+    if not files:
+        # `crab report` breaks on a finished job without a row.
+        has_input = any(source.file for source in given)
+        return [InputFile(lfn=_input_name(""))] if has_input and not job.report.outputs else []
+    # What is known only of the whole job goes to its first file, since the client only adds up.
+    first = files[0]
+    if not any(file.events for file in files):
+        first = replace(first, events=max(job.attempt.events or 0, 0))
+    if all(credited == WHOLE for credited in read.values()) and not any(file.lumis for file in files):
+        first = replace(first, lumis=lumis.difference(lumis.union([job.report.lumis or {}]), unfinished))
+    files[0] = first
+    if sum(lumis.count(file.lumis) for file in files) > MAX_LUMIS:
+        raise TooLarge(f"the job has read more than {MAX_LUMIS:,} lumis")
+    return [replace(f, lfn=_input_name(f.lfn), events=min(f.events, MAX_EVENTS)) for f in files]
+
+
+def _input_name(name: str) -> str:
+    """What is no LFN gets a made-up one in the place that CRAB has for it."""
+    if _LFN.fullmatch(name) and len(name) < MAX_LENGTH - 20:
         return name
     digest = hashlib.sha1(name.encode(errors="replace"), usedforsecurity=False).hexdigest()
     return f"/store/user/dummy/InvalidLFN/{digest}"
@@ -84,7 +103,7 @@ def input_row(request: TaskRequest, job_id: str, file: InputFile) -> Parameters:
 def output_row(request: TaskRequest, job_id: str, file: OutputFile, dataset: str | None) -> Parameters:
     done = lumis.union([file.lumis])
     if file.size > MAX_BYTES or lumis.count(done) > MAX_LUMIS:
-        raise TooLarge(f"it keeps none for a file of 100 GB, or of more than {MAX_LUMIS:,} lumis")
+        raise TooLarge(f"{file.lfn.rpartition('/')[2]} has 100 GB, or more than {MAX_LUMIS:,} lumis")
     row = {
         **_of_the_job(request, job_id),
         "outtype": _TYPES[file.kind],

@@ -1,24 +1,38 @@
 """The front end that stands behind crabserver."""
 
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from plugins.crabserver.cache import copy_sandbox
-from plugins.crabserver.cursor import with_cursor
+from plugins.crabserver.cursor import cursor_of, with_cursor
 from plugins.crabserver.fields import read_heading
+from plugins.crabserver.file_rows import check_split
 from plugins.crabserver.intake import Pushed, take
 from plugins.crabserver.link import clients_of
 from plugins.crabserver.poll import claim_work
 from plugins.crabserver.rest import Doubtful, Outage, Rejected
-from plugins.crabserver.runtime_files import write_runtime_files
+from plugins.crabserver.runtime_files import upload_runtime_files
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.web_folder import folder_url, web_file
 from worker import clock
-from worker.api import Context, Done, Fail, Finding, FrontEnd, Record, Retry, Value, Wait, WebFile, WebPlace
+from worker.api import (
+    Context,
+    Done,
+    Fail,
+    Finding,
+    FrontEnd,
+    Plan,
+    Record,
+    Retry,
+    Value,
+    Wait,
+    WebFile,
+    WebPlace,
+)
 from worker.contracts.findings import skipped
+from worker.store.ledger import input_of
 
 
 class Crabserver(FrontEnd):
@@ -59,11 +73,12 @@ class Crabserver(FrontEnd):
         )
         if not (self.settings.of(CrabserverSettings).url and has_new_jobs):
             return Done("Nothing to upload.")
+        if cursor_of(context.record).lists_files:
+            jobs = context.artifacts.load(context.round.plan, Plan).jobs
+            check_split(context.request, input_of(context.record, context.request, context.artifacts), jobs)
         try:
-            with tempfile.TemporaryFile() as archive, self._sitting_out_outages(context.record):
-                write_runtime_files(context, archive)
-                archive.seek(0)
-                clients_of(self.services).cache.upload(context.request.name, "runtimefiles", archive)
+            with self._sitting_out_outages(context.record):
+                upload_runtime_files(self.services, context.record, context.artifacts)
         except (Doubtful, Rejected) as error:
             if context.request.dry_run and not context.record.proceeded:
                 raise

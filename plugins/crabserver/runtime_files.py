@@ -1,14 +1,18 @@
 """Packs a task's `runtimefiles` in the layout that the `crab` client unpacks."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Collection, Iterator
 from importlib.resources import files
-from typing import IO
 
 from msgspec.json import encode
 
-from worker.api import DATASET, Context, Dataset, Fail, JobSpec, Plan
+from plugins.crabserver.link import clients_of
+from worker.api import DATASET, Artifacts, Dataset, Fail, JobSpec, Plan, Record, Services
 from worker.model.lumis import union
 from worker.store.bundle import Member, files_to_run_a_job, pack, pack_into
+
+UNREAD = "crabserver.unread_files"
+"""The key in `record.artifacts` of the files that finished jobs were given and did not read, by job."""
 
 _START = b'#!/bin/sh\nexec python3 local_run.py "$@"\n'
 _ENVIRONMENT = b"""# The client calls both; the wrapper sets up all that it needs.
@@ -17,29 +21,40 @@ setup_local_env() { :; }
 """
 
 
-def write_runtime_files(context: Context, archive: IO[bytes]) -> None:
+def upload_runtime_files(services: Services, record: Record, artifacts: Artifacts) -> None:
     """Covers the jobs of all stages so far."""
-    pack_into(archive, _members(context))
+    with tempfile.TemporaryFile() as archive:
+        pack_into(archive, _members(record, artifacts))
+        archive.seek(0)
+        clients_of(services).cache.upload(record.name, "runtimefiles", archive)
 
 
-def _members(context: Context) -> Iterator[Member]:
-    if context.round.bundle is None:
+def unread_files(record: Record, artifacts: Artifacts) -> dict[str, list[str]]:
+    stored = record.artifacts.get(UNREAD)
+    return artifacts.load(stored, dict[str, list[str]]) if stored else {}
+
+
+def _members(record: Record, artifacts: Artifacts) -> Iterator[Member]:
+    newest = next((round_.bundle for round_ in reversed(record.rounds) if round_.bundle), None)
+    if newest is None:
         raise Fail("There is no DAG to upload: the chain needs DagmanCreator before Uploader.")
-    bundle = context.artifacts.get(context.round.bundle)
+    bundle = artifacts.get(newest)
     yield "TaskManagerRun.tar.gz", bundle
     yield "CMSRunAnalysis.tar.gz", pack(_wrapper(bundle))
     yield "CMSRunAnalysis.sh", _START
     yield "submit_env.sh", _ENVIRONMENT
 
-    references = dict.fromkeys(round_.plan for round_ in context.record.rounds)
-    plans = [context.artifacts.load(reference, Plan) for reference in references]
+    references = dict.fromkeys(round_.plan for round_ in record.rounds)
+    plans = [artifacts.load(reference, Plan) for reference in references]
     jobs = [job for plan in plans for job in plan.jobs]
     yield "splitting-summary.json", encode(plans[-1].summary)
     yield "input_args.json", encode([{"CRAB_Id": job.id, "job": job} for job in jobs])
     yield "run_and_lumis.tar.gz", pack((f"job_lumis_{job.id}.json", encode(job.lumis)) for job in jobs)
-    yield "input_files.tar.gz", pack((f"job_input_file_list_{job.id}.txt", _inputs(job)) for job in jobs)
-    if DATASET in context.record.artifacts:
-        dataset = context.artifacts.load(context.record.artifacts[DATASET], Dataset)
+    unread = unread_files(record, artifacts)
+    lists = ((f"job_input_file_list_{job.id}.txt", _inputs(job, unread.get(job.id, ()))) for job in jobs)
+    yield "input_files.tar.gz", pack(lists)
+    if DATASET in record.artifacts:
+        dataset = artifacts.load(record.artifacts[DATASET], Dataset)
         yield "input_dataset_lumis.json", encode(union(file.lumis for file in dataset.files))
 
 
@@ -48,7 +63,8 @@ def _wrapper(bundle: bytes) -> Iterator[Member]:
     yield from files_to_run_a_job(bundle)
 
 
-def _inputs(job: JobSpec) -> bytes:
+def _inputs(job: JobSpec, unread: Collection[str]) -> bytes:
+    names = [name for name in job.files if name not in unread]
     if not job.parents:
-        return encode(job.files)
-    return encode([{"lfn": lfn, "parents": [{"lfn": parent} for parent in job.parents]} for lfn in job.files])
+        return encode(names)
+    return encode([{"lfn": lfn, "parents": [{"lfn": parent} for parent in job.parents]} for lfn in names])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
-from plugins.crabserver import probe_log
+from plugins.crabserver import missing, probe_log
 from plugins.crabserver.status_cache import attempts_of, status_cache
 from plugins.crabserver.task_logs import full_log
 from worker import clock
@@ -45,6 +45,8 @@ def _file_of(services: Services, record: Record, name: str) -> WebFile | None:
     task = record.name
     if name == TASK_LOG:
         return WebFile(_TEXT, iter([full_log(services, record)]))
+    if name == missing.FILE:
+        return WebFile(_TEXT, _missing(services, task))
     job_log = _JOB_LOG.fullmatch(name)
     if not job_log and name not in ("", STATUS_CACHE, probe_log.QUOTED, *probe_log.LINKED):
         return None
@@ -63,6 +65,11 @@ def _file_of(services: Services, record: Record, name: str) -> WebFile | None:
         return None
     attempt = attempts[int(job_log[2])]
     return WebFile(_TEXT, _job_log(services.artifacts.of(task), attempt.result, attempt.message))
+
+
+def _missing(services: Services, task: str) -> Iterator[bytes]:
+    """A generator, so that all reports are read only for a client who has been admitted."""
+    yield missing.listing(services, task)
 
 
 def _to_run_again(services: Services, record: Record, jobs: Mapping[str, JobHistory]) -> set[str]:
@@ -90,7 +97,10 @@ def _job_log(artifacts: Artifacts, result: str | None, message: str) -> Iterator
 
 def _index(task: str, jobs: Mapping[str, JobHistory]) -> str:
     logs = (f"job_out.{job.id}.{n}.txt" for job in jobs.values() for n in range(len(attempts_of(job))))
-    items = (f'<li><a href="{name}">{name}</a>' for name in map(html.escape, (STATUS_CACHE, TASK_LOG, *logs)))
+    items = (
+        f'<li><a href="{name}">{name}</a>'
+        for name in map(html.escape, (STATUS_CACHE, TASK_LOG, missing.FILE, *logs))
+    )
     title = html.escape(task)
     return (
         f"<!DOCTYPE html>\n<title>{title}</title>\n<h1>{title}</h1>\n<ul>\n" + "\n".join(items) + "\n</ul>\n"

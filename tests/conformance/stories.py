@@ -88,6 +88,20 @@ def publication(alice: User):
     alice.checks("the recovery does what was left, and completes the dataset", line, *done)
 
 
+def skipping(alice: User):
+    at = "-d crab_skips"
+    alice.submits("skips", {"skips": [2]}, Data_publication=False, **BY_FILE)
+    alice.waits_for_the_end("skips")
+    told = "finished.*2/2", r"scheduler:\s+FAILED", r"job\(s\) 1 did not read", r"Missing: 10 lumi.*f2\.root"
+    alice.checks("status names input that a finished job has skipped", f"crab status {at}", *told)
+    line = f"crab status {at} | grep -o 'https[^ ]*/missing.txt' | xargs curl -fsS --cert $X509_USER_PROXY"
+    alice.checks("and its link lists that input", line, rf"^/store/data/Toy/f2.root {lumis(11, 20)}$")
+    line = f"crab report {at} && cd crab_skips/results && grep '' processed*.json"
+    done = "files processed: 3", r"\[\[1, 10\], \[21, 40\]\]", r"^processedFiles.json:.*f1\.root"
+    text = alice.checks("report (a skipped file)", line, *done)
+    alice.judges("and does not call it processed", "f2.root" not in text, text)
+
+
 def killing(alice: User):
     at, status = "-d crab_mc", "crab status -d crab_mc"
     sizes = {"Data_unitsPerJob": 100, "Data_totalUnits": 300, "Data_publication": False}
@@ -207,6 +221,15 @@ def waiting(alice: User):
     alice.checks("status after that kill", status, r"server:\sKILLED")
 
 
-SIDE_BY_SIDE = (analysis, publication, other_configurations, killing, automatic, dry_run, still_running)
+SIDE_BY_SIDE = (
+    analysis,
+    skipping,
+    publication,
+    other_configurations,
+    killing,
+    automatic,
+    dry_run,
+    still_running,
+)
 ALONE = (public_s3, waiting)
 """These change the world for all."""

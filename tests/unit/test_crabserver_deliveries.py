@@ -1,29 +1,43 @@
 """File records and publication, with real Redis and the strict stand-in."""
 
 import hashlib
+import json
 
 import pytest
 
-from plugins.crabserver import deliveries
+from actions.recurring.deliver import Deliver
+from plugins.crabserver import deliveries, runtime_files
 from plugins.crabserver.cursor import with_cursor
 from plugins.crabserver.deliveries import FileRecords, Publication
+from plugins.crabserver.file_rows import check_split
 from plugins.rucio_outputs.rules import ARTIFACT, Noted
+from tests.support.crabserver.client import unpack_runtime_files
 from tests.support.crabserver.desk import Desk, record_named
 from tests.support.crabserver.rules import RestError, execution_error
+from worker.api import DATASET as INPUT
 from worker.api import (
     LOCAL,
     Attempt,
+    DataFile,
+    Dataset,
     FileKind,
     InputFile,
     JobReport,
     JobSpec,
+    JobState,
     Lost,
     OutputFile,
     Pending,
     Plan,
+    Refuse,
+    Status,
     Succeeded,
     replace,
 )
+from worker.contracts.store import Write
+from worker.model.progress import with_jobs
+from worker.model.work import Input
+from worker.store.bundle import pack
 
 pytest_plugins = ["tests.support.crabserver.fixtures"]
 
@@ -31,7 +45,9 @@ SITE, HASH = "T2_XX_Store", "5a" * 16
 FOLDER = "/store/user/testuser1/Toy/v1/261214_091502/0000"
 DATASET = f"/Toy/testuser1-v1-{HASH}/USER"
 GIVEN = ("/store/data/a.root", "root://host//b.root")
-SPECS = [JobSpec(id=job_id, files=GIVEN, lumis={5: [(1, 3)]}) for job_id in ("1", "2", "1-3")]
+HELD = {5: [(1, 3)]}, {5: [(3, 9)]}
+FILES = [DataFile(lfn=name, events=30, lumis=lumis) for name, lumis in zip(GIVEN, HELD, strict=True)]
+SPECS = [JobSpec(id=job_id, files=GIVEN, lumis={5: [(1, 4)]}) for job_id in ("1", "2", "1-3")]
 PROBE = JobSpec(id="0-1", files=GIVEN, keep_outputs=False)
 COLUMNS = {
     "tm_publication": "T",
@@ -67,9 +83,20 @@ class Task:
         self.name = crabserver.submit(record_named("files", **COLUMNS | columns))
         desk.poll()
         desk.spool(self.name)
-        plan = desk.services.artifacts.of(self.name).save(Plan(jobs=[*SPECS, PROBE]))
-        desk.store.update(self.name, lambda record: record.with_round(0, plan=plan))
+        self.artifacts = desk.services.artifacts.of(self.name)
+        plan, bundle = self.artifacts.save(Plan(jobs=[*SPECS, PROBE])), self.artifacts.put(pack([]))
+        desk.store.update(self.name, lambda record: record.with_round(0, plan=plan, bundle=bundle))
+        self.holds(FILES)
         self.request = desk.store.request(self.name)
+
+    def holds(self, files):
+        dataset = {INPUT: self.artifacts.save(Dataset(files=files))}
+        self.desk.store.update(self.name, lambda record: replace(record, artifacts=dataset))
+
+    def read(self):
+        """Return the rows from which `crab report` takes the processed lumis."""
+        rows = self.files("POOLIN").items()
+        return [(lfn[7:12], row["jobid"], row["events"], [*row["runlumi"].get(5, ())]) for lfn, row in rows]
 
     @property
     def record(self):
@@ -120,7 +147,7 @@ def test_each_file_gets_its_row_and_an_edm_file_goes_to_the_publisher(crabserver
     ]
     assert read == [
         ("/store/data/a.root_1-3", "1-3", 30, {5: {1: None, 2: None, 3: None}}),
-        ("/store/user/dummy/InvalidLFN/", "1-3", 2, {}),
+        ("/store/user/dummy/InvalidLFN/", "1-3", 2, {5: {3: None, 4: None}}),
     ]
     [(lfn, row)] = task.files("EDM").items()
     assert (lfn, row["runlumi"]) == (f"{FOLDER}/out_1-3.root", {5: {1: 3, 2: 4}, 6: {9: 0}})
@@ -156,10 +183,8 @@ def test_a_job_that_knows_only_its_totals_still_has_a_row(task_with):
     task = task_with(tm_publication="F")
     named = tuple(InputFile(lfn=name) for name in GIVEN)
     assert task.deliver(job("1", edm("1")), job("2", inputs=named, lumis={5: [(2, 2)]}, events=4)) == {}
-    rows = [
-        (row["jobid"], row["events"], [*row["runlumi"].get(5, ())]) for row in task.files("POOLIN").values()
-    ]
-    assert rows == [("1", 0, [1, 2, 3]), ("1", 0, []), ("2", 4, [2]), ("2", 0, [])]
+    whole = [("data/", "1", 0, [1, 2, 3]), ("user/", "1", 0, [3, 4])]
+    assert task.read() == [*whole, ("data/", "2", 4, [2])]
     assert "FakeDataset" in task.files("EDM")[f"{FOLDER}/out_1.root"]["outdatasetname"]
     assert task.table.transfers == {}
     assert not FileRecords(task.desk.services).applies(replace(task.request, origin=LOCAL))
@@ -214,24 +239,109 @@ def test_a_false_report_registers_nothing_and_harms_no_other_job(task):
     assert [row["job_id"] for row in task.table.transfers.values()] == ["2"]
 
 
-def test_a_report_cannot_flood_the_server_or_name_files_that_it_was_not_given(task):
-    endless = {1: [(1, 2**32 - 1)]}
+def test_a_report_cannot_name_files_or_lumis_that_the_job_was_not_given(task):
+    endless = {5: [(1, 2**32 - 1)]}
     inputs = tuple(InputFile(lfn=f"/store/user/other/{n}.root", events=1, lumis=endless) for n in range(500))
-    assert task.deliver(job("1", edm("1", lumis=endless, lumi_events=()), inputs=inputs)) == {}
-    rows = task.files("POOLIN", "EDM")
-    assert (len(rows), sum(row["events"] for row in rows.values())) == (103, 500)
-    assert all(lfn.startswith("/store/user/dummy/") and not row["runlumi"] for lfn, row in rows.items())
-    assert ["200,000" in warning for warning in task.record.warnings] == [True, True]
+    assert task.deliver(job("1", inputs=inputs, lumis=endless, events=500)) == {}
+    assert task.read() == [("data/", "1", 500, [1, 2, 3]), ("user/", "1", 0, [3, 4])]
+
+
+def test_the_lumis_of_files_that_no_catalogue_knows_are_those_that_the_job_names(task):
+    task.holds([replace(file, lumis={}) for file in FILES])
+    by_file = (InputFile(lfn=GIVEN[0], events=1), InputFile(lfn=GIVEN[1], events=2, lumis={5: [(7, 7)]}))
+    assert task.deliver(job("1"), job("2", lumis={5: [(2, 2)]}), job("1-3", inputs=by_file)) == {}
+    assert [lumis for *_, lumis in task.read()] == [[], [], [2], [], [], [7]]
+
+
+def test_skipped_input_is_in_no_row_and_not_among_the_files_of_a_finished_job(
+    crabserver, task, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(runtime_files, "files_to_run_a_job", lambda _: [])
+    crabserver.cache_status = 503
+    assert isinstance(task.deliver(job("1", edm("1"), skipped=GIVEN[1:]))["1"], Pending)
+    crabserver.cache_status = None
+    assert task.deliver(job("1", edm("1"), skipped=GIVEN[1:])) == {}
+    assert task.deliver(job("2", skipped=GIVEN), job("1-3")) == {}
+    # Part of lumi 3 is in the file that job 1 skipped. Job 2 needs some row, or the client breaks.
+    assert task.read()[:2] == [("data/", "1", 0, [1, 2]), ("user/", "2", 0, [])]
+    unpack_runtime_files(crabserver.object_of(task.name, "runtimefiles"), tmp_path)
+    lists = [json.loads((tmp_path / f"job_input_file_list_{spec.id}.txt").read_text()) for spec in SPECS]
+    assert lists == [[GIVEN[0]], [], [*GIVEN]]
+
+
+def test_unread_input_is_a_warning_also_beside_failed_jobs(crabserver, task):
+    task.desk.store.update(task.name, lambda record: replace(record, incomplete_jobs="1"))
+    task.desk.end(task.name, Status.FAILED, "2 of 3 job(s) failed; 2 with: exit code 9")
+    task.desk.report()
+    [warning] = crabserver.row(task.name)["tm_task_warnings"]
+    assert warning.startswith("Finished job(s) 1 did not read all their input")
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        job("1", edm("1", lumis={1: [(1, 200_001)]}, lumi_events=())),
+        job("1", edm("1", size=10**11)),
+        job("1", edm("1"), lumis={1: [(1, 200_001)]}),
+    ],
+)
+def test_a_job_that_crabserver_cannot_record_fails_and_leaves_no_row(task, large):
+    task.holds([replace(file, lumis={}) for file in FILES])
+    outcomes = task.deliver(large, job("2", edm("2")))
+    assert (list(outcomes), "crabserver cannot record" in outcomes["1"].reason) == (["1"], True)
+    assert {row["jobid"] for row in task.table.files.values()} == {"2"}
+
+
+def test_a_split_whose_lumis_crabserver_cannot_record_is_refused(task):
+    request = replace(task.request, data=replace(task.request.data, events_per_lumi=1))
+    files = [DataFile(lfn=name, lumis={1: [(1, 100_001)]}) for name in GIVEN]
+    input_ = Input(request, Dataset(files=files))
+    generating = JobSpec(id="7", first_run=1, first_lumi=1, first_event=1, events=200_001)
+    check_split(
+        request, input_, [replace(generating, events=200_000), JobSpec(id="1", files=GIVEN[:1]), PROBE]
+    )
+    check_split(replace(request, payload=replace(request.payload, edm_output_files=())), input_, [generating])
+    with pytest.raises(Refuse, match=r"Job 7 would have 200,001 lumis.*eventsPerLumi"):
+        check_split(request, input_, [generating])
+    with pytest.raises(Refuse, match=r"Job 1 would have 200,002 lumis.*unitsPerJob\.$"):
+        check_split(request, input_, [JobSpec(id="1", files=GIVEN)])
+
+
+@pytest.mark.parametrize("facts", [{}, {"wall_s": 1, "report": "f" * 64}])
+def test_a_job_whose_report_is_lost_is_handed_to_no_delivery(task, facts):
+    services, waiting = task.desk.services, {"state": JobState.TRANSFERRING, "deliveries": ("file_records",)}
+    before = services.store.nodes(task.name, [0])[0]
+    sound = {"wall_s": 1, "report": task.artifacts.put(b"{}")}
+    after = before | {
+        job_id: replace(
+            before[job_id], attempts=(Attempt(retry=0, exit_code=0, result="e" * 64, **its),), **waiting
+        )
+        for job_id, its in (("1", facts), ("2", sound))
+    }
+
+    def succeeded(record):
+        return Write(
+            with_jobs(record.with_round(0, deliveries=("file_records",)), 0, before, after), {0: after}
+        )
+
+    services.store.update(task.name, succeeded)
+    Deliver().run(services, task.name)
+    nodes = services.store.nodes(task.name, [0])[0]
+    assert (nodes["1"].state, "its report" in nodes["1"].note) == (JobState.FAILED, True)
+    assert {job_id for _, job_id, *_ in task.read()} == {"2"}
 
 
 def test_an_error_for_one_job_holds_up_no_other(crabserver, task):
     crabserver.on({"jobid": "1"}, before=raising(execution_error()))
     crabserver.on({"jobid": "2", "outtype": "EDM"}, before=raising(RestError(400, 302, "Not this one")))
     outcomes = task.deliver(*(job(spec.id, edm(spec.id)) for spec in SPECS))
-    assert (list(outcomes), "500" in outcomes["1"].note) == (["1"], True)
+    assert (
+        list(outcomes) == ["1", "2"] and "500" in outcomes["1"].note and "Not this one" in outcomes["2"].note
+    )
     assert list(task.files("EDM")) == [f"{FOLDER}/out_1-3.root"]
     assert "Not this one" in task.record.warnings[-1]
     crabserver.broken_rules.pop()
+    assert task.deliver(job("2", edm("2"))) == {} and len(task.table.transfers) == 2
 
 
 def test_a_long_list_is_delivered_in_parts(task, monkeypatch):

@@ -78,14 +78,13 @@ def evidence_of(
     kept = [job for job in jobs.values() if specs[job.id].keep_outputs]
     finished = [job for job in jobs.values() if job.state is JobState.FINISHED]
     with ThreadPoolExecutor(_READERS) as readers:
-        said = list(readers.map(lambda job: _report(artifacts, job.last_attempt), finished))
+        said = list(readers.map(lambda job: accepted_report(artifacts, job.last_attempt), finished))
     by_id = {job.id: report for job, report in zip(finished, said, strict=True)}
-    dataset = record.artifacts.get(DATASET, request.dataset)
     return Evidence(
         record=record,
         request=request,
         jobs=jobs,
-        input=Input(request, artifacts.load(dataset, Dataset) if dataset else None),
+        input=input_of(record, request, artifacts),
         specs={job.id: specs[job.id] for job in kept},
         probe_specs={job_id: spec for job_id, spec in specs.items() if not spec.keep_outputs},
         first_specs={job.id: plans[job.parts[0][0].plan][job.id] for job in kept},
@@ -94,12 +93,17 @@ def evidence_of(
     )
 
 
+def input_of(record: Record, request: TaskRequest, artifacts: Artifacts) -> Input:
+    dataset = record.artifacts.get(DATASET, request.dataset)
+    return Input(request, artifacts.load(dataset, Dataset) if dataset else None)
+
+
 def ran_elsewhere(record: Record) -> bool:
     """Whether another TaskWorker submitted its DAG, so that it has no plan and no reports here."""
     return any(round_.adopted and not round_.token for round_ in record.rounds)
 
 
-def _report(artifacts: Artifacts, attempt: Attempt | None) -> JobReport | str:
+def accepted_report(artifacts: Artifacts, attempt: Attempt | None) -> JobReport | str:
     """Return the report of a finished job, or why the job cannot be counted.
 
     Up to format 2, a job could be finished although its report or result had never arrived. A report that
