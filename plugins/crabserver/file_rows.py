@@ -17,11 +17,10 @@ from worker.api import (
     lumis,
     replace,
 )
-from worker.model import work as works
 from worker.model.lfn import MAX_LENGTH
 from worker.model.output_datasets import NO_HASH, tag_of
 from worker.model.reported_files import MAX_EVENTS
-from worker.model.work import GENERATED, WHOLE, Input, Work
+from worker.model.work import GENERATED, WHOLE, Input, Work, lumis_of, without
 
 NO_DATASET = f"/FakeDataset/fakefile-FakePublish-{NO_HASH}/USER"
 MAX_LUMIS = 200_000
@@ -56,7 +55,7 @@ def inputs_of(job: Succeeded, given: Work, read: Work) -> Sequence[InputFile]:
     listed: dict[str, list[InputFile]] = {}
     for file in job.report.inputs:
         listed.setdefault(file.lfn, []).append(file)
-    unfinished = works.lumis_of(works.without(given, read))
+    unfinished = lumis_of(without(given, read))
     files = []
     for source, credited in read.items():
         if source.file:

@@ -85,7 +85,9 @@ class Crabserver(FrontEnd):
             # Only the client reads these files; the jobs do without them.
             return Done(
                 "Could not upload the runtime files.",
-                warnings=[f"`crab preparelocal` will not work for this task: {error}"],
+                warnings=[
+                    f"`crab report`, `recover` and `preparelocal` will not work for this task: {error}"
+                ],
             )
         return Done("Uploaded the runtime files.", change=lambda record: with_cursor(record, uploaded=True))
 

@@ -92,10 +92,10 @@ def skipping(alice: User):
     at = "-d crab_skips"
     alice.submits("skips", {"skips": [2]}, Data_publication=False, **BY_FILE)
     alice.waits_for_the_end("skips")
-    told = "finished.*2/2", r"scheduler:\s+FAILED", r"job\(s\) 1 did not read", r"Missing: 10 lumi.*f2\.root"
+    told = "finished.*2/2", r"scheduler:\s+FAILED", r"job\(s\) 1 did not read", r"Missing: 1 file.*f2\.root"
     alice.checks("status names input that a finished job has skipped", f"crab status {at}", *told)
     line = f"crab status {at} | grep -o 'https[^ ]*/missing.txt' | xargs curl -fsS --cert $X509_USER_PROXY"
-    alice.checks("and its link lists that input", line, rf"^/store/data/Toy/f2.root {lumis(11, 20)}$")
+    alice.checks("and its link lists that input", line, "^/store/data/Toy/f2.root all$")
     line = f"crab report {at} && cd crab_skips/results && grep '' processed*.json"
     done = "files processed: 3", r"\[\[1, 10\], \[21, 40\]\]", r"^processedFiles.json:.*f1\.root"
     text = alice.checks("report (a skipped file)", line, *done)

@@ -73,6 +73,15 @@ class Authority:
         proxy = _sign(x509.Name([*chain[0].subject, serial]), key, chain[0].subject, signer, hours, info)
         return self._save(_pem(proxy) + _key_pem(key) + b"".join(map(_pem, chain)))
 
+    def revoke(self, identity: Identity) -> None:
+        """Write a revocation list into `ca_folder`, as fetch-crl does."""
+        now = datetime.now(UTC)
+        serial = x509.load_pem_x509_certificate(identity.certificate.read_bytes()).serial_number
+        entry = x509.RevokedCertificateBuilder(serial, now).build()
+        builder = x509.CertificateRevocationListBuilder(self._name, now, now + timedelta(days=1), [], [entry])
+        for authority in self.ca_folder.glob("*.0"):
+            authority.with_suffix(".r0").write_bytes(_pem(builder.sign(self._key, hashes.SHA256())))
+
     def server_context(self, server: Identity, *, require_client: bool = True) -> ssl.SSLContext:
         """For a stand-in's socket. Accepts proxies as client certificates."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -117,7 +117,7 @@ def test_a_failure_becomes_a_warning_unless_the_client_lists_its_jobs():
     rounds = (Round(number=0, plan="0" * 64, size=1, state=RoundState.ENDED),)
     record = Record(name=NAME, user="u", created=5, expires=9, status=Status.FAILED, rounds=rounds)
     jobs = job_histories(record, {0: {"1": Node(asked=Resources(), state=JobState.FAILED, note="It broke.")}})
-    ended = _end(record, jobs).applied_to(record)
+    ended = _end(record, jobs, None).applied_to(record)
     assert ended.failure == "1 of 1 job(s) failed; 1 with: It broke.", "stored records have this form"
     assert facts(ended).reason is None
     other = "DagmanResubmitter failed 3 time(s). The last error: 1 of 2 job(s) failed."

@@ -70,6 +70,8 @@ def test_a_certificate_admits_the_owner_and_the_readers_only(desk, authority, se
         for folder in (longer, nobodys):
             assert [curl(f"{folder}/twlog.txt", authority, who)[0] for who in (first, reader)] == [403, 200]
         assert curl(f"{broken}/twlog.txt", authority, first)[0] == 503
+        authority.revoke(alice)
+        assert [curl(f"{hers}/twlog.txt", authority, who)[0] for who in (second, reader)] == [403, 200]
 
 
 def _last_common_name(proxy):

@@ -2,6 +2,7 @@
 
 import hmac
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from tornado.httputil import HTTPServerRequest
 
 from worker.contracts.frontend import WebPlace
 from worker.errors import SettingsError
+from worker.logs import get_logger
 
 SECRET_HEADER, SUBJECT_HEADER = "X-Proxy-Secret", "X-Client-DN"
 
@@ -18,13 +20,13 @@ _PROXY_INFO = "1.3.6.1.5.5.7.1.14"
 
 
 class Readers:
-    def __init__(self, where: WebPlace) -> None:
+    def __init__(self, where: WebPlace, authorities: str | None) -> None:
         if not (where.certificate or where.secret_file):
             raise SettingsError(
                 "Settings: `taskworker web` needs web_certificate or web_secret_file, to know who asks. "
                 "Without them, every user and job of this machine could read all tasks' logs."
             )
-        self._has_tls = bool(where.certificate)
+        self._authorities = Path(authorities) if where.certificate and authorities else None
         self._secret = _read_secret(Path(where.secret_file)) if where.secret_file else None
         self._listed = {_comparable(subject) for subject in where.readers}
 
@@ -34,7 +36,7 @@ class Readers:
         given = request.headers.get(SECRET_HEADER, "").encode("latin-1")
         if self._secret and hmac.compare_digest(given, self._secret):
             return request.headers.get(SUBJECT_HEADER, "").encode("latin-1").decode(errors="replace") or None
-        return _certified(request.connection) if self._has_tls else None
+        return _certified(request.connection, self._authorities) if self._authorities else None
 
     def admit(self, subject: str, owner: str | None) -> bool:
         asker = _comparable(subject)
@@ -54,14 +56,32 @@ def _read_secret(file: Path) -> bytes:
     return secret
 
 
-def _certified(connection: Any) -> str | None:
+def _certified(connection: Any, authorities: Path) -> str | None:
     """The first subject that is no proxy's counts, since the maker of a proxy chooses its last name."""
     # Python before 3.13 has the chain only on this inner object.
     for link in connection.stream.socket._sslobj.get_verified_chain() or ():
         certificate = x509.load_pem_x509_certificate(link.public_bytes().encode())
         if all(extension.oid.dotted_string != _PROXY_INFO for extension in certificate.extensions):
+            if _is_revoked(certificate, authorities):
+                return None
             return "".join(f"/{part.rfc4514_attribute_name}={part.value!s}" for part in certificate.subject)
     return None
+
+
+def _is_revoked(certificate: x509.Certificate, authorities: Path) -> bool:
+    """OpenSSL would turn away all users of an authority that has no list, and never read a newer one."""
+    lists = (_revoked_in(file, file.stat().st_mtime_ns) for file in authorities.glob("*.r[0-9]"))
+    return any(issuer == certificate.issuer and certificate.serial_number in its for issuer, its in lists)
+
+
+@lru_cache(maxsize=1024)
+def _revoked_in(file: Path, _changed: int) -> tuple[x509.Name | None, frozenset[int]]:
+    try:
+        revocations = x509.load_pem_x509_crl(file.read_bytes())
+    except (OSError, ValueError) as error:
+        get_logger().warning("A revocation list cannot be read", file=str(file), error=str(error))
+        return None, frozenset()
+    return revocations.issuer, frozenset(entry.serial_number for entry in revocations)
 
 
 def _comparable(subject: str) -> bytes:

@@ -30,7 +30,7 @@ class _Files(RequestHandler):
     async def get(self, path: str) -> None:
         subject = self._readers.who_asks(self.request)
         if subject is None:
-            return self._refuse(f"Send a client certificate, or {SECRET_HEADER} and {SUBJECT_HEADER}.")
+            return self._refuse(f"Send a valid certificate, or {SECRET_HEADER} and {SUBJECT_HEADER}.")
         try:
             exact = await asyncio.to_thread(self._front_end.web_file, path)
             file = exact or await asyncio.to_thread(self._front_end.web_file, f"{path}/")
@@ -61,7 +61,7 @@ async def serve(front_end: FrontEnd, ready: Callable[[str], None]) -> None:
     """Run until SIGINT or SIGTERM."""
     where = front_end.web_place()
     tls = _tls(where, front_end.settings.tls.ca)
-    given = {"front_end": front_end, "readers": Readers(where)}
+    given = {"front_end": front_end, "readers": Readers(where, front_end.settings.tls.ca)}
     application = Application([(r"(.*)", _Files, given)], log_function=lambda _: None)
     server = HTTPServer(application, ssl_options=tls, max_body_size=1024, idle_connection_timeout=60)
     place = f"{where.address}:{where.port}"
