@@ -22,6 +22,7 @@ from tests.support.production import unit_command
 from tests.support.service import clean_environment, run_cli
 from tests.support.waiting import eventually
 from worker.engine import steps
+from worker.engine.purging import Purger
 from worker.model.base import DAY, dump, replace
 from worker.model.record import Event
 from worker.model.states import Status
@@ -449,6 +450,8 @@ def test_what_cannot_be_read_gets_a_plain_page_and_hides_nothing_else(services, 
         f"/crab/task/{sound}/log/1/1": 409,
     }
     assert {path: zoe.http.get(path).status_code for path in statuses} == statuses
+    Purger(services).delete([services.store.require(sound)], "an operator purged it")
+    assert "an operator purged it" in zoe.open(f"/crab/task/{sound}").text("#trouble")
 
 
 def test_a_redis_that_hangs_or_is_away_does_not_take_flower_with_it(site, services):
