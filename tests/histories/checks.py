@@ -2,13 +2,14 @@
 
 from collections import Counter, defaultdict
 
+from actions.dag.dag_job import COLLECTING_S
 from worker.api import JobState, RoundState, Status, job_histories
 from worker.model.history import count_states
 from worker.model.id_ranges import from_ranges
 from worker.model.record import UNCOLLECTED, UNDELIVERED
 from worker.store import keys
 
-_NOT_INDEXES = (keys.LAST_SEATED, keys.UNKNOWN_DAGS, keys.FOLDERS)
+_NOT_INDEXES = (keys.LAST_SEATED, keys.UNKNOWN_DAGS, keys.FOLDERS, keys.DISCARDED)
 
 
 class Checks:
@@ -16,7 +17,7 @@ class Checks:
         self._world, self._ledger, self._require = world, world.ledger, world.story.require
         self.records, self.nodes, self.jobs = {}, {}, {}
         """As Redis had them after the last event."""
-        self._indexes = {}
+        self._indexes, self._audited = {}, {}
 
     def read(self, afresh=False):
         """Return the entries of the indexes, and the keys of jobs."""
@@ -40,6 +41,9 @@ class Checks:
                 self._one_dag_for_each_job(task)
                 if record and not task.unknown:
                     self._shown_truly(task, record)
+            if record and record.status is Status.COMPLETED and self._audited.get(task) != record.turns:
+                self._audited[task] = record.turns
+                self._world.audit.check(task, record)
 
     def _take_note(self, task, record):
         committed = {round_.token for round_ in record.rounds if round_.cluster is not None}
@@ -48,18 +52,20 @@ class Checks:
         for dag in task.dags:
             if dag.token in (*given_up, *record.disowned_tokens) and not dag.abandoned:
                 self._require(task.abandoned or task.excuse, f"{dag} was given up, and no operator said so.")
-                self._abandoned(task, dag)
+                dag.abandoned = True
+        self._waive_what_is_out_of_reach(task, record)
         task.kill_confirmed |= record.status is Status.KILLED and not task.shown_killed
         task.shown_killed = record.status is Status.KILLED
         self._require(task.kill_asked or record.kill is not Status.KILLED, f"Nobody asked to kill {task}.")
 
-    def _abandoned(self, task, dag):
-        """Its successes count only as far as the service had seen them."""
-        dag.abandoned = True
-        nodes = self.nodes[task.name].get(dag.values["CRAB_Attempt"], {})
-        for job_id, job in list(task.successes.items()):
-            if job.dag is dag and (job_id not in nodes or nodes[job_id].state is not JobState.FINISHED):
-                del task.successes[job_id]
+    def _waive_what_is_out_of_reach(self, task, record):
+        """The successes of a DAG that is gone or given up count only as far as they had been collected."""
+        too_late = self._world.story.now > record.expires + COLLECTING_S
+        for job_id, run in list(task.successes.items()):
+            if too_late or run.dag.abandoned or run.dag.cluster not in run.schedd.queue:
+                node = self.nodes[task.name].get(run.dag.values["CRAB_Attempt"], {}).get(job_id)
+                if not node or node.state is not JobState.FINISHED or node.uncollected:
+                    task.waive(job_id)
 
     def _one_dag_for_each_job(self, task):
         startable = [dag.startable() for dag in task.counted_dags]
@@ -84,21 +90,19 @@ class Checks:
             if job.id in task.successes:
                 lost = job.state in (JobState.FAILED, JobState.KILLED)
                 self._require(not lost, f"Job {job.id} of {task} succeeded, and is shown as {job.state}.")
-            else:
-                self._require(job.state is not JobState.FINISHED, f"Job {job.id} of {task} is not finished.")
-            if job.state is JobState.FINISHED and job.id in task.successes:
-                self._result_is_stored(task, record, job)
+            if job.state is JobState.FINISHED:
+                self._files_are_stored(task, record, job)
 
-    def _result_is_stored(self, task, record, job):
-        run, attempt = task.successes[job.id], job.node.attempts[-1]
-        if attempt.result is None and (run.dag.abandoned or run.dag.cluster not in run.schedd.queue):
-            told = any("results are no longer" in warning for warning in record.warnings)
-            self._require(told, f"The result of {run} is lost, and the user is not told.")
-        else:
-            stored = self._world.store.files.get(task.name, {}).get(attempt.result)
-            self._require(stored == run.result, f"{run} is finished, with the result {stored}.")
+    def _files_are_stored(self, task, record, job):
+        runs = [task.successes[job.id]] if job.id in task.successes else task.waived[job.id]
+        files, attempt = self._world.store.files.get(task.name, {}), job.node.attempts[-1]
+        stored = files.get(attempt.result), files.get(attempt.report)
+        self._require(
+            stored in [(run.result, run.report) for run in runs],
+            f"Job {job.id} of {task} is finished without the result and report of a run that counts.",
+        )
         if record.user == "bob":
-            self._require((job.id, "done") in task.delivered, f"{run} is finished, and was not delivered.")
+            self._require((job.id, "done") in task.delivered, f"Job {job.id} of {task} was not delivered.")
 
     def _summaries_agree(self, record):
         name, counts = record.name, count_states(self.jobs[record.name])

@@ -1,6 +1,7 @@
 """Once the faults stop, every task must end, and end rightly."""
 
 from tests.histories.ads import BY_USER, HELD, SPOOLING
+from tests.histories.ledger import FULL_SPOOL, LOSSES
 from tests.histories.story import DAY, HOUR
 from worker.api import JobState, RoundState, Status
 from worker.store.bookkeeping import Bookkeeping
@@ -54,15 +55,20 @@ def _has_ended_rightly(world, task, record):
     require = world.story.require
     if record is None:
         expired = world.story.now > task.created + world.settings.engine.keep_days * DAY
-        require(not task.accepted or expired, f"{task} is lost.")
+        require(not task.accepted or expired or task.purged, f"{task} is lost.")
         return
     world.ledger.tally[f"tasks {record.status}"] += 1
+    world.audit.check(task, record)
     if task.excuse:
         return
     jobs = world.checks.jobs[task.name]
+    runs = [*task.successes.values()]
+    is_done = jobs.keys() == task.successes.keys() and {name for run in runs for name in run.read} == {
+        *task.inputs
+    }
     if record.status is Status.KILLED or task.kill_accepted:
         require(record.status is Status.KILLED, f"{task} was killed, and is {record.status}.")
-    elif len(task.successes) == len(task.plots):
+    elif is_done:
         require(
             record.status is Status.COMPLETED, f"All jobs of {task} succeeded, and it is {record.status}."
         )
@@ -71,10 +77,10 @@ def _has_ended_rightly(world, task, record):
             task.worn_out or task.abandoned or world.story.now > record.expires,
             f"{task} failed for no reason.",
         )
-    else:
-        require(record.status is Status.FAILED, f"{task} has unfinished jobs, and is {record.status}.")
+    elif record.status is not Status.COMPLETED:  # which the audit has judged
+        require(record.status is Status.FAILED, f"{task} has work left, and is {record.status}.")
         for job in jobs.values():
-            if job.id not in task.successes:
+            if job.id not in task.successes and not task.waived[job.id]:
                 require(_may_fail(world, task, record, job), f"Job {job.id} of {task} failed for no reason.")
     for job in jobs.values():
         is_right = job.state is JobState.FINISHED if job.id in task.successes else job.state.final
@@ -91,7 +97,9 @@ def _may_fail(world, task, record, job):
     fate, tries = task.last_fates.get(job.id), len(job.node.attempts)
     if fate == "memory":
         return job.node.asked.memory_mb == world.settings.limits.max_resubmit_memory_mb
-    return fate == "final" or (fate == "passing" and tries > world.settings.jobs.retries)
+    return fate in ("final", *LOSSES, "full-unlogged") or (
+        fate in ("passing", *FULL_SPOOL) and tries > world.settings.jobs.retries
+    )
 
 
 def _leaves_nothing(world):

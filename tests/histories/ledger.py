@@ -1,21 +1,37 @@
 """What has really happened to each task, kept apart from anything that the service believes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from tests.histories.ads import HELD, RUNNING
 from tests.histories.story import HOUR
+from tests.histories.wrapper import inputs_of
 
 QUICK_S, SLOW_S = 20, 5 * HOUR
+SUCCESSES = ("ok", "skip")
+"""A job that skips leaves its last input unread."""
+LOSSES = ("report-lost", "report-cut", "result-lost", "result-cut")
+"""The job exits with 0, and this becomes of its files at the schedd."""
+FULL_SPOOL = ("full", "full-unlogged")
+"""Its report arrives and its result does not, so it is held. The event log may have no room to say so."""
 
 
 class Task:
-    def __init__(self, name, plots, output_bytes, created):
-        self.name, self.output_bytes, self.created = name, output_bytes, created
-        self.plots = {str(number): plot.split() for number, plot in enumerate(plots, 1)}
-        """How each job's runs end: ok, passing, memory or final, with "slow-" before it or not. Then ok."""
+    def __init__(self, name, inputs, plots, output_bytes, created, first=None):
+        self.name, self.inputs, self.output_bytes, self.created = name, inputs, output_bytes, created
+        self.first = first or self
+        """The task that it is a recovery of, perhaps of a recovery."""
+        self.plots = plots
+        """By input, how the runs that get it end, with "slow-" before it or not. Then they end ok.
+
+        The ends are those above, and the failures passing, memory and final.
+        """
         self.dags = []
         self.successes = {}
         """By job, the run that counts."""
+        self.waived = defaultdict(list)
+        """By job, successes that need not count: their files went before collection, or the user said so."""
+        self.exited_well = set()
+        self.resubmitted = self.purged = self.files_deleted = False
         self.last_fates = {}
         self.delivered = set()
         self.accepted = self.kill_asked = self.kill_accepted = self.kill_confirmed = False
@@ -29,7 +45,14 @@ class Task:
         """Which of the documented limits it has met. Then a job may run twice, or a result be lost."""
 
     def __str__(self):
-        return self.name.rpartition("_")[2]
+        return self.name.partition("_crab_")[2]
+
+    def plot_of(self, job):
+        return next((self.plots[name] for name in inputs_of(job.node.spec) if self.plots.get(name)), ["ok"])
+
+    def waive(self, job_id):
+        if run := self.successes.pop(job_id, None):
+            self.waived[job_id].append(run)
 
     @property
     def counted_dags(self):
@@ -82,16 +105,21 @@ class Ledger:
         if not (task.excuse or job.dag.abandoned):
             self.story.require(job.id not in task.successes, f"{job} runs after it has succeeded.")
             self.story.require(not task.kill_confirmed, f"{job} starts after a confirmed kill.")
-        fate = (task.plots[job.id] or ["ok"])[0]
+            may_repeat = task.resubmitted or task.abandoned or job.id not in task.exited_well
+            self.story.require(may_repeat, f"{job} has exited with 0, and runs again unasked.")
+        fate = task.plot_of(job)[0]
         return fate.removeprefix("slow-"), SLOW_S if fate.startswith("slow-") else QUICK_S
 
     def ends(self, job, fate):
         task = job.dag.task
         self.story.tell(job, f"ends: {fate}")
-        del task.plots[job.id][:1]
+        del task.plot_of(job)[0]
+        self.tally[f"job runs that end {fate}"] += 1
         if not job.dag.abandoned:
             task.last_fates[job.id] = fate
-            if fate == "ok":
+            if fate in (*SUCCESSES, *LOSSES):
+                task.exited_well.add(job.id)
+            if fate in SUCCESSES:
                 task.successes.setdefault(job.id, job)
 
     def service_removes(self, job, reason):

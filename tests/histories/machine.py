@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from tests.histories.ending import play_out
 from tests.histories.faults import FAULTS, GOOD_RUN, Trap
+from tests.histories.ledger import FULL_SPOOL, LOSSES
 from tests.histories.service import OFTEN, SCHEDDS, SELDOM
 from tests.histories.story import DAY, HOUR, MINUTE, START
 from tests.histories.world import World
@@ -16,6 +17,7 @@ STEPS = 16
 PLOTS = (
     *("ok", "ok", "slow-ok", "slow-ok", "final", "slow-final", "memory", "memory slow-ok", "slow-memory"),
     *("memory memory slow-ok", "passing", "passing slow-ok", "passing passing passing", "passing memory"),
+    *("skip", "slow-skip", "skip skip", "skip final", "skip skip skip", *LOSSES, *FULL_SPOOL),
 )
 
 
@@ -24,6 +26,8 @@ def _each(event, *arguments):
 
 
 USERS = [*_each("kill"), *_each("resubmit") * 2, ("restart",)]
+MENDING = [*_each("recover") * 2, *_each("force") * 2, *_each("fetch")]
+UPKEEP = [*_each("repair", "record"), *_each("repair", "jobs"), ("purge", 0)]
 HOLDS = [*_each("hold", "SIGUSR1"), *_each("hold"), *_each("release") * 2]
 REMOVALS = [*_each("remove"), *_each("remove_job"), ("remove", 0, True), *_each("abandon")]
 DAGMAN = [
@@ -35,7 +39,9 @@ BITS = [
     *(*_each("nudge"), ("pool",), ("serve", 1), ("serve", 3), ("serve", 4), ("serve",)),
     *(("recur", action) for action in ("LookAtSchedds", *OFTEN, *SELDOM)),
 ]
-IN_BETWEEN = [("work",), ("work", MINUTE)] * 12 + USERS + HOLDS + REMOVALS + DAGMAN + OUTAGES + BITS
+IN_BETWEEN = (
+    [("work",), ("work", MINUTE)] * 12 + USERS + MENDING + UPKEEP + HOLDS + REMOVALS + DAGMAN + OUTAGES + BITS
+)
 
 STEPS_OF_TASKS = ("DagmanSubmitter",) * 3 + ("DagmanResubmitter",) * 2 + ("DagmanKiller", "DagmanCreator")
 RUNS = (*STEPS_OF_TASKS, "LookAtSchedds", "LookAtSchedds", "CollectResults", *OFTEN, *SELDOM, "command")
@@ -69,6 +75,7 @@ tasks = st.tuples(
     one_of((None, None, *SCHEDDS)),
     one_of(("alice", "alice", "bob")),
     one_of((100, 100, 100, 2_000_000)),
+    st.booleans(),
 )
 
 
@@ -126,6 +133,8 @@ class Histories(RuleBasedStateMachine):
 
     submit = _rule(tasks)
     user_acts = _rule(one_of(USERS))
+    user_mends = _rule(one_of(MENDING))
+    operator_keeps_up = _rule(one_of(UPKEEP))
     operator_holds = _rule(one_of(HOLDS))
     operator_removes = _rule(one_of(REMOVALS))
     dagman_stumbles = _rule(one_of(DAGMAN))
@@ -139,6 +148,10 @@ class Histories(RuleBasedStateMachine):
     fault_waits = _rule(traps)
     something_comes_between = _rule(interruptions)
     faults_come_in_rows = _rule(rows)
+
+    @rule(event=one_of(MENDING + _each("recover") * 2 + UPKEEP), then=then)
+    def mending_follows_an_end(self, event, then):
+        self.happen(("work", 6 * HOUR), *[("work", 6 * MINUTE)] * 3, event, then)
 
     def teardown(self):
         if world := self._world:

@@ -6,12 +6,16 @@ from functools import partial
 
 from actions.dag import names
 from actions.runtime import postjob
-from tests.histories.ads import COMPLETED, IDLE, RUNNING, Job
-from tests.histories.wrapper import SITE, files_of
+from tests.histories.ads import COMPLETED, HELD, IDLE, RUNNING, Job
+from tests.histories.ledger import FULL_SPOOL
+from tests.histories.wrapper import SITE, files_of, inputs_of
 from worker.condor.dags import TOKEN
 
-EXIT_CODES = {"ok": 0, "passing": 8001, "final": 8002}
+EXIT_CODES = {"passing": 8001, "final": 8002}
 STOPPED = 50669
+OUTPUT_NOT_SENT = 12
+NO_ROOM = "Transfer output files failure at access point: (errno 28) No space left on device"
+_LIVE = (IDLE, RUNNING, HELD)
 _KEPT = ("periodic_remove", "leave_in_queue", "MY.CRAB_DAGType", "MY.CRAB_ReqName", "MY.CRAB_TaskEndTime")
 
 
@@ -39,7 +43,7 @@ class Node:
 
     @property
     def is_live(self):
-        return self.job is not None and self.job.status <= RUNNING
+        return self.job is not None and self.job.status in _LIVE
 
     @property
     def may_be_submitted(self):
@@ -107,7 +111,8 @@ class NodeJob(Job):
     def __init__(self, schedd, cluster, node):
         super().__init__(schedd, cluster, {name: node.dag.node_commands[name] for name in _KEPT})
         self.node, self.dag, self.id, self.retry = node, node.dag, node.id, node.retry
-        self.result = None
+        self.read = inputs_of(node.spec)
+        self.result = self.report = None
         self.set(CRAB_Id=node.id, RequestMemory=2000, **{TOKEN: node.dag.token})
         self.enter(IDLE)
         self._event("000", "Job submitted from host: <127.0.0.1:9618>", schedd.node_line.format(self.id))
@@ -129,7 +134,7 @@ class NodeJob(Job):
             yield self._start
         if self.status == RUNNING and self.story.now >= self._ends:
             yield self.end
-        if self.status <= RUNNING and self.policy("periodic_remove"):
+        if self.status in _LIVE and self.policy("periodic_remove"):
             yield partial(self.remove, self.evaluate(self.dag.node_commands["MY.PeriodicRemoveReason"]))
         yield from super().moves()
 
@@ -145,16 +150,28 @@ class NodeJob(Job):
             self.set(MemoryUsage=2001)
             assert self.policy("periodic_remove")
             return self.remove(self.evaluate(self.dag.node_commands["MY.PeriodicRemoveReason"]))
-        status = EXIT_CODES[self._fate] % 256
-        self._send_back(EXIT_CODES[self._fate])
+        if self._fate == "skip":
+            del self.read[-1]
+        exit_code = EXIT_CODES.get(self._fate, 0)
+        self._send_back(exit_code, "result-cut" if self._fate in FULL_SPOOL else self._fate)
+        if self._fate == "full":
+            self._event("012", "Job was held.", f"\t{NO_ROOM}\n\tCode {OUTPUT_NOT_SENT} Subcode 28")
+        if self._fate in FULL_SPOOL:
+            return self.enter(HELD, HoldReasonCode=OUTPUT_NOT_SENT, HoldReason=NO_ROOM)
+        status = exit_code % 256
         self._event("005", "Job terminated.", f"\t(1) Normal termination (return value {status})")
         self.enter(COMPLETED, ExitCode=status)
         self.node.ended(status, f"{self.cluster}.0")
 
-    def _send_back(self, exit_code):
-        self.result, report = files_of(self, exit_code)
-        self.dag.write(f"{names.JOBS}/{names.result(self.id, self.retry)}", self.result)
-        self.dag.write(f"{names.JOBS}/{names.report(self.id, self.retry)}", report)
+    def _send_back(self, exit_code, damage=None):
+        self.result, self.report = files_of(self, exit_code)
+        for kind, name, content in (
+            ("result", names.result, self.result),
+            ("report", names.report, self.report),
+        ):
+            if damage != f"{kind}-lost":
+                arrived = content[: len(content) // 2] if damage == f"{kind}-cut" else content
+                self.dag.write(f"{names.JOBS}/{name(self.id, self.retry)}", arrived)
 
     def remove(self, reason):
         was = self.status
@@ -162,7 +179,7 @@ class NodeJob(Job):
         if was == RUNNING:
             self._send_back(STOPPED)
             self._event("004", "Job was evicted.", "\t(0) CPU times")
-        if was <= RUNNING:
+        if was in _LIVE:
             self.story.tell(self, f"is removed: {reason}")
             self._event("009", "Job was aborted.", f"\t{reason}")
             self.node.ended(postjob.REMOVED, f"{self.cluster}.0")

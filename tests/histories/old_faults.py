@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 from worker.engine import steps
 from worker.model.base import replace
+from worker.model.work import Input
 
 
 def only_the_journal_decides():
@@ -23,4 +24,22 @@ def errors_share_one_count():
     return patch.object(steps, "retry_in", lambda *arguments, at_schedd=False: retry_in(*arguments))
 
 
-OLD_FAULTS = (only_the_journal_decides, crashes_add_up, errors_share_one_count)
+def an_exit_with_0_is_enough():
+    """Collection stores whatever has arrived, and checks nothing."""
+    return patch("actions.following.results._Arrival._fault", lambda _: None)
+
+
+def skipped_input_counts_as_read():
+    """A job that has succeeded is credited with all that it was given."""
+    return patch.object(Input, "read", lambda self, spec, *_: self.given(spec))
+
+
+def recover_redoes_finished_jobs():
+    """A recovery is given input that the task has already read."""
+    return patch("worker.client.recovery.request_for_missing", lambda ledger: ledger.tasks[0].request)
+
+
+OLD_FAULTS = (
+    *(only_the_journal_decides, crashes_add_up, errors_share_one_count),
+    *(an_exit_with_0_is_enough, skipped_input_counts_as_read, recover_redoes_finished_jobs),
+)

@@ -53,6 +53,7 @@ def taking_over(story, folder):
         patch.object(Lease, "renewed", lambda _: nullcontext()),
         patch("worker.engine.dispatch.chain", lambda *links, app: app.message(links)),
         patch("actions.creator._programs", lambda **_: b""),
+        patch("worker.store.ledger.ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map))),
     ):
         stack.enter_context(patched)
     stack.callback(structlog.configure, **structlog.get_config())
@@ -147,7 +148,7 @@ class Service:
                     services.dispatcher.publish(record)
                 return None
             outcome = self._run(link)
-            self._story.tell(f"{link.action} of {link.arguments[0].rpartition('_')[2]}", outcome.text)
+            self._story.tell(f"{link.action} of {link.arguments[0].partition('_crab_')[2]}", outcome.text)
             if outcome.text.startswith("dropped"):
                 return "dropped"
             self._world.step_has_ended(self._faults.runs[-1], outcome)
@@ -180,10 +181,12 @@ class Service:
 
     def command(self, verb, *arguments):
         """Return the record, or None if the user was given an error or nothing."""
+        return self.as_user(verb, partial(getattr(self.client.commands, verb), *arguments))
 
+    def as_user(self, verb, do):
         def ask():
             try:
-                return getattr(self.client.commands, verb)(*arguments)
+                return do()
             except (TaskWorkerError, RedisError) as error:
                 self._story.tell(verb, str(error))
 

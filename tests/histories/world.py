@@ -4,9 +4,12 @@ import random
 import shutil
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from tests.histories.ads import COMPLETED, HELD, REMOVED, RUNNING, SPOOLING
+from tests.histories.audit import Audit
 from tests.histories.checks import Checks
 from tests.histories.faults import Faults
 from tests.histories.ledger import Ledger, Task
@@ -14,12 +17,17 @@ from tests.histories.schedd import Helpers, Schedd
 from tests.histories.service import OFTEN, SCHEDDS, SELDOM, Service, settings, taking_over
 from tests.histories.storage import Client, Store
 from tests.histories.story import DAY, HOUR, MINUTE, Story
-from tests.histories.wrapper import OUTPUT
-from worker.api import JobState, ResubmitRequest, RoundState, Status
+from tests.histories.wrapper import OUTPUT, event_name
+from worker.api import JobState, ResubmitRequest, RoundState, Status, replace
+from worker.cli.repair import rebuild
+from worker.client.recovery import recover
+from worker.client.view import view_of
 from worker.condor.dags import KILLED
+from worker.engine.purging import Purger
 from worker.model.request import DataRequest, Payload, Submitter, TaskRequest
+from worker.store import keys
 
-MOST_TASKS = 4
+MOST_TASKS, MOST_RECOVERIES = 4, 3
 
 
 def _pick(items, number):
@@ -29,26 +37,29 @@ def _pick(items, number):
 
 
 def _work(jobs, generates):
-    """Each job gets two events to generate, or two files."""
+    """Return the inputs, and the request's data and payload. Each job gets two events or two files."""
+    numbers = range(1, 2 * jobs + 1)
     payload = Payload(
         job_type="PrivateMC" if generates else "Analysis", script="job.sh", output_files=(OUTPUT,)
     )
     if generates:
-        return DataRequest(splitting="EventBased", units_per_job=2, total_units=2 * jobs), payload
-    files = tuple(f"/store/model/{number}.root" for number in range(1, 2 * jobs + 1))
-    return DataRequest(splitting="FileBased", units_per_job=2, user_files=files), payload
+        data = DataRequest(splitting="EventBased", units_per_job=2, total_units=2 * jobs, events_per_lumi=1)
+        return [event_name(number) for number in numbers], data, payload
+    files = [f"/store/model/{number}.root" for number in numbers]
+    return files, DataRequest(splitting="FileBased", units_per_job=2, user_files=tuple(files)), payload
 
 
 class World:
     def __init__(self, server, retry_delay_s=900):
-        self.server, self.story, self.settings = server, Story(), settings(retry_delay_s)
+        self.server, self.story = server, Story()
         self._folder = Path(tempfile.mkdtemp(dir=Path(server.socket).parent))
+        self.settings = replace(settings(retry_delay_s), home=str(self._folder / "home"))
         self.ledger = Ledger(self.story, self.settings.engine.max_crashes)
         self.faults = Faults(self.story, self.happen, self.ledger.troubled)
         self.schedds = {name: Schedd(name, self.story, self.ledger, self._folder / name) for name in SCHEDDS}
         self.redis, self.store = Client(server, self.faults), Store(self.story, self.faults)
         self.service = Service(self, self.settings, Helpers(self.schedds, self.faults))
-        self.checks = Checks(self)
+        self.checks, self.audit = Checks(self), Audit(self, self._folder / "fetched")
         self._copy = None
         server.ask("FLUSHALL")
         random.seed(0)
@@ -137,11 +148,12 @@ class World:
 
     # Users.
 
-    def submit(self, plots, schedd=None, user="alice", output_bytes=100):
+    def submit(self, plots, schedd=None, user="alice", output_bytes=100, generates=False):
         if len(self.ledger.tasks) < MOST_TASKS:
             name = f"270115_080000:{user}_crab_task{len(self.ledger.tasks)}"
-            task = self.ledger.tasks[name] = Task(name, plots, output_bytes, self.story.now)
-            data, payload = _work(len(plots), generates=len(self.ledger.tasks) % 2 == 0)
+            inputs, data, payload = _work(len(plots), generates)
+            by_input = {last: plot.split() for last, plot in zip(inputs[1::2], plots, strict=True)}
+            task = self.ledger.tasks[name] = Task(name, inputs, by_input, output_bytes, self.story.now)
             request = TaskRequest(
                 name=name, user=Submitter(name=user), payload=payload, data=data, schedd=schedd
             )
@@ -157,9 +169,51 @@ class World:
 
     def resubmit(self, number):
         records = self.checks.records.values()
-        for record in _pick((r for r in records if {JobState.FAILED, JobState.KILLED} & {*r.counts}), number):
+        wanting = (
+            r for r in records if {JobState.FAILED, JobState.KILLED} & {*r.counts} or r.incomplete_jobs
+        )
+        for record in _pick(wanting, number):
             self._asks_for_more(record)
             self.service.command("resubmit", record.name, ResubmitRequest())
+
+    def force(self, number):
+        jobs = ((name, job) for name, jobs in self.checks.jobs.items() for job in jobs.values())
+        for name, job in _pick(((name, job) for name, job in jobs if job.state is JobState.FINISHED), number):
+            self.ledger.tasks[name].waive(job.id)
+            self._asks_for_more(self.checks.records[name])
+            self.service.command("resubmit", name, ResubmitRequest(job_ids=(job.id,), force=True))
+
+    def recover(self, number):
+        client, records = self.service.client, self.checks.records.values()
+        if len(self.ledger.tasks) < MOST_TASKS + MOST_RECOVERIES:
+            for record in _pick((r for r in records if r.status in (Status.FAILED, Status.KILLED)), number):
+                self.wait(1)  # its name has the time
+
+                def do(name=record.name):
+                    view, tell = view_of(client, name), partial(self.story.tell, "recover")
+                    return recover(
+                        client, view, ResubmitRequest(), tell, units_per_job=None, send_files=False
+                    )
+
+                with patch.object(
+                    client.commands, "submit", partial(self._hand_over, client.commands.submit)
+                ):
+                    if name := self.service.as_user("recover", do):
+                        self.ledger.tasks[name].accepted = True
+                        self.ledger.tally["recoveries"] += 1
+
+    def _hand_over(self, submit, request, recovers):
+        """A recovery is to read what the outputs lack at this moment."""
+        old = self.ledger.tasks[recovers.name]
+        read = self.audit.read_by(old)
+        rest = [name for name in old.inputs if name not in read]
+        task = Task(request.name, rest, old.plots, old.output_bytes, self.story.now, old.first)
+        self.ledger.tasks[task.name] = task
+        return submit(request, recovers=recovers)
+
+    def fetch(self, number):
+        for record in _pick(self.checks.records.values(), number):
+            self.audit.check(self.ledger.tasks[record.name], record)
 
     def restart(self):
         for record in list(self.checks.records.values()):
@@ -169,8 +223,9 @@ class World:
 
     def _asks_for_more(self, record):
         """That ends a kill which is complete, or which a restore has undone."""
+        task = self.ledger.tasks[record.name]
+        task.resubmitted = True
         if record.ended or not record.kill:
-            task = self.ledger.tasks[record.name]
             task.kill_accepted = task.kill_confirmed = False
 
     # Operators.
@@ -211,6 +266,36 @@ class World:
         for name, schedd in _pick(live, number):
             self.ledger.tasks[name].abandoned = True
             self.service.command("abandon", name, schedd)
+
+    def purge(self, number):
+        purger = Purger(self.service.client)
+
+        def do():
+            for chain in _pick(purger.dispensable(0), number):
+                for record in chain:
+                    self.ledger.tasks[record.name].purged = True
+                self.ledger.tally["tasks purged"] += len(purger.delete(chain, "an operator purged it"))
+
+        self.service.as_user("purge", do)
+
+    def repair(self, number, part):
+        """A task's record or its jobs are damaged, and at once repaired."""
+        for record in _pick(self.checks.records.values() if not self.store.down else (), number):
+            name, task = record.name, self.ledger.tasks[record.name]
+            if part == "record":
+                self.server.ask("HSET", keys.task(name), "record", "damaged")
+            elif jobs := [(r, i) for r, nodes in self.checks.nodes[name].items() for i in nodes] * (
+                not task.files_deleted
+            ):
+                for round_number, job_id in jobs:
+                    self.server.ask("HSET", keys.jobs(name, round_number), job_id, "damaged")
+                task.kill_asked |= bool(record.recovered_as)
+            else:
+                return
+            with self.faults.suspended():
+                self.story.tell(task, rebuild(self.service.client, name))
+                self.checks.read(afresh=True)
+            self.ledger.tally["repairs"] += 1
 
     def back_up(self):
         self.server.back_up()
@@ -255,8 +340,13 @@ class World:
             )
             task.kill_confirmed &= said
             task.kill_accepted = task.kill_confirmed
+        for job_id in (
+            i for wish in (record.resubmits if record else ()) if wish.force for i in wish.job_ids
+        ):
+            task.waive(job_id)
         if record and task.name not in self.store.files and record.rounds:
-            self.ledger.excuse(task, "it had expired before a restore")
+            task.files_deleted = True
+            self.ledger.excuse(task, "it had been deleted before a restore")
 
     # Faults.
 

@@ -9,25 +9,44 @@ from actions.runtime.job.result import LOG, report_text
 
 OUTPUT = "read.txt"
 SITE = "T2_XX_Model"
+LONGEST_LOG = 100_000
+
+
+def event_name(number):
+    return f"event {number}"
 
 
 def inputs_of(spec):
     """Return the names of a job's files, or of its events if it generates them."""
-    return list(spec.files) or [f"event {n}" for n in range(spec.first_event, spec.last_event + 1)]
+    if spec.first_event is None:
+        return list(spec.files)
+    return [event_name(number) for number in range(spec.first_event, spec.last_event + 1)]
 
 
 def files_of(job, exit_code):
     """Return the result and the report. Only a job that has succeeded has an output."""
-    spec = job.node.spec
-    name, output = f"read_{spec.id}.txt", "".join(f"{line}\n" for line in inputs_of(spec)).encode()
-    report = {"format": FORMAT, "retry": job.retry, "exit_code": exit_code, "site": SITE}
-    members = {LOG: f"Job {spec.id}, as cluster {job.cluster} of {job.schedd.name}."}
+    spec, size = job.node.spec, job.dag.task.output_bytes
+    name, output = f"read_{spec.id}.txt", "".join(f"{line}\n" for line in job.read).encode()
+    report = {"format": FORMAT, "retry": job.retry, "exit_code": exit_code, "site": SITE, "wall_s": 1}
+    members = {
+        LOG: f"Job {spec.id}, as cluster {job.cluster} of {job.schedd.name}.".ljust(min(size, LONGEST_LOG))
+    }
     if not exit_code:
         members[f"outputs/{name}"] = output
         report["returned"] = [{"name": name, "size": len(output), "adler32": f"{zlib.adler32(output):08x}"}]
-        report["output_bytes"] = job.dag.task.output_bytes
+        report |= {"output_bytes": size, **_what_is_left(spec, job.read)}
     packed = BytesIO()
     with zipfile.ZipFile(packed, "w") as result:
         for member, content in members.items():
             result.writestr(zipfile.ZipInfo(member), content)
     return packed.getvalue(), report_text(report)
+
+
+def _what_is_left(spec, read):
+    """A plain script that has read all its input says nothing of it. Each generated event is one lumi."""
+    if read == inputs_of(spec):
+        return {}
+    if spec.first_event is None:
+        return {"skipped": [name for name in spec.files if name not in read]}
+    lumis = {str(spec.first_run): [(spec.first_lumi, spec.first_lumi + len(read) - 1)]} if read else {}
+    return {"events": len(read), "lumis": lumis}

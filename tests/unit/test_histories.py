@@ -1,12 +1,14 @@
 """A few histories of `make chaos`, and some that are written out. Every event checks the guarantees."""
 
+from collections import Counter
+
 import pytest
 
-from actions.dag import names
 from tests.histories import old_faults
 from tests.histories.__main__ import own_redis
 from tests.histories.ending import play_out
 from tests.histories.faults import GOOD_RUN, Trap
+from tests.histories.ledger import FULL_SPOOL, LOSSES
 from tests.histories.machine import explore, replay
 from tests.histories.story import HOUR, MINUTE, Broken
 from tests.histories.world import World
@@ -51,6 +53,17 @@ def test_drawn_histories_keep_the_guarantees(server, seed):
             old_faults.only_the_journal_decides,
             [("submit", ["ok", "slow-ok"]), WORK, ("delay_posts", 0), WORK, ("remove", 0), WORK],
             "succeeded, and is shown as failed",
+        ),
+        (
+            old_faults.an_exit_with_0_is_enough,
+            [("submit", ["result-cut"])],
+            "finished without the result",
+        ),
+        (old_faults.skipped_input_counts_as_read, [("submit", ["skip"])], "COMPLETED, and its outputs lack"),
+        (
+            old_faults.recover_redoes_finished_jobs,
+            [("submit", ["ok", "final"]), *[WORK] * 4, ("recover", 0)],
+            "hold too much",
         ),
         (
             old_faults.crashes_add_up,
@@ -140,14 +153,41 @@ def test_a_task_has_few_live_dags_however_its_failures_are_spread(world):
     assert [record.counts for record in play_out(world)] == [{"finished": 5}]
 
 
-def test_a_result_that_is_missing_from_the_spool_is_reported(world):
-    go(world, ("submit", ["ok"]), WORK, ("wait", 30), ("pool",))
-    [dag] = world.dags
-    (dag.folder / names.JOBS / names.result("1", 0)).unlink()
-    world.ledger.excuse(dag.task, "its result was deleted")
+@pytest.mark.parametrize("fate", LOSSES)
+def test_a_job_whose_files_are_lost_at_the_schedd_fails_and_can_be_resubmitted(world, fate):
+    record = go(world, ("submit", ["ok", fate]), *[WORK] * 4, ("fetch", 0))
+    assert (record.status, record.counts) == (Status.FAILED, {"finished": 1, "failed": 1})
+    assert f"50117: The job exited with 0, but its {fate.partition('-')[0]} is" in record.failure
+    go(world, ("resubmit", 0))
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+
+
+@pytest.mark.parametrize("fate", FULL_SPOOL)
+@pytest.mark.parametrize("stop", ["kill", "remove"])
+def test_a_job_that_met_a_full_spool_and_is_stopped_runs_again_on_resubmit(world, fate, stop):
+    assert go(world, ("submit", ["ok", fate]), *[WORK] * 3).counts == {"finished": 1, "held": 1}
+    record = go(world, (stop, 0), *[WORK] * 3, ("fetch", 0))
+    assert record.ended and record.counts["finished"] == 1
+    go(world, ("resubmit", 0))
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+
+
+def test_a_success_that_only_the_history_tells_of_is_not_finished(world):
+    go(world, ("submit", ["ok", "slow-ok"]), WORK, ("wait", 30), ("pool",), ("remove", 0, True))
     [record] = play_out(world)
-    assert record.status is Status.COMPLETED
-    assert "Job(s) 1 succeeded, but their results are no longer at" in record.warnings[-1]
+    assert (record.status, record.counts) == (Status.FAILED, {"failed": 2})
+    assert "50117" in record.failure
+
+
+@pytest.mark.parametrize("generates", [False, True])
+def test_skipped_input_is_tried_once_more_and_then_recovered(world, generates):
+    record = go(world, ("submit", ["ok", "skip skip"], None, "alice", 100, generates), *[WORK] * 8)
+    assert (record.status, record.counts) == (Status.FAILED, {"finished": 3})
+    go(world, ("fetch", 0), ("recover", 0), *[WORK] * 4, ("force", 3), *[WORK] * 4)
+    first, recovery = world.ledger.tasks.values()
+    assert recovery.inputs == first.inputs[-1:] and world.ledger.tally["job runs"] == 5
+    assert world.audit.read_by(first) == Counter(first.inputs)
+    assert {record.name: record.status for record in play_out(world)}[recovery.name] is Status.COMPLETED
 
 
 def test_results_that_take_longer_than_the_deadline_arrive_and_silence_no_schedd(world):
