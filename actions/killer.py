@@ -52,7 +52,7 @@ class DagmanKiller(Action):
         if record.live_rounds:
             raise Wait("The kill is pending: the jobs are leaving the queue.")
         if context.settings.collector and catch_up(
-            context.services, record, dags_of_task(context.services, record.name, context.request.collector)
+            context.services, record, dags_of_task(context.services, record, context.request.collector)
         ):
             raise LeaseLost("the record was behind")
         _remove_leftovers(context)

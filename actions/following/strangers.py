@@ -5,6 +5,7 @@ from worker import clock
 from worker.api import Ad, Expr, Record, RoundState, Services, all_of, get_logger
 from worker.condor.dags import COLLECTED, COLLECTED_AS, IS_DAG, IS_LIVE, TOKEN, JobStatus, is_paused, was_sent
 from worker.condor.writer import literal
+from worker.schedds.task_dags import note_compared
 from worker.store.bookkeeping import Bookkeeping, UnknownDag
 
 MARKED_AT_ONCE = 500
@@ -18,6 +19,7 @@ def account_for(services: Services, schedd: str, strangers: list[Ad], highest_ma
     records = {record.name: record for record in services.store.get_many(names)}
     known = [(records[name], ad) for ad in sent if (name := str(ad.get("CRAB_ReqName"))) in records]
     books.note_behind({record.name for record, ad in known if is_unknown_to(record, ad)})
+    note_compared(services, schedd)
     if missing := names - records.keys():
         missing -= services.store.unreadable().keys()
         _report(books, schedd, [ad for ad in sent if str(ad.get("CRAB_ReqName")) in missing])

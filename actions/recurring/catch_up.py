@@ -4,7 +4,7 @@ from actions.following.catching_up import catch_up
 from actions.holdups import noting_faults
 from worker.api import RecurringAction, Services, Settings
 from worker.model.waiting import Waiting
-from worker.schedds.task_dags import dags_of_task
+from worker.schedds.task_dags import abandoned_by, ask_schedds
 from worker.store.bookkeeping import Bookkeeping
 
 AT_ONCE = 200
@@ -24,5 +24,8 @@ class CatchUp(RecurringAction):
             with noting_faults(services, name, Waiting.FAULT, "The record is behind its schedds"):
                 if record := services.store.get(name):
                     collector = services.store.request(name).collector
-                    catch_up(services, record, dags_of_task(services, name, collector))
+                    dags, silent = ask_schedds(services, name, collector, given_up=abandoned_by(record))
+                    catch_up(services, record, dags)
+                    if silent:  # they may have more
+                        continue
                 books.forget_behind(name)

@@ -86,9 +86,9 @@ def _is_superseded(context: Context, number: int) -> bool:
 def adopt_foreign(context: Context, number: int) -> Done | None:
     """Never double a DAG of this task that the record does not know, such as another TaskWorker's."""
     services, record = context.services, context.task.record
-    dags = dags_of_task(services, record.name, context.request.collector, record.rounds[number].schedd)
+    dags = dags_of_task(services, record, context.request.collector, record.rounds[number].schedd)
     if _remove_unsent(context, dags):
-        dags = dags_of_task(services, record.name, context.request.collector, record.rounds[number].schedd)
+        dags = dags_of_task(services, record, context.request.collector, record.rounds[number].schedd)
     if catch_up(services, record, dags):
         raise LeaseLost("the record was behind")
     foreign = [(schedd, ad) for schedd, ad in dags if not _is_known(record, schedd, ad)]

@@ -94,8 +94,8 @@ class Ledger:
     def decides(self, run):
         """A step submits a DAG or confirms a kill. It has caught up only with the schedds that it heard."""
         task = self.tasks[run.task]
-        if any(dag.schedd.name not in run.heard for dag in task.unknown):
-            self.excuse(task, "a schedd did not answer after a restore")
+        if task.abandoned and any(dag.schedd.name not in run.heard for dag in task.unknown):
+            self.excuse(task, "its schedd was abandoned before it had answered after a restore")
 
     def starts(self, job):
         """Return how the run will end, and when."""

@@ -40,6 +40,7 @@ class QuickRedis(Child):
         options = ["--port", "0", "--unixsocket", self.socket, "--save", "", "--dir", str(folder)]
         super().__init__("Redis", [program, *options], folder / "redis.log")
         self._connection = UnixDomainSocketConnection(self.socket, protocol=2, socket_timeout=None)
+        self.started = 0
         self.wait_until(self._answers)
 
     def _answers(self):
@@ -66,6 +67,7 @@ class QuickRedis(Child):
         self.ask_many([("SELECT", 1), ("FLUSHDB",), ("SELECT", 0), ("EVAL", _COPY, 0, 1)])
 
     def restore(self):
+        self.started = time.time()
         self.ask_many([("FLUSHDB",), ("SELECT", 1), ("EVAL", _COPY, 0, 0), ("SELECT", 0)])
 
     def overview(self):
@@ -85,6 +87,12 @@ class Client(Redis):
 
     def client(self):
         return self
+
+    def info(self, section):
+        """A restore is a new start, by the history's clock."""
+        if section == "server":
+            return {"server_time_usec": 0, "uptime_in_seconds": -self._server.started}
+        return super().info(section)
 
     def time(self):
         """The history's."""

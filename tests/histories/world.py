@@ -62,6 +62,7 @@ class World:
         self.checks, self.audit = Checks(self), Audit(self, self._folder / "fetched")
         self._copy = None
         server.ask("FLUSHALL")
+        server.started = 0
         random.seed(0)
         self._patches = taking_over(self.story, self._folder)
 

@@ -133,6 +133,20 @@ def test_a_job_counts_once_when_a_restore_finds_it_in_two_rounds(world):
     assert [record.counts for record in play_out(world)] == [{"finished": 2}]
 
 
+@pytest.mark.parametrize("killed", [False, True])
+def test_after_a_restore_a_task_waits_for_every_schedd(world, killed):
+    go(world, ("submit", ["slow-ok"]), ("back_up",), WORK)
+    [dag] = world.dags
+    go(world, ("outage", dag.schedd.name, "silent"), ("restore",), *[("kill", 0)] * killed)
+    [other] = world.schedds.keys() - {dag.schedd.name}
+    record = go(world, ("submit", ["ok"], other), *[("work", 5 * MINUTE)] * 4)
+    assert f"{dag.schedd.name} does not answer" in record.note and "abandon" in record.note
+    assert dag.task.dags == [dag] and not record.ended
+    assert list(world.checks.records.values())[1].status is Status.COMPLETED
+    play_out(world)
+    assert dag.task.dags == [dag] and not dag.task.excuse
+
+
 def test_an_abandoned_dag_is_remembered_when_its_task_starts_again(world):
     go(world, ("lay", "DagmanSubmitter", Trap("schedd", 3, "reply lost")), ("submit", ["slow-ok"], "north"))
     go(world, ("serve",), ("pool",), ("outage", "north", "silent"), WORK, ("outage", "south"))

@@ -1,5 +1,6 @@
 """`taskworker resubmit`, `recover`, `kill` and `abandon`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,10 @@ from worker.model.history import JobHistory
 from worker.model.jobs import JobState
 from worker.model.record import Record
 from worker.model.states import Status
+from worker.schedds.task_dags import known_schedds, silent_schedds
+from worker.services import Services
+from worker.store import keys
+from worker.store.restarts import Restarts
 
 _WISHES = (
     click.option("--maxmemory", "memory_mb", type=int, help="MB."),
@@ -185,22 +190,36 @@ def abandon(schedd: str, names: tuple[str, ...], yes: bool) -> None:
     client = Client()
     services = client.services
     client.has_workers()
-    records = [
-        services.store.require(name) for name in [*map(client.find, names)] or services.store.watched(schedd)
-    ]
-    stranded = [r.name for r in records if names or any(round_.schedd == schedd for round_ in r.live_rounds)]
-    if not stranded:
-        raise Refuse(f"No task has a live round at {schedd}.")
-    if not services.stats.get(schedd).unreachable:
+    stranded = [client.find(name, own=True) for name in names] or _tasks_at(services, schedd)
+    if not stranded and schedd not in known_schedds(services):
+        raise Refuse(f"{schedd} is not among the schedds, and no task has anything there.")
+    if not silent_schedds(services, [schedd]):
         raise Refuse(f"{schedd} answers, so there is no need to abandon it. Drain it, or kill the tasks.")
     risk = (
-        f"This gives up on {len(stranded)} task(s) at {schedd}. Their unfinished jobs run again elsewhere, "
-        "and a pending kill ends without confirmation. If that schedd is still running jobs or comes back, "
-        "a job can run twice and overwrite its stored output, until we reach it and remove the old DAG."
+        f"This gives up on {len(stranded)} task(s) at {schedd}. Their unfinished jobs, and those whose "
+        "results are only there, run again elsewhere, and a pending kill ends without confirmation. "
+        "If that schedd is still running jobs or comes back, a job can run twice and overwrite its stored "
+        "output, until we reach it and remove the old DAG."
     )
     if not yes:
         raise Refuse(f"{risk} Add --yes to accept that risk.")
     say(risk)
-    for name in stranded:
+    if not names:
+        Restarts(services.redis).note_abandoned(schedd)
+        say(f"No task waits any longer to hear whether {schedd} has a DAG of it.")
+
+    def act(name: str) -> Outcome:
         services.commands.abandon(name, schedd)
         say(f"Moved on: {name}")
+        return Outcome()
+
+    if stranded:
+        for_each(stranded, act, many=True, as_json=False)
+
+
+def _tasks_at(services: Services, schedd: str) -> list[str]:
+    """Those with a live DAG or with files there. One that cannot be read may have either."""
+    store = services.store
+    names = dict.fromkeys((*store.watched(schedd), *store.up_to(keys.TO_COLLECT, math.inf, -1)))
+    elsewhere = {record.name for record in store.get_many(names) if not record.rounds_left_at(schedd)}
+    return [name for name in names if name not in elsewhere]

@@ -18,7 +18,7 @@ from worker.model.record import Record, Round, RoundState
 from worker.model.request import TaskRequest
 from worker.model.round_copy import RoundCopy
 from worker.model.states import Command, Status
-from worker.schedds.task_dags import dags_of_task
+from worker.schedds.task_dags import ask_schedds
 from worker.services import Services
 from worker.settings.loading import load_settings
 from worker.store.bookkeeping import Bookkeeping
@@ -110,7 +110,14 @@ def _as_planned(services: Services, request: TaskRequest, round_: Round) -> Node
 
 def _rebuild_and_kill(services: Services, request: TaskRequest) -> None:
     name = request.name
-    at_schedds = {dag.get("CRAB_Attempt", 0) for _, dag in dags_of_task(services, name, request.collector)}
+    Bookkeeping(services.redis).note_behind([name])
+    dags, silent = ask_schedds(services, name, request.collector)
+    if silent:
+        raise Refuse(
+            f"Nothing was changed: {', '.join(sorted(silent))} does not answer, and may have a DAG of the "
+            "task. Try again when it does, or after `taskworker abandon`."
+        )
+    at_schedds = {dag.get("CRAB_Attempt", 0) for _, dag in dags}
     if gone := _rounds_with_successes(services, name) - at_schedds:
         raise _beyond_repair(
             name,
@@ -127,7 +134,6 @@ def _rebuild_and_kill(services: Services, request: TaskRequest) -> None:
         return steps.stop(_with_relatives(services, dated), Status.KILLED, services.settings)
 
     services.dispatcher.publish(replace_record(services.redis, services.store, name, fresh))
-    Bookkeeping(services.redis).note_behind([name])
 
 
 def _with_relatives(services: Services, record: Record) -> Record:

@@ -21,11 +21,13 @@ from worker.model.base import replace
 from worker.model.record import Record
 from worker.model.request import TaskRequest
 from worker.planning import read_as_asked
+from worker.schedds.task_dags import abandoned_by, awaiting, known_schedds, silent_schedds
 from worker.services import Services
 from worker.settings import Settings
 from worker.stack.grid_sites import without_grid_sites
 from worker.stack.slots import uses_local_pool
 from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths
+from worker.store.restarts import Restarts
 
 _STAMP = "%y%m%d_%H%M%S"
 
@@ -114,6 +116,8 @@ def check(
 def enqueue(services: Services, checked: Checked, recovers: Record | None = None) -> Record:
     """`recovers` is the task whose undone work this one takes over, in the same write."""
     request = checked.request
+    if recovers:
+        _check_is_not_behind(services, recovers)
     while True:
         with suppress(NameTaken, FolderTaken):
             if not services.store.exists(request.name):
@@ -123,6 +127,16 @@ def enqueue(services: Services, checked: Checked, recovers: Record | None = None
                         services.artifacts.of(request.name).put_file(path)
                     return services.commands.submit(request, recovers=recovers)
         request = replace(request, name=_one_second_later(request.name))
+
+
+def _check_is_not_behind(services: Services, record: Record) -> None:
+    """A DAG that the record lacks may do the very work that seems to be missing."""
+    restarts = Restarts(services.redis)
+    in_doubt = restarts.in_doubt(record.name, known_schedds(services) - abandoned_by(record))
+    if silent := silent_schedds(services, in_doubt):
+        raise Refuse(f"Nothing was recovered. {awaiting(silent)}")
+    if restarts.is_behind(record.name):
+        raise Refuse("The task's record is catching up with its schedds. Try again in a minute.")
 
 
 def _one_second_later(name: str) -> str:

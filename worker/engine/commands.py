@@ -223,12 +223,11 @@ class Commands:
         return self._dispatcher.update_and_wake(name, ask)
 
     def abandon(self, name: str, schedd: str) -> Record:
-        """Give up on a task's live rounds at a schedd that is gone for good, and run their jobs elsewhere."""
+        """Give up what a task has at a schedd that is gone for good, and run those jobs elsewhere."""
 
         def ask(record: Record) -> Record:
-            stranded = [r for r in record.rounds if r.schedd == schedd and (r.live or r.uncollected)]
-            if not stranded:
-                raise Refuse(f"The task has no live round at {schedd}.")
+            if not (stranded := record.rounds_left_at(schedd)):
+                raise Refuse(f"The task has neither a live round nor files at {schedd}.")
             reason = f"An operator gave up on schedd {schedd}."
             for round_ in stranded:
                 record = record.with_round(round_.number, state=RoundState.ABANDONED, reason=reason)

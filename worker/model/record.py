@@ -227,6 +227,10 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def schedd(self) -> str | None:
         return next((r.schedd for r in reversed(self.rounds) if r.cluster is not None), None)
 
+    def rounds_left_at(self, schedd: str) -> list[Round]:
+        """Those that are live there, or whose files are only there."""
+        return [r for r in self.rounds if r.schedd == schedd and (r.live or r.uncollected)]
+
     def with_round(self, number: int, **changes: Any) -> "Record":
         rounds = list(self.rounds)
         rounds[number] = replace(rounds[number], **changes)

@@ -44,6 +44,7 @@ ARTIFACT_SPACE = "tw:artifact-space"
 REFUSED_SIZES = "tw:refused-sizes"
 DISCARDED = "tw:discarded"
 HUNG = "tw:hung"
+COMPARED = "tw:compared"
 FOLDERS = "tw:folders"
 
 _OUR_PREFIXES = (

@@ -23,7 +23,7 @@ def lose_record_and_copy(desk, name):
 
 @pytest.fixture
 def no_schedds(monkeypatch):
-    monkeypatch.setattr("worker.cli.repair.dags_of_task", lambda *_, **__: [])
+    monkeypatch.setattr("worker.cli.repair.ask_schedds", lambda *_: ([], set()))
 
 
 def what_decides(desk, name):
