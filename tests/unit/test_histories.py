@@ -147,6 +147,18 @@ def test_after_a_restore_a_task_waits_for_every_schedd(world, killed):
     assert dag.task.dags == [dag] and not dag.task.excuse
 
 
+def test_results_that_are_only_at_an_abandoned_schedd_are_made_again(world):
+    go(world, ("submit", ["ok"]), ("serve",), ("pool",), ("wait", HOUR), ("pool",))
+    [dag] = world.dags
+    record = go(world, ("recur", "LookAtSchedds"), ("outage", dag.schedd.name, "silent"), WORK)
+    assert record.files_on_their_way and not record.live_rounds
+    world.ledger.excuse(dag.task, "its results are given up")
+    world.service.command("abandon", record.name, dag.schedd.name)
+    record = go(world, *[("work", 5 * MINUTE)] * 4)
+    assert (record.status, record.counts) == (Status.COMPLETED, {"finished": 1})
+    assert record.schedd != dag.schedd.name
+
+
 def test_an_abandoned_dag_is_remembered_when_its_task_starts_again(world):
     go(world, ("lay", "DagmanSubmitter", Trap("schedd", 3, "reply lost")), ("submit", ["slow-ok"], "north"))
     go(world, ("serve",), ("pool",), ("outage", "north", "silent"), WORK, ("outage", "south"))

@@ -146,6 +146,7 @@ class Commands:
     def _require_life(self, record: Record) -> None:
         if clock.now() >= record.expires:
             raise Refuse("The task has reached the end of its life; submit a new one.")
+        self._store.check_own_folder(record.name)
 
     def kill(self, name: str, also: Change = _unchanged) -> Record:
         """Accepted in every state. A task that has ended with nothing left to run keeps its status."""

@@ -11,6 +11,7 @@ from worker.store import keys, recurring
 from worker.store.bookkeeping import Bookkeeping
 
 _NAMED = 10
+_PAGE = 500
 _OVERDUE_S = 30
 _REMEDIES = {
     Waiting.RETRY: "Mend the service that the error names.",
@@ -46,7 +47,7 @@ def undelivered_s(services: Services) -> dict[str, float]:
 def check_tasks(services: Services) -> Iterator[Finding]:
     yield _recurring(services)
     findings = [*_overdue(services), *_waiting(services), *_late(services), *_unreadable(services)]
-    yield from findings or [ok("tasks", "None is held up, and no unreadable record was met.")]
+    yield from findings or [ok("tasks", "None is held up, and every record can be read.")]
     yield from _unknown_dags(services)
 
 
@@ -90,6 +91,9 @@ def _late(services: Services) -> Iterator[Finding]:
 
 
 def _unreadable(services: Services) -> Iterator[Finding]:
+    names = services.store.names()
+    for start in range(0, len(names), _PAGE):  # nobody else reads a task that has ended, or is quiet
+        services.store.get_many(names[start : start + _PAGE])
     if errors := services.store.unreadable():
         detail = f"{len(errors)} task(s) cannot be read: {_some(errors)}. {errors[min(errors)]}"
         remedy = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from worker.contracts.commands import FolderTaken
@@ -13,6 +14,8 @@ from worker.store import keys
 
 _COMPLETE = "complete"
 """Among the claims once those of tasks from before there were claims have been added."""
+_SHARED = "shared "
+"""Before a folder that several of those tasks have."""
 _AT_ONCE = 1000
 
 
@@ -43,8 +46,21 @@ def claim(redis: Any, folder: str) -> tuple[RedisCommand, int]:
 
 
 def add_earlier_claims(redis: Any, requests: Iterable[TaskRequest]) -> None:
-    """`requests` are those of all stored tasks. They are read only until that has once been done."""
-    if redis.zscore(keys.FOLDERS, _COMPLETE) is None:
-        members = [*filter(None, map(folder_of, requests)), _COMPLETE]
-        for start in range(0, len(members), _AT_ONCE):
-            redis.zadd(keys.FOLDERS, dict.fromkeys(members[start : start + _AT_ONCE], 0))
+    """`requests` are those of the stored tasks that may have files. They are read only the first time."""
+    if redis.zscore(keys.FOLDERS, _COMPLETE) is not None:
+        return
+    folders = sorted(filter(None, map(folder_of, requests)))
+    shared = {_SHARED + one for pair in pairwise(folders) if pair[1].startswith(pair[0]) for one in pair}
+    members = [*folders, *shared, _COMPLETE]
+    for start in range(0, len(members), _AT_ONCE):
+        redis.zadd(keys.FOLDERS, dict.fromkeys(members[start : start + _AT_ONCE], 0))
+
+
+def check_is_not_shared(redis: Any, folder: str) -> None:
+    if redis.zscore(keys.FOLDERS, _SHARED + folder) is not None:
+        raise Refuse(
+            f"This task shares the folder {folder} with another, so each may have replaced files of the "
+            "other, and a further run could too. Check them with `taskworker outputs NAME --verify`, and "
+            "submit a new task.",
+            "folder_taken",
+        )

@@ -18,7 +18,7 @@ from worker.model.jobs import Node, Nodes, job_order
 from worker.model.progress import counted_alike
 from worker.model.record import Record
 from worker.model.request import TaskRequest
-from worker.model.states import check_move
+from worker.model.states import Status, check_move
 from worker.settings.storage import StorageSettings
 from worker.store import folders, keys
 from worker.store.connection import is_wrong_type
@@ -230,11 +230,19 @@ class TaskStore:
         if folder := folders.folder_of(request):
             folders.claim(self._redis, folder)
 
+    def check_own_folder(self, name: str) -> None:
+        """Raise Refuse for a task that an earlier release let share its folder."""
+        if folder := folders.folder_of(self.request(name)):
+            self._add_earlier_claims()
+            folders.check_is_not_shared(self._redis, folder)
+
     def _add_earlier_claims(self) -> None:
         def requests() -> Iterator[TaskRequest]:
             for name in self.names():
                 with suppress(UnknownTask, Unreadable):
-                    yield self.request(name)
+                    request = self.request(name)
+                    if not any(r.status is Status.SUBMITREFUSED for r in self.get_many([name])):
+                        yield request
 
         folders.add_earlier_claims(self._redis, requests())
 

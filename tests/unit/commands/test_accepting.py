@@ -79,6 +79,16 @@ def test_no_folder_lies_within_another(desk, inner):
         folder_given(desk, request("second", stamp="270116_080000", **inner))
 
 
+def test_tasks_that_an_earlier_release_gave_one_folder_do_not_run_again(desk):
+    requests = [request("a"), request("b"), request("c", tag="v2")]
+    for one in requests:
+        failed = replace(new_record(one, desk.services.settings), status=Status.SUBMITFAILED)
+        desk.store.create(Write(failed, request=one))
+    for one in requests[:2]:
+        assert f"shares the folder {FOLDER}/" in desk("resubmit", one.name, status=2).err
+    desk("resubmit", requests[2].name)
+
+
 def test_of_several_recoveries_at_once_one_comes_to_be(desk):
     old = desk.store.get(desk.play(desk.submit("old"), 3))
 
