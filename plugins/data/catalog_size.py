@@ -1,6 +1,7 @@
 """Refuses a catalogue that would fill the memory, before anything is made of it."""
 
 import codecs
+import re
 
 import msgspec
 
@@ -8,6 +9,7 @@ from worker.api import MAX_VALUES, Refuse
 
 MAX_FILES = 1_000_000
 _CHUNK = 1 << 20
+_FILES = re.compile(rb'"files"\s*:\s*\[')
 
 
 class _Skipped(msgspec.Struct, gc=False):
@@ -23,6 +25,8 @@ class _RawFiles(msgspec.Struct):
 
 
 def check_catalog(content: bytes) -> None:
+    if (first := _FILES.search(content)) and _FILES.search(content, first.end()):
+        raise Refuse('Data.catalog has two lists of "files", of which one would be lost. Join them.')
     if content.count(b",") < MAX_FILES:
         return
     too_many = Refuse(f"Data.catalog is over the limit of {MAX_FILES} files. Divide it among several tasks.")

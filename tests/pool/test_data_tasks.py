@@ -5,7 +5,8 @@ import shutil
 import tomllib
 
 from tests.support.cms_services import Block, File, Reply, cms_services, register
-from tests.support.datasets import expanded
+from tests.support.cmsenv import write_files
+from tests.support.datasets import entry, expanded
 from tests.support.service import EXAMPLES
 
 
@@ -53,6 +54,27 @@ def test_the_examples_process_each_selected_lumi_once(deploy, pool, tmp_path):
     text = service.cli("report", by_lumi, "--out", tmp_path).stdout
     assert "Processed lumis:  36\nMissing lumis:    0\n" in text
     assert "no task" in service.cli("report", "unknown", check=2).stderr
+
+
+def test_input_that_no_job_can_read_refuses_the_task_or_is_listed_as_missing(deploy, tmp_path):
+    files = [entry("/store/a", [1], parents=["/store/p"]), entry("/store/orphan", [2])]
+    files += [entry("/store/nowhere", [3], parents=["/store/p"], sites=[]), entry("/store/masked", [4])]
+    write_files(tmp_path, {"catalog.json": json.dumps(files), "mask.json": '{"1": [[1, 3]]}'})
+    service = deploy()
+    script = EXAMPLES / "lumi_based/list_lumis.py"
+    job_type = {"pluginName": "Analysis", "inputFiles": [str(script)], "outputFiles": ["lumis.json"]}
+    data = {"catalog": str(tmp_path / "catalog.json"), "lumiMask": str(tmp_path / "mask.json")}
+    data |= {"splitting": "LumiBased", "useParent": True}
+    whole, part = (
+        service.submit(service.task("python3 list_lumis.py", 0, JobType=job_type, Data=data | more))
+        for more in ({}, {"partialDataset": True})
+    )
+    assert service.wait(whole)["status"] == "SUBMITREFUSED"
+    assert "/store/orphan" in service.store.get(whole).failure
+    service.wait(part)
+    assert lumis_read(service, part) == [(1, 1)]
+    assert masks(service, part) == [{"1": [[1, 1]]}, {"1": [[2, 3]]}]
+    assert (service.folder / "report/missingFiles.txt").read_text() == "/store/nowhere\n/store/orphan\n"
 
 
 def test_the_missing_lumis_of_a_dbs_task_are_the_mask_of_one_that_does_the_rest(deploy, rucio, tmp_path):

@@ -226,6 +226,11 @@ def test_crabs_defaults_are_not_refused(tmp_path):
     assert planned(write_config(tmp_path, lines), **REAL_POOL) == ([["/store/a.root"]], "")
 
 
+def test_a_catalogue_cannot_have_two_lists(plan):
+    with pytest.raises(Refuse, match="two lists"):
+        plan(catalog=b'{"files": [{"lfn": "job.sh"}], "files": [{"lfn": "t.json"}]}')
+
+
 def test_a_catalogue_is_not_passed_off_as_another_dataset(plan):
     with pytest.raises(Refuse, match=r"inputDataset is /B, but .* files of /A"):
         plan(catalog=CATALOG, inputDataset="/B")
