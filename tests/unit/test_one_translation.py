@@ -132,4 +132,5 @@ def test_a_file_and_a_record_that_say_the_same_give_the_same_request(tmp_path, b
     row = both.row | {"tm_taskname": from_file.name, "tm_username": from_file.user.name}
     from_record = admitted(task_request(row), Settings())
     # They differ in who hears of the task, and in where its sandbox lies.
-    assert replace(from_record, origin="local", sandbox=from_file.sandbox) == from_file
+    sandbox = {"sandbox": from_file.sandbox, "sandbox_sources": from_file.sandbox_sources}
+    assert replace(from_record, origin="local", **sandbox) == from_file
