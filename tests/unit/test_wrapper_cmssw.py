@@ -187,3 +187,12 @@ def test_failures_get_crabs_codes(run, files, parts, code, words):
 def test_a_release_is_a_plain_name():
     with pytest.raises(Refuse, match="not a name such as"):
         task_file(context_for(request_for(release="../CMSSW_1")))
+
+
+@pytest.mark.parametrize(("progress", "listed"), [('{"events": 9}', 1), ('{"lumis": {"1": [[1, 2]]}}', 2)])
+def test_a_script_speaks_for_files_that_cmsruns_report_lacks_only_by_its_lumis(run, progress, listed):
+    job = JobSpec(id="7", files=("/store/a.root", "/store/b.root"))
+    last = input_file("primaryFiles", 4, 1, 2).replace("<InputType>", "<LFN>/store/b.root</LFN><InputType>")
+    script = f"touch out.root; echo '{report(last).decode()}' >FrameworkJobReport.xml\n"
+    script += f"echo '{progress}' >progress.json"
+    assert len(run({"go.sh": script}, job, script="go.sh").files.inputs) == listed

@@ -58,7 +58,7 @@ def _remedy(ledger: Ledger) -> str:
             return (
                 f"The reports of job(s) {some_of(doubts)} do not mention all their input files. If the "
                 f"others were not read, `taskworker resubmit {name}` reads them. If they were, have the "
-                "script say so in progress.json, and resubmit those jobs with --force and --send-files."
+                "script list its lumis in progress.json, and resubmit with --force --send-files --jobids."
             )
         if owed and clock.now() < task.record.expires:
             return f"`taskworker resubmit {name}` tries what is missing again."

@@ -26,7 +26,7 @@ def read_progress(job: Job) -> None:
         raise Failure(BAD_REPORT, f"progress.json cannot be used: {error}. Its form is {FORM}.") from None
     note_skipped(job, [[name] for name in counts.pop("skipped", ())], PROGRESS_NAME)
     job.report.update(counts)
-    if counts:
+    if "lumis" in counts:  # otherwise the lumis stay those of cmsRun, which go with its list of files
         job.report.pop("inputs", None)
 
 

@@ -164,3 +164,12 @@ def test_report_on_generated_events_and_on_spelt_out_jobs(task):
     )
     with pytest.raises(Refuse, match="nothing to report"):
         task(jobs=(JobSpec(id="1"),)).report()
+
+
+def test_a_tail_reads_only_the_skipped_file_of_a_lumi_that_two_files_share(task):
+    task = probed(task, files=[entry("a", [1, 2]), entry("b", [2, 3])])
+    task.end("1", skipped=["a"], events=100, wall_s=100)
+    task.next_stage()
+    assert [(job.files, job.lumis) for job in task.jobs] == [(("a",), {1: [(1, 2)]})]
+    task.end(task.jobs[0].id)
+    assert task.ledger().complete
