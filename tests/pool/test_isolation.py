@@ -4,6 +4,7 @@ from tests.support.gate import Gate
 from tests.support.pool import ONE
 from tests.support.waiting import eventually
 from worker.api import report_of
+from worker.model.exit_codes import RESULT_LOST
 from worker.model.waiting import Waiting, waiting_for
 
 MANY_LUMIS = (
@@ -50,7 +51,7 @@ def test_a_bad_record_a_broken_store_a_lost_result_and_a_huge_report(deploy, poo
         (store / name).unlink()
         (service.folder / name).rename(store / name)
     status = service.wait(bad)
-    assert status["status"] == "COMPLETED" and "their results are no longer at" in status["warnings"][-1]
+    assert (status["status"], status["jobs"][0]["exit_code"]) == ("FAILED", RESULT_LOST)
     assert service.wait(unstored)["status"] == "COMPLETED"
     assert "Job 1 of" in service.cli("getlog", unstored, "--jobids", "1").stdout
     service.until(killed, lambda record: not record.files_on_their_way)
