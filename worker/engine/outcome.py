@@ -52,7 +52,7 @@ def _remedy(ledger: Ledger) -> str:
             again = f", then type `taskworker resubmit {name} --force --send-files --jobids {ids}`"
             return f"Make the program read only its job's lumis{again * is_local}."
         if not is_local and ledger.missing:
-            return "`crab report` lists the missing lumis, which can be the lumiMask of a new task."
+            return "What is missing can be the input of a new task."
         owed = ledger.owed(task)
         if doubts := [i for i in owed if i in task.accepted and task.accepted[i].is_in_doubt]:
             return (
