@@ -29,6 +29,7 @@ lint: install-dev
 	$(BIN)/lint-imports
 
 chaos: install-dev
+	$(if $(CHAOS),,$(BIN)/python -m tests.chaos --old-faults)
 	$(BIN)/python -m tests.chaos $(CHAOS)
 	$(if $(CHAOS),,$(BIN)/python -m tests.histories --old-faults)
 	$(if $(CHAOS),,$(BIN)/python -m tests.histories)

@@ -1,32 +1,25 @@
-"""Judges a run by the schedds' queues and histories. Our own records only say what users were told."""
+"""Judges the jobs by the schedds' queues and histories. Our own records only say what users were told."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import combinations
 
+from tests.chaos.data_audit import Run
+
 ATTRIBUTES = (
     *("CRAB_ReqName", "CRAB_DAGType", "CRAB_Id", "CRAB_Attempt", "JobStatus", "ExitCode", "HoldReasonCode"),
-    *("NumJobStarts", "JobStartDate", "JobCurrentStartDate", "EnteredCurrentStatus"),
+    *("NumJobStarts", "JobStartDate", "JobCurrentStartDate", "EnteredCurrentStatus", "Iwd"),
+    *("HoldReasonSubCode", "LastHoldReasonSubCode"),
 )
 
 
 @dataclass
-class Sent:
-    """A task whose submission returned a name."""
-
-    name: str
-    jobs: int
-    kill_at: float | None = None
-    killed: bool = False
-    kill_confirmed: float | None = None
-    status: str | None = None
-    """Set once it has ended for good."""
-    outputs: set = field(default_factory=set)
-    """The jobs whose output its user could fetch in the end."""
-
-
-@dataclass
 class Findings:
+    called_whole_but_is_not: list = field(default_factory=list)
+    input_twice: list = field(default_factory=list)
+    wrong_missing_list: list = field(default_factory=list)
+    foreign_data: list = field(default_factory=list)
+    stale_output: list = field(default_factory=list)
     lost: list = field(default_factory=list)
     stuck: list = field(default_factory=list)
     succeeded_without_output: list = field(default_factory=list)
@@ -40,40 +33,51 @@ class Findings:
         return {kind: len(found) for kind, found in vars(self).items()}
 
 
-def audit(tasks, ads):
-    findings = Findings()
+def run_of(ad):
+    return Run(ad["CRAB_ReqName"], str(ad["CRAB_Id"]), int(ad["CRAB_Attempt"]))
+
+
+def audit_jobs(all_sent, ads, undone, findings):
+    """`undone` has the runs whose success was forced to be repeated, or whose result a fault has taken."""
     by_task = defaultdict(list)
     for ad in ads:
         by_task[ad["CRAB_ReqName"]].append(ad)
-    for task in tasks:
-        _audit_task(task, by_task[task.name], findings)
-    return findings
+    for sent in all_sent:
+        if not sent.outcome or any(_is_live(ad) for name in sent.names for ad in by_task[name]):
+            findings.stuck.append(sent.names[0])
+        elif sent.outcome == "gone" or (sent.outcome == "incomplete" and sent.order.must_complete):
+            findings.lost.append((sent.names[0], sent.last_refusal))
+        for name in sent.names:
+            _audit_task(sent, name, by_task[name], undone, findings)
 
 
-def _audit_task(task, ads, findings):
-    if task.status is None or any(_is_live(ad) for ad in ads):
-        findings.stuck.append(task.name)
+def _audit_task(sent, name, ads, undone, findings):
     started = [ad["CRAB_Attempt"] for ad in ads if ad["CRAB_DAGType"] == "BASE" and ad.get("NumJobStarts")]
     if len(started) > len(set(started)):
-        findings.rounds_with_two_dags.append(task.name)
-    for job_id in map(str, range(1, task.jobs + 1)):
-        job = (task.name, job_id)
-        runs = [ad for ad in ads if ad.get("CRAB_Id") == job_id and ad.get("JobStartDate")]
+        findings.rounds_with_two_dags.append(name)
+    by_job = defaultdict(list)
+    for ad in ads:
+        if ad["CRAB_DAGType"] == "Job" and ad.get("JobStartDate"):
+            by_job[name, run_of(ad).job].append(ad)
+    for job, runs in by_job.items():
         # If its schedd is killed just as a job ends, it has its exit code but is listed as removed.
         successes = [ad for ad in runs if ad.get("ExitCode") == 0]
-        if task.status and task.status != "KILLED" and (task.status != "COMPLETED" or not successes):
-            findings.lost.append(job)
-        if task.status and successes and job_id not in task.outputs:
-            findings.succeeded_without_output.append(job)
+        lasting = [ad for ad in successes if run_of(ad) not in undone]
+        if sent.outcome in ("whole", "incomplete"):
+            fetched = {run for run in sent.fetched if run[:2] == job}
+            if lasting and not fetched:
+                findings.succeeded_without_output.append(job)
+            if fetched - {max(map(run_of, successes), default=None)}:
+                findings.stale_output.append(job)
         if any(_overlap(first, second) for first, second in combinations(runs, 2)):
             findings.twice_at_once.append(job)
         if any(
             run is not done and _last_start(run) >= done["EnteredCurrentStatus"]
-            for done in successes
+            for done in lasting
             for run in runs
         ):
             findings.again_after_finishing.append(job)
-        if task.kill_confirmed and any(_last_start(run) > task.kill_confirmed for run in runs):
+        if any(sent.was_killed(name, at=_last_start(run)) for run in runs):
             findings.started_after_kill.append(job)
 
 

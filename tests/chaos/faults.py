@@ -1,4 +1,4 @@
-"""The faults. Each acts on processes and queues of the run itself, and says whether it found a victim."""
+"""The faults of processes, queues and records. Each acts on the run's own, and says if it found a victim."""
 
 import signal
 import time
@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import psutil
 
+from tests.chaos.orders import OURS
 from worker.cli.repair import rebuild
 from worker.condor.processes import CallFailed
 from worker.errors import TaskWorkerError
@@ -14,8 +15,7 @@ from worker.store import keys
 
 # kombu keeps a list for each priority.
 QUEUES = ["celery\x06\x166", "celery\x06\x163", "celery"]
-OURS = 'regexp("_crab_(plain|resubmit|kill)[0-9]", CRAB_ReqName)'
-_LIVE_DAGS = f'{OURS} && CRAB_DAGType =?= "BASE" && JobStatus == 2'
+LIVE_DAGS = f'{OURS} && CRAB_DAGType =?= "BASE" && JobStatus == 2'
 _RUNNING_JOBS = f'{OURS} && CRAB_DAGType =?= "Job" && JobStatus == 2'
 
 
@@ -38,7 +38,7 @@ class Faults:
         return not self._mends
 
     def strike(self, kind):
-        with suppress(CallFailed):
+        with suppress(CallFailed, TaskWorkerError):
             return getattr(self, kind)()
 
     def mend(self):
@@ -110,16 +110,18 @@ class Faults:
     def fill_store(self):
         if self._is_struck("store"):
             return False
-        ballast = self._store.with_name("ballast")
+        return self._fill("store", self._store.with_name("ballast"))
+
+    def _fill(self, what, ballast):
         with suppress(OSError), ballast.open("wb", buffering=0) as file:
             while True:
                 file.write(bytes(1 << 20))
-        return self._later(5, 20, "store", ballast.unlink)
+        return self._later(5, 20, what, ballast.unlink)
 
     def damage_record(self):
         """Cut it short, until an operator repairs it."""
         services = self._service.services
-        names = services.store.names(status="SUBMITTED")
+        names = services.store.names(status=self._rng.choice(("SUBMITTED", None)))
         if not names or self._is_struck("record"):
             return False
         name = self._rng.choice(names)
@@ -151,18 +153,18 @@ class Faults:
         return bool(self._pool.act(schedd, "Hold", f"({dags}) && JobStatus == 2"))
 
     def hold_dag(self):
-        victim = self._victim(_LIVE_DAGS)
+        victim = self._victim(LIVE_DAGS)
         return bool(victim) and self._hold(*victim)
 
     def shut_down(self):
         """As CRAB's operators do before an outage: all of a schedd's DAGMans are killed, and jobs run on."""
-        if not (victim := self._victim(_LIVE_DAGS)):
+        if not (victim := self._victim(LIVE_DAGS)):
             return False
-        self._pool.edit(victim[0], _LIVE_DAGS, "HoldKillSig", '"SIGKILL"')
+        self._pool.edit(victim[0], LIVE_DAGS, "HoldKillSig", '"SIGKILL"')
         return self._hold(victim[0], f'{OURS} && HoldKillSig =?= "SIGKILL"')
 
     def remove_dag(self):
-        victim = self._victim(_LIVE_DAGS)
+        victim = self._victim(LIVE_DAGS)
         return bool(victim and self._pool.act(victim[0], "Remove", victim[1]))
 
     def remove_job(self):

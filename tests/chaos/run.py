@@ -1,5 +1,6 @@
-"""One run: users submit, kill and resubmit, while faults strike in a seeded order."""
+"""One run: users submit, kill, mend and fetch, while faults strike in a seeded order."""
 
+import errno
 import itertools
 import random
 import time
@@ -9,12 +10,16 @@ from dataclasses import dataclass
 
 from redis import RedisError
 
-from tests.chaos.audit import ATTRIBUTES, Findings, audit
-from tests.chaos.faults import OURS, Faults
+from tests.chaos.audit import ATTRIBUTES, Findings, audit_jobs, run_of
+from tests.chaos.data_audit import audit_storage
+from tests.chaos.data_faults import DataFaults
+from tests.chaos.orders import OURS, SITE
+from tests.chaos.spool import Ambush
 from tests.chaos.users import Users
 from tests.support.sentinel import Sentinels
 from tests.support.service import Service
 from tests.support.small_disk import small_disk
+from tests.support.webdav import webdav_server
 
 IN_FLIGHT = 40
 STORE_MB = 200
@@ -29,6 +34,7 @@ SETTINGS = {
         "reconcile_interval_s": 1,
         "cleanup_interval_s": 5,
     },
+    "jobs": {"max_held_min": 0.25},
     "schedds": {
         "max_dags": 15,
         "call_deadline_s": 8,
@@ -42,93 +48,119 @@ SETTINGS = {
 @dataclass(frozen=True)
 class Report:
     findings: Findings
-    statuses: Counter
+    outcomes: Counter
     faults: Counter
-    resubmits: int
-    turned_away: int
-    jobs_run: int
-    restarted_by_htcondor: int
+    counts: Counter
     seconds: int
 
 
+def draw_faults(rng, count):
+    """Each kind comes once before any comes again."""
+    rounds = (rng.sample(DataFaults.KINDS, len(DataFaults.KINDS)) for _ in range(count))
+    return list(itertools.chain.from_iterable(rounds))[:count]
+
+
 class Chaos:
-    def __init__(
-        self, folder, pool, *, seed, app="tests.support.faulty_worker", aimed_share=0.1, largest=200
-    ):
-        self._app = app
-        self._fault_rng = random.Random(-seed)
+    def __init__(self, folder, pool, *, seed, **worker_environment):
+        self._environment = worker_environment
         self._homes = (folder / f"host{number}" for number in itertools.count())
+        self._storage, self._findings, self._struck = folder / "storage", Findings(), Counter()
         with ExitStack() as servers:
             store = servers.enter_context(small_disk(folder / "disk", STORE_MB))
             sentinels = servers.enter_context(Sentinels(folder / "sentinels"))
+            site = servers.enter_context(webdav_server(self._storage))
             place = {"artifacts_url": str(store), "redis_url": sentinels.url}
-            self.service = Service(folder, pool, SETTINGS | place)
+            self.service = Service(folder, pool, SETTINGS | place | {"stageout": {"endpoints": {SITE: site}}})
             servers.callback(self.service.stop)
+            self._users = Users(self.service, self._storage, random.Random(seed), self._findings)
+            servers.enter_context(self._users.client)
+            self._ambush = servers.enter_context(Ambush(pool))
             self._servers = servers.pop_all()
-        self._users = Users(self.service, random.Random(seed), largest, aimed_share)
-        self._faults = Faults(self.service, sentinels, store, self._fault_rng, self._start_worker)
-        self._struck = Counter()
-
-    def _start_worker(self):
-        marks = str(self.service.folder / "faults")
-        self.service.start_worker(
-            self._app, wait=False, TASKWORKER_HOME=str(next(self._homes)), FAULT_MARKS=marks
+        self._faults = DataFaults(
+            self._users,
+            self._ambush,
+            self.service,
+            sentinels,
+            store,
+            random.Random(-seed),
+            self._start_worker,
         )
 
-    def run(self, tasks, faults, progress=lambda text: None):
-        started = last_end = time.monotonic()
-        users, next_fault = self._users, started + 5
-        rounds_of_faults = (self._fault_rng.sample(Faults.KINDS, len(Faults.KINDS)) for _ in range(faults))
-        to_strike = list(itertools.chain.from_iterable(rounds_of_faults))[:faults]
+    def _start_worker(self):
+        own = {"TASKWORKER_HOME": str(next(self._homes)), "FAULT_MARKS": str(self.service.folder / "faults")}
+        self.service.start_worker("tests.support.faulty_worker", wait=False, **own, **self._environment)
+
+    def run(self, groups, faults, progress=lambda text: None):
+        """`groups` are those of orders.draw, and `faults` the kinds in the order in which they strike."""
+        started = last_end = next_fault = time.monotonic()
+        users, to_strike, to_submit = self._users, list(faults), [list(group) for group in groups]
+        tasks, misses = sum(map(len, groups)), 0
         with self._servers:
-            while users.unfinished or len(users.sent) < tasks or not self._faults.are_mended:
+            while users.unfinished or to_submit or to_strike or not self._faults.are_mended:
                 # As systemd would: Celery gives up if a child is killed while it starts.
                 while sum(worker.process.poll() is None for worker in self.service.workers) < 2:
                     self._start_worker()
                 with suppress(RedisError):
                     self._faults.mend()
-                    if len(users.sent) < tasks and len(users.unfinished) < IN_FLIGHT:
-                        users.submit()
+                    if to_submit and len(users.unfinished) < IN_FLIGHT:
+                        users.submit(to_submit[0])
+                        to_submit = [group for group in to_submit if group]
                     if users.act():
                         last_end = time.monotonic()
                     # Faults keep pace with the tasks, so that they are spread over the whole run.
-                    behind = faults - len(to_strike) < faults * len(users.sent) / tasks
-                    if to_strike and behind and time.monotonic() > next_fault:
-                        self._strike(to_strike)
-                        next_fault = time.monotonic() + 2
-                        progress(f"{len(users.sent)} sent, {self._struck.total()} faults")
-                if time.monotonic() - last_end > SETTLING_S:
+                    done = (2 * len(users.sent) - len(users.unfinished)) / (2 * tasks)
+                    is_behind = len(faults) - len(to_strike) < len(faults) * (done * 1.25 + 0.05)
+                    if to_strike and is_behind and time.monotonic() > next_fault:
+                        if kind := self._strike(to_strike):
+                            next_fault = time.monotonic() + 1
+                            progress(f"{len(users.sent)} sent, {len(users.unfinished)} under way: {kind}")
+                        misses = 0 if kind or users.unfinished or to_submit else misses + 1
+                if time.monotonic() - last_end > SETTLING_S or (
+                    misses > len(faults) and self._faults.are_mended
+                ):
                     break
                 time.sleep(0.2)
             return self._report(started)
 
     def _strike(self, to_strike):
-        """One that finds no victim lets the next go first."""
-        if self._faults.strike(to_strike[0]):
+        """Return the kind. One that finds no victim lets the next few go first."""
+        kind = to_strike[0]
+        if self._faults.strike(kind):
             self._struck[to_strike.pop(0)] += 1
-        else:
-            to_strike.insert(1, to_strike.pop(0))
+            return kind
+        to_strike.insert(4, to_strike.pop(0))
+        return None
 
     def _report(self, started):
-        pool, users = self.service.pool, self._users
+        pool, users, findings = self.service.pool, self._users, self._findings
         pool.wait_for_schedds()
         swept_by = time.monotonic() + 60
         while time.monotonic() < swept_by and pool.queue(
             f"{OURS} && (JobStatus <= 2 || HoldReasonCode =?= 16 && JobStatus == 5)", ["ClusterId"]
         ):
             time.sleep(1)
-        users.fetch_outputs()
-        names = {task.name for task in users.sent}
+        users.audit_again()
+        audit_storage(self._storage, findings)
+        names = {name for sent in users.sent for name in sent.names}
         ads = [ad for ad in pool.ever(OURS, ATTRIBUTES) if ad["CRAB_ReqName"] in names]
         runs = [ad for ad in ads if ad["CRAB_DAGType"] == "Job" and ad.get("JobStartDate")]
+        undone = self._faults.undone | {run_of(ad) for ad in runs if self._lost_its_files(ad)}
+        audit_jobs(users.sent, ads, undone, findings)
+
         self._struck["aimed_at_the_commit"] = len(list((self.service.folder / "faults").glob("*")))
-        return Report(
-            audit(users.sent, ads),
-            Counter(task.status for task in users.sent),
-            self._struck,
-            users.resubmits.total(),
-            users.turned_away,
-            len(runs),
-            sum(ad.get("NumJobStarts", 0) > 1 for ad in runs),
-            round(time.monotonic() - started),
-        )
+        counts = users.counts + Counter(f"{kind} refused" for kind in self._faults.refused)
+        counts += Counter(f"tasks that skip {s.order.skips}" for s in users.sent if s.order.skips != "never")
+        counts["inputs"] = sum(len(sent.order.inputs(sent.label)) for sent in users.sent)
+        counts["jobs run"] = len(runs)
+        counts["jobs restarted in place"] = sum(ad.get("NumJobStarts", 0) > 1 for ad in runs)
+        counts["jobs held by a full spool"] = sum(map(_met_a_full_spool, runs))
+        counts["runs that were allowed again"] = len(undone & {*map(run_of, runs)})
+        outcomes = Counter(sent.outcome for sent in users.sent)
+        return Report(findings, outcomes, self._struck, counts, round(time.monotonic() - started))
+
+    def _lost_its_files(self, ad):
+        return (ad["Iwd"], run_of(ad).job) in self._ambush.struck or _met_a_full_spool(ad)
+
+
+def _met_a_full_spool(ad):
+    return errno.ENOSPC in (ad.get("HoldReasonSubCode"), ad.get("LastHoldReasonSubCode"))

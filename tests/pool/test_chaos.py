@@ -1,36 +1,42 @@
 """A short `make chaos`, and what it has found."""
 
+import random
+
 import pytest
 
-from tests.chaos.faults import Faults
-from tests.chaos.run import Chaos
-from tests.support.pool import ONE, TWO, RealPool
+from tests.chaos.data_faults import DataFaults
+from tests.chaos.old_faults import OLD_FAULTS, run_with
+from tests.chaos.orders import draw
+from tests.chaos.run import Chaos, draw_faults
+from tests.chaos.spool import SmallSpoolPool
+from tests.support.pool import ONE, TWO
 from tests.support.service import Service
 
 
 @pytest.fixture
 def own_pool(tmp_path):
-    pool = RealPool(tmp_path / "pool")
+    pool = SmallSpoolPool(tmp_path / "pool")
     yield pool
     pool.stop()
 
 
 @pytest.mark.timeout(600)
 def test_the_audit_finds_nothing_after_every_kind_of_fault(own_pool, tmp_path):
-    chaos = Chaos(tmp_path / "service", own_pool, seed=2, aimed_share=0.2, largest=20)
-    report = chaos.run(tasks=24, faults=len(Faults.KINDS))
+    rng = random.Random(2)
+    groups, faults = draw(rng, 24, largest=20, aimed_share=0.2), draw_faults(rng, len(DataFaults.KINDS))
+    report = Chaos(tmp_path / "service", own_pool, seed=2).run(groups, faults)
 
     assert not any(report.findings.counts.values()), report
-    assert report.statuses["COMPLETED"] and report.statuses["KILLED"] and report.resubmits
-    assert report.faults.total() >= 8
+    assert report.outcomes["whole"] and report.outcomes["incomplete"], report
+    assert report.counts["resubmits"] and report.counts["recoveries"], report
+    assert report.faults.total() >= 20, report
 
 
-def test_the_audit_fails_without_the_commit_step(pool, tmp_path):
-    chaos = Chaos(tmp_path, pool, seed=1, app="tests.chaos.without_commit", aimed_share=1)
-    findings = chaos.run(tasks=1, faults=0).findings
+@pytest.mark.parametrize("name", OLD_FAULTS)
+def test_the_audit_finds_an_old_fault(name, pool, tmp_path):
+    report = run_with(name, tmp_path, pool)
 
-    assert findings.rounds_with_two_dags
-    assert findings.twice_at_once or findings.again_after_finishing
+    assert report.findings.counts[OLD_FAULTS[name].found_as], report
 
 
 def test_a_job_never_gets_the_files_of_a_dag_with_its_cluster_id_at_the_other_schedd(own_pool, tmp_path):
