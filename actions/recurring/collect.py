@@ -84,7 +84,8 @@ def _collect(services: Services, record: Record, round_: Round) -> None:
     awaited = sorted(
         awaited_in(services.store.jobs(record.name, round_.number, ids)), key=lambda item: item.size
     )
-    batch = _within(awaited, MOST_BYTES >> 3 * record.collect_strain)
+    batch = _within(awaited, MOST_BYTES)
+    batch = batch[: max(1, len(batch) >> 2 * record.collect_strain)]
     is_last = round_.logs_awaited and len(batch) == len(awaited) and len(ids) < JOBS_PER_RUN
     is_large = sum(item.size for item in batch) > QUICK_BYTES or (is_last and round_.size > SMALL_ROUND)
     spool = Spool(services, record, round_, _deadline_s(services.settings, record.collect_strain, is_large))

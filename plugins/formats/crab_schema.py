@@ -92,7 +92,7 @@ class Data(Frozen, frozen=True):
     unitsPerJob: AtLeastOne | None = None
     """Minutes, files, lumis or events, by the algorithm."""
     totalUnits: float = 0
-    """A count, or a fraction below 1. -1, or leaving it out, is everything. A task file may not say 0."""
+    """0 or -1 is everything, below 1 a fraction, otherwise a count."""
     lumisPerFile: AtLeastOne | None = None
     """For `PrivateMC`: the lumis that each job makes."""
     inputDataset: str | None = None

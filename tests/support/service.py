@@ -58,7 +58,7 @@ def write_task(folder, script="true", jobs=1, **sections):
     task = {
         "General": {"requestName": f"t{uuid.uuid4().hex[:8]}"},
         "JobType": {"pluginName": "PrivateMC", "scriptExe": "job.sh", "maxMemoryMB": 200},
-        "Data": {"splitting": "EventBased", "unitsPerJob": 1, "totalUnits": jobs or -1},
+        "Data": {"splitting": "EventBased", "unitsPerJob": 1, "totalUnits": jobs},
     }
     (folder / "task.json").write_text(json.dumps(merge(task, sections)))
     return folder / "task.json"

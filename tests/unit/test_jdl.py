@@ -121,7 +121,7 @@ def test_ours_attributes_without_effect_draw_a_warning(tmp_path):
         "InputData = /a",
     ]
     lines += [
-        "OutputSE = b",
+        "InputSandbox = LFN:/b",
         "ParameterStep = 1",
         "Platform = EL9",
         "Platforms = EL8",

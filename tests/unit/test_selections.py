@@ -57,12 +57,12 @@ def plan(tmp_path):
         *[(key, empty) for key in ("userInputFiles", "inputBlocks") for empty in ([], ["\n"], ["", " "], "")],
         *[("userInputFile", name) for name in ("empty.txt", "blank.txt", "")],
         *[(key, " ") for key in ("lumiMask", "runRange", "inputDataset", "secondaryInputDataset", "catalog")],
-        *[("runRange", value) for value in ("", ",", " , ", 0, [], False, "9-3", "3-", "1.5")],
+        *[("runRange", value) for value in (",", " , ", 0, [], False, "9-3", "3-", "1.5")],
         *[
             ("totalUnits", value)
-            for value in (0, "0", "", 1.0, -2, -0.5, 2.5, float("-inf"), " ", [], "1.000", "1,000")
+            for value in ("", 1.0, -2, -0.5, 2.5, float("-inf"), " ", [], "1.000", "1,000")
         ],
-        *[("lumiMask", value) for value in ("", "empty.txt", "none.json", "back.json", {}, [])],
+        *[("lumiMask", value) for value in ("empty.txt", "none.json", "back.json", {}, [])],
     ],
 )
 def test_an_empty_or_malformed_selection_is_refused(plan, tmp_path, key, value):
@@ -320,7 +320,6 @@ def test_jobs_may_do_different_things_with_one_file(tmp_path):
         ('OutputSandbox = {"a"}; OutputSandbox = {"b"};', "given twice"),
         ("Parameters = {a\n b};", "',' is missing"),
         ("Parameters = {a}; Parameters = {b};", "given twice"),
-        ('InputSandbox = {"LFN:/vo/weights"};', "nothing is fetched"),
     ],
 )
 def test_a_slip_that_would_change_the_jobs_work_is_refused(tmp_path, text, cause):

@@ -130,7 +130,8 @@ def test_a_file_as_people_save_it_gives_the_same_request(tmp_path, save):
     for name in ("generate.py", "model.json"):
         (tmp_path / name).symlink_to(DIMUON.with_name(name))
     (tmp_path / "task.TOML").write_bytes(save(DIMUON.read_text()).encode())
-    clean, saved = (replace(planned(path).request, name="") for path in (DIMUON, tmp_path / "task.TOML"))
+    requests = (planned(path).request for path in (DIMUON, tmp_path / "task.TOML"))
+    clean, saved = (replace(request, name="", sandbox_sources=None) for request in requests)
     assert saved == clean
 
 

@@ -90,5 +90,6 @@ def _write_files(context: Context, out: Path) -> None:
         for member in bundle:
             content = bundle.extractfile(member)
             assert content
+            (out / member.name).parent.mkdir(parents=True, exist_ok=True)
             (out / member.name).write_bytes(content.read())
             (out / member.name).chmod(member.mode)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from plugins.formats.crab.inputs import Folders
-from plugins.formats.crab.selection import NARROWING, check_file_names, check_selection
+from plugins.formats.crab.selection import NARROWING, NEVER_BLANK, check_file_names, check_selection
 from plugins.formats.crab_schema import RENAMED, CrabFile, JobType
 from worker.api import MAX_VALUES, Mistakes, Refuse, convert, fields_of, quoted, read_text
 
@@ -96,8 +96,10 @@ def _as_typed(text: str, name: str) -> object:
     """As under CRAB, a key that takes text gets it as it is, and any other reads it as Python would."""
     kinds = {f"{section}.{key}".lower(): kind for section in _KINDS for key, kind in _KINDS[section].items()}
     kind = kinds.get(name)
-    if text == "None" and kind is not None and name.partition(".")[2] in map(str.lower, NARROWING):
-        return None
+    for key in (key for key in NARROWING if name == f"data.{key.lower()}"):
+        if text == "None":
+            return None
+        check_selection(key, text, f"Data.{key}")  # as an unset shell variable leaves it
     if kind is not None and _takes(kind, text):
         return text
     takes_a_list = kind is not None and _takes(kind, [])
@@ -123,7 +125,7 @@ def _read_section(
         if new := _OLD_NAMES.get(f"{section}.{typed}".lower()):
             key = new
             yield f"{section}.{typed} is read as {section}.{key}, its name today."
-        if key in kinds and (value is None or (value == "" and key not in NARROWING)):
+        if key in kinds and (value is None or (value == "" and key not in NEVER_BLANK)):
             continue
         with mistakes.noted(about=key):
             if key in good:

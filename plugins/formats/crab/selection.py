@@ -10,13 +10,14 @@ from worker.api import Refuse, quoted
 from worker.model.file_names import FILE_PREFIX, fault_of
 
 NARROWING = ("userInputFiles", "inputBlocks", "lumiMask", "runRange", "totalUnits")
-"""Only None leaves these unset."""
+NEVER_BLANK = ("userInputFiles", "inputBlocks", "totalUnits")
+"""Only None leaves these unset. Scripts written for CRAB set the other two to "" for simulated data."""
 _NAMING = ("inputDataset", "secondaryInputDataset", "catalog")
 
 
 def check_selection(key: str, value: object, name: str) -> None:
     """`name` is what the user calls the key."""
-    if key in NARROWING and _is_empty(value):
+    if key in NARROWING and _is_empty(value) and not (key == "totalUnits" and value == 0):
         raise Refuse(
             f"{name} is empty, so it selects nothing. To select without it, remove it or set it to None.",
             "no_jobs",
@@ -36,7 +37,7 @@ def _is_empty(value: object) -> bool:
 def _check_total(units: float, name: str) -> None:
     if units == 1 and isinstance(units, float):
         raise Refuse(f"{name} is 1.0. Write 1 for one unit, or -1 for everything.")
-    if not (units == -1 or 0 < units < 1 or (units >= 1 and units % 1 == 0)):
+    if not (units in (0, -1) or 0 < units < 1 or (units >= 1 and units % 1 == 0)):
         raise Refuse(f"{name} must be a count, a fraction below 1, or -1 for everything, not {units}.")
 
 

@@ -12,6 +12,8 @@ class Inputs:
         self._folder = folder
         self._members: dict[Path, str] = {}
         self._found: dict[str, list[Path]] = {}
+        self.logical_files = False
+        """Whether some job named a file in grid storage."""
 
     @property
     def files(self) -> dict[str, Path]:
@@ -23,8 +25,8 @@ class Inputs:
         paths: dict[str, Path] = {}
         for entry in job.items("InputSandbox"):
             if entry.upper().startswith("LFN:"):
-                problem = f"names {entry[:200]}, but nothing is fetched from grid storage. Name a local copy."
-                raise job.refusal("InputSandbox", problem, "missing_input")
+                self.logical_files = True
+                continue
             if not self._find(entry):
                 problem = f"names {entry[:200]}, which does not exist. Paths are relative to {self._folder}."
                 raise job.refusal("InputSandbox", problem, "missing_input")

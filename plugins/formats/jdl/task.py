@@ -46,6 +46,11 @@ def read_task(file: TaskFile, services: Services) -> TaskRequest:
         except Refuse as error:
             raise Refuse(f"{error} (job {job.id})" if parametric else str(error), error.code) from None
     warnings += input_data.warnings()
+    if inputs.logical_files:
+        line = description["InputSandbox"].line
+        warnings.append(
+            f"line {line}: the LFN: entries of InputSandbox have no effect: they are not fetched."
+        )
     if len(job_groups) > 1:
         line = description["JobGroup"].line
         warnings.append(f"line {line}: JobGroup has no effect unless it is the same for all jobs.")

@@ -30,7 +30,7 @@ def test_the_tasks_of_one_schedd_do_not_hide_those_of_another(desk):
     assert CollectResults().subjects(desk.services) == [*crowd[:RUNS_PER_SCHEDD], other]
 
 
-@pytest.mark.parametrize(("timed_out", "batches"), [(False, [8] * 10 + [4]), (True, [8] + [1] * 9 + [8])])
+@pytest.mark.parametrize(("timed_out", "batches"), [(False, [8] * 10 + [4]), (True, [8, 2] + [1] * 8 + [8])])
 def test_only_a_timeout_makes_a_batch_smaller_and_a_success_ends_that(desk, monkeypatch, timed_out, batches):
     name, asked = uncollected(desk, "a", jobs=12, megabytes=30), []
 
