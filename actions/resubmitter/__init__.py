@@ -204,7 +204,7 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
 def _round_for_unread_input(context: Context, ledger: Ledger) -> Done | None:
     """Input that a finished job has skipped is tried once more. A front end's task keeps to its job ids."""
     task = ledger.tasks[0]
-    if context.record.origin != LOCAL or not _may_go_on_unasked(context.record):
+    if context.record.origin != LOCAL or clock.now() >= context.record.expires:
         return None
     asked = {
         job_id: task.jobs[job_id].last_asked

@@ -196,3 +196,12 @@ def test_a_script_speaks_for_files_that_cmsruns_report_lacks_only_by_its_lumis(r
     script = f"touch out.root; echo '{report(last).decode()}' >FrameworkJobReport.xml\n"
     script += f"echo '{progress}' >progress.json"
     assert len(run({"go.sh": script}, job, script="go.sh").files.inputs) == listed
+
+
+@pytest.mark.parametrize(
+    ("progress", "code"), [('{"events": 4}', 50115), ('{"events": 5}', 0), ('{"events": 4, "lumis": {}}', 0)]
+)
+def test_a_script_that_generates_too_few_events_must_say_which(run, progress, code):
+    job = JobSpec(id="7", events=5, first_event=1, last_event=5, first_lumi=1, first_run=1)
+    outcome = run({"go.sh": f"touch out.root; echo '{progress}' >progress.json"}, job, script="go.sh")
+    assert outcome.report.exit_code == code

@@ -96,3 +96,12 @@ def test_the_output_sandbox_comes_back_after_a_failure(run, executable, argument
     outcome = run(executable, arguments, outputs=("std.err", "result"))
     assert outcome.report.exit_code == code and words in outcome.report.message
     assert set(outcome.outputs) == back
+
+
+@pytest.mark.parametrize(("arguments", "code", "skipped"), [("", 0, ("/vo/b",)), ("/vo/a /vo/b", 50115, ())])
+def test_a_skipped_file_is_reported_if_another_job_can_read_it_alone(tmp_path, arguments, code, skipped):
+    command = ShellCommand(executable="go.sh", arguments=arguments, inputs={"go.sh": "go.sh"})
+    script = """#!/bin/sh\necho '{"skipped": ["/vo/b"]}' >progress.json"""
+    job = JobSpec(id="3", files=("/vo/a", "/vo/b"), command=command)
+    outcome = Slot(tmp_path / "slot", request_for(), {"go.sh": script}, job).run()
+    assert (outcome.report.exit_code, outcome.files.skipped) == (code, skipped)

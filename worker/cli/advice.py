@@ -47,8 +47,10 @@ def next_commands(view: TaskView, situation: Situation) -> Iterator[str]:
     if not record.ended:
         yield f"up{show}" if situation.stack_is_stopped else f"status {name} --wait"
     elif any(job.state is JobState.FINISHED for job in view.jobs.values()):
-        out = situation.out or Path("results", request_name(name))
-        yield f"getoutput {name} --out {shlex.quote(str(out))}"
+        # A task covers its recoveries, so fetching them into folders of their own would double their data.
+        first = view.first_task
+        out = situation.out or Path("results", request_name(first))
+        yield f"getoutput {first} --out {shlex.quote(str(out))}"
 
 
 def _raises(view: TaskView) -> str:

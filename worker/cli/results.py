@@ -93,7 +93,11 @@ def _accepted(ledger: Ledger, ids: tuple[str, ...]) -> list[Accepted]:
 
 def _dump(client: Client, name: str, ids: tuple[str, ...], prefix: str, *, as_json: bool) -> Outcome:
     accepted = _accepted(ledger_of(client.services, name), ids)
-    files = [prefix + lfn for attempt in accepted for lfn in stored_names(attempt)]
+    files = [
+        prefix + lfn
+        for attempt in accepted
+        for lfn in [f.lfn for f in attempt.report.outputs] or stored_names(attempt)
+    ]
     if not files:
         raise Fail(f"No job has written to a storage site. Try `taskworker getoutput {name}`.")
     if not as_json:
@@ -119,9 +123,9 @@ def _fetch(
         if not fetched.files and any(map(stored_names, accepted)):
             destination = task.request.output.destination
             say(f"The outputs went to {destination}; `taskworker getoutput {name} --dump` shows where.")
-        if fetched.damaged:
+        if any(not what.startswith("the file ") for what in fetched.damaged):
             say(f"After `taskworker outputs {name} --verify`, the jobs whose outputs are lost can run again.")
-        elif not ids:
+        elif not (ids or fetched.damaged):
             say(f"{ledger.verdict()} {remedy(ledger)}".strip())
     return _outcome(name, fetched)
 

@@ -12,6 +12,7 @@ from worker.client.view import task_json as task_json
 from worker.client.view import view_of as view_of
 from worker.errors import TaskWorkerError
 from worker.model.failing_sites import failing_site_warning, failing_sites
+from worker.model.failures import failed_through_its_jobs
 from worker.model.history import JobHistory
 from worker.model.jobs import JobState
 from worker.model.progress import status_in_words
@@ -62,7 +63,8 @@ def task_lines(
             yield f"\nSites:\n{sites_table(view.jobs.values())}"
         if view.usage:
             yield from usage_lines(view.usage)
-        if with_verdict and record.ended and (verdict := verdict_of(view)):
+        verdict = verdict_of(view) if with_verdict and record.ended else ""
+        if verdict and (record.recovered_as or verdict not in (record.failure or "")):
             yield f"\n{verdict}"
     if detail.long:
         yield "\nTimeline:"
@@ -94,7 +96,10 @@ def _head(view: TaskView) -> Iterator[tuple[str, str]]:
     yield from (("Waiting", sentence) for sentence in waits)
     if killed := view.being_killed:
         yield "Waiting", f"The kill of job(s) {listed(killed)} is pending."
-    yield from (("Idle", record.idle_reason), ("Failure", record.failure or ""))
+    is_outdated = record.recovered_as and not failed_through_its_jobs(record)
+    yield from (("Idle", record.idle_reason), ("Failure", "" if is_outdated else record.failure or ""))
+    yield "Recovery", f"{record.recovered_as} was given what was missing." if record.recovered_as else ""
+    yield "Recovers", f"{record.recovers}, which covers the data of both." if record.recovers else ""
     if view.outputs_expire:
         what = "Then the task is deleted, with its logs and any outputs that are not at a storage site."
         yield "Expires", f"{clock(view.outputs_expire)}. {what}"

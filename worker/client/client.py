@@ -266,7 +266,8 @@ class Client:
 
     def _told(self, fetched: "Fetched", out: PathName) -> "Fetched":
         if fetched.folder != Path(out):
-            self.warn(f"{out} holds other files of the same names, so this task's are in {fetched.folder}.")
+            why = f"{out} holds other files of the same names, or a folder for this task"
+            self.warn(f"{why}, so this task's are in {fetched.folder}.")
         for what, damage in fetched.damaged.items():
             self.warn(f"{what[0].upper() + what[1:] if ' ' in what else f'Job {what}'}: {damage}")
         if fetched.removed:

@@ -54,6 +54,10 @@ def save_outputs(
     for one in ledger.tasks[: 1 if ids else None]:
         for job_id in one.lost.keys() & (ids or one.lost):
             fetched.damaged[_called(job_id, one.record.name, name)] = one.lost[job_id]
+    fetched.removed[:] = [path for path in fetched.removed if path not in fetched.files]
+    for path in folder.changed_and_stale():
+        why = "it was changed after it was fetched, and no longer counts. Remove it, or its data is doubled"
+        fetched.damaged[f"the file {path}"] = why
     folder.save_notes()
     return fetched
 
@@ -114,6 +118,13 @@ class _Folder:
                     path = write_file(fetched.folder / fetched_name(self._family, accepted, name), chunks)
                     fetched.files.append(path)
                     self._notes[self._key(path)] = Member(task, attempt.result, name), sums[name]
+
+    def changed_and_stale(self) -> Iterator[Path]:
+        """Yield the files that `clear` would have removed, had their user not changed them."""
+        for key, (member, _) in self._notes.items():
+            is_stale = member.task in self._artifacts and not self._accepted_name(member)
+            if is_stale and (self._out / key).is_file():
+                yield self._out / key
 
     def save_notes(self) -> None:
         if self._notes:

@@ -46,6 +46,13 @@ class TaskView:
         return ledger_of(self._services, self.record.name) if self._services and has_one else None
 
     @property
+    def first_task(self) -> str:
+        """The task of which this is a recovery, perhaps through others; or else its own name."""
+        from worker.store.ledger import first_task
+
+        return first_task(self._services, self.record.name) if self._services else self.record.name
+
+    @property
     def status(self) -> Status:
         return self.record.status
 

@@ -33,7 +33,7 @@ def failure_of(record: Record, jobs: Mapping[str, JobHistory], ledger: Ledger | 
     if ledger is None:
         return None
     own = Ledger(ledger.tasks[:1])
-    if not own.doubled and not works.without(own.missing, own.left_out):
+    if not (own.doubled or own.unselected or works.without(own.missing, own.left_out)):
         return None
     return f"{own.verdict()} {_remedy(ledger)}".strip()
 
@@ -42,13 +42,16 @@ def remedy(ledger: Ledger) -> str:
     """Say what to type about the first thing that keeps the data from being whole."""
     if running := next((task.record.name for task in ledger.tasks if not task.record.ended), None):
         return "" if ledger.complete else f"{running} has not ended."
+    if ledger.complete:
+        first = ledger.tasks[0].record.recovers
+        return f"That is only this recovery's part of {first}." if first else ""
     return _remedy(ledger)
 
 
 def _remedy(ledger: Ledger) -> str:
     for task in ledger.tasks:
         name, is_local = task.record.name, task.record.origin == LOCAL
-        if ids := ",".join(ledger.doubling(task)):
+        if ids := ",".join(ledger.straying(task)):
             again = f", then type `taskworker resubmit {name} --force --send-files --jobids {ids}`"
             return f"Make the program read only its job's lumis{again * is_local}."
         if not is_local and ledger.missing:

@@ -47,7 +47,8 @@ def with_own_jobs(
 ) -> ResubmitRequest | None:
     """Return a request to a recovered task if it is only for jobs that have once succeeded."""
     own = {job.id for job in jobs.values() if job.once_succeeded} - {*record.excused}
-    ids = wish.job_ids or tuple(job.id for job in jobs.values() if job.id in own and can_be_rerun(job))
+    wanted = {job.id for job in jobs.values() if can_be_rerun(job)} | with_unread_input(record)
+    ids = wish.job_ids or tuple(job_id for job_id in jobs if job_id in own and job_id in wanted)
     return replace(wish, job_ids=ids) if ids and own.issuperset(ids) else None
 
 

@@ -3,10 +3,12 @@
 It is derived from the plans and the jobs' reports whenever it is needed, and is never stored.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from operator import itemgetter
 
 from worker.model import work as works
 from worker.model.base import ArtifactRef
@@ -88,6 +90,16 @@ class Accepted:
     report: JobReport
     read: Work
 
+    @cached_property
+    def unasked(self) -> Work:
+        return self.task.input.read_unasked(self.spec, self.report)
+
+    @property
+    def lacks_events(self) -> bool:
+        """Whether it counts fewer events than it is credited with. A program may count after a filter."""
+        events = self.attempt.events
+        return events is not None and events < self.task.input.events_in(self.spec, self.read)
+
     @property
     def is_in_doubt(self) -> bool:
         """Whether it lacks credit for a file of which its report says nothing, while listing others.
@@ -137,14 +149,16 @@ class Ledger:
     def doubled(self) -> Work:
         """What is in the outputs of more than one accepted attempt."""
         twice = works.repeated(attempt.read for attempt in self.accepted)
-        return works.total([twice, *map(self._taken_from_others, self.accepted)])
+        return works.total([twice, *(works.common(a.unasked, self.covered) for a in self.accepted)])
 
-    def doubling(self, task: Evidence) -> list[str]:
-        """Return the jobs that say they have read lumis of other jobs."""
-        return [job_id for job_id, attempt in task.accepted.items() if self._taken_from_others(attempt)]
+    @cached_property
+    def unselected(self) -> Work:
+        """What accepted attempts say they have read, although the task's mask leaves it out."""
+        return works.without(works.total(attempt.unasked for attempt in self.accepted), self.selected)
 
-    def _taken_from_others(self, attempt: Accepted) -> Work:
-        return works.common(attempt.task.input.read_unasked(attempt.spec, attempt.report), self.covered)
+    def straying(self, task: Evidence) -> list[str]:
+        """Return the jobs that say they have read lumis which they were not given."""
+        return [job_id for job_id, attempt in task.accepted.items() if attempt.unasked]
 
     @cached_property
     def left_out(self) -> Work:
@@ -158,8 +172,8 @@ class Ledger:
 
     @property
     def complete(self) -> bool:
-        """Whether all that was selected is in the outputs, once."""
-        return bool(self.selected) and not self.missing and not self.doubled
+        """Whether all that was selected is in the outputs, once, and nothing else."""
+        return bool(self.selected) and not (self.missing or self.doubled or self.unselected)
 
     def owed(self, task: Evidence) -> dict[str, Work]:
         """Return what is missing of a task's work, each part under the last job that was given it."""
@@ -188,13 +202,18 @@ class Ledger:
 
     @cached_property
     def _sandboxes(self) -> list[ArtifactRef | None]:
-        each = ([t.request.sandbox, *(r.sandbox for r in t.record.rounds if r.sandbox)] for t in self.tasks)
-        return list(dict.fromkeys(sandbox for sandboxes in each for sandbox in sandboxes))
+        """In the order in which they were sent. A task can get new files after its recovery has."""
+        sent = [(task.record.created, task.request.sandbox) for task in self.tasks]
+        rounds = (round_ for task in self.tasks for round_ in task.record.rounds if round_.sandbox)
+        sent += [(round_.spooled_at or math.inf, round_.sandbox) for round_ in rounds]
+        return list(dict.fromkeys(sandbox for _, sandbox in sorted(sent, key=itemgetter(0))))
 
     def verdict(self) -> str:
         """Say whether the data is whole, or what keeps it from being so."""
         if self.complete:
-            return f"The data is whole: the outputs hold {amount(self.selected)}, each once."
+            few = [attempt.job.id for attempt in self.accepted if attempt.lacks_events]
+            doubt = f" But job(s) {some_of(few)} count fewer events than they were given." * bool(few)
+            return f"The data is whole: the outputs hold {amount(self.selected)}, each once.{doubt}"
         if not self.selected:
             return "The data is not whole: the task has no jobs."
         faults = [f"Missing: {described(self.missing)}."] if self.missing else []
@@ -202,6 +221,8 @@ class Ledger:
             faults.append(f"No site has {amount(self.left_out)}, and Data.partialDataset leaves that out.")
         if self.doubled:
             faults.append(f"Read more than once: {described(self.doubled)}.")
+        if self.unselected:
+            faults.append(f"Read although not selected: {described(self.unselected)}.")
         if self.deleted:
             faults.append(f"The recovery {self.deleted} has been deleted, so its work is not counted.")
         return " ".join(["The data is not whole.", *faults])

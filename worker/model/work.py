@@ -130,6 +130,9 @@ class Input:
         if report.lumis is None or is_trial or not has_word:
             return opened
 
+        if not (said or spec.lumis or events is None):  # it has read nothing, and no mask explains that
+            return {s: lumis for s, lumis in opened.items() if lumis == WHOLE and self._is_empty(s.file)}
+
         def is_whole(source: Source) -> bool:
             held = self.files[source.file].events if source.file in self.files else 0
             return source.file in listed and 0 < held <= listed[source.file].events
@@ -140,14 +143,27 @@ class Input:
         )
         return {source: lumis for source, lumis in each if lumis}
 
+    def _is_empty(self, name: str) -> bool:
+        return self.dataset.lumis_known and name in self.files and not self.files[name].events
+
     def read_unasked(self, spec: JobSpec, report: JobReport) -> Work:
         """Return the lumis of its files that a job names and was not given, as when it ignores its mask."""
         if not (spec.lumis and report.lumis) or report.lumis == _PLACEHOLDER:
             return {}
-        beyond = sets.difference(sets.union([report.lumis]), sets.union([spec.lumis]))
-        opened = (name for name in spec.files if name in self.files and name not in report.skipped)
+        said, mask = sets.union([report.lumis]), sets.union([spec.lumis])
+        beyond = sets.difference(said, mask)
+        opened = [name for name in spec.files if name in self.files and name not in report.skipped]
+        if not self.dataset.lumis_known:  # nobody knows which file has them
+            return {Source(name): beyond for name in opened[:1] if beyond and beyond != said}
         each = ((Source(name), sets.intersection(beyond, self.files[name].lumis)) for name in opened)
         return {source: lumis for source, lumis in each if lumis}
+
+    def events_in(self, spec: JobSpec, work: Work) -> int:
+        """Return how many events this work has at least: those of its whole files, or all to generate."""
+        if GENERATED in work:
+            return (spec.events or 0) * (work == self.given(spec))
+        files = ((self.files.get(source.file), lumis) for source, lumis in work.items() if not source.job)
+        return sum(file.events for file, lumis in files if file and lumis == (file.lumis or WHOLE))
 
     def jobs_for(self, spec: JobSpec, work: Work) -> list[JobSpec]:
         """Return jobs like `spec`, and with its id, that together are given exactly this part of its work."""

@@ -24,6 +24,13 @@ def read_progress(job: Job) -> None:
         counts = _checked(json.loads(path.read_bytes(), object_pairs_hook=_each_key_once))
     except (ValueError, RecursionError) as error:
         raise Failure(BAD_REPORT, f"progress.json cannot be used: {error}. Its form is {FORM}.") from None
+    asked = job.spec["events"] if job.spec["first_lumi"] is not None else 0
+    if "lumis" not in counts and counts.get("events", asked) < asked:
+        raise Failure(
+            BAD_REPORT,
+            f"progress.json says that {counts['events']} of the job's {asked} events were generated, and not "
+            "which. Name the finished lumis too; or count all events, also those that a filter has dropped.",
+        )
     note_skipped(job, [[name] for name in counts.pop("skipped", ())], PROGRESS_NAME)
     job.report.update(counts)
     if "lumis" in counts:  # otherwise the lumis stay those of cmsRun, which go with its list of files

@@ -14,8 +14,10 @@ LARGE_FILE, LARGE_RECORD = 1_000_000, 1000
 def damage(path: Path) -> Optional[str]:
     """Say how a ROOT file is not whole. Any other file passes, whatever its name."""
     with path.open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            return None
+        start = file.read(len(MAGIC))
+        if start != MAGIC:
+            is_cut = start and MAGIC.startswith(start) and path.suffix == ".root"
+            return "was cut short within its header" if is_cut else None
         size = os.fstat(file.fileno()).st_size
         try:
             version, begin = _read(file, 4, ">ii")

@@ -25,6 +25,11 @@ def run_plain(job: Job) -> None:
     status = run_script(job, job.environment())
     if status:
         raise failed(job, job.task["script"], status)
+    read_own_reports(job)
+
+
+def read_own_reports(job: Job) -> None:
+    """Outside a release, a program need write neither."""
     if is_new(job, job.folder / REPORT_NAME):
         try:
             read_framework_report(job)

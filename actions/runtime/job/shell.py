@@ -4,6 +4,7 @@ import contextlib
 import functools
 import glob
 import os
+import posixpath
 import shutil
 import string
 import tarfile
@@ -11,23 +12,28 @@ from pathlib import Path, PurePosixPath
 from typing import Dict, Iterable, List, Mapping, Optional
 
 from .earlier_files import files_in, is_new, note_earlier, was_there
-from .failure import BAD_SANDBOX, CANNOT_EXECUTE, NO_EXECUTABLE, NO_OUTPUT, Failure
+from .failure import BAD_REPORT, BAD_SANDBOX, CANNOT_EXECUTE, NO_EXECUTABLE, NO_OUTPUT, Failure
+from .framework_report import REPORT_NAME
 from .job import DESCRIPTION, Job
 from .outputs import check_whole, hand_back, missing_outputs
 from .place import RESERVED
 from .process import BLOCK, failed, measured, run
+from .progress import PROGRESS_NAME
 from .result import printable
 from .sandbox import unpack, unpack_archives
-from .script import launcher
-from .text import shell_line
+from .script import launcher, read_own_reports
+from .text import readable, shell_line
 
 
 def run_command(job: Job) -> None:
     _place_inputs(job, job.spec["command"]["inputs"])
     job.write_description()
-    note_earlier(job, _all_matches(job))
+    note_earlier(job, [*_all_matches(job), job.folder / REPORT_NAME, job.folder / PROGRESS_NAME])
     try:
         _execute(job)
+        if job.spec["files"]:
+            read_own_reports(job)
+            _check_rest_can_run(job)
     except Failure:
         # What a failed job wrote often explains the failure, and must not hide it.
         try:
@@ -36,6 +42,18 @@ def run_command(job: Job) -> None:
             job.log.note(str(also))
         raise
     _collect(job)
+
+
+def _check_rest_can_run(job: Job) -> None:
+    """A job for skipped input gets the same command, with fewer files in job.json."""
+    command, skipped = job.spec["command"], job.report.get("skipped")
+    text = " ".join([command["executable"], command["arguments"], *command["environment"].values()])
+    read = (name for name in job.spec["files"] if skipped and readable(name) not in skipped)
+    if any(posixpath.basename(name) in text for name in read):
+        raise Failure(
+            BAD_REPORT,
+            f"The job skipped {skipped[0]}. Its command names its other files, so no job can read it alone.",
+        )
 
 
 def _place_inputs(job: Job, inputs: Mapping[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import tarfile
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -69,3 +70,14 @@ def test_files_that_are_gone_or_belong_to_another_user_are_not_sent(desk):
     script_of(desk, name).unlink()
     assert "job.sh cannot go into the sandbox" in desk("resubmit", name, "--send-files", status=2).err
     assert desk.store.get(name).ended
+
+
+def test_versions_are_numbered_in_the_order_in_which_they_were_sent(desk):
+    first = desk.play(desk.submit("a", jobs=2), 0, 3)
+    script_of(desk, first).write_text("second")
+    desk.play(desk.client.recover(first, send_files=True), 0)
+    # As after `resubmit --force --send-files` of the first task's job.
+    desk.store.update(
+        first, lambda record: record.with_round(0, sandbox="3" * 64, spooled_at=time.time() + 9)
+    )
+    assert [output.version for output in desk.client.outputs(first).outputs] == [3, 2]

@@ -189,3 +189,21 @@ def test_the_old_output_leaves_the_folder_when_its_job_runs_again(desk):
     desk.store.update(name, lambda record: Write(record, {0: nodes}))
     desk("getoutput", name, "--out", "out", "--jobids", 1)
     assert texts(desk.folder / "out") == ["text 1", "text 3"]
+
+
+def test_a_changed_file_that_no_longer_counts_is_left_and_named(desk):
+    name = desk.play(by_files(desk), *(wrote(job, f"text {job}") for job in (1, 2, 3)))
+    desk("getoutput", name, "--out", "out")
+    (desk.folder / "out/out_2.txt").write_text("edited")
+    (desk.folder / "home/artifacts" / name / desk.client.status(name).jobs["2"].last_attempt.result).unlink()
+    desk("outputs", name, "--verify", status=1)
+    desk.play(desk.client.recover(name), wrote(1, "text 2"))
+    said = desk("getoutput", name, "--out", "out", status=1)
+    assert "out/out_2.txt: it was changed" in said.err and "is whole" not in said.out
+    assert "edited" in texts(desk.folder / "out")
+
+
+def test_a_recovery_advises_fetching_the_first_task(desk, family):
+    first, recovery, _ = family
+    assert ["getoutput", first, "--out", "results/a"] in desk("status", recovery).advice
+    assert f"only this recovery's part of {first}" in desk("outputs", recovery).out

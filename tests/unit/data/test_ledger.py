@@ -84,7 +84,30 @@ def test_a_job_that_ignores_its_mask_doubles_the_lumis_of_another(task):
     split.end("2", lumis={7: [(2, 2)]})
     ledger = split.ledger()
     assert (units(ledger.doubled), ledger.complete) == ([(A, 7, 2)], False)
-    assert ledger.doubling(ledger.tasks[0]) == ["1"]
+    assert ledger.straying(ledger.tasks[0]) == ["1"]
+
+
+@pytest.mark.parametrize(
+    "source", [{"files": THREE[:1]}, {"user_files": (A,)}], ids=["known", "unknown lumis"]
+)
+def test_a_job_that_reads_lumis_outside_the_tasks_mask_spoils_the_data(task, source):
+    split = task(**source, splitting="FileBased", units_per_job=1, lumi_mask={7: [(2, 2)]})
+    split.end("1", lumis={7: [(1, 2)]})
+    ledger = split.ledger()
+    assert (units(ledger.unselected), ledger.complete) == ([(A, 7, 1)], False)
+
+
+def test_a_job_that_says_it_has_read_nothing_gets_no_credit_for_files_of_unknown_lumis(task):
+    split = task(user_files=(A, B), splitting="FileBased", units_per_job=2)
+    split.end("1", lumis={}, events=0)
+    assert split.report().missing_files == [A, B]
+
+
+def test_fewer_events_than_the_catalogue_has_are_pointed_out(task):
+    split = task(THREE, splitting="FileBased", units_per_job=2)
+    split.end("1", events=100)
+    split.end("2", events=100)
+    assert split.ledger().verdict().endswith("But job(s) 1 count fewer events than they were given.")
 
 
 def test_generated_events_that_are_left_keep_their_numbers(task):
