@@ -46,7 +46,7 @@ def run_command(job: Job) -> None:
 
 def _check_rest_can_run(job: Job) -> None:
     """A job for skipped input gets the same command, with fewer files in job.json."""
-    command, skipped = job.spec["command"], job.report.get("skipped")
+    command, skipped = job.spec["command"], job.report.get("skipped", [])
     text = " ".join([command["executable"], command["arguments"], *command["environment"].values()])
     read = (name for name in job.spec["files"] if skipped and readable(name) not in skipped)
     if any(posixpath.basename(name) in text for name in read):
