@@ -67,7 +67,7 @@ def _audit_task(sent, name, ads, undone, findings):
             fetched = {run for run in sent.fetched if run[:2] == job}
             if lasting and not fetched:
                 findings.succeeded_without_output.append(job)
-            if fetched - {max(map(run_of, successes), default=None)}:
+            if fetched - {max(map(run_of, runs))}:
                 findings.stale_output.append(job)
         if any(_overlap(first, second) for first, second in combinations(runs, 2)):
             findings.twice_at_once.append(job)
