@@ -13,6 +13,17 @@ if [ -e RunJobs.dag.rescue001 ] || grep -qsix 'CRAB_RoundEnded = true' "${_CONDO
     exit 1
 fi
 
+# A full disk loses events. DAGMan would not know a job without its submit event, and submit it a second time.
+if [ -e RunJobs.dag.dagman.out ]; then
+    unlogged=$(comm -23 \
+        <(sed -n 's/.*assigned HTCondor ID (\([1-9][0-9]*\)\..*/\1/p' RunJobs.dag.dagman.out | sort -u) \
+        <(grep -aso '^000 ([0-9]*' RunJobs.dag.nodes.log | sed 's/^000 (0*//' | sort -u))
+    if [ -n "$unlogged" ]; then
+        echo "The DAG's event log has lost the submission of a job, as on a full disk, so this round ends." >&2
+        exit 1
+    fi
+fi
+
 if [ ! -e jobs ]; then
     tar --extract --gzip --no-same-owner --exclude bootstrap.sh --file bundle.tar.gz
     touch node_state journal.0.jsonl

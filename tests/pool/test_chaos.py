@@ -11,6 +11,7 @@ from tests.chaos.run import Chaos, draw_faults
 from tests.chaos.spool import SmallSpoolPool
 from tests.support.pool import ONE, TWO
 from tests.support.service import Service
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -51,3 +52,19 @@ def test_a_job_never_gets_the_files_of_a_dag_with_its_cluster_id_at_the_other_sc
         assert [(node["ClusterId"], node["ExitCode"]) for node in own_pool.nodes(name)] == [(2, 0)]
     finally:
         service.stop()
+
+
+def test_a_dagman_that_restarts_submits_no_job_again_whose_submit_event_a_full_spool_has_lost(deploy, pool):
+    service = deploy()
+    name = service.submit(service.task("grep -q '^CRAB_Attempt = 1' $_CONDOR_JOB_AD || sleep 300"))
+    eventually(lambda: [node for node in pool.nodes(name) if node["JobStatus"] == 2], "the job to run")
+    [dag] = pool.dags(name)
+    with pool.frozen(dagman := pool.dagman_of(dag)):
+        (pool.folder / dag["Iwd"].removeprefix("/pool/") / "RunJobs.dag.nodes.log").write_text("")
+        dagman.kill()
+
+    eventually(lambda: len(pool.nodes(name)) > 1 or service.store.get(name).ended, "the restart", 150)
+    assert len(pool.nodes(name)) == 1
+    assert service.status(name)["status"] == "FAILED" and not pool.live(name)
+    service.cli("resubmit", name, "--wait")
+    assert [node["CRAB_Attempt"] for node in pool.nodes(name)] == [0, 1]
