@@ -3,10 +3,10 @@
 from collections import Counter
 from contextlib import contextmanager
 
-from tests.histories.wrapper import event_name
+from tests.histories.wrapper import DOOR, event_name
 from worker.api import Status
 from worker.client.output_folder import save_outputs
-from worker.client.outputs import outputs_of
+from worker.client.outputs import IN_THE_STORE, outputs_of
 
 
 class Audit:
@@ -14,12 +14,19 @@ class Audit:
         self._world, self._folder, self._require = world, folder, world.story.require
 
     def read_by(self, task):
-        """Fetch a task and its recoveries, into the folder that has whatever was fetched of it before."""
+        """Fetch a task and its recoveries, into the folder that has whatever was fetched of it before.
+
+        Outputs at the storage site are read there, from where the service lists them.
+        """
         out = self._folder / task.name
         with self._undisturbed():
             fetched = save_outputs(self._world.service.client, task.name, out)
+            listed = outputs_of(self._world.service.client, task.name).outputs
         self._require(not fetched.damaged, f"{task} has outputs that cannot be fetched: {fetched.damaged}")
-        return Counter(line for path in out.rglob("*.txt") for line in path.read_text().splitlines())
+        outputs = [path.read_bytes() for path in out.rglob("*.txt")]
+        stored = (file.location.removeprefix(DOOR) for file in listed if file.location != IN_THE_STORE)
+        outputs += [self._world.ledger.at_the_site[lfn] for lfn in stored]
+        return Counter(line for output in outputs for line in output.decode().splitlines())
 
     def check(self, task, record):
         family = [other for other in self._world.ledger.tasks.values() if other.first is task.first]

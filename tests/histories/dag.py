@@ -24,7 +24,7 @@ from tests.histories.node import Node
 from worker.api import JobSpec
 from worker.condor.dags import SEALED, TOKEN
 
-_READ = (names.DAG, "Job.submit", "policy.json", "jobs.0.json")
+_READ = (names.DAG, "Job.submit", "policy.json", "jobs.0.json", names.TASK)
 REFUSAL = "This round has ended and does not run again."
 
 
@@ -66,6 +66,7 @@ class Dag(Job):
         (self.folder / names.JOBS).mkdir(parents=True)
         (self.folder / names.DAG).touch()
         (self.folder / "policy.json").write_text(files["policy.json"])
+        self.stageout = msgspec.json.decode(files[names.TASK])["body"]["stageout"]
         text = files[names.DAG]
         self.node_commands = commands_in(files["Job.submit"])
         self.defer_status, self.defer_s = map(int, re.search(r"DEFER (\d+) (\d+) POST", text).groups())

@@ -70,6 +70,8 @@ class Ledger:
     def __init__(self, story, most_tries):
         self.story, self._most_tries = story, most_tries
         self.tasks = {}
+        self.at_the_site = {}
+        """The content of each file at the storage site, by its LFN."""
         self.tally = Counter()
 
     def excuse(self, task, why):

@@ -77,6 +77,11 @@ tasks = st.tuples(
     one_of((100, 100, 100, 2_000_000)),
     st.booleans(),
 )
+# Outputs at a storage site do not depend on the result.
+stored_plots = st.lists(
+    one_of([p for p in PLOTS if not p.startswith(("result", "full"))]), min_size=1, max_size=3
+)
+tasks_alike = st.tuples(st.just("submit_alike"), stored_plots, stored_plots)
 
 
 def _traps(calls, faults):
@@ -131,7 +136,7 @@ class Histories(RuleBasedStateMachine):
             error.add_note(f"\nreplay(server, {self._events}, retry_delay_s={self._delay})")
             raise
 
-    submit = _rule(tasks)
+    submit = _rule(tasks | tasks_alike)
     user_acts = _rule(one_of(USERS))
     user_mends = _rule(one_of(MENDING))
     operator_keeps_up = _rule(one_of(UPKEEP))

@@ -39,7 +39,13 @@ def recover_redoes_finished_jobs():
     return patch("worker.client.recovery.request_for_missing", lambda ledger: ledger.tasks[0].request)
 
 
+def folders_are_not_claimed():
+    """Tasks with one tag and time stamp write to one folder at the storage site."""
+    return patch("worker.store.folders.stores_files", lambda _: False)
+
+
 OLD_FAULTS = (
     *(only_the_journal_decides, crashes_add_up, errors_share_one_count),
     *(an_exit_with_0_is_enough, skipped_input_counts_as_read, recover_redoes_finished_jobs),
+    folders_are_not_claimed,
 )

@@ -12,6 +12,7 @@ import structlog
 from redis import RedisError
 
 from tests.histories.schedd import gateway
+from tests.histories.wrapper import DOOR, STORAGE
 from worker.contracts.deliveries import Delivery, Pending
 from worker.contracts.registry import DELIVERIES, RECURRING
 from worker.engine.app import START
@@ -36,6 +37,7 @@ def settings(retry_delay_s):
         "redis_url": "unix:///unused",
         "schedds": {"weights": dict.fromkeys(SCHEDDS, 1), "max_dags": 2},
         "jobs": {"max_live_rounds": 2, "retry_delay_s": retry_delay_s},
+        "stageout": {"endpoints": {STORAGE: DOOR}},
     }
     return convert(chosen, Settings)
 

@@ -17,14 +17,16 @@ from tests.histories.schedd import Helpers, Schedd
 from tests.histories.service import OFTEN, SCHEDDS, SELDOM, Service, settings, taking_over
 from tests.histories.storage import Client, Store
 from tests.histories.story import DAY, HOUR, MINUTE, Story
-from tests.histories.wrapper import OUTPUT, event_name
+from tests.histories.wrapper import OUTPUT, STORAGE, event_name
 from worker.api import JobState, ResubmitRequest, RoundState, Status, replace
 from worker.cli.repair import rebuild
 from worker.client.recovery import recover
+from worker.client.submitting import Checked, enqueue
 from worker.client.view import view_of
 from worker.condor.dags import KILLED
+from worker.contracts.commands import FolderTaken
 from worker.engine.purging import Purger
-from worker.model.request import DataRequest, Payload, Submitter, TaskRequest
+from worker.model.request import DataRequest, OutputRequest, Payload, Submitter, TaskRequest, task_name
 from worker.store import keys
 
 MOST_TASKS, MOST_RECOVERIES = 4, 3
@@ -36,17 +38,22 @@ def _pick(items, number):
     return items and [items[-1 - number % len(items)]]
 
 
-def _work(jobs, generates):
-    """Return the inputs, and the request's data and payload. Each job gets two events or two files."""
-    numbers = range(1, 2 * jobs + 1)
+def _work(name, user, plots, generates):
+    """Return a request, its inputs, and the plots by input. Each job gets two events or two files."""
+    numbers = range(1, 2 * len(plots) + 1)
+    if generates:
+        inputs = [event_name(number) for number in numbers]
+        data = DataRequest(
+            splitting="EventBased", units_per_job=2, total_units=len(inputs), events_per_lumi=1
+        )
+    else:
+        inputs = [f"/store/model/{name.rpartition('_')[2]}/{number}.root" for number in numbers]
+        data = DataRequest(splitting="FileBased", units_per_job=2, user_files=tuple(inputs))
     payload = Payload(
         job_type="PrivateMC" if generates else "Analysis", script="job.sh", output_files=(OUTPUT,)
     )
-    if generates:
-        data = DataRequest(splitting="EventBased", units_per_job=2, total_units=2 * jobs, events_per_lumi=1)
-        return [event_name(number) for number in numbers], data, payload
-    files = [f"/store/model/{number}.root" for number in numbers]
-    return files, DataRequest(splitting="FileBased", units_per_job=2, user_files=tuple(files)), payload
+    request = TaskRequest(name=name, user=Submitter(name=user), payload=payload, data=data)
+    return request, inputs, {last: plot.split() for last, plot in zip(inputs[1::2], plots, strict=True)}
 
 
 class World:
@@ -152,13 +159,41 @@ class World:
     def submit(self, plots, schedd=None, user="alice", output_bytes=100, generates=False):
         if len(self.ledger.tasks) < MOST_TASKS:
             name = f"270115_080000:{user}_crab_task{len(self.ledger.tasks)}"
-            inputs, data, payload = _work(len(plots), generates)
-            by_input = {last: plot.split() for last, plot in zip(inputs[1::2], plots, strict=True)}
-            task = self.ledger.tasks[name] = Task(name, inputs, by_input, output_bytes, self.story.now)
-            request = TaskRequest(
-                name=name, user=Submitter(name=user), payload=payload, data=data, schedd=schedd
-            )
-            task.accepted = bool(self.service.command("submit", request))
+            request, inputs, plots = _work(name, user, plots, generates)
+            task = self.ledger.tasks[name] = Task(name, inputs, plots, output_bytes, self.story.now)
+            task.accepted = bool(self.service.command("submit", replace(request, schedd=schedd)))
+
+    def submit_alike(self, *plots_of_each):
+        """Tasks that ask for one folder at the storage site: they have one tag, and come in one second."""
+        self.wait(1)
+        now, output = self.story.now, OutputRequest(destination=STORAGE, publish_name="v1")
+        for plots in plots_of_each:
+            if len(self.ledger.tasks) < MOST_TASKS:
+                name = task_name("alice", f"task{len(self.ledger.tasks)}", now)
+                request, *work = _work(name, "alice", plots, generates=False)
+                self._enqueues(
+                    "submit",
+                    partial(enqueue, self.service.client, Checked(replace(request, output=output), [])),
+                    lambda name, work=work: Task(name, *work, 100, self.story.now),
+                )
+
+    def _enqueues(self, verb, command, task_named):
+        """For a command that chooses its task's name, which is known only as that is submitted."""
+        commands, tasks = self.service.client.commands, self.ledger.tasks
+
+        def submit(request, recovers):
+            task = tasks[request.name] = task_named(request.name)
+            try:
+                record = type(commands).submit(commands, request, recovers=recovers)
+            except FolderTaken:
+                del tasks[request.name]
+                raise
+            task.accepted = True
+            self.ledger.tally["recoveries" if recovers else "tasks for one folder"] += 1
+            return record
+
+        with patch.object(commands, "submit", submit):
+            self.service.as_user(verb, command)
 
     def kill(self, number):
         for task in _pick(self.ledger.tasks.values(), number):
@@ -185,32 +220,23 @@ class World:
             self.service.command("resubmit", name, ResubmitRequest(job_ids=(job.id,), force=True))
 
     def recover(self, number):
-        client, records = self.service.client, self.checks.records.values()
-        if len(self.ledger.tasks) < MOST_TASKS + MOST_RECOVERIES:
-            for record in _pick((r for r in records if r.status in (Status.FAILED, Status.KILLED)), number):
-                self.wait(1)  # its name has the time
+        ended = (r for r in self.checks.records.values() if r.status in (Status.FAILED, Status.KILLED))
+        for record in _pick(ended if len(self.ledger.tasks) < MOST_TASKS + MOST_RECOVERIES else (), number):
+            self.wait(1)  # its name has the time
+            old = self.ledger.tasks[record.name]
+            self._enqueues("recover", partial(self._recover, old), partial(self._recovery, old))
 
-                def do(name=record.name):
-                    view, tell = view_of(client, name), partial(self.story.tell, "recover")
-                    return recover(
-                        client, view, ResubmitRequest(), tell, units_per_job=None, send_files=False
-                    )
+    def _recover(self, old):
+        client, warn = self.service.client, partial(self.story.tell, old)
+        recover(
+            client, view_of(client, old.name), ResubmitRequest(), warn, units_per_job=None, send_files=False
+        )
 
-                with patch.object(
-                    client.commands, "submit", partial(self._hand_over, client.commands.submit)
-                ):
-                    if name := self.service.as_user("recover", do):
-                        self.ledger.tasks[name].accepted = True
-                        self.ledger.tally["recoveries"] += 1
-
-    def _hand_over(self, submit, request, recovers):
-        """A recovery is to read what the outputs lack at this moment."""
-        old = self.ledger.tasks[recovers.name]
+    def _recovery(self, old, name):
+        """It is to read what the outputs lack at this moment."""
         read = self.audit.read_by(old)
-        rest = [name for name in old.inputs if name not in read]
-        task = Task(request.name, rest, old.plots, old.output_bytes, self.story.now, old.first)
-        self.ledger.tasks[task.name] = task
-        return submit(request, recovers=recovers)
+        rest = [each for each in old.inputs if each not in read]
+        return Task(name, rest, old.plots, old.output_bytes, self.story.now, old.first)
 
     def fetch(self, number):
         for record in _pick(self.checks.records.values(), number):

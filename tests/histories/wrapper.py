@@ -8,7 +8,8 @@ from actions.runtime.job.job import FORMAT
 from actions.runtime.job.result import LOG, report_text
 
 OUTPUT = "read.txt"
-SITE = "T2_XX_Model"
+SITE, STORAGE = "T2_XX_Model", "T2_XX_Store"
+DOOR = "davs://store.invalid/cms"
 LONGEST_LOG = 100_000
 
 
@@ -32,8 +33,14 @@ def files_of(job, exit_code):
         LOG: f"Job {spec.id}, as cluster {job.cluster} of {job.schedd.name}.".ljust(min(size, LONGEST_LOG))
     }
     if not exit_code:
-        members[f"outputs/{name}"] = output
-        report["returned"] = [{"name": name, "size": len(output), "adler32": f"{zlib.adler32(output):08x}"}]
+        facts = {"size": len(output), "adler32": f"{zlib.adler32(output):08x}"}
+        if target := job.dag.stageout:
+            lfn = f"{target['lfn']}/0000/{name}"
+            job.schedd.ledger.at_the_site[lfn] = output
+            report |= {"returned": [], "outputs": [{"kind": "other", "lfn": lfn, "site": STORAGE, **facts}]}
+        else:
+            members[f"outputs/{name}"] = output
+            report["returned"] = [{"name": name, **facts}]
         report |= {"output_bytes": size, **_what_is_left(spec, job.read)}
     packed = BytesIO()
     with zipfile.ZipFile(packed, "w") as result:

@@ -65,6 +65,7 @@ def test_drawn_histories_keep_the_guarantees(server, seed):
             [("submit", ["ok", "final"]), *[WORK] * 4, ("recover", 0)],
             "hold too much",
         ),
+        (old_faults.folders_are_not_claimed, [("submit_alike", ["ok"], ["ok"])], "hold too much"),
         (
             old_faults.crashes_add_up,
             [
