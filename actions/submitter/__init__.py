@@ -10,7 +10,7 @@ from pathlib import Path
 from actions.dag import names
 from actions.dag.bundle import runtime_file
 from actions.dag.dag_job import for_submission
-from actions.submitter.earlier import adopt_foreign, resolve_commit, submitted
+from actions.submitter.earlier import adopt_foreign, check_hand_over, resolve_commit, submitted
 from actions.submitter.seating import take_seat
 from worker.api import (
     CREDENTIALS,
@@ -42,6 +42,7 @@ class DagmanSubmitter(Action):
         number = context.round.number
         if context.round.state is RoundState.COMMITTED and (recovered := resolve_commit(context, number)):
             return recovered
+        check_hand_over(context)
         token = secrets.token_hex(12)
         # The token is in the record before it is at any schedd, and the one before it is retired.
         schedd = take_seat(

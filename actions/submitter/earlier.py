@@ -9,6 +9,7 @@ from worker.api import (
     Done,
     Fail,
     Record,
+    Refuse,
     Retry,
     RoundState,
     Status,
@@ -117,6 +118,28 @@ def adopt_foreign(context: Context, number: int) -> Done | None:
     return Done(
         f"Adopted cluster {cluster} at {schedd}.", warnings=[f"{found}; it was adopted."], change=adopt
     )
+
+
+def check_hand_over(context: Context) -> None:
+    """A recovery's first DAG needs proof that what it was given is still missing.
+
+    After a restore, `recover` may have gone by a record that lacked a round.
+    """
+    services, heir = context.services, context.record
+    while heir.recovers and all(round_.cluster is None for round_ in heir.rounds):
+        if (origin := services.store.get(heir.recovers)) is None:
+            return
+        catch_up(services, origin, dags_of_task(services, origin, context.request.collector))
+        origin = services.store.require(origin.name)
+        for round_ in origin.rounds:
+            was_sent = round_.spooled_at is not None and round_.spooled_at < heir.created
+            if was_sent and (round_.live or (round_.ended_at or 0) > heir.created):
+                raise Refuse(
+                    f"The record of {origin.name} was behind when it was recovered: its round "
+                    f"{round_.number} may do the same work. Nothing was submitted. "
+                    "Recover that task again when it has ended."
+                )
+        heir = origin
 
 
 def _remove_unsent(context: Context, dags: list[Found]) -> bool:

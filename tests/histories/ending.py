@@ -72,6 +72,8 @@ def _has_ended_rightly(world, task, record):
         require(
             record.status is Status.COMPLETED, f"All jobs of {task} succeeded, and it is {record.status}."
         )
+    elif record.status is Status.SUBMITREFUSED:
+        require(record.recovers and not task.successes, f"{task} was refused: {record.failure}")
     elif record.status is Status.SUBMITFAILED:
         require(
             task.worn_out or task.abandoned or world.story.now > record.expires,
@@ -88,7 +90,7 @@ def _has_ended_rightly(world, task, record):
 
 
 def _may_fail(world, task, record, job):
-    if world.story.now > record.expires or record.kill or task.kill_asked:
+    if world.story.now > record.expires or record.kill or task.kill_asked or record.recovered_as:
         return True
     if job.round.state is RoundState.CANCELLED or task.worn_out:
         return task.worn_out or task.abandoned

@@ -86,6 +86,9 @@ class Ledger:
         task.worn_out |= task.troubles[kind] >= self._most_tries
 
     def gives_up(self, task, reason, expires):
+        if "was behind when it was recovered" in reason:
+            self.tally["recoveries refused"] += 1
+            return self.story.require(self.tally["restores"] or self.tally["repairs"], reason)
         no_choice = (task.abandoned and "No schedd is left" in reason) or self.story.now > expires
         self.story.require(
             no_choice or max(task.troubles.values(), default=0) >= self._most_tries,

@@ -217,6 +217,20 @@ def test_skipped_input_is_tried_once_more_and_then_recovered(world, generates):
     assert {record.name: record.status for record in play_out(world)}[recovery.name] is Status.COMPLETED
 
 
+@pytest.mark.parametrize("catches_up_first", [False, True])
+def test_a_recovery_of_a_restored_record_does_no_work_twice(world, catches_up_first):
+    go(world, ("submit", ["ok", "final", "final final"]), *[WORK] * 4, ("back_up",), ("resubmit", 0))
+    go(world, *[WORK] * 4, ("restore",), ("recover", 0))
+    go(world, *[("recur", "LookAtSchedds"), ("recur", "CatchUp")] * catches_up_first, *[WORK] * 4)
+    first, refused = world.checks.records.values()
+    assert (first.counts, refused.status) == ({"finished": 2, "failed": 1}, Status.SUBMITREFUSED)
+    assert "Recover that task again" in refused.failure
+    task = world.ledger.tasks[first.name]
+    go(world, ("recover", 0), *[WORK] * 4)
+    assert world.audit.read_by(task) == Counter(task.inputs)
+    play_out(world)
+
+
 def test_results_that_take_longer_than_the_deadline_arrive_and_silence_no_schedd(world):
     helpers, timeouts = world.service.worker.condor._helpers, []
     call = helpers.call

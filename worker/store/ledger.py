@@ -32,7 +32,7 @@ def ledger_of(services: Services, name: str) -> Ledger:
     while (later := tasks[-1].record.recovered_as) and all(later != task.record.name for task in tasks):
         if (recovery := services.store.get(later)) is None:
             return Ledger(tasks, deleted=later)
-        if recovery.status is Status.SUBMITREFUSED and not recovery.rounds:
+        if recovery.status is Status.SUBMITREFUSED and all(r.cluster is None for r in recovery.rounds):
             break  # it has taken nothing over
         tasks.append(_stored_evidence(services, later))
     return Ledger(tasks)
