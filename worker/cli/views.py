@@ -19,6 +19,7 @@ from worker.model.progress import status_in_words
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
+from worker.store.ledger import ran_elsewhere
 
 MAX_CAUSES = 10
 
@@ -76,6 +77,8 @@ def task_lines(
 
 def verdict_of(view: TaskView) -> str:
     """A task's status is shown also where its artifacts cannot be read."""
+    if ran_elsewhere(view.record):
+        return "Whether the data is whole cannot be told, since another TaskWorker made this task's DAG."
     try:
         return view.ledger.verdict() if view.ledger else ""
     except TaskWorkerError as error:

@@ -119,7 +119,8 @@ class Commands:
             jobs = self._jobs(record)
             # What the recovery was not given stays this task's. Its plan says what that is.
             heir = self._store.get(record.recovered_as) if record.recovered_as else None
-            own = with_own_jobs(wish, record, jobs) if heir and heir.rounds else None
+            has_plan = heir and heir.rounds and heir.status is not Status.SUBMITREFUSED
+            own = with_own_jobs(wish, record, jobs) if has_plan else None
             if own is None:
                 self.require_own_work(record)
             self._require_life(record)
