@@ -102,7 +102,7 @@ def test_outputs_end_under_a_rule_with_one_lock_each_though_a_worker_is_killed(d
     }
     assert set(site.files()) == left
     eventually(lambda: not any(grid.did(block, "status")[0]["open"] for block in grid.blocks(container)))
-    assert service.cli("getoutput", name, "--dump", "--jobids", 3).stdout.split() == [outputs[2]]
+    assert service.cli("getoutput", name, "--dump", "--jobids", 3).stdout.split() == [outputs[2], logs[2]]
 
     # Rucio takes no further turn, so this one's transfer stands still.
     output = {"JobType": {"outputFiles": ["out.txt"]}, "Site": {"storageSite": grid.far}}
