@@ -11,7 +11,6 @@ from worker.api import (
     Context,
     Done,
     End,
-    Expr,
     Fail,
     RoundState,
     Status,
@@ -20,7 +19,7 @@ from worker.api import (
     any_of,
     equals,
 )
-from worker.condor.dags import IS_LIVE, KILLED, NEVER_SPOOLED, TOKEN, jobs_of
+from worker.condor.dags import HAS_A_PROCESS, IS_LIVE, KILLED, NEVER_SPOOLED, TOKEN, jobs_of
 from worker.condor.gateway import ScheddError
 from worker.errors import LeaseLost
 from worker.schedds.task_dags import dags_of_task
@@ -87,5 +86,5 @@ def _kill_by_name(context: Context, schedd: str) -> None:
         raise Fail(f"The task is at {schedd}, which is not among this service's schedds.")
     named = equals("CRAB_ReqName", context.record.name)
     services.condor.remove(schedd, all_of(named, IS_LIVE), REASON)
-    if services.condor.query(schedd, all_of(named, any_of(IS_LIVE, Expr("CurrentHosts > 0"))), ["ClusterId"]):
+    if services.condor.query(schedd, all_of(named, any_of(IS_LIVE, HAS_A_PROCESS)), ["ClusterId"]):
         raise Wait("The kill is pending: the jobs are leaving the queue.", seconds=2)

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 
 from worker.api import Ad
-from worker.condor.dags import SEALED, JobStatus, has_started, is_paused
+from worker.condor.dags import SEALED, JobStatus, has_a_process, has_started, is_paused
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Sighting:
             return False
         if self.dag["JobStatus"] == JobStatus.HELD and not self.dag.get(SEALED):
             return True
-        return self.dag["JobStatus"] <= JobStatus.RUNNING or bool(self.dag.get("CurrentHosts"))
+        return self.dag["JobStatus"] <= JobStatus.RUNNING or has_a_process(self.dag)
 
     @property
     def is_live(self) -> bool:

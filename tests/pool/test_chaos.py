@@ -1,6 +1,7 @@
 """A short `make chaos`, and what it has found."""
 
 import random
+import time
 
 import pytest
 
@@ -68,3 +69,24 @@ def test_a_dagman_that_restarts_submits_no_job_again_whose_submit_event_a_full_s
     assert service.status(name)["status"] == "FAILED" and not pool.live(name)
     service.cli("resubmit", name, "--wait")
     assert [node["CRAB_Attempt"] for node in pool.nodes(name)] == [0, 1]
+
+
+def test_a_kill_is_confirmed_if_the_schedd_dies_between_the_removal_of_a_dag_and_its_exit(own_pool, tmp_path):
+    service = Service(tmp_path / "service", own_pool)
+    try:
+        service.start_worker()
+        name = service.submit(service.task("sleep 300", Debug={"scheddName": ONE}))
+        eventually(
+            lambda: [node for node in own_pool.nodes(name) if node["JobStatus"] == 2], "the job to run"
+        )
+        with own_pool.frozen(own_pool.dagman_of(own_pool.dags(name)[0])):
+            service.services.commands.kill(name)
+            eventually(lambda: own_pool.nodes(name)[0]["JobStatus"] == 3, "the removal")
+            time.sleep(5)  # several looks
+            assert "JobFinishedHookDone" not in own_pool.dags(name)[0] and not service.store.get(name).ended
+            own_pool.schedd_process(ONE).kill()
+
+        assert service.wait(name, timeout=120)["status"] == "KILLED"
+        assert own_pool.dags(name)[0]["CurrentHosts"] == 1 and not own_pool.processes("condor_dagman")
+    finally:
+        service.stop()

@@ -42,6 +42,14 @@ IS_NODE = equals("CRAB_DAGType", "Job")
 IS_LIVE = Expr("JobStatus != 3 && JobStatus != 4")
 NEVER_SPOOLED = Expr(f"JobStatus == 5 && HoldReasonCode =?= {SPOOLING} && (NumJobStarts ?: 0) == 0")
 """A running DAG can show the hold code again after a restart of its schedd, so that alone would not do."""
+FINISHED_WITH = "JobFinishedHookDone"
+"""The schedd sets it once a job that was removed or has completed has no process left."""
+HAS_A_PROCESS = Expr(f"CurrentHosts > 0 && {FINISHED_WITH} =?= undefined")
+"""CurrentHosts stays 1 for good if the schedd dies between a job's removal and its exit."""
+
+
+def has_a_process(ad: Ad) -> bool:
+    return bool(ad.get("CurrentHosts")) and not ad.get(FINISHED_WITH)
 
 
 def jobs_of(record: Record, round_: Round) -> Expr:
