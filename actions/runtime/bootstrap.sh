@@ -13,15 +13,20 @@ if [ -e RunJobs.dag.rescue001 ] || grep -qsix 'CRAB_RoundEnded = true' "${_CONDO
     exit 1
 fi
 
-# A full disk loses events. DAGMan would not know a job without its submit event, and submit it a second time.
-if [ -e RunJobs.dag.dagman.out ]; then
-    unlogged=$(comm -23 \
-        <(sed -n 's/.*assigned HTCondor ID (\([1-9][0-9]*\)\..*/\1/p' RunJobs.dag.dagman.out | sort -u) \
-        <(grep -aso '^000 ([0-9]*' RunJobs.dag.nodes.log | sed 's/^000 (0*//' | sort -u))
-    if [ -n "$unlogged" ]; then
-        echo "The DAG's event log has lost the submission of a job, as on a full disk, so this round ends." >&2
-        exit 1
-    fi
+# A submit event is lost on a full disk, or if the schedd dies just as it has queued the job. DAGMan would not
+# know that job, and would submit it a second time.
+clusters_with_event() {
+    grep -aso "^$1 ([0-9]*" RunJobs.dag.nodes.log | sed 's/.*(0*//'
+}
+clusters_submitted() {
+    condor_q -constraint "DAGManJobId == ${CONDOR_ID%.*}" -af ClusterId 2>/dev/null | grep -x '[0-9]*' || true
+    sed -n 's/.*assigned HTCondor ID (\([1-9][0-9]*\)\..*/\1/p' RunJobs.dag.dagman.out
+    clusters_with_event 001
+}
+if [ -e RunJobs.dag.dagman.out ] &&
+    [ -n "$(comm -23 <(clusters_submitted | sort -u) <(clusters_with_event 000 | sort -u))" ]; then
+    echo "The DAG's event log has lost the submission of a job, so this round ends." >&2
+    exit 1
 fi
 
 if [ ! -e jobs ]; then

@@ -55,13 +55,15 @@ def test_a_job_never_gets_the_files_of_a_dag_with_its_cluster_id_at_the_other_sc
         service.stop()
 
 
-def test_a_dagman_that_restarts_submits_no_job_again_whose_submit_event_a_full_spool_has_lost(deploy, pool):
+@pytest.mark.parametrize("lost", ["nodes.log", "nodes.log dagman.out"], ids=["full spool", "dying schedd"])
+def test_a_dagman_that_restarts_submits_no_job_again_whose_submit_event_is_lost(lost, deploy, pool):
     service = deploy()
     name = service.submit(service.task("grep -q '^CRAB_Attempt = 1' $_CONDOR_JOB_AD || sleep 300"))
     eventually(lambda: [node for node in pool.nodes(name) if node["JobStatus"] == 2], "the job to run")
     [dag] = pool.dags(name)
     with pool.frozen(dagman := pool.dagman_of(dag)):
-        (pool.folder / dag["Iwd"].removeprefix("/pool/") / "RunJobs.dag.nodes.log").write_text("")
+        for log in lost.split():
+            (pool.folder / dag["Iwd"].removeprefix("/pool/") / f"RunJobs.dag.{log}").write_text("")
         dagman.kill()
 
     eventually(lambda: len(pool.nodes(name)) > 1 or service.store.get(name).ended, "the restart", 150)
