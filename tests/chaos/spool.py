@@ -8,8 +8,10 @@ from tests.support.pool import RealPool
 
 SPOOLS = ("spool", "spool2")
 SPOOL_MB = 400
-# The audit reads the queues and the histories, so no fault may cost them a line.
+# The audit reads the queues and the histories, so no fault may cost them a line. The negotiator would never
+# start again from an accounting file that a full disk has cut short.
 _ELSEWHERE = """
+NEGOTIATOR.SPOOL = /pool/log
 HISTORY = /pool/log/history
 JOB_QUEUE_LOG = /pool/log/job_queue.log
 SCHEDD2.HISTORY = /pool/log/second_history
