@@ -72,16 +72,11 @@ def run(
         print_json(task_json(view))
     else:
         stopped = stack_is_stopped()
-        say(
-            "\n".join(
-                task_lines(
-                    view, BRIEF, Situation(stopped, folders if stopped else (), out), with_verdict=False
-                )
-            )
-        )
+        situation = Situation(stopped, folders if stopped else (), out)
+        say("\n".join(task_lines(view, BRIEF, situation, with_verdict=False)))
     note(f"\n{len(outputs.files)} output file(s) are in {outputs.folder}, and the logs in {logs.folder}.")
     if verdict and not outputs.damaged:
-        (note if as_json else say)(verdict)
+        note(verdict)
     sys.exit(exit_status(view.record) or int(bool(outputs.damaged)))
 
 
