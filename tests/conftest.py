@@ -16,6 +16,16 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(config, items):
+    """xdist gives each process a stretch of the list. Each starts with its share of the long pool tests."""
+    count = getattr(config, "workerinput", {}).get("workercount", 1)
+    ordered = sorted(items, key=lambda item: item.path.parent.name != "pool")
+    on_a_pool = sum(item.path.parent.name == "pool" for item in items)
+    long, short = ordered[:on_a_pool], ordered[on_a_pool:]
+    ends = [len(short) * n // count for n in range(count + 1)]
+    items[:] = [item for n in range(count) for item in (*long[n::count], *short[ends[n] : ends[n + 1]])]
+
+
 @pytest.fixture(autouse=True)
 def _own_clock():
     """Not that of an earlier test's Redis."""

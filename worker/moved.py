@@ -16,7 +16,6 @@ MOVED = {
     "worker.engine.policy": "worker.engine.admission",
     "worker.engine.web": "worker.cli.web_server",
     "worker.https": "worker.settings.https",
-    "worker.lumi_report": "worker.model.lumi_report",
     "worker.matching": "worker.sites.matching",
     "worker.matching.queues": "worker.sites.queues",
     "worker.matching.reasons": "worker.sites.reasons",

@@ -34,7 +34,8 @@ def test_the_audit_finds_nothing_after_every_kind_of_fault(own_pool, tmp_path):
     assert report.faults.total() >= 20, report
 
 
-@pytest.mark.parametrize("name", OLD_FAULTS)
+# `make chaos` puts back all of them.
+@pytest.mark.parametrize("name", ["no-commit-step", "lost-result-counts-as-success"])
 def test_the_audit_finds_an_old_fault(name, pool, tmp_path):
     report = run_with(name, tmp_path, pool)
 

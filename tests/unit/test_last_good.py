@@ -13,6 +13,7 @@ from worker.store.last_good import MAX_QUESTIONS, Answer, LastGood
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1000, time=lambda: clock.now, monotonic=lambda: clock.now)
     monkeypatch.setattr(last_good, "time", clock)
+    monkeypatch.setattr(last_good, "clock", SimpleNamespace(now=clock.time))
     return clock
 
 

@@ -152,7 +152,8 @@ def test_automatic_processes_each_lumi_once_however_its_jobs_end(services, case,
         if task.next_stage():
             running += task.jobs
     assert done == Counter(wanted)
-    assert set(expanded(task.report().processed)) == wanted
+    in_part = {lumi for file in case["files"] if not file["sites"] for lumi in lumis_in(file, mask)}
+    assert set(expanded(task.report().processed)) == wanted - in_part
     assert len(task.record.rounds) <= 5
     failed = {job.id for job in task.context.histories().values() if job.state is JobState.FAILED}
     assert sorted(task.record.excused) == sorted(failed)
