@@ -83,7 +83,7 @@ class OfflineTask:
     def end(self, job_id, state=JobState.FINISHED, memory_mb=None, **said):
         nodes = next(nodes for nodes in self._nodes.values() if job_id in nodes)
         put = self.context.artifacts.put
-        report = {key: said.pop(key) for key in ("skipped", "inputs", "outputs") if key in said}
+        report = {key: said.pop(key) for key in ("skipped", "inputs", "outputs", "returned") if key in said}
         stored = {
             "result": put(b""),
             "report": put(json.dumps({"lumis": said.get("lumis"), **report}).encode()),

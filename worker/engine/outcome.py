@@ -114,7 +114,8 @@ def fail_lost_jobs(services: Services, task: Evidence, reasons: Mapping[str, str
             }
             record, changed[number] = with_jobs(record, number, before, after), before | after
             failed += after
-        record = record.with_event(f"The results of job(s) {some_of(failed)} are lost.") if failed else record
+        if failed:
+            record = record.with_event(f"Job(s) {some_of(failed)} finished, but cannot be counted.")
         return Write(record if record.ended else steps.wake(record, services.settings), changed)
 
     services.dispatcher.update_and_wake(task.record.name, failing)

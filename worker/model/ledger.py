@@ -5,7 +5,7 @@ It is derived from the plans and the jobs' reports whenever it is needed, and is
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
@@ -39,7 +39,7 @@ class Evidence:
     reports: Mapping[str, JobReport]
     """Of the finished jobs."""
     lost: Mapping[str, str]
-    """The finished jobs that have no report or no result, with the reason."""
+    """The finished jobs that cannot be counted, such as for want of a report or result, with the reason."""
 
     def given(self, job_id: str) -> Work:
         return self.input.given(self.specs[job_id])
@@ -71,6 +71,18 @@ class Evidence:
         """The finished probe jobs. They show how fast the program is, and cover no input."""
         return self._finished(self.probe_specs)
 
+    def without_unnamed_gaps(self) -> "Evidence":
+        """Count as lost each job that has left input unread, if nobody knows which. Only a rerun mends it."""
+        gaps = {
+            job_id: f"its progress.json counts {one.attempt.events} of at least {one.events_expected} events "
+            "in its input. Name the `lumis` that it has read or the files that it has `skipped`; or count "
+            "all events, also those that a filter has dropped"
+            for job_id, one in self.accepted.items()
+            if one.has_unnamed_gap
+        }
+        reports = {job_id: report for job_id, report in self.reports.items() if job_id not in gaps}
+        return replace(self, reports=reports, lost={**self.lost, **gaps}) if gaps else self
+
     def _finished(self, specs: Mapping[str, JobSpec]) -> dict[str, "Accepted"]:
         return {
             job_id: Accepted(self, job, spec, attempt, report, self.input.read(spec, report, attempt.events))
@@ -95,10 +107,25 @@ class Accepted:
         return self.task.input.read_unasked(self.spec, self.report)
 
     @property
+    def events_expected(self) -> int:
+        """The events of the whole files that it is credited with, or those that it was to generate."""
+        return self.task.input.events_in(self.spec, self.read)
+
+    @property
     def lacks_events(self) -> bool:
-        """Whether it counts fewer events than it is credited with. A program may count after a filter."""
-        events = self.attempt.events
-        return events is not None and events < self.task.input.events_in(self.spec, self.read)
+        return self.attempt.events is not None and self.attempt.events < self.events_expected
+
+    @property
+    def has_unnamed_gap(self) -> bool:
+        """Whether its progress.json counts too few events, and does not say which lumis it has read.
+
+        A framework report is not held to its count, since NanoAOD tools count after their preselection.
+        Nor are jobs of format 2, which list no returned files: they were free to count after a filter.
+        The wrapper itself checks the count of generated events.
+        """
+        if self.report.lumis is not None or self.report.returned is None or works.GENERATED in self.read:
+            return False
+        return self.lacks_events and not self.task.request.payload.one_event_mode
 
     @property
     def is_in_doubt(self) -> bool:

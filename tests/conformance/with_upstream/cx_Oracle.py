@@ -94,7 +94,7 @@ class Connection(sqlite3.Connection):
     def ping(self): ...
 
     def close(self):
-        """Oracle rolls back here. SQLite keeps its write lock as long as a failed statement's cursor lives."""
+        """Oracle rolls back here. SQLite keeps its write lock while a failed statement's cursor lives."""
         self.rollback()
         super().close()
 

@@ -13,6 +13,7 @@ from worker.model.recovery import request_for_missing
 
 A, B, C = (f"/store/d/{name}.root" for name in "abc")
 THREE = [entry(A, {7: [1, 2]}), entry(B, {7: [3, 4]}), entry(C, {7: [5, 6]})]
+BY_FOUR_LUMIS = {"splitting": "LumiBased", "units_per_job": 4}
 
 
 def units(work):
@@ -103,11 +104,37 @@ def test_a_job_that_says_it_has_read_nothing_gets_no_credit_for_files_of_unknown
     assert split.report().missing_files == [A, B]
 
 
-def test_fewer_events_than_the_catalogue_has_are_pointed_out(task):
+@pytest.mark.parametrize("splitting", [{"splitting": "FileBased", "units_per_job": 2}, BY_FOUR_LUMIS])
+def test_a_script_that_counts_too_few_events_and_does_not_say_which_is_not_counted(task, splitting):
+    split = task(THREE, **splitting)
+    split.end("1", events=100, returned=[])
+    split.end("2", events=100, returned=[])
+    ledger = split.ledger()
+    assert works.files_of(ledger.missing) == [A, B] and [*ledger.tasks[0].lost] == ["1"]
+    assert "counts 100 of at least 200 events" in ledger.tasks[0].lost["1"]
+
+
+def test_a_skipped_file_explains_a_low_count_of_events(task):
+    split = task(THREE, splitting="FileBased", units_per_job=3)
+    split.end("1", events=200, skipped=[B], returned=[])
+    ledger = split.ledger()
+    assert works.files_of(ledger.missing) == [B] and not ledger.tasks[0].lost
+
+
+@pytest.mark.parametrize(
+    "said", [{"lumis": {1: [(1, 1)]}, "returned": []}, {}], ids=["NanoAOD tools", "a job of format 2"]
+)
+def test_a_count_of_events_that_may_come_after_a_filter_is_only_pointed_out(task, said):
     split = task(THREE, splitting="FileBased", units_per_job=2)
-    split.end("1", events=100)
-    split.end("2", events=100)
+    split.end("1", events=100, **said)
+    split.end("2", events=100, **said)
     assert split.ledger().verdict().endswith("But job(s) 1 count fewer events than they were given.")
+
+
+def test_a_generator_whose_filter_drops_events_has_done_its_work(task):
+    split = task(job_type="PrivateMC", splitting="EventBased", units_per_job=35, total_units=35)
+    split.end("1", events=3, returned=[])
+    assert split.ledger().complete
 
 
 def test_generated_events_that_are_left_keep_their_numbers(task):
