@@ -21,8 +21,8 @@ from tests.bench.table import at_least, at_most, row
 from tests.support.pool import ONE, RealPool
 from tests.support.service import Service
 from tests.support.waiting import eventually
-from worker.cli.submit import Checked, enqueue
-from worker.cli.views import task_json, view_of
+from worker.client.submitting import Checked, enqueue
+from worker.client.view import task_json, view_of
 from worker.condor.processes import Helper
 from worker.model.base import replace
 from worker.model.record import RoundState

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.support.waiting import eventually
-from worker.cli.submit import Checked, enqueue
-from worker.cli.views import task_json, view_of
+from worker.client.submitting import Checked, enqueue
+from worker.client.view import task_json, view_of
 from worker.model.base import replace
 from worker.planning import read_task, scratch_artifacts
 from worker.services import Services

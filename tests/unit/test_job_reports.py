@@ -12,7 +12,7 @@ from actions.following.journal import verdicts_in
 from actions.following.results import Awaited, collected
 from actions.runtime import postjob
 from tests.support.desk import packed, returned
-from worker.cli.common import printable
+from worker.errors import printable
 from worker.model.base import dump
 from worker.model.jobs import Attempt
 from worker.services import Services

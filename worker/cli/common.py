@@ -10,8 +10,7 @@ import click
 import msgspec
 
 from worker.client.client import Client
-from worker.errors import Fail
-from worker.errors import printable as printable
+from worker.errors import Fail, printable
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.settings import Settings

@@ -25,7 +25,7 @@ _COMMANDS = {
     "getlog": "results:getlog",
     "report": "report:report",
     "multicrab": "multicrab:multicrab",
-    "plan": "plan:plan",
+    "plan": "submit:plan",
     "match": "match:match",
     "schedds": "schedds:schedds",
     "abandon": "control:abandon",

@@ -18,7 +18,6 @@ from worker.cli.common import (
     json_option,
     note,
     print_json,
-    printable,
     say,
     show_option,
     stack_is_stopped,
@@ -32,6 +31,7 @@ from worker.client.local import local_client
 from worker.client.names import request_name
 from worker.client.submitting import check
 from worker.client.view import task_json
+from worker.errors import printable
 from worker.model.record import Record
 from worker.planning import scratch_artifacts
 from worker.settings.loading import load_settings

@@ -8,8 +8,6 @@ from worker.cli.advice import Situation, next_commands
 from worker.cli.common import clock, listed
 from worker.cli.job_tables import ORDERS, attempts_table, sites_table, usage_lines
 from worker.client.view import TaskView
-from worker.client.view import task_json as task_json
-from worker.client.view import view_of as view_of
 from worker.errors import TaskWorkerError
 from worker.model.failing_sites import failing_site_warning, failing_sites
 from worker.model.failures import failed_through_its_jobs

@@ -25,7 +25,6 @@ from worker.schedds.task_dags import abandoned_by, awaiting, known_schedds, sile
 from worker.services import Services
 from worker.settings import Settings
 from worker.stack.grid_sites import without_grid_sites
-from worker.stack.slots import uses_local_pool
 from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths
 from worker.store.restarts import Restarts
 
@@ -71,7 +70,7 @@ def _as_asked(
 def paths_of(
     request: TaskRequest, folder: Path, settings: Settings, artifacts: Artifacts
 ) -> tuple[TaskRequest, TaskPaths]:
-    local = uses_local_pool(settings)
+    local = settings.uses_local_pool
     request, paths = with_local_paths(request, folder, artifacts, anchor=local)
     if local and request.payload.release:
         paths = with_cmssw(paths, settings.stageout.cms_setup)
@@ -107,7 +106,7 @@ def check(
     """Refuse here, before anything is stored, what the workers are known to refuse."""
     settings = judging_settings(settings, may_start_a_worker=to_run)
     request, paths = _as_asked(task, settings, artifacts, False, overrides)
-    if to_run and uses_local_pool(settings):
+    if to_run and settings.uses_local_pool:
         request = without_grid_sites(request)
     files = list(folder.glob("*"))
     return Checked(request, files, paths, foreseen_warnings(request, settings, artifacts))

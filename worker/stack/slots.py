@@ -6,7 +6,6 @@ Sizes are pretended, so the pool is the same on every machine.
 import platform
 from dataclasses import dataclass
 
-from worker.settings import Settings
 from worker.settings.sites import ComputingElement, Queue
 
 
@@ -57,10 +56,6 @@ _CONDITIONS = (
     "TARGET.MaxWallTimeMins is undefined || TARGET.MaxWallTimeMins <= OfferedWallTimeMins",
 )
 START = " && ".join(f"({condition})" for condition in _CONDITIONS)
-
-
-def uses_local_pool(settings: Settings) -> bool:
-    return settings.uses_local_pool
 
 
 def slot_config() -> str:

@@ -9,7 +9,6 @@ from worker.model.dataset import some_of
 from worker.settings import Settings
 from worker.stack.hidden import hidden_paths
 from worker.stack.node import SYSTEM, seen_on_stack
-from worker.stack.slots import uses_local_pool
 from worker.stack.task_paths import TaskPaths
 from worker.stack.user_python import active_program
 from worker.stack.view import is_jobs_own, is_too_wide, is_within, route
@@ -19,7 +18,7 @@ _ON_THE_GRID = frozenset(map(Path, ("/store", "/cvmfs")))
 
 
 def unseen_warnings(paths: TaskPaths, settings: Settings) -> list[str]:
-    local, seen = uses_local_pool(settings), seen_on_stack(settings)
+    local, seen = settings.uses_local_pool, seen_on_stack(settings)
     # Of an absolute path that is not here, nobody can say whether another machine has it.
     missing = [name for name in paths.missing if local or not name.removeprefix("file:").startswith("/")]
     warnings = []

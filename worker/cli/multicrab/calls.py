@@ -5,12 +5,10 @@ import io
 import logging
 import os
 import pickle
-import runpy
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,11 +18,10 @@ from redis import RedisError
 
 from worker.cli.main import taskworker
 from worker.cli.multicrab import answers
+from worker.cli.multicrab.stand_ins import LOGGER, crab_error, install, load_configuration
 from worker.client.names import REQUEST_CACHE, request_name
 from worker.errors import Refuse, TaskWorkerError
 
-LOGGER, MUTE = "CRAB3", 60
-EXCEPTIONS = "CRABClient.ClientExceptions"
 _KNOWN = ("submit", "status", "resubmit", "recover", "kill", "getoutput", "getlog", "report", "tasks")
 
 
@@ -37,11 +34,16 @@ def crabCommand(command: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
     return exec_raw(command, [*words, *args])
 
 
+def install_stand_ins() -> None:
+    """Make CRAB's modules importable in this process, with our crabCommand in CRABAPI.RawCommand."""
+    install({"crabCommand": crabCommand, "execRaw": exec_raw})
+
+
 def exec_raw(command: str, args: Sequence[Any]) -> dict[str, Any]:
     if "CRABClient" not in sys.modules and find_spec("CRABClient") is None:
-        import_module("worker.cli.multicrab.stand_ins").install()
+        install_stand_ins()
     if command not in _KNOWN:
-        raise _error("BadArgument", f"There is no command {command} here, only {', '.join(_KNOWN)}.")
+        raise crab_error("BadArgument", f"There is no command {command} here, only {', '.join(_KNOWN)}.")
     words = [",".join(map(str, word)) if isinstance(word, list | tuple) else str(word) for word in args]
     try:
         with _as_loud_as_asked():
@@ -52,20 +54,13 @@ def exec_raw(command: str, args: Sequence[Any]) -> dict[str, Any]:
             context = _parsed(command, words)
             return answers.answer(command, context.params, *_invoke(context))
     except click.UsageError as error:
-        raise _error("BadArgument", error.format_message()) from None
+        raise crab_error("BadArgument", error.format_message()) from None
     except Refuse as error:
-        raise _error("TaskNotFound" if error.code == "unknown_task" else "Configuration", error) from None
+        raise crab_error("TaskNotFound" if error.code == "unknown_task" else "Configuration", error) from None
     except RedisError as error:
-        raise _error("RESTCommunication", f"Redis cannot be used: {error}") from None
+        raise crab_error("RESTCommunication", f"Redis cannot be used: {error}") from None
     except TaskWorkerError as error:
-        raise _error("CommandFailed", error) from None
-
-
-def _error(kind: str, message: object) -> Exception:
-    """Of the class that the script has imported, be that CRAB's or our stand-in."""
-    module = import_module("CRABAPI" if kind == "BadArgument" else EXCEPTIONS)
-    error: Exception = getattr(module, f"{kind}Exception")(str(message))
-    return error
+        raise crab_error("CommandFailed", error) from None
 
 
 @contextmanager
@@ -91,14 +86,6 @@ def _invoke(context: click.Context) -> tuple[list[Any], bool]:
     return context.obj, False
 
 
-def load_configuration(path: str) -> Any:
-    names = runpy.run_path(str(path))
-    for value in (names.get("config"), *names.values()):
-        if type(value).__name__ == "Configuration":
-            return value
-    raise _error("Configuration", f"{path} makes no CRAB configuration.")
-
-
 def _submit(args: Sequence[Any], words: list[str]) -> dict[str, Any]:
     """Scripts find their tasks again by the project folders, so these are made as CRAB makes them."""
     from worker.cli.submit import DEFAULT_FILE, files_and_overrides
@@ -119,7 +106,7 @@ def _submit(args: Sequence[Any], words: list[str]) -> dict[str, Any]:
     area = Path(area or os.environ.get("CRAB_WORKING_AREA", "."))
     if request and (area / f"crab_{request}").exists():
         # This is what lets a script be run twice without submitting everything twice.
-        raise _error(
+        raise crab_error(
             "Config", f"Working area '{area / f'crab_{request}'}' already exists. Change the requestName."
         )
     if not request:

@@ -2,14 +2,16 @@
 
 import getpass
 import logging
+import runpy
 import sys
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from worker.cli.multicrab import calls
-
+LOGGER, MUTE = "CRAB3", 60
+EXCEPTIONS = "CRABClient.ClientExceptions"
 SECTIONS = ("General", "JobType", "Data", "Site", "User", "Debug")
-_EXCEPTIONS = """TaskNotFound CachefileNotFound Config InputFileNotFound Configuration RESTCommunication
+_EXCEPTION_NAMES = """TaskNotFound CachefileNotFound Config InputFileNotFound Configuration RESTCommunication
     ProxyCreation Environment Username Proxy UnknownOption SandboxTooBig CommandFailed RESTInterface
     RucioClient"""
 
@@ -50,12 +52,27 @@ def config() -> Configuration:
     return made
 
 
+def crab_error(kind: str, message: object) -> Exception:
+    """Of the class that the script has imported, be that CRAB's or our stand-in."""
+    module = import_module("CRABAPI" if kind == "BadArgument" else EXCEPTIONS)
+    error: Exception = getattr(module, f"{kind}Exception")(str(message))
+    return error
+
+
+def load_configuration(path: str) -> Any:
+    names = runpy.run_path(str(path))
+    for value in (names.get("config"), *names.values()):
+        if type(value).__name__ == "Configuration":
+            return value
+    raise crab_error("Configuration", f"{path} makes no CRAB configuration.")
+
+
 def _username(*_: object, **__: object) -> str:
     return getpass.getuser()
 
 
 def _set_level(level: int) -> None:
-    logging.getLogger(calls.LOGGER).setLevel(level)
+    logging.getLogger(LOGGER).setLevel(level)
 
 
 def _exceptions(module: str, base: str, names: list[str]) -> dict[str, Any]:
@@ -63,38 +80,38 @@ def _exceptions(module: str, base: str, names: list[str]) -> dict[str, Any]:
     return {base: root, **{name: type(name, (root,), {"__module__": module}) for name in names}}
 
 
-def _members() -> dict[str, dict[str, Any]]:
-    module = calls.EXCEPTIONS
-    errors = _exceptions(module, "ClientException", [f"{name}Exception" for name in _EXCEPTIONS.split()])
+def _members(raw_command: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    module = EXCEPTIONS
+    errors = _exceptions(module, "ClientException", [f"{name}Exception" for name in _EXCEPTION_NAMES.split()])
     missing = "MissingOptionException"
     errors[missing] = type(missing, (errors["ConfigurationException"],), {"__module__": module})
     classes = {
         "Configuration": Configuration,
         "ConfigSection": ConfigSection,
-        "loadConfigurationFile": calls.load_configuration,
+        "loadConfigurationFile": load_configuration,
     }
     colors = dict.fromkeys(("RED", "GREEN", "BLUE", "GRAY", "NORMAL", "BOLD"), "")
     return {
         "WMCore": {},
         "WMCore.Configuration": classes,
         "CRABAPI": _exceptions("CRABAPI", "APIException", ["BadArgumentException"]),
-        "CRABAPI.RawCommand": {"crabCommand": calls.crabCommand, "execRaw": calls.exec_raw},
+        "CRABAPI.RawCommand": raw_command,
         "CRABClient": {},
         "CRABClient.Configuration": classes,
         module: errors,
-        "CRABClient.ClientUtilities": {"LOGLEVEL_MUTE": calls.MUTE, "colors": type("colors", (), colors)},
+        "CRABClient.ClientUtilities": {"LOGLEVEL_MUTE": MUTE, "colors": type("colors", (), colors)},
         "CRABClient.UserUtilities": {
             "config": config,
             **dict.fromkeys(("getUsername", "getUsernameFromCRIC", "getUsernameFromSiteDB"), _username),
             "setConsoleLogLevel": _set_level,
-            "getConsoleLogLevel": lambda: logging.getLogger(calls.LOGGER).level or logging.INFO,
+            "getConsoleLogLevel": lambda: logging.getLogger(LOGGER).level or logging.INFO,
         },
     }
 
 
-def install() -> None:
-    """For this process only."""
-    for name, members in _members().items():
+def install(raw_command: dict[str, Any]) -> None:
+    """Put the stand-ins into sys.modules. `raw_command` holds the functions of CRABAPI.RawCommand."""
+    for name, members in _members(raw_command).items():
         package, _, last = name.partition(".")
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name]).update(members, __path__=[])

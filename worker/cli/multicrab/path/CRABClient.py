@@ -1,3 +1,3 @@
-from worker.cli.multicrab.stand_ins import install
+from worker.cli.multicrab.calls import install_stand_ins
 
-install()
+install_stand_ins()
