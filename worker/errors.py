@@ -48,11 +48,13 @@ class Wait(TaskWorkerError):
     """Nothing to do yet. Costs no attempt, and holds neither a process nor a message.
 
     The step runs again when something happens to the task, or after `seconds`.
+    `code` is a short name of the cause for programs, which find it in `record.step.wait_code`.
     """
 
-    def __init__(self, message: str, *, seconds: float | None = None) -> None:
+    def __init__(self, message: str, *, seconds: float | None = None, code: str = "") -> None:
         super().__init__(message)
         self.seconds = seconds
+        self.code = code
 
 
 class Busy(Wait):

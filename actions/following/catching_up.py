@@ -127,4 +127,4 @@ def _resumed(record: Record, dag: Ad, settings: Settings) -> Record:
     # Only a user's request can have started a round after a kill.
     if record.kill and (dag.get("QDate") or 0) <= (record.killed_at or record.updated) + 1:
         return steps.begin(record, Command.KILL, settings)
-    return steps.follow(replace(record, kill=None, failure=None), settings)
+    return steps.follow(replace(record.with_failure(None), kill=None), settings)

@@ -4,7 +4,7 @@ from actions.following.nodes import Ending
 from worker import clock
 from worker.api import Ad, JobState, Record, Round, Status
 from worker.condor.dags import HELD_BY_POLICY, KILLED, SPOOLING, JobStatus
-from worker.engine.automatic_reruns import INTERRUPTED
+from worker.model.jobs import StoppedBy
 
 
 def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str, *, in_doubt: bool) -> Ending:
@@ -24,7 +24,7 @@ def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str, *, in_
     # On that DAGMan removes its jobs, and the DAG refuses to start when it is released.
     was_paused = dag.get("LastHoldReasonCode") not in (None, HELD_BY_POLICY, SPOOLING)
     if is_held and was_paused and round_.token and not in_doubt and clock.now() < record.expires:
-        return Ending(JobState.FAILED, INTERRUPTED)
+        return Ending(JobState.FAILED, "A hold of its DAG stopped it.", StoppedBy.HOLD)
     why = errors or dag.get("RemoveReason") or dag.get("HoldReason") or "no reason given"
     return Ending(JobState.FAILED, f"The DAG stopped before this job had ended: {why}")
 

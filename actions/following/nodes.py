@@ -7,6 +7,7 @@ from actions.following.journal import Verdict
 from worker import clock
 from worker.api import Ad, Expr, JobState, Node, Nodes, Round, any_of, replace
 from worker.condor.dags import IS_LIVE, JobStatus
+from worker.model.jobs import StoppedBy
 from worker.model.progress import ids_with
 
 NOT_YET_GONE = any_of(IS_LIVE, Expr("JobExitCode =?= undefined && LeaveJobInQueue =!= true"))
@@ -35,6 +36,7 @@ class Ending:
 
     state: JobState
     note: str
+    stopped_by: StoppedBy | None = None
 
 
 def moved(round_: Round, queued: Mapping[str, Ad]) -> set[str]:
@@ -76,7 +78,7 @@ def _observed(node: Node, ad: Ad | None, ending: Ending | None, paused: bool) ->
     if node.state.final:
         return node
     if ending:
-        return _in_state(node, ending.state, ending.note)
+        return replace(_in_state(node, ending.state, ending.note), stopped_by=ending.stopped_by)
     # The queue was asked before the journal, so it may show an attempt that has been judged since.
     if ad and all(attempt.condor_id != f"{ad['ClusterId']}.0" for attempt in node.attempts):
         state = _state_in(ad)

@@ -113,7 +113,7 @@ def _hand_over(services: Services, schedd: str, dag: _Dag, fresh: Credential) ->
         log.warning(f"The new proxy did not reach cluster {dag.cluster}: {error}")
         return
     Bookkeeping(services.redis).note_proxy_end(dag.task, dag.round, fresh.expires or dag.task.expires)
-    _set_warning(services, dag.task.name, None)
+    _set_warning(services, dag.task.name, "")
     log.info(f"Gave cluster {dag.cluster} at {schedd} a new proxy.")
 
 
@@ -125,12 +125,14 @@ def _warn(services: Services, dag: _Dag, cause: str) -> None:
         get_logger().warning(warning, task=dag.task.name)
 
 
-def _set_warning(services: Services, name: str, warning: str | None) -> None:
+def _set_warning(services: Services, name: str, warning: str) -> None:
     """A task has at most one warning of this kind."""
 
     def change(record: Record) -> Record:
-        others = tuple(text for text in record.warnings if not text.startswith(WARNING))
-        changed = replace(record, warnings=others).with_warnings([warning] if warning else [])
+        others = tuple(text for text in record.warnings if text != record.proxy_warning)
+        changed = replace(record, warnings=others, proxy_warning=warning).with_warnings(
+            [warning] if warning else []
+        )
         return record if changed == record else changed
 
     services.store.update(name, change)

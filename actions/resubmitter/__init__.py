@@ -27,16 +27,17 @@ from worker.api import (
     round_for,
 )
 from worker.engine.admission import check_access
-from worker.engine.automatic_reruns import INTERRUPTED, LEFT_TO_THE_TAIL, Rerun, reruns_for
+from worker.engine.automatic_reruns import LEFT_TO_THE_TAIL, Rerun, reruns_for
 from worker.engine.outcome import fail_lost_jobs, failure_of, with_incomplete_jobs
 from worker.engine.reruns import chosen_by_user, still_wanted
 from worker.model.dataset import some_of
 from worker.model.history import count_states
 from worker.model.id_ranges import as_ranges, from_ranges
+from worker.model.jobs import StoppedBy
 from worker.model.ledger import Ledger
 from worker.model.progress import ids_with
 from worker.model.request import LOCAL
-from worker.model.waiting import FOLLOWING
+from worker.model.waiting import FOR_JOBS
 from worker.store.ledger import ledger_of, ran_elsewhere
 
 
@@ -53,7 +54,7 @@ class DagmanResubmitter(Action):
         announce_failures(context, _given_up(jobs, context))
         tell_of_hung_jobs(context, jobs.values())
         if any(round_.paused for round_ in record.live_rounds):
-            raise Wait(FOLLOWING)  # whoever holds one of the task's DAGs wants no other
+            raise _wait_for_jobs()  # whoever holds one of the task's DAGs wants no other
         if record.resubmits:
             _await_room(context)
             note_failing_sites(context)
@@ -62,16 +63,20 @@ class DagmanResubmitter(Action):
             note_failing_sites(context)
             return further
         if record.live_rounds or record.files_on_their_way:
-            raise Wait(FOLLOWING)
+            raise _wait_for_jobs()
         ledger = None if ran_elsewhere(record) else ledger_of(context.services, record.name)
         if ledger and (lost := ledger.tasks[0].lost):
             fail_lost_jobs(context.services, ledger.tasks[0], lost)
-            raise Wait(FOLLOWING, seconds=0.1)
+            raise _wait_for_jobs(seconds=0.1)
         note_failing_sites(context)
         if ledger and (rest := _round_for_unread_input(context, ledger)):
             return rest
         announce_failures(context, jobs.values())
         return _end(record, jobs, ledger)
+
+
+def _wait_for_jobs(seconds: float | None = None) -> Wait:
+    return Wait("Following the jobs.", seconds=seconds, code=FOR_JOBS)
 
 
 def _may_go_on_unasked(record: Record) -> bool:
@@ -106,7 +111,7 @@ def _await_room(context: Context) -> None:
 
 def _further_round(context: Context, jobs: Jobs) -> Done | None:
     # A later stage would take over the work of jobs that only a hold has stopped.
-    if _reruns((job for job in jobs.values() if job.node.note == INTERRUPTED), context):
+    if _reruns((job for job in jobs.values() if job.node.stopped_by is StoppedBy.HOLD), context):
         return _automatic_round(context, jobs)
     return _next_stage(context, jobs) or _automatic_round(context, jobs)
 
@@ -221,10 +226,10 @@ def _round_for_unread_input(context: Context, ledger: Ledger) -> Done | None:
 
 
 def _end(record: Record, jobs: Jobs, ledger: Ledger | None) -> End:
-    failure = failure_of(record, jobs, ledger)
+    failure, jobs_failed = failure_of(record, jobs, ledger)
 
     def ended(record: Record) -> Record:
-        record = replace(record, failure=failure, counts=count_states(jobs))
+        record = replace(record.with_failure(failure, jobs_failed=jobs_failed), counts=count_states(jobs))
         return with_incomplete_jobs(record, ledger) if ledger else record
 
     return End(

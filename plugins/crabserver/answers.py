@@ -11,10 +11,10 @@ from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.status_cache import dag_status
 from plugins.crabserver.web_folder import folder_url
 from worker.api import Command, Frozen, Record, Round, RoundState, Status
-from worker.model.failures import failed_through_its_jobs
 
 MORE_WARNINGS = "There are more warnings than crabserver can keep. The task's log has them all."
 WAITING = "The task is waiting. "
+"""Marks the warning that is deleted when the wait ends. crabserver stores only text, so it cannot change."""
 """Begins the one warning that is taken back when it is no longer true."""
 _NOTHING_RUNS = (Status.KILLED, Status.COMPLETED, Status.SUBMITREFUSED, Status.SUBMITFAILED)
 
@@ -128,7 +128,7 @@ def failure(status: str, text: str | None) -> Call:
 
 def _held_up(record: Record) -> list[str]:
     """Return a warning if the task waits for the cache. `crab status` would show only QUEUED."""
-    if not CacheOutage.holds_up(record):
+    if not record.step or record.step.wait_code != CacheOutage.WAIT_CODE:
         return []
     return [f"The task was held up, and goes on by itself once this is mended: {record.note}"]
 
@@ -149,7 +149,7 @@ def _reason(record: Record, cursor: Cursor) -> str | None:
     if record.status == Status.SUBMITREFUSED:
         return record.failure if cursor.command is Command.SUBMIT else None
     if record.status in (Status.FAILED, Status.KILLED):
-        if not failed_through_its_jobs(record):
+        if not record.jobs_failed:
             return record.failure
         # The client lists failed jobs itself, but for probes, and a warning would outlive their resubmission.
         if record.rounds and record.rounds[-1].stage == "probe":

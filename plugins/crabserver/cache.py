@@ -9,22 +9,14 @@ import httpx
 
 from plugins.crabserver.rest import Doubtful, Outage, Rest, is_outage
 from plugins.crabserver.settings import CrabserverSettings
-from worker.api import MB, Record, Refuse, Retry, Settings, connection_fault, https_client
+from worker.api import MB, Refuse, Retry, Settings, connection_fault, https_client
 
 
 class CacheOutage(Outage):
-    """While a task sits one out, its message is the record's `note`, and all that tells what it waits for."""
+    """The cache does not answer, or says to come back later."""
 
-    _START = "crabserver's cache "
-    """In stored records, so it cannot change."""
-
-    @classmethod
-    def that(cls, happened: str) -> "CacheOutage":
-        return cls(cls._START + happened)
-
-    @classmethod
-    def holds_up(cls, record: Record) -> bool:
-        return record.note.startswith(cls._START)
+    WAIT_CODE = "crabserver_cache"
+    """The `wait_code` of a step that waits for the cache to come back."""
 
 
 class Cache:
@@ -102,11 +94,11 @@ def _save(chunks: Iterable[bytes], path: Path, limit_mb: int) -> None:
 
 
 def _check(response: httpx.Response, what: str) -> None:
-    answer = f"answers {what} with {response.status_code}."
+    answer = f"crabserver's cache answers {what} with {response.status_code}."
     if is_outage(response):
-        raise CacheOutage.that(answer)
+        raise CacheOutage(answer)
     if not response.is_success:
-        raise Doubtful(f"crabserver's cache {answer}")
+        raise Doubtful(answer)
 
 
 @contextmanager
@@ -114,4 +106,4 @@ def _reaching_the_cache() -> Iterator[None]:
     try:
         yield
     except httpx.RequestError as error:
-        raise CacheOutage.that(f"does not answer: {connection_fault(error)}") from None
+        raise CacheOutage(f"crabserver's cache does not answer: {connection_fault(error)}") from None

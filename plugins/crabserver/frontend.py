@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from plugins.crabserver.cache import copy_sandbox
+from plugins.crabserver.cache import CacheOutage, copy_sandbox
 from plugins.crabserver.cursor import cursor_of, with_cursor
 from plugins.crabserver.fields import read_heading
 from plugins.crabserver.file_rows import check_split
@@ -139,5 +139,6 @@ class Crabserver(FrontEnd):
         except Outage as error:
             if clock.now() > record.expires:
                 raise
-            # As it is: CacheOutage knows its own message in the record's note.
-            raise Wait(str(error), seconds=self.settings.of(CrabserverSettings).report_retry_s) from None
+            code = CacheOutage.WAIT_CODE if isinstance(error, CacheOutage) else ""
+            seconds = self.settings.of(CrabserverSettings).report_retry_s
+            raise Wait(str(error), seconds=seconds, code=code) from None

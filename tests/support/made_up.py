@@ -11,7 +11,7 @@ from worker.model.jobs import Attempt, JobState, Node, Resources
 from worker.model.record import Event, Record, Round, RoundState, Step
 from worker.model.request import Submitter, TaskRequest
 from worker.model.states import Command, Status
-from worker.model.waiting import FOLLOWING
+from worker.model.waiting import FOR_JOBS
 from worker.store import keys
 
 ONE, TWO = "crab3@one.test", "crab3@two.test"
@@ -56,7 +56,11 @@ def task(services, name, status, jobs=(), **fields):
         )
         counts = {s.value: n for s in JobState if (n := sum(node.state is s for node in jobs))}
         record = replace(record, rounds=(round_,), counts=counts)
-        record = replace(record, step=PARKED, note=FOLLOWING) if live else record
+        record = (
+            replace(record, step=replace(PARKED, wait_code=FOR_JOBS), note="Following the jobs.")
+            if live
+            else record
+        )
     request = TaskRequest(name=name, user=Submitter(name=user))
     services.store.create(
         Write(replace(record, **fields), nodes={0: nodes} if nodes else {}, request=request)

@@ -271,7 +271,7 @@ def test_skipped_input_is_in_no_row_and_not_among_the_files_of_a_finished_job(
 
 def test_unread_input_is_a_warning_also_beside_failed_jobs(crabserver, task):
     task.desk.store.update(task.name, lambda record: replace(record, incomplete_jobs="1"))
-    task.desk.end(task.name, Status.FAILED, "2 of 3 job(s) failed; 2 with: exit code 9")
+    task.desk.end(task.name, Status.FAILED, "2 of 3 job(s) failed; 2 with: exit code 9", jobs_failed=True)
     task.desk.report()
     [warning] = crabserver.row(task.name)["tm_task_warnings"]
     assert warning.startswith("Finished job(s) 1 did not read all their input")

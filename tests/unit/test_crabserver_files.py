@@ -23,7 +23,7 @@ from tests.support.crabserver.client import unpack_runtime_files
 from worker.contracts.actions import End, round_for
 from worker.engine import steps
 from worker.errors import Fail, Refuse, Retry, Wait
-from worker.model.base import replace
+from worker.model.base import load, replace
 from worker.model.history import job_histories
 from worker.model.jobs import Attempt, JobSpec, JobState, Node, Plan, Resources
 from worker.model.record import Record, Round, RoundState, Step
@@ -92,7 +92,7 @@ def test_an_outage_costs_no_attempt_until_the_task_expires(crabserver, context_w
         action().run(context)
     assert "Signature" not in str(waiting.value)
     running = steps.begin(context.task.record, Command.SUBMIT, context.settings)
-    assert "held up" in facts(steps.park(running, str(waiting.value), 1)).warnings[-1]
+    assert "held up" in facts(steps.park(running, "In any words.", 1, waiting.value.code)).warnings[-1]
     context.task.update(lambda record: replace(record, expires=0))
     with pytest.raises(Retry):
         action().run(context)
@@ -109,7 +109,9 @@ def test_an_outage_costs_no_attempt_until_the_task_expires(crabserver, context_w
     ],
 )
 def test_a_stored_wait_for_the_cache_becomes_a_warning(stored_note, is_shown):
-    warnings = facts(Record(name=NAME, user="u", created=5, expires=9, note=stored_note)).warnings
+    step = {"command": "SUBMIT", "turn": 1, "parked": True}
+    body = {"name": NAME, "user": "u", "created": 5, "expires": 9, "step": step, "note": stored_note}
+    warnings = facts(load(json.dumps({"format": 2, "body": body}).encode(), Record)).warnings
     assert [warning.endswith(stored_note) for warning in warnings] == [True] * is_shown
 
 
@@ -118,10 +120,10 @@ def test_a_failure_becomes_a_warning_unless_the_client_lists_its_jobs():
     record = Record(name=NAME, user="u", created=5, expires=9, status=Status.FAILED, rounds=rounds)
     jobs = job_histories(record, {0: {"1": Node(asked=Resources(), state=JobState.FAILED, note="It broke.")}})
     ended = _end(record, jobs, None).applied_to(record)
-    assert ended.failure == "1 of 1 job(s) failed; 1 with: It broke.", "stored records have this form"
+    assert ended.failure == "1 of 1 job(s) failed; 1 with: It broke."
     assert facts(ended).reason is None
     other = "DagmanResubmitter failed 3 time(s). The last error: 1 of 2 job(s) failed."
-    assert facts(replace(ended, failure=other)).reason == other
+    assert facts(ended.with_failure(other)).reason == other
 
 
 @pytest.mark.parametrize(

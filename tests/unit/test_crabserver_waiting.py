@@ -9,7 +9,6 @@ from tests.support.crabserver.desk import SCHEDD, Desk, record_named
 from tests.support.crabserver.server import HangUp
 from worker.api import Attempt, JobState, Node, Resources, Round, RoundState, Status, replace
 from worker.contracts.store import Write
-from worker.model.failures import jobs_failure
 
 pytest_plugins = ["tests.support.crabserver.fixtures"]
 
@@ -142,7 +141,7 @@ def test_jobs_are_shown_as_what_will_become_of_them(desk, name):
 def test_failed_probes_are_explained_where_the_client_looks(crabserver, desk, name):
     with_jobs(desk, name, {"0-1": ended(JobState.FAILED, 8006, "cmsRun failed\nNo such product")}, "probe")
     assert served(desk, name, "AutomaticSplitting/DagLog0.txt") is None, "the client says: not available yet"
-    desk.end(name, Status.FAILED, jobs_failure(1, 1, "exit code 8006", 1))
+    desk.end(name, Status.FAILED, "1 of 1 job(s) failed; 1 with: exit code 8006", jobs_failed=True)
     desk.report()
     assert "exit code 8006" in shown(crabserver, name)[2][0]
     for link in ("AutomaticSplitting_Log0.txt", "AutomaticSplitting/"):

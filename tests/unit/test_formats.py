@@ -10,13 +10,13 @@ import pytest
 from worker.model.formats import FORMATS
 
 SHAPES = {
-    ("Record", 3): "ac0d76f1cb8c",
+    ("Record", 3): "92db7ddebc50",
     ("TaskRequest", 3): "710ee8d4aae6",
-    ("Node", 3): "1d36c232f8d9",
+    ("Node", 3): "1afb9c2a20ba",
     ("Plan", 3): "7f08f08f01f1",
     ("Dataset", 3): "81edaf451284",
     ("TaskEvent", 1): "f89fb1fe424c",
-    ("RoundCopy", 2): "e07701837f83",
+    ("RoundCopy", 2): "611d45994d3d",
     ("Listing", 1): "a67093cd37ee",
     ("Stats", 1): "da1ec2f0579c",
     ("Sample", 1): "5eba8fbaf591",

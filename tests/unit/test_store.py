@@ -23,7 +23,7 @@ from worker.model.jobs import Plan
 from worker.model.record import Record, Round, RoundState
 from worker.model.request import Submitter, TaskRequest
 from worker.model.states import Command, Status
-from worker.model.waiting import FOLLOWING, Waiting, waiting_for
+from worker.model.waiting import FOR_JOBS, Waiting, waiting_for
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
@@ -282,7 +282,7 @@ def test_a_fault_of_ours_removes_no_job(services, fault):
     assert (record.kill, record.step.actions[0], record.step.overdue > time.time()) == (None, "Probe", True)
     assert [kind for kind, _ in waiting_for(record)] == [Waiting.FAULT]
     wake(services)
-    run(services, raising(Wait(FOLLOWING)))
+    run(services, raising(Wait("In any words.", code=FOR_JOBS)))
     assert services.store.held_up() == []
 
 

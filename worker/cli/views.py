@@ -10,7 +10,6 @@ from worker.cli.job_tables import ORDERS, attempts_table, sites_table, usage_lin
 from worker.client.view import TaskView
 from worker.errors import TaskWorkerError
 from worker.model.failing_sites import failing_site_warning, failing_sites
-from worker.model.failures import failed_through_its_jobs
 from worker.model.history import JobHistory
 from worker.model.jobs import JobState
 from worker.model.progress import status_in_words
@@ -97,7 +96,7 @@ def _head(view: TaskView) -> Iterator[tuple[str, str]]:
     yield from (("Waiting", sentence) for sentence in waits)
     if killed := view.being_killed:
         yield "Waiting", f"The kill of job(s) {listed(killed)} is pending."
-    is_outdated = record.recovered_as and not failed_through_its_jobs(record)
+    is_outdated = record.recovered_as and not record.jobs_failed
     yield from (("Idle", record.idle_reason), ("Failure", "" if is_outdated else record.failure or ""))
     yield "Recovery", f"{record.recovered_as} was given what was missing." if record.recovered_as else ""
     yield "Recovers", f"{record.recovers}, which covers the data of both." if record.recovers else ""

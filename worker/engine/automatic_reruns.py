@@ -9,13 +9,11 @@ from worker.model import exit_codes
 from worker.model.base import replace
 from worker.model.history import JobHistory
 from worker.model.id_ranges import from_ranges
-from worker.model.jobs import JobState, Resources
+from worker.model.jobs import JobState, Resources, StoppedBy
 from worker.model.record import Record, RoundState
 from worker.model.request import TaskRequest
 from worker.settings import Settings
 
-INTERRUPTED = "A hold of its DAG stopped it."
-"""In stored jobs, so it cannot change. Such a job is run again unasked."""
 LEFT_TO_THE_TAIL = ("probe", "processing")
 """The lumis of jobs that fail in these stages go to the tail, and the jobs are not run again."""
 
@@ -42,9 +40,9 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
         return None
     asked, jobs, limits = job.node.asked, settings.jobs, settings.limits
     is_lost = bool(job.node.attempts) and job.node.attempts[-1].exit_code == exit_codes.RESULT_LOST
-    if job.round.state is RoundState.ABANDONED and (is_lost or job.node.note == job.round.reason):
+    if job.node.stopped_by is StoppedBy.ABANDON or (is_lost and job.round.state is RoundState.ABANDONED):
         return Rerun(asked, "their schedd was given up")
-    if job.node.note == INTERRUPTED:
+    if job.node.stopped_by is StoppedBy.HOLD:
         return Rerun(asked, "their DAG was held and released")
     if not job.node.attempts or job.round.stage in LEFT_TO_THE_TAIL:
         return None

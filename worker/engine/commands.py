@@ -104,7 +104,7 @@ class Commands:
         if self._room.in_redis().free == 0:
             raise Refuse(reason, "no_room")
         request = TaskRequest(name=name, user=Submitter(name=user), origin=origin)
-        record = replace(new_record(request, self._settings).with_event(reason), failure=reason)
+        record = new_record(request, self._settings).with_event(reason).with_failure(reason)
         return self._create(also(steps.end(record, Status.SUBMITREFUSED)), request)
 
     def resubmit(self, name: str, wish: ResubmitRequest, also: Change = _unchanged) -> Record:
@@ -127,7 +127,7 @@ class Commands:
             self._room.check()
             record = with_wish(record, own or wish, jobs, self._settings)
             self._check_sites(wish.whitelist or (), wish.blacklist or ())
-            record = replace(record, status=Status.SUBMITTED, failure=None, kill=None, killed_at=None)
+            record = replace(record.with_failure(None), status=Status.SUBMITTED, kill=None, killed_at=None)
             record = record if own else replace(record, recovered_as=None)
             if record.ended:
                 return steps.begin(record, Command.RESUBMIT, self._settings)
@@ -217,7 +217,9 @@ class Commands:
             record = replace(record, kill=None, killed_at=None, killed_jobs="")
             abandoned = (round_.token for round_ in record.rounds if round_.watched and round_.token)
             record = replace(record, disowned_tokens=(*record.disowned_tokens, *abandoned), rounds=())
-            record = replace(record, status=Status.NEW, requeued=clock.now(), failure=None, schedd_errors={})
+            record = replace(
+                record.with_failure(None), status=Status.NEW, requeued=clock.now(), schedd_errors={}
+            )
             return steps.begin(
                 record.with_event("The submission starts again."), Command.SUBMIT, self._settings
             )

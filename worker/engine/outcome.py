@@ -10,7 +10,6 @@ from worker.engine import steps
 from worker.model import work as works
 from worker.model.base import replace
 from worker.model.dataset import some_of
-from worker.model.failures import jobs_failure
 from worker.model.history import JobHistory
 from worker.model.id_ranges import as_ranges
 from worker.model.jobs import JobState, Node
@@ -23,15 +22,23 @@ from worker.model.states import Status
 from worker.store.ledger import ledger_of
 
 
-def failure_of(record: Record, jobs: Mapping[str, JobHistory], ledger: Ledger | None) -> str | None:
-    """Return None for a task that is COMPLETED. One whose DAG another TaskWorker made has no ledger."""
+def failure_of(
+    record: Record, jobs: Mapping[str, JobHistory], ledger: Ledger | None
+) -> tuple[str | None, bool]:
+    """Return why the task is FAILED, or None if it is COMPLETED, and whether failed jobs are the cause.
+
+    `ledger` is None for a task whose DAG another TaskWorker made.
+    """
     excused = set(record.excused)
     if unfinished := [j for j in jobs.values() if j.state is not JobState.FINISHED and j.id not in excused]:
         cause, count = Counter(job.cause for job in unfinished).most_common(1)[0]
         killed = sum(job.state is JobState.KILLED for job in unfinished)
-        return jobs_failure(len(unfinished), len(jobs), cause, count, killed)
-    if ledger is None:
-        return None
+        of_them = f", {killed} of them by being killed" if killed else ""
+        return f"{len(unfinished)} of {len(jobs)} job(s) failed{of_them}; {count} with: {cause}", True
+    return (_data_failure(ledger) if ledger else None), False
+
+
+def _data_failure(ledger: Ledger) -> str | None:
     own = Ledger(ledger.tasks[:1])
     if not (own.doubled or own.unselected or works.without(own.missing, own.left_out)):
         return None
@@ -90,8 +97,10 @@ def take_stock(services: Services, ledger: Ledger, gone: Mapping[str, str] | Non
         if not record.ended or record.turns != task.record.turns or record.files_on_their_way:
             return record
         record = with_incomplete_jobs(record, ledger)
-        if record.status is Status.COMPLETED and (failure := failure_of(record, task.jobs, ledger)):
-            return replace(record, status=Status.FAILED, failure=failure).with_event(failure)
+        failure, jobs_failed = failure_of(record, task.jobs, ledger)
+        if record.status is Status.COMPLETED and failure:
+            record = record.with_failure(failure, jobs_failed=jobs_failed).with_event(failure)
+            return replace(record, status=Status.FAILED)
         return record
 
     services.store.update(name, corrected)

@@ -87,7 +87,7 @@ class _Link:
         except Busy as busy:
             return self._put_off(busy)
         except Wait as wait:
-            return self._wait(str(wait), wait.seconds)
+            return self._wait(str(wait), wait.seconds, wait.code)
         except Retry as error:
             if isinstance(error, StoreFull) and clock.now() < self._lease.record.expires:
                 # Room takes longer to make than the retries last.
@@ -135,7 +135,7 @@ class _Link:
             self._services.dispatcher.publish(record)
         return Outcome(done.summary, next_link=next_link, ended=record if record.ended else None)
 
-    def _wait(self, note: str, seconds: float | None) -> Outcome:
+    def _wait(self, note: str, seconds: float | None, code: str = "") -> Outcome:
         if note != self._lease.record.note:
             self._log.info(note)
         record = self._finish(
@@ -143,7 +143,7 @@ class _Link:
             lambda record: (
                 steps.repeat(record, self._settings)
                 if self._lease.has_news(record)
-                else steps.park(record, note, seconds)
+                else steps.park(record, note, seconds, code)
             ),
         )
         self._services.dispatcher.publish(record)
@@ -151,7 +151,7 @@ class _Link:
 
     def _put_off(self, busy: Busy) -> Outcome:
         def parked(record: Record) -> Record:
-            record = steps.park(record, str(busy), busy.seconds)
+            record = steps.park(record, str(busy), busy.seconds, busy.code)
             assert record.step
             troubles = {name: getattr(self._step, name) for name in ("attempt", "schedd_attempts", "crashes")}
             return replace(record, step=replace(record.step, **troubles))

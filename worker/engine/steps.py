@@ -60,10 +60,10 @@ def stall(record: Record, reason: str) -> Record:
     return replace(parked, step=replace(parked.step, stalled=True))
 
 
-def park(record: Record, note: str, seconds: float | None) -> Record:
+def park(record: Record, note: str, seconds: float | None, code: str = "") -> Record:
     assert record.step
     overdue = None if seconds is None else clock.now() + seconds
-    step = replace(_recovered(record.step), parked=True, overdue=overdue)
+    step = replace(_recovered(record.step), parked=True, overdue=overdue, wait_code=code)
     return replace(record if note == record.note else record.with_event(note), step=step, note=note)
 
 
@@ -76,6 +76,7 @@ def retry_in(
         _recovered(record.step),
         attempt=record.step.attempt + 1,
         schedd_attempts=record.step.schedd_attempts + at_schedd,
+        wait_code="",
         due=due,
         overdue=due + settings.engine.grace_s,
     )
@@ -116,7 +117,7 @@ def cancel_planned(record: Record, reason: str) -> Record:
 def give_up(record: Record, reason: str, settings: Settings, *, refused: bool = False) -> Record:
     """The present step cannot be done. A task never ends while one of its rounds may be live."""
     assert record.step
-    failed = replace(record.with_event(reason), failure=reason)
+    failed = record.with_event(reason).with_failure(reason)
     if record.step.command is Command.KILL:
         return end(failed, Status.KILLFAILED)
     unresolved = any(round_.state is RoundState.COMMITTED for round_ in record.rounds)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from worker.errors import Fail
+from worker.model.migrations import node_with_codes, record_with_codes
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,9 @@ class Format:
 
 
 FORMATS = {
-    "worker.model.record.Record": Format(3),
+    "worker.model.record.Record": Format(3, {2: record_with_codes}),
     "worker.model.request.TaskRequest": Format(3),
-    "worker.model.jobs.Node": Format(3),
+    "worker.model.jobs.Node": Format(3, {2: node_with_codes}),
     "worker.model.jobs.Plan": Format(3),
     "worker.model.dataset.Dataset": Format(3),
     "worker.model.events.TaskEvent": Format(1),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from worker.model import exit_codes
 from worker.model.base import replace
 from worker.model.id_ranges import from_ranges
-from worker.model.jobs import Attempt, JobState, Node, Nodes, Resources, job_order
+from worker.model.jobs import Attempt, JobState, Node, Nodes, Resources, StoppedBy, job_order
 from worker.model.record import Record, Round, RoundState
 from worker.model.states import Status
 
@@ -103,4 +103,7 @@ def _as_shown(round_: Round, node: Node, is_killed: bool) -> Node:
     if round_.state not in (RoundState.CANCELLED, RoundState.ABANDONED) or node.state.final:
         return node
     state = JobState.KILLED if is_killed else JobState.FAILED
-    return Node(asked=node.asked, state=state, attempts=node.attempts, note=round_.reason)
+    stopped_by = StoppedBy.ABANDON if round_.state is RoundState.ABANDONED else None
+    return Node(
+        asked=node.asked, state=state, attempts=node.attempts, note=round_.reason, stopped_by=stopped_by
+    )

@@ -118,6 +118,15 @@ class Attempt(Frozen, frozen=True, kw_only=True):
     """The sizes of its "report" and "result", while they are only at the schedd."""
 
 
+class StoppedBy(StrEnum):
+    """What stopped a job through no fault of its own. Such a job is run again automatically."""
+
+    HOLD = "hold"
+    """DAGMan removed its jobs when its DAG was put on hold."""
+    ABANDON = "abandon"
+    """An operator gave up on its schedd."""
+
+
 class Node(Frozen, frozen=True, kw_only=True):
     """A job's part in one round."""
 
@@ -130,6 +139,7 @@ class Node(Frozen, frozen=True, kw_only=True):
     attempts: tuple[Attempt, ...] = ()
     note: str = ""
     """Why it is held, or why it ended without an attempt that says so."""
+    stopped_by: StoppedBy | None = None
     deliveries: tuple[str, ...] = ()
     """The plugins that have yet to deal with its files, in order."""
     deliver_at: float = 0

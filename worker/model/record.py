@@ -126,6 +126,8 @@ class Step(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     lease_until: float | None = None
     stalled: bool = False
     """Parked by a fault of ours, since giving up would harm jobs that may be running."""
+    wait_code: str = ""
+    """The `code` of the Wait that parked it. The record's `note` has the message."""
 
 
 class Event(Frozen, frozen=True, array_like=True):
@@ -186,7 +188,11 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     idle_reason: str = ""
     """Why jobs that have long been idle match no slot."""
     warnings: tuple[str, ...] = ()
+    proxy_warning: str = ""
+    """The one of `warnings` that says that the proxy could not be renewed. The next renewal removes it."""
     failure: str | None = None
+    jobs_failed: bool = False
+    """Whether `failure` sums up failed jobs, and not some other cause."""
     events: tuple[Event, ...] = ()
     frontend: dict[str, Any] = {}
     """The front end's own notes."""
@@ -241,6 +247,9 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def with_warnings(self, warnings: Iterable[str]) -> "Record":
         return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings)))[-MAX_WARNINGS:])
+
+    def with_failure(self, failure: str | None, *, jobs_failed: bool = False) -> "Record":
+        return replace(self, failure=failure, jobs_failed=jobs_failed)
 
     def without_token(self, number: int) -> "Record":
         """Retire a round's token, so that a DAG which bears it is swept away."""

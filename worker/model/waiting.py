@@ -8,8 +8,8 @@ from worker.model.base import replace
 from worker.model.record import Record
 from worker.model.states import Command
 
-FOLLOWING = "Following the jobs."
-"""The note of a task that waits only for its jobs."""
+FOR_JOBS = "jobs"
+"""The code of the Wait of a task that waits only for its jobs."""
 
 
 class Waiting(StrEnum):
@@ -36,7 +36,7 @@ def waiting_for(
 ) -> list[tuple[Waiting, str]]:
     """Return each kind of thing with a sentence for the user. `unreachable` has errors by schedd."""
     found = []
-    if (step := record.step) and record.note not in ("", FOLLOWING) and (step.parked or step.due):
+    if (step := record.step) and record.note and step.wait_code != FOR_JOBS and (step.parked or step.due):
         if step.stalled:
             kind = Waiting.FAULT
         elif step.command is Command.KILL:

@@ -14,8 +14,10 @@ from worker.store import keys
 
 class Fitness(Enum):
     READY = auto()
-    LATER = auto()
-    """Full, drained, resting or unwell by its own account: worth waiting for."""
+    CLOSED = auto()
+    """Full or drained, which is no fault."""
+    UNWELL = auto()
+    """Resting after failures, or unhealthy by its own ad."""
     UNREACHABLE = auto()
 
 
@@ -53,13 +55,13 @@ def _own_limit(ad: Ad, otherwise: int) -> int:
 
 def _fitness(offer: Offer, stats: Stats) -> tuple[Fitness, str]:
     if stats.drained:
-        return Fitness.LATER, "drained"
+        return Fitness.CLOSED, "drained"
     if stats.unreachable:
         return Fitness.UNREACHABLE, "silent" if stats.silent else "unreachable"
     if offer.ad.get("IsOK") is False:
-        return Fitness.LATER, "unhealthy (IsOK is false)"
+        return Fitness.UNWELL, "unhealthy (IsOK is false)"
     if stats.rest_until and stats.rest_until > clock.now():
-        return Fitness.LATER, f"resting after {stats.failures_in_a_row} failures"
+        return Fitness.UNWELL, f"resting after {stats.failures_in_a_row} failures"
     if offer.dags >= offer.max_dags or offer.ad.get("StartSchedulerUniverse") is False:
-        return Fitness.LATER, "full"
+        return Fitness.CLOSED, "full"
     return Fitness.READY, "to be probed" if stats.rest_until else "ready"

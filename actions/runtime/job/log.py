@@ -9,6 +9,7 @@ from typing import Set
 
 from .text import readable
 
+QUOTE_HEADING = "Its last lines:"
 QUOTED_LINES = 10
 QUOTED_BYTES = 1500
 _SWITCH = re.compile(rb"Fill: Switching to new file: (?:[^\n]*/)?([^/\r\n]{1,255})\r?\n")
@@ -51,7 +52,7 @@ class Log:
     def quote(self) -> str:
         """Return the end of a message. Its first line stays whole, since summaries show only that."""
         lines = [line for line in self._recent.decode(errors="replace").splitlines() if line.strip()]
-        return "\n".join(["", "Its last lines:", *lines[-QUOTED_LINES:]]) if lines else ""
+        return "\n".join(["", QUOTE_HEADING, *lines[-QUOTED_LINES:]]) if lines else ""
 
     def so_far(self) -> bytes:
         with self._lock:

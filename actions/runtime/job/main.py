@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Optional
 from . import node
 from .failure import INTERNAL, TERMINATED, Failure
 from .job import DESCRIPTION, FORMAT, Job, read_body, read_spec
-from .log import Log
+from .log import QUOTE_HEADING, Log
 from .outputs import declared_outputs, hand_back
 from .place import RESERVED, Place
 from .result import check_size, printable, replacing, report_text, saving_log, write_result
@@ -113,7 +113,7 @@ def _attempt(job: Job, steps: Steps) -> None:
             check_size(job.report)
             if job.spec["keep_outputs"]:
                 steps.deliver(job, declared if job.task["transfer_outputs"] else {})
-    verdict = job.report.get("message", "").partition("\nIts last lines:")[0]
+    verdict = job.report.get("message", "").partition("\n" + QUOTE_HEADING)[0]
     if job.report["exit_code"] == TERMINATED:
         job.log.note(
             f"{verdict} The task's status says why, such as for memory or time, and with which code."

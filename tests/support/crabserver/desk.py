@@ -73,8 +73,8 @@ class Desk:
             name, lambda record: Write(replace(record, status=Status.SUBMITTED, rounds=(round_,)), {0: nodes})
         )
 
-    def end(self, name: str, status: Status, failure: str | None = None) -> None:
-        self.store.update(name, lambda record: replace(steps.end(record, status), failure=failure))
+    def end(self, name: str, status: Status, failure: str | None = None, **cause: bool) -> None:
+        self.store.update(name, lambda record: steps.end(record, status).with_failure(failure, **cause))
 
     def warn(self, name: str, *warnings: str) -> None:
         self.store.update(name, lambda record: record.with_warnings(warnings))

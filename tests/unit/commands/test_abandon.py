@@ -2,6 +2,7 @@
 
 from worker.api import RoundState, Status, replace
 from worker.engine import steps
+from worker.model.waiting import FOR_JOBS
 from worker.store import keys
 from worker.store.bookkeeping import Bookkeeping
 from worker.store.restarts import Restarts
@@ -12,7 +13,7 @@ def at(desk, schedd, request, **round_):
 
     def waiting(record):
         record = replace(record.with_round(0, schedd=schedd, cluster=1, **round_), status=Status.SUBMITTED)
-        return steps.park(steps.follow(record, desk.services.settings), "Following the jobs.", None)
+        return steps.park(steps.follow(record, desk.services.settings), "Following the jobs.", None, FOR_JOBS)
 
     desk.store.update(name, waiting)
     return name

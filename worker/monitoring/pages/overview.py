@@ -125,7 +125,7 @@ def _of_schedds(services: Services, standings: list[Standing]) -> Iterator[tuple
     else:
         for standing in standings:
             # One that is drained or full, while others have room, is nothing to act on.
-            if standing.fitness is not Fitness.READY and standing.why not in ("drained", "full"):
+            if standing.fitness not in (Fitness.READY, Fitness.CLOSED):
                 yield WARN, f"{standing.offer.name} is {standing.why}."
 
 
