@@ -1,66 +1,182 @@
-"""Describes the names of a module in Markdown. One that is not documented is an error."""
+"""Describes worker.api and worker.testing in Markdown. A name with no section or no docstring is an error."""
 
-import ast
 import inspect
 import re
+import sys
 from enum import Enum
-from importlib import import_module
 
+from worker import api, testing
 from worker.cli.reference import field_strings, strings_in
+
+SECTIONS = {
+    "Scripts": (
+        "For a program that submits and follows tasks. [The client](client.md) has examples.",
+        "Client local_client TaskView Usage Outputs Output Missing Fetched crabCommand",
+    ),
+    "What every plugin is given": (
+        "The base class of plugins, and the services that it holds.",
+        """Plugin Services Commands NameTaken TaskStore Unreadable Artifacts key_prefix CREDENTIALS
+        DATA_CATALOGS SITE_CATALOGS SPLITTERS Finding Verdict""",
+    ),
+    "Ways to stop": (
+        "What a plugin raises. Users read the message.",
+        "Refuse Retry Wait Fail SettingsError TaskWorkerError Mistakes quoted some_of",
+    ),
+    "Actions": (
+        "The steps of a chain, and periodic work.",
+        """Action Context Done NextRound End INPUT JOBS DAG SUBMISSION round_for reruns_for RecurringAction
+        only_this_task""",
+    ),
+    "Shapers, listeners and deliveries": (
+        "The hooks, which are used as soon as they are installed.",
+        """JobShaper Listener TaskEvent EventKind Delivery Succeeded Pending Lost outputs result_files
+        DamagedResult""",
+    ),
+    "Data catalogues and splitters": (
+        "They find a task's input, and cut it into jobs.",
+        """DataCatalog Found Dataset DataFile DATASET file_names usable_input SplittingAlgorithm Split Stage
+        check_job_count LumiRanges lumis""",
+    ),
+    "Sites, schedds and credentials": (
+        "They decide where a task runs, and with which proxy.",
+        "SiteCatalog SiteRules local_elements ScheddPicker Offer Choice Credentials Credential",
+    ),
+    "Task formats and front ends": (
+        "They turn a user's file, or another service's record, into a TaskRequest.",
+        """TaskFormat TaskFile task_name TASK_NAME admitted chosen_splitter check_site_lists runtime_for
+        is_undecided pack_sandbox check_sandbox FrontEnd WebFile WebPlace files_to_run_a_job""",
+    ),
+    "A task's request": (
+        "What the user has asked for.",
+        """TaskRequest Submitter Payload GpuRequest Resources DataRequest SiteRequest OutputRequest AdValue
+        SandboxSources LOCAL ResubmitRequest""",
+    ),
+    "A task's state": (
+        "How far a task and its jobs have got.",
+        """Record Status Command Change Round RoundState from_ranges Plan JobSpec ShellCommand QueueNeeds
+        job_histories JobHistory JobState Node Nodes Attempt report_of JobReport InputFile OutputFile
+        FileKind""",
+    ),
+    "The ledger": (
+        "Which input has been read, and by which job. [Outputs](outputs.md) has the rules.",
+        "ledger_of Ledger evidence_of Evidence input_of work",
+    ),
+    "Settings": (
+        "For a plugin's own table. [Settings](settings.md) lists the keys of ours.",
+        """Settings PluginSettings Section Count Positive NonNegative Seconds HttpsUrl Name NAME CatalogChoice
+        CredentialChoice""",
+    ),
+    "HTCondor": (
+        "For a plugin that calls a schedd, through `services.condor`.",
+        "Gateway Ad Value Expr equals all_of any_of",
+    ),
+    "Utilities": (
+        "Records, users' files, other services, the log and the time.",
+        """Frozen replace dump load convert fields_of read_text read_utf8 check_json check_toml MAX_DEPTH
+        MAX_VALUES MB pack_into in_bulk https_client connection_fault file_system LastGood get_logger clock
+        DAY""",
+    ),
+    "Testing a plugin": ("From `worker.testing`.", "Trial"),
+}
+
+# Of these classes and modules, the API has only the members named here. The others are the engine's own.
+ONLY = {
+    "Record": """name user origin created updated expires status ended failure jobs_failed note warnings
+        counts rounds live_rounds schedd artifacts groups excused killed_jobs incomplete_jobs recovered_as
+        recovers revision kill resubmits proceeded frontend with_event with_warnings""",
+    "Round": """number plan size stage reason state schedd cluster bundle description sandbox spooled_at
+        ended_at transfers_given_up live""",
+    "Node": "asked state site condor_id attempts since note",
+    "Ledger": "tasks selected covered missing doubled complete owed verdict",
+    "Evidence": "record request jobs input specs reports lost accepted probes given may_have_stored",
+    "SiteRules": "choose",
+    "LastGood": "get is_fresh remember",
+    "Settings": "home_path uses_local_pool of retry_policy",
+    "CatalogChoice": "",
+    "CredentialChoice": "",
+    "clock": "now",
+    "work": "Source GENERATED WHOLE Input total without common lumis_of files_of",
+    "work.Input": "given read",
+    "lumis": """ranges_of tidy union intersection difference overlap count spell parse_mask
+        mask_from_crabserver parse_run_range Selection MAX_NUMBER WHOLE_RUN EVENTS_PER_LUMI""",
+    "file_names": "place_of Place each_once fault_of FILE_PREFIX",
+    "outputs": " ".join(api.outputs.__all__),
+}
+HIDDEN = {"Attempt.awaited", "Client.enqueue", "Context.task", "Done.applied_to", "Gateway.rationed"}
 
 BORROWED = {"replace": "`replace(record, **fields)` returns a changed copy of a frozen record."}
 
 
-def entries(module):
-    homes = {
-        alias.name: node.module
-        for node in ast.parse(inspect.getsource(module)).body
-        if isinstance(node, ast.ImportFrom)
-        for alias in node.names
-    }
-    for name in sorted(module.__all__, key=str.lower):
-        thing = getattr(module, name)
-        text = BORROWED.get(name) or _about(name, thing, homes.get(name, module.__name__))
-        if not text:
-            raise ValueError(f"{module.__name__}.{name} is not documented")
-        head = _signature(name, thing) if inspect.isfunction(thing) else name
-        yield f"### `{head}`\n\n{text}\n"
-        if members := list(_members(thing)):
-            yield "".join(f"- {line}\n" for line in members)
+def sections():
+    homes = {name: module for module in (api, testing) for name in module.__all__}
+    placed = [name for _, names in SECTIONS.values() for name in names.split()]
+    if sorted(placed) != sorted(homes):
+        raise ValueError(f"Each name needs one section: {sorted({*placed} ^ {*homes})}")
+    yield "| Section | Holds |\n|---|---|"
+    for title, (_, names) in SECTIONS.items():
+        anchor = re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+        yield f"| [{title}](#{anchor}) | {', '.join(f'`{name}`' for name in names.split()[:4])}" + (
+            ", … |" if names.split()[4:] else " |"
+        )
+    yield ""
+    for title, (about, names) in SECTIONS.items():
+        yield f"## {title}\n\n{about}\n"
+        for name in names.split():
+            yield from _entry(name, getattr(homes[name], name))
 
 
-def _about(name, thing, home):
+def _entry(name, thing):
+    text = BORROWED.get(name) or _about(name, thing, sys.modules.get(api._modules().get(name)))
+    if not text:
+        raise ValueError(f"{name} is not documented")
+    yield f"### `{_signature(name, thing) if inspect.isfunction(thing) else name}`\n\n{text}\n"
+    members = _of_module(name, thing) if inspect.ismodule(thing) else _of_class(name, thing)
+    if lines := "".join(f"{line}\n" for line in members):
+        yield lines
+
+
+def _about(name, thing, module):
     if inspect.ismodule(thing) or (getattr(thing, "__name__", None) == name and callable(thing)):
         own = vars(thing).get("__doc__") if inspect.isclass(thing) else thing.__doc__
         return own and not own.startswith(f"{name}(") and _line(own)
-    return strings_in(inspect.getsource(import_module(home))).get(name)
+    return strings_in(inspect.getsource(module)).get(name)
 
 
-def _members(thing):
-    if inspect.ismodule(thing):
-        members = {n: v for n, v in vars(thing).items() if getattr(v, "__module__", "") == thing.__name__}
-    elif not (inspect.isclass(thing) and thing.__module__.startswith("worker")):
+def _of_module(name, module):
+    for member in ONLY[name].split():
+        thing = getattr(module, member)
+        head = _signature(member, thing) if inspect.isfunction(thing) else member
+        yield _item(head, _about(member, thing, module))
+        yield from (f"  {line}" for line in _of_class(f"{name}.{member}", thing))
+
+
+def _of_class(name, kind):
+    if not (inspect.isclass(kind) and kind.__module__.startswith("worker")):
         return
-    elif issubclass(thing, Enum):
-        yield ", ".join(f"`{member.name}`" for member in thing)
+    if issubclass(kind, Enum):
+        yield "- " + ", ".join(f"`{member.name}`" for member in kind)
         return
-    else:
-        if thing.__name__ == "Settings":  # its fields have a page of their own
-            members = vars(thing.__base__)
-        else:
-            members, strings = vars(thing), field_strings(thing)
-            fields = [name for name in inspect.get_annotations(thing) if name[0] != "_"]
-            if plain := [f"`{name}`" for name in fields if name not in strings]:
-                yield ", ".join(plain)
-            yield from (f"`{name}`: {strings[name]}" for name in fields if name in strings)
-    is_protocol = getattr(thing, "_is_protocol", False)
-    for name, member in members.items():
-        if name[0] == "_" or not (inspect.isfunction(member) or isinstance(member, property)):
+
+    def is_shown(member):
+        if name in ONLY:
+            return member in ONLY[name].split()
+        return member[0] != "_" and f"{name}.{member}" not in HIDDEN
+
+    strings, fields = field_strings(kind), list(filter(is_shown, inspect.get_annotations(kind)))
+    if plain := [f"`{field}`" for field in fields if field not in strings]:
+        yield "- " + ", ".join(plain)
+    yield from (_item(field, strings[field]) for field in fields if field in strings)
+    for member, thing in vars(kind.__base__ if name == "Settings" else kind).items():
+        function = getattr(thing, "fget", None) or getattr(thing, "func", thing)
+        if not (is_shown(member) and inspect.isfunction(function)):
             continue
-        # The rest of a protocol serves our own actions.
-        if member.__doc__ or not is_protocol:
-            head = name if isinstance(member, property) else _signature(name, member)
-            yield f"`{head}`" + (f": {_line(member.__doc__)}" if member.__doc__ else "")
+        # A protocol's methods without a docstring serve only our own actions.
+        if function.__doc__ or not getattr(kind, "_is_protocol", False):
+            yield _item(_signature(member, thing) if function is thing else member, function.__doc__)
+
+
+def _item(head, text):
+    return f"- `{head}`" + (f": {_line(text)}" if text else "")
 
 
 def _signature(name, function):

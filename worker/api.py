@@ -1,102 +1,16 @@
-"""What plugins and scripts need. These names keep working in later releases; docs/api.md describes each."""
+"""All that plugins and scripts import. docs/api.md describes each name, and later releases keep it.
 
-from importlib import import_module
+A name's module is loaded only when the name is first asked for. Every command loads our plugins' settings,
+which import this module, and must not wait for HTCondor's bindings or the client because of that.
+"""
+
+import ast
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from worker.condor.writer import all_of, any_of, equals
-from worker.contracts.actions import (
-    DAG,
-    INPUT,
-    JOBS,
-    SUBMISSION,
-    Action,
-    Context,
-    Done,
-    End,
-    NextRound,
-    RecurringAction,
-    round_for,
-)
-from worker.contracts.artifacts import Artifacts
-from worker.contracts.base import Plugin
-from worker.contracts.commands import Commands, NameTaken
-from worker.contracts.credentials import Credential, Credentials
-from worker.contracts.data import DataCatalog, Found
-from worker.contracts.deliveries import Delivery, Lost, Pending, Succeeded
-from worker.contracts.findings import Finding, Verdict
-from worker.contracts.formats import TaskFile, TaskFormat
-from worker.contracts.frontend import FrontEnd, WebFile, WebPlace
-from worker.contracts.hooks import JobShaper, Listener
-from worker.contracts.picking import Choice, Offer, ScheddPicker
-from worker.contracts.registry import CREDENTIALS, DATA_CATALOGS, SITE_CATALOGS, SPLITTERS
-from worker.contracts.schedds import Gateway
-from worker.contracts.services import Services
-from worker.contracts.sites import SiteCatalog
-from worker.contracts.splitting import Split, SplittingAlgorithm, Stage, check_job_count
-from worker.contracts.store import TaskStore, Unreadable
-from worker.engine.each_task import only_this_task
-from worker.errors import Fail, Refuse, Retry, SettingsError, TaskWorkerError, Wait, quoted
-from worker.logs import get_logger
-from worker.mistakes import Mistakes
-from worker.model import lumis
-from worker.model.ads import Ad, Expr, Value
-from worker.model.base import Frozen, LumiRanges, dump, load, replace
-from worker.model.bulk import in_bulk
-from worker.model.dataset import DATASET, DataFile, Dataset, some_of
-from worker.model.events import EventKind, TaskEvent
-from worker.model.history import JobHistory, job_histories
-from worker.model.job_report import FileKind, InputFile, JobReport, OutputFile
-from worker.model.jobs import Attempt, JobSpec, JobState, Node, Nodes, Plan, Resources, ShellCommand
-from worker.model.needs import QueueNeeds
-from worker.model.record import Change, Record, Round, RoundState
-from worker.model.request import (
-    LOCAL,
-    TASK_NAME,
-    AdValue,
-    DataRequest,
-    GpuRequest,
-    OutputRequest,
-    Payload,
-    ResubmitRequest,
-    SiteRequest,
-    Submitter,
-    TaskRequest,
-    task_name,
-)
-from worker.model.states import Command, Status
-from worker.reading import (
-    MAX_DEPTH,
-    MAX_VALUES,
-    MB,
-    check_json,
-    check_toml,
-    convert,
-    fields_of,
-    read_text,
-    read_utf8,
-)
-from worker.settings import Settings
-from worker.settings.base import Count, NonNegative, PluginSettings, Positive, Seconds, Section
-from worker.settings.https import connection_fault, https_client
-from worker.settings.published import is_undecided
-from worker.store.job_reports import report_of
-from worker.store.keys import key_prefix
-from worker.store.sandbox import pack_sandbox
-from worker.store.sandbox_size import check_sandbox
-
-_FOR_SCRIPTS = {
-    "Client": "worker.client.client",
-    "Fetched": "worker.client.fetching",
-    "Missing": "worker.client.outputs",
-    "Output": "worker.client.outputs",
-    "Outputs": "worker.client.outputs",
-    "TaskView": "worker.client.view",
-    "Usage": "worker.client.usage",
-    "crabCommand": "worker.cli.multicrab.calls",
-    "local_client": "worker.client.local",
-}
-
 if TYPE_CHECKING:
+    from worker import clock
     from worker.cli.multicrab.calls import crabCommand
     from worker.client.client import Client
     from worker.client.fetching import Fetched
@@ -104,13 +18,120 @@ if TYPE_CHECKING:
     from worker.client.outputs import Missing, Output, Outputs
     from worker.client.usage import Usage
     from worker.client.view import TaskView
+    from worker.condor.writer import all_of, any_of, equals
+    from worker.contracts.actions import (
+        DAG,
+        INPUT,
+        JOBS,
+        SUBMISSION,
+        Action,
+        Context,
+        Done,
+        End,
+        NextRound,
+        RecurringAction,
+        round_for,
+    )
+    from worker.contracts.artifacts import Artifacts
+    from worker.contracts.base import Plugin
+    from worker.contracts.commands import Commands, NameTaken
+    from worker.contracts.credentials import Credential, Credentials
+    from worker.contracts.data import DataCatalog, Found
+    from worker.contracts.deliveries import Delivery, Lost, Pending, Succeeded
+    from worker.contracts.findings import Finding, Verdict
+    from worker.contracts.formats import TaskFile, TaskFormat
+    from worker.contracts.frontend import FrontEnd, WebFile, WebPlace
+    from worker.contracts.hooks import JobShaper, Listener
+    from worker.contracts.picking import Choice, Offer, ScheddPicker
+    from worker.contracts.registry import CREDENTIALS, DATA_CATALOGS, SITE_CATALOGS, SPLITTERS
+    from worker.contracts.schedds import Gateway
+    from worker.contracts.services import Services
+    from worker.contracts.sites import SiteCatalog
+    from worker.contracts.splitting import Split, SplittingAlgorithm, Stage, check_job_count
+    from worker.contracts.store import TaskStore, Unreadable
+    from worker.engine.admission import admitted, runtime_for
+    from worker.engine.automatic_reruns import reruns_for
+    from worker.engine.each_task import only_this_task
+    from worker.engine.splitting_rules import chosen_splitter
+    from worker.engine.usable_input import usable_input
+    from worker.errors import Fail, Refuse, Retry, SettingsError, TaskWorkerError, Wait, quoted
+    from worker.logs import get_logger
+    from worker.mistakes import Mistakes
+    from worker.model import file_names, lumis, outputs, work
+    from worker.model.ads import Ad, Expr, Value
+    from worker.model.base import DAY, Frozen, LumiRanges, dump, load, replace
+    from worker.model.bulk import in_bulk
+    from worker.model.dataset import DATASET, DataFile, Dataset, some_of
+    from worker.model.events import EventKind, TaskEvent
+    from worker.model.history import JobHistory, job_histories
+    from worker.model.id_ranges import from_ranges
+    from worker.model.job_report import FileKind, InputFile, JobReport, OutputFile
+    from worker.model.jobs import Attempt, JobSpec, JobState, Node, Nodes, Plan, Resources, ShellCommand
+    from worker.model.ledger import Evidence, Ledger
+    from worker.model.needs import QueueNeeds
+    from worker.model.record import Change, Record, Round, RoundState
+    from worker.model.request import (
+        LOCAL,
+        TASK_NAME,
+        AdValue,
+        DataRequest,
+        GpuRequest,
+        OutputRequest,
+        Payload,
+        ResubmitRequest,
+        SandboxSources,
+        SiteRequest,
+        Submitter,
+        TaskRequest,
+        task_name,
+    )
+    from worker.model.states import Command, Status
+    from worker.reading import (
+        MAX_DEPTH,
+        MAX_VALUES,
+        MB,
+        check_json,
+        check_toml,
+        convert,
+        fields_of,
+        read_text,
+        read_utf8,
+    )
+    from worker.settings import Settings
+    from worker.settings.base import Count, HttpsUrl, NonNegative, PluginSettings, Positive, Seconds, Section
+    from worker.settings.choices import CatalogChoice, CredentialChoice
+    from worker.settings.https import connection_fault, https_client
+    from worker.settings.published import is_undecided
+    from worker.settings.sites import NAME, Name
+    from worker.sites.local_sites import local_elements
+    from worker.sites.placement.site_lists import SiteRules, check_site_lists
+    from worker.store.bundle import files_to_run_a_job, pack_into
+    from worker.store.job_reports import report_of
+    from worker.store.keys import key_prefix
+    from worker.store.last_good import LastGood
+    from worker.store.ledger import evidence_of, input_of, ledger_of
+    from worker.store.remote_artifacts import file_system
+    from worker.store.results import DamagedResult, result_files
+    from worker.store.sandbox import pack_sandbox
+    from worker.store.sandbox_size import check_sandbox
 else:
 
     def __getattr__(name: str) -> object:
-        """Every plugin imports this module, and none should wait for the client to load."""
-        if name not in _FOR_SCRIPTS:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_FOR_SCRIPTS[name]), name)
+        return getattr(__import__(_modules()[name], fromlist=[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+@cache
+def _modules() -> dict[str, str]:
+    """Return the module of each name. It is read from the imports above, which only type checkers run."""
+    [block] = (node for node in ast.parse(Path(__file__).read_bytes()).body if isinstance(node, ast.If))
+    statements = (node for node in block.body if isinstance(node, ast.ImportFrom))
+    return {alias.name: str(node.module) for node in statements for alias in node.names}
 
 
 __all__ = [
@@ -118,12 +139,14 @@ __all__ = [
     "DAG",
     "DATASET",
     "DATA_CATALOGS",
+    "DAY",
     "INPUT",
     "JOBS",
     "LOCAL",
     "MAX_DEPTH",
     "MAX_VALUES",
     "MB",
+    "NAME",
     "SITE_CATALOGS",
     "SPLITTERS",
     "SUBMISSION",
@@ -133,6 +156,7 @@ __all__ = [
     "AdValue",
     "Artifacts",
     "Attempt",
+    "CatalogChoice",
     "Change",
     "Choice",
     "Client",
@@ -141,7 +165,9 @@ __all__ = [
     "Context",
     "Count",
     "Credential",
+    "CredentialChoice",
     "Credentials",
+    "DamagedResult",
     "DataCatalog",
     "DataFile",
     "DataRequest",
@@ -150,6 +176,7 @@ __all__ = [
     "Done",
     "End",
     "EventKind",
+    "Evidence",
     "Expr",
     "Fail",
     "Fetched",
@@ -160,17 +187,21 @@ __all__ = [
     "Frozen",
     "Gateway",
     "GpuRequest",
+    "HttpsUrl",
     "InputFile",
     "JobHistory",
     "JobReport",
     "JobShaper",
     "JobSpec",
     "JobState",
+    "LastGood",
+    "Ledger",
     "Listener",
     "Lost",
     "LumiRanges",
     "Missing",
     "Mistakes",
+    "Name",
     "NameTaken",
     "NextRound",
     "Node",
@@ -196,6 +227,7 @@ __all__ = [
     "Retry",
     "Round",
     "RoundState",
+    "SandboxSources",
     "ScheddPicker",
     "Seconds",
     "Section",
@@ -205,6 +237,7 @@ __all__ = [
     "ShellCommand",
     "SiteCatalog",
     "SiteRequest",
+    "SiteRules",
     "Split",
     "SplittingAlgorithm",
     "Stage",
@@ -225,35 +258,54 @@ __all__ = [
     "Wait",
     "WebFile",
     "WebPlace",
+    "admitted",
     "all_of",
     "any_of",
     "check_job_count",
     "check_json",
     "check_sandbox",
+    "check_site_lists",
     "check_toml",
+    "chosen_splitter",
+    "clock",
     "connection_fault",
     "convert",
     "crabCommand",
     "dump",
     "equals",
+    "evidence_of",
     "fields_of",
+    "file_names",
+    "file_system",
+    "files_to_run_a_job",
+    "from_ranges",
     "get_logger",
     "https_client",
     "in_bulk",
+    "input_of",
     "is_undecided",
     "job_histories",
     "key_prefix",
+    "ledger_of",
     "load",
     "local_client",
+    "local_elements",
     "lumis",
     "only_this_task",
+    "outputs",
+    "pack_into",
     "pack_sandbox",
     "quoted",
     "read_text",
     "read_utf8",
     "replace",
     "report_of",
+    "reruns_for",
+    "result_files",
     "round_for",
+    "runtime_for",
     "some_of",
     "task_name",
+    "usable_input",
+    "work",
 ]

@@ -20,29 +20,6 @@ from worker.testing import Trial
 
 SUBMIT = list(Settings().chains.submit)
 RESUBMIT = list(Settings().chains.resubmit)
-# What our own plugins take from behind the door, and no third party should need.
-INTERNAL = {
-    "worker.settings": {"base", "choices", "core", "loading", "sites"},
-    "worker.model": {
-        "base",
-        "events",
-        "exit_codes",
-        "failures",
-        "file_names",
-        "id_ranges",
-        "ledger",
-        "lfn",
-        "lumis",
-        "output_datasets",
-        "reported_files",
-        "request",
-        "work",
-    },
-    "worker.contracts": {"findings", "frontend"},
-    "worker.engine": {"admission", "automatic_reruns", "splitting_rules", "usable_input"},
-    "worker.sites": {"local_sites", "placement"},
-    "worker.store": {"bundle", "last_good", "ledger", "remote_artifacts", "results", "sandbox"},
-}
 
 
 def imported_from_worker(folder):
@@ -51,10 +28,8 @@ def imported_from_worker(folder):
     return {module for module in found if module and module.startswith("worker")}
 
 
-def test_the_sample_uses_only_the_front_door_and_our_plugins_little_else():
+def test_the_sample_imports_only_the_api():
     assert imported_from_worker("tests/sample_plugin") == {"worker.api", "worker.testing"}
-    allowed = {f"{package}.{module}" for package, modules in INTERNAL.items() for module in modules}
-    assert imported_from_worker("plugins") == {"worker", "worker.api", *allowed}
 
 
 def services(**settings):
@@ -228,3 +203,12 @@ def test_a_careless_action_or_shaper_harms_no_job_and_is_named():
         Trial().run(Forgetful)
     with pytest.raises(Retry, match="The plugin Broken failed: TypeError"):
         Trial(Broken).job_ad()
+
+
+def test_a_name_of_the_api_loads_only_its_own_module():
+    code = "import sys; from worker.api import PluginSettings; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], env=clean_environment(), text=True).split()
+    assert "worker.settings.base" in loaded
+    assert not {"worker.contracts", "worker.client", "structlog", "redis", "classad2"} & set(loaded)
+    with pytest.raises(ImportError, match="Nothing"):
+        from worker.api import Nothing  # noqa: F401

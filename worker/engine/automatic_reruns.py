@@ -27,6 +27,7 @@ class Rerun:
 def reruns_for(
     jobs: Iterable[JobHistory], record: Record, request: TaskRequest, settings: Settings
 ) -> dict[str, Rerun]:
+    """Return, by id, the failed jobs that will get a new round without their user asking for it."""
     left_alone = {*record.excused, *from_ranges(record.killed_jobs)}
     return {
         job.id: rerun

@@ -12,6 +12,7 @@ __all__ = ["DAY", "FORMAT", "ArtifactRef", "Frozen", "LumiRanges", "dump", "load
 FORMAT = 1
 """The version of whatever worker.model.formats does not list."""
 DAY = 86400
+"""The seconds in a day."""
 
 T = TypeVar("T")
 

@@ -21,6 +21,7 @@ def _run_of(index: int, job_id: str) -> object:
 
 
 def from_ranges(text: str) -> set[str]:
+    """Return the job ids in a text such as "1:40,45", the form in which a record holds them."""
     ids = set()
     for part in filter(None, text.split(",")):
         first, _, last = part.partition(":")

@@ -14,6 +14,7 @@ Seconds = Annotated[float, msgspec.Meta(gt=0)]
 NonNegative = Annotated[float, msgspec.Meta(ge=0)]
 """For settings: a number from 0."""
 HttpsUrl = Annotated[str, msgspec.Meta(pattern=r"^https://[^/\s]")]
+"""For settings: a URL that begins with https://."""
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

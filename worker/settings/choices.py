@@ -4,6 +4,8 @@ from worker.settings.base import NonNegative, Seconds, Section
 
 
 class CatalogChoice(Section, frozen=True):
+    """The keys of `[data]` that the engine reads."""
+
     catalog: str = "dbs"
     """The data catalogue plugin that looks up `inputDataset`."""
     file_catalog: str = "local"
@@ -13,6 +15,8 @@ class CatalogChoice(Section, frozen=True):
 
 
 class CredentialChoice(Section, frozen=True):
+    """The keys of `[credentials]` that the engine reads."""
+
     plugin: str = "none"
     """The credentials plugin: none, file or myproxy."""
     min_hours: NonNegative = 120

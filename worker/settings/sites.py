@@ -7,9 +7,10 @@ import msgspec
 from worker.settings.base import Count, Positive, Seconds, Section
 
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.:+@/-]{0,199}"
-"""Of a site, a tag and the like. Such names are joined by commas in ads."""
+"""The pattern for the name of a site, a tag or the like. It has no comma, since ads list such names."""
 
 Name = Annotated[str, msgspec.Meta(pattern=rf"^{NAME}\Z")]
+"""For settings: text that matches NAME."""
 Names = tuple[Name, ...]
 Limits = dict[str, dict[str, Count]]
 LIMITED = ("JobType", "Platform", "GridCE", "Tag", "OwnerGroup")

@@ -8,6 +8,7 @@ from worker.settings.sites import ComputingElement
 
 
 def local_elements(settings: Settings) -> dict[str, ComputingElement]:
+    """Return the local pool's computing elements, in the form of `sites.elements`; none for another pool."""
     return _described() if settings.uses_local_pool else {}
 
 

@@ -20,7 +20,7 @@ Member = tuple[str, bytes]
 
 
 def pack_into(archive: IO[bytes], members: Iterable[Member], *, executable_scripts: bool = False) -> None:
-    """The same members always give the same bytes."""
+    """Write (name, content) pairs as a compressed tar file. The same members always give the same bytes."""
     with (
         gzip.GzipFile("", "wb", 1, archive, mtime=0) as zipped,
         tarfile.open(fileobj=zipped, mode="w", format=tarfile.USTAR_FORMAT) as tar,
@@ -53,6 +53,7 @@ def member_of(bundle: IO[bytes], name: str) -> bytes:
 
 
 def files_to_run_a_job(bundle: bytes) -> Iterator[Member]:
+    """Yield the name and content of the files in a `Round.bundle` that can run a job outside HTCondor."""
     with tarfile.open(fileobj=BytesIO(bundle)) as tar:
         for member in tar:
             if member.name in TO_RUN_A_JOB and (content := tar.extractfile(member)):

@@ -36,6 +36,10 @@ class LastGood(Generic[T]):
     def is_fresh(self, question: Hashable, max_age_s: float) -> bool:
         return question in self.answers and self.answers[question].is_younger_than(max_age_s)
 
+    def remember(self, question: Hashable, value: T, asked: float) -> None:
+        """Take over an answer that another process got at the time `asked`."""
+        self.answers[question] = Answer(value, asked)
+
     def get(
         self, question: Hashable, ask: Callable[[], T], max_age_s: float
     ) -> tuple[Answer[T] | None, TaskWorkerError | None]:

@@ -94,6 +94,7 @@ def evidence_of(
 
 
 def input_of(record: Record, request: TaskRequest, artifacts: Artifacts) -> Input:
+    """Return a task's `work.Input`, which says what each job was given and what it has read."""
     dataset = record.artifacts.get(DATASET, request.dataset)
     return Input(request, artifacts.load(dataset, Dataset) if dataset else None)
 

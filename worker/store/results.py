@@ -25,7 +25,7 @@ _UNPACKING_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.erro
 
 
 class DamagedResult(Exception):
-    pass
+    """The archive that an attempt sent back is lost, or cannot be unpacked."""
 
 
 def result_files(artifacts: Artifacts, result: str | None, folder: str) -> Iterator[tuple[str, Chunks]]:
