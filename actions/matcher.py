@@ -4,7 +4,7 @@ from worker.api import JOBS, Action, Context, Done, Refuse
 from worker.sites.matching import wording
 from worker.sites.matching.matcher import Group, Offers, groups_of
 from worker.sites.matching.survey import survey
-from worker.sites.placement import place
+from worker.sites.placement.profiles import place
 
 
 class SiteMatcher(Action):

@@ -26,7 +26,7 @@ from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
 from worker.sites.matching.job_ad import job_ad
-from worker.sites.placement import place
+from worker.sites.placement.profiles import place
 
 __all__ = ["Trial"]
 

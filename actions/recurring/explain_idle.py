@@ -24,7 +24,7 @@ from worker.model.progress import ids_with
 from worker.sites.matching import wording
 from worker.sites.matching.matcher import groups_of
 from worker.sites.matching.survey import survey
-from worker.sites.placement import Placer, Profile
+from worker.sites.placement.profiles import Placer, Profile
 from worker.store.bookkeeping import Bookkeeping
 
 _NOT_EXPLAINED = "Its idle jobs were not explained"

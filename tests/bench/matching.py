@@ -20,7 +20,7 @@ from worker.settings.sites import SiteSettings
 from worker.sites.matching.collector import query_shapes
 from worker.sites.matching.job_ad import job_ad
 from worker.sites.matching.matcher import Offers, groups_of, wanted_attributes
-from worker.sites.placement import Placer
+from worker.sites.placement.profiles import Placer
 from worker.stack.slots import START
 
 JOBS = 10_000

@@ -12,7 +12,7 @@ from worker.services import Services
 from worker.settings import Settings
 from worker.sites.matching.matcher import Offers, groups_of
 from worker.sites.matching.shapes import shapes_of
-from worker.sites.placement import Placer
+from worker.sites.placement.profiles import Placer
 from worker.stack.slots import START
 
 SITES = ["T1_XX_Big", "T2_XX_A", "T2_XX_B", "T2_US_C", "T3_US_D"]

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 
 import msgspec
 
-from actions.payload import task_file, wrapper_archive
+from actions.payload.archive import wrapper_archive
+from actions.payload.description import task_description
 from tests.support.old_python import old_python_folder
 from worker.contracts.actions import Context
 from worker.model.base import dump
@@ -43,6 +44,10 @@ def context_for(request, settings=None):
     services = Services(convert(settings or {}, Settings), offline=True)
     artifacts = _InMemory().of(TASK)
     return Context(request=request, task=task, artifacts=artifacts, services=services, log=None)
+
+
+def task_file(context):
+    return dump(task_description(context))
 
 
 def tar_of(files):

@@ -12,7 +12,7 @@ import htcondor2
 import pytest
 
 from actions.following.journal import verdicts_in
-from actions.payload import task_description
+from actions.payload.description import task_description
 from actions.runtime import postjob
 from tests.support.service import write_task
 from tests.support.wrapper import context_for, request_for

@@ -22,7 +22,7 @@ from worker.sites.matching import wording
 from worker.sites.matching.job_ad import job_ad
 from worker.sites.matching.matcher import Offers, groups_of
 from worker.sites.matching.shapes import UNNAMED, shapes_of
-from worker.sites.placement import Placer
+from worker.sites.placement.profiles import Placer
 
 VECTORS = [
     json.loads(line) for line in Path(matching.__file__).with_suffix(".jsonl").read_text().splitlines()

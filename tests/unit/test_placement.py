@@ -10,7 +10,8 @@ from worker.model.needs import QueueNeeds
 from worker.model.request import DataRequest, GpuRequest, Payload, SiteRequest, Submitter
 from worker.services import Services
 from worker.settings import Settings
-from worker.sites.placement import Placer, check_site_lists
+from worker.sites.placement.profiles import Placer
+from worker.sites.placement.site_lists import check_site_lists
 
 
 def commands(*arguments, **options):

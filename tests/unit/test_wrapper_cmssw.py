@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from actions.payload import task_file
 from tests.support.cmssw import configuration, install_release
-from tests.support.wrapper import SEVEN, Slot, context_for, request_for
+from tests.support.wrapper import SEVEN, Slot, context_for, request_for, task_file
 from worker.errors import Refuse
 from worker.model.jobs import JobSpec
 from worker.model.request import DataRequest

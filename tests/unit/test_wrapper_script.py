@@ -12,10 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from actions.payload import task_file, wrapper_archive
+from actions.payload.archive import wrapper_archive
 from actions.runtime.job.outputs import numbered
 from tests.support.waiting import eventually
-from tests.support.wrapper import SEVEN, TASK, Slot, context_for, request_for, tar_of
+from tests.support.wrapper import SEVEN, TASK, Slot, context_for, request_for, tar_of, task_file
 from worker.errors import Refuse
 from worker.model.jobs import JobSpec, Resources
 

@@ -7,11 +7,10 @@ from functools import partial
 
 import pytest
 
-from actions.payload import task_file
 from tests.support.certificates import Authority
 from tests.support.stageout import BOTH, FOLDER, SITE, commands, storing_slot
 from tests.support.webdav import stored_files, webdav_server
-from tests.support.wrapper import Slot, context_for, request_for
+from tests.support.wrapper import Slot, context_for, request_for, task_file
 from worker.errors import Refuse, Retry
 from worker.model.request import DataRequest, OutputRequest
 

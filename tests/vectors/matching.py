@@ -14,7 +14,7 @@ from worker.services import Services
 from worker.settings import Settings
 from worker.settings.sites import ComputingElement, Queue, SiteSettings
 from worker.sites.matching.matcher import Offers, groups_of
-from worker.sites.placement import Placer
+from worker.sites.placement.profiles import Placer
 
 
 def result(case: dict) -> object:

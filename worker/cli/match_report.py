@@ -13,7 +13,7 @@ from worker.services import Services
 from worker.settings import Settings
 from worker.sites.matching.matcher import Group, Offers, Verdict, groups_of
 from worker.sites.matching.survey import survey
-from worker.sites.placement import Placer
+from worker.sites.placement.profiles import Placer
 
 
 class Outcome(Frozen, frozen=True, kw_only=True):

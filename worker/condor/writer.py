@@ -11,8 +11,6 @@ from collections.abc import Mapping
 from worker.errors import Refuse, quoted
 from worker.model.ads import Expr, SubmitCommands, Value
 
-Commands = SubmitCommands
-"""Its released name."""
 MAX_TEXT = 100_000
 
 

@@ -10,7 +10,7 @@ from worker.model.base import replace
 from worker.model.dataset import DataFile, some_of
 from worker.model.lumis import Selection, count, intersection, union
 from worker.model.request import DataRequest
-from worker.sites.placement import SiteRules
+from worker.sites.placement.site_lists import SiteRules
 
 _REASONS_SHOWN = 5
 _NOWHERE = "that can run nowhere"

@@ -7,7 +7,7 @@ from plugins.data.settings import DataSettings, RecallSettings
 from plugins.data.tape.policy import TB, Wish
 from plugins.data.web import for_each
 from worker.api import SITE_CATALOGS, Context, Fail, Refuse, some_of
-from worker.sites.placement import SiteRules
+from worker.sites.placement.site_lists import SiteRules
 
 
 class _Node(msgspec.Struct):

@@ -24,7 +24,7 @@ from worker.api import (
     replace,
     task_name,
 )
-from worker.sites.placement import check_site_lists
+from worker.sites.placement.site_lists import check_site_lists
 from worker.store.sandbox import sources_of
 
 

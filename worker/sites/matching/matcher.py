@@ -14,7 +14,7 @@ from worker.sites.matching import live
 from worker.sites.matching.clauses import Side
 from worker.sites.matching.job_ad import job_ad
 from worker.sites.matching.shapes import UNNAMED, Shape
-from worker.sites.placement import Profile
+from worker.sites.placement.profiles import Profile
 from worker.sites.reasons import Reason, in_rule_order, nearest
 
 _Judged = list[tuple[live.Slots, list[live.Misfit]]]
