@@ -6,13 +6,17 @@ from collections import Counter
 
 import pytest
 
+from tests.support.crabserver.desk import record_named
 from tests.support.gate import Gate
 from tests.support.pool import ONE, TWO
 from tests.support.released import FORMATS, Released
 from tests.support.waiting import eventually
+from tests.support.wrapper import tar_of
 from worker.api import Expr
 from worker.model.waiting import Waiting, waiting_for
 from worker.store import keys
+
+pytest_plugins = ["tests.support.crabserver.fixtures"]
 
 WORK = """
 echo "log of $1"
@@ -21,6 +25,15 @@ echo '{"events": 5, "lumis": {"1": [['$((2 * $1 - 1)), $((2 * $1))']]}}' >progre
 """
 FAILS_IN_ROUND_0 = '[ "$1" = 1 ] || grep -q "^CRAB_Attempt = 1" "$_CONDOR_JOB_AD" || exit {}'
 NOT_RETRIED, RETRIED = 9, 1
+ONLY_TAILS_FINISH = """python3 - <<'END'
+import json
+job = json.load(open("job.json"))
+given = [lumi for first, last in job["lumis"]["1"] for lumi in range(first, last + 1)]
+read = given if job["id"].startswith("1-") else given[:2]
+json.dump({"events": len(read), "lumis": {"1": [[lumi, lumi] for lumi in read]}}, open("progress.json", "w"))
+json.dump(read, open("out.txt", "w"))
+END
+"""
 
 
 def task(service, script="", jobs=2, schedd=ONE):
@@ -170,6 +183,59 @@ def test_tasks_in_every_state_are_carried_on_whole(deploy, pool, release):
         assert starts == dict.fromkeys(service.job_states(name), 1) | {"2": second}, kind
     assert "Traceback" not in service.worker_log()
     assert "newer release" in old.cli("status", names["running"], check=1).stderr
+
+
+def automatic_task(service, script):
+    file = service.task(
+        script + ONLY_TAILS_FINISH,
+        JobType={"pluginName": "Analysis", "outputFiles": ["out.txt"]},
+        Data={"catalog": "files.json", "splitting": "Automatic", "unitsPerJob": 180, "totalUnits": -1},
+    )
+    catalog = [{"lfn": "/store/a.root", "events": 5, "lumis": {"1": [1, 2, 3, 4, 5]}}]
+    (file.parent / "files.json").write_text(json.dumps(catalog))
+    return file
+
+
+def submit_to_crabserver(crabserver, label, script):
+    columns = {"tm_job_sw": None, "tm_job_arch": None, "tm_job_min_microarch": "any", "tm_maxmemory": 200}
+    columns |= {"tm_scriptexe": "job.sh", "tm_edm_outfiles": [], "tm_transfer_outputs": "F"}
+    record = record_named(label, tm_totalunits=1500.0, **columns)
+    return crabserver.submit(record, tar_of({"job.sh": f"#!/bin/bash\n{script}"}))
+
+
+def until_row(crabserver, name, **columns):
+    eventually(lambda: columns.items() <= crabserver.row(name).items(), lambda: crabserver.row(name))
+
+
+@pytest.mark.parametrize("release", FORMATS)
+def test_a_task_from_crabserver_and_automatic_splitting_are_carried_on(deploy, pool, crabserver, release):
+    settings = crabserver.settings() | {"data": {"automatic": {"probes": 1}}}
+    service = deploy(settings, worker=False)
+    old = Released(service, release, settings)
+    worker, gate = old.start_worker(), Gate(pool)
+    in_probe, in_processing = (old.submit(automatic_task(service, gate.before(job))) for job in ("0-1", "1"))
+    script = f'{gate.before(2)}[ "$1" != 3 ] || {FAILS_IN_ROUND_0.format(NOT_RETRIED)}\n'
+    name = submit_to_crabserver(crabserver, f"from_{release}", script)
+    until_row(crabserver, name, tm_task_status="SUBMITTED")
+    until_states(service, name, "finished", "running", "failed")
+    gate.reached(3)
+    worker.stop()
+
+    service.start_worker()
+    gate.open(3)
+    until_row(crabserver, name, tm_dagman_status="FAILED")
+    crabserver.command(name, "resubmit2", jobids=["3"])
+    until_row(crabserver, name, tm_task_status="SUBMITTED", tm_dagman_status="COMPLETED")
+    assert sorted(ad["CRAB_Id"] for ad in pool.nodes(name)) == ["1", "2", "3", "3"]
+
+    for automatic, gated in ((in_probe, "0-1"), (in_processing, "1")):
+        assert service.wait(automatic)["status"] == "COMPLETED", service.status(automatic)
+        out = service.folder / gated
+        service.cli("getoutput", automatic, "--out", out)
+        read = {path.name: json.loads(path.read_text()) for path in out.glob("out_*")}
+        assert read == {"out_1.txt": [1, 2], "out_1-1.txt": [3, 4, 5]}
+        assert sorted(ad["CRAB_Id"] for ad in pool.nodes(automatic)) == ["0-1", "1", "1-1"]
+    assert "Traceback" not in service.worker_log()
 
 
 def test_a_task_that_was_completed_with_gaps_is_shown_as_it_is_and_can_be_made_whole(deploy, tmp_path):

@@ -41,13 +41,14 @@ def unpack(commit, folder):
 class Released:
     """The release's worker and command line, beside a Service that has no worker yet."""
 
-    def __init__(self, service, commit):
+    def __init__(self, service, commit, more_settings=None):
         self._service, self.format = service, FORMATS[commit]
         self.folder = service.folder / commit
         unpack(commit, self.folder)
         places = ("home", "redis_url", "collector", "condor_config")
         settings = {name: getattr(service.settings, name) for name in places} | QUICK
         settings |= {"sites": {"local_pool": True}, "schedds": {"look_interval_s": 1}}
+        settings |= more_settings or {}
         if self.format > 1:
             settings["jobs"] = {**settings["jobs"], "retry_delay_s": 0}
         self._env = clean_environment(**as_variables(settings), PYTHONPATH=self.folder)
