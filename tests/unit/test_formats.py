@@ -2,46 +2,75 @@
 
 import hashlib
 import json
-from pkgutil import resolve_name
 
 import msgspec
 import pytest
 
-from worker.model.formats import FORMATS
+from worker.contracts.schedds import Listing, Stats
+from worker.model.base import Format, Frozen, dump, format_of, load
+from worker.model.dataset import Dataset
+from worker.model.events import TaskEvent
+from worker.model.jobs import Node, Plan
+from worker.model.record import Record
+from worker.model.request import TaskRequest
+from worker.model.round_copy import RoundCopy
+from worker.store.schedd_history import Sample
 
+STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample)
+FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
-    ("Record", 3): "92db7ddebc50",
-    ("TaskRequest", 3): "710ee8d4aae6",
-    ("Node", 3): "1afb9c2a20ba",
-    ("Plan", 3): "7f08f08f01f1",
-    ("Dataset", 3): "81edaf451284",
-    ("TaskEvent", 1): "f89fb1fe424c",
-    ("RoundCopy", 2): "611d45994d3d",
-    ("Listing", 1): "a67093cd37ee",
-    ("Stats", 1): "da1ec2f0579c",
-    ("Sample", 1): "5eba8fbaf591",
+    ("Record", 3): "cd1df0606506",
+    ("TaskRequest", 3): "906ea358bdfb",
+    ("Node", 3): "7d3252f4ecfb",
+    ("Plan", 3): "7fc2cf15bb60",
+    ("Dataset", 3): "0605e0fb2042",
+    ("TaskEvent", 1): "7dcea61e1ab2",
+    ("RoundCopy", 2): "106d33f83bce",
+    ("Listing", 1): "bfb90d66abe2",
+    ("Stats", 1): "f4179b3f4f45",
+    ("Sample", 1): "47c06ded8a67",
 }
 
 
-def without_descriptions(schema):
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: without_descriptions(value)
-        for key, value in schema.items()
-        if not (key == "description" and isinstance(value, str))
-    }
+def digest(kind):
+    """Covers the fields, types and defaults of a record and of all that it holds, but no class's name."""
+    schema = msgspec.json.schema(kind)
+
+    def bare(part):
+        if isinstance(part, list):
+            return [bare(item) for item in part]
+        if not isinstance(part, dict):
+            return part
+        if "$ref" in part:
+            part = {**part, "$ref": schema["$defs"][part["$ref"].rpartition("/")[2]]}
+        return {
+            key: bare(value)
+            for key, value in part.items()
+            if key != "$defs" and not (key in ("title", "description") and isinstance(value, str))
+        }
+
+    return hashlib.sha256(json.dumps(bare(schema), sort_keys=True).encode()).hexdigest()[:12]
 
 
 def shape(name):
-    """A digest of the fields, types and defaults of a record and of all that it holds."""
-    schema = without_descriptions(msgspec.json.schema(resolve_name(name)))
-    return hashlib.sha256(json.dumps(schema, sort_keys=True).encode()).hexdigest()[:12]
+    return digest(next(kind for kind in STORED if kind.__name__ == name))
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_change_of_fields_or_defaults_needs_a_new_version(name):
-    version = FORMATS[name].version
-    assert SHAPES.get((name.rpartition(".")[2], version)) == shape(name), (
-        "If this version has been released, raise it in worker/model/formats.py, and add a line here."
+    assert SHAPES.get((name, FORMATS[name].version)) == shape(name), (
+        "If this version has been released, raise the class's _format, and add a line here."
     )
+
+
+def test_a_class_can_be_moved_and_renamed_without_a_change_of_format():
+    def record(name, module, default=0):
+        inner = msgspec.defstruct(f"{name}Part", [("count", int, default)], bases=(Frozen,), module=module)
+        return msgspec.defstruct(
+            name, [("parts", list[inner])], bases=(Frozen,), module=module, namespace={"_format": Format(3)}
+        )
+
+    old, new = record("Old", "here"), record("New", "there")
+    assert dump(old([])) == b'{"format":3,"body":{"parts":[]}}'
+    assert load(dump(old([])), new) == new([])
+    assert digest(old) == digest(new) != digest(record("Old", "here", default=1))

@@ -17,8 +17,7 @@ from worker.engine import steps
 from worker.engine.lease import Lease
 from worker.engine.runner import run_link
 from worker.errors import Busy, Fail, LeaseLost, Refuse, Retry, Wait
-from worker.model.base import dump, load, replace
-from worker.model.formats import FORMATS, Format
+from worker.model.base import Format, dump, load, replace
 from worker.model.jobs import Plan
 from worker.model.record import Record, Round, RoundState
 from worker.model.request import Submitter, TaskRequest
@@ -325,7 +324,7 @@ def test_statistics_of_a_newer_release_are_refused_and_keep_their_version(servic
 
 def test_migrations_run_in_order_from_the_stored_version(monkeypatch):
     migrations = {1: lambda body: {"jobs": body["list"]}, 3: lambda body: body | {"stage": "tail"}}
-    monkeypatch.setitem(FORMATS, "worker.model.jobs.Plan", Format(4, migrations))
+    monkeypatch.setattr(Plan, "_format", Format(4, migrations))
     assert load(b'{"format": 1, "body": {"list": []}}', Plan) == Plan(jobs=[], stage="tail")
     assert load(b'{"format": 4, "body": {"jobs": []}}', Plan) == Plan(jobs=[])
 

@@ -1,16 +1,14 @@
-"""The base of all records, and the envelope that versions the stored ones."""
+"""The base class of all records, and the versioned JSON in which they are stored."""
 
-from typing import Annotated, Generic, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import replace as replace
 
-from worker.model.formats import format_of
+from worker.errors import Fail
 
-__all__ = ["DAY", "FORMAT", "ArtifactRef", "Frozen", "LumiRanges", "dump", "load", "replace"]
-
-FORMAT = 1
-"""The version of whatever worker.model.formats does not list."""
 DAY = 86400
 """The seconds in a day."""
 
@@ -25,6 +23,33 @@ LumiRanges = dict[int, list[tuple[int, int]]]
 
 class Frozen(msgspec.Struct, frozen=True, omit_defaults=True):
     """A frozen record. Defaults are left out of stored JSON, so changing one is a change of format."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """The version in which a class is stored. A class past version 1 declares it as `_format`.
+
+    Raise the version with any change, even a new field: an older release would drop that field unnoticed.
+    """
+
+    version: int = 1
+    migrations: dict[int, Callable[[Any], Any]] = field(default_factory=dict)
+    """For a version, the function that turns its parsed JSON into that of the next version.
+    A version that only adds fields with defaults needs none."""
+
+    def migrations_from(self, stored: int) -> list[Callable[[Any], Any]]:
+        if stored > self.version:
+            raise Fail(f"This was stored in format {stored} by a newer release; upgrade to read it.")
+        return [
+            self.migrations[number] for number in range(stored, self.version) if number in self.migrations
+        ]
+
+
+_FIRST_FORMAT = Format()
+
+
+def format_of(kind: type) -> Format:
+    return getattr(kind, "_format", _FIRST_FORMAT)
 
 
 class _Envelope(msgspec.Struct, Generic[T]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from worker.model.base import Frozen, LumiRanges
+from worker.model.base import Format, Frozen, LumiRanges
 
 DATASET = "dataset"
 """The key of a task's Dataset in `record.artifacts`."""
@@ -25,6 +25,8 @@ class DataFile(Frozen, frozen=True, kw_only=True, gc=False):
 
 class Dataset(Frozen, frozen=True, kw_only=True):
     """A task's input."""
+
+    _format = Format(3)
 
     files: list[DataFile] = []
     """No two have the same name."""

@@ -2,7 +2,8 @@
 
 from enum import StrEnum
 
-from worker.model.base import ArtifactRef, Frozen, LumiRanges
+from worker.model.base import ArtifactRef, Format, Frozen, LumiRanges
+from worker.model.migrations import node_with_codes
 from worker.model.needs import QueueNeeds
 
 
@@ -67,6 +68,8 @@ class JobSpec(Frozen, frozen=True, kw_only=True, gc=False):
 class Plan(Frozen, frozen=True, kw_only=True):
     """The jobs that a splitter made, kept in the artifact store."""
 
+    _format = Format(3)
+
     jobs: list[JobSpec]
     stage: str = "jobs"
     """Or a stage of automatic splitting: probe, processing or tail."""
@@ -129,6 +132,8 @@ class StoppedBy(StrEnum):
 
 class Node(Frozen, frozen=True, kw_only=True):
     """A job's part in one round."""
+
+    _format = Format(3, {2: node_with_codes})
 
     asked: Resources
     state: JobState = JobState.UNSUBMITTED

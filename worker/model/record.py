@@ -5,7 +5,8 @@ from enum import StrEnum
 from typing import Any
 
 from worker import clock
-from worker.model.base import ArtifactRef, Frozen, replace
+from worker.model.base import ArtifactRef, Format, Frozen, replace
+from worker.model.migrations import record_with_codes
 from worker.model.request import LOCAL, ResubmitRequest
 from worker.model.states import Command, Status
 
@@ -137,6 +138,8 @@ class Event(Frozen, frozen=True, array_like=True):
 
 class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The one truth about where a task stands."""
+
+    _format = Format(3, {2: record_with_codes})
 
     name: str
     user: str

@@ -4,7 +4,7 @@ import re
 import time
 
 from worker.errors import Refuse, quoted
-from worker.model.base import ArtifactRef, Frozen, LumiRanges
+from worker.model.base import ArtifactRef, Format, Frozen, LumiRanges
 from worker.model.jobs import JobSpec, Resources
 
 AdScalar = str | bool | int | float
@@ -118,6 +118,8 @@ class SandboxSources(Frozen, frozen=True, kw_only=True):
 
 class TaskRequest(Frozen, frozen=True, kw_only=True):
     """A task as its user asked for it. Trust none of its text."""
+
+    _format = Format(3)
 
     name: str
     user: Submitter

@@ -1,11 +1,13 @@
 """What a round's bundle says of the round, so that a record which has lost it can take it up again."""
 
-from worker.model.base import ArtifactRef, Frozen
+from worker.model.base import ArtifactRef, Format, Frozen
 from worker.model.jobs import Nodes
 from worker.model.record import Round
 
 
 class RoundCopy(Frozen, frozen=True, kw_only=True):
+    _format = Format(2)
+
     round: Round
     nodes: Nodes
     artifacts: dict[str, ArtifactRef] = {}

@@ -10,8 +10,7 @@ from redis import Redis, ResponseError
 
 from worker.contracts.store import RedisCommand, UnknownTask, Unreadable, Write
 from worker.errors import Fail, Refuse
-from worker.model.base import load
-from worker.model.formats import format_of
+from worker.model.base import format_of, load
 from worker.model.jobs import Node, Nodes
 from worker.model.record import Record
 from worker.model.request import TaskRequest

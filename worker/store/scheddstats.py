@@ -8,7 +8,7 @@ from redis import Redis
 
 from worker import clock
 from worker.contracts.schedds import Stats
-from worker.model.formats import format_of
+from worker.model.base import format_of
 from worker.settings.core import ScheddSettings
 from worker.store import keys
 
