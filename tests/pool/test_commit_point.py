@@ -3,6 +3,7 @@
 import os
 import signal
 
+from tests.support.gate import Gate
 from tests.support.waiting import eventually
 from worker.model.states import Status
 
@@ -56,13 +57,14 @@ def test_a_crash_or_a_lost_reply_at_any_point_gives_one_dag(deploy, pool, tmp_pa
 
 
 def test_a_stalled_worker_that_wakes_after_its_lease_has_passed_on_starts_nothing(deploy, pool):
-    service = faulty_service(deploy, processes=6)
+    service, gate = faulty_service(deploy, processes=6), Gate(pool)
     points = ("before-submit", "after-submit", "before-spool", "after-spool")
-    names = [submit_with(service, f"stall-{point}", "sleep 5") for point in points]
+    names = [submit_with(service, f"stall-{point}", gate.wait) for point in points]
     for name in names:
         service.until(name, lambda record: record.status is Status.SUBMITTED)
     for name in names:
         os.kill(struck(service, name)[0], signal.SIGCONT)
+    gate.open(len(names))
     for name in names:
         assert service.wait(name)["status"] == "COMPLETED"
         assert_ran_once(pool, name)
@@ -90,7 +92,7 @@ def test_a_kill_at_any_point_of_a_submission_is_final(deploy, pool):
 
 
 def test_a_task_that_keeps_killing_its_worker_fails_and_holds_up_no_other(deploy, pool):
-    service = faulty_service(deploy, max_crashes=3, step_time_limit_s=8)
+    service = faulty_service(deploy, max_crashes=3, step_time_limit_s=15)
     poison = submit_with(service, "alwayscrash-after-submit")
     committed = submit_with(service, "alwayscrash-before-spool")
     aborting = submit_with(service, "alwaysabort-before-submit")

@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from subprocess import PIPE
 
+from tests.support.gate import Gate
 from tests.support.pool import ONE
 from tests.support.service import EXAMPLES, clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
@@ -97,12 +98,15 @@ def test_a_job_that_is_killed_before_its_round_is_sent_never_reaches_the_queue(d
 
 
 def test_later_attempts_avoid_a_site_that_fails_jobs_which_succeed_elsewhere(deploy, pool):
-    service = deploy({"jobs": {"retry_delay_s": 6}})
+    service, gate = deploy({"jobs": {"retry_delay_s": 6}}), Gate(pool)
     at_the_bad_site = 'grep -q "^GLIDEIN_CMSSite = .T3_XX_Local" "$_CONDOR_MACHINE_AD"'
     # In the first round, the first four jobs go to that site and the others do not.
     wish = 'CRAB_Retry > 0 || (int(CRAB_Id) <= 4) == (TARGET.GLIDEIN_CMSSite == "T3_XX_Local")'
-    script = f"{at_the_bad_site} || exit 0; [ $1.$CRAB_Retry = 4.0 ] && exit 1; exit 7"
+    script = f"{at_the_bad_site} || exit 0; [ $1.$CRAB_Retry = 4.0 ] || exit 7; {gate.wait}exit 1"
     name = service.submit(service.task(script, jobs=6, Debug={"extraJDL": [f"requirements = {wish}"]}))
+    # Job 4 fails last, so that its retry can learn from all the others.
+    service.until(name, lambda record: record.counts == {"failed": 3, "finished": 2, "running": 1})
+    gate.open()
     [warning] = service.wait(name)["warnings"]
     assert warning.startswith("T3_XX_Local has failed most of this task's jobs")
     [retry] = [node for node in pool.nodes(name) if node["CRAB_Retry"]]

@@ -121,7 +121,7 @@ class TestHowTasksEnd:
 
 @pytest.mark.timeout(600)
 def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, pool, browser):
-    settings = {"max_retry": 1, "retry_interval": [10], "schedds": {"rest_after": 100}}
+    settings = {"max_retry": 1, "retry_interval": [20], "schedds": {"rest_after": 100}}
     settings |= {"engine": {"processes": 3, "grace_s": 3, "lease_s": 8}}
     service = deploy(settings | {"monitoring": {"flower_port": free_port()}}, worker=False)
     flower, op = watched(service, browser)

@@ -93,14 +93,14 @@ class TestWithTwoMachinesAndTokens:
         service = deploy({"jobs": {"retry_delay_s": 4, "token_service": "cms_crab"}})
         script = 'cat "${BEARER_TOKEN_FILE:-/dev/null}" >out; [ $CRAB_Retry = "$2" ]'
         name = service.submit(service.task(script, JobType={"outputFiles": ["out"], "scriptArgs": ["2"]}))
-        eventually(lambda: service.job_states(name) == {"1": "cooloff"})
+        eventually(lambda: pool.nodes(name), "the DAG to start while the schedd has no token")
 
         for file, content in (("cms_crab.top", "{}"), ("cms_crab.use", "a token")):
             (pool.folder / "oauth/pool" / file).write_text(content)
             (pool.folder / "oauth/pool" / file).chmod(0o600)
         later = service.submit(service.task(script, JobType={"outputFiles": ["out"], "scriptArgs": ["0"]}))
         for task, token in ((name, ""), (later, "a token")):
-            assert service.wait(task, 90)["status"] == "COMPLETED"
+            assert service.wait(task)["status"] == "COMPLETED"
             service.cli("getoutput", task, "--out", tmp_path / task)
             assert (tmp_path / task / "out_1").read_text() == token
 

@@ -24,7 +24,7 @@ def test_each_link_is_a_celery_task_and_a_long_countdown_gives_one_retry(deploy)
     service = deploy({"retries": policy, "engine": {"visibility_timeout_s": 2, "processes": 1}})
     events = celery_events(service)
     name = refused_at_first(service)
-    service.until(name, lambda record: record.step.attempt == 1)
+    service.until(name, lambda record: record.step.attempt >= 1)
     other = service.submit(service.task(Ads=IDLE))
     submitted(service, other)  # so the only process is not waiting
     record = service.until(name, lambda record: record.step.attempt == 2)

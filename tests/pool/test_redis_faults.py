@@ -29,9 +29,9 @@ def test_tasks_outlive_two_masters_and_no_dag_starts_on_an_unconfirmed_commit(de
             "monitoring": {"flower_port": port},
         }
         service = deploy(settings | {"engine": {"lease_s": 6, "grace_s": 3, "processes": 3}}, worker=False)
-        worker = service.start_worker(FAULTY)
+        worker, gate = service.start_worker(FAULTY), Gate(pool)
         doomed = service.submit(service.task("sleep 600"))
-        running = service.submit(service.task("sleep 8", jobs=2))
+        running = service.submit(service.task(gate.wait, jobs=2))
         for name in (doomed, running):
             eventually(lambda name=name: pool.nodes(name), "jobs in the queue")
 
@@ -47,6 +47,7 @@ def test_tasks_outlive_two_masters_and_no_dag_starts_on_an_unconfirmed_commit(de
         service.services.commands.kill(doomed)
         just_in = service.submit(service.task())
         gone = [redis.kill_master()]
+        gate.open(2)
         redis.wait_until_sound()
         gone.append(redis.kill_master())
         assert service.wait(doomed)["status"] == "KILLED" and not pool.live(doomed)

@@ -47,7 +47,7 @@ def test_a_job_that_outgrows_its_memory_completes_in_a_later_round(deploy, pool,
 def test_wall_time_is_raised_in_one_round_up_to_the_limit_unless_a_job_hangs(deploy, pool):
     service = deploy({"jobs": {"seconds_per_minute": 1, "gather_s": 100}, "limits": {"max_runtime_min": 21}})
     # The busy process is killed before it ends, so that only HTCondor has counted its time: in whole seconds.
-    work = "import time\nwhile time.process_time() < 2: sum(range(10**5))\ntime.sleep(600)"
+    work = "import time\nwhile time.process_time() < 1.3: sum(range(10**5))\ntime.sleep(600)"
     busy = f"echo begun; [ $1 = 3 ] || python3 -c '{work}' & sleep 600"
     name = service.submit(service.task(busy, jobs=3, JobType={"maxJobRuntimeMin": 20}))
     status = service.wait(name)

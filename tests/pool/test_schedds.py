@@ -120,13 +120,15 @@ def test_a_dag_that_the_record_does_not_know_is_never_doubled(deploy, pool):
     foreign_dag(pool, ONE, held, "hold = true")
     foreign_dag(pool, ONE, over, "leave_in_queue = true")
     pool.act(ONE, "Remove", f'CRAB_ReqName =?= "{over}"')
-    for name in (running, held, over):
+    for name in (running, over):
         service.submit(service.task(), name=name)
 
     round_ = submitted(service, running).rounds[0]
     assert (round_.schedd, round_.cluster) == (TWO, cluster)
     stopped = service.wait(over)
     assert stopped["status"] == "SUBMITFAILED" and "it is removed" in stopped["failure"]
+    # Only now: a try that has to wait for another task's call to the schedd does retire its token.
+    service.submit(service.task(), name=held)
     waits = service.until(held, lambda record: "It is held" in record.note)
     assert service.until(held, lambda record: record.lease > waits.lease + 1).retired_tokens == ()
     pool.act(ONE, "Release", f'CRAB_ReqName =?= "{held}"')

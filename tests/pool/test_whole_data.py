@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+from tests.support.gate import Gate
 from tests.support.waiting import eventually
 
 FILES = [f"/store/d/{name}.root" for name in "abcd"]
@@ -15,10 +16,10 @@ json.dump({{"skipped": skipped}}, open("progress.json", "w"))
 END"""
 
 
-def reading(service, skips="False", per_job=2):
+def reading(service, skips="False", per_job=2, first=""):
     data = {"splitting": "FileBased", "unitsPerJob": per_job, "totalUnits": -1, "userInputFiles": FILES}
     job_type = {"pluginName": "Analysis", "outputFiles": ["out.txt"]}
-    return service.task(READER.format(skips=skips, version="old"), JobType=job_type, Data=data)
+    return service.task(first + READER.format(skips=skips, version="old"), JobType=job_type, Data=data)
 
 
 def fetched(service, name, out):
@@ -52,10 +53,11 @@ def test_skipped_input_is_tried_once_more_then_named_and_a_mended_script_reads_i
 
 
 def test_a_job_whose_report_or_result_is_damaged_at_the_schedd_fails_and_runs_again(deploy, pool, tmp_path):
-    service = deploy()
-    name = service.submit(reading(service, per_job=1))
+    service, gate = deploy(), Gate(pool)
+    name = service.submit(reading(service, per_job=1, first=f'[ "$CRAB_Retry" != 0 ] || {gate.wait}'))
     service.until(name, lambda record: record.status == "SUBMITTED")
     service.kill_worker(service.workers[0])
+    gate.open(len(FILES))
     [dag] = eventually(lambda: [dag for dag in pool.dags(name) if dag["JobStatus"] == 4], timeout=150)
     jobs = pool.folder / dag["Iwd"].removeprefix("/pool/") / "jobs"
     (jobs / "report.1.0.json").unlink()

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import ExitStack
+from importlib import import_module
 
 import pytest
 
@@ -50,3 +51,15 @@ def test_the_helpers_of_a_peak_end_once_it_has_passed(monkeypatch):
         assert [helper for helper in lent if helper.alive] == [kept]
     helpers.stop()
     assert not kept.alive
+
+
+def test_the_import_of_a_function_does_not_count_against_the_deadline_of_its_call(tmp_path, monkeypatch):
+    slow_in_a_helper = "time.sleep(4 * (sys.argv[0].endswith('condor/helper.py')))"
+    (tmp_path / "slow.py").write_text(
+        f"import sys, time\n{slow_in_a_helper}\ndef answer(collector): return 42\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    helpers = Helpers("ONLY_ENV")
+    with helpers.borrowed() as helper:
+        assert helper.call("with_collector", ("127.0.0.1:1", import_module("slow").answer, ()), 3) == 42
+    helpers.stop()

@@ -175,6 +175,7 @@ def serve(connection: Connection) -> None:
     connection.send("ready")
     while True:
         name, arguments, deadline_s = connection.recv()
+        connection.send("received")
         # Ends this process if the caller, who would have killed it, is itself dead.
         signal.alarm(math.ceil(deadline_s) + 2)
         try:

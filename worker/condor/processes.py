@@ -57,6 +57,8 @@ class Helper:
             # A slow start on a busy host is not the schedd's fault, so it has a deadline of its own.
             self._ready = self._ready or bool(self._receive(START_DEADLINE_S))
             self._connection.send((name, arguments, deadline_s))
+            # Nor is the time that the helper takes to import a function among the arguments.
+            self._receive(START_DEADLINE_S)
             succeeded, result = self._receive(deadline_s)
         except (EOFError, OSError):
             self.stop()

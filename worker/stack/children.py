@@ -39,6 +39,9 @@ def write_private(path: Path, text: str) -> None:
 class Child:
     """In a session of its own, so that Ctrl-C reaches only us and we stop things in order."""
 
+    lacks = ""
+    """Why it is not ready yet, if a subclass can tell."""
+
     def __init__(
         self, name: str, command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None
     ) -> None:
@@ -73,7 +76,8 @@ class Child:
         while not ready():
             if self.process.poll() is not None or time.monotonic() > give_up:
                 last_lines = "\n".join(self.log.read_text(errors="replace").splitlines()[-5:])
-                raise Fail(f"{self.name} did not start. The end of {self.log}:\n{last_lines}")
+                why = f": {self.lacks}" if self.lacks else ""
+                raise Fail(f"{self.name} did not start{why}. The end of {self.log}:\n{last_lines}")
             time.sleep(0.1)
 
     def ask_to_stop(self) -> None:

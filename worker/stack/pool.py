@@ -123,14 +123,26 @@ class Pool(Child):
 
     def is_complete(self) -> bool:
         """Whether the collector has heard from both schedds and all sites."""
+        self.lacks = self._what_it_lacks()
+        if not self.lacks:
+            self._helpers.stop()
+        return not self.lacks
+
+    def _what_it_lacks(self) -> str:
         token = self.folder / "tokens/pool"
         if not (token.exists() and token.stat().st_size):
-            return False
-        with suppress(CallFailed), self._helpers.borrowed() as helper:
-            if helper.call("with_collector", (self.collector, _is_complete, ()), 5):
-                helper.stop()
-                return True
-        return False
+            return "condor_token_create has written no token"
+        try:
+            with self._helpers.borrowed() as helper:
+                schedds, slots = helper.call("with_collector", (self.collector, _count_ads, ()), 30)
+        except CallFailed as error:
+            return f"its collector cannot be asked ({error})"
+        if schedds >= len(SCHEDDS) and slots >= len(LOCAL_SITES):
+            return ""
+        return (
+            f"its collector has heard from {schedds} of {len(SCHEDDS)} schedds "
+            f"and {slots} of {len(LOCAL_SITES)} slots"
+        )
 
     def ask_to_stop(self) -> None:
         """End the sandbox's first process. The kernel ends all others before bubblewrap returns."""
@@ -141,10 +153,8 @@ class Pool(Child):
                 os.kill(int(first), signal.SIGKILL)
 
 
-def _is_complete(collector: Any) -> bool:
+def _count_ads(collector: Any) -> list[int]:
     import htcondor2
 
-    schedds, slots = (
-        collector.query(kind, "true", ["Name"]) for kind in (htcondor2.AdType.Schedd, htcondor2.AdType.Startd)
-    )
-    return len(schedds) >= len(SCHEDDS) and len(slots) >= len(LOCAL_SITES)
+    kinds = (htcondor2.AdType.Schedd, htcondor2.AdType.Startd)
+    return [len(collector.query(kind, "true", ["Name"])) for kind in kinds]
