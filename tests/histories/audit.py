@@ -23,6 +23,7 @@ class Audit:
             fetched = save_outputs(self._world.service.client, task.name, out)
             listed = outputs_of(self._world.service.client, task.name).outputs
         self._require(not fetched.damaged, f"{task} has outputs that cannot be fetched: {fetched.damaged}")
+        self._require(not fetched.changed, f"{task} has stale outputs that were left: {fetched.changed}")
         outputs = [path.read_bytes() for path in out.rglob("*.txt")]
         stored = (file.location.removeprefix(DOOR) for file in listed if file.location != IN_THE_STORE)
         outputs += [self._world.ledger.at_the_site[lfn] for lfn in stored]

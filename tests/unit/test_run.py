@@ -1,8 +1,13 @@
 """What `run` does for a task beside running it."""
 
+import hashlib
+import json
+
+import pytest
+
 from tests.support.cmsenv import write_files
 from tests.support.task_files import write_config
-from worker.cli import earlier_run
+from worker.client.output_folder import move_earlier_run_aside, note_run
 from worker.client.submitting import check
 from worker.planning import scratch_artifacts
 from worker.reading import convert
@@ -15,15 +20,21 @@ def checked(path, **settings):
         return check(path, convert(settings, Settings), artifacts, folder, to_run=True)
 
 
-def test_the_files_of_an_earlier_run_make_way_and_the_users_own_stay(tmp_path):
+@pytest.mark.parametrize("noted_by", ["this release", "0.1"])
+def test_the_files_of_an_earlier_run_make_way_and_the_users_own_stay(tmp_path, noted_by):
     out, home = tmp_path / "out", tmp_path / "home"
     write_files(out, {"h_1.root": "old", "logs/job_out.1.0.txt": "", "notes.txt": "mine"})
-    assert earlier_run.move_aside(out, home) is None
-    earlier_run.remember(out, home, "1:a", [out / "h_1.root", out / "logs/job_out.1.0.txt", out / "gone"])
-    aside = earlier_run.move_aside(out, home)
+    assert move_earlier_run_aside(out, home) is None
+    written = ["h_1.root", "logs/job_out.1.0.txt", "gone"]
+    if noted_by == "0.1":
+        notes = json.dumps({"format": 1, "body": {"task": "1:a", "files": written}})
+        write_files(home / "runs", {hashlib.sha256(bytes(out.resolve())).hexdigest(): notes})
+    else:
+        note_run(out, home, "1:a", [out / name for name in written])
+    aside = move_earlier_run_aside(out, home)
     files = {str(path.relative_to(out)) for path in out.rglob("*.*") if path.is_file()}
     assert files == {"notes.txt", ".earlier/1_a/h_1.root", ".earlier/1_a/logs/job_out.1.0.txt"}
-    assert (aside / "h_1.root").read_text() == "old" and earlier_run.move_aside(out, home) is None
+    assert (aside / "h_1.root").read_text() == "old" and move_earlier_run_aside(out, home) is None
 
 
 def test_the_grids_sites_are_passed_over_and_paths_do_not_climb(tmp_path):

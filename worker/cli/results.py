@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from worker.cli import earlier_run
 from worker.cli.common import json_option, listed, note, reading, require_running_stack, say
 from worker.cli.many import Chosen, Outcome, for_each, takes_tasks
 from worker.cli.spelling import Lenient, passed_over
@@ -13,12 +12,10 @@ from worker.client.client import Client
 from worker.client.fetching import Fetched
 from worker.client.logs import job_log
 from worker.client.names import job_ids
-from worker.client.outputs import stored_names
+from worker.client.outputs import chosen_attempts, stored_names
 from worker.client.view import TaskView
-from worker.engine.outcome import remedy
 from worker.errors import Fail, Refuse, Retry, printable
 from worker.model.jobs import JobState
-from worker.model.ledger import Accepted, Ledger
 from worker.store.ledger import ledger_of
 
 JOBS_PRINTED = 10
@@ -80,19 +77,14 @@ def getoutput(
                 return _dump(client, name, ids, XROOTD if xrootd else "", as_json=as_json)
             project = None if out else chosen.project_folder(name, client)
             folder = project / "results" if project else out or Path()
-            return _fetch(client, name, ids, folder, apart=chosen.many and not project, as_json=as_json)
+            return _fetch(client, view, ids, folder, apart=chosen.many and not project, as_json=as_json)
 
         names = chosen.first_tasks(client, lambda record: "finished" in record.counts)
         for_each(names, act, many=chosen.many, as_json=as_json)
 
 
-def _accepted(ledger: Ledger, ids: tuple[str, ...]) -> list[Accepted]:
-    own = ledger.tasks[0].accepted
-    return [own[job_id] for job_id in ids if job_id in own] if ids else ledger.accepted
-
-
 def _dump(client: Client, name: str, ids: tuple[str, ...], prefix: str, *, as_json: bool) -> Outcome:
-    accepted = _accepted(ledger_of(client.services, name), ids)
+    accepted = chosen_attempts(ledger_of(client.services, name), ids)
     files = [
         prefix + lfn
         for attempt in accepted
@@ -106,36 +98,35 @@ def _dump(client: Client, name: str, ids: tuple[str, ...], prefix: str, *, as_js
 
 
 def _fetch(
-    client: Client, name: str, ids: tuple[str, ...], out: Path, *, apart: bool, as_json: bool
+    client: Client, view: TaskView, ids: tuple[str, ...], out: Path, *, apart: bool, as_json: bool
 ) -> Outcome:
+    name = view.record.name
     fetched = client.fetch(name, out, ids or None, apart=apart)
-    earlier_run.add(out, client.services.settings.home_path, name, fetched.files)
-    ledger = ledger_of(client.services, name)
-    task, accepted = ledger.tasks[0], _accepted(ledger, ids)
-    if not (fetched.files or fetched.damaged or accepted):
-        raise Fail(f"There is no output, since no job has finished. The task is {task.record.status}.")
+    if not (fetched.files or fetched.damaged or fetched.changed or fetched.finished_jobs):
+        raise Fail(f"There is no output, since no job has finished. The task is {view.status}.")
     if not as_json:
-        jobs = len(ids) or sum(len(one.specs) for one in ledger.tasks)
         say(
             f"Wrote {len(fetched.files)} file(s) to {fetched.folder}; "
-            f"{len(accepted)} of {jobs} {'chosen ' * bool(ids)}job(s) have finished."
+            f"{fetched.finished_jobs} of {fetched.jobs} {'chosen ' * bool(ids)}job(s) have finished."
         )
-        if not fetched.files and any(map(stored_names, accepted)):
-            destination = task.request.output.destination
-            say(f"The outputs went to {destination}; `taskworker getoutput {name} --dump` shows where.")
-        if any(not what.startswith("the file ") for what in fetched.damaged):
-            say(f"After `taskworker outputs {name} --verify`, the jobs whose outputs are lost can run again.")
-        elif not (ids or fetched.damaged):
-            say(f"{ledger.verdict()} {remedy(ledger)}".strip())
+        if fetched.storage_site and not fetched.files:
+            say(
+                f"The outputs went to {fetched.storage_site}; "
+                f"`taskworker getoutput {name} --dump` shows where."
+            )
+        if fetched.verdict:
+            say(fetched.verdict)
     return _outcome(name, fetched)
 
 
 def _outcome(name: str, fetched: Fetched) -> Outcome:
-    whole: dict[str, object] = {"name": name, "files": list(map(str, fetched.files))}
+    json: dict[str, object] = {"name": name, "files": list(map(str, fetched.files))}
     if fetched.damaged:
         note(f"taskworker: not all was fetched. Lost or damaged: {listed(list(fetched.damaged))}.")
-        whole["damaged"] = fetched.damaged
-    return Outcome(fetched, whole, int(bool(fetched.damaged)))
+        json["damaged"] = fetched.damaged
+    if fetched.changed:
+        json["changed"] = list(map(str, fetched.changed))
+    return Outcome(fetched, json, int(bool(fetched.damaged or fetched.changed)))
 
 
 @click.command(cls=Lenient)

@@ -9,7 +9,6 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from worker.cli import earlier_run
 from worker.cli.advice import Situation
 from worker.cli.common import (
     FOLDER,
@@ -25,10 +24,11 @@ from worker.cli.common import (
 from worker.cli.spelling import Lenient
 from worker.cli.submit import only_overrides, overrides_argument
 from worker.cli.up import warn_if_not_shown
-from worker.cli.views import BRIEF, task_lines, verdict_of
+from worker.cli.views import BRIEF, task_lines
 from worker.client.client import Client
 from worker.client.local import local_client
 from worker.client.names import request_name
+from worker.client.output_folder import move_earlier_run_aside, note_run
 from worker.client.submitting import check
 from worker.client.view import task_json
 from worker.errors import printable
@@ -63,11 +63,11 @@ def run(
             note(f"Submitted {name}")
             _follow(client, name)
             view = client.status(name)
-            if aside := earlier_run.move_aside(out, home):
+            if aside := move_earlier_run_aside(out, home):
                 note(f"The files of the run before this one are now in {aside}.")
-            verdict = verdict_of(view)
+            verdict = view.verdict  # read while the stack still runs
             outputs, logs = client.fetch(name, out), client.fetch_logs(name, out / "logs")
-            earlier_run.remember(out, home, name, [*outputs.files, *logs.files])
+            note_run(out, home, name, [*outputs.files, *logs.files])
     if as_json:
         print_json(task_json(view))
     else:
@@ -75,9 +75,10 @@ def run(
         situation = Situation(stopped, folders if stopped else (), out)
         say("\n".join(task_lines(view, BRIEF, situation, with_verdict=False)))
     note(f"\n{len(outputs.files)} output file(s) are in {outputs.folder}, and the logs in {logs.folder}.")
-    if verdict and not outputs.damaged:
+    is_sound = not (outputs.damaged or outputs.changed)
+    if verdict and is_sound:
         note(verdict)
-    sys.exit(exit_status(view.record) or int(bool(outputs.damaged)))
+    sys.exit(exit_status(view.record) or int(not is_sound))
 
 
 def _follow(client: Client, name: str) -> None:

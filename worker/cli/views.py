@@ -8,7 +8,6 @@ from worker.cli.advice import Situation, next_commands
 from worker.cli.common import clock, listed
 from worker.cli.job_tables import ORDERS, attempts_table, sites_table, usage_lines
 from worker.client.view import TaskView
-from worker.errors import TaskWorkerError
 from worker.model.failing_sites import failing_site_warning, failing_sites
 from worker.model.history import JobHistory
 from worker.model.jobs import JobState
@@ -16,7 +15,6 @@ from worker.model.progress import status_in_words
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
-from worker.store.ledger import ran_elsewhere
 
 MAX_CAUSES = 10
 
@@ -61,7 +59,7 @@ def task_lines(
             yield f"\nSites:\n{sites_table(view.jobs.values())}"
         if view.usage:
             yield from usage_lines(view.usage)
-        verdict = verdict_of(view) if with_verdict and record.ended else ""
+        verdict = view.verdict if with_verdict else ""
         if verdict and (record.recovered_as or verdict not in (record.failure or "")):
             yield f"\n{verdict}"
     if detail.long:
@@ -70,16 +68,6 @@ def task_lines(
     if advice := list(next_commands(view, situation)):
         yield "\nNext:"
         yield from (f"  taskworker {command}" for command in advice)
-
-
-def verdict_of(view: TaskView) -> str:
-    """A task's status is shown also where its artifacts cannot be read."""
-    if ran_elsewhere(view.record):
-        return "Whether the data is whole cannot be told, since another TaskWorker made this task's DAG."
-    try:
-        return view.ledger.verdict() if view.ledger else ""
-    except TaskWorkerError as error:
-        return f"Whether the data is whole cannot be told: {error}"
 
 
 def _head(view: TaskView) -> Iterator[tuple[str, str]]:

@@ -270,6 +270,11 @@ class Client:
             self.warn(f"{why}, so this task's are in {fetched.folder}.")
         for what, damage in fetched.damaged.items():
             self.warn(f"{what[0].upper() + what[1:] if ' ' in what else f'Job {what}'}: {damage}")
+        for path in fetched.changed:
+            self.warn(
+                f"{path} no longer counts, since its job has run again or failed. It was changed after it "
+                "was fetched, so it was left there. Remove it, or the folder holds its data twice."
+            )
         if fetched.removed:
             stale = some_of([str(path) for path in fetched.removed])
             self.warn(f"Removed {stale}, of jobs that have since run again or failed.")

@@ -37,7 +37,17 @@ class Fetched:
     damaged: dict[str, str] = field(default_factory=dict)
     """What is wrong with each result that is lost or damaged, by job id."""
     removed: list[Path] = field(default_factory=list)
-    """Outputs that were fetched earlier, and that no longer count."""
+    """Outputs that were fetched earlier, and were removed because their jobs have run again or failed."""
+    changed: list[Path] = field(default_factory=list)
+    """Outputs that no longer count either, but were left in the folder because the user has changed them."""
+    jobs: int = 0
+    """For outputs: how many jobs were chosen, or else how many the task and its recoveries have."""
+    finished_jobs: int = 0
+    """How many of those jobs have an accepted attempt."""
+    storage_site: str | None = None
+    """The site at which those jobs have stored outputs. Such outputs are not fetched."""
+    verdict: str = ""
+    """Whether the data is whole, and what to type. Empty if jobs were chosen, or a file is `changed`."""
 
 
 def own_folder(out: Path, task: str) -> Path:

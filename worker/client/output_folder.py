@@ -3,19 +3,28 @@
 No file is replaced or removed unless an attempt of these tasks has made it, and it is unchanged since.
 """
 
+import dataclasses
 import hashlib
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from worker.client.fetching import Fetched, noting_damage, own_folder, write_file
-from worker.client.outputs import family_of, fetched_name, of_recovery
+from worker.client.outputs import (
+    chosen_attempts,
+    family_of,
+    fetched_name,
+    lost_outputs_verdict,
+    of_recovery,
+    stored_names,
+    verdict_and_remedy,
+)
 from worker.contracts.artifacts import Artifacts
-from worker.model.base import Frozen, dump, load
+from worker.model.base import Frozen, dump, load, replace
 from worker.model.ledger import Accepted, Ledger
 from worker.reading import MB
 from worker.services import Services
@@ -34,9 +43,47 @@ class Member(NamedTuple):
 
 
 class _Notes(Frozen, frozen=True):
-    """What was fetched into a folder. Content alone cannot tell two tasks' equal files apart."""
+    """What we have written into a folder. The notes are kept in the home, under the hash of its path."""
 
-    files: dict[str, tuple[Member, Checksum]] = {}
+    task: str = ""
+    """The task of the last `taskworker run` that wrote here."""
+    files: list[str] = []
+    """That task's outputs and logs, which the next `run` moves aside."""
+    outputs: dict[str, tuple[Member, Checksum]] = {}
+    """Where each fetched output came from. Content alone cannot tell two tasks' equal files apart."""
+
+
+def _notes_file(out: Path, home: Path) -> Path:
+    return home / "runs" / hashlib.sha256(os.fsencode(out.resolve())).hexdigest()
+
+
+def _read_notes(out: Path, home: Path) -> _Notes:
+    file = _notes_file(out, home)
+    return load(file.read_bytes(), _Notes) if file.exists() else _Notes()
+
+
+def _write_notes(out: Path, home: Path, notes: _Notes) -> None:
+    write_file(_notes_file(out, home), iter([dump(notes)]))
+
+
+def note_run(out: Path, home: Path, task: str, files: Iterable[Path]) -> None:
+    """Remember what `taskworker run` has written into `out`."""
+    names = [str(file.relative_to(out)) for file in files]
+    _write_notes(out, home, replace(_read_notes(out, home), task=task, files=names))
+
+
+def move_earlier_run_aside(out: Path, home: Path) -> Path | None:
+    """Move what the last `run` wrote into `out`, so that it is not merged with the next run's outputs.
+
+    Return the folder that has those files now, or None if there were none.
+    """
+    notes = _read_notes(out, home)
+    left = [name for name in notes.files if (out / name).is_file()]
+    aside = own_folder(out / ".earlier", notes.task)
+    for name in left:
+        (aside / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).rename(aside / name)
+    return aside if left else None
 
 
 def save_outputs(
@@ -44,22 +91,30 @@ def save_outputs(
 ) -> Fetched:
     """`apart` asks for a folder of the task's own within `out`, unless its files are in `out` already."""
     family, ledger = family_of(services, name)
-    task, folder = ledger.tasks[0], _Folder(services, family, out)
-    wanted = [task.accepted[i] for i in ids if i in task.accepted] if ids else ledger.accepted
-    fetched = Fetched(folder.place(apart=apart))
-    to_write = {*wanted, *folder.clear(fetched)}
+    folder, chosen = _Folder(services, family, out), chosen_attempts(ledger, ids)
+    fetched = Fetched(
+        folder.place(apart=apart),
+        jobs=len(ids) or sum(len(task.specs) for task in ledger.tasks),
+        finished_jobs=len(chosen),
+        storage_site=ledger.tasks[0].request.output.destination if any(map(stored_names, chosen)) else None,
+    )
+    to_write = {*chosen, *folder.clear(fetched)}
     for attempt in family.accepted:
         if attempt in to_write:
             folder.write(attempt, fetched, _called(attempt.job.id, attempt.task.record.name, name))
-    for one in ledger.tasks[: 1 if ids else None]:
-        for job_id in one.lost.keys() & (ids or one.lost):
-            fetched.damaged[_called(job_id, one.record.name, name)] = one.lost[job_id]
+    for task in ledger.tasks[: 1 if ids else None]:
+        for job_id in task.lost.keys() & (ids or task.lost):
+            fetched.damaged[_called(job_id, task.record.name, name)] = task.lost[job_id]
     fetched.removed[:] = [path for path in fetched.removed if path not in fetched.files]
-    for path in folder.changed_and_stale():
-        why = "it was changed after it was fetched, and no longer counts. Remove it, or its data is doubled"
-        fetched.damaged[f"the file {path}"] = why
-    folder.save_notes()
-    return fetched
+    fetched.changed.extend(folder.changed_and_stale())
+    folder.save_notes(fetched.files)
+    if fetched.damaged:
+        return dataclasses.replace(fetched, verdict=lost_outputs_verdict(name))
+    return (
+        fetched
+        if ids or fetched.changed
+        else dataclasses.replace(fetched, verdict=verdict_and_remedy(ledger))
+    )
 
 
 def _called(job_id: str, task: str, asked_for: str) -> str:
@@ -71,9 +126,8 @@ class _Folder:
         self._family, self._out = family, out
         self._artifacts = {task.record.name: services.artifacts.of(task.record.name) for task in family.tasks}
         self._own_folders = [own_folder(out, name) for name in self._artifacts]
-        key = hashlib.sha256(os.fsencode(out.resolve())).hexdigest()
-        self._notes_file = services.settings.home_path / "fetched" / key
-        self._notes = load(self._notes_file.read_bytes(), _Notes).files if self._notes_file.exists() else {}
+        self._home = services.settings.home_path
+        self._notes = _read_notes(out, self._home).outputs
         self._accepted = {(a.task.record.name, a.attempt.result): a for a in family.accepted}
         self._made = dict(self._made_by_any_attempt()) if out.is_dir() else {}
         self._present = self._files_of_the_family()
@@ -126,9 +180,13 @@ class _Folder:
             if is_stale and (self._out / key).is_file():
                 yield self._out / key
 
-    def save_notes(self) -> None:
-        if self._notes:
-            write_file(self._notes_file, iter([dump(_Notes(self._notes))]))
+    def save_notes(self, written: list[Path]) -> None:
+        """If the last `run` here was of these tasks, the next one moves the `written` files aside too."""
+        notes = replace(_read_notes(self._out, self._home), outputs=self._notes)
+        if notes.task in self._artifacts:
+            notes = replace(notes, files=sorted({*notes.files, *map(self._key, written)}))
+        if notes.task or notes.outputs:
+            _write_notes(self._out, self._home, notes)
 
     def _made_by_any_attempt(self) -> Iterator[tuple[Member, Checksum]]:
         for task in self._family.tasks:

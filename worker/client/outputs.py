@@ -1,6 +1,7 @@
 """Lists the accepted outputs of a task and its recoveries, and checks that they are still there."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
@@ -16,6 +17,9 @@ from worker.store.ledger import first_task, ledger_of
 from worker.store.results import DamagedResult, stored_contents, unlike_report
 
 IN_THE_STORE = "artifact store"
+_SOME_LOST = "The data is not whole: some outputs are lost."
+_STORED_IN_FORMAT_1 = re.compile(r"Stored at \S+ in (\S+): (.*)")
+"""A job of format 1 named its stored files only in this message. Later jobs list them in their report."""
 
 
 @dataclass(frozen=True)
@@ -94,12 +98,27 @@ def stored_files(attempt: Accepted) -> list[OutputFile]:
 
 
 def stored_names(attempt: Accepted) -> list[str]:
-    """Return the LFNs of an attempt's outputs. Jobs of format 1 named them only in their message."""
-    if attempt.report.outputs or not (
-        said := re.match(r"Stored at \S+ in (\S+): (.*)", attempt.attempt.message)
-    ):
+    """Return the LFNs of the outputs that an attempt has written to a storage site."""
+    if attempt.report.outputs or attempt.report.returned is not None:
         return [file.lfn for file in stored_files(attempt)]
-    return [said[1] + name for name in said[2].split(", ")]
+    said = _STORED_IN_FORMAT_1.match(attempt.attempt.message)
+    return [said[1] + name for name in said[2].split(", ")] if said else []
+
+
+def chosen_attempts(ledger: Ledger, ids: Sequence[str]) -> list[Accepted]:
+    """Return the accepted attempts of these jobs of the ledger's first task. With no ids, return all."""
+    own = ledger.tasks[0].accepted
+    return [own[job_id] for job_id in ids if job_id in own] if ids else ledger.accepted
+
+
+def verdict_and_remedy(ledger: Ledger) -> str:
+    """Say whether the data is whole, and what to type if it is not."""
+    return f"{ledger.verdict()} {remedy(ledger)}".strip()
+
+
+def lost_outputs_verdict(name: str) -> str:
+    """The verdict for a task whose ledger still counts outputs that have turned out to be lost."""
+    return f"{_SOME_LOST} After `taskworker outputs {name} --verify`, their jobs can be resubmitted."
 
 
 def outputs_of(services: Services, name: str, *, verify: bool = False) -> Outputs:
@@ -113,10 +132,9 @@ def outputs_of(services: Services, name: str, *, verify: bool = False) -> Output
         except DamagedResult as error:
             problems.append(f"The result of job {_called(attempt)} is lost or damaged: {error}.")
             is_damaged = True
-    verdict = f"{ledger.verdict()} {remedy(ledger)}".strip()
+    verdict = verdict_and_remedy(ledger)
     if is_damaged:
-        advice = f" After `taskworker outputs {name} --verify`, their jobs can be resubmitted."
-        verdict = "The data is not whole: some outputs are lost." + advice * (not verify)
+        verdict = _SOME_LOST if verify else lost_outputs_verdict(name)
     return Outputs(ledger.complete and not is_damaged, _missing(ledger), outputs, verdict, problems)
 
 

@@ -8,9 +8,10 @@ from worker import clock
 from worker.client.early_checks import foreseen_warnings, judging_settings
 from worker.client.mending import mended_sandbox
 from worker.client.names import request_name
+from worker.client.outputs import verdict_and_remedy
 from worker.client.submitting import Checked, enqueue
 from worker.client.view import TaskView
-from worker.engine.outcome import remedy, take_stock
+from worker.engine.outcome import take_stock
 from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.ledger import Ledger
@@ -84,7 +85,7 @@ def _check_can_be_recovered(view: TaskView) -> None:
 def _what_is_missing(ledger: Ledger, view: TaskView, warn: Callable[[str], None]) -> TaskRequest:
     task, name = ledger.tasks[0], view.record.name
     if ledger.doubled or ledger.unselected:
-        raise Refuse(f"A recovery cannot mend this. {ledger.verdict()} {remedy(ledger)}")
+        raise Refuse(f"A recovery cannot mend this. {verdict_and_remedy(ledger)}")
     if task.specs and not ledger.missing:
         raise Refuse("There is nothing to recover: the task has done all its work.", "nothing_missing")
     if ids := ",".join(job_id for job_id in ledger.owed(task) if task.may_have_stored(job_id)):

@@ -10,6 +10,7 @@ import msgspec
 from worker import clock
 from worker.client.usage import Usage, usage_of
 from worker.engine.reruns import can_be_rerun, with_unread_input
+from worker.errors import TaskWorkerError
 from worker.model.history import JobHistory, count_states, job_histories
 from worker.model.id_ranges import from_ranges
 from worker.model.jobs import JobState
@@ -44,6 +45,31 @@ class TaskView:
 
         has_one = self.jobs and not ran_elsewhere(self.record)
         return ledger_of(self._services, self.record.name) if self._services and has_one else None
+
+    @property
+    def complete(self) -> bool | None:
+        """Whether the data is whole. None until the task has ended, and if that cannot be told."""
+        return self._judgement[0]
+
+    @property
+    def verdict(self) -> str:
+        """The same in words, with what is missing. Empty until the task has ended, and if it has no jobs."""
+        return self._judgement[1]
+
+    @cached_property
+    def _judgement(self) -> tuple[bool | None, str]:
+        """The ledger reads every job's report, which is too slow for a script that polls a running task."""
+        from worker.store.ledger import ran_elsewhere
+
+        unknown = "Whether the data is whole cannot be told"
+        if not self.record.ended:
+            return None, ""
+        if ran_elsewhere(self.record):
+            return None, f"{unknown}, since another TaskWorker made this task's DAG."
+        try:
+            return (self.ledger.complete, self.ledger.verdict()) if self.ledger else (False, "")
+        except TaskWorkerError as error:  # the rest of the status can be shown without the artifacts
+            return None, f"{unknown}: {error}"
 
     @property
     def first_task(self) -> str:
@@ -139,6 +165,8 @@ def task_json(view: TaskView, ids: Sequence[str] = ()) -> dict[str, Any]:
     record, excused = view.record, set(view.record.excused)
     return summary_json(record) | {
         "counts": view.counts,
+        "complete": view.complete,
+        "verdict": view.verdict,
         "usage": view.usage and asdict(view.usage),
         "outputs_expire": view.outputs_expire,
         "idle_reason": record.idle_reason,

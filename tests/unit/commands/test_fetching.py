@@ -79,9 +79,12 @@ def test_a_lost_or_damaged_result_costs_only_itself_and_is_named(desk, harm):
     assert (desk.folder / "logs/job_out.3.0.txt").read_text() == "log 3"
 
 
-def test_files_at_a_storage_site_are_named(desk):
+def test_files_that_a_job_of_format_1_stored_are_named_from_its_message(desk):
     stored = {"files": {}, "message": "Stored at T2_XX_A in /store/user/alice/t/0000/: a_1.root, b_1.root"}
-    name = desk.play(desk.submit("a"), stored)
+    assert not desk.client.outputs(desk.play(desk.submit("b"), stored)).outputs, "only a report counts"
+    name = desk.play(
+        desk.submit("a", Site={"storageSite": "T2_XX_Small"}), {**stored, "report": None, "wall_s": 1}
+    )
     [advice] = [words for words in desk("getoutput", name).advice if words[0] == "getoutput"]
     assert desk(*advice).out.split() == [f"/store/user/alice/t/0000/{file}_1.root" for file in "ab"]
     assert desk("getoutput", name, "--xrootd").out.startswith("root://cms-xrd-global.cern.ch//store/user/")

@@ -6,7 +6,8 @@ import zlib
 import pytest
 
 from tests.support.desk import packed
-from worker.api import JobState, replace
+from worker.api import Client, JobState, replace
+from worker.client.output_folder import move_earlier_run_aside, note_run
 from worker.contracts.store import Write
 
 FILES = [f"/store/d/{name}.root" for name in "abc"]
@@ -199,8 +200,47 @@ def test_a_changed_file_that_no_longer_counts_is_left_and_named(desk):
     desk("outputs", name, "--verify", status=1)
     desk.play(desk.client.recover(name), wrote(1, "text 2"))
     said = desk("getoutput", name, "--out", "out", status=1)
-    assert "out/out_2.txt: it was changed" in said.err and "is whole" not in said.out
+    assert "out/out_2.txt no longer counts" in said.err and "is whole" not in said.out
     assert "edited" in texts(desk.folder / "out")
+    found = desk("getoutput", name, "--out", "out", "--json", status=1).json
+    assert found["changed"] == ["out/out_2.txt"] and "damaged" not in found
+
+
+def test_a_recoverys_outputs_make_way_for_the_next_run_too(desk, family):
+    first, recovery, _ = family
+    out, home = desk.folder / "out", desk.folder / "home"
+    note_run(out, home, first, desk.client.fetch(first, out, "1,3").files)
+    desk.client.fetch(recovery, out)
+    assert len(texts(move_earlier_run_aside(out, home))) == 3
+
+
+def test_getoutput_judges_the_data_by_the_ledger_that_it_fetched_from(desk, monkeypatch):
+    name = desk.play(by_files(desk), wrote(1, "a"), 3, wrote(3, "c"))
+    fetch = Client.fetch
+
+    def and_then_the_last_job_finishes(*arguments, **options):
+        fetched = fetch(*arguments, **options)
+        desk.play(desk.client.recover(name), wrote(1, "b"))
+        return fetched
+
+    monkeypatch.setattr(Client, "fetch", and_then_the_last_job_finishes)
+    said = desk("getoutput", name, "--out", "out").out
+    assert texts(desk.folder / "out") == ["a", "c"] and "2 of 3 job(s)" in said and "is not whole" in said
+
+
+def test_the_json_of_status_says_whether_the_data_is_whole(desk):
+    def said():
+        found = desk("status", name, "--json").json
+        return found["status"], found["complete"], found["verdict"].partition(".")[0].partition(":")[0]
+
+    name = by_files(desk)
+    assert said() == ("NEW", None, "")
+    desk.play(name, 0, 3, 0)
+    assert said() == ("FAILED", False, "The data is not whole")
+    desk.play(desk.client.recover(name), 0)
+    assert said() == ("FAILED", True, "The data is whole")
+    (desk.folder / "home/artifacts" / name / desk.store.require(name).rounds[0].plan).unlink()
+    assert said() == ("FAILED", None, "Whether the data is whole cannot be told")
 
 
 def test_a_recovery_advises_fetching_the_first_task(desk, family):

@@ -29,7 +29,8 @@ def answer(command: str, options: Mapping[str, Any], values: Sequence[Any], went
         found = _report(value)
     elif isinstance(value, Fetched):
         success = {path.name: "Successfully retrieved" for path in value.files}
-        found = {"success": success, "failed": value.damaged}
+        stale = {path.name: "It no longer counts, but was changed and so is left" for path in value.changed}
+        found = {"success": success, "failed": value.damaged | stale}
     elif command == "getoutput":
         found = {"xrootd" if options["xrootd"] else "lfn": value}
     return {**found, "commandStatus": verdict}
