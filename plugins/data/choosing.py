@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterable
 from worker.api import DataFile, DataRequest, Dataset, Found, Refuse, Settings, quoted, replace, some_of
 from worker.model.file_names import each_once, fault_of
 
-_BY_LUMI = ("lumibased", "eventawarelumibased", "automatic")
-
 
 def file_names(data: DataRequest) -> tuple[list[str], list[str]]:
     """Return userInputFiles without blank lines, padding and repeats, and any warnings."""
@@ -90,7 +88,7 @@ def lumiless(data: DataRequest, files: Collection[DataFile], empty: Collection[s
 
     If no file has lumis, the splitter refuses the task.
     """
-    by_lumi = data.splitting.lower() in _BY_LUMI or data.lumi_mask is not None or data.run_ranges
+    by_lumi = data.splits_by_lumi or data.lumi_mask is not None or data.run_ranges
     if not (by_lumi and any(file.lumis for file in files)):
         return {}
     why = "without lumis, which only FileBased splitting without lumiMask and runRange can read"

@@ -25,8 +25,8 @@ def in_days(days):
 
 def add_chain(services, ages, **last):
     add(services, FIRST, ages[0], recovered_as=SECOND, status=Status.FAILED)
-    add(services, SECOND, ages[1], recovered_as=THIRD, status=Status.FAILED)
-    add(services, THIRD, ages[2], **last)
+    add(services, SECOND, ages[1], recovers=FIRST, recovered_as=THIRD, status=Status.FAILED)
+    add(services, THIRD, ages[2], recovers=SECOND, **last)
 
 
 def left(services):
@@ -55,7 +55,6 @@ def test_a_task_and_its_recoveries_stay_until_the_latest_date(tmp_path, redis_ur
     assert left(services) == set(CHAIN)
     assert [outputs_expire(services, services.store.require(name)) for name in CHAIN] == [in_days(10)] * 3
     assert left(service(tmp_path, redis_url, engine={"keep_days": 29})[0]) == set()
-    assert services.redis.keys(keys.recovers("*")) == []
 
 
 @pytest.mark.parametrize("damaged", [None, *CHAIN])
@@ -73,7 +72,7 @@ def test_a_recovery_that_never_came_to_be_or_was_replaced_keeps_nothing(tmp_path
     services, _ = service(tmp_path, redis_url)
     add(services, "1:old", 41, recovered_as="1:never")
     add(services, FIRST, recovered_as="1:refused")
-    add(services, "1:refused", 41, status=Status.SUBMITREFUSED)
+    add(services, "1:refused", 41, recovers=FIRST, status=Status.SUBMITREFUSED)
     services.store.update(FIRST, lambda record: replace(record, recovered_as=SECOND))
     assert left(services) == {FIRST}
 
@@ -87,6 +86,16 @@ def test_purge_takes_a_task_only_with_its_recoveries(tmp_path, redis_url):
     assert left(services) == set(CHAIN)
     assert json.loads(run_cli("purge", *CHAIN, "--yes", "--json", env=env).stdout)["tasks"] == list(CHAIN)
     assert left(services) == set()
+
+
+@pytest.mark.parametrize("status", [Status.COMPLETED, Status.SUBMITREFUSED])
+def test_a_recovery_of_format_2_is_not_purged_without_its_task(tmp_path, redis_url, status):
+    services, env = service(tmp_path, redis_url)
+    recovery = "2:first_recover"
+    add(services, FIRST, recovered_as=recovery, status=Status.FAILED)
+    add(services, recovery, status=status)
+    assert f"only together with {FIRST}" in run_cli("purge", recovery, "--yes", env=env, check=2).stderr
+    assert left(services) == {FIRST, recovery}
 
 
 def test_whoever_asks_for_a_deleted_task_hears_when_and_why(tmp_path, redis_url):

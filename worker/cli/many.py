@@ -3,7 +3,9 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,11 @@ from worker.cli.common import note, print_json, table
 from worker.cli.spelling import passed_over
 from worker.cli.views import summary_rows
 from worker.client.client import Client
+from worker.contracts.store import Unreadable
 from worker.errors import Refuse, SettingsError, TaskWorkerError
 from worker.model.record import Record
 from worker.model.states import Status
+from worker.store.recoveries import recoveries_of
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask before acting on several tasks.")
 STATUSES = click.Choice([status.value for status in Status], case_sensitive=False)
@@ -57,11 +61,11 @@ class Chosen:
     def first_tasks(self, client: Client, fits: Callable[[Record], bool]) -> list[str]:
         """As `names`, without the recoveries of chosen tasks, since a task covers its recoveries."""
         names = self.names(client, lambda record: fits(record) or bool(record.recovered_as))
-        store, covered = client.services.store, set[str]()
-        records = store.get_many(names)
-        while later := {record.recovered_as for record in records if record.recovered_as} - covered:
-            covered |= later
-            records = store.get_many(later)
+        store, covered = client.services.store, set[str | None]()
+        for record in store.get_many(names):
+            with suppress(Unreadable):  # the command reports it, with the first task
+                for task in chain([record], recoveries_of(store, record)):
+                    covered.add(task.recovered_as)
         return [name for name in names if name not in covered]
 
     def folder(self, out: Path | None, name: str, client: Client) -> Path:

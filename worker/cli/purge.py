@@ -11,7 +11,7 @@ from worker.errors import Fail, Refuse
 from worker.model.record import Record
 from worker.services import Services
 from worker.settings.loading import load_settings
-from worker.store.expiry import with_recoveries
+from worker.store.recoveries import with_recoveries
 
 USUAL_DAYS = 7
 

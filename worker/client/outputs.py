@@ -13,7 +13,8 @@ from worker.model.job_report import FileKind, OutputFile, ReturnedFile
 from worker.model.ledger import Accepted, Ledger
 from worker.model.request import LOCAL
 from worker.services import Services
-from worker.store.ledger import first_task, ledger_of
+from worker.store.ledger import ledger_of
+from worker.store.recoveries import first_task
 from worker.store.results import DamagedResult, stored_contents, unlike_report
 
 IN_THE_STORE = "artifact store"
@@ -72,9 +73,9 @@ class Outputs:
 
 def family_of(services: Services, name: str) -> tuple[Ledger, Ledger]:
     """Return the ledger of the first task of which this is a recovery, and the part from this task on."""
-    whole = ledger_of(services, first_task(services, name))
+    whole = ledger_of(services, first_task(services.store, services.store.require(name)))
     names = [task.record.name for task in whole.tasks]
-    if name not in names:  # a recovery that was refused
+    if name not in names:  # the recovery has been refused meanwhile
         whole, names = ledger_of(services, name), [name]
     return whole, whole.from_task(names.index(name))
 

@@ -20,7 +20,8 @@ from worker.model.request import LOCAL, ResubmitRequest, TaskRequest, task_name
 from worker.model.states import Status
 from worker.planning import scratch_artifacts
 from worker.services import Services
-from worker.store.ledger import RECOVERY_SUFFIX, ledger_of
+from worker.store.ledger import ledger_of
+from worker.store.recoveries import RECOVERY_SUFFIX
 from worker.store.sandbox import sandbox_of
 
 

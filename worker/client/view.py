@@ -19,6 +19,7 @@ from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.services import Services
 from worker.store.expiry import outputs_expire
+from worker.store.recoveries import first_task
 
 if TYPE_CHECKING:
     from worker.model.ledger import Ledger
@@ -74,9 +75,7 @@ class TaskView:
     @property
     def first_task(self) -> str:
         """The task of which this is a recovery, perhaps through others; or else its own name."""
-        from worker.store.ledger import first_task
-
-        return first_task(self._services, self.record.name) if self._services else self.record.name
+        return first_task(self._services.store, self.record) if self._services else self.record.name
 
     @property
     def status(self) -> Status:

@@ -15,6 +15,7 @@ from worker.model.record import Change, Record, RoundState
 from worker.model.request import LOCAL, TASK_NAME, ResubmitRequest, Submitter, TaskRequest
 from worker.model.states import MOVES, Command, Status
 from worker.settings import Settings
+from worker.store.recoveries import has_taken_over
 from worker.store.room import Room
 from worker.store.tasks import TaskStore
 
@@ -119,7 +120,7 @@ class Commands:
             jobs = self._jobs(record)
             # What the recovery was not given stays this task's. Its plan says what that is.
             heir = self._store.get(record.recovered_as) if record.recovered_as else None
-            has_plan = heir and heir.rounds and heir.status is not Status.SUBMITREFUSED
+            has_plan = heir and heir.rounds and has_taken_over(heir)
             own = with_own_jobs(wish, record, jobs) if has_plan else None
             if own is None:
                 self.require_own_work(record)
@@ -250,7 +251,7 @@ class Commands:
         if not record.recovered_as:
             return
         heir = self._store.get(record.recovered_as)
-        if heir is None or heir.status is not Status.SUBMITREFUSED:
+        if heir is None or has_taken_over(heir):
             raise Refuse(
                 f"What this task has left undone has gone to {record.recovered_as}. "
                 "Resubmit or recover that one instead.",

@@ -18,7 +18,8 @@ from worker.settings import Settings
 from worker.store import keys
 from worker.store.connection import time_at
 from worker.store.deleted import remains_of
-from worker.store.expiry import last_change, with_recoveries
+from worker.store.expiry import last_change
+from worker.store.recoveries import with_recoveries
 from worker.store.repair import delete_unreadable
 from worker.store.room import Room, Space
 

@@ -13,8 +13,6 @@ from worker.model.lumis import Selection
 from worker.model.request import DataRequest, TaskRequest
 from worker.model.work import Work
 
-_BY_LUMIS = ("lumibased", "eventawarelumibased", "automatic")
-
 
 def request_for_missing(ledger: Ledger) -> TaskRequest:
     """The input is looked up and split anew where a mask and a list of files can say what is missing."""
@@ -38,15 +36,16 @@ def request_for_missing(ledger: Ledger) -> TaskRequest:
 
 
 def _selections(task: Evidence, missing: Work) -> Iterator[DataRequest]:
-    data, algorithm = replace(task.request.data, total_units=0), task.request.data.splitting.lower()
+    data = replace(task.request.data, total_units=0)
+    by_file = data.splitting.lower() == "filebased"
     if task.request.jobs or any(source.job or not source.file for source in missing):
         return
     files, mask = tuple(works.files_of(missing)), works.lumis_of(missing)
-    if algorithm == "filebased":
+    if by_file:
         yield replace(data, user_files=files)
-    if algorithm in _BY_LUMIS and mask:
+    if data.splits_by_lumi and mask:
         yield replace(data, lumi_mask=mask, run_ranges=())
-    if algorithm in ("filebased", *_BY_LUMIS) and mask:
+    if (by_file or data.splits_by_lumi) and mask:
         yield replace(data, lumi_mask=mask, run_ranges=(), user_files=files)
 
 

@@ -83,6 +83,11 @@ class DataRequest(Frozen, frozen=True, kw_only=True):
     partial_dataset: bool = False
     ignore_locality: bool = False
 
+    @property
+    def splits_by_lumi(self) -> bool:
+        """Whether `splitting` is one of CRAB's algorithms that give each job a range of lumis."""
+        return self.splitting.lower() in ("lumibased", "eventawarelumibased", "automatic")
+
 
 class SiteRequest(Frozen, frozen=True, kw_only=True):
     """A task's site lists. * stands for any text."""

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import IO
 
 from worker import clock
-from worker.contracts.artifacts import Artifacts as Artifacts  # its released home
 from worker.contracts.artifacts import ArtifactStore, Capacity
 
 ABANDONED_S = 600

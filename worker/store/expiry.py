@@ -4,25 +4,12 @@ import math
 from collections.abc import Sequence
 
 from worker.contracts.services import Services
-from worker.contracts.store import TaskStore, Unreadable
+from worker.contracts.store import Unreadable
 from worker.model.base import DAY
 from worker.model.record import Record
 from worker.store import keys
 from worker.store.published import workers_settings
-
-
-def with_recoveries(store: TaskStore, record: Record) -> list[Record]:
-    """Return the first task, then its recoveries, whichever `record` is. Raises Unreadable."""
-    chain = [record]
-
-    def new(name: str | None) -> Record | None:
-        return store.get(name) if name and all(name != known.name for known in chain) else None
-
-    while earlier := new(next(iter(store.up_to(keys.recovers(chain[0].name), math.inf, 1)), None)):
-        chain.insert(0, earlier)
-    while later := new(chain[-1].recovered_as):
-        chain.append(later)
-    return chain
+from worker.store.recoveries import with_recoveries
 
 
 def last_change(chain: Sequence[Record]) -> float:

@@ -16,12 +16,11 @@ from worker.model.jobs import Attempt, JobState, Plan
 from worker.model.ledger import Evidence, Ledger
 from worker.model.record import Record
 from worker.model.request import TaskRequest
-from worker.model.states import Status
 from worker.model.work import Input
 from worker.store.job_reports import report_of
+from worker.store.recoveries import has_taken_over, recoveries_of
 from worker.store.results import DamagedResult, noticing_loss
 
-RECOVERY_SUFFIX = "_recover"
 _READERS = 8
 """A remote artifact store takes far longer to answer than a report takes to parse."""
 
@@ -29,30 +28,12 @@ _READERS = 8
 def ledger_of(services: Services, name: str) -> Ledger:
     """Return the ledger of a task and its recoveries."""
     tasks = [_stored_evidence(services, name)]
-    while (later := tasks[-1].record.recovered_as) and all(later != task.record.name for task in tasks):
-        if (recovery := services.store.get(later)) is None:
-            return Ledger(tasks, deleted=later)
-        if recovery.status is Status.SUBMITREFUSED and all(r.cluster is None for r in recovery.rounds):
-            break  # it has taken nothing over
-        tasks.append(_stored_evidence(services, later))
-    return Ledger(tasks)
-
-
-def first_task(services: Services, name: str) -> str:
-    """Return the task that this one is a recovery of, perhaps of a recovery; or else its own name."""
-    seen = [name]
-    while RECOVERY_SUFFIX in name and (earlier := _recovered_task(services, name)) and earlier not in seen:
-        seen.append(name := earlier)
-    return name
-
-
-def _recovered_task(services: Services, name: str) -> str | None:
-    """Up to format 2, a recovery did not name the task that it continues."""
-    store, record = services.store, services.store.require(name)
-    if record.recovers:
-        return record.recovers if store.get(record.recovers) else None
-    older = store.get_many(store.names(user=record.user))
-    return next((other.name for other in older if other.recovered_as == name), None)
+    for recovery in recoveries_of(services.store, tasks[0].record):
+        if not has_taken_over(recovery):
+            return Ledger(tasks)
+        tasks.append(_stored_evidence(services, recovery.name))
+    last = tasks[-1].record.recovered_as
+    return Ledger(tasks, deleted=last if last and not services.store.get(last) else None)
 
 
 def _stored_evidence(services: Services, name: str) -> Evidence:
