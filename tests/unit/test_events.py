@@ -118,7 +118,7 @@ def test_run_waits_for_the_listeners_and_names_one_that_stays_behind(redis_url, 
     services.commands.refuse("t:1", "tester", "local", "no")
     monkeypatch.setattr(listeners, "PATIENCE_S", 0.2)
     listeners.await_listeners(services, print_warning)
-    assert "webhook has yet to hear" in capsys.readouterr().err
+    assert "events have not reached webhook" in capsys.readouterr().err
     queue = EventQueue(services.redis)
     for position, _ in list(queue.due("webhook", 1000)):
         queue.settle("webhook", position)

@@ -1,4 +1,4 @@
-"""Commands that change tasks. On a local stack that has stopped, they start it and see the tasks through."""
+"""For commands that change tasks. If the local stack has stopped, they start it and wait for the tasks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ class Acting:
 
     @property
     def must_wait(self) -> bool:
-        """The stack stops again with this command."""
+        """Whether this command started the stack, which then stops when the command ends."""
         return self.situation.stack_is_stopped
 
     def outcome(self, name: str, *, wait: bool, as_json: bool, tell: Callable[[str], None] = say) -> Outcome:

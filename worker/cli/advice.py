@@ -1,4 +1,4 @@
-"""What to type next. Each command works as it stands."""
+"""The commands that `status` suggests. Each can be copied and run unchanged."""
 
 import math
 import shlex
@@ -18,10 +18,13 @@ from worker.settings.loading import load_settings
 
 @dataclass(frozen=True)
 class Situation:
+    """What the suggested commands depend on, besides the task."""
+
     stack_is_stopped: bool = False
     shown: tuple[Path, ...] = ()
     """The --show of the command that had started the stack."""
     out: Path | None = None
+    """The folder to which `run` has fetched the outputs."""
 
 
 def next_commands(view: TaskView, situation: Situation) -> Iterator[str]:
@@ -41,20 +44,20 @@ def next_commands(view: TaskView, situation: Situation) -> Iterator[str]:
     if record.recovered_as:
         yield f"status {record.recovered_as}"
     elif view.can_run_again and not view.has_expired:
-        yield f"resubmit {name}{_raises(view)}{show}"
+        yield f"resubmit {name}{_higher_limits(view)}{show}"
     elif view.can_run_again and record.ended:
         yield f"recover {name}{show}"
     if not record.ended:
         yield f"up{show}" if situation.stack_is_stopped else f"status {name} --wait"
     elif any(job.state is JobState.FINISHED for job in view.jobs.values()):
-        # A task covers its recoveries, so fetching them into folders of their own would double their data.
+        # getoutput fetches a task with its recoveries. Fetching a recovery elsewhere would double its data.
         first = view.first_task
         out = situation.out or Path("results", request_name(first))
         yield f"getoutput {first} --out {shlex.quote(str(out))}"
 
 
-def _raises(view: TaskView) -> str:
-    """More for the jobs that ran out of something, as far as the limits allow."""
+def _higher_limits(view: TaskView) -> str:
+    """Return options that give more memory or time to jobs that ran out of it, within the limits."""
     settings, jobs = load_settings(), view.can_run_again
     options = ""
     if short := _removed_with(exit_codes.MEMORY, jobs):

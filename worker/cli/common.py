@@ -39,7 +39,7 @@ def note(text: str) -> None:
 
 def print_json(value: object) -> None:
     encoded = msgspec.json.format(msgspec.json.encode(value))
-    # UTF-8 whatever the locale, unless a script has put a StringIO in place.
+    # Bytes give UTF-8 in any locale. A script may have replaced stdout by a StringIO, which needs text.
     click.echo(encoded if hasattr(sys.stdout, "buffer") else encoded.decode())
 
 
@@ -67,7 +67,7 @@ def _is_stopped(settings: Settings) -> bool:
 
 @contextmanager
 def reading(*, quietly: bool = False) -> Iterator[Client]:
-    """For commands that only read. They also work after the local stack has been stopped."""
+    """Yield a Client for a command that only reads. If the local stack has stopped, start only its Redis."""
     settings = load_settings()
     if not _is_stopped(settings):
         with Client(settings) as client:

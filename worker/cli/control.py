@@ -25,18 +25,20 @@ from worker.services import Services
 from worker.store import keys
 from worker.store.restarts import Restarts
 
-_WISHES = (
-    click.option("--maxmemory", "memory_mb", type=int, help="MB."),
-    click.option("--maxjobruntime", "runtime_min", type=int, help="Minutes."),
-    click.option("--priority", type=int),
-    click.option("--sitewhitelist", "whitelist", help="Sites with commas; '' clears the list."),
-    click.option("--siteblacklist", "blacklist", help="Sites with commas; '' clears the list."),
+_JOB_OPTIONS = (
+    click.option("--maxmemory", "memory_mb", type=int, help="Memory for each job, in MB."),
+    click.option("--maxjobruntime", "runtime_min", type=int, help="Run time for each job, in minutes."),
+    click.option("--priority", type=int, help="Of your jobs, those with a higher one start first."),
+    click.option("--sitewhitelist", "whitelist", help="Run only at these sites, as A,B. '' clears the list."),
+    click.option(
+        "--siteblacklist", "blacklist", help="Do not run at these sites, as A,B. '' clears the list."
+    ),
     click.option("--send-files", is_flag=True, help="Send the script and input files as they now are."),
 )
 
 
-def _takes_wishes(function: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed((*_WISHES, wait_option, yes_option, show_option, json_option)):
+def _takes_job_options(function: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed((*_JOB_OPTIONS, wait_option, yes_option, show_option, json_option)):
         function = option(function)
     return function
 
@@ -51,7 +53,7 @@ def _has_failures(record: Record) -> bool:
 @click.command(cls=Lenient)
 @takes_tasks
 @click.option("--jobids", help="Such as 2,7-9.  [default: all failed and killed jobs]")
-@_takes_wishes
+@_takes_job_options
 @refused("--publication", "resubmit only runs jobs again.", is_flag=True)
 @click.option("--force", is_flag=True, help="Run the finished ones among --jobids again too.")
 def resubmit(
@@ -61,14 +63,14 @@ def resubmit(
     yes: bool,
     folders: tuple[Path, ...],
     as_json: bool,
-    **wishes: Any,
+    **job_options: Any,
 ) -> None:
-    """Run failed and killed jobs again, and unread input. What is not given stays as each job had it."""
+    """Run failed and killed jobs again, and retry unread input. Omitted options keep their values."""
     with acting("resubmit", chosen, _has_failures, yes=yes, shown=folders) as at:
 
         def act(name: str) -> Outcome:
             begins = at.client.status(name).never_started
-            ids = at.client.resubmit(name, jobids, **wishes)
+            ids = at.client.resubmit(name, jobids, **job_options)
             if not as_json:
                 said = (
                     f"{len(ids)} job(s) will run again: {listed(ids)}"
@@ -88,15 +90,15 @@ def resubmit(
 
 @click.command(cls=Lenient)
 @takes_tasks
-@click.option("--unitsperjob", "units_per_job", type=int, help="Split what is missing by this.")
-@_takes_wishes
+@click.option("--unitsperjob", "units_per_job", type=int, help="The new task's Data.unitsPerJob.")
+@_takes_job_options
 @click.option("--strategy", type=click.Choice(["notFinished"]), hidden=True, expose_value=False)
 @passed_over("--destinstance")
 @passed_over("--forcekill", is_flag=True)
 def recover(
-    chosen: Chosen, wait: bool, yes: bool, folders: tuple[Path, ...], as_json: bool, **wishes: Any
+    chosen: Chosen, wait: bool, yes: bool, folders: tuple[Path, ...], as_json: bool, **job_options: Any
 ) -> None:
-    """Submit what an ended task has not done as a new task, and print that one's name."""
+    """Submit the work that an ended task has not done as a new task, and print the new name."""
     new_names = {}
 
     def has_failed(record: Record) -> bool:
@@ -105,7 +107,7 @@ def recover(
     with acting("recover", chosen, has_failed, yes=yes, shown=folders) as at:
 
         def act(name: str) -> Outcome:
-            new_names[name] = at.client.recover(name, **wishes)
+            new_names[name] = at.client.recover(name, **job_options)
             if not as_json:
                 say(new_names[name])
             return Outcome()
@@ -121,7 +123,7 @@ def recover(
 @click.option("--jobids", help="Stop only these jobs, such as 2,7-9.")
 @click.option("--transfers", is_flag=True, help="With --jobids: also give up outputs that wait for Rucio.")
 @click.option("--killwarning", "reason", help="A reason, which status shows.")
-@click.option("--wait", is_flag=True, help="Return when the schedds show that nothing is left.")
+@click.option("--wait", is_flag=True, help="Return when no job is left at the schedds.")
 @yes_option
 @json_option
 def kill(
@@ -170,11 +172,13 @@ def _killed_jobs(jobs: list[JobHistory], transfers: bool) -> str:
         if job.state is JobState.FINISHED:
             sentence = "Job(s) {} have already finished."
         elif job.has_succeeded and transfers:
-            sentence = "Job(s) {} have succeeded. A transfer of their files that waits is given up."
+            sentence = "Job(s) {} have succeeded. Their pending transfers are given up."
         elif job.has_succeeded:
-            sentence = "Job(s) {} have succeeded, and keep their files. --transfers gives up those that wait."
+            sentence = (
+                "Job(s) {} have succeeded, and keep their files. --transfers gives up pending transfers."
+            )
         elif job.state.final:
-            sentence = "Job(s) {} have ended, and only resubmit starts a killed one again."
+            sentence = "Job(s) {} are not running. To run them again, use `taskworker resubmit`."
         else:
             sentence = "The kill is recorded. Job(s) {} are being stopped."
         by_sentence[sentence].append(job.id)
@@ -186,7 +190,10 @@ def _killed_jobs(jobs: list[JobHistory], transfers: bool) -> str:
 @click.argument("names", nargs=-1)
 @click.option("--yes", is_flag=True, help="Accept the risk.")
 def abandon(schedd: str, names: tuple[str, ...], yes: bool) -> None:
-    """Move tasks on from a schedd that is gone for good: those named, or all that it has."""
+    """Give up a schedd that is gone for good, so that its tasks go on elsewhere.
+
+    With NAMES, only those tasks do.
+    """
     client = Client()
     services = client.services
     client.has_workers()
@@ -206,7 +213,7 @@ def abandon(schedd: str, names: tuple[str, ...], yes: bool) -> None:
     say(risk)
     if not names:
         Restarts(services.redis).note_abandoned(schedd)
-        say(f"No task waits any longer to hear whether {schedd} has a DAG of it.")
+        say(f"Tasks no longer wait for {schedd} to say which DAGs it has.")
 
     def act(name: str) -> Outcome:
         services.commands.abandon(name, schedd)
@@ -218,7 +225,7 @@ def abandon(schedd: str, names: tuple[str, ...], yes: bool) -> None:
 
 
 def _tasks_at(services: Services, schedd: str) -> list[str]:
-    """Those with a live DAG or with files there. One that cannot be read may have either."""
+    """Return the tasks with a live DAG or uncollected files there, and unreadable ones, which may too."""
     store = services.store
     names = dict.fromkeys((*store.watched(schedd), *store.up_to(keys.TO_COLLECT, math.inf, -1)))
     elsewhere = {record.name for record in store.get_many(names) if not record.rounds_left_at(schedd)}

@@ -13,7 +13,7 @@ from worker.monitoring.doctor import examine
 @click.command()
 @json_option
 def doctor(as_json: bool) -> None:
-    """Check this installation and the services that it names, and say how to mend what is wrong."""
+    """Check this installation and the services that it names, and say how to fix each problem."""
     logs.configure("error")
     findings = []
     for finding in examine():

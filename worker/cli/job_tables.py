@@ -53,8 +53,8 @@ def attempts_table(jobs: Iterable[JobHistory]) -> str:
                     [*start, attempt.site or "-", used, f"{outcome}: {message}" if message else outcome]
                 )
             last_code = node.attempts[-1].exit_code if node.attempts else None
-            is_told = node.state is JobState.KILLED and last_code == OTHER_REMOVAL
-            if (node.note and not is_told) or not node.state.final:
+            repeats_the_attempt = node.state is JobState.KILLED and last_code == OTHER_REMOVAL
+            if (node.note and not repeats_the_attempt) or not node.state.final:
                 rows.append(
                     [*start, node.site or "-", "-", f"{node.state}: {node.note}" if node.note else node.state]
                 )
@@ -80,8 +80,8 @@ def usage_lines(usage: Usage) -> Iterator[str]:
     yield f"  Time    {_duration(usage.median_wall_s)} as a rule, {_duration(usage.max_wall_s)} at most"
     yield f"  CPU     {usage.busy_cores:.0%} of one core"
     if usage.advised:
-        wishes = (f"{value} {_UNITS[key]} ({key})" for key, value in usage.advised.items())
-        yield f"  For such jobs, ask for {', '.join(wishes)}."
+        advice = (f"{value} {_UNITS[key]} ({key})" for key, value in usage.advised.items())
+        yield f"  For such jobs, ask for {', '.join(advice)}."
 
 
 def _duration(seconds: float) -> str:

@@ -4,7 +4,7 @@ import atexit
 import gc
 import signal
 import sys
-from importlib import import_module
+from pkgutil import resolve_name
 
 import click
 from redis import RedisError
@@ -12,30 +12,30 @@ from redis import RedisError
 from worker.errors import Refuse, SettingsError, TaskWorkerError, printable
 
 _COMMANDS = {
-    "run": "run:run",
-    "up": "up:up",
-    "submit": "submit:submit",
-    "status": "status:status",
-    "list": "status:list_tasks",
-    "resubmit": "control:resubmit",
-    "recover": "control:recover",
-    "kill": "control:kill",
-    "outputs": "outputs:outputs",
-    "getoutput": "results:getoutput",
-    "getlog": "results:getlog",
-    "report": "report:report",
-    "multicrab": "multicrab:multicrab",
-    "plan": "submit:plan",
-    "match": "match:match",
-    "schedds": "schedds:schedds",
-    "abandon": "control:abandon",
-    "repair": "repair:repair",
-    "purge": "purge:purge",
-    "plugins": "plugins:plugins",
-    "settings": "settings:settings",
-    "doctor": "doctor:doctor",
-    "metrics": "metrics:metrics",
-    "web": "web:web",
+    "run": "worker.cli.run:run",
+    "up": "worker.cli.up:up",
+    "submit": "worker.cli.submit:submit",
+    "status": "worker.cli.status:status",
+    "list": "worker.cli.status:list_tasks",
+    "resubmit": "worker.cli.control:resubmit",
+    "recover": "worker.cli.control:recover",
+    "kill": "worker.cli.control:kill",
+    "outputs": "worker.cli.outputs:outputs",
+    "getoutput": "worker.cli.results:getoutput",
+    "getlog": "worker.cli.results:getlog",
+    "report": "worker.cli.report:report",
+    "multicrab": "worker.cli.multicrab:multicrab",
+    "plan": "worker.cli.submit:plan",
+    "match": "worker.cli.match:match",
+    "schedds": "worker.cli.schedds:schedds",
+    "abandon": "worker.cli.control:abandon",
+    "repair": "worker.cli.repair:repair",
+    "purge": "worker.cli.purge:purge",
+    "plugins": "worker.cli.plugins:plugins",
+    "settings": "worker.cli.settings:settings",
+    "doctor": "worker.cli.doctor:doctor",
+    "metrics": "worker.cli.metrics:metrics",
+    "web": "worker.cli.web:web",
 }
 _AS_IN_CRAB = {
     "sub": "submit",
@@ -57,8 +57,7 @@ class _LazyGroup(click.Group):
         cmd_name = _AS_IN_CRAB.get(cmd_name, cmd_name)
         if cmd_name not in _COMMANDS:
             return None
-        module, _, function = _COMMANDS[cmd_name].partition(":")
-        command: click.Command = getattr(import_module(f"worker.cli.{module}"), function)
+        command: click.Command = resolve_name(_COMMANDS[cmd_name])
         return command
 
 
@@ -73,9 +72,9 @@ def taskworker() -> None:
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # or Python would search all that was imported for cycles, only to exit
+    atexit.register(gc.freeze)  # skips the last garbage collection, which only slows the exit
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # mind nohup
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
             signal.signal(number, signal.default_int_handler)
     try:
         taskworker()

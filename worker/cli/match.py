@@ -1,4 +1,4 @@
-"""taskworker match."""
+"""`taskworker match`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,7 +55,7 @@ def _as_dict(outcome: "Outcome") -> dict[str, object]:
 
 def _lines(found: "Report") -> Iterator[str]:
     if not found.live:
-        yield "No live slots were seen, so this goes by queue descriptions alone.\n"
+        yield "No live slots were seen, so only the queue descriptions were used.\n"
     for outcome in found.outcomes[:MAX_OUTCOMES]:
         fitting = sum(verdict.fits for verdict in outcome.verdicts)
         yield f"{name_jobs(outcome.job_ids).capitalize()}: {fitting} of {len(outcome.verdicts)} sites fit"

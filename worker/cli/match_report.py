@@ -1,4 +1,4 @@
-"""The whole answer to "where can these jobs run?"."""
+"""Works out at which sites a task's jobs can run, for `taskworker match`."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -17,7 +17,7 @@ from worker.sites.placement.profiles import Placer
 
 
 class Outcome(Frozen, frozen=True, kw_only=True):
-    """Jobs of which every site says the same."""
+    """Jobs that fit the same sites, and fail to fit the others for the same reasons."""
 
     job_ids: list[str]
     verdicts: tuple[Verdict, ...]
@@ -48,7 +48,7 @@ def report(file: Path, settings: Settings) -> Report:
         try:
             request = read_task(file, settings, artifacts, planning=True)
         except Refuse as error:
-            # Whoever asks for too much memory wants to know what the sites have. Other faults raise again.
+            # If only the memory is over the limit, still show what the sites offer. Other faults recur.
             lenient = replace(settings, limits=replace(settings.limits, max_memory_mb=2**62))
             request, refusal = read_task(file, lenient, artifacts, planning=True), str(error)
         context = dry_run(request, settings, artifacts, before="SiteMatcher")
@@ -75,7 +75,7 @@ def _of_round(context: Context, services: Services) -> Report:
 
 
 def outcomes(groups: Sequence[Group], offers: Offers) -> list[Outcome]:
-    """Return first the jobs that fit nowhere."""
+    """Group the jobs by their verdicts. Those that fit nowhere come first."""
     job_ids: dict[tuple[Verdict, ...], list[str]] = {}
     for group in groups:
         job_ids.setdefault(tuple(offers.verdicts(group)), []).extend(group.job_ids)

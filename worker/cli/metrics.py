@@ -15,7 +15,7 @@ from worker.store.connection import connect
 
 
 @click.command()
-@click.option("--address", help="[default: monitoring.metrics_address]")
+@click.option("--address", help="Where to listen.  [default: monitoring.metrics_address]")
 @click.option(
     "--port", type=click.IntRange(0, 65535), help="0 takes a free one.  [default: monitoring.metrics_port]"
 )
@@ -24,7 +24,7 @@ def metrics(address: str | None, port: int | None, once: bool) -> None:
     """Serve Prometheus metrics for the whole service."""
     settings = load_settings()
     logs.configure(settings.log_level)
-    redis = connect(settings)  # a missing or malformed URL is told now, not at the first scrape
+    redis = connect(settings)  # a missing or malformed URL is reported now, not at the first scrape
     registry = CollectorRegistry()
     registry.register(ServiceMetrics(Services(settings)))
     if once:

@@ -1,4 +1,4 @@
-"""Describes typed records in Markdown, from the strings under their fields."""
+"""Describes typed records in Markdown, from the docstrings under their fields."""
 
 import ast
 import inspect
@@ -75,7 +75,7 @@ def field_strings(record: type) -> dict[str, str]:
 
 
 def _record_in(kind: Any) -> tuple[type, str] | None:
-    """Return the record that a key holds, and what comes between that key and the record's own."""
+    """Return the record that a key holds, and ".NAME" for each table of such records on the way."""
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         return kind, ""
     for argument in get_args(kind):

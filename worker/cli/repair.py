@@ -1,4 +1,4 @@
-"""`taskworker repair`: makes a damaged task whole again, from as much as is left of it."""
+"""`taskworker repair`: rebuilds a task whose data in Redis is damaged, from whatever is left of it."""
 
 from contextlib import suppress
 
@@ -26,10 +26,10 @@ from worker.store.bundle import ROUND, member_of
 from worker.store.repair import can_read, put_back_copies, readable_jobs, replace_record
 
 _MOST_ROUNDS = 200
-"""That are searched. Only the record knew how many there are."""
+"""How many round numbers are searched for jobs when the record, which lists the rounds, is lost."""
 _WHAT_FOLLOWS = (
-    "The task goes on from the copy of its record. If that is lost too, nobody knows what its user had "
-    "killed, so it is rebuilt from the schedds and killed."
+    "The task goes on from the copy of its record. If the copy is lost too, the task is rebuilt from the "
+    "schedds and then killed, because it is no longer known whether its user had killed it."
 )
 _KILLED = (
     "Its record and the copy were damaged, so the task was rebuilt and killed. `resubmit` lets it go on."
@@ -40,7 +40,7 @@ _KILLED = (
 @click.argument("name")
 @click.option("--yes", is_flag=True, help="Do not ask.")
 def repair(name: str, yes: bool) -> None:
-    """Mend a task whose record is damaged. NAME is its whole name, as `doctor` gives it."""
+    """Repair a task whose record is damaged. NAME is its whole name, as `doctor` gives it."""
     services = Services(load_settings())
     if not yes:
         click.confirm(f"{_WHAT_FOLLOWS} Go on?", abort=True)
@@ -48,7 +48,7 @@ def repair(name: str, yes: bool) -> None:
 
 
 def rebuild(services: Services, name: str) -> str:
-    """Return what was done."""
+    """Repair the task, and return a sentence that says what was done."""
     store = services.store
     if can_read(store.snapshot, name) and can_read(store.request, name):
         raise Refuse(f"The record of {name} can be read, and needs no repair.")
@@ -70,14 +70,14 @@ def _beyond_repair(name: str, why: str) -> Refuse:
 
 def _with_all_jobs(services: Services, request: TaskRequest, record: Record) -> Write:
     """Jobs that can be read stay as they are. The others are read from their schedd once more."""
-    settings, mended, some_ran = services.settings, {}, False
+    settings, repaired, some_ran = services.settings, {}, False
     for round_ in record.rounds:
         with suppress(Unreadable):
             if len(services.store.nodes(record.name, [round_.number]).get(round_.number, ())) >= round_.size:
                 continue
         number, left = round_.number, readable_jobs(services.redis, record.name, round_.number)
         planned = _as_planned(services, request, round_)
-        mended[number] = jobs = {job_id: left.get(job_id, node) for job_id, node in planned.items()}
+        repaired[number] = jobs = {job_id: left.get(job_id, node) for job_id, node in planned.items()}
         record = record.with_round(number, size=len(jobs))
         if round_.state is RoundState.PLANNED and not jobs:
             record = steps.follow(steps.cancel_planned(record, "Its jobs could not be read."), settings)
@@ -92,11 +92,11 @@ def _with_all_jobs(services: Services, request: TaskRequest, record: Record) -> 
             record = steps.begin(replace(record, kill=Status.KILLED), Command.KILL, settings)
         else:
             record = steps.follow(record, settings)
-    return Write(steps.wake(record, settings), nodes=mended, corrects=True)
+    return Write(steps.wake(record, settings), nodes=repaired, corrects=True)
 
 
 def _as_planned(services: Services, request: TaskRequest, round_: Round) -> Nodes:
-    """Return a round's jobs as they were before it started; none for an unsent rerun of unknown jobs."""
+    """Return a round's jobs as planned. Return none if they are unknown and the round was never sent."""
     artifacts = services.artifacts.of(request.name)
     if round_.bundle and round_.layout > 1:
         with artifacts.open(round_.bundle) as packed:
@@ -128,7 +128,7 @@ def _rebuild_and_kill(services: Services, request: TaskRequest) -> None:
     def fresh(created: float | None) -> Record:
         record = new_record(request, services.settings).with_event(_KILLED).with_warnings([_KILLED])
         created = created or record.created
-        # No message or step from before can have such a number.
+        # The clock gives a step number and a lease above those of any old message or running step.
         numbered = replace(record, turns=int(clock.now()), lease=int(clock.now()))
         dated = replace(numbered, created=created, expires=record.expires - record.created + created)
         return steps.stop(_with_relatives(services, dated), Status.KILLED, services.settings)
@@ -137,11 +137,11 @@ def _rebuild_and_kill(services: Services, request: TaskRequest) -> None:
 
 
 def _with_relatives(services: Services, record: Record) -> Record:
-    """A task and its recovery name each other. One from before `Record.recovers` is known by its name."""
+    """Restore the links between a task and its recovery. An old recovery is recognised by its name."""
     others = services.store.get_many(services.store.names(user=record.user))
     origin_of = {other.recovered_as: other.name for other in others}
     recovery_name = f"{request_name(record.name)[:92]}_recover"
-    heirs = (
+    recoveries = (
         other.name
         for other in others
         if other.recovers == record.name
@@ -151,7 +151,7 @@ def _with_relatives(services: Services, record: Record) -> Record:
             and other.created > record.created
         )
     )
-    return replace(record, recovers=origin_of.get(record.name), recovered_as=next(heirs, None))
+    return replace(record, recovers=origin_of.get(record.name), recovered_as=next(recoveries, None))
 
 
 def _rounds_with_successes(services: Services, name: str) -> set[int]:

@@ -1,4 +1,4 @@
-"""taskworker report."""
+"""`taskworker report`."""
 
 import json
 from contextlib import suppress
@@ -78,7 +78,7 @@ def _print(found: LumiReport, written: list[Path]) -> None:
 
 
 def _move_aside(folder: Path, task: str) -> None:
-    """Scripts read a report where they asked for it, so it is the other task's that gives way."""
+    """Move another task's report into a subfolder, since scripts expect the new one in `folder` itself."""
     other = (folder / OWNER).read_text(errors="replace") if (folder / OWNER).is_file() else task
     if other != task and TASK_NAME.fullmatch(other):
         aside = own_folder(folder, other)
@@ -101,7 +101,7 @@ def _write(found: LumiReport, task: str, folder: Path) -> list[Path]:
         _move_aside(folder, task)
         for name, text in texts.items():
             if text is None:
-                # One from an earlier report would pass for this task's.
+                # A file from an earlier report would be mistaken for part of this one.
                 (folder / name).unlink(missing_ok=True)
             else:
                 (folder / name).write_text(text, encoding="utf-8")

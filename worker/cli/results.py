@@ -34,7 +34,7 @@ def _fetch_options(out_help: str) -> Callable[[Callable[..., None]], Callable[..
         for option in (
             passed_over("--parallel", "--wait", "--checksum", "--command"),
             click.option("--quantity", metavar="N|all", help="Only the first N jobs that have ended."),
-            click.option("--jobids", help="Such as 2,7-9."),
+            click.option("--jobids", help="Only these jobs, such as 2,7-9."),
             click.option("--out", "--outputpath", type=folder, callback=_local_folder, help=out_help),
         ):
             function = option(function)
@@ -56,7 +56,7 @@ def _wanted(view: TaskView, jobids: str | None, quantity: str | None, *, outputs
 @takes_tasks
 @_fetch_options("Folder for the outputs.  [default: .]")
 @click.option("--dump", is_flag=True, help="Fetch nothing; print the LFNs of files at a storage site.")
-@click.option("--xrootd", is_flag=True, help="Likewise, as XRootD URLs.")
+@click.option("--xrootd", is_flag=True, help="As --dump, but print XRootD URLs.")
 @json_option
 def getoutput(
     chosen: Chosen,
@@ -169,7 +169,7 @@ def _print(client: Client, view: TaskView, ids: tuple[str, ...]) -> Outcome:
                 say(text)
         except (Fail, Retry) as error:
             note(f"Warning: {error}")
-            # The log of a running job is a loss only to somebody who has asked for it.
+            # An unreadable log of a running job is an error only if the user named that job.
             status = max(status, bool(ids) or job.state is not JobState.RUNNING)
     if not ids and len(jobs) > JOBS_PRINTED:
         note(f"These are {JOBS_PRINTED} of {len(jobs)} jobs. Use --jobids or --out for the others.")

@@ -48,7 +48,10 @@ KILL_PATIENCE_S = 6
 def run(
     file: Path, words: tuple[str, ...], out: Path | None, as_json: bool, folders: tuple[Path, ...] = ()
 ) -> None:
-    """Run a task to its end and fetch its outputs, starting whatever the settings do not name."""
+    """Run a task to its end, and fetch its outputs and logs.
+
+    Starts a local Redis, HTCondor pool and worker, unless the settings name existing ones.
+    """
     with scratch_artifacts() as (artifacts, folder):
         checked = check(
             file, load_settings(), artifacts, folder, to_run=True, overrides=only_overrides(words)
@@ -97,7 +100,7 @@ def _follow(client: Client, name: str) -> None:
 
 @contextmanager
 def _progress() -> Iterator[Callable[[Record], None]]:
-    """A bar on a terminal, and otherwise a line for each change."""
+    """Draw a progress bar on a terminal. Otherwise print a line for each change."""
     console = Console(stderr=True)
     columns = (
         BarColumn(),

@@ -18,7 +18,7 @@ from worker.store.published import workers_settings
 @json_option
 @click.pass_context
 def schedds(context: click.Context, as_json: bool) -> None:
-    """Show each schedd's statistics beside the collector's view, or drain one."""
+    """Show our statistics and the collector's job counts for each schedd, or drain one."""
     if context.invoked_subcommand:
         return
     services = _as_the_workers()
@@ -38,7 +38,7 @@ def schedds(context: click.Context, as_json: bool) -> None:
         return
     head = ["Schedd", "State", "Weight", "Our DAGs", "Waiting", "Running", "Idle", "Held", "Submissions"]
     say(table([head, *map(_row, found)]))
-    say("Running, Idle and Held count DAGs too. One that has ended with failures stays held.")
+    say("Running, Idle and Held count DAGs too. A DAG that has ended with failures stays held.")
     for standing in found:
         stats, name = standing.stats, standing.offer.name
         if stats.last_success:
@@ -50,7 +50,7 @@ def schedds(context: click.Context, as_json: bool) -> None:
 
 
 def _as_the_workers() -> Services:
-    """The list of schedds in Redis is the workers' too, so only their settings may shape it."""
+    """Use the workers' settings, since this command refreshes the list of schedds that they read."""
     client = Client()
     client.has_workers()
     own = client.services
@@ -83,7 +83,7 @@ def _set_drained(name: str, drained: bool) -> None:
 @schedds.command()
 @click.argument("name")
 def drain(name: str) -> None:
-    """Send no new DAGs to a schedd. Those that it has run on."""
+    """Send no new DAGs to a schedd. The DAGs that it has keep running."""
     _set_drained(name, True)
     say(f"{name} is drained: it gets no new DAGs.")
 

@@ -12,7 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Lenient(click.Command):
-    """Takes a flag in any letter case, and cut short as far as it stays unambiguous."""
+    """Accepts a flag in any letter case, and any unambiguous abbreviation of it."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
@@ -40,7 +40,7 @@ def _meant(typed: str, flags: dict[str, click.Option]) -> str:
 
 
 def passed_over(*flags: str, is_flag: bool = False) -> Callable[[F], F]:
-    """Take flags that serve CRAB's server or its transfers, and say that they do nothing."""
+    """Accept flags that only CRAB's server or transfers need, and warn that they have no effect."""
 
     def tell(_context: click.Context, option: click.Parameter, value: object) -> None:
         if value:
@@ -50,7 +50,7 @@ def passed_over(*flags: str, is_flag: bool = False) -> Callable[[F], F]:
 
 
 def refused(flag: str, why: str, *, is_flag: bool = False) -> Callable[[F], F]:
-    """Take a flag that must not be passed over in silence."""
+    """Refuse one of CRAB's flags with a reason, where ignoring it would mislead the user."""
 
     def refuse(_context: click.Context, _option: click.Parameter, value: object) -> None:
         if value:

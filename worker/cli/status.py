@@ -32,8 +32,8 @@ from worker.model.base import DAY
 @click.option("--long", is_flag=True, help="Show every attempt, and the task's timeline.")
 @click.option("--jobids", help="Show the attempts of these jobs, such as 2,7-9.")
 @click.option("--sort", type=click.Choice(list(ORDERS)), help="Show the attempts in this order.")
-@click.option("--summary", is_flag=True, help="Show how the attempts went at each site.")
-@click.option("--verboseErrors", "verbose", is_flag=True, help="Show every failure, with all its message.")
+@click.option("--summary", is_flag=True, help="Count finished and failed attempts by site.")
+@click.option("--verboseErrors", "verbose", is_flag=True, help="Show every failure, with its whole message.")
 @json_option
 def status(
     chosen: Chosen,
@@ -65,10 +65,19 @@ def status(
 
 @click.command("list", cls=Lenient)
 @click.argument("parts", nargs=-1)
-@click.option("--user", help="Only this user's.")
-@click.option("--status", "--state", "statuses", type=STATUSES, multiple=True, help="May be repeated.")
-@click.option("--days", type=click.IntRange(0, 100_000), help="Only those of the last days.")
-@click.option("--fromdate", type=click.DateTime(["%Y-%m-%d"]), help="Only those since this day.")
+@click.option("--user", help="Only this user's tasks.")
+@click.option(
+    "--status",
+    "--state",
+    "statuses",
+    type=STATUSES,
+    multiple=True,
+    help="Only tasks in this status. May be repeated.",
+)
+@click.option(
+    "--days", type=click.IntRange(0, 100_000), help="Only tasks submitted in the last so many days."
+)
+@click.option("--fromdate", type=click.DateTime(["%Y-%m-%d"]), help="Only tasks submitted since this day.")
 @click.option("--limit", type=click.IntRange(0, 2**31), default=50, show_default=True, help="0 shows all.")
 @passed_over("--instance", "--proxy")
 @json_option

@@ -91,7 +91,7 @@ def submit(
     with Client() as client, ExitStack() as scratch:
         checked = _check_all(tasks, overrides, client.services.settings, scratch)
         if many:
-            # A script has named each file, and nothing that exists is touched.
+            # Only a terminal is asked. A script has named each file, and no existing task is changed.
             rows = "".join(
                 f"\n  {task}: {one.request.name}" for task, one in zip(tasks, checked, strict=True)
             )
@@ -126,7 +126,7 @@ def submit(
 def _check_all(
     tasks: Sequence[object], overrides: dict[str, str], settings: Settings, scratch: ExitStack
 ) -> list[Checked]:
-    """If one has a mistake none is submitted, so that the same command can be typed again."""
+    """If any task has a mistake, submit none, so that the same command can be typed again."""
     checked, mistakes = [], Mistakes()
     for task in tasks:
         artifacts, folder = scratch.enter_context(scratch_artifacts())

@@ -23,7 +23,10 @@ from worker.stack.node import Shown, seen_on_stack
 @click.command()
 @show_option
 def up(folders: tuple[Path, ...] = ()) -> None:
-    """Run the whole service and Flower in the foreground, starting whatever the settings do not name."""
+    """Run a worker and Flower in the foreground.
+
+    Also starts a local Redis and HTCondor pool, unless the settings name existing ones.
+    """
     settings = load_settings(with_stack=False)
     # Flower comes before the worker, or it would miss the steps of the tasks that are resumed.
     with suppress(KeyboardInterrupt), own_stack(settings, Shown(folders), _start_flower) as stack:
@@ -55,13 +58,13 @@ def _start_flower(stack: Stack) -> None:
     flower.wait_until(lambda: _answers(port, prefix))
     say(f"Flower: http://127.0.0.1:{port}{prefix and prefix + '/'}")
     if not (os.environ.get("FLOWER_BASIC_AUTH") or os.environ.get("FLOWER_AUTH")):
-        # Output that is no terminal ends up in a log, which others may read.
+        # Print the password only on a terminal. Other output may go to a log that others can read.
         login = f"Log in to Flower as {USER}, with the password {own_password(stack.settings)}"
         say(login if sys.stdout.isatty() else where_to_find(stack.settings))
 
 
 def _flower_port(settings: Settings, memory: Path) -> int:
-    """Return the one in the settings, or else the one of last time, so that a bookmark stays good."""
+    """Return the port from the settings, or else the last one used, so that bookmarks keep working."""
     if port := settings.monitoring.flower_port:
         if obstacle := _obstacle(port):
             raise Fail(f"Flower cannot have port {port}: {obstacle}. See monitoring.flower_port.")
@@ -77,7 +80,7 @@ def _flower_port(settings: Settings, memory: Path) -> int:
 
 
 def _obstacle(port: int) -> str | None:
-    """Without this check, another stack's Flower would answer for ours."""
+    """Say why a port is not free. Unchecked, another stack's Flower could answer our health check."""
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:

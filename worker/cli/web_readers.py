@@ -57,7 +57,7 @@ def _read_secret(file: Path) -> bytes:
 
 
 def _certified(connection: Any, authorities: Path) -> str | None:
-    """The first subject that is no proxy's counts, since the maker of a proxy chooses its last name."""
+    """Return the subject of the first certificate that is not a proxy: a proxy's maker chooses its CN."""
     # Python before 3.13 has the chain only on this inner object.
     for link in connection.stream.socket._sslobj.get_verified_chain() or ():
         certificate = x509.load_pem_x509_certificate(link.public_bytes().encode())
@@ -69,7 +69,7 @@ def _certified(connection: Any, authorities: Path) -> str | None:
 
 
 def _is_revoked(certificate: x509.Certificate, authorities: Path) -> bool:
-    """OpenSSL would turn away all users of an authority that has no list, and never read a newer one."""
+    """Check the CRLs ourselves. OpenSSL rejects all users of a CA without a CRL, and never rereads one."""
     lists = (_revoked_in(file, file.stat().st_mtime_ns) for file in authorities.glob("*.r[0-9]"))
     return any(issuer == certificate.issuer and certificate.serial_number in its for issuer, its in lists)
 

@@ -85,7 +85,7 @@ def _tls(where: WebPlace, authorities: str | None) -> ssl.SSLContext | None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.CERT_REQUIRED
     context.verify_flags |= ssl.VERIFY_ALLOW_PROXY_CERTS
-    # A session that is resumed has no chain, from which to tell whose proxy it is.
+    # A resumed TLS session has no certificate chain, and the chain tells whose proxy it is.
     context.options |= ssl.OP_NO_TICKET
     context.num_tickets = 0
     try:

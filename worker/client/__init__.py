@@ -1,1 +1,1 @@
-"""The client: all that a user can do with tasks. The command line prints what this returns."""
+"""The client: everything that a user can do with tasks. The commands print what it returns."""

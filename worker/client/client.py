@@ -1,4 +1,4 @@
-"""Client. What only some methods need is imported there, so that `taskworker status` starts quickly."""
+"""The class Client. Slow imports are inside the methods, so that `taskworker status` starts quickly."""
 
 import os
 import re
@@ -42,8 +42,8 @@ def print_warning(text: str) -> None:
 class Client:
     """Submits, follows, resubmits, kills and fetches tasks; client.md shows how.
 
-    By default it has the settings of `taskworker`, and prints warnings to standard error. A method takes a
-    task as commands do, by any unambiguous part of its name, and raises Refuse for a request at fault.
+    By default it uses the same settings as `taskworker`, and prints warnings to standard error. As in the
+    commands, any unambiguous part of a task's name will do. A bad request raises Refuse.
     """
 
     def __init__(self, settings: Settings | None = None, warn: Callable[[str], None] = print_warning) -> None:
@@ -60,7 +60,7 @@ class Client:
             self.services.condor.close()
 
     def has_workers(self) -> bool:
-        """Whether any worker is alive. Warns once each time that none is left."""
+        """Whether any worker is alive. If none is, warn, but not again until one has been alive."""
         had, self._had_workers = self._had_workers, bool(workers.alive(self.services.redis))
         if had and not self._had_workers:
             local = (self.services.settings.home_path / "redis").exists()
@@ -69,9 +69,9 @@ class Client:
         return self._had_workers
 
     def find(self, task: PathName, user: str | None = None, *, own: bool = False) -> str:
-        """Return the full name that a part of one, or a CRAB project folder, stands for.
+        """Return a task's full name, given a part of that name or a CRAB project folder.
 
-        With `own` and no `user`, a part means one's own task, as it does in every method that changes one.
+        With `own` and no `user`, a part matches only your own tasks. Methods that change a task set `own`.
         """
         name = names.find(self.services.store, os.fspath(task), user, own=own)
         self.has_workers()
@@ -80,14 +80,14 @@ class Client:
     def tasks(
         self, user: str | None = None, statuses: Iterable[str] = (), limit: int = 0, parts: Iterable[str] = ()
     ) -> list[Record]:
-        """Return tasks, newest first. A `limit` of 0 is none. A name must hold one of `parts`, if any."""
+        """Return tasks, newest first. A `limit` of 0 returns all. With `parts`, a name must contain one."""
         self.has_workers()
         return names.search(self.services.store, user, list(statuses), limit, list(parts))
 
     def submit(self, task: object, overrides: Mapping[str, object] | None = None) -> str:
         """Check and enqueue a task file, a dict of its sections or a CRAB configuration. Return the name.
 
-        `overrides` replace its keys, as in `{"Data.unitsPerJob": 5}`.
+        `overrides` replace the task's own values, as in `{"Data.unitsPerJob": 5}`.
         """
         from worker.client.submitting import check
         from worker.planning import scratch_artifacts
@@ -96,7 +96,7 @@ class Client:
             return self.enqueue(check(task, self.services.settings, artifacts, folder, overrides=overrides))
 
     def enqueue(self, checked: "Checked") -> str:
-        """The second half of `submit`, for our own commands, which check several files first."""
+        """Enqueue a task that has been checked. The commands use this to check several files first."""
         from worker.client.submitting import enqueue
         from worker.stack.unseen import unseen_warnings
 
@@ -105,8 +105,8 @@ class Client:
         record = enqueue(self.services, checked)
         if others := names.namesakes(self.services.store, record):
             self.warn(
-                f"{others[-1]} has the same requestName, and has not ended. If this is the same work, "
-                f"it is done twice unless you type `taskworker kill {record.name}`."
+                f"{others[-1]} has the same requestName, and has not ended. If both tasks do the same "
+                f"work, stop the new one with `taskworker kill {record.name}`."
             )
         self.has_workers()
         return record.name
@@ -132,11 +132,11 @@ class Client:
         return changes(self.services.store, [self.find(task) for task in tasks], between_polls, is_over)
 
     def wait(self, task: PathName, timeout_s: float | None = None, job_ids: JobIds = None) -> TaskView:
-        """Return the task when it has ended, however that is; or when these jobs have."""
+        """Wait until the task has ended, in whatever status, or until `job_ids` have. Return the task."""
         name = self.find(task)
 
         def is_over(record: Record) -> bool:
-            """The files of a killed task's jobs may still be on their way."""
+            """A job can be still transferring its files after its task was killed."""
             return record.ended and (job_ids is None or not record.files_on_their_way)
 
         for _ in self._follow([name], timeout_s, is_over):
@@ -159,7 +159,7 @@ class Client:
         force: bool = False,
         send_files: bool = False,
     ) -> tuple[str, ...]:
-        """Run failed and killed jobs again, and return their ids. What is not given stays as each had it.
+        """Run failed and killed jobs again, and return their ids. Omitted options keep their values.
 
         Input that finished jobs have left unread is tried again too. With `force`, the finished ones among
         `job_ids` run again. `send_files` sends the task's script and input files as they now are on disk.
@@ -173,9 +173,11 @@ class Client:
             take_stock(self.services, view.ledger)
             view = view_of(self.services, view.record.name)
         before, commands = view.record, self.services.commands
-        wish = _wish(names.job_ids(job_ids, view), memory_mb, runtime_min, priority, whitelist, blacklist)
+        request = _resubmit_request(
+            names.job_ids(job_ids, view), memory_mb, runtime_min, priority, whitelist, blacklist
+        )
         if view.never_started:
-            if wish != ResubmitRequest() or force or send_files:
+            if request != ResubmitRequest() or force or send_files:
                 raise Refuse(
                     "The task was never submitted. Resubmit it without options, or submit a new one."
                 )
@@ -183,7 +185,7 @@ class Client:
             return ()
         stored = self.services.artifacts.of(before.name)
         sandbox = mended_sandbox(self.services, before, stored, self.warn, send=send_files)
-        record = commands.resubmit(before.name, replace(wish, force=force, sandbox=sandbox))
+        record = commands.resubmit(before.name, replace(request, force=force, sandbox=sandbox))
         for warning in record.warnings:
             if warning not in before.warnings:
                 self.warn(warning)
@@ -201,13 +203,13 @@ class Client:
         blacklist: Sites = None,
         send_files: bool = False,
     ) -> str:
-        """Submit what an ended task has not done as a new task, and return that one's name."""
+        """Submit the work that an ended task has not done as a new task. Return the new name."""
         from worker.client.recovery import recover
 
-        wish = _wish((), memory_mb, runtime_min, priority, whitelist, blacklist)
+        request = _resubmit_request((), memory_mb, runtime_min, priority, whitelist, blacklist)
         view = self.status(self.find(task, own=True))
         return recover(
-            self.services, view, wish, self.warn, units_per_job=units_per_job, send_files=send_files
+            self.services, view, request, self.warn, units_per_job=units_per_job, send_files=send_files
         )
 
     def kill(
@@ -215,24 +217,24 @@ class Client:
     ) -> Record:
         """Stop a task, or only some of its jobs. `reason` is shown among the task's warnings.
 
-        Jobs that have succeeded are passed over. With `transfers`, those whose files still wait are given up.
+        Jobs that have succeeded are left alone, unless `transfers` cancels their pending transfers.
         """
 
-        def explained(record: Record) -> Record:
+        def with_reason(record: Record) -> Record:
             return record.with_warnings([reason[:1000]]) if reason else record
 
         name, commands = self.find(task, own=True), self.services.commands
         if job_ids is not None:
             ids = names.job_ids(job_ids, self.status(name))
-            return commands.kill_jobs(name, ids, explained, transfers=transfers)
+            return commands.kill_jobs(name, ids, with_reason, transfers=transfers)
         if transfers:
             raise Refuse("--transfers needs --jobids, to name the jobs whose outputs are to be given up.")
-        return commands.kill(name, explained)
+        return commands.kill(name, with_reason)
 
     def outputs(self, task: PathName, *, verify: bool = False) -> "Outputs":
         """Return the accepted `outputs` of a task and its recoveries, `complete`, and what is `missing`.
 
-        `verify` checks that each is still there with its checksum. If not, its job fails and can run again.
+        `verify` checks each output's size and checksum. The job of a bad one fails, and can be resubmitted.
         """
         from worker.client.outputs import outputs_of
 
@@ -250,26 +252,26 @@ class Client:
         name = self.find(task)
         ids = () if job_ids is None else names.job_ids(job_ids, view_of(self.services, name))
         fetched = save_outputs(self.services, name, Path(out), ids, apart=apart)
-        return self._told(fetched, fetched.folder if apart else out)
+        return self._warn_about(fetched, fetched.folder if apart else out)
 
     def fetch_logs(self, task: PathName, out: PathName = ".", job_ids: JobIds = None) -> "Fetched":
-        """Write the task's log, DAGMan's files and every attempt's log; also a running one's, if named."""
+        """Write the task's log, DAGMan's files, each attempt's log, and the logs of running `job_ids`."""
         from worker.client.fetching import save_logs, save_running_log
 
         view = self.status(task)
         ids = names.job_ids(job_ids, view)
-        fetched = self._told(save_logs(self.services, view, Path(out), ids), out)
+        fetched = self._warn_about(save_logs(self.services, view, Path(out), ids), out)
         for job in (view.jobs[job_id] for job_id in ids):
             if job.state is JobState.RUNNING:
                 save_running_log(fetched, job, self.log(view.record.name, job.id))
         return fetched
 
-    def _told(self, fetched: "Fetched", out: PathName) -> "Fetched":
+    def _warn_about(self, fetched: "Fetched", out: PathName) -> "Fetched":
         if fetched.folder != Path(out):
             why = f"{out} holds other files of the same names, or a folder for this task"
             self.warn(f"{why}, so this task's are in {fetched.folder}.")
         for what, damage in fetched.damaged.items():
-            self.warn(f"{what[0].upper() + what[1:] if ' ' in what else f'Job {what}'}: {damage}")
+            self.warn(f"{'Job ' * what[0].isdigit()}{what[0].upper()}{what[1:]}: {damage}")
         for path in fetched.changed:
             self.warn(
                 f"{path} no longer counts, since its job has run again or failed. It was changed after it "
@@ -277,7 +279,7 @@ class Client:
             )
         if fetched.removed:
             stale = some_of([str(path) for path in fetched.removed])
-            self.warn(f"Removed {stale}, of jobs that have since run again or failed.")
+            self.warn(f"Removed {stale}: the jobs that made these files have since run again or failed.")
         return fetched
 
     def log(self, task: PathName, job_id: str | int | None = None) -> str:
@@ -311,7 +313,7 @@ def _one_job(job_id: str | int, view: TaskView) -> str:
     return first
 
 
-def _wish(
+def _resubmit_request(
     ids: tuple[str, ...], memory: int | None, runtime: int | None, priority: int | None, *lists: Sites
 ) -> ResubmitRequest:
     white, black = (

@@ -1,4 +1,4 @@
-"""What a command can tell of a task before a worker sees it."""
+"""Checks a task on the user's machine as a worker will, so that mistakes are reported at once."""
 
 from contextlib import closing, suppress
 from itertools import takewhile
@@ -38,7 +38,7 @@ def judging_settings(own: Settings, *, may_start_a_worker: bool) -> Settings:
 
 
 def _without_site_plugins(settings: Settings) -> Settings:
-    """The workers may have other plugins than this machine, and other settings for them."""
+    """Keep only the built-in actions, since the workers may have other plugins, or other plugin settings."""
     ours = takewhile(ChainSettings().submit.__contains__, settings.chains.of(Command.SUBMIT))
     return replace(
         settings,
@@ -48,7 +48,7 @@ def _without_site_plugins(settings: Settings) -> Settings:
 
 
 def foreseen_warnings(request: TaskRequest, settings: Settings, artifacts: Artifacts) -> tuple[str, ...]:
-    """Return the warnings that a worker will give, or raise its Refuse."""
+    """Return the warnings that a worker will give. Raise Refuse if a worker will refuse the task."""
     request = admitted(request, settings)
     if is_undecided(settings):
         return (*request.warnings, NOT_KNOWN)

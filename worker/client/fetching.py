@@ -1,4 +1,4 @@
-"""Writes a task's logs to a folder, and never over those of another. output_folder.py does the outputs."""
+"""Writes a task's logs to a folder, and never overwrites the logs of another task."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ class Fetched:
     """What a fetch has written, and what it could not."""
 
     folder: Path
-    """The one asked for, or the task's own within it if that holds other files of the same names."""
+    """The folder that was asked for, or a subfolder for the task if other files were in the way."""
     files: list[Path] = field(default_factory=list)
     damaged: dict[str, str] = field(default_factory=dict)
     """What is wrong with each result that is lost or damaged, by job id."""
@@ -73,7 +73,7 @@ def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] 
                 for name, chunks in result_files(artifacts, attempt.result, LOGS):
                     path = fetched.folder / (f"{stem}.txt" if name == MAIN_LOG else f"{stem}/{name}")
                     fetched.files.append(write_file(path, chunks))
-                # What a failed attempt has left is no output, but may show why it failed.
+                # The files of a failed attempt are not outputs, but they may show why it failed.
                 left = attempt.result if attempt.exit_code not in (0, RESULT_LOST) else None
                 for name, chunks in result_files(artifacts, left, OUTPUTS):
                     fetched.files.append(write_file(fetched.folder / stem / OUTPUTS / name, chunks))
@@ -81,7 +81,7 @@ def save_logs(services: Services, view: TaskView, out: Path, ids: Sequence[str] 
 
 
 def save_running_log(fetched: Fetched, job: JobHistory, text: str) -> None:
-    """Under the name that it will have when the attempt has ended."""
+    """Write the log under the name that it will have when the attempt has ended."""
     path = fetched.folder / f"job_out.{job.id}.{len(job.attempts)}.txt"
     fetched.files.append(write_file(path, iter([text.encode()])))
 
@@ -110,7 +110,7 @@ def _content(artifacts: Artifacts, ref: str) -> Chunks:
 
 
 def write_file(path: Path, chunks: Chunks) -> Path:
-    """All at once, so that damage or Ctrl-C leaves neither half a file nor less than there was."""
+    """Replace the file atomically, so that a damaged result or Ctrl-C leaves the old file as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".taskworker.{os.getpid()}")
     try:

@@ -18,7 +18,7 @@ def changes(
     between_polls: Callable[[], None],
     is_over: Callable[[Record], bool],
 ) -> Iterator[Record]:
-    """A task that is resubmitted in answer to its end is followed on."""
+    """Yield each record when it changes. If the caller resubmits a task that has ended, follow it further."""
     revisions = dict.fromkeys(names, -1)
     last_answer = time.monotonic()
     while revisions:

@@ -1,4 +1,4 @@
-"""Lets the listeners hear of a task's end before the stack that ran it stops."""
+"""Waits until the listeners have got all events, before a local stack stops."""
 
 import time
 from collections.abc import Callable
@@ -16,5 +16,5 @@ def await_listeners(services: Services, warn: Callable[[str], None]) -> None:
     give_up = time.monotonic() + PATIENCE_S
     while behind := [name for name, count in queue.owed().items() if count and name in listeners]:
         if time.monotonic() > give_up:
-            return warn(f"{', '.join(behind)} has yet to hear of some events, and will at the next start.")
+            return warn(f"Some events have not reached {', '.join(behind)}. The next start delivers them.")
         time.sleep(0.1)

@@ -1,4 +1,4 @@
-"""A client with a service of its own, for as long as it is needed."""
+"""A Client that starts a local stack, and stops it afterwards."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ def local_client(
     inputs: Iterable[Path] = (),
     warn: Callable[[str], None] = print_warning,
 ) -> Iterator[Client]:
-    """Yield a Client, having started whatever the settings do not name, as `taskworker run` does.
+    """Yield a Client. First start Redis, a pool and a worker where needed, as `taskworker run` does.
 
     Jobs on a pool that it starts may read the folders in `show`, and the files in `inputs`.
     """

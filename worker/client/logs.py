@@ -21,7 +21,7 @@ _LEFT_OUT = re.compile(rb"\n== (\d{1,18}) bytes of output are left out here\n")
 
 
 def job_log(services: Services, view: TaskView, job: JobHistory) -> str:
-    """Raises Fail if it is lost or damaged, and Retry if it cannot be had just now."""
+    """Return the latest attempt's log. Raises Fail if it is lost, and Retry if it cannot be read yet."""
     if job.state is JobState.RUNNING:
         return _running_log(services, view, job).decode(errors="replace")
     attempt = job.last_attempt
@@ -38,7 +38,7 @@ def _stored_log(services: Services, view: TaskView, job: JobHistory, attempt: At
 
 
 def _running_log(services: Services, view: TaskView, job: JobHistory) -> bytes:
-    """The wrapper keeps the result that it will send up to date, and HTCondor lets us read that."""
+    """The wrapper keeps its result archive up to date while the job runs, and condor_tail can read it."""
     schedd, condor_id = job.round.schedd, job.node.condor_id
     if not (schedd and condor_id):
         return b""
@@ -59,7 +59,7 @@ def _main_log(files: Iterator[tuple[str, Chunks]]) -> bytes:
 def unseen(log: bytes, seen: int) -> tuple[bytes, int]:
     """Return what the job wrote after its first `seen` bytes, and how many it has written in all.
 
-    Of a long log, only the start and the end are kept: a quarter and three quarters.
+    The wrapper cuts the middle out of a long log. A quarter of what is left comes before the cut.
     """
     gaps = (gap for gap in _LEFT_OUT.finditer(log) if gap.start() == (len(log) - len(gap[0])) // 4)
     gap = next(gaps, None)
@@ -101,5 +101,5 @@ def _pieces(services: Services, name: str, job_id: str, warn: Callable[[str], No
             except Retry as error:
                 if condor_id not in seen:  # otherwise it has just ended
                     seen[condor_id] = 0
-                    warn(f"{error} This is tried again; at the latest, it comes when the job ends.")
+                    warn(f"{error} Trying again. At the latest, the log is printed when the job ends.")
         time.sleep(FOLLOW_INTERVAL_S)

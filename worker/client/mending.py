@@ -23,17 +23,17 @@ from worker.store.sandbox import add_files, pack_sandbox, sandbox_of
 def mended_sandbox(
     services: Services, record: Record, into: Artifacts, warn: Callable[[str], None], *, send: bool
 ) -> str | None:
-    """With `send`, store the sandbox with the files as they are now, and return it; None if none differs.
+    """With `send`, store a sandbox with the files as they are now and return it, or None if none changed.
 
-    Without, only warn of files that have changed. Nobody's files are read but those of the task's owner.
+    Without `send`, only warn of changed files. Files are read only if the caller owns the task.
     """
     request, stored = services.store.request(record.name), services.artifacts.of(record.name)
     sources, sandbox = request.sandbox_sources, sandbox_of(request, record)
     if not (sources and sandbox and record.origin == LOCAL and record.user == getpass.getuser()):
         if send:
             raise Refuse(
-                "Files can be sent only by the owner of a task that was submitted from a file with this "
-                "release, since only then it is known where they are. Submit a new task."
+                "Files can be sent only by the owner of a task, and only if `taskworker` 0.2 or later "
+                "submitted it, because no other task records where its files are. Submit a new task."
             )
         return None
     for path, digest in sources.evaluated.items():
@@ -101,7 +101,7 @@ def _sent_as(member: tarfile.TarInfo, files: dict[str, Path]) -> str | None:
 
 @contextmanager
 def _generated_files(old: tarfile.TarFile, files: dict[str, Path]) -> Iterator[dict[str, Path]]:
-    """Those that the client made when the task was submitted, such as the pickled CMSSW configuration."""
+    """Unpack the files that were generated at submission, such as the pickled CMSSW configuration."""
     with tempfile.TemporaryDirectory(prefix="taskworker-") as folder:
         generated = {}
         for number, member in enumerate(old):

@@ -32,12 +32,13 @@ def request_name(task: str) -> str:
 def find(store: TaskStore, typed: str, user: str | None = None, *, own: bool = False) -> str:
     """Return the one task that a name, a part of one or a project folder stands for.
 
-    With `own` and no `user`, only a whole name can stand for somebody else's task.
+    With `own` and no `user`, another user's task is found only by its whole name.
     """
     name = _name_in(Path(typed)) if typed else None
     if name or (TASK_NAME.fullmatch(typed) and store.exists(typed)):
         name = name or typed
-        if user or not store.exists(name):  # otherwise one that cannot be read is found too
+        # The record is read only when needed, so that an unreadable task can be found too.
+        if user or not store.exists(name):
             owner = store.require(name).user
             if user not in (None, owner):
                 raise Refuse(f"{name} is a task of {owner}, not of {user}.")
@@ -56,10 +57,10 @@ def find(store: TaskStore, typed: str, user: str | None = None, *, own: bool = F
 def _by_part(store: TaskStore, typed: str, user: str | None) -> str:
     names, folder = store.names(user=user), Path(typed).name
     if folder.startswith("crab_") and (found := [name for name in names if name.endswith(f"_{folder}")]):
-        # Many users have a crab_test, and a project folder is one's own.
+        # Many users have a crab_test. A project folder means the caller's task, if there is one.
         found = sorted({*found} & {*store.names(user=getpass.getuser())}, reverse=True) or found
     else:
-        # The whole of a request's name must do even where it begins another.
+        # An exact requestName wins, even if it is also the start of a longer one.
         found = [name for name in names if name.endswith(f"_crab_{typed}")]
     found = found or [name for name in names if typed and typed in name]
     found = found or [name for name in names if typed and typed.lower() in name.lower()]
@@ -75,7 +76,7 @@ def _by_part(store: TaskStore, typed: str, user: str | None) -> str:
 
 
 def namesakes(store: TaskStore, record: Record) -> list[str]:
-    """Return its user's other tasks that have the same requestName and have not ended."""
+    """Return the other tasks of the same user that have the same requestName and have not ended."""
     own = store.names(user=record.user)
     alike = (name for name in own if name != record.name and request_name(name) == request_name(record.name))
     return [other.name for other in store.get_many(alike) if not other.ended]
@@ -95,7 +96,7 @@ def search(
 
 
 def _name_in(folder: Path) -> str | None:
-    """The file is a pickle. Loading one would run whatever it says, so it is only searched."""
+    """Read the task's name from CRAB's pickle without loading it, since loading a pickle can run code."""
     with suppress(OSError, ValueError), (folder / REQUEST_CACHE).open("rb") as file:
         texts = (value for _, value, _ in pickletools.genops(file) if isinstance(value, str))
         if "RequestName" in texts:
@@ -104,7 +105,7 @@ def _name_in(folder: Path) -> str | None:
 
 
 def job_ids(given: JobIds, view: TaskView) -> tuple[str, ...]:
-    """Return ids with ranges spelt out. In a task of several stages, 1-3 is the id of a tail job."""
+    """Return the ids with ranges expanded. With Automatic splitting, 1-3 is no range but a tail job's id."""
     if given is None:
         return ()
     text = given if isinstance(given, str) else ",".join(map(str, given))

@@ -1,6 +1,7 @@
-"""Keeps a user's folder to the accepted outputs of a task and its recoveries: each once, and nothing stale.
+"""Writes outputs to a user's folder, so that it holds each accepted output once and no stale one.
 
-No file is replaced or removed unless an attempt of these tasks has made it, and it is unchanged since.
+A task and its recoveries, here label a family, share one folder. A file is replaced or removed only if an
+attempt of the family has made it, and nobody has changed it since.
 """
 
 import dataclasses
@@ -89,7 +90,7 @@ def move_earlier_run_aside(out: Path, home: Path) -> Path | None:
 def save_outputs(
     services: Services, name: str, out: Path, ids: Sequence[str] = (), *, apart: bool = False
 ) -> Fetched:
-    """`apart` asks for a folder of the task's own within `out`, unless its files are in `out` already."""
+    """With `apart`, write to a subfolder of `out` for the task, unless its files are in `out` already."""
     family, ledger = family_of(services, name)
     folder, chosen = _Folder(services, family, out), chosen_attempts(ledger, ids)
     fetched = Fetched(
@@ -101,10 +102,10 @@ def save_outputs(
     to_write = {*chosen, *folder.clear(fetched)}
     for attempt in family.accepted:
         if attempt in to_write:
-            folder.write(attempt, fetched, _called(attempt.job.id, attempt.task.record.name, name))
+            folder.write(attempt, fetched, _job_label(attempt.job.id, attempt.task.record.name, name))
     for task in ledger.tasks[: 1 if ids else None]:
         for job_id in task.lost.keys() & (ids or task.lost):
-            fetched.damaged[_called(job_id, task.record.name, name)] = task.lost[job_id]
+            fetched.damaged[_job_label(job_id, task.record.name, name)] = task.lost[job_id]
     fetched.removed[:] = [path for path in fetched.removed if path not in fetched.files]
     fetched.changed.extend(folder.changed_and_stale())
     folder.save_notes(fetched.files)
@@ -117,7 +118,7 @@ def save_outputs(
     )
 
 
-def _called(job_id: str, task: str, asked_for: str) -> str:
+def _job_label(job_id: str, task: str, asked_for: str) -> str:
     return job_id if task == asked_for else f"job {job_id} of {task}"
 
 
@@ -141,8 +142,8 @@ class _Folder:
         return self._own_folders[0] if not is_here and (apart or self._own_folders[0].is_dir()) else self._out
 
     def clear(self, fetched: Fetched) -> set[Accepted]:
-        """Remove what is stale or in another place. Return the attempts of the latter, to be written anew."""
-        strays = set()
+        """Remove stale and misplaced outputs. Return the attempts whose outputs must be written again."""
+        misplaced = set()
         for path, members in self._present.items():
             places = {fetched.folder / name: m for m in members if (name := self._accepted_name(m))}
             if path in places:
@@ -153,22 +154,22 @@ class _Folder:
             path.unlink()
             self._notes.pop(self._key(path), None)
             if member:
-                strays.add(self._accepted[member.task, member.result])
+                misplaced.add(self._accepted[member.task, member.result])
             else:
                 fetched.removed.append(path)
             with suppress(OSError):
                 for parent in path.relative_to(self._out).parents[:-1]:
                     (self._out / parent).rmdir()
-        return strays
+        return misplaced
 
-    def write(self, accepted: Accepted, fetched: Fetched, called: str) -> None:
+    def write(self, accepted: Accepted, fetched: Fetched, label: str) -> None:
         task, attempt = accepted.task.record.name, accepted.attempt
         if accepted.report.all_at_storage or attempt.result is None:
             return
-        with noting_damage(fetched, called, attempt):
+        with noting_damage(fetched, label, attempt):
             sums = checksums(self._artifacts[task], attempt.result, OUTPUTS)
             for name, chunks in result_files(self._artifacts[task], attempt.result, OUTPUTS):
-                with noting_damage(fetched, called, attempt):
+                with noting_damage(fetched, label, attempt):
                     path = write_file(fetched.folder / fetched_name(self._family, accepted, name), chunks)
                     fetched.files.append(path)
                     self._notes[self._key(path)] = Member(task, attempt.result, name), sums[name]
@@ -196,7 +197,7 @@ class _Folder:
                     yield Member(name, result, member), checksum
 
     def _files_of_the_family(self) -> dict[Path, list[Member]]:
-        """Judged by content too, which also holds in a folder that was copied, or filled from elsewhere."""
+        """Find them by the notes or else by checksum, since a folder that was copied here has no notes."""
         index = {name: number for number, name in enumerate(self._artifacts)}
         candidates: dict[Path, list[tuple[Member, Checksum]]] = defaultdict(list)
         for member, checksum in self._made.items():

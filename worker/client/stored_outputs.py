@@ -35,7 +35,7 @@ class Presence(StrEnum):
     GONE = "gone"
     CHANGED = "changed"
     UNKNOWN = "unknown"
-    """The site could not be asked, or did not say. Nothing follows from it."""
+    """The site could not be asked, or gave no clear answer. The job keeps its state."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _CannotTell(Exception):
 
 
 class StoredOutputs:
-    """The files of one task. Use it in a `with` statement, which ends its connections."""
+    """Locates and checks the stored files of one task. A `with` statement closes its connections."""
 
     def __init__(self, services: Services, request: TaskRequest) -> None:
         self._services, self._request = services, request
@@ -84,7 +84,7 @@ class StoredOutputs:
             return Checked(Presence.UNKNOWN, str(why))
 
     def _url(self, output: OutputFile) -> str:
-        """The job has named the file, so the name must not lead out of the task's folder."""
+        """The LFN comes from the job's report, which is not trusted: it must lie within the task's folder."""
         folder, _, name = output.lfn.rpartition("/")
         try:
             inside = output.lfn.startswith(f"{task_folder(self._request, ())}/")
@@ -116,7 +116,7 @@ class StoredOutputs:
     def _ask_about(self, url: str, output: OutputFile) -> Checked:
         reply = self._send("HEAD", url, {"Want-Digest": "adler32"})
         if reply.status_code != 200:
-            # A server without checksums may refuse the whole request, each with a status of its own.
+            # A server without checksums may refuse Want-Digest, and servers differ in the status they use.
             reply = self._send("HEAD", url)
         if reply.status_code == 404:
             self._require_a_folder_above(url, output)
@@ -135,7 +135,10 @@ class StoredOutputs:
             reply.close()
 
     def _require_a_folder_above(self, url: str, output: OutputFile) -> None:
-        """A wrong address, an unmounted disk, or a site that hides files from strangers gives 404 too."""
+        """Believe a 404 only if the site shows a parent folder.
+
+        A wrong address, an unmounted disk, or a site that hides files from unknown clients gives 404 too.
+        """
         if url.startswith("https:") and not self._proxy:
             raise _CannotTell("the site does not show it without a proxy; run voms-proxy-init")
         for _ in _folders_above(output):
@@ -152,7 +155,7 @@ class StoredOutputs:
             raise _CannotTell(f"the site answered {reply.status_code} {words}{advice}")
 
     def _send(self, method: str, url: str, headers: dict[str, str] | None = None) -> httpx.Response:
-        """Only the reply to a GET is left open. httpx itself would follow a 302 with another method."""
+        """Follow redirects by hand, since httpx may change the method. Only a GET's reply is left open."""
         for _ in range(MAX_REDIRECTS):
             request = self._http.build_request(
                 method, url, headers={"Accept-Encoding": "identity", **(headers or {})}
@@ -166,7 +169,7 @@ class StoredOutputs:
 
     @cached_property
     def _proxy(self) -> str | None:
-        """The caller's own, where grid tools look for it; else the one that the task's jobs run with."""
+        """The caller's proxy, from where grid tools keep it, or else the proxy of the task's jobs."""
         own = os.environ.get("X509_USER_PROXY") or f"/tmp/x509up_u{os.getuid()}"
         if os.path.isfile(own) and os.stat(own).st_uid == os.getuid():
             return own
@@ -191,7 +194,7 @@ class StoredOutputs:
 
 
 def _folders_above(output: OutputFile) -> list[PurePosixPath]:
-    """Up to /store/user or its like."""
+    """Return the file's parent folders, up to the second level, such as /store/user."""
     return list(PurePosixPath(output.lfn).parents)[:-2]
 
 

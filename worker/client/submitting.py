@@ -37,7 +37,7 @@ Overrides = Mapping[str, object]
 class Checked:
     request: TaskRequest
     files: list[Path]
-    """The artifacts that it refers to."""
+    """The artifacts that the request refers to, in a scratch folder."""
     paths: TaskPaths = field(default_factory=TaskPaths)
     warnings: tuple[str, ...] = ()
 
@@ -103,7 +103,7 @@ def check(
     to_run: bool = False,
     overrides: Overrides | None = None,
 ) -> Checked:
-    """Refuse here, before anything is stored, what the workers are known to refuse."""
+    """Read a task. If the workers would refuse it, refuse it now, before anything is stored."""
     settings = judging_settings(settings, may_start_a_worker=to_run)
     request, paths = _as_asked(task, settings, artifacts, False, overrides)
     if to_run and settings.uses_local_pool:
@@ -113,7 +113,7 @@ def check(
 
 
 def enqueue(services: Services, checked: Checked, recovers: Record | None = None) -> Record:
-    """`recovers` is the task whose undone work this one takes over, in the same write."""
+    """Store and submit a task. If it `recovers` another, that one is marked in the same transaction."""
     request = checked.request
     if recovers:
         _check_is_not_behind(services, recovers)
@@ -129,7 +129,7 @@ def enqueue(services: Services, checked: Checked, recovers: Record | None = None
 
 
 def _check_is_not_behind(services: Services, record: Record) -> None:
-    """A DAG that the record lacks may do the very work that seems to be missing."""
+    """After Redis was restored, a DAG that the record lacks may be doing the work that seems missing."""
     restarts = Restarts(services.redis)
     in_doubt = restarts.in_doubt(record.name, known_schedds(services) - abandoned_by(record))
     if silent := silent_schedds(services, in_doubt):
@@ -139,6 +139,6 @@ def _check_is_not_behind(services: Services, record: Record) -> None:
 
 
 def _one_second_later(name: str) -> str:
-    """Names carry the time to the second, as do output folders, and several tasks may come within one."""
+    """Task names and output folders carry the time in seconds, so two tasks of one second can collide."""
     stamp, _, rest = name.partition(":")
     return f"{time.strftime(_STAMP, time.gmtime(calendar.timegm(time.strptime(stamp, _STAMP)) + 1))}:{rest}"

@@ -12,7 +12,7 @@ from worker.settings import Settings
 
 MEMORY_MARGIN = 1.25
 WRAPPER_MB = 50
-"""A job measures only its program."""
+"""Added for the wrapper, since a job reports only the memory of its program."""
 TIME_MARGIN = 1.5
 """Sites differ in speed."""
 START_MIN = 10
@@ -20,7 +20,7 @@ START_MIN = 10
 
 @dataclass(frozen=True)
 class Usage:
-    """Of the attempts that succeeded."""
+    """The memory, time and CPU that the successful attempts used."""
 
     jobs: int
     median_memory_mb: float
@@ -30,11 +30,11 @@ class Usage:
     busy_cores: float
     """CPU time over wall time."""
     advised: dict[str, int]
-    """By key of the task file. A key is left out where these jobs are no guide."""
+    """What to ask for, by key of the task file. A key is left out if these jobs cannot tell."""
 
 
 def usage_of(jobs: Iterable[JobHistory], settings: Settings) -> Usage | None:
-    # Probes are told when to stop, so they say nothing of the work.
+    # Probe jobs stop after a fixed time, so they do not show what a real job needs.
     real = [job for job in jobs if job.round.stage != "probe"]
     measured = [
         (job, attempt)
@@ -47,7 +47,7 @@ def usage_of(jobs: Iterable[JobHistory], settings: Settings) -> Usage | None:
     wall = [_wall_s(attempt) for _, attempt in measured]
     cpu_s = sum((attempt.cpu_user_s or 0) + (attempt.cpu_system_s or 0) for _, attempt in measured)
     busy_cores = cpu_s / (sum(attempt.wall_s or 0 for _, attempt in measured) or 1)
-    # A job that was cut short, and has not finished since, needs more than anybody knows.
+    # If a job was removed for memory or time and has not finished since, its need is unknown.
     cut_short = {job.last_attempt.exit_code for job in real if job.last_attempt}
     advised = {}
     if max(memory) and exit_codes.MEMORY not in cut_short:
@@ -63,13 +63,16 @@ def usage_of(jobs: Iterable[JobHistory], settings: Settings) -> Usage | None:
 
 
 def _wall_s(attempt: Attempt) -> float:
-    """The limit also covers setting up and staging out."""
+    """Count set-up and stage-out too, as the limit on run time does."""
     whole = attempt.ended - attempt.started if attempt.ended and attempt.started else 0
     return max(whole, attempt.wall_s or 0)
 
 
 def _outgrown_mb(job: JobHistory) -> float:
-    """HTCondor counts all of a job's processes, and so may have seen more than the job itself did."""
+    """Return the most memory at which the job was removed, which can exceed what the job reported.
+
+    HTCondor counts all of a job's processes.
+    """
     return max(
         (
             max(node.asked.memory_mb, attempt.memory_mb or 0)
@@ -82,5 +85,5 @@ def _outgrown_mb(job: JobHistory) -> float:
 
 
 def _up_to(value: float, step: int) -> int:
-    """Jobs report the figures, and one may be absurd."""
+    """Round up to a multiple of `step`. The value is capped, since a job can report any figure."""
     return math.ceil(min(value, 2**31) / step) * step

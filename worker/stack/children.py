@@ -29,7 +29,7 @@ def free_port() -> int:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Replace a file at once with one that only we can read."""
+    """Replace a file atomically with one that only we can read."""
     partial = path.with_name(f".{path.name}.new")
     partial.touch(0o600)
     partial.write_text(text, encoding="utf-8")
@@ -37,7 +37,7 @@ def write_private(path: Path, text: str) -> None:
 
 
 class Child:
-    """In a session of its own, so that Ctrl-C reaches only us and we stop things in order."""
+    """A server process. It has its own session, so that Ctrl-C reaches only us and we stop it in order."""
 
     lacks = ""
     """Why it is not ready yet, if a subclass can tell."""
@@ -93,8 +93,8 @@ class Child:
     def kill(self) -> None:
         """End it at once, with all that it has started."""
         pid = self.process.pid
-        is_anothers_now = self.process.returncode is not None and Path(f"/proc/{pid}").exists()
-        if not is_anothers_now:
+        pid_was_reused = self.process.returncode is not None and Path(f"/proc/{pid}").exists()
+        if not pid_was_reused:
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
         self.process.wait()

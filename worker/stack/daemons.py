@@ -51,7 +51,7 @@ def _unpack(partial: Path) -> Path:
 def _compile_python(tree: Path) -> None:
     """Do what Debian's install scripts would. Otherwise every job and script compiles all that it imports.
 
-    Files are only added, each at once, so pools that use the tree may go on.
+    Files are only added, each atomically, so pools that use the tree can keep running.
     """
     if not shutil.which("bwrap"):
         return
@@ -60,7 +60,7 @@ def _compile_python(tree: Path) -> None:
     options = ["-q", "--invalidation-mode=unchecked-hash"]
     libraries = [f"/{folder.relative_to(tree)}" for folder in tree.glob("usr/lib/python3.*")]
     command = [*sandbox, "/usr/bin/python3", "-B", "-m", "compileall", *options, *libraries]
-    # Where no sandbox can be made, it is the pool that says so.
+    # A failure is ignored here. If bubblewrap does not work, starting the pool reports that.
     if subprocess.run(command, capture_output=True, check=False).returncode == 0:
         (tree / _COMPILED).touch()
 

@@ -1,4 +1,4 @@
-"""What no job may see, even in a folder that it is shown."""
+"""The secrets and service files that no job may see, even within a folder that jobs are shown."""
 
 import os
 from pathlib import Path

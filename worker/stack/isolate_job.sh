@@ -5,7 +5,7 @@ bwrap --unshare-user --die-with-parent @NODE@ --dev /dev \
     --tmpfs /pool --bind "$_CONDOR_SCRATCH_DIR" "$_CONDOR_SCRATCH_DIR" -- "$@" &
 
 # bubblewrap would die of HTCondor's request to stop, and leave the job no time to write its log.
-# Only if it has yet to start the job is the request for itself.
+# So the signal goes to the job, and to bubblewrap only if the job has not started yet.
 sandbox=$!
 trap 'job=$(cat /proc/$sandbox/task/$sandbox/children); kill -TERM ${job:-$sandbox}; wait $sandbox; exit $?' TERM
 wait $sandbox

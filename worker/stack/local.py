@@ -1,4 +1,7 @@
-"""Starts whatever the settings do not name, and tells other commands with the same home where it is."""
+"""The local stack: starts a worker, and Redis and a pool unless the settings name existing ones.
+
+Files in the home tell other commands how to reach the stack.
+"""
 
 import fcntl
 import json
@@ -66,7 +69,10 @@ class Stack:
 def own_stack(
     settings: Settings, shown: Shown = NOTHING, before_worker: Callable[[Stack], None] | None = None
 ) -> Iterator[Stack]:
-    """For `up`. `settings` are those without a stack. What `before_worker` starts also stops after it."""
+    """Start a stack for `up`. `settings` must not include those of a running stack.
+
+    What `before_worker` starts is stopped after the worker.
+    """
     with _home_lock(settings) as lock:
         if lock is None:
             raise Fail(
@@ -97,7 +103,10 @@ def any_stack(settings: Settings, shown: Shown = NOTHING) -> Iterator[Stack]:
 
 
 def _end_idle_worker(worker: Child, settings: Settings) -> None:
-    """Celery's own shutdown takes two seconds. The housekeeper sees its worker go, and frees its locks."""
+    """Kill the worker if all tasks have ended, which saves the two seconds of Celery's own shutdown.
+
+    The housekeeper notices that its worker is gone, and frees its locks.
+    """
     redis = connect(settings)
     if redis.zcard(keys.ALL) == redis.zcard(keys.ENDED):
         worker.process.kill()
@@ -145,7 +154,7 @@ def _try_lock(file: IO[str]) -> bool:
 
 @contextmanager
 def _home_lock(settings: Settings) -> Iterator[IO[str] | None]:
-    """Yield the right to start servers in the home, or None once another process has a stack ready there."""
+    """Yield the lock for starting servers in the home, or None once another process's stack is ready."""
     home = settings.home_path
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     give_up = time.monotonic() + 2 * START_DEADLINE_S
@@ -155,14 +164,14 @@ def _home_lock(settings: Settings) -> Iterator[IO[str] | None]:
                 yield None
                 return
             if time.monotonic() > give_up:
-                raise Fail(f"Another taskworker command is holding {home}, and has not got its stack ready.")
+                raise Fail(f"Another taskworker command has locked {home}, and its stack is still not ready.")
             time.sleep(0.1)
         (home / "env").unlink(missing_ok=True)
         yield lock
 
 
 def _with_unfinished(shown: Shown, settings: Settings) -> Shown:
-    """The stack resumes every task that has not ended, and their jobs need what they could see before."""
+    """Add the paths that unfinished tasks could see, since the stack resumes those tasks."""
     from worker.services import Services
     from worker.stack.resumed import inputs_of, unfinished_tasks
 

@@ -20,7 +20,7 @@ from worker.stack.user_python import UserPython, user_python
 from worker.stack.view import Mount, View, is_jobs_own, is_too_wide, is_within, view_of
 
 ROOT = "/node"
-"""Where the pool's sandbox has what becomes a job's root folder."""
+"""The folder in the pool's sandbox that becomes a job's root folder."""
 SEEN_FILE = "seen.json"
 
 _ETC = ("alternatives", "ld.so.cache", "ssl/certs", "pki/tls/certs", "pki/ca-trust", "resolv.conf")
@@ -35,12 +35,12 @@ _SYSTEM_PYTHON = Path("/usr/bin/python3")
 
 @dataclass(frozen=True)
 class Shown:
-    """What the user's own command asks to show. Nothing that reaches a worker can add to it."""
+    """The paths that the user's own command lets jobs read. A task sent to a worker cannot add any."""
 
     folders: tuple[Path, ...] = ()
     """From --show."""
     named: tuple[Path, ...] = ()
-    """By the task that `run` was given."""
+    """The paths that the task of `run` names."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,10 @@ class Node:
     python: UserPython
 
     def lay_out(self, folder: Path) -> None:
-        """The wrapper takes the first python3 on its PATH, which steps aside for the user's.
+        """Write the programs that come first on a job's PATH.
 
-        So the wrapper starts on the system's Python, which has its bytecode and none of the user's hooks.
+        The first python3 removes itself from PATH and starts the system's Python, which has its bytecode and
+        none of the user's hooks. So the wrapper runs on that, and the user's script on the user's Python.
         """
         shutil.rmtree(folder, ignore_errors=True)
         for name in ("wrapper", "bin"):
@@ -87,7 +88,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Seen:
-    """What a running stack tells other commands about its node."""
+    """What jobs on a running stack can see, as other commands read it from SEEN_FILE."""
 
     view: View
     python: Path

@@ -72,7 +72,7 @@ class Pool(Child):
         )
 
     def _lay_out_tail(self, system: Path) -> None:
-        """condor_tail, for the logs of running jobs. Like the daemons, it needs their system's libraries."""
+        """Write a condor_tail for the logs of running jobs. It is sandboxed, with the daemons' libraries."""
         command = ["bwrap", "--unshare-user", "--uid", "1000", "--gid", "1000", "--die-with-parent"]
         for name in _SYSTEM:
             command += ["--ro-bind-try", str(system / name), f"/{name}"]

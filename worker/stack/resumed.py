@@ -17,9 +17,9 @@ def unfinished_tasks(services: Services) -> list[str]:
 
 
 def inputs_of(services: Services, names: list[str]) -> list[Path]:
-    """Return the files here that `run` showed to the jobs of these tasks.
+    """Return the local files that `run` showed to the jobs of these tasks.
 
-    Only for one's own tasks from the command line: nobody else's may choose what jobs can read.
+    Only the caller's own tasks from the command line count. No other task may choose what jobs can read.
     """
     found: list[Path] = []
     for name in names:

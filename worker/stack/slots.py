@@ -1,6 +1,6 @@
 """The local pool's sites: one table gives the startd's configuration and the queue descriptions.
 
-Sizes are pretended, so the pool is the same on every machine.
+The slots advertise fixed sizes and not the real ones, so the pool is the same on every machine.
 """
 
 import platform
@@ -45,7 +45,7 @@ _GPU_INVENTORY = (
     r"GPU_pretend=[id=\042GPU-pretend\042;Capability=8.0;GlobalMemoryMb=16000;MaxSupportedVersion=12040]\n"
 )
 
-# As in a glideinWMS pool, it is the slot that reads the job's wishes. A job without them runs anywhere.
+# As in a glideinWMS pool, the slot's START checks the job's attributes. A job without them runs anywhere.
 _CONDITIONS = (
     "TARGET.DESIRED_SITES is undefined || stringListMember(GLIDEIN_CMSSite, TARGET.DESIRED_SITES)",
     "TARGET.DESIRED_OpSyses is undefined || stringListMember(OpSys, TARGET.DESIRED_OpSyses)",

@@ -42,7 +42,7 @@ class TaskPaths:
 
 
 def with_cmssw(paths: TaskPaths, places: Iterable[str]) -> TaskPaths:
-    """Add the software area in which local jobs will find scram. They get none of our variables."""
+    """Add the CMS software area. A place with a variable is skipped, since jobs lack our environment."""
     setup = next((Path(place) for place in places if "$" not in place and os.path.isfile(place)), None)
     if setup is None:
         return dataclasses.replace(paths, lacks_cmssw=True)
@@ -54,7 +54,7 @@ def with_local_paths(
 ) -> tuple[TaskRequest, TaskPaths]:
     """With `anchor`, input files that are named relative to `folder` get their full names.
 
-    Names that lead to one file here all become the first of them, so that the file is selected once.
+    If several names lead to one local file, the first replaces the others, so that it is selected once.
     """
     first_names: dict[tuple[int, int], str] = {}
     found: list[Path] = []
@@ -98,7 +98,7 @@ def _sandbox_names(request: TaskRequest, artifacts: Artifacts) -> set[str]:
 
 
 def _with_names(catalog: str, artifacts: Artifacts, rename: Callable[[str], str]) -> str:
-    """A catalogue that is not understood stays as it is, for its own reader to say what is wrong."""
+    """Rename the files in a catalogue. A malformed one is left unchanged, and its plugin reports it."""
     changed = False
     with suppress(ValueError, KeyError, RecursionError):
         content = artifacts.get(catalog).removeprefix(codecs.BOM_UTF8)

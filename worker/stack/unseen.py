@@ -19,7 +19,7 @@ _ON_THE_GRID = frozenset(map(Path, ("/store", "/cvmfs")))
 
 def unseen_warnings(paths: TaskPaths, settings: Settings) -> list[str]:
     local, seen = settings.uses_local_pool, seen_on_stack(settings)
-    # Of an absolute path that is not here, nobody can say whether another machine has it.
+    # On another pool, an absolute path may exist on the execute nodes although it is missing here.
     missing = [name for name in paths.missing if local or not name.removeprefix("file:").startswith("/")]
     warnings = []
     if missing:

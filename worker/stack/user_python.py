@@ -16,7 +16,7 @@ from worker.stack.view import is_within
 
 PROBE_DEADLINE_S = 120
 
-# Runs in the user's Python, of whatever age. The finders are setuptools' editable installs.
+# Runs in the user's Python, which may be old. The finders are setuptools' editable installs.
 _PROBE = """
 import json, os, site, sys
 finders = [module for name, module in sys.modules.items() if name.startswith("__editable__")]
@@ -38,7 +38,7 @@ print("\\n" + json.dumps({
 class UserPython:
     program: Path
     paths: list[Path]
-    """All that it needs beside the system's programs."""
+    """The files and folders that it needs, besides the system's programs."""
     variables: dict[str, str]
     is_environment: bool
     """Whether `python` and `python3` in the program's folder are this Python."""
@@ -87,7 +87,7 @@ def _ask(program: Path) -> Any:
 
 
 def _parts(prefix: Path) -> list[Path]:
-    """A prefix may hold much else: it can be a project's folder, ~/.local, or conda's base."""
+    """Return only Python's part of a prefix, which can be a project's folder, ~/.local or conda's base."""
     if (prefix / "conda-meta").exists():
         return [path for path in prefix.glob("[!.]*") if path.name not in ("envs", "pkgs")]
     in_venv = ("pyvenv.cfg", "share", "etc") if (prefix / "pyvenv.cfg").exists() else ()

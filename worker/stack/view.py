@@ -20,13 +20,13 @@ _JOBS_OWN_FOLDERS = frozenset(map(Path, ("/", "/tmp", "/etc", "/var", "/var/tmp"
 
 @dataclass(frozen=True)
 class Mount:
-    """With neither inode nor symlink, an empty folder."""
+    """A file or folder (`inode`), a symlink, or with neither of these an empty folder."""
 
     inode: int | None = None
-    """Of a file or folder that is shown. A mount stays with it when another takes its name."""
+    """A mount keeps showing this inode, even after another file has replaced it under the same name."""
     symlink: str | None = None
     rebuilt: bool = False
-    """Whether further mounts fill the empty folder with all that is no secret."""
+    """Whether the folder holds a secret, and so is rebuilt from a mount for each of its other entries."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,16 @@ def is_jobs_own(path: Path) -> bool:
 
 
 def is_too_wide(path: Path) -> bool:
-    """The user's whole home is shown only to one who asks for just that."""
+    """Whether a folder is too much to show unasked: the user's home or above, or one of the job's own."""
     return is_jobs_own(path) or Path(os.path.realpath(Path.home())).is_relative_to(path)
 
 
 def route(path: Path) -> dict[Path, bool]:
-    """Return what opening a path needs: its symlinks, its end, and as False the folders that ".." leaves."""
+    """Return what must exist for a job to open a path.
+
+    Each symlink on the way and the final target map to True. A folder that ".." only leaves maps to False,
+    since an empty one will do.
+    """
     needed: dict[Path, bool] = {}
     here, ahead, symlinks = Path("/"), list(reversed(path.parts[1:])), 0
     while ahead and symlinks <= MAX_SYMLINKS:
@@ -93,7 +97,7 @@ def route(path: Path) -> dict[Path, bool]:
 
 
 def view_of(whole: Iterable[Path], named: Iterable[Path], hidden: Collection[Path]) -> View:
-    """Show `whole`, and as little as will do for `named`, but nothing of `hidden`."""
+    """Mount all of `whole`, the least that makes `named` readable, and nothing of `hidden`."""
     passed: set[Path] = set()
 
     def places(paths: Iterable[Path]) -> set[Path]:
@@ -123,7 +127,7 @@ def _shows_too_much(path: Path) -> bool:
 
 
 def _hide(secret: Path, mounts: dict[Path, Mount], hidden: Collection[Path]) -> None:
-    """A cover on a file would come off when the file is replaced, so its folder is built anew without it."""
+    """Rebuild a secret file's folder without it. A mount over the file would be lost if it is replaced."""
     if os.path.isdir(secret):
         mounts[secret] = Mount()
         return
@@ -150,7 +154,7 @@ def _outermost(paths: set[Path]) -> set[Path]:
 
 
 def _fewer(paths: set[Path]) -> set[Path]:
-    """While there are too many, put a folder in place of what it holds: the deepest and fullest first."""
+    """While there are too many, replace paths by their common folder, the deepest and fullest first."""
     paths = set(paths)
     for depth in range(max((len(path.parts) for path in paths), default=0) - 1, 1, -1):
         held: dict[Path, set[Path]] = defaultdict(set)

@@ -15,5 +15,5 @@ def test_jobs_whose_files_wait_are_given_up_only_with_transfers(desk):
     record = desk.store.get(name)
     assert (record.killed_jobs, record.rounds[0].transfers_given_up, record.kill) == ("", "", None)
 
-    assert "is given up" in desk("kill", name, "--jobids", "2", "--transfers").out
+    assert "transfers are given up" in desk("kill", name, "--jobids", "2", "--transfers").out
     assert desk.store.get(name).rounds[0].transfers_given_up == "2"

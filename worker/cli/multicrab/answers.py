@@ -40,7 +40,7 @@ def _status(view: TaskView) -> Answer:
     record = view.record
     with reading() as client:
         request = client.services.store.request(record.name)
-    # Once a task has reached a schedd, CRAB's database knows no more of it than that, or a kill.
+    # Once a task is at a schedd, its status in CRAB's database stays SUBMITTED, unless it is killed.
     at_a_schedd = record.status in (Status.SUBMITTED, Status.COMPLETED, Status.FAILED)
     return {
         "status": record.status.value,

@@ -1,4 +1,4 @@
-"""crabCommand. It types the command, which prints as it always does, and answers in CRAB's form."""
+"""crabCommand: runs one of our commands, which prints as usual, and returns the dict that CRAB would."""
 
 import getpass
 import io
@@ -87,7 +87,7 @@ def _invoke(context: click.Context) -> tuple[list[Any], bool]:
 
 
 def _submit(args: Sequence[Any], words: list[str]) -> dict[str, Any]:
-    """Scripts find their tasks again by the project folders, so these are made as CRAB makes them."""
+    """Submit, and make the project folder as CRAB does, since scripts find their tasks again by it."""
     from worker.cli.submit import DEFAULT_FILE, files_and_overrides
 
     objects = {word: arg for word, arg in zip(words, args, strict=True) if hasattr(arg, "listSections_")}

@@ -1,4 +1,4 @@
-"""The modules of CRAB's client that scripts import, as far as they have a meaning here."""
+"""Stand-ins for the parts of CRAB's client that scripts import."""
 
 import getpass
 import logging
@@ -53,7 +53,7 @@ def config() -> Configuration:
 
 
 def crab_error(kind: str, message: object) -> Exception:
-    """Of the class that the script has imported, be that CRAB's or our stand-in."""
+    """Return an exception of the class that the script has imported: CRAB's own, or our stand-in."""
     module = import_module("CRABAPI" if kind == "BadArgument" else EXCEPTIONS)
     error: Exception = getattr(module, f"{kind}Exception")(str(message))
     return error
