@@ -24,7 +24,6 @@ from worker.condor.gateway import ScheddError
 from worker.errors import LeaseLost
 from worker.schedds.task_dags import dags_of_task
 
-REASON = KILLED
 RESULTS_PATIENCE_S = 5
 """Results that take longer are copied after the kill is confirmed."""
 
@@ -76,7 +75,7 @@ def _remove_leftovers(context: Context) -> None:
         strays = [all_of(equals(TOKEN, token), NEVER_SPOOLED) for token in record.retired_tokens]
         if ended or strays:
             with suppress(ScheddError):
-                context.services.condor.remove(schedd, all_of(any_of(*ended, *strays), IS_LIVE), REASON)
+                context.services.condor.remove(schedd, all_of(any_of(*ended, *strays), IS_LIVE), KILLED)
 
 
 def _kill_by_name(context: Context, schedd: str) -> None:
@@ -85,6 +84,6 @@ def _kill_by_name(context: Context, schedd: str) -> None:
     if schedd not in services.directory.schedds() and services.directory.location(schedd) is None:
         raise Fail(f"The task is at {schedd}, which is not among this service's schedds.")
     named = equals("CRAB_ReqName", context.record.name)
-    services.condor.remove(schedd, all_of(named, IS_LIVE), REASON)
+    services.condor.remove(schedd, all_of(named, IS_LIVE), KILLED)
     if services.condor.query(schedd, all_of(named, any_of(IS_LIVE, HAS_A_PROCESS)), ["ClusterId"]):
         raise Wait("The kill is pending: the jobs are leaving the queue.", seconds=2)

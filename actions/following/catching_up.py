@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from actions.following.layout1 import layout_1_round_copy
 from worker.api import (
     Ad,
     Command,
@@ -74,17 +75,7 @@ def copy_of(services: Services, record: Record, dag: Ad) -> RoundCopy | None:
                 return None
             raise
         return replace(copy, round=replace(copy.round, bundle=bundle))
-    # A DAG of the first layout names no bundle.
-    round_ = record.unsent_round
-    if (
-        round_
-        and round_.number == dag.get("CRAB_Attempt")
-        and dag[TOKEN] in (round_.token, *record.retired_tokens)
-    ):
-        return RoundCopy(
-            round=round_, nodes=services.store.nodes(record.name, [round_.number])[round_.number]
-        )
-    return None
+    return layout_1_round_copy(services, record, dag)
 
 
 def _with_dag(

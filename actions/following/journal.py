@@ -1,7 +1,6 @@
 """Reads the journal, in which the POST script keeps the judge's answers, from where it was left."""
 
-import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +16,7 @@ from worker.api import Attempt, Frozen, replace
 FILES_PER_LOOK = 20
 """A round with more continues at the next look, so that it holds up no other."""
 FEW_LUMI_RANGES = 10
-NODE_FAILED = 6
 
-_NODE_STATUS = re.compile(r'Node = "Job([\d-]+)";\s*NodeStatus = (\d+);')
 _VOUCHED = ("retry", "exit_code", "condor_id")
 
 
@@ -60,19 +57,6 @@ def read_journal(spool: Spool) -> Reading:
             return Reading(verdicts, (number, content.rfind(b"\n") + 1))
         number, offset = number + 1, 0
     return Reading(verdicts, (number, offset), complete=False)
-
-
-def read_first_layout(spool: Spool, queued: Container[str], *, over: bool) -> Reading:
-    """There the journal is one file, and DAGMan may retry a job that the journal has given up."""
-    files = {path.name: path.read_bytes() for path in spool.files([names.NODE_STATE, names.JOURNAL])}
-    statuses = _NODE_STATUS.findall(files.get(names.NODE_STATE, b"").decode(errors="replace"))
-    given_up = {job_id for job_id, status in statuses if int(status) == NODE_FAILED and job_id not in queued}
-    verdicts = [
-        verdict
-        for verdict in verdicts_in(files.get(names.JOURNAL, b""))
-        if verdict.word != "failed" or over or verdict.id in given_up
-    ]
-    return Reading(verdicts, spool.round.journal_at)
 
 
 def verdicts_in(lines: bytes) -> Iterator[Verdict]:

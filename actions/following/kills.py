@@ -4,6 +4,7 @@ One that is in the queue is removed. For one that is not, DAGMan must be told, a
 starts: so the ids go into the DAG's ad, and DAGMan is restarted. Its other jobs run on meanwhile.
 """
 
+from actions.following.layout1 import has_layout_1
 from actions.following.nodes import UNFINISHED
 from actions.following.sighting import Sighting
 from actions.runtime.judge import KILLED_BY_USER
@@ -36,8 +37,8 @@ def stop_killed_jobs(services: Services, record: Record, round_: Round, sighting
     if any(sighting.queued[i]["JobStatus"] != JobStatus.REMOVED for i in queued):
         these = Expr(f"member(CRAB_Id, {literal(queued)})")
         condor.remove(schedd, all_of(jobs_of(record, round_), IS_NODE, IS_LIVE, these), KILLED_BY_USER)
-    if sighting.dag is None or round_.layout < 2:
-        return  # a DAG of the first layout cannot be told, so its jobs are removed as they appear
+    if sighting.dag is None or has_layout_1(round_):
+        return
     waiting = ids_with(round_, JobState.UNSUBMITTED, JobState.COOLOFF) - sighting.queued.keys()
     if waiting.intersection(listed.split()) - set(str(sighting.dag.get(KILLED_JOBS_SENT)).split()):
         dag = dag_of(record, round_)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from actions.dag import names
 from actions.following.endings import ending_of, was_killed
-from actions.following.journal import Reading, Verdict, read_first_layout, read_journal
+from actions.following.journal import Verdict, read_journal
 from actions.following.kills import to_be_stopped
+from actions.following.layout1 import has_layout_1, read_layout_1_journal
 from actions.following.nodes import QUEUED, UNFINISHED, judged, moved, observed
 from actions.following.sighting import Sighting
 from actions.following.spool import Spool
@@ -130,9 +131,10 @@ def _read(spool: Spool, sighting: Sighting) -> _Found:
     due = over or bool(to_be_stopped(spool.record, round_))
     if not sighting.has_started or not (due or _journal_may_tell(round_, sighting, spool.services.settings)):
         return nothing
-    reading: Reading = (
-        read_journal(spool) if round_.layout > 1 else read_first_layout(spool, sighting.queued, over=over)
-    )
+    if has_layout_1(round_):
+        reading = read_layout_1_journal(spool, sighting.queued, over=over)
+    else:
+        reading = read_journal(spool)
     verdicts, errors, unplaced = reading.verdicts, "", list[str]()
     # The journal is a cache, which may be late or missing. When no more of it is to come, the events decide.
     if reading.complete and (over or (sighting.paused and not sighting.queued)):

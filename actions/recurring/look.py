@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -74,19 +74,12 @@ class LookAtSchedds(RecurringAction):
         return sorted({*services.directory.listed(), *services.store.watched_schedds()})
 
     def run(self, services: Services, subject: str) -> None:
-        store = services.store
         # Read before the queries: a DAG that was submitted after them must not be taken for missing.
-        quiet, known_mark = store.quiet(subject), Bookkeeping(services.redis).collected_up_to(subject)
-        rounds = _watched(services, subject, (name for name in store.watched(subject) if name not in quiet))
-        tokens = {round_.token for _, round_ in rounds}.union(*quiet.values())
+        known_mark = Bookkeeping(services.redis).collected_up_to(subject)
+        rounds = _watched(services, subject)
+        tokens = {round_.token for _, round_ in rounds}
         adopted = [record.name for record, round_ in rounds if not round_.token]
         queue = _ask(services, subject, adopted, known_mark, {token for token in tokens if token})
-        changed = (
-            name
-            for name, digests in quiet.items()
-            if any(queue.of(t).digest != d for t, d in digests.items())
-        )
-        rounds += [watched for watched in _watched(services, subject, changed) if watched[1].token in tokens]
         seen = [(record, round_, queue.of_round(record, round_)) for record, round_ in rounds]
         _enforce(services, subject, seen)
         random.shuffle(seen)  # a round that is slow to read must not always stand before the same others
@@ -101,10 +94,10 @@ class LookAtSchedds(RecurringAction):
         )
 
 
-def _watched(services: Services, schedd: str, names: Iterable[str]) -> list[Watched]:
+def _watched(services: Services, schedd: str) -> list[Watched]:
     return [
         (record, round_)
-        for record in services.store.get_many(names)
+        for record in services.store.get_many(services.store.watched(schedd))
         for round_ in record.rounds
         if round_.schedd == schedd and round_.watched
     ]

@@ -1,9 +1,8 @@
 """DagmanResubmitter: the last link. It waits for jobs to end, then starts a round or ends the task."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from actions.failures import announce_failures
-from actions.resubmitter.lessons import note_failing_sites, tell_of_hung_jobs
 from actions.resubmitter.rounds import Jobs, round_by_ledger, round_of
 from worker import clock
 from worker.api import (
@@ -31,6 +30,7 @@ from worker.engine.automatic_reruns import LEFT_TO_THE_TAIL, Rerun, reruns_for
 from worker.engine.outcome import fail_lost_jobs, failure_of, with_incomplete_jobs
 from worker.engine.reruns import chosen_by_user, still_wanted
 from worker.model.dataset import some_of
+from worker.model.failing_sites import failing_site_warning, failing_sites
 from worker.model.history import count_states
 from worker.model.id_ranges import as_ranges, from_ranges
 from worker.model.jobs import StoppedBy
@@ -39,6 +39,11 @@ from worker.model.progress import ids_with
 from worker.model.request import LOCAL
 from worker.model.waiting import FOR_JOBS
 from worker.store.ledger import ledger_of, ran_elsewhere
+
+HUNG = (
+    "Some jobs ran out of time having used almost no CPU. They seem to hang, so they were not given more "
+    "time. Their logs show where they stood; if they do need longer, resubmit with --maxjobruntime."
+)
 
 
 class DagmanResubmitter(Action):
@@ -52,15 +57,15 @@ class DagmanResubmitter(Action):
         record = context.record
         jobs = _failed_jobs(context) if _only_failures_matter(record) else context.histories()
         announce_failures(context, _given_up(jobs, context))
-        tell_of_hung_jobs(context, jobs.values())
+        _warn_of_hung_jobs(context, jobs.values())
         if any(round_.paused for round_ in record.live_rounds):
             raise _wait_for_jobs()  # whoever holds one of the task's DAGs wants no other
         if record.resubmits:
             _await_room(context)
-            note_failing_sites(context)
+            _avoid_failing_sites(context)
             return _users_round(context, jobs)
         if _may_go_on_unasked(record) and (further := _further_round(context, jobs)):
-            note_failing_sites(context)
+            _avoid_failing_sites(context)
             return further
         if record.live_rounds or record.files_on_their_way:
             raise _wait_for_jobs()
@@ -68,7 +73,7 @@ class DagmanResubmitter(Action):
         if ledger and (lost := ledger.tasks[0].lost):
             fail_lost_jobs(context.services, ledger.tasks[0], lost)
             raise _wait_for_jobs(seconds=0.1)
-        note_failing_sites(context)
+        _avoid_failing_sites(context)
         if ledger and (rest := _round_for_unread_input(context, ledger)):
             return rest
         announce_failures(context, jobs.values())
@@ -97,6 +102,25 @@ def _failed_jobs(context: Context) -> Jobs:
     return job_histories(
         record, {r.number: context.services.store.jobs(record.name, r.number, ids) for r in record.rounds}
     )
+
+
+def _warn_of_hung_jobs(context: Context, jobs: Collection[JobHistory]) -> None:
+    share = context.settings.jobs.hung_below
+    if HUNG not in context.record.warnings and any(
+        j.state is JobState.FAILED and j.hung(share) for j in jobs
+    ):
+        context.task.update(lambda record: record.with_warnings([HUNG]))
+
+
+def _avoid_failing_sites(context: Context) -> None:
+    """This reads every job, so it is done only before a new round and at the end."""
+    sites = failing_sites(context.histories().values())
+
+    def avoiding(record: Record) -> Record:
+        return replace(record.with_warnings(map(failing_site_warning, sites)), avoided_sites=sites)
+
+    if sites != context.record.avoided_sites:
+        context.task.update(avoiding)
 
 
 def _reruns(jobs: Iterable[JobHistory], context: Context) -> dict[str, Rerun]:

@@ -186,7 +186,7 @@ def with_a_full_store(service, product, floor, empty, stored):
     look_ms, calls, reads = a_look(service)
     print(
         f"A look at a schedd with {len(service.store.watched(ONE))} unchanged tasks: {look_ms:.0f} ms, "
-        f"{calls} calls, {reads} records read  none: {'MISSED' if reads else 'met'}"
+        f"{calls} calls, {reads} records read"
     )
     status_ms = command_ms(service, "-m", "worker", "status", service.store.names(limit=1)[0])
     row(

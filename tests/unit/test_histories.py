@@ -249,18 +249,18 @@ def test_results_that_take_longer_than_the_deadline_arrive_and_silence_no_schedd
     assert len(timeouts) > 1 and (record.status, record.counts) == (Status.COMPLETED, {"finished": 4})
 
 
-def test_a_look_reads_no_record_of_a_task_whose_jobs_stand_as_before(world, monkeypatch):
+def test_a_poll_reads_only_the_record_of_a_task_whose_jobs_stand_as_before(world, monkeypatch):
     go(world, *[("submit", ["slow-ok"] * 2)] * 3, WORK, WORK, WORK)
     store, read = world.service.worker.store, []
     loaded = store._loaded
-    monkeypatch.setattr(store, "_loaded", lambda name, *rest: read.append(name) or loaded(name, *rest))
+    monkeypatch.setattr(store, "_loaded", lambda *arguments: read.append(arguments[:2]) or loaded(*arguments))
     world.wait(HOUR)
     world.recur("LookAtSchedds")
-    assert read == []
+    assert [part for _, part in read] == ["record"] * 3
     world.end_job(0)
     world.pool()
     world.recur("LookAtSchedds")
-    assert len(set(read)) == 1
+    assert len({name for name, part in read if part != "record"}) == 1
 
 
 def test_after_a_restore_a_round_that_never_started_leaves_its_jobs_to_the_later_one(world):

@@ -92,7 +92,7 @@ def _late(services: Services) -> Iterator[Finding]:
 
 def _unreadable(services: Services) -> Iterator[Finding]:
     names = services.store.names()
-    for start in range(0, len(names), _PAGE):  # nobody else reads a task that has ended, or is quiet
+    for start in range(0, len(names), _PAGE):  # nobody else reads a task that has ended
         services.store.get_many(names[start : start + _PAGE])
     if errors := services.store.unreadable():
         detail = f"{len(errors)} task(s) cannot be read: {_some(errors)}. {errors[min(errors)]}"

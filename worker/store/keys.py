@@ -3,9 +3,7 @@
 docs/architecture.md says what each holds.
 """
 
-import math
 import re
-from collections.abc import Iterator
 
 from worker.errors import SettingsError
 from worker.model.record import Record
@@ -50,7 +48,7 @@ FOLDERS = "tw:folders"
 _OUR_PREFIXES = (
     *("history", "timeline"),
     *("deleted", "unwanted", "recovers", "task", "copy", "log", "proxy", "user", "status", "collector"),
-    *("recurring", "watched", "seats", "queue", "stats", "timings", "jobs", "quiet"),
+    *("recurring", "watched", "seats", "queue", "stats", "timings", "jobs"),
 )
 
 
@@ -110,10 +108,6 @@ def watched(schedd: str) -> str:
     return f"tw:watched:{schedd}"
 
 
-def quiet(schedd: str) -> str:
-    return f"tw:quiet:{schedd}"
-
-
 def seats(schedd: str) -> str:
     return f"tw:seats:{schedd}"
 
@@ -170,17 +164,7 @@ def indexes(record: Record | None) -> dict[tuple[str, str], float]:
             entries[TO_DELIVER, name] = record.deliver_at
     if waiting_for(record):
         entries[HELD_UP, name] = record.created
-    entries.update(_quiet_entries(record))
     return entries
-
-
-def _quiet_entries(record: Record) -> Iterator[tuple[tuple[str, str], float]]:
-    """A member is a task's name, then each round's token and digest. Its score says how long that holds."""
-    for schedd in {round_.schedd for round_ in record.rounds if round_.watched and not record.kill}:
-        rounds = [round_ for round_ in record.rounds if round_.schedd == schedd and round_.watched]
-        if schedd and all(round_.token and round_.seen and round_.live for round_ in rounds):
-            member = " ".join((record.name, *(f"{round_.token} {round_.seen}" for round_ in rounds)))
-            yield (quiet(schedd), member), min(round_.seen_until or math.inf for round_ in rounds)
 
 
 def is_reported(record: Record) -> bool:

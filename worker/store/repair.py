@@ -110,5 +110,5 @@ def _unlist(client: Any, name: str) -> None:
 def _indexes(client: Any) -> Iterator[str | bytes]:
     yield from (keys.DUE, keys.ENDED, keys.WAITING, keys.HELD_UP)
     yield from (keys.TO_COLLECT, keys.TO_DELIVER)
-    for family in (keys.in_status, keys.queue, keys.seats, keys.watched, keys.quiet, keys.recovers):
+    for family in (keys.in_status, keys.queue, keys.seats, keys.watched, keys.recovers):
         yield from client.scan_iter(match=family("*"), count=1000)

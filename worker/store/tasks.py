@@ -389,11 +389,6 @@ class TaskStore:
         """Return the tasks that may have a DAG at a schedd."""
         return _decoded(self._redis.zrange(keys.watched(schedd), 0, -1))
 
-    def quiet(self, schedd: str) -> dict[str, dict[str, str]]:
-        """Return the tasks that need no attention while their rounds' digests are these, by token."""
-        members = map(str.split, _decoded(self._redis.zrangebyscore(keys.quiet(schedd), clock.now(), "+inf")))
-        return {name: dict(zip(rest[::2], rest[1::2], strict=True)) for name, *rest in members}
-
     def held_up(self) -> list[Record]:
         return self.get_many(_decoded(self._redis.zrange(keys.HELD_UP, 0, -1)))
 
