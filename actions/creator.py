@@ -15,15 +15,16 @@ from actions.dag.dag_job import dag_job
 from actions.dag.job_ads import block_file, block_numbers
 from actions.dag.node_job import job_submit
 from actions.dag.task_ads import failed_node_limit
-from actions.payload import task_description, wrapper_archive
+from actions.payload.archive import wrapper_archive
+from actions.payload.description import task_description
 from worker import clock
 from worker.api import DAG, JOBS, Action, Context, Done, Nodes, Plan, Refuse, dump, replace
-from worker.condor.extra_jdl import user_commands
+from worker.condor.extra_jdl import ExtraJdl
 from worker.condor.writer import describe, literal
 from worker.contracts.registry import DELIVERIES
 from worker.model.jobs import job_order
 from worker.model.round_copy import RoundCopy
-from worker.sites.placement import Placement, place
+from worker.sites.placement.profiles import Placement, place
 from worker.store.bundle import ROUND, Member, fragment, pack
 from worker.store.sandbox import sandbox_of
 from worker.store.sandbox_size import check_sandbox
@@ -47,7 +48,7 @@ class DagmanCreator(Action):
         has_sandbox = sandbox_of(context.request, context.record) is not None
         mask_file = LUMI_MASK if context.request.data.lumi_mask else None
         description = context.artifacts.put(
-            dag_job(context, nodes, mask_file, has_sandbox=has_sandbox).encode()
+            dag_job(context, nodes, placement.extra_jdl, mask_file, has_sandbox=has_sandbox).encode()
         )
         facts = {"layout": names.LAYOUT, "deliveries": _deliveries(context)}
         members = chain(_members(context, plan, placement, has_sandbox), _copy(context, nodes, facts))
@@ -105,7 +106,7 @@ def _members(context: Context, plan: Plan, placement: Placement, has_sandbox: bo
     facts = NodeFacts(
         profile={job_id: number for number, profile in enumerate(profiles) for job_id in profile.job_ids},
         earlier_attempts=_earlier_attempts(context),
-        held_back_s=_held_back(context, plan),
+        held_back_s=_held_back(context, plan, placement.extra_jdl),
         block_numbers=blocks,
     )
     yield names.DAG, dag_file(plan.jobs, facts, settings).encode()
@@ -139,21 +140,18 @@ def _earlier_attempts(context: Context) -> dict[str, int]:
     return {job.id: sum(len(node.attempts) for _, node in job.parts) for job in context.histories().values()}
 
 
-def _held_back(context: Context, plan: Plan) -> dict[str, int]:
+def _held_back(context: Context, plan: Plan, extra: ExtraJdl) -> dict[str, int]:
     """Job n is due n times CRAB_JobReleaseTimeout into the task. Later rounds do not wait again."""
-    interval_s = _release_interval(context)
+    interval_s = _release_interval(extra)
     if not interval_s:
         return {}
     passed_s = int(clock.now() - context.record.created) if context.round.number else 0
     return {job.id: max(job_order(job.id)[1] * interval_s - passed_s, 0) for job in plan.jobs}
 
 
-def _release_interval(context: Context) -> int:
-    for name, value in user_commands(context.request, context.settings).items():
-        if name.lower() == "my.crab_jobreleasetimeout":
-            if not literal(value).isdecimal():
-                raise Refuse(
-                    f"CRAB_JobReleaseTimeout must be a whole number of seconds, not {literal(value)}."
-                )
-            return int(literal(value))
-    return 0
+def _release_interval(extra: ExtraJdl) -> int:
+    value = extra.value("CRAB_JobReleaseTimeout")
+    text = "0" if value is None else literal(value)
+    if not text.isdecimal():
+        raise Refuse(f"CRAB_JobReleaseTimeout must be a whole number of seconds, not {text}.")
+    return int(text)

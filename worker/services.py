@@ -116,7 +116,7 @@ class Services:
             return self.settings if self.in_worker else workers_settings(self.redis, self.settings)
 
         def check_sites(whitelist: Sequence[str], blacklist: Sequence[str]) -> None:
-            from worker.sites.placement import check_site_lists  # loads the bindings
+            from worker.sites.placement.site_lists import check_site_lists  # slow, and seldom needed
 
             if self.in_worker:
                 check_site_lists(self, whitelist, blacklist)

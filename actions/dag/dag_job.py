@@ -8,7 +8,7 @@ from actions.following.kills import as_listed
 from worker.api import Context, Expr, Nodes
 from worker.condor import writer
 from worker.condor.dags import BUNDLE, COLLECTED, KILLED_JOBS, KILLED_JOBS_SENT, TOKEN
-from worker.condor.extra_jdl import user_commands
+from worker.condor.extra_jdl import ExtraJdl
 from worker.condor.gateway import HERE
 from worker.condor.vocabulary import DAG_ATTRIBUTES, DAG_LABEL
 from worker.condor.writer import describe
@@ -22,7 +22,9 @@ COLLECTING_S = 7 * DAY
 _PER_SUBMISSION = "# Added for each submission: the token, the schedd's own set-up and the proxy.\n"
 
 
-def dag_job(context: Context, nodes: Nodes, lumi_mask_file: str | None, *, has_sandbox: bool) -> str:
+def dag_job(
+    context: Context, nodes: Nodes, extra: ExtraJdl, lumi_mask_file: str | None, *, has_sandbox: bool
+) -> str:
     """Return the part of the description that is the same at every schedd."""
     jobs = context.settings.jobs
     inputs = [names.BUNDLE, names.DESCRIPTION, *([names.SANDBOX] if has_sandbox else [])]
@@ -61,16 +63,16 @@ def dag_job(context: Context, nodes: Nodes, lumi_mask_file: str | None, *, has_s
         "MY.CRAB_DAGType": "BASE",
         **identity(context),
         **for_operators(context, nodes, lumi_mask_file),
-        **_labels(context),
+        **_labels(context, extra),
     }
     return describe(commands) + _PER_SUBMISSION
 
 
-def _labels(context: Context) -> SubmitCommands:
+def _labels(context: Context, extra: ExtraJdl) -> SubmitCommands:
     """Return the task's own attributes, under names that cannot act on the schedd."""
     allowed = (*DAG_ATTRIBUTES, *map(str.lower, context.settings.extra_jdl.dag_attributes))
     labels = {}
-    for command, value in user_commands(context.request, context.settings).items():
+    for command, value in extra.commands.items():
         name = command.removeprefix("MY.")
         # What the jobs ask for would keep DAGMan from starting on a small schedd.
         if name != command and not name.lower().startswith(("request", "require")):

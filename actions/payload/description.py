@@ -9,17 +9,13 @@ from typing import Any
 import msgspec
 
 from actions.payload.destination import destination
-from worker.api import LOCAL, Context, JobSpec, Payload, Refuse, TaskRequest, dump, fields_of, quoted
+from worker.api import LOCAL, Context, JobSpec, Payload, Refuse, TaskRequest, fields_of, quoted
 from worker.model.reported_files import output_kinds
 from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
 
 _CRAB_ARGUMENT = re.compile(r'[\w+.,:?/"-]+ ?= ?[\w=.,:?/"()-]+', re.ASCII)
 """The only form of scriptArgs that crabserver accepts."""
-
-
-def task_file(context: Context) -> bytes:
-    return dump(task_description(context))
 
 
 def task_description(context: Context) -> dict[str, Any]:

@@ -191,6 +191,17 @@ def test_a_grant_holds_for_its_users_and_its_names_only():
         accepted('+CRAB_UserHN="bob"', settings=settings, user=request.user)
 
 
+def test_a_line_that_is_forbidden_after_admission_reaches_no_submit_file(tmp_path):
+    before = convert({"extra_jdl": {"attributes": ["CRAB_HC"]}}, Settings)
+    with scratch_artifacts() as (artifacts, _):
+        request = read_task(write_task(tmp_path, Debug={"extraJDL": ["+CRAB_HC=True"]}), before, artifacts)
+        assert b"MY.CRAB_HC = True" in artifacts.get(dry_run(request, before, artifacts).round.description)
+        with pytest.raises(Refuse, match="CRAB_HC belongs to HTCondor or CRAB"):
+            dry_run(request, Settings(), artifacts)
+    with pytest.raises(Refuse, match="CRAB_HC belongs to HTCondor or CRAB"):
+        placed(request)
+
+
 def job_attributes(folder, **sections):
     """Return the lines of Job.submit, by name."""
     with scratch_artifacts() as (artifacts, _):

@@ -109,7 +109,7 @@ def test_warnings_name_bare_words_and_limits(tmp_path):
         tmp_path, JobType={"maxMemoryMB": 2501, "maxJobRuntimeMin": 2751}, Debug={"extraJDL": lines}
     )
     context = planned(task)
-    memory, runtime, bare = context.record.warnings
+    bare, memory, runtime = context.record.warnings
     assert "2501 MB on one core" in memory and "lowered from 2751" in runtime
     assert 'write +Length = "short"' in bare
     assert context.request.resources.runtime_min == 2750

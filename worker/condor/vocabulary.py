@@ -83,6 +83,9 @@ KEYS = {
 RUN_TIMES = _words("MY.MaxWallTimeMins MY.MaxWallTimeMinsRun MY.EstimatedWallTimeMins")
 """CRAB overwrites these for each job."""
 
+CERN_BATCH_RUN_TIMES = _words("MY.JobFlavour MY.MaxRuntime")
+"""These set the run time in CERN's batch system, and mean nothing here."""
+
 FORGOT_THE_PLUS = re.compile(r"(crab|cms|desired|required)_\w+")
 """To HTCondor such a command is a macro that nothing uses."""
 

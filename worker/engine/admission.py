@@ -77,8 +77,7 @@ def limited(asked: Resources, limits: LimitSettings, *, resubmit: bool) -> tuple
 
 def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
     """Return a new task's request as it will be carried out, with its warnings, or raise Refuse."""
-    from worker.condor.extra_jdl import user_warnings  # loads the bindings
-    from worker.condor.habits import with_lines_as_keys
+    from worker.condor.extra_jdl import apply_to_request  # loads the bindings
 
     if not TASK_NAME.fullmatch(request.name):
         raise Refuse(
@@ -89,7 +88,7 @@ def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
     check_access(request.user.name, Command.SUBMIT, settings)
     mistakes = Mistakes()
     with mistakes.noted():
-        request = with_lines_as_keys(request, settings, lambda r: limited(r, settings.limits, resubmit=False))
+        request = apply_to_request(request, settings, lambda r: limited(r, settings.limits, resubmit=False))
     with mistakes.noted():
         request = _with_allowed_pool(request, settings)
     asks = {request.resources, *(job.resources for job in request.jobs if job.resources)}
@@ -103,7 +102,7 @@ def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
         jobs=tuple(
             replace(job, resources=job.resources and checked[job.resources][0]) for job in request.jobs
         ),
-        warnings=tuple(dict.fromkeys((*request.warnings, *warnings, *user_warnings(request)))),
+        warnings=tuple(dict.fromkeys((*request.warnings, *warnings))),
     )
 
 

@@ -1,6 +1,5 @@
 """Lets `run` try a task that was written for the grid on the local pool."""
 
-import re
 from fnmatch import fnmatchcase
 
 from worker.model.base import replace
@@ -11,8 +10,10 @@ from worker.stack.slots import LOCAL_SITES
 
 def without_grid_sites(request: TaskRequest) -> TaskRequest:
     """CRAB demands a whitelist with userInputFiles, so such a task names sites that are not here."""
+    from worker.condor.extra_jdl import desired_sites  # loads the bindings
+
     sites = request.sites
-    lines = {line: _desired_sites(line) for line in request.extra_jdl}
+    lines = {line: desired_sites(line) for line in request.extra_jdl}
     dropped = [line for line, names in lines.items() if names and all(map(_is_elsewhere, names))]
     named = (*sites.whitelist, *sites.blacklist, *(name for line in dropped for name in lines[line]))
     elsewhere = set(filter(_is_elsewhere, named))
@@ -29,11 +30,6 @@ def without_grid_sites(request: TaskRequest) -> TaskRequest:
         extra_jdl=tuple(line for line in request.extra_jdl if line not in dropped),
         warnings=(*request.warnings, warning),
     )
-
-
-def _desired_sites(line: str) -> list[str]:
-    found = re.fullmatch(r'(?:\+|MY\.)DESIRED_SITES\s*=\s*"(.*)"', line.strip(), re.IGNORECASE)
-    return found[1].replace(",", " ").split() if found else []
 
 
 def _is_elsewhere(entry: str) -> bool:

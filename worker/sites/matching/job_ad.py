@@ -1,6 +1,5 @@
 """Makes of submit commands the job ad that condor_submit would; the bindings can do that only at a schedd."""
 
-import math
 import re
 from collections.abc import Mapping
 from functools import lru_cache
@@ -8,7 +7,7 @@ from typing import Any
 
 import classad2
 
-from worker.condor.extra_jdl import STRING_LITERAL
+from worker.condor.extra_jdl import STRING_LITERAL, size_in
 from worker.errors import Refuse, quoted
 from worker.model.ads import Expr, SubmitCommands, Value
 from worker.model.request import TaskRequest
@@ -38,7 +37,6 @@ _GPU_LIMITS = (
     ("gpus_minimum_runtime", "MaxSupportedVersion", ">="),
 )
 _UNIT_OF = {"request_disk": "K", "request_memory": "M", "gpus_minimum_memory": "M"}
-_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?) *(?:([KMGT])i?B?)?", re.IGNORECASE)
 _REFERENCE = re.compile(r"(?<!\w)(?<!target\.)(\w++)(?!\s*\()")
 
 
@@ -84,9 +82,8 @@ def _converted(name: str, value: Value) -> Value:
         return list(value) if isinstance(value, tuple) else value
     if name.startswith("accounting_group"):
         return value.text
-    if name in _UNIT_OF and (size := _SIZE.fullmatch(value.text)):
-        steps = "KMGT".index((size[2] or _UNIT_OF[name]).upper()) - "KMGT".index(_UNIT_OF[name])
-        return min(math.ceil(float(size[1]) * 1024.0**steps), 2**62)
+    if name in _UNIT_OF and (size := size_in(_UNIT_OF[name], value.text)) is not None:
+        return min(size, 2**62)
     if name == "gpus_minimum_runtime" and (version := re.fullmatch(r"(\d{1,3})(?:\.(\d\d?))?", value.text)):
         return int(version[1]) * 1000 + int(version[2] or 0) * 10
     return Expr(re.sub(r"\$\(\w+\)", "0", value.text))

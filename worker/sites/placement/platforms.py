@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from worker.condor.extra_jdl import names_in
+from worker.condor.extra_jdl import ExtraJdl
 from worker.errors import Refuse, quoted
 from worker.model.ads import Value
 from worker.settings.sites import Architecture, OperatingSystem, SiteSettings
@@ -71,12 +71,10 @@ def platform_of(scram_arch: str, settings: SiteSettings) -> Platform:
     return Platform(os.required_os, os.opsys, os.major_versions, cpu.required_arch, archs)
 
 
-def overridden(
-    platform: Platform, users: Mapping[str, Value], settings: SiteSettings
-) -> tuple[Platform, list[str]]:
+def overridden(platform: Platform, extra: ExtraJdl, settings: SiteSettings) -> tuple[Platform, list[str]]:
     """Bring the other ads into line with those that the user set, or no slot could meet them all."""
     warnings = []
-    if (wanted := names_in(users, "REQUIRED_OS")) and wanted != (platform.required_os,):
+    if (wanted := extra.names("REQUIRED_OS")) and wanted != (platform.required_os,):
         systems = (OPERATING_SYSTEMS | settings.operating_systems).values()
         versions = {system.required_os: system.major_versions for system in systems}
         if unknown := sorted(set(wanted) - {*versions, "any"}):
@@ -89,10 +87,10 @@ def overridden(
             platform, major_versions=() if unknown or "any" in wanted else tuple(sorted(known))
         )
     if numbers := [
-        word for word in names_in(users, "DESIRED_OpSysMajorVers") if re.fullmatch("[0-9]{1,3}", word)
+        word for word in extra.names("DESIRED_OpSysMajorVers") if re.fullmatch("[0-9]{1,3}", word)
     ]:
         platform = replace(platform, major_versions=tuple(map(int, numbers)))
-    if archs := names_in(users, "DESIRED_Archs") or names_in(users, "REQUIRED_ARCH"):
+    if archs := extra.names("DESIRED_Archs") or extra.names("REQUIRED_ARCH"):
         platform = replace(platform, archs=archs)
     return platform, warnings
 

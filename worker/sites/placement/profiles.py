@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from worker.condor.extra_jdl import attribute_of, names_in, user_commands
+from worker.condor.extra_jdl import ExtraJdl, parse_extra_jdl
 from worker.condor.writer import all_of
 from worker.contracts.actions import Context
 from worker.errors import Refuse
@@ -44,6 +44,7 @@ class Profile:
 class Placement:
     profiles: list[Profile]
     warnings: list[str]
+    extra_jdl: ExtraJdl
 
 
 def place(context: Context, plan: Plan, nodes: Nodes) -> Placement:
@@ -73,12 +74,16 @@ class Placer:
         self._lists = request.sites
         self.rules = SiteRules(services, request)
         self._groups = ads.proven_groups(request.user, groups)
-        self._users = user_commands(request, settings)
-        self._named_sites = _named_sites(services, self._users)
-        if self._named_sites:  # written by us, less the sites that are banned
-            self._users = {n: value for n, value in self._users.items() if n.lower() != _DESIRED_SITES}
+        self._extra = extra = parse_extra_jdl(request, settings)
+        self._named_sites = _named_sites(services, extra)
+        # If the user's DESIRED_SITES names sites, we write that attribute, without the banned ones.
+        self._user_commands = {
+            name: value
+            for name, value in extra.commands.items()
+            if not (self._named_sites and name.lower() == _DESIRED_SITES)
+        }
         platform = platform_of(payload.scram_arch, settings.sites) if payload.scram_arch else Platform()
-        self._platform, self._warnings = overridden(platform, self._users, settings.sites)
+        self._platform, self._warnings = overridden(platform, extra, settings.sites)
         self._choices: dict[object, SiteChoice] = {}
         described = settings.sites.elements if settings.sites.descriptions_complete else {}
         self._queues = queues_by_site(described, settings.sites)
@@ -94,7 +99,7 @@ class Placer:
             **ads.gpu_commands(payload.gpu),
             **({"MY.CMSGroups": ",".join(groups)} if groups else {}),
         }
-        if attribute_of(self._users, "AccountingGroup") is None:
+        if extra.constant("AccountingGroup") is None:
             self._shared |= ads.accounting_commands(request.user.name, self._groups, settings.sites)
 
     def place(self, jobs: Iterable[JobSpec], nodes: Nodes) -> Placement:
@@ -103,7 +108,7 @@ class Placer:
         for job in jobs:
             grouped.setdefault((job.sites, nodes[job.id].asked, job.needs), []).append(job.id)
         profiles = [self._profile(job_ids, *key) for key, job_ids in grouped.items()]
-        return Placement(profiles, list(dict.fromkeys((*self._warnings, *self.rules.warnings))))
+        return Placement(profiles, list(dict.fromkeys((*self._warnings, *self.rules.warnings))), self._extra)
 
     def _profile(
         self, job_ids: list[str], data: tuple[str, ...] | None, asked: Resources, needs: QueueNeeds | None
@@ -129,10 +134,10 @@ class Placer:
         for wish in wishes:
             commands |= wish.commands
             conditions += map(Expr, wish.conditions)
-        if isinstance(own := self._users.get("requirements"), Expr):
+        if isinstance(own := self._user_commands.get("requirements"), Expr):
             conditions.append(own)
         # HTCondor ignores letter case in names, so the user's and the shapers' must replace ours.
-        for above in (self._users, shaped.commands):
+        for above in (self._user_commands, shaped.commands):
             replaced = {name.lower() for name in above}
             commands = {
                 name: value for name, value in commands.items() if name.lower() not in replaced
@@ -146,14 +151,14 @@ class Placer:
         needs = QueueNeeds(
             platforms=platform.queue_platforms,
             job_types=(self._payload.job_type,),
-            tags=("GPU",) if self._payload.gpu or "request_gpus" in self._users else (),
+            tags=("GPU",) if self._payload.gpu or "request_gpus" in self._user_commands else (),
         )
         return Demand(needs, asked.cores, asked.memory_mb, self._groups, asked.runtime_min, platform.archs)
 
     def _sites(
         self, data: tuple[str, ...] | None, asked: Resources, demand: Demand, bans: _Bans
     ) -> tuple[SiteChoice, ads.Wishes]:
-        if any(name.lower() == _DESIRED_SITES for name in self._users):
+        if any(name.lower() == _DESIRED_SITES for name in self._user_commands):
             return self._computed_sites(bans)
         # With a resubmit, crabserver repeats the task's own lists. Only another list is a new wish.
         if self._named_sites and asked.whitelist in (None, self._lists.whitelist):
@@ -194,9 +199,9 @@ class Placer:
         return bans
 
 
-def _named_sites(services: "Services", users: dict[str, Value]) -> tuple[str, ...]:
-    named = names_in(users, "DESIRED_SITES")
-    if not named and isinstance(attribute_of(users, "DESIRED_SITES"), str):
+def _named_sites(services: "Services", extra: ExtraJdl) -> tuple[str, ...]:
+    named = extra.names("DESIRED_SITES")
+    if not named and isinstance(extra.constant("DESIRED_SITES"), str):
         raise Refuse("Your DESIRED_SITES names no site. Name some, or leave it out.")
     try:
         check_site_lists(services, named, None)
