@@ -95,9 +95,9 @@ ONLY = {
     "CatalogChoice": "",
     "CredentialChoice": "",
     "clock": "now",
-    "work": "Source GENERATED WHOLE Input total without common lumis_of files_of",
+    "work": "Work Source GENERATED WHOLE Input total without common lumis_of files_of",
     "work.Input": "given read",
-    "lumis": """ranges_of tidy union intersection difference overlap count spell parse_mask
+    "lumis": """Range ranges_of tidy union intersection difference overlap count spell parse_mask
         mask_from_crabserver parse_run_range Selection MAX_NUMBER WHOLE_RUN EVENTS_PER_LUMI""",
     "file_names": "place_of Place each_once fault_of FILE_PREFIX",
     "outputs": " ".join(api.outputs.__all__),

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
     from worker.condor.gateway import Gateway
     from worker.contracts.artifacts import ArtifactStore
-    from worker.contracts.hooks import Hook
-    from worker.contracts.registry import Kind
+    from worker.contracts.entry_points import Kind
+    from worker.contracts.services import CanBeUnused
     from worker.engine.commands import Commands
     from worker.engine.dispatch import Dispatcher
     from worker.schedds.directory import Directory
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from worker.store.tasks import TaskStore
 
 T = TypeVar("T")
-H = TypeVar("H", bound="Hook")
+H = TypeVar("H", bound="CanBeUnused")
 
 
 class Services:

@@ -9,9 +9,10 @@ from typing import IO, Any, TypeVar
 from worker.contracts.actions import Action, Context, Done
 from worker.contracts.artifacts import ArtifactStore
 from worker.contracts.base import Plugin
+from worker.contracts.entry_points import Kind
 from worker.contracts.frontend import FrontEnd
 from worker.contracts.hooks import Hook
-from worker.contracts.registry import Kind
+from worker.contracts.services import H
 from worker.engine.admission import admitted
 from worker.engine.commands import new_record
 from worker.engine.shaping import run_action
@@ -31,7 +32,6 @@ from worker.sites.placement.profiles import place
 __all__ = ["Trial"]
 
 P = TypeVar("P", bound=Plugin)
-H = TypeVar("H", bound=Hook)
 
 
 class Trial:
@@ -54,11 +54,11 @@ class Trial:
         self.request = admitted(replace(request, **fields), self.services.settings)
 
     def context(self, before: str | None = None) -> Context:
-        """Return what an action gets once the DAG is built, or else just `before` the action of that name."""
+        """Return the Context once the DAG is built. With `before`, return it just before the named action."""
         return run_offline(self.request, self.services, _InMemory().of(self.request.name), before)
 
     def run(self, action: type[Action], before: str | None = None) -> Done:
-        """Run an action at that point. Its errors are raised."""
+        """Run an action with `context(before)`, and return its Done. Its errors are raised."""
         return run_action(action(), self.context(before))
 
     def job_ad(self, job_id: str = "1") -> Ad:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from plugins.crabserver import missing
 from plugins.crabserver.cache import CacheOutage
 from plugins.crabserver.cursor import Cursor
+from plugins.crabserver.missing import missing_input_warning
 from plugins.crabserver.rest import MAX_WARNINGS, Row, fit
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.status_cache import dag_status
@@ -15,7 +15,6 @@ from worker.api import Command, Frozen, Record, Round, RoundState, Status
 MORE_WARNINGS = "There are more warnings than crabserver can keep. The task's log has them all."
 WAITING = "The task is waiting. "
 """Marks the warning that is deleted when the wait ends. crabserver stores only text, so it cannot change."""
-"""Begins the one warning that is taken back when it is no longer true."""
 _NOTHING_RUNS = (Status.KILLED, Status.COMPLETED, Status.SUBMITREFUSED, Status.SUBMITFAILED)
 
 
@@ -24,27 +23,28 @@ class Call(NamedTuple):
     parameters: dict[str, str | int]
 
 
-class Facts(Frozen, frozen=True, kw_only=True):
-    """All but the status. They can be written at any time, since no command of a user's touches them."""
+class RowContent(Frozen, frozen=True, kw_only=True):
+    """What the row should hold, apart from its status. No user's command changes these columns, so they can
+    be written at any time."""
 
     schedd: str | None
     webdir: str | None
     columns: dict[str, str]
     warnings: list[str]
     reason: str | None
-    """The warning that must get through."""
+    """Why the task was refused or has failed. This warning is sent even if the row has no room for others."""
     waiting: str | None = None
     on_tape: bool = False
-    """The row is to rest in TAPERECALL."""
+    """Whether the row's status should be TAPERECALL."""
 
 
-def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Facts:
+def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> RowContent:
     # `crab status` would wait for a publication that never comes.
     columns = {"tm_publication": "F"} if record.rounds and not cursor.lists_files else {}
     if cursor.uploaded:
         columns["tm_uploaded"] = "T"
     if record.rounds:
-        # A later round of the same plan only repeats jobs.
+        # A later round of the same plan only runs jobs again, so each plan counts once.
         sizes = {round_.plan: round_.size for round_ in reversed(record.rounds)}
         columns["tm_num_jobs"] = str(sum(sizes.values()))
     sent = _last_sent(record)
@@ -57,12 +57,12 @@ def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Fa
     webdir = folder_url(settings.web_url, record) if ours and settings.web_url else None
     reason = _reason(record, cursor)
     if record.ended and record.incomplete_jobs:
-        reason = " ".join(filter(None, (missing.warning(record, webdir), reason)))
-    return Facts(
+        reason = " ".join(filter(None, (missing_input_warning(record, webdir), reason)))
+    return RowContent(
         schedd=settings.schedd_names.get(sent.schedd, sent.schedd) if sent and sent.schedd else None,
         webdir=webdir,
         columns=columns,
-        warnings=[fit(warning) for warning in (*record.warnings, *_held_up(record)) if warning],
+        warnings=[fit(warning) for warning in (*record.warnings, *_cache_outage_warning(record)) if warning],
         reason=fit(reason) if reason else None,
         waiting=_waiting(record, cursor),
         on_tape=waits_for_tape(record, cursor),
@@ -73,8 +73,8 @@ def waits_for_tape(record: Record, cursor: Cursor) -> bool:
     return record.status == Status.TAPERECALL and cursor.command is Command.SUBMIT and not record.kill
 
 
-def calls_for(facts: Facts, row: Row) -> Iterator[Call]:
-    """The calls of the `task` API that bring a row up to date."""
+def calls_for(facts: RowContent, row: Row) -> Iterator[Call]:
+    """Yield the calls of the `task` API that bring a row up to date."""
     if facts.schedd and facts.schedd != row.columns.get("tm_schedd"):
         yield Call("updateschedd", {"scheddname": facts.schedd})
     if facts.webdir and facts.webdir != row.columns.get("tm_user_webdir"):
@@ -86,7 +86,10 @@ def calls_for(facts: Facts, row: Row) -> Iterator[Call]:
 
 
 def answer_to(record: Record, cursor: Cursor) -> Call | None:
-    """The call of `workflowdb` that hands the row back to the user, once the command has an outcome."""
+    """Return the call of `workflowdb` that sets the command's outcome as the row's status, if it has one yet.
+
+    After that call, the user can send the next command.
+    """
     if cursor.command is Command.KILL:
         if record.status in _NOTHING_RUNS:
             return Call("state", {"status": "KILLED"})
@@ -94,7 +97,7 @@ def answer_to(record: Record, cursor: Cursor) -> Call | None:
             return failure("KILLFAILED", cursor.refusal or record.failure)
         return None
     if cursor.command is Command.RESUBMIT:
-        # At once, since a user cannot kill a task whose row we hold.
+        # A resubmission is answered at once, because a user cannot kill a task while its row is QUEUED.
         return (
             failure("RESUBMITFAILED", cursor.refusal)
             if cursor.refusal
@@ -117,7 +120,7 @@ def answer_to(record: Record, cursor: Cursor) -> Call | None:
 
 
 def _last_sent(record: Record) -> Round | None:
-    """A round that is merely committed may still move to another schedd."""
+    """Return the newest round that has been spooled. One that is only committed may still change schedd."""
     sent = (RoundState.SPOOLED, RoundState.STARTED, RoundState.ENDED)
     return next((r for r in reversed(record.rounds) if r.state in sent and r.cluster is not None), None)
 
@@ -126,7 +129,7 @@ def failure(status: str, text: str | None) -> Call:
     return Call("failure", {"status": status, "failure": fit(text or "The reason is in the task's log.")})
 
 
-def _held_up(record: Record) -> list[str]:
+def _cache_outage_warning(record: Record) -> list[str]:
     """Return a warning if the task waits for the cache. `crab status` would show only QUEUED."""
     if not record.step or record.step.wait_code != CacheOutage.WAIT_CODE:
         return []
@@ -145,31 +148,37 @@ def _waiting(record: Record, cursor: Cursor) -> str | None:
 
 
 def _reason(record: Record, cursor: Cursor) -> str | None:
-    """The client shows the failure column only under a status that has FAILED in it."""
+    """Return the failure, as a warning. `crab status` shows the failure column only if the status has FAILED
+    in its name."""
     if record.status == Status.SUBMITREFUSED:
         return record.failure if cursor.command is Command.SUBMIT else None
     if record.status in (Status.FAILED, Status.KILLED):
         if not record.jobs_failed:
             return record.failure
-        # The client lists failed jobs itself, but for probes, and a warning would outlive their resubmission.
+        # The client lists the failed jobs itself, and a warning about them would remain after they are
+        # resubmitted. It does not list probe jobs, so those get a warning.
         if record.rounds and record.rounds[-1].stage == "probe":
             return f"No probe job has finished; the probe stage's log has their errors. {record.failure}"
     return None
 
 
-def _warning_calls(facts: Facts, shown: list[str]) -> Iterator[Call]:
-    """Ordinary warnings leave room for a last word. The server can only append, or delete them all."""
-    last_word = facts.reason or facts.waiting
-    kept = [warning for warning in shown if warning == last_word or not warning.startswith(WAITING)]
+def _warning_calls(facts: RowContent, shown: list[str]) -> Iterator[Call]:
+    """Yield the calls that update the row's warnings, keeping room for the reason of a failure or a wait.
+
+    crabserver can only append a warning or delete them all. To remove one, we delete all and send the others
+    again.
+    """
+    reason = facts.reason or facts.waiting
+    kept = [warning for warning in shown if warning == reason or not warning.startswith(WAITING)]
     others = [warning for warning in kept if warning != facts.waiting]
     room = max(MAX_WARNINGS - 2 - len(others), 0)
-    new = [warning for warning in dict.fromkeys(facts.warnings) if warning not in (*kept, last_word)]
+    new = [warning for warning in dict.fromkeys(facts.warnings) if warning not in (*kept, reason)]
     if len(new) > room:
         has_place = len(others) < MAX_WARNINGS - 1 and MORE_WARNINGS not in kept
         new = new[:room] + [MORE_WARNINGS] * has_place
-    if last_word and last_word not in kept:
+    if reason and reason not in kept:
         kept = kept[: MAX_WARNINGS - 1]
-        new.append(last_word)
+        new.append(reason)
     if kept != shown:
         yield Call("deletewarnings", {})
         new = kept + new

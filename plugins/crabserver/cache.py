@@ -7,7 +7,7 @@ from typing import IO
 
 import httpx
 
-from plugins.crabserver.rest import Doubtful, Outage, Rest, is_outage
+from plugins.crabserver.rest import Outage, Rest, UnclearServerError, is_outage
 from plugins.crabserver.settings import CrabserverSettings
 from worker.api import MB, Refuse, Retry, Settings, connection_fault, https_client
 
@@ -20,7 +20,7 @@ class CacheOutage(Outage):
 
 
 class Cache:
-    """A signed URL is a secret, so no message shows one."""
+    """Downloads sandboxes and uploads files. A signed URL is a secret, so no message shows one."""
 
     def __init__(self, rest: Rest, settings: Settings) -> None:
         self._rest = rest
@@ -49,29 +49,31 @@ class Cache:
         _check(response, f"the upload of {object_type}")
 
     def check(self) -> None:
-        """Ask for a sandbox that does not exist, which leaves nothing behind."""
+        """Test the cache by asking for a sandbox that does not exist. That writes nothing."""
         [url] = self._rest.get(
             "cache", subresource="download", objecttype="sandbox", tarballname="no-such.tgz"
         )
         with _reaching_the_cache():
             response = self._client.get(url)
-        # S3 admits that an object is missing only to those who may list the bucket.
+        # For a missing object, S3 answers AccessDenied unless the caller may list the bucket.
         if response.status_code != 404 and "<Code>AccessDenied<" not in response.text:
             _check(response, "a download")
 
 
 def copy_sandbox(cache_url: str, user: str, name: str, path: Path, limit_mb: int) -> None:
     """Read a sandbox straight from the cache's bucket or folder."""
-    from worker.store.remote_artifacts import as_os_errors, file_system  # fsspec is slow to import
+    from worker.api import file_system  # fsspec is slow to import
 
     files, root = file_system(cache_url, "crabserver.cache_url")
     try:
-        with as_os_errors(), files.open(f"{root}/{user}/sandboxes/{name}", "rb") as content:
+        with files.open(f"{root}/{user}/sandboxes/{name}", "rb") as content:
             _save(iter(lambda: content.read(MB), b""), path, limit_mb)
     except FileNotFoundError:
         raise _missing(name) from None
-    except OSError as error:
-        raise Retry(f"crabserver's cache cannot be read: {error}") from None
+    except Refuse:
+        raise
+    except Exception as error:  # each of fsspec's back ends has errors of its own
+        raise Retry(f"crabserver's cache cannot be read: {type(error).__name__}: {error}") from None
 
 
 def sandbox_too_large(limit_mb: int) -> Refuse:
@@ -98,7 +100,7 @@ def _check(response: httpx.Response, what: str) -> None:
     if is_outage(response):
         raise CacheOutage(answer)
     if not response.is_success:
-        raise Doubtful(answer)
+        raise UnclearServerError(answer)
 
 
 @contextmanager

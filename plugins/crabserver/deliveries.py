@@ -1,6 +1,6 @@
 """Tells crabserver of each job's files, and hands those that are to be published to CRAB's Publisher.
 
-Every call may be repeated, so nothing is kept of how far a job has got.
+Every call is safe to repeat, so we do not store which calls a job has already had.
 """
 
 import hashlib
@@ -12,13 +12,12 @@ from contextlib import suppress
 from functools import cache
 
 from plugins.crabserver import file_rows
-from plugins.crabserver.cursor import cursor_of
+from plugins.crabserver.cursor import CRABSERVER, cursor_of
 from plugins.crabserver.link import clients_of
-from plugins.crabserver.rest import Doubtful, Duplicate, Outage, Rejected, fit
+from plugins.crabserver.rest import Duplicate, Outage, Rejected, UnclearServerError, fit
 from plugins.crabserver.runtime_files import UNREAD, unread_files, upload_runtime_files
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.rucio_outputs.rules import noted_rules
-from worker import clock
 from worker.api import (
     Delivery,
     FileKind,
@@ -29,18 +28,17 @@ from worker.api import (
     Record,
     Succeeded,
     TaskRequest,
+    clock,
+    input_of,
+    outputs,
     replace,
+    work,
 )
-from worker.contracts.frontend import CRABSERVER
-from worker.model.output_datasets import dataset_of
-from worker.model.reported_files import report_fault
-from worker.model.work import Work, files_of
-from worker.store.ledger import input_of
 
 PUBLISHER = "schedd"
 """The `asoworker` of the Publisher that needs nothing of Rucio."""
 _RUN_S = 20
-"""After this long no further job is begun, so that a large task holds up no other."""
+"""After this long no further job is started, so that a large task does not delay other tasks."""
 _REFUSED_PAUSE_S = 600
 
 Outcomes = Mapping[str, Pending | Lost]
@@ -66,7 +64,7 @@ class _ToCrabserver(Delivery):
         outcomes: dict[str, Pending | Lost] = {}
         for_the_rest = None
         for job in jobs:
-            if fault := report_fault(request, job.id, job.report):
+            if fault := outputs.report_fault(request, job.id, job.report):
                 outcomes[job.id] = Lost(fault)
             elif for_the_rest:
                 outcomes[job.id] = for_the_rest
@@ -78,10 +76,11 @@ class _ToCrabserver(Delivery):
                         f"crabserver cannot record the job's files: {error}. Submit its work in smaller jobs."
                     )
                 except Rejected as error:
-                    # A rerun would not do: the rows that got through would keep this attempt's checksums.
+                    # The job must not be run again: crabserver would keep this attempt's checksums in the
+                    # rows that it has accepted.
                     outcomes[job.id] = _waiting(error, _REFUSED_PAUSE_S)
                     self._warn_of_refusal(record, error)
-                except Doubtful as error:
+                except UnclearServerError as error:
                     outcomes[job.id] = _waiting(error, pause)
                 except Outage as error:
                     outcomes[job.id] = for_the_rest = _waiting(error, pause)
@@ -102,7 +101,8 @@ def _waiting(error: Exception, seconds: float) -> Pending:
 
 
 class FileRecords(_ToCrabserver):
-    """For `crab report`, `getoutput`, `getlog` and `recover`, and for the Publisher."""
+    """Records each job's files in crabserver, for `crab report`, `getoutput`, `getlog` and `recover`, and for
+    the Publisher."""
 
     order = 60
 
@@ -110,7 +110,7 @@ class FileRecords(_ToCrabserver):
         artifacts = self.services.artifacts.of(record.name)
         plans = {record.rounds[job.round].plan for job in jobs}
         specs = {spec.id: spec for plan in plans for spec in artifacts.load(plan, Plan).jobs}
-        # The client passes over probes.
+        # The client ignores probe jobs.
         kept = [job for job in jobs if specs[job.id].keep_outputs]
         input_ = input_of(record, request, artifacts)
         read = {job.id: input_.read(specs[job.id], job.report, job.attempt.events) for job in kept}
@@ -118,23 +118,26 @@ class FileRecords(_ToCrabserver):
         by_time = request.data.splitting.lower() == "automatic"
         unread = {
             job.id: sorted(
-                job.report.skipped if by_time else {*specs[job.id].files} - {*files_of(read[job.id])}
+                job.report.skipped if by_time else {*specs[job.id].files} - {*work.files_of(read[job.id])}
             )
             for job in kept
             if specs[job.id].first_event is None
         }
-        strike_out = cache(lambda: self._strike_out(record, unread))
+        unlist_unread = cache(lambda: self._unlist_unread(record, unread))
 
         def send(job: Succeeded) -> None:
             self._send(request, job, input_.given(specs[job.id]), read[job.id])
             if unread.get(job.id):
-                strike_out()
+                unlist_unread()
 
-        self._name_rules(record)
+        self._report_rules(record)
         return self._each(record, request, kept, send)
 
-    def _strike_out(self, record: Record, unread: Mapping[str, list[str]]) -> None:
-        """`crab report` calls every file processed that the runtime files list for a finished job."""
+    def _unlist_unread(self, record: Record, unread: Mapping[str, list[str]]) -> None:
+        """Upload the runtime files again without the unread files.
+
+        `crab report` counts a file as processed if the runtime files list it for a finished job.
+        """
         artifacts = self.services.artifacts.of(record.name)
         merged = {**unread_files(record, artifacts), **unread}
         stored = artifacts.save({job_id: files for job_id, files in merged.items() if files})
@@ -143,14 +146,17 @@ class FileRecords(_ToCrabserver):
         )
         upload_runtime_files(self.services, record, artifacts)
 
-    def _name_rules(self, record: Record) -> None:
-        """Of outputs through Rucio. `crab status` only shows them, so no job waits for this."""
+    def _report_rules(self, record: Record) -> None:
+        """Tell crabserver the Rucio rules of the task's outputs.
+
+        `crab status` only displays them, so no job waits if this fails.
+        """
         rules = {container: noted.rule for container, noted in noted_rules(self.services, record).items()}
         transfer = next((container for container in rules if "_TRANSFER." in container), None)
         if transfer is None:
             return
         moving = rules.pop(transfer)
-        with suppress(Doubtful, Outage, Rejected):
+        with suppress(UnclearServerError, Outage, Rejected):
             clients_of(self.services).rest.post(
                 "task",
                 "addrucioasoinfo",
@@ -161,17 +167,21 @@ class FileRecords(_ToCrabserver):
                 multipubrulejson=json.dumps(rules),
             )
 
-    def _send(self, request: TaskRequest, job: Succeeded, given: Work, read: Work) -> None:
-        """Make all rows first, since one that is sent can never be corrected."""
-        inputs, outputs = file_rows.inputs_of(job, given, read), job.report.outputs
+    def _send(self, request: TaskRequest, job: Succeeded, given: work.Work, read: work.Work) -> None:
+        """Send a job's rows. All are built before the first is sent, because a sent row cannot be
+        corrected."""
+        inputs = file_rows.inputs_of(job, given, read)
         rows = [file_rows.input_row(request, job.id, file) for file in inputs]
-        rows += [file_rows.output_row(request, job.id, file, dataset_of(request, file)) for file in outputs]
+        rows += [
+            file_rows.output_row(request, job.id, file, outputs.dataset_of(request, file))
+            for file in job.report.outputs
+        ]
         for row in rows:
             clients_of(self.services).rest.write("PUT", "filemetadata", row)
 
 
 class Publication(_ToCrabserver):
-    """Comes after the file records, since the Publisher fails a file that has none."""
+    """Hands EDM files to the Publisher. It runs after FileRecords: the Publisher fails unrecorded files."""
 
     order = 70
 
@@ -184,7 +194,7 @@ class Publication(_ToCrabserver):
 
         def send(job: Succeeded) -> None:
             for file in (file for file in job.report.outputs if file.kind is FileKind.EDM):
-                if (dataset := dataset_of(request, file)) not in named:
+                if (dataset := outputs.dataset_of(request, file)) not in named:
                     rest.post("task", "addoutputdatasets", request.name, outputdatasets=str(dataset))
                     named.add(dataset)
                 self._offer(request, job, file)
@@ -193,9 +203,13 @@ class Publication(_ToCrabserver):
         return self._each(record, request, jobs, send)
 
     def _offer(self, request: TaskRequest, job: Succeeded, file: OutputFile) -> None:
-        """Any Publisher takes a transferred file that names none, so one call says both."""
+        """Add a file's transfer row, and mark it as done.
+
+        Any Publisher would take a transferred file that has no `asoworker`, so one call sets both that and
+        DONE.
+        """
         rest, site = clients_of(self.services).rest, str(request.output.destination)
-        # The Publisher works this out from source_lfn.
+        # The Publisher computes the same id from source_lfn.
         key = hashlib.sha224(file.lfn.encode()).hexdigest()
         with suppress(Duplicate):
             rest.write(

@@ -10,7 +10,7 @@ from worker.api import TASK_NAME, Command, Frozen, Refuse, convert, fields_of, q
 T = TypeVar("T")
 Texts = tuple[str, ...]
 Flag = str | bool
-"""The letter T or F, both of which Python takes for true."""
+"""The letter T or F. Read it with `Submission.flag`, since Python takes either letter for true."""
 
 _USER = r"^[A-Za-z0-9_:]{1,100}\Z"
 
@@ -28,7 +28,7 @@ NOT_ACTED_ON = frozenset(
 
 
 class Heading(Frozen, frozen=True, kw_only=True):
-    """All that a kill needs, so that a fault in another field never stands in its way."""
+    """The few fields that a kill needs. They are read apart, so that no fault in another field blocks it."""
 
     tm_taskname: str
     tm_task_command: Any = None
@@ -59,6 +59,16 @@ class SplitArgs(Frozen, frozen=True, kw_only=True):
     splitOnRun: bool = False
 
 
+UNIT_FIELDS = {
+    "filebased": "files_per_job",
+    "lumibased": "lumis_per_job",
+    "eventbased": "events_per_job",
+    "eventawarelumibased": "events_per_job",
+    "automatic": "minutes_per_job",
+}
+"""The field of SplitArgs that holds unitsPerJob, for each of CRAB's algorithms."""
+
+
 class Accelerator(Frozen, frozen=True, kw_only=True):
     GPUMemoryMB: int | Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,9}$")] | None = None
     GPUMinimumCapability: str | None = None
@@ -74,7 +84,7 @@ class UserConfig(Frozen, frozen=True, kw_only=True):
 
 
 class Submission(Frozen, frozen=True, kw_only=True):
-    """A null, like a missing key, takes the default."""
+    """The fields of a SUBMIT command. A null, like a missing key, takes the default."""
 
     tm_taskname: str
     tm_username: Annotated[str, msgspec.Meta(pattern=_USER)]
@@ -167,7 +177,7 @@ def read_heading(row: dict[str, Any]) -> Heading:
 
 
 def unknown_fields(row: dict[str, Any]) -> list[str]:
-    """Name the fields that ask for something and that we have never heard of, as a newer server may send."""
+    """Return the names of the fields that are set and that we do not know. A newer server may send such."""
     known = NOT_ACTED_ON.union(fields_of(Heading), fields_of(Resubmission))
     return [name for name in _sort_keys(row, Submission)[1] if name.lower() not in known]
 

@@ -1,4 +1,4 @@
-"""The front end that stands behind crabserver."""
+"""The front end for tasks that come from crabserver."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,11 +12,10 @@ from plugins.crabserver.file_rows import check_split
 from plugins.crabserver.intake import Pushed, take
 from plugins.crabserver.link import clients_of
 from plugins.crabserver.poll import claim_work
-from plugins.crabserver.rest import Doubtful, Outage, Rejected
+from plugins.crabserver.rest import Outage, Rejected, UnclearServerError
 from plugins.crabserver.runtime_files import upload_runtime_files
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.web_folder import folder_url, web_file
-from worker import clock
 from worker.api import (
     Context,
     Done,
@@ -27,12 +26,13 @@ from worker.api import (
     Record,
     Retry,
     Value,
+    Verdict,
     Wait,
     WebFile,
     WebPlace,
+    clock,
+    input_of,
 )
-from worker.contracts.findings import skipped
-from worker.store.ledger import input_of
 
 
 class Crabserver(FrontEnd):
@@ -46,7 +46,7 @@ class Crabserver(FrontEnd):
         name = read_heading(record).tm_taskname
         if not self.settings.of(CrabserverSettings).url:
             return f"{name}: {take(self.services, record, Pushed(request_id)) or 'a repeat'}"
-        # The row is the authority, so the push is only a reason to poll now.
+        # crabserver's row counts, not the pushed record. So the push only starts a poll at once.
         try:
             return f"{name}: {claim_work(self.services).get(name, 'nothing to claim')}"
         except (Retry, Rejected) as error:
@@ -56,7 +56,7 @@ class Crabserver(FrontEnd):
         settings = self.settings.of(CrabserverSettings)
         user, name = context.request.user.name, str(context.request.remote_sandbox)
         if settings.url:
-            with self._sitting_out_outages(context.record):
+            with self._waiting_during_outages(context.record):
                 clients_of(self.services).cache.fetch_sandbox(user, name, path)
         elif settings.cache_url:
             copy_sandbox(settings.cache_url, user, name, path, self.settings.limits.max_sandbox_mb)
@@ -77,9 +77,9 @@ class Crabserver(FrontEnd):
             jobs = context.artifacts.load(context.round.plan, Plan).jobs
             check_split(context.request, input_of(context.record, context.request, context.artifacts), jobs)
         try:
-            with self._sitting_out_outages(context.record):
+            with self._waiting_during_outages(context.record):
                 upload_runtime_files(self.services, context.record, context.artifacts)
-        except (Doubtful, Rejected) as error:
+        except (UnclearServerError, Rejected) as error:
             if context.request.dry_run and not context.record.proceeded:
                 raise
             # Only the client reads these files; the jobs do without them.
@@ -129,11 +129,11 @@ class Crabserver(FrontEnd):
         if self.settings.of(CrabserverSettings).url:
             yield from super().findings()
         else:
-            yield skipped("crabserver", "crabserver.url is not set.")
+            yield Finding("crabserver", Verdict.SKIPPED, "crabserver.url is not set.")
 
     @contextmanager
-    def _sitting_out_outages(self, record: Record) -> Iterator[None]:
-        """An outage costs no attempt, for as long as the task lives."""
+    def _waiting_during_outages(self, record: Record) -> Iterator[None]:
+        """Turn an outage into Wait, which uses up no retry, until the task expires."""
         try:
             yield
         except Outage as error:

@@ -1,9 +1,9 @@
-"""Carries out a task record's command, in the same write as the note that it has been taken."""
+"""Carries out the command in a task record. The same write to Redis notes that the command was taken."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from plugins.crabserver.cursor import Cursor, cursor_of, with_cursor
+from plugins.crabserver.cursor import CRABSERVER, Cursor, cursor_of, with_cursor
 from plugins.crabserver.fields import Heading, Submission, read_heading, read_part
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.translate import resubmit_request, task_request
@@ -19,7 +19,6 @@ from worker.api import (
     TaskRequest,
     replace,
 )
-from worker.contracts.frontend import CRABSERVER
 
 _REMEMBERED_REQUESTS = 100
 
@@ -30,13 +29,13 @@ class _Repeat(Exception):
 
 @dataclass(frozen=True)
 class Claimed:
-    """A row that bears our name, and is owed an answer."""
+    """A row that has our name in tw_name, and whose command we must answer."""
 
     status: str
     ticket: int
-    """Drawn before the row was read."""
+    """From `Store.draw_ticket`, just before the row was read."""
     fault: str | None = None
-    """Why only its heading could be read."""
+    """Why crabserver cannot give us the whole row, if we have only the fields of `Heading`."""
 
     def is_repeat(self, cursor: Cursor) -> bool:
         if self.ticket < cursor.ticket:
@@ -54,7 +53,7 @@ class Claimed:
 
 @dataclass(frozen=True)
 class Pushed:
-    """A record from a server that we cannot ask, and do not answer."""
+    """A task record that came through Celery. There is no crabserver.url, so nobody is answered."""
 
     request_id: str | None
     fault = None
@@ -72,7 +71,10 @@ class Pushed:
 
 
 def take(services: Services, row: dict[str, Any], source: Claimed | Pushed) -> str | None:
-    """Say what was done, or return None for a repeat. Raises Refuse only if no task can keep the refusal."""
+    """Carry out a row's command and say what was done. Return None if it had been carried out before.
+
+    A refusal is stored in the task's record. Refuse is raised only if there is no record to store it in.
+    """
     heading = read_heading(row)
     try:
         return _Intake(services, row, heading, source).take()
@@ -101,7 +103,7 @@ class _Intake:
             return self.take()  # Another worker was quicker.
 
     def _carry_out(self, record: Record | None) -> str:
-        # A row whose command makes no sense is answered like a resubmission: the user can still kill it.
+        # An unknown command is answered with RESUBMITFAILED, in which the user can still kill the task.
         command = Command.RESUBMIT
         try:
             command = self.heading.command()
@@ -123,7 +125,7 @@ class _Intake:
                 self.name, self.heading.user, CRABSERVER, reason, self._note(command)
             )
         else:
-            # A record would stand in the way of a later kill, or of a SUBMIT that has been overtaken.
+            # Create no record: it would block a later kill, or a SUBMIT that arrives after this command.
             raise refusal
 
     def _start(self, command: Command) -> str:
@@ -158,7 +160,8 @@ class _Intake:
         if command is Command.RESUBMIT:
             commands.resubmit(self.name, resubmit_request(self.row), also=also)
             return "resubmitted"
-        # The stored request stays: tm_schedd may by now be our own report, and nothing else can have changed.
+        # Keep the stored request. The row's tm_schedd may by now be the one that we reported, and no other
+        # field can have changed.
         if record.status == Status.SUBMITFAILED:
             commands.restart(self.name, also=also)
             return "restarted"
@@ -169,7 +172,7 @@ class _Intake:
         return "known already"
 
     def _schedd(self) -> str | None:
-        """The row may have it under the name that we report it by."""
+        """Return the row's schedd under its own name, which crabserver.schedd_names may have replaced."""
         if not self.heading.tm_schedd:
             return None
         named = str(self.heading.tm_schedd)

@@ -18,7 +18,7 @@ _clients: "WeakKeyDictionary[Services, Clients]" = WeakKeyDictionary()
 
 
 def clients_of(services: Services) -> Clients:
-    """Kept, because a TLS handshake costs more than most calls."""
+    """Return the process's clients. They are reused, because a TLS handshake costs more than most calls."""
     if services not in _clients:
         rest = Rest(services.settings)
         _clients[services] = Clients(rest, Cache(rest, services.settings))

@@ -1,7 +1,8 @@
 """Runs one job on the user's own machine, for `crab preparelocal` and the trial of `crab submit --dryrun`.
 
-Shipped in the runtime files, so it uses only the standard library of Python 3.6. It speaks to the client in
-the terms of CRAB's wrapper (input_args.json, jobReport.json), and has our wrapper do the work.
+It is shipped in the runtime files, so it uses only the standard library of Python 3.6. It reads and writes
+the files that the client expects of CRAB's wrapper (input_args.json, jobReport.json), and runs our wrapper to
+do the work.
 """
 
 import argparse
@@ -28,7 +29,7 @@ def main() -> int:
         parser.error(f"input_args.json has no job {job_id}")
     spec = {**listed[0]["job"], "id": job_id, "keep_outputs": True}
     task = json.loads(Path("task.json").read_bytes())
-    # A run at home must never overwrite the grid job's outputs.
+    # A local run must never overwrite the grid job's outputs.
     task["body"].update(stageout=None, transfer_outputs=True, max_returned_mb=sys.maxsize)
     if job_id == TRIAL:
         if "first_event" not in spec and task["body"]["cmssw"]:
@@ -58,7 +59,7 @@ def _run_wrapper(task: Dict[str, Any], spec: Dict[str, Any]) -> Dict[str, Any]:
 
 
 def _as_json(value: object) -> bytes:
-    """In UTF-8, which the wrapper passes on whatever its locale."""
+    """Encode as UTF-8, which the wrapper passes on unchanged in any locale."""
     return json.dumps(value, ensure_ascii=False).encode()
 
 

@@ -6,12 +6,11 @@ from typing import Any
 from plugins.crabserver.intake import Claimed, take
 from plugins.crabserver.link import clients_of
 from plugins.crabserver.report import reporter_for
-from plugins.crabserver.rest import Doubtful, Outage, Rejected
+from plugins.crabserver.rest import Outage, Rejected, UnclearServerError
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.store import Store
 from plugins.crabserver.unreadable import unreadable_rows
-from worker import clock
-from worker.api import RecurringAction, Refuse, Retry, Services, Settings, TaskWorkerError, get_logger
+from worker.api import RecurringAction, Refuse, Retry, Services, Settings, TaskWorkerError, clock, get_logger
 
 _RUN_S = 20
 """After this long a run claims no further batch."""
@@ -36,16 +35,19 @@ class PollCrabserver(RecurringAction):
 
 
 def claim_work(services: Services) -> dict[str, str]:
-    """Take all that waits, and say what was done for each task. Users share seats inside the engine."""
+    """Claim every waiting row, and say what was done for each task.
+
+    No user's rows are held back here, because the engine shares the schedds' DAG slots among users.
+    """
     settings, rest = services.settings.of(CrabserverSettings), clients_of(services).rest
     deadline = time.monotonic() + _RUN_S
-    # Such a row keeps our name, so there is nothing to claim.
+    # A KILLRECALL row still has our name, so it need not be claimed.
     done = _take_rows(services, "KILLRECALL", settings.batch)
     while True:
         if settings.claim:
             # Both moves are atomic, so neither can undo a kill that the server has just carried out.
             rest.claim("WAITING", "NEW", settings.batch)
-            # More than has just come, so that a flood of new tasks keeps no kill waiting.
+            # Claim twice as many as have just become NEW, so that a flood of new tasks delays no kill.
             rest.claim("NEW", "HOLDING", 2 * settings.batch)
         taken = _take_rows(services, "HOLDING", 4 * settings.batch)
         done |= taken
@@ -54,7 +56,7 @@ def claim_work(services: Services) -> dict[str, str]:
 
 
 def _recover(services: Services) -> None:
-    """Pick up what a TaskWorker of our name left half done, or what we forgot when Redis was lost."""
+    """Take the rows that a TaskWorker with our name left unanswered, or whose tasks Redis has lost."""
     for status in ("QUEUED", "UPLOADED", "TAPERECALL"):
         _take_rows(services, status, _RECOVERY_LIMIT)
 
@@ -64,15 +66,16 @@ def _take_rows(services: Services, status: str, limit: int) -> dict[str, str]:
     ticket = Store(services).draw_ticket()
     try:
         rows = rest.records(status, limit)
-    except Doubtful:
-        # One row that the server cannot parse fails the whole list. The rest go on once it is refused.
+    except UnclearServerError:
+        # One row that crabserver cannot parse fails the whole list. Refuse that row, so that the next poll
+        # gets the others.
         unreadable = unreadable_rows(rest, status, services.settings)
         if not unreadable:
             raise
         for heading, fault in unreadable:
             _take_row(services, heading, Claimed(status, ticket, fault))
         return {}
-    # A dry run rests in UPLOADED until its user proceeds.
+    # A dry run stays UPLOADED until its user runs `crab proceed`.
     rows = [row for row in rows if status != "UPLOADED" or row.get("tm_dry_run") == "F"]
     outcomes = ((row["tm_taskname"], _take_row(services, row, Claimed(status, ticket))) for row in rows)
     return {name: outcome for name, outcome in outcomes if outcome}
@@ -99,11 +102,11 @@ def _take_and_hold(services: Services, row: dict[str, Any], source: Claimed) -> 
     except Refuse as refusal:
         with reporter_for(services, name) as reporter:
             if reporter:
-                reporter.turn_down(source.status, command, str(refusal))
+                reporter.refuse_without_record(source.status, command, str(refusal))
         return f"refused: {refusal}"
     if outcome:
         get_logger().info("Took a row from crabserver", task=name, command=command, outcome=outcome)
-        services.store.postpone(name, clock.now())  # It may be sitting out a long pause.
+        services.store.postpone(name, clock.now())  # Report now, even if a failed report was put off.
     with reporter_for(services, name) as reporter:
         if reporter:
             reporter.hold()

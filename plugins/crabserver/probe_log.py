@@ -4,17 +4,18 @@ from collections.abc import Mapping
 
 from worker.api import JobHistory, JobState, Record
 
-FOLDER = "AutomaticSplitting"
-QUOTED = f"{FOLDER}/DagLog0.txt"
-LINKED = ("AutomaticSplitting_Log0.txt", FOLDER, f"{FOLDER}/")
+SPLITTING_FOLDER = "AutomaticSplitting"
+QUOTED_SPLITTING_LOG = f"{SPLITTING_FOLDER}/DagLog0.txt"
+LINKED_SPLITTING_LOGS = ("AutomaticSplitting_Log0.txt", SPLITTING_FOLDER, f"{SPLITTING_FOLDER}/")
 
 
 def probe_log(record: Record, jobs: Mapping[str, JobHistory], name: str) -> bytes | None:
-    """The client prints the second, fifth and sixth line of QUOTED, each from the word PreDAG on."""
+    """Return the log. `crab status` prints lines 2, 5 and 6 of QUOTED_SPLITTING_LOG, from the word PreDAG
+    on."""
     probes = [job for job in jobs.values() if job.round.stage == "probe"]
     stages = {round_.plan: round_ for round_ in reversed(record.rounds) if round_.stage != "probe"}
     later = [f"{round_.size} {round_.stage} job(s): {round_.reason}" for round_ in reversed(stages.values())]
-    if not probes or (name == QUOTED and not (later or record.ended)):
+    if not probes or (name == QUOTED_SPLITTING_LOG and not (later or record.ended)):
         return None
     finished = [job.last_attempt for job in probes if job.state is JobState.FINISHED and job.last_attempt]
     events, seconds = sum(a.events or 0 for a in finished), sum(a.wall_s or 0 for a in finished)

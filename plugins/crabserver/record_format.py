@@ -24,7 +24,7 @@ _RECORD_KEY = re.compile(r'"tm_task(name|_command)"\s*:', re.IGNORECASE)
 
 
 class RecordFormat(TaskFormat):
-    """The task is a local one: crabserver hears nothing of it, and its sandbox lies beside the file."""
+    """Reads a task record from a file, and its sandbox from beside it. crabserver never hears of the task."""
 
     def recognises(self, file: TaskFile) -> bool:
         return file.text.lstrip().startswith("{") and bool(_RECORD_KEY.search(file.text))

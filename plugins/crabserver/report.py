@@ -1,7 +1,7 @@
-"""Empties the outbox: brings each changed task's row in line with its record.
+"""Updates crabserver's row of each task that has changed.
 
-Nothing is queued but the task's name. Each report is worked out afresh from the record and the row, so one
-that is late or repeated says nothing stale.
+The outbox holds only the tasks' names. Each report is worked out from the record and the row when it is sent,
+so a late or repeated report never holds old values.
 """
 
 import hashlib
@@ -12,33 +12,32 @@ from contextlib import contextmanager
 from typing import Any
 
 from plugins.crabserver.answers import Call, answer_to, calls_for, facts_of, failure, waits_for_tape
-from plugins.crabserver.cursor import cursor_of, with_cursor
+from plugins.crabserver.cursor import CRABSERVER, cursor_of, with_cursor
 from plugins.crabserver.link import clients_of
-from plugins.crabserver.rest import Doubtful, Outage, Rejected, Row, UnknownTask
+from plugins.crabserver.rest import Outage, Rejected, Row, UnclearServerError, UnknownTask
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.store import Store
 from plugins.crabserver.task_logs import queue_log, upload_next_log
-from worker import clock
 from worker.api import (
     Command,
     Record,
     RecurringAction,
     Services,
     Settings,
+    clock,
     dump,
     get_logger,
     only_this_task,
     replace,
 )
-from worker.contracts.frontend import CRABSERVER
 
 _RUN_S = 10
-"""After this long a run gives its process back."""
-_PATIENCE = 3
-"""Reports with doubtful errors after which the status goes out without the facts that fail."""
+"""A run stops after this long, and the next run continues."""
+_MAX_COLUMN_FAILURES = 3
+"""After this many failed reports, the status is sent even though some column cannot be written."""
 _LONGEST_PAUSE_S = 3600
 _AFTER_A_FAULT_S = 60
-_OF_A_RECALL = ("TAPERECALL", "KILLRECALL")
+_RECALL_STATUSES = ("TAPERECALL", "KILLRECALL")
 
 
 class ReportToCrabserver(RecurringAction):
@@ -72,7 +71,7 @@ def _report(services: Services, name: str) -> None:
 
 @contextmanager
 def reporter_for(services: Services, name: str) -> Iterator["Reporter | None"]:
-    """One worker at a time writes to a row; the others get None."""
+    """Lock a task's row, and yield its Reporter. Yield None if another worker has the lock."""
     with Store(services).row_lock(name) as renew_lock:
         yield Reporter(services, name, renew_lock) if renew_lock else None
 
@@ -92,8 +91,9 @@ class Reporter:
         if record and cursor_of(record).command and not cursor_of(record).held:
             self._hold_row(record, self._row_after_recall(record))
 
-    def turn_down(self, status: str, command: str | None, reason: str) -> None:
-        """Answer a command for a task that has no record. If this fails, the next poll finds the row."""
+    def refuse_without_record(self, status: str, command: str | None, reason: str) -> None:
+        """Refuse a command for a task that has no record. If this fails, the next poll finds the row
+        again."""
         row = self._rest.row(self._name)
         if (row.status, row.command) == (status, command):
             self._post("workflowdb", failure("RESUBMITFAILED", reason))
@@ -114,7 +114,7 @@ class Reporter:
             self._log.warning("Reports are delayed", error=str(error))
             self._own_store.rest_is_down.set()
             store.postpone(self._name, clock.now())
-        except (Doubtful, Rejected) as error:
+        except (UnclearServerError, Rejected) as error:
             self._log.error("A report failed", error=str(error))
             # The pauses grow only while no user waits for an answer.
             doublings = 0 if cursor_of(record).command else min(self._sent.failures, 20)
@@ -133,24 +133,27 @@ class Reporter:
             return record
         row = self._row_after_recall(record)
         record, ours = self._hold_row(record, row)
-        doubt = self._send_facts(calls_for(facts, row))
-        if doubt and self._sent.failures < _PATIENCE:
-            raise doubt
+        unclear_error = self._send_columns(calls_for(facts, row))
+        if unclear_error and self._sent.failures < _MAX_COLUMN_FAILURES:
+            raise unclear_error
         if answer and ours:
             self._post("workflowdb", answer)
             self._log.info("Answered crabserver", command=cursor.command, status=answer.parameters["status"])
-            record = self._move_on(record, command=None)
+            record = self._update_cursor(record, command=None)
         elif facts.on_tape and ours and row.status != "TAPERECALL":
             self._post("workflowdb", Call("start", {"status": "TAPERECALL"}))
-        if doubt:
-            raise doubt
+        if unclear_error:
+            raise unclear_error
         self._remember(facts=digest, failures=0)
         return record
 
     def _row_after_recall(self, record: Record) -> Row:
-        """Read the row, having taken it back from its user if the recall is over. `start` keeps a command."""
+        """Read the row. If its tape recall is over, first move it from TAPERECALL to QUEUED.
+
+        The call `start` keeps the row's command, so a kill that has just arrived is not overwritten.
+        """
         row, cursor = self._rest.row(self._name), cursor_of(record)
-        if cursor.command is not Command.SUBMIT or not self._bears_our_name(row):
+        if cursor.command is not Command.SUBMIT or not self._has_our_name(row):
             return row
         if row.status == "TAPERECALL" and not waits_for_tape(record, cursor):
             self._post("workflowdb", Call("start", {"status": "QUEUED"}))
@@ -160,28 +163,32 @@ class Reporter:
             row = self._rest.row(self._name)
         return row
 
-    def _bears_our_name(self, row: Row) -> bool:
+    def _has_our_name(self, row: Row) -> bool:
         return row.columns.get("tw_name") == self._services.settings.name
 
     def _hold_row(self, record: Record, row: Row) -> tuple[Record, bool]:
-        """Also say whether the row still waits for the answer to the record's command."""
+        """Move the row to QUEUED. Return the record, and whether the row still waits for our answer."""
         cursor = cursor_of(record)
         if cursor.command is None:
             return record, False
-        named = self._bears_our_name(row)
-        if named and cursor.command is Command.SUBMIT and row.status in _OF_A_RECALL:
+        named = self._has_our_name(row)
+        if named and cursor.command is Command.SUBMIT and row.status in _RECALL_STATUSES:
             ours = row.status == "TAPERECALL"  # Otherwise a poll has yet to take the kill.
-            return self._move_on(record, held=True) if ours and not cursor.held else record, ours
+            return self._update_cursor(record, held=True) if ours and not cursor.held else record, ours
         waiting = row.status == "QUEUED" or (row.status == cursor.found and not cursor.held)
         if not waiting or not named:
-            # Our answer got through though its reply did not, or an operator has stepped in.
-            return self._move_on(record, command=None), False
+            # crabserver applied our answer although we got no reply, or an operator has changed the row.
+            return self._update_cursor(record, command=None), False
         if row.status != "QUEUED":
             self._post("workflowdb", Call("state", {"status": "QUEUED", "command": cursor.command.value}))
-        return record if cursor.held else self._move_on(record, held=True), True
+        return record if cursor.held else self._update_cursor(record, held=True), True
 
-    def _move_on(self, record: Record, **changes: Any) -> Record:
-        """Return `record` as changed, under its old revision if anybody else has written since."""
+    def _update_cursor(self, record: Record, **changes: Any) -> Record:
+        """Store changes to the cursor, unless a newer command has arrived, and return `record` with them.
+
+        If anybody else has written to the task meanwhile, the result keeps its old revision. The task then
+        stays in the outbox, and their change is reported too.
+        """
         serial, ticket = cursor_of(record).serial, self._own_store.draw_ticket()
 
         def change(newest: Record) -> Record:
@@ -195,8 +202,8 @@ class Reporter:
         only_we_wrote = written.revision == record.revision + 1 and cursor_of(written).serial == serial
         return written if only_we_wrote else change(record)
 
-    def _send_facts(self, calls: Iterator[Call]) -> Doubtful | None:
-        doubt = None
+    def _send_columns(self, calls: Iterator[Call]) -> UnclearServerError | None:
+        unclear_error = None
         for call in calls:
             try:
                 self._post("task", call)
@@ -204,9 +211,9 @@ class Reporter:
                 raise
             except Rejected as error:
                 self._log.error("crabserver will never take this", call=call.parameters, error=str(error))
-            except Doubtful as error:
-                doubt = error
-        return doubt
+            except UnclearServerError as error:
+                unclear_error = error
+        return unclear_error
 
     def _post(self, api: str, call: Call) -> None:
         self._renew_lock()  # Raises if we have been so slow that another worker may have taken over.

@@ -1,4 +1,4 @@
-"""crabserver's REST interface. Nothing here tries twice: callers come back later, and hold no process."""
+"""crabserver's REST interface. No call is retried here: callers come back later, so no process sleeps."""
 
 import ast
 import re
@@ -22,20 +22,21 @@ class Outage(Retry):
     """No answer, or one that says to come back later. A write may have been applied all the same."""
 
 
-class Doubtful(Retry):
-    """An error that may last: a passing fault of the database and a lack of rights are both a bare 500."""
+class UnclearServerError(Retry):
+    """An error that may or may not pass. crabserver answers a database fault and a lack of rights with
+    500."""
 
 
 class Rejected(Fail):
-    """This very call will never be accepted."""
+    """crabserver will never accept this call, so repeating it is useless."""
 
 
 class UnknownTask(Rejected):
-    pass
+    """crabserver has no row for this task."""
 
 
 class Duplicate(Rejected):
-    """The server has a row with this key."""
+    """crabserver already has a row with this key."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Row:
 
 
 def fit(text: str) -> str:
-    """Return a warning or a failure as the server and the client can take it."""
+    """Return a warning or a failure, changed and cut so that crabserver and `crab` can handle it."""
     # The client looks for "HTTP/1." in all that curl prints, and would take it for the status line.
     text = text.replace("HTTP/1.", "HTTP 1.").encode(errors="replace").decode()
     note = " [cut; the rest is in the task's log]"
@@ -95,7 +96,7 @@ class Rest:
         self._call(verb, api, parameters)
 
     def claim(self, old: str, new: str, limit: int) -> None:
-        """Move up to `limit` rows from one status to another under our name: the server's one atomic step."""
+        """Give up to `limit` rows a new status and our name. This is crabserver's only atomic call."""
         moved: dict[str, str | int] = {
             "workername": self._worker,
             "getstatus": old,
@@ -109,7 +110,7 @@ class Rest:
         rows = self.get(
             "workflowdb", workername=self._worker, getstatus=status, limit=limit, months=self._months
         )
-        # The name is a LIKE pattern there, in which "_" stands for any character.
+        # crabserver takes the name as a LIKE pattern, in which "_" stands for any character.
         return [row for row in rows if row.get("tw_name") == self._worker]
 
     def row(self, task: str) -> Row:
@@ -139,7 +140,7 @@ class Rest:
 
 
 def is_outage(response: httpx.Response) -> bool:
-    """Whether the server, or one in front of it, is busy or away. crabserver signs its own errors."""
+    """Whether crabserver, or a proxy before it, is busy or down. Its own errors have X-REST-Status."""
     signed = "X-REST-Status" in response.headers
     return response.status_code in (429, 502, 503, 504) or (response.status_code >= 500 and not signed)
 
@@ -157,4 +158,4 @@ def _error_for(call: str, response: httpx.Response) -> Retry | Fail:
     if response.status_code in (400, 406):
         return Rejected(message)
     # A wrong address or an unknown certificate stops every call alike, until an operator mends it.
-    return Doubtful(message)
+    return UnclearServerError(message)

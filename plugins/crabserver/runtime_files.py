@@ -1,15 +1,29 @@
 """Packs a task's `runtimefiles` in the layout that the `crab` client unpacks."""
 
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from importlib.resources import files
+from io import BytesIO
 
 from msgspec.json import encode
 
 from plugins.crabserver.link import clients_of
-from worker.api import DATASET, Artifacts, Dataset, Fail, JobSpec, Plan, Record, Services
-from worker.model.lumis import union
-from worker.store.bundle import Member, files_to_run_a_job, pack, pack_into
+from worker.api import (
+    DATASET,
+    Artifacts,
+    Dataset,
+    Fail,
+    JobSpec,
+    Plan,
+    Record,
+    Services,
+    files_to_run_a_job,
+    lumis,
+    pack_into,
+)
+
+Member = tuple[str, bytes]
+"""The name and the content of a file in an archive."""
 
 UNREAD = "crabserver.unread_files"
 """The key in `record.artifacts` of the files that finished jobs were given and did not read, by job."""
@@ -22,7 +36,7 @@ setup_local_env() { :; }
 
 
 def upload_runtime_files(services: Services, record: Record, artifacts: Artifacts) -> None:
-    """Covers the jobs of all stages so far."""
+    """Upload the files that `crab report`, `recover` and `preparelocal` read, for all jobs planned so far."""
     with tempfile.TemporaryFile() as archive:
         pack_into(archive, _members(record, artifacts))
         archive.seek(0)
@@ -40,7 +54,7 @@ def _members(record: Record, artifacts: Artifacts) -> Iterator[Member]:
         raise Fail("There is no DAG to upload: the chain needs DagmanCreator before Uploader.")
     bundle = artifacts.get(newest)
     yield "TaskManagerRun.tar.gz", bundle
-    yield "CMSRunAnalysis.tar.gz", pack(_wrapper(bundle))
+    yield "CMSRunAnalysis.tar.gz", _packed(_wrapper(bundle))
     yield "CMSRunAnalysis.sh", _START
     yield "submit_env.sh", _ENVIRONMENT
 
@@ -49,13 +63,19 @@ def _members(record: Record, artifacts: Artifacts) -> Iterator[Member]:
     jobs = [job for plan in plans for job in plan.jobs]
     yield "splitting-summary.json", encode(plans[-1].summary)
     yield "input_args.json", encode([{"CRAB_Id": job.id, "job": job} for job in jobs])
-    yield "run_and_lumis.tar.gz", pack((f"job_lumis_{job.id}.json", encode(job.lumis)) for job in jobs)
+    yield "run_and_lumis.tar.gz", _packed((f"job_lumis_{job.id}.json", encode(job.lumis)) for job in jobs)
     unread = unread_files(record, artifacts)
     lists = ((f"job_input_file_list_{job.id}.txt", _inputs(job, unread.get(job.id, ()))) for job in jobs)
-    yield "input_files.tar.gz", pack(lists)
+    yield "input_files.tar.gz", _packed(lists)
     if DATASET in record.artifacts:
         dataset = artifacts.load(record.artifacts[DATASET], Dataset)
-        yield "input_dataset_lumis.json", encode(union(file.lumis for file in dataset.files))
+        yield "input_dataset_lumis.json", encode(lumis.union(file.lumis for file in dataset.files))
+
+
+def _packed(members: Iterable[Member]) -> bytes:
+    archive = BytesIO()
+    pack_into(archive, members)
+    return archive.getvalue()
 
 
 def _wrapper(bundle: bytes) -> Iterator[Member]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from worker.settings.base import PluginSettings, Positive, Seconds
+from worker.api import PluginSettings, Positive, Seconds
 
 _REST_URL = re.compile(r"https://[^/?#@\s]+/crabserver/[a-z]+/?")
 _WEB_URL = re.compile(r"https?://[a-z0-9.-]+\.[a-z]{2,}(:\d+)?(/[A-Za-z0-9_./-]*)?")
@@ -24,11 +24,11 @@ class CrabserverSettings(PluginSettings, frozen=True):
     poll_interval_s: Seconds = 10
     """How often crabserver is asked for work."""
     recovery_interval_s: Seconds = 300
-    """How often we look for rows that bear our `name` and that we know nothing of."""
+    """How often we look for rows that have our `name`, but no task in Redis."""
     batch: Positive = 50
     """Rows claimed with one call."""
     months: Positive = 2
-    """Tasks submitted longer ago are not seen."""
+    """A poll does not see tasks that were submitted more than this many months ago."""
     timeout_s: Seconds = 30
     """A call is cut when crabserver or its cache has been silent this long."""
     report_interval_s: Seconds = 1
@@ -47,15 +47,16 @@ class CrabserverSettings(PluginSettings, frozen=True):
     web_address: str = "127.0.0.1"
     """The address on which `taskworker web` listens."""
     web_port: Annotated[int, msgspec.Meta(gt=0, lt=65536)] = 8443
-    """Its port."""
+    """The port on which it listens."""
     web_certificate: str | None = None
-    """Its PEM host certificate. With one it speaks HTTPS, and knows clients by a certificate or
-    proxy from an authority in `tls.ca`. It does not start without this or `web_secret_file`."""
+    """The PEM host certificate of `taskworker web`. With one it speaks HTTPS, and identifies clients by a
+    certificate or proxy from an authority in `tls.ca`. It does not start without this or
+    `web_secret_file`."""
     web_key: str | None = None
-    """Its key, if that is in another file."""
+    """The key of `web_certificate`, if that is in another file."""
     web_secret_file: str | None = None
-    """A file with the secret that a reverse proxy sends as `X-Proxy-Secret`, beside its client's subject as
-    `X-Client-DN`."""
+    """A file with the secret that a reverse proxy sends in the header `X-Proxy-Secret`. That proxy gives its
+    client's subject in `X-Client-DN`."""
     web_readers: tuple[str, ...] = ()
     """The subjects of those who may read every task's folder, such as operators and the Publisher. Others
     read only their own."""

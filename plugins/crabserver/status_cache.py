@@ -5,17 +5,17 @@ import time
 from collections.abc import Container, Mapping
 from typing import Any
 
-from worker import clock
-from worker.api import Attempt, JobHistory, JobState, Node, Record, RoundState, Status, replace
-from worker.model.exit_codes import OTHER_REMOVAL
+from worker.api import Attempt, JobHistory, JobState, Node, Record, RoundState, Status, clock, replace
 
 _POST_PROCESSING = 90000
 """The client's code for a job that failed after it had run."""
+_REMOVED = 50669
+"""Its code for a job that was removed, for no reason that has a code of its own."""
 _DAGMAN_CODES = {"SUBMITTED": 1, "RUNNING": 3, "COMPLETED": 5, "FAILED": 6}
 
 
 def dag_status(record: Record) -> str:
-    """CRAB's word for all of a task's rounds. It has none for a kill, after which its DAG is FAILED too."""
+    """Return one DAG status for all of a task's rounds. CRAB has no status for a killed DAG but FAILED."""
     if record.ended:
         return "COMPLETED" if record.status == Status.COMPLETED else "FAILED"
     started = any(round_.state in (RoundState.STARTED, RoundState.ENDED) for round_ in record.rounds)
@@ -23,12 +23,12 @@ def dag_status(record: Record) -> str:
 
 
 def attempts_of(job: JobHistory) -> list[Attempt]:
-    """The client counts attempts across rounds, from 0."""
+    """Return a job's attempts in all rounds. The client numbers them in this order, from 0."""
     return [attempt for _, node in job.parts for attempt in node.attempts]
 
 
 def status_cache(record: Record, jobs: Mapping[str, JobHistory], again: Container[str] = ()) -> bytes:
-    """`again` has the failed jobs that are about to get another round."""
+    """Return the file's content. `again` has the failed jobs that are about to get another round."""
     content: dict[str, Any]
     if jobs:
         nodes = {job.id: _node(job, job.id in again) for job in jobs.values()}
@@ -45,7 +45,7 @@ def _error(node: Node) -> list[Any] | None:
     last = node.attempts[-1] if node.attempts else None
     if last and last.exit_code:
         return [last.exit_code, last.message or node.note, {}]
-    return [_POST_PROCESSING if last else OTHER_REMOVAL, node.note, {}] if node.note else None
+    return [_POST_PROCESSING if last else _REMOVED, node.note, {}] if node.note else None
 
 
 def _node(job: JobHistory, runs_again: bool) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def _node(job: JobHistory, runs_again: bool) -> dict[str, Any]:
     if node.state in (JobState.FAILED, JobState.COOLOFF) and (error := _error(node)):
         shown["Error"] = error
     if node.attempts and not attempts[-1].site and node.condor_id == attempts[-1].condor_id:
-        attempts[-1] = replace(attempts[-1], site=node.site)  # It was stopped before it could say.
+        attempts[-1] = replace(attempts[-1], site=node.site)  # It was stopped before it reported its site.
     if node.state in (JobState.IDLE, JobState.RUNNING, JobState.HELD, JobState.TRANSFERRING):
         running = node.state != JobState.IDLE and node.since > 0
         if node.condor_id is None or all(node.condor_id != attempt.condor_id for attempt in node.attempts):
@@ -69,7 +69,8 @@ def _node(job: JobHistory, runs_again: bool) -> dict[str, Any]:
             attempts.append(current)
     shown |= {"Retries": max(len(attempts) - 1, 0), "Restarts": 0}
     if not attempts:
-        # The client counts a job that has ended in its run times, and would show a minimum of -1.
+        # The client includes every ended job in its run times. Without a value, it would show a minimum of
+        # -1.
         return shown | {"WallDurations": [0]} if node.state.final else shown
     return shown | {
         "JobIds": [attempt.condor_id for attempt in attempts],

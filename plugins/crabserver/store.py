@@ -9,9 +9,7 @@ import msgspec
 from redis.exceptions import LockError
 
 from plugins.crabserver.settings import CrabserverSettings
-from worker import clock
-from worker.api import Frozen, Services, dump, key_prefix, load
-from worker.model.base import DAY
+from worker.api import DAY, Frozen, Services, clock, dump, key_prefix, load
 
 _PREFIX = key_prefix("crabserver")
 _TICKET = f"{_PREFIX}ticket"
@@ -22,7 +20,7 @@ LOGS = f"{_PREFIX}logs"
 _LOCK_OF_TASK = f"{_PREFIX}lock:"
 _SENT_OF_TASK = f"{_PREFIX}sent:"
 
-# A task that was queued anew during the upload has another score, and stays.
+# If the task was queued again during the upload, its score has changed, and it stays in the queue.
 _REMOVE_IF_UNCHANGED = """
 if tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1])) == tonumber(ARGV[2]) then
     redis.call('ZREM', KEYS[1], ARGV[1])
@@ -31,7 +29,10 @@ end
 
 
 class Sent(Frozen, frozen=True, kw_only=True):
-    """What has got through to a task's row. Only saves calls, so it may be lost."""
+    """A digest of what was last written to a task's row, and the reports that have failed since.
+
+    It only saves calls, so losing it does no harm.
+    """
 
     facts: str = ""
     failures: int = 0
@@ -39,7 +40,7 @@ class Sent(Frozen, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Flag:
-    """Clears itself after a while."""
+    """A flag in Redis that clears itself after `seconds`."""
 
     redis: Any
     key: str
@@ -61,14 +62,14 @@ class Store:
         self.cache_is_down = Flag(self._redis, _CACHE_IS_DOWN, self._settings.report_retry_s)
 
     def draw_ticket(self) -> int:
-        """Return a number that orders events across workers, whatever their clocks say."""
+        """Return the next number of a counter in Redis. It orders events across workers without any clock."""
         return int(self._redis.incr(_TICKET))
 
     @contextmanager
     def row_lock(self, task: str) -> Iterator[Callable[[], object] | None]:
-        """Yield a function that renews the lock, or None if another worker has it.
+        """Lock a task's row. Yield a function that renews the lock, or None if another worker has it.
 
-        If the lock has run out, that function ends the block.
+        If the lock has expired, calling that function ends the `with` block.
         """
         lock = self._redis.lock(_LOCK_OF_TASK + task, timeout=2 * self._settings.timeout_s)
         if not lock.acquire(blocking=False):
@@ -82,7 +83,7 @@ class Store:
                 lock.release()
 
     def sent(self, task: str) -> Sent:
-        # MGET takes a key of another type for a missing one.
+        # Unlike GET, MGET raises no error if the key has another type.
         [stored] = self._redis.mget([_SENT_OF_TASK + task])
         with suppress(ValueError, msgspec.DecodeError):
             return load(stored or b"", Sent)

@@ -1,21 +1,15 @@
-"""Uploads tasks' logs, from a queue of their own, so that the cache's troubles hold up no status."""
+"""Uploads tasks' logs. They have a queue of their own, so that an outage of the cache delays no status."""
 
 from io import BytesIO
 
 from plugins.crabserver.link import clients_of
-from plugins.crabserver.rest import Doubtful, Outage, Rejected
+from plugins.crabserver.rest import Outage, Rejected, UnclearServerError
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.store import LOGS, Store
-from worker.api import Record, Services, get_logger, only_this_task
+from plugins.crabserver.web_folder import full_log
+from worker.api import Services, get_logger, only_this_task
 
-_DOUBTFUL_PAUSE_S = 600
-
-
-def full_log(services: Services, record: Record) -> bytes:
-    """Ends with the warnings and the failure in full, which crabserver's row has no room for."""
-    notes = [f"Warning: {warning}\n" for warning in record.warnings]
-    notes += [f"Failure: {record.failure}\n"] if record.failure else []
-    return "".join([services.store.log(record.name), *notes]).encode(errors="replace")
+_AFTER_AN_UNCLEAR_ERROR_S = 600
 
 
 def queue_log(services: Services, name: str, *, urgent: bool) -> None:
@@ -24,7 +18,7 @@ def queue_log(services: Services, name: str, *, urgent: bool) -> None:
 
 
 def upload_next_log(services: Services) -> bool:
-    """Return whether it is worth going on."""
+    """Upload one log that is due. Return false if none is due, or the cache is down."""
     own_store = Store(services)
     due = own_store.next_log()
     if not due or own_store.cache_is_down.is_set():
@@ -45,9 +39,9 @@ def _upload(services: Services, name: str, since: float) -> bool:
         own_store.cache_is_down.set()
         own_store.queue_log(name, 0)
         return False
-    except Doubtful as error:
+    except UnclearServerError as error:
         get_logger().error("A log could not be uploaded", of=name, error=str(error))
-        own_store.queue_log(name, _DOUBTFUL_PAUSE_S)
+        own_store.queue_log(name, _AFTER_AN_UNCLEAR_ERROR_S)
         return True
     except Rejected as error:
         get_logger().error("crabserver will never take a log", of=name, error=str(error))

@@ -1,20 +1,18 @@
-"""Turns a task record into what it asks for."""
+"""Turns crabserver's task record into a TaskRequest or a ResubmitRequest."""
 
 import ast
 from collections.abc import Iterator
 from typing import Any
 
-from plugins.crabserver.fields import Resubmission, Submission, read_part, unknown_fields
+from plugins.crabserver.cursor import CRABSERVER
+from plugins.crabserver.fields import UNIT_FIELDS, Resubmission, Submission, read_part, unknown_fields
 from plugins.formats.crab.request import JOB_TYPES, Prepared, request_of
 from plugins.formats.crab_schema import Accelerator, CrabFile, Data, Debug, General, JobType, Site, User
-from worker.api import Mistakes, Refuse, ResubmitRequest, Submitter, TaskRequest, quoted, replace
-from worker.contracts.frontend import CRABSERVER
-from worker.engine.splitting_rules import UNITS
-from worker.model.lumis import mask_from_crabserver
+from worker.api import Mistakes, Refuse, ResubmitRequest, Submitter, TaskRequest, lumis, quoted, replace
 
 
 def task_request(row: dict[str, Any], *, can_publish: bool = False) -> TaskRequest:
-    """A record is a CRAB configuration that the client has prepared, and is translated as one."""
+    """Translate a SUBMIT record. It holds a CRAB configuration, so it takes the same path as a task file."""
     task = read_part(row, Submission)
     if task.tm_job_type.lower() not in JOB_TYPES:
         raise Refuse(f"tm_job_type must be Analysis or PrivateMC, not {quoted(task.tm_job_type, 40)}.")
@@ -24,10 +22,10 @@ def task_request(row: dict[str, Any], *, can_publish: bool = False) -> TaskReque
         microarch=task.tm_job_min_microarch,
         edm_outputs=task.tm_edm_outfiles,
         tfile_outputs=task.tm_tfile_outfiles,
-        lumi_mask=mask_from_crabserver(
+        lumi_mask=lumis.mask_from_crabserver(
             list(map(str, task.tm_split_args.runs)), list(task.tm_split_args.lumis)
         ),
-        warnings=tuple(_not_done(task, unknown_fields(row))),
+        warnings=tuple(_ignored_fields(task, unknown_fields(row))),
         can_publish=can_publish,
     )
     user, mistakes = Submitter(name=task.tm_username, dn=task.tm_user_dn, vo=task.tm_user_vo), Mistakes()
@@ -42,8 +40,8 @@ def resubmit_request(row: dict[str, Any]) -> ResubmitRequest:
     asked = read_part(row, Resubmission)
     if asked.resubmit_publication:
         raise Refuse("crabserver itself resubmits publications: use `crab resubmit --publication`.")
-    # The server fills what the user left out from the first submission. Taken as a wish, that would
-    # undo a limit that has been raised since, and the job would fail in the same way again.
+    # crabserver fills the values that the user left out from the first submission. Applying those would undo
+    # a limit that has been raised since, and the job would fail in the same way again.
     memory, runtime = asked.resubmit_maxmemory, asked.resubmit_maxjobruntime
     return ResubmitRequest(
         job_ids=tuple(map(str, asked.resubmit_jobids)),
@@ -88,11 +86,9 @@ def _configuration(task: Submission) -> CrabFile:
 
 
 def _data(task: Submission) -> Data:
-    algorithm = next((name for name in UNITS if name.lower() == task.tm_split_algo.lower()), None)
-    # An algorithm of the site's own takes whichever unit the record has.
-    units = (
-        getattr(task.tm_split_args, key) for key in ([UNITS[algorithm]] if algorithm else UNITS.values())
-    )
+    field = UNIT_FIELDS.get(task.tm_split_algo.lower())
+    # For a site's own algorithm, take whichever of these fields is set.
+    units = (getattr(task.tm_split_args, key) for key in ([field] if field else UNIT_FIELDS.values()))
     return Data(
         splitting=task.tm_split_algo,
         unitsPerJob=next((count for count in units if count is not None), None),
@@ -134,7 +130,7 @@ def _site(task: Submission) -> Site:
 
 
 def _extra_jdl(value: str | tuple[str, ...]) -> tuple[str, ...]:
-    """The server stores Python's repr of a list."""
+    """Return the lines of extraJDL. crabserver stores them as Python's repr of a list."""
     if not isinstance(value, str):
         return value
     try:
@@ -146,8 +142,8 @@ def _extra_jdl(value: str | tuple[str, ...]) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def _not_done(task: Submission, unknown: list[str]) -> Iterator[str]:
-    """Warn of all that the record asks for and does not get."""
+def _ignored_fields(task: Submission, unknown: list[str]) -> Iterator[str]:
+    """Yield a warning for each thing that the record asks for and we do not do."""
     if task.tm_DDM_reqid:
         yield (
             f"This TaskWorker does not follow tape recalls (Rucio rule {task.tm_DDM_reqid[:32]}): "

@@ -1,4 +1,4 @@
-"""Finds the rows on which crabserver's own `GET workflowdb` fails, by calls that parse nothing."""
+"""Finds the rows that make crabserver's list of tasks fail."""
 
 import ast
 import json
@@ -16,7 +16,10 @@ _HEADING = ("tm_taskname", "tm_task_command", "tm_username", "tm_schedd", "tm_co
 
 
 def unreadable_rows(rest: Rest, status: str, settings: Settings) -> list[tuple[dict[str, Any], str]]:
-    """Return the heading of each such row of ours, and the reason for its user."""
+    """Find our rows that crabserver's `GET workflowdb` cannot parse, using calls that return plain text.
+
+    Return the fields of `Heading` for each, with the reason to give its user.
+    """
     minutes = settings.of(CrabserverSettings).months * 31 * 24 * 60
     counts = rest.get("task", subresource="counttasksbyuserandstatus", minutes=minutes)
     found = []

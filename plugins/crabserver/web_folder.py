@@ -7,14 +7,29 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
-from plugins.crabserver import missing, probe_log
+from plugins.crabserver.cursor import CRABSERVER
+from plugins.crabserver.missing import MISSING_LIST, missing_list
+from plugins.crabserver.probe_log import (
+    LINKED_SPLITTING_LOGS,
+    QUOTED_SPLITTING_LOG,
+    SPLITTING_FOLDER,
+    probe_log,
+)
 from plugins.crabserver.status_cache import attempts_of, status_cache
-from plugins.crabserver.task_logs import full_log
-from worker import clock
-from worker.api import TASK_NAME, Artifacts, JobHistory, JobState, Record, Services, WebFile, job_histories
-from worker.contracts.frontend import CRABSERVER
-from worker.engine.automatic_reruns import reruns_for
-from worker.store.results import LOGS, MAIN_LOG, DamagedResult, result_files
+from worker.api import (
+    TASK_NAME,
+    Artifacts,
+    DamagedResult,
+    JobHistory,
+    JobState,
+    Record,
+    Services,
+    WebFile,
+    clock,
+    job_histories,
+    reruns_for,
+    result_files,
+)
 
 STATUS_CACHE = "status_cache.pkl"
 TASK_LOG = "twlog.txt"
@@ -28,10 +43,10 @@ def folder_url(web_url: str, record: Record) -> str:
 
 
 def web_file(services: Services, path: str) -> WebFile | None:
-    """Serve .../<user>/<task>/<file>. What comes before is left to the proxies in front of us."""
+    """Serve .../<user>/<task>/<file>. The start of the path is ignored, since a proxy may have added it."""
     above = ["", "", "", *path.split("/")]
     name = above.pop()
-    if above[-1] == probe_log.FOLDER:
+    if above[-1] == SPLITTING_FOLDER:
         name = f"{above.pop()}/{name}"
     user, task = above[-2:]
     record = services.store.get(task) if TASK_NAME.fullmatch(task) else None
@@ -45,18 +60,18 @@ def _file_of(services: Services, record: Record, name: str) -> WebFile | None:
     task = record.name
     if name == TASK_LOG:
         return WebFile(_TEXT, iter([full_log(services, record)]))
-    if name == missing.FILE:
+    if name == MISSING_LIST:
         return WebFile(_TEXT, _missing(services, task))
     job_log = _JOB_LOG.fullmatch(name)
-    if not job_log and name not in ("", STATUS_CACHE, probe_log.QUOTED, *probe_log.LINKED):
+    if not job_log and name not in ("", STATUS_CACHE, QUOTED_SPLITTING_LOG, *LINKED_SPLITTING_LOGS):
         return None
     record, nodes = services.store.snapshot(task)
     jobs = job_histories(record, nodes)
     if name == STATUS_CACHE:
         again = _to_run_again(services, record, jobs)
         return WebFile("application/octet-stream", iter([status_cache(record, jobs, again)]))
-    if name.startswith(probe_log.FOLDER):
-        text = probe_log.probe_log(record, jobs, name)
+    if name.startswith(SPLITTING_FOLDER):
+        text = probe_log(record, jobs, name)
         return WebFile(_TEXT, iter([text])) if text else None
     if not job_log:
         return WebFile("text/html; charset=utf-8", iter([_index(task, jobs).encode()]))
@@ -67,9 +82,16 @@ def _file_of(services: Services, record: Record, name: str) -> WebFile | None:
     return WebFile(_TEXT, _job_log(services.artifacts.of(task), attempt.result, attempt.message))
 
 
+def full_log(services: Services, record: Record) -> bytes:
+    """Return the task's log, followed by its warnings and failure in full. The row has them shortened."""
+    notes = [f"Warning: {warning}\n" for warning in record.warnings]
+    notes += [f"Failure: {record.failure}\n"] if record.failure else []
+    return "".join([services.store.log(record.name), *notes]).encode(errors="replace")
+
+
 def _missing(services: Services, task: str) -> Iterator[bytes]:
-    """A generator, so that all reports are read only for a client who has been admitted."""
-    yield missing.listing(services, task)
+    """This is a generator, so that the jobs' reports are read only after the client has been authorised."""
+    yield missing_list(services, task)
 
 
 def _to_run_again(services: Services, record: Record, jobs: Mapping[str, JobHistory]) -> set[str]:
@@ -84,10 +106,10 @@ def _to_run_again(services: Services, record: Record, jobs: Mapping[str, JobHist
 
 
 def _job_log(artifacts: Artifacts, result: str | None, message: str) -> Iterator[bytes]:
-    """The log comes from the user's job, so it may have any size."""
+    """Yield an attempt's log, cut at _MAX_LOG_MB. The user's job wrote it, so it may have any size."""
     with suppress(DamagedResult):
-        for name, chunks in result_files(artifacts, result, LOGS):
-            if name == MAIN_LOG:
+        for name, chunks in result_files(artifacts, result, "logs"):
+            if name == "job_out.txt":
                 yield from islice(chunks, _MAX_LOG_MB)
                 if next(chunks, None):
                     yield f"\n== The log is cut at {_MAX_LOG_MB} MB.\n".encode()
@@ -99,7 +121,7 @@ def _index(task: str, jobs: Mapping[str, JobHistory]) -> str:
     logs = (f"job_out.{job.id}.{n}.txt" for job in jobs.values() for n in range(len(attempts_of(job))))
     items = (
         f'<li><a href="{name}">{name}</a>'
-        for name in map(html.escape, (STATUS_CACHE, TASK_LOG, missing.FILE, *logs))
+        for name in map(html.escape, (STATUS_CACHE, TASK_LOG, MISSING_LIST, *logs))
     )
     title = html.escape(task)
     return (

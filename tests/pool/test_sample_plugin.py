@@ -13,25 +13,16 @@ from tests.support.service import ROOT, clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
 from worker.model.request import Submitter
 
-SAMPLES = {"today's": ROOT / "tests/sample_plugin", "released": ROOT / "tests/released/sample_plugin"}
-
-
-@pytest.fixture(scope="module", params=SAMPLES)
-def sample(request):
-    return SAMPLES[request.param]
+SAMPLE = ROOT / "tests/sample_plugin"
 
 
 @pytest.fixture(scope="module")
-def installed(sample, tmp_path_factory):
-    return install(sample, tmp_path_factory.mktemp("sample"))
+def installed(tmp_path_factory):
+    return install(SAMPLE, tmp_path_factory.mktemp("sample"))
 
 
-def settings_of(sample):
-    return tomllib.loads((sample / "settings.toml").read_text())
-
-
-def test_its_action_and_its_picker_decide_on_a_real_pool(sample, installed, deploy, pool):
-    service = deploy(settings_of(sample), installed)
+def test_its_action_and_its_picker_decide_on_a_real_pool(installed, deploy, pool):
+    service = deploy(tomllib.loads((SAMPLE / "settings.toml").read_text()), installed)
     listed = json.loads(service.cli("plugins", "--json").stdout)
     assert {plugin["name"] for plugin in listed if plugin["package"] == "campus-rules"} >= {
         "BudgetCheck",
@@ -54,8 +45,8 @@ def test_its_action_and_its_picker_decide_on_a_real_pool(sample, installed, depl
         assert "21 of 50 core hours" in log and f"Chose {home}: the home of" in log
 
 
-def test_plan_runs_its_action_and_a_mistake_in_its_settings_stops_the_worker(sample, installed, tmp_path):
-    env = clean_environment(TASKWORKER_HOME=tmp_path, TASKWORKER_CONFIG=sample / "settings.toml", **installed)
+def test_plan_runs_its_action_and_a_mistake_in_its_settings_stops_the_worker(installed, tmp_path):
+    env = clean_environment(TASKWORKER_HOME=tmp_path, TASKWORKER_CONFIG=SAMPLE / "settings.toml", **installed)
     assert "the limit is 50" in run_cli("plan", write_task(tmp_path, jobs=3), env=env, check=2).stderr
 
     env["TASKWORKER_PLUGINS"] = '{"campus": {"max_core_hour": 5}}'
@@ -65,8 +56,7 @@ def test_plan_runs_its_action_and_a_mistake_in_its_settings_stops_the_worker(sam
     assert "plugins.campus: Unknown key max_core_hour. Did you mean max_core_hours?" in worker.stderr
 
 
-def test_its_front_end_its_shaper_and_its_listener_serve_a_task(deploy, pool, tmp_path):
-    installed = install(SAMPLES["today's"], tmp_path)
+def test_its_front_end_its_shaper_and_its_listener_serve_a_task(installed, deploy, pool, tmp_path):
     (tmp_path / "ledger").mkdir()
     variables = {"TASKWORKER_PLUGINS__CAMPUS__LEDGER": tmp_path / "ledger"}
     variables["TASKWORKER_PLUGINS__CAMPUS__MAX_CORE_HOURS"] = 77

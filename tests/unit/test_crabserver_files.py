@@ -129,11 +129,11 @@ def test_a_failure_becomes_a_warning_unless_the_client_lists_its_jobs():
 @pytest.mark.parametrize(
     ("status", "of_the_api", "if_it_signs", "of_the_cache"),
     [
-        (400, rest.Rejected, rest.Rejected, rest.Doubtful),
-        (403, rest.Doubtful, rest.Doubtful, rest.Doubtful),
-        (408, rest.Outage, rest.Outage, rest.Doubtful),
+        (400, rest.Rejected, rest.Rejected, rest.UnclearServerError),
+        (403, rest.UnclearServerError, rest.UnclearServerError, rest.UnclearServerError),
+        (408, rest.Outage, rest.Outage, rest.UnclearServerError),
         (429, rest.Outage, rest.Outage, cache.CacheOutage),
-        (500, rest.Outage, rest.Doubtful, cache.CacheOutage),
+        (500, rest.Outage, rest.UnclearServerError, cache.CacheOutage),
         (503, rest.Outage, rest.Outage, cache.CacheOutage),
     ],
 )

@@ -5,7 +5,8 @@ import sys
 import click
 
 from worker.cli.common import json_option, note, print_json, say, table
-from worker.contracts.registry import KINDS, Kind, mistyped_groups
+from worker.contracts.entry_points import Kind
+from worker.contracts.registry import KINDS, mistyped_groups
 from worker.errors import SettingsError
 
 

@@ -1,4 +1,4 @@
-"""Actions: the links of a chain, and recurring work."""
+"""Actions, which are the steps of a chain, and recurring actions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -32,20 +32,20 @@ SUBMISSION = "the submitted DAG"
 
 
 class TaskHandle(Protocol):
-    """A step's hold on its task."""
+    """A running step's access to its task, for as long as the step has the lease."""
 
     @property
     def record(self) -> Record: ...
 
     def update(self, change: Change, seat: SeatClaim | None = None) -> Record:
-        """Write at once. Raises LeaseLost if the task has passed to another step."""
+        """Write a change now. Raises LeaseLost if another step has taken the task over."""
 
     def nodes(self, numbers: Sequence[int]) -> dict[int, Nodes]: ...
 
 
 @dataclass(frozen=True)
 class Context:
-    """All that an action gets. It is read-only: changes go into the Done that the action returns."""
+    """What an action is given. It is read-only: the action returns its changes in a Done."""
 
     request: TaskRequest
     task: TaskHandle
@@ -87,7 +87,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Done:
-    """The action has done its work. All of this reaches the record in one write, and the next one runs."""
+    """The action has done its work. These fields reach the record in one write, and the next action runs."""
 
     summary: str
     warnings: Sequence[str] = ()
@@ -112,7 +112,8 @@ class NextRound(Done):
 
 @dataclass(frozen=True)
 class End(Done):
-    """The task ends, unless something has happened to it meanwhile: then this action runs again."""
+    """End the task with `status`. If the task was woken while the action ran, the action runs again
+    instead."""
 
     status: Status = Status.COMPLETED
 
@@ -129,14 +130,14 @@ class Action(ABC):
     needs: ClassVar[tuple[str, ...]] = ()
     """What earlier actions must have made, such as JOBS. No worker starts with a chain that lacks it."""
     uses: ClassVar[tuple[str, ...]] = ()
-    """What it can do without, but must come after if some action makes it."""
+    """What it uses but can do without. If an action of the chain makes that, it must come before this one."""
     makes: ClassVar[tuple[str, ...] | None] = None
-    """What it makes for later ones; None if it does not say."""
+    """What it makes for later actions, such as JOBS; None if it does not declare that."""
     last: ClassVar[bool] = False
-    """Whether it ends its chain."""
+    """Whether it must be the last action of its chain."""
 
     def applies(self, request: TaskRequest, settings: Settings) -> bool:
-        """Whether this task's chain needs it at all."""
+        """Whether this task needs the action. If not, it is left out of the task's chain."""
         return True
 
     @abstractmethod
@@ -144,17 +145,17 @@ class Action(ABC):
 
 
 class RecurringAction(ABC):
-    """Periodic work. One worker at a time does it, but it must be safe to do twice at once."""
+    """Periodic work. It runs in one worker at a time, but after a fault two runs can overlap."""
 
     essential: ClassVar[bool] = False
-    """Whether it runs even if the settings do not list it. A listed subclass takes its place."""
+    """Whether it runs even if the settings do not list it. If they list a subclass, that runs instead."""
 
     @abstractmethod
     def period(self, settings: Settings) -> float | None:
         """Seconds from the end of one run to the next; None if these settings have no use for it."""
 
     def subjects(self, services: Services) -> Sequence[str]:
-        """Each subject, such as a schedd, gets runs of its own, so that a slow one delays no other."""
+        """Return what it works on, such as schedds. Each gets its own runs, so a slow one delays no other."""
         return [""]
 
     @abstractmethod

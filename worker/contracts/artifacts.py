@@ -33,10 +33,11 @@ def is_lack_of_room(error: OSError) -> bool:
 
 
 class ArtifactStore(ABC):
-    """Raises OSError when it cannot be reached, and with ENOSPC or EDQUOT when it has no room."""
+    """Holds all tasks' artifacts. Raises OSError if it cannot be reached; with ENOSPC or EDQUOT if it is
+    full."""
 
     on_full: Callable[[int], None] | None = None
-    """Is told the size of each artifact that found no room."""
+    """Called with the size of each artifact that could not be stored for lack of space."""
 
     def of(self, task: str) -> "Artifacts":
         if not TASK_NAME.fullmatch(task):
@@ -45,7 +46,7 @@ class ArtifactStore(ABC):
 
     @abstractmethod
     def write(self, task: str, ref: str, content: IO[bytes]) -> None:
-        """Store durably, and all at once."""
+        """Store an artifact durably. A reader sees either all of it or nothing."""
 
     @abstractmethod
     def open(self, task: str, ref: str) -> IO[bytes]: ...
@@ -64,16 +65,16 @@ class ArtifactStore(ABC):
         return 0
 
     def capacity(self) -> Capacity | None:
-        """In bytes; None if the store does not tell."""
+        """Return the free and total bytes; None if the store cannot tell."""
         return None
 
     def remove_partial_files(self, *, everywhere: bool = False) -> None:
-        """Remove what writers that crashed have left. `everywhere` may take long."""
+        """Remove the partial files of writers that crashed. With `everywhere`, this may take long."""
         return
 
 
 class Artifacts:
-    """One task's artifacts."""
+    """One task's files in the artifact store. `put` and `save` return a file's `ref`, its SHA-256."""
 
     def __init__(self, store: ArtifactStore, task: str) -> None:
         self._store = store

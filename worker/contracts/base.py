@@ -17,5 +17,6 @@ class Plugin:
         self.settings = services.settings
 
     def findings(self) -> Iterable[Finding]:
-        """Say how it is, for `taskworker doctor`, which asks the plugins that the settings use."""
+        """Return the plugin's checks for `taskworker doctor`, which asks each plugin that the settings
+        use."""
         return ()

@@ -11,14 +11,14 @@ from worker.model.states import Command
 
 
 class NameTaken(Refuse):
-    """A task of that name exists. So a front end can tell a repeated request."""
+    """A task of that name exists already. A front end can recognise a repeated request by this."""
 
     def __init__(self, name: str) -> None:
         super().__init__(f"A task named {name} already exists.", "name_taken")
 
 
 class FolderTaken(Refuse):
-    """The name gives the task a folder that holds another task's outputs. A later time stamp may do."""
+    """The task's folder at the storage site holds another task's outputs. A later time stamp avoids that."""
 
     def __init__(self, folder: str) -> None:
         super().__init__(
@@ -41,7 +41,7 @@ class Commands(Protocol):
         """
 
     def refuse(self, name: str, user: str, origin: str, reason: str, also: Change = ...) -> Record:
-        """Keep the refusal of a task that could not be accepted, so that it can be looked up."""
+        """Store a refused task with the reason, so that its user can look it up."""
 
     def resubmit(self, name: str, wish: ResubmitRequest, also: Change = ...) -> Record:
         """Run failed jobs again."""
@@ -49,7 +49,9 @@ class Commands(Protocol):
     def kill(self, name: str, also: Change = ...) -> Record:
         """Stop a task, in whatever state."""
 
-    def kill_unknown(self, request: TaskRequest, also: Change = ...) -> Record: ...
+    def kill_unknown(self, request: TaskRequest, also: Change = ...) -> Record:
+        """Stop a task that has no record here, such as one that another TaskWorker submitted."""
+
     def proceed(self, name: str, also: Change = ...) -> Record:
         """Continue a dry run."""
 

@@ -11,7 +11,7 @@ from worker.model.request import Submitter
 
 @dataclass(frozen=True)
 class Credential:
-    """What a user has to run jobs with."""
+    """The proxy and the groups with which a user's jobs run."""
 
     proxy: Path | None
     """A private file on this host. Its content never goes to Redis, the artifact store or a log."""
@@ -24,12 +24,13 @@ class Credentials(Plugin, ABC):
     """Gets the proxy with which a user's jobs run."""
 
     needed: ClassVar[bool] = True
-    """If not, no task is checked for one, and nothing is renewed."""
+    """Whether jobs need a credential. If not, no task is checked for one, and nothing is renewed."""
 
     @abstractmethod
     def obtain(self, user: Submitter) -> Credential:
         """Return a credential that is good for a submission, or raise Refuse, Retry or Fail."""
 
     def renew(self, user: Submitter) -> Credential:
-        """Return the best there is for a running task, even if it is too short for a submission."""
+        """Return the longest-lived credential available for a running task, even one too short for
+        `obtain`."""
         return self.obtain(user)

@@ -3,17 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from worker.contracts.actions import Context
+from worker.contracts.artifacts import Artifacts
 from worker.contracts.base import Plugin
 from worker.model.dataset import Dataset
 from worker.model.request import DataRequest, TaskRequest
+from worker.settings import Settings
 from worker.settings.choices import CatalogChoice
-
-if TYPE_CHECKING:
-    from worker.contracts.actions import Context
-    from worker.contracts.artifacts import Artifacts
-    from worker.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -31,25 +29,25 @@ class DataCatalog(Plugin, ABC):
     """Finds a task's input files."""
 
     remote: ClassVar[bool] = False
-    """Whether it needs the network. If not, `taskworker submit` tries it before it enqueues a task."""
+    """Whether it needs the network. If not, `taskworker submit` runs it too, to refuse a bad task early."""
 
     @abstractmethod
-    def discover(self, data: DataRequest, artifacts: "Artifacts") -> Found:
+    def discover(self, data: DataRequest, artifacts: Artifacts) -> Found:
         """Return the files that `data` names, before any lumi mask. Raises Refuse, Retry or Fail."""
 
-    def provide(self, context: "Context") -> Found:
+    def provide(self, context: Context) -> Found:
         """Discover a task's input. Override it to have data fetched first, raising Wait until it is there.
 
         If `services.offline` is true, change nothing anywhere.
         """
         return self.discover(context.request.data, context.artifacts)
 
-    def keep(self, context: "Context", dataset: Dataset) -> Sequence[str]:
-        """See to it that the accepted input stays where it is, and return warnings. Never called offline."""
+    def keep(self, context: Context, dataset: Dataset) -> Sequence[str]:
+        """Protect the accepted input from deletion, and return warnings. It is never called offline."""
         return ()
 
 
-def catalog_name(request: TaskRequest, settings: "Settings | None" = None) -> str | None:
+def catalog_name(request: TaskRequest, settings: Settings | None = None) -> str | None:
     """Return the plugin that finds a task's input; None if the task names none.
 
     Without `settings`, it is the default for that kind of input.

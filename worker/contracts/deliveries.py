@@ -39,20 +39,27 @@ class Lost:
 
 
 class Delivery(Hook, ABC):
-    """A job is `transferring` until each delivery that applies has dealt with it, and its task waits."""
+    """Does something with the files of each job that has succeeded, such as registering them.
+
+    The job is `transferring` until every delivery that applies is done with it, and its task does not end
+    before that.
+    """
 
     order: ClassVar[int] = 50
-    """A job comes to a delivery when those of a lower order have dealt with it."""
+    """Deliveries get a job one after the other, lowest order first."""
     moves_files: ClassVar[bool] = False
     """Whether it takes files from temporary storage to their destination. A task that needs this is refused
     unless such a delivery applies."""
 
     @abstractmethod
     def applies(self, request: TaskRequest) -> bool:
-        """Asked when a round's DAG is built."""
+        """Whether the task needs this delivery. It is asked when a round's DAG is built."""
 
     @abstractmethod
     def deliver(
         self, record: Record, request: TaskRequest, jobs: Sequence[Succeeded]
     ) -> Mapping[str, Pending | Lost]:
-        """Return, by id, the jobs that are not dealt with. After an exception or a crash all come again."""
+        """Deliver the jobs' files. Return, by id, the jobs that are pending or lost; the others are done.
+
+        After an exception or a crash, it is called again with all these jobs.
+        """

@@ -4,13 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from worker.contracts.artifacts import Artifacts
 from worker.contracts.base import Plugin
 from worker.model.request import Submitter, TaskRequest
-
-if TYPE_CHECKING:
-    from worker.contracts.artifacts import Artifacts
 
 
 @dataclass(frozen=True)
@@ -22,10 +20,10 @@ class TaskFile:
     """Without a byte-order mark, and with line ends as "\\n"."""
     user: Submitter
     now: float
-    artifacts: "Artifacts"
-    """For the sandbox and the like. Thrown away if the task is refused."""
+    artifacts: Artifacts
+    """Where the format stores the sandbox and other files. They are deleted if the task is refused."""
     planning: bool = False
-    """The task is only looked at, so the format may do without what only its jobs would need."""
+    """True if the task will not be submitted, as in `plan`. The format may then skip what only jobs need."""
     overrides: Mapping[str, object] = field(default_factory=dict)
     """Values that replace the file's own, by "Section.key". Text is as the user typed it."""
 
@@ -34,7 +32,7 @@ class TaskFormat(Plugin, ABC):
     """Reads a file on the user's own machine. Workers never see the file."""
 
     last_resort: ClassVar[bool] = False
-    """Whether it is asked only after the others, as it recognises more than is its own."""
+    """Whether it is asked only after the other formats, because `recognises` accepts their files too."""
     takes_overrides: ClassVar[bool] = False
     """Whether it applies `TaskFile.overrides`. If not, a file that comes with any is refused."""
 
@@ -43,4 +41,4 @@ class TaskFormat(Plugin, ABC):
 
     @abstractmethod
     def read(self, file: TaskFile) -> TaskRequest:
-        """Raise Refuse, naming the field or line at fault."""
+        """Return the task that the file describes, or raise Refuse, naming the field or line at fault."""

@@ -13,9 +13,6 @@ from worker.errors import TaskWorkerError
 from worker.model.ads import Value
 from worker.model.record import Record
 
-CRABSERVER = "crabserver"
-"""The `origin` of crabserver's tasks. The engine does not use it."""
-
 
 @dataclass(frozen=True)
 class WebFile:
@@ -37,7 +34,7 @@ class WebPlace:
     """With one it speaks HTTPS, and admits only clients from an authority in `tls.ca`."""
     key: str | None = None
     secret_file: str | None = None
-    """Holds the secret of a reverse proxy, which is then believed when it says who asks."""
+    """A file with a reverse proxy's secret. A request with that secret may name its client in a header."""
     readers: tuple[str, ...] = ()
     """The subjects of those who may read every file."""
 
@@ -53,13 +50,15 @@ class FrontEnd(Plugin, ABC):
         """Act on a pushed task record, and say in a few words what was done. Must be safe to repeat."""
 
     def empties_outbox(self) -> bool:
-        """Whether it waits for the changes in `store.outbox`, so that a backlog there is a fault."""
+        """Whether it reports the changed tasks in `store.outbox`. If so, a backlog there counts as a
+        fault."""
         return False
 
     def fetch_sandbox(self, context: Context, path: Path) -> bool:
-        """Copy the `remote_sandbox` to `path`; false, which fails the task, if it has no place for them.
+        """Copy the request's `remote_sandbox` to `path`, and return true.
 
-        Raise Refuse if it is missing or over `limits.max_sandbox_mb`.
+        Return false, which fails the task, if this front end keeps no sandboxes. Raise Refuse if the sandbox
+        is missing or over `limits.max_sandbox_mb`.
         """
         return False
 
@@ -83,7 +82,8 @@ class FrontEnd(Plugin, ABC):
         return None
 
     def check(self) -> str:
-        """Say how the front end is, for `taskworker doctor`. Raise TaskWorkerError if it is unwell."""
+        """Test the front end for `taskworker doctor`. Return a line on its state, or raise
+        TaskWorkerError."""
         return "nothing to check"
 
     def findings(self) -> Iterator[Finding]:

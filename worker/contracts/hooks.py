@@ -15,15 +15,18 @@ from worker.model.request import TaskRequest
 
 class Hook(Plugin):
     def in_use(self) -> bool:
-        """Whether these settings have any use for it."""
+        """Whether it is used under the present settings."""
         return True
 
 
 class JobShaper(Hook):
-    """Shapes jobs. Override what you need. Each method is called once for all jobs that ask alike."""
+    """Changes jobs' resources, attributes or sites. Override the methods that you need.
+
+    Each is called once for all jobs that ask for the same resources.
+    """
 
     def resources(self, request: TaskRequest, asked: Resources) -> Resources:
-        """Return what new jobs get. It is cut to the limits, and their later rounds build on it."""
+        """Return the resources for new jobs. They are cut to the limits, and later rounds start from them."""
         return asked
 
     def attributes(self, request: TaskRequest, asked: Resources) -> Mapping[str, Value]:
@@ -36,16 +39,16 @@ class JobShaper(Hook):
 
 
 class Listener(Hook, ABC):
-    """Hears of events, apart from the task's own steps."""
+    """Is told of tasks' events. It runs outside their steps, so it cannot delay a task."""
 
     @abstractmethod
     def hear(self, event: TaskEvent) -> None:
-        """Return when it is dealt with. After any exception it comes again, and after a crash it may."""
+        """Handle an event. It is sent again after any exception, and may be sent again after a crash."""
 
 
 @contextmanager
 def naming_plugin(name: str) -> Iterator[None]:
-    """A hook runs inside some action, which would otherwise get the blame for its bug."""
+    """Turn an unexpected error in a hook into a Retry that names the hook, not the action that called it."""
     try:
         yield
     except TaskWorkerError:

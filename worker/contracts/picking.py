@@ -14,9 +14,9 @@ class Offer:
 
     name: str
     ad: Mapping[str, Any]
-    """What it tells the collector."""
+    """The schedd's ad in the collector."""
     weight: float
-    """From the settings."""
+    """Its weight in `schedds.weights`."""
     dags: int
     max_dags: int
 

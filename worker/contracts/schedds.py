@@ -35,7 +35,7 @@ class Gateway(Protocol):
         """Ask several schedds at once. One that fails has its error in the place of its ads."""
 
     def history(self, schedd: str, constraint: Expr, projection: Sequence[str], since: float) -> list[Ad]:
-        """Return those of jobs that have left it since that time."""
+        """Return the ads of the matching jobs that have left the queue since that time."""
 
     def remove(self, schedd: str, constraint: Expr, reason: str) -> int: ...
     def restart(self, schedd: str, constraint: Expr) -> None: ...
@@ -92,12 +92,12 @@ class Stats(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     last_failure: float | None = None
     last_error: str | None = None
     rest_until: float | None = None
-    """Set from a run of failures until the next success."""
+    """No submission is tried before this time. It is set after failures in a row, until the next success."""
     drained: bool = False
     unreachable: str | None = None
-    """Why the last look failed."""
+    """Why the last poll failed."""
     silent: bool = False
-    """It takes calls and does not answer. Only the periodic look calls it until it does."""
+    """Whether it accepts connections but does not answer. Until it does, only the poll calls it."""
 
     @property
     def summary(self) -> str:

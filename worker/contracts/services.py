@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from worker.contracts.artifacts import ArtifactStore
 from worker.contracts.commands import Commands, Dispatcher
+from worker.contracts.entry_points import Kind
 from worker.contracts.schedds import Directory, Gateway, ScheddStats
 from worker.contracts.store import TaskStore
 from worker.settings import Settings
@@ -12,11 +13,15 @@ from worker.settings import Settings
 if TYPE_CHECKING:
     from redis import Redis
 
-    from worker.contracts.hooks import Hook
-    from worker.contracts.registry import Kind
+
+class CanBeUnused(Protocol):
+    """What Services needs of a Hook. That class is built on Services, so it cannot be named here."""
+
+    def in_use(self) -> bool: ...
+
 
 T = TypeVar("T")
-H = TypeVar("H", bound="Hook")
+H = TypeVar("H", bound=CanBeUnused)
 
 
 class Services(Protocol):
@@ -24,13 +29,13 @@ class Services(Protocol):
 
     settings: Settings
     offline: bool
-    """As in `taskworker plan`: there is neither Redis nor a pool."""
+    """True if there is neither Redis nor a pool, as in `taskworker plan`."""
     in_worker: bool
 
-    def plugin(self, kind: "Kind[T]", name: str) -> T:
+    def plugin(self, kind: Kind[T], name: str) -> T:
         """Return another plugin."""
 
-    def hooks(self, kind: "Kind[H]") -> Mapping[str, H]: ...
+    def hooks(self, kind: Kind[H]) -> Mapping[str, H]: ...
     @property
     def commands(self) -> Commands:
         """To submit, resubmit and kill."""

@@ -7,18 +7,18 @@ from worker.contracts.base import Plugin
 
 
 class SiteCatalog(Plugin, ABC):
-    """Knows which sites exist. Raises Retry while it cannot say."""
+    """Knows which sites exist. Its methods raise Retry while its source cannot be reached."""
 
     complete: bool = True
-    """Whether a name that it does not know is certainly no site."""
+    """Whether it knows all sites, so that an unknown name can be refused."""
 
     @abstractmethod
     def processing_sites(self) -> frozenset[str]: ...
 
     @abstractmethod
     def storage_map(self) -> Mapping[str, Sequence[str]]:
-        """Storage node to the processing sites that read from it."""
+        """Return, for each storage node, the processing sites that read from it."""
 
     @abstractmethod
     def banned_sites(self) -> frozenset[str]:
-        """The global blacklist."""
+        """Return the global blacklist."""

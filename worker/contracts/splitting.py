@@ -24,13 +24,14 @@ class Split:
 
 @dataclass(frozen=True)
 class Stage:
-    """The next step of a task that is split as it goes."""
+    """The next stage of a task that is split while it runs, as with Automatic splitting."""
 
     plan: Plan | None
     """Further jobs, to be run as a new round."""
     reason: str
     excused: tuple[str, ...] = ()
-    """Ended jobs whose work is no longer theirs. They are never rerun, and their failure does not count."""
+    """Ended jobs whose work other jobs have taken over. They never run again, and their failure is
+    ignored."""
 
 
 class SplittingAlgorithm(Plugin, ABC):
@@ -41,10 +42,12 @@ class SplittingAlgorithm(Plugin, ABC):
 
     @abstractmethod
     def split(self, request: TaskRequest, dataset: Dataset) -> Split:
-        """Return the same jobs whenever the input is the same. Call `check_job_count` before making them."""
+        """Return the first jobs. The same input must give the same jobs. Call `check_job_count`
+        beforehand."""
 
     def next_stage(self, context: Context, jobs: Mapping[str, JobHistory]) -> Stage | None:
-        """DagmanResubmitter asks this of a staged task whenever jobs have ended. None: nothing to add now."""
+        """Return a further stage, or None for now. It is called whenever jobs of a task with stages have
+        ended."""
         return None
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from worker.contracts import registry
 from worker.contracts.actions import RecurringAction
+from worker.contracts.entry_points import Kind
 from worker.contracts.services import Services
 from worker.engine.chains import faults_of
 from worker.errors import SettingsError
@@ -21,7 +22,7 @@ def check_plugins(services: Services) -> None:
     _check_tables(settings)
     placed = (name for names in (*chains.before.values(), *chains.after.values()) for name in names)
     actions = {*(name for command in Command for name in chains.of(command)), *placed, *settings.retries}
-    wanted: list[tuple[registry.Kind[object], str]] = [
+    wanted: list[tuple[Kind[object], str]] = [
         *((registry.ACTIONS, name) for name in sorted(actions)),
         (registry.PICKERS, settings.schedds.picker),
         (registry.SITE_CATALOGS, settings.sites.catalog),

@@ -14,6 +14,7 @@ from cryptography import x509
 
 from worker.contracts.artifacts import StoreFull
 from worker.contracts.base import Plugin
+from worker.contracts.entry_points import Kind
 from worker.contracts.findings import Finding, failed, ok, skipped, warning
 from worker.contracts.registry import (
     CREDENTIALS,
@@ -24,7 +25,6 @@ from worker.contracts.registry import (
     PICKERS,
     SHAPERS,
     SITE_CATALOGS,
-    Kind,
 )
 from worker.engine.startup import check_plugins
 from worker.errors import SettingsError, TaskWorkerError

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Settings is built from the plugins' tables, whose modules import this package first."""
+        """Load Settings on first use. It is built from the plugins' tables, which import this package."""
         if not name[0].isupper():
             raise AttributeError(name)
         return getattr(import_module("worker.settings.whole"), name)

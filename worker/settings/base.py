@@ -25,9 +25,9 @@ class PluginSettings(Section, frozen=True):
     """A plugin's own settings. Name the class in an entry point; `settings.of(TheClass)` reads them."""
 
     table: ClassVar[str]
-    """They stand under `[plugins.<table>]`, and the entry point has the same name."""
+    """The keys go under `[plugins.<table>]` in the settings. The entry point must have the same name."""
     published: ClassVar[tuple[str, ...]] = ()
-    """Of a plugin that we ship: the keys for which commands take the workers' values. Never a secret."""
+    """Only for the plugins that we ship: keys whose values commands take from the workers. List no secret."""
 
     def private_files(self) -> Iterable[str | None]:
         """Return the files and folders that jobs on the local pool must never be shown."""

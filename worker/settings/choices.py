@@ -1,4 +1,4 @@
-"""The part of two tables that the engine reads. The plugins that they choose add the rest."""
+"""The keys of `[data]` and `[credentials]` that the engine reads. Our plugins add the other keys."""
 
 from worker.settings.base import NonNegative, Seconds, Section
 
@@ -9,9 +9,9 @@ class CatalogChoice(Section, frozen=True):
     catalog: str = "dbs"
     """The data catalogue plugin that looks up `inputDataset`."""
     file_catalog: str = "local"
-    """The one that reads `Data.catalog`."""
+    """The plugin that reads `Data.catalog`."""
     list_catalog: str = "user_files"
-    """The one that takes `userInputFiles` alone."""
+    """The plugin for a task that gives only `userInputFiles`."""
 
 
 class CredentialChoice(Section, frozen=True):
@@ -24,6 +24,7 @@ class CredentialChoice(Section, frozen=True):
     renew_below_hours: NonNegative = 48
     """A running DAG whose proxy has less left is given a new one."""
     renew_interval_s: Seconds = 3600
-    """How often such DAGs are looked for."""
+    """How often DAGs are checked for that."""
     siteconf: str | None = None
-    """A copy of SITECONF. A site whose GlideinConfig/local-users.txt lists a user is one of their groups."""
+    """A copy of SITECONF. If a site's GlideinConfig/local-users.txt lists a user, that site is among the
+    user's groups."""

@@ -6,7 +6,6 @@ import msgspec
 
 from worker.model.states import Command
 from worker.settings.base import Count, NonNegative, Positive, Seconds, Section
-from worker.settings.extra_jdl import ExtraJdlSettings as ExtraJdlSettings
 
 _CHECKS = ("CredentialCheck", "StageoutCheck", "RucioQuotaCheck")
 _EVERY_ROUND = ("SiteMatcher", "DagmanCreator", "Uploader", "DagmanSubmitter", "DagmanResubmitter")
@@ -57,7 +56,7 @@ class ChainSettings(Section, frozen=True):
     before: dict[str, tuple[str, ...]] = {}
     """Further actions, by the action before which they run in every chain: DagmanCreator = ["Mine"]."""
     after: dict[str, tuple[str, ...]] = {}
-    """Likewise, by the action after which they run."""
+    """Further actions, by the action after which they run in every chain."""
     also_recurring: tuple[str, ...] = ()
     """Further recurring actions."""
 
@@ -79,7 +78,7 @@ class EngineSettings(Section, frozen=True):
     lease_s: Seconds = 20
     """A step whose process is silent for this long counts as crashed."""
     grace_s: Seconds = 20
-    """A step that has not started this long after it was due is published again."""
+    """If a step has not started this long after it was due, its message is sent again."""
     reconcile_interval_s: Seconds = 2
     """How often overdue steps are looked for."""
     max_crashes: Positive = 5
@@ -113,15 +112,15 @@ class ScheddSettings(Section, frozen=True):
     call_deadline_s: Seconds = 30
     """A call to a schedd or collector is cut after this long."""
     transfer_deadline_s: Seconds = 300
-    """The time for large files. Results that miss it are tried again with more."""
+    """The deadline for a transfer of files. Results that miss it are fetched again with a longer one."""
     look_interval_s: Seconds = 10
-    """How often each schedd is asked about our jobs."""
+    """How often each schedd is polled for our jobs."""
     start_timeout_s: Seconds = 30
     """A DAG that is still held for spooling this long after the spool is replaced."""
     rest_after: Positive = 3
-    """Failed submissions in a row, of more than one task, after which a schedd is rested."""
+    """After this many failed submissions in a row, of more than one task, a schedd gets none for `rest_s`."""
     rest_s: Seconds = 300
-    """How long it rests before one task probes it."""
+    """How long that pause lasts. Then one task tries the schedd again."""
     collector_refresh_s: Seconds = 10
     """How long the collector's list of schedds is used without asking again."""
     collector_copy_s: Seconds = 3600
@@ -154,7 +153,7 @@ class LimitSettings(Section, frozen=True):
     max_unpacked_mb: Positive = 1200
     """Size of the sandbox's files, with those in the tar files that a job unpacks."""
     max_sandbox_files: Positive = 100_000
-    """Files and folders in the sandbox, counted likewise."""
+    """The number of files and folders in the sandbox, with those in the tar files that a job unpacks."""
 
 
 class JobSettings(Section, frozen=True):
@@ -165,21 +164,23 @@ class JobSettings(Section, frozen=True):
     retry_delay_s: NonNegative = 900
     """The pause before each of those retries."""
     avoid_node_s: NonNegative = 600
-    """After that pause, a retry waits this long for a machine that has not failed the job, but never longer
-    than the pause itself. For the first half, it also waits for another site. Then any will do."""
+    """After that pause, a retry avoids the machines where the job has failed for this long, or for
+    `retry_delay_s` if that is shorter. For the first half of that time, it also avoids their sites."""
     retry_exit_codes: tuple[int, ...] = (
         *(1, 134, 137, 8001, 8022, 8028, 10034, 10040, 10043),
         *(50115, 50513, 60307, 60311, 60324, 60403),
     )
-    """Errors that may pass. Their low 8 bits count too."""
+    """The exit codes after which DAGMan retries a job. Their low 8 bits count too."""
     other_site_exit_codes: tuple[int, ...] = (8020, 8021)
-    """Errors that get their `retries` as new rounds, away from the sites where they happened."""
+    """The exit codes after which a job is retried in a new round, away from the sites where it failed.
+    `retries` limits those rounds."""
     memory_factor: Annotated[float, msgspec.Meta(gt=1)] = 1.5
     """A job removed for memory gets this times what it asked for or used, whichever is more."""
     runtime_factor: Annotated[float, msgspec.Meta(gt=1)] = 1.5
     """A job removed for wall time gets this times as long."""
     hung_below: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.02
-    """It gets no more if it used less than this share of one core: it hung. 0 switches this off."""
+    """A job removed for wall time gets no more time if it used less than this share of one core, since it
+    probably hung. 0 switches this off."""
     gather_s: NonNegative = 300
     """While its round runs on, a failed job waits this long for others to share the next DAG."""
     max_live_rounds: Positive = 3
@@ -202,9 +203,9 @@ class JobSettings(Section, frozen=True):
     """The OAuth service, such as cms_crab, whose token a schedd that has one sends along with every job.
     Users can read that token."""
     token_sites: tuple[str, ...] = ("*",)
-    """Sites or patterns. At these, BEARER_TOKEN_FILE names that token."""
+    """The sites, or patterns, at which BEARER_TOKEN_FILE names that token."""
     token_min_release: Count = 15
-    """It does not in a CMSSW series before this one."""
+    """BEARER_TOKEN_FILE is not set for jobs of a CMSSW series before this one."""
 
 
 class AccessSettings(Section, frozen=True):
@@ -213,11 +214,11 @@ class AccessSettings(Section, frozen=True):
     users: tuple[str, ...] = ("*",)
     """Who may submit and resubmit: logins or patterns."""
     banned_users: tuple[str, ...] = ()
-    """Who may not. They can still kill their tasks."""
+    """Who may neither submit nor resubmit. They can still kill their tasks."""
     disabled_commands: tuple[Command, ...] = ()
-    """Any of SUBMIT, RESUBMIT and KILL."""
+    """Commands that are refused: any of SUBMIT, RESUBMIT and KILL."""
     groups: dict[str, tuple[str, ...]] = {}
-    """Login to groups, for users whose credential names none."""
+    """The groups of each login, for users whose credential names none."""
 
 
 class CertificateSettings(Section, frozen=True):
@@ -228,5 +229,5 @@ class CertificateSettings(Section, frozen=True):
     key: str | None = None
     """Its key, if that is in another file."""
     ca: str | None = None
-    """A file or hashed folder of trusted authorities. By default the system's, which crabserver's S3 cache
-    and the global blacklist may use in any case."""
+    """A file or hashed folder of trusted authorities; by default the system's. For crabserver's S3 cache and
+    the global blacklist, the system's are always trusted too."""

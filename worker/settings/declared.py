@@ -13,9 +13,10 @@ S = TypeVar("S", bound=Section)
 
 
 def with_shipped_tables(core: type[S]) -> type[S]:
-    """Give each plugin that comes with the service a table at the top level.
+    """Add a field to Settings for each plugin that we ship, so that its table is at the top level.
 
-    Only our own entry points are read, since every command waits for this.
+    The field makes every command check the table's keys. Code reads it with `settings.of`. Only our own entry
+    points are loaded, because every command waits for this.
     """
     points = distribution("crab-taskworker").entry_points.select(group=GROUP)
     fields = [(point.name, kind := point.load(), kind()) for point in points]

@@ -1,4 +1,4 @@
-"""What users may say to HTCondor at this site."""
+"""The submit commands and attributes that users may set at this site."""
 
 from fnmatch import fnmatchcase
 
@@ -6,7 +6,7 @@ from worker.settings.base import Section
 
 
 class Grant(Section, frozen=True):
-    """What some users may say beyond the allow-lists, with any value."""
+    """Commands and attributes beyond the allow-lists, which some users may set to any value."""
 
     users: tuple[str, ...]
     """Logins, with * for any text."""
@@ -28,8 +28,8 @@ class ExtraJdlSettings(Section, frozen=True):
     grants: dict[str, Grant] = {}
     """Additions for named users only, each under a name of your choice."""
     dag_attributes: tuple[str, ...] = ()
-    """A task's own attributes that also its DAG job has under their names, with * for any text. That job runs
-    on the schedd, and gets the others as CRAB_Label_<name>."""
+    """The task attributes that are also put on its DAG job under their own names; * stands for any text. The
+    DAG job runs on the schedd, so it gets all others as CRAB_Label_<name>."""
 
     def for_user(self, login: str) -> "ExtraJdlSettings":
         """Return the lists with this user's grants added."""

@@ -1,16 +1,16 @@
-"""Job shapers and listeners."""
+"""Job shapers, listeners and deliveries."""
 
 from worker.settings.base import Seconds, Section
 
 
 class HookSettings(Section, frozen=True):
-    """Job shapers and listeners. All that are installed are used."""
+    """Job shapers, listeners and deliveries. All that are installed are used."""
 
     disabled: tuple[str, ...] = ()
-    """Those that are not, by name."""
+    """The shapers, listeners and deliveries to switch off, by name."""
     interval_s: Seconds = 1
     """How often listeners are given new events."""
     retry_s: Seconds = 30
-    """The pause before a listener gets an event again that it did not deal with."""
+    """The pause before an event is sent again to a listener that failed on it."""
     keep_days: Seconds = 7
     """An event on which a listener keeps failing is dropped after this long, and written to the log."""

@@ -14,9 +14,10 @@ if TYPE_CHECKING:
 def https_client(
     tls: CertificateSettings, timeout_s: float, *, identify: bool = True, public: bool = False
 ) -> "httpx.Client":
-    """Return a client. With `identify` false it shows no certificate, as signed URLs need none.
+    """Return an httpx client. With `identify` false it sends no certificate, as for a signed URL.
 
-    A `public` server is no grid service, so the system's authorities vouch for it as well as `tls.ca`.
+    With `public`, for a server that is no grid service, it trusts the system's authorities as well as
+    `tls.ca`.
     """
     import httpx  # slow to import, and most commands make no request
 
@@ -35,7 +36,7 @@ def https_client(
 
 
 def connection_fault(error: "httpx.RequestError") -> str:
-    """Say why a request got no answer, to follow a colon."""
+    """Return why a request got no answer, as a phrase for the end of a message."""
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, ssl.SSLCertVerificationError):

@@ -1,4 +1,4 @@
-"""Reads the settings: variables over the file, and the file over what a running local stack provides."""
+"""Reads the settings. Variables override the file, which overrides what a running local stack provides."""
 
 import fcntl
 import json
@@ -34,7 +34,7 @@ def load_settings(environment: Mapping[str, str] = os.environ, *, with_stack: bo
 
 
 def running_stack(home: Path) -> Table | None:
-    """Return the settings that a local stack provides. It keeps the file locked for as long as it lives."""
+    """Return the settings of the local stack, if one runs. A running stack keeps their file locked."""
     try:
         with (home / STACK_FILE).open() as file:
             try:

@@ -1,4 +1,4 @@
-"""The part of a worker's settings by which tasks are judged. Elsewhere it replaces the machine's own."""
+"""The settings that decide whether a task is accepted. Commands use the workers' values, not their own."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -22,10 +22,11 @@ _IN_PART = {
     "schedds": ("weights", "other_collectors", "max_dags", "rest_after", "rest_s"),
 }
 _ROOM_TO_SPARE = 10
+"""While the workers' limits are unknown, a command reads up to this many times the default ones."""
 
 
 class _NotKnown(LimitSettings, frozen=True):
-    """Stands for the limits of workers that have published none. It only bounds what a command reads."""
+    """Stands in while no worker has published its limits. It only limits how much a command reads."""
 
 
 def published(settings: Settings) -> Table:
@@ -42,7 +43,7 @@ def _of_plugins(settings: Settings) -> Iterator[tuple[str, Iterable[str]]]:
 
 
 def adopted(own: S, table: Table) -> S:
-    """Return `own` with the published values, less any key of a later release. Raises ValueError."""
+    """Return `own` with the published values. Keys of a later release are ignored. Raises ValueError."""
     changes = {}
     for key, kind in fields_of(type(own)).items():
         if key in table and isinstance(inner := getattr(own, key), Section) and isinstance(table[key], dict):
@@ -53,7 +54,7 @@ def adopted(own: S, table: Table) -> S:
 
 
 def undecided(own: Settings) -> Settings:
-    """Return settings under which a task is only read, and all judgement is left to a worker."""
+    """Return settings with which a command only reads a task, and leaves all checks to a worker."""
     usual = LimitSettings()
     room = dict.fromkeys(
         ("max_jobs", "max_sandbox_mb", "max_unpacked_mb", "max_sandbox_files"), _ROOM_TO_SPARE
@@ -70,5 +71,5 @@ def are_unknown(limits: LimitSettings) -> bool:
 
 
 def is_undecided(settings: Settings) -> bool:
-    """Whether the workers' limits and lists are unknown here, so that a format must not refuse by them."""
+    """Whether the workers' limits and lists are unknown here. If so, a format must not apply any."""
     return are_unknown(settings.limits)

@@ -66,7 +66,7 @@ class Queue(Section, frozen=True):
 
 
 class ComputingElement(Section, frozen=True):
-    """A site's entrance to some of its queues."""
+    """A computing element, through which pilots reach some of a site's queues."""
 
     site: Name
     """The site's name."""
@@ -94,7 +94,8 @@ class SiteSettings(Section, frozen=True):
     names: Names = ()
     """The static catalogue: all processing sites. While it is empty, no name is refused as unknown."""
     storage: dict[str, Names] = {}
-    """The static catalogue: storage node to the sites that read from it. A site reads from its own name."""
+    """The static catalogue: for each storage node, the sites that read from it. A site also reads from the
+    node of its own name."""
     banned: Names = ()
     """The static catalogue: the global blacklist."""
     local_pool: bool = False
@@ -110,18 +111,20 @@ class SiteSettings(Section, frozen=True):
     accounting_group: Name = "analysis"
     """For users whom `accounting_groups` does not name."""
     accounting_groups: dict[Name, tuple[str, ...]] = {}
-    """Accounting group to its logins or user groups, such as { highprio = ["alice"] }. The first wins."""
+    """The logins or user groups in each accounting group, such as { highprio = ["alice"] }. The first match
+    counts."""
     elements: dict[Name, ComputingElement] = {}
     """Queue descriptions, by computing element."""
     running_limits: dict[str, Limits] = {}
-    """By site, in the form of a computing element's."""
+    """Limits for whole sites, by site name, in the form of a computing element's `running_limits`."""
     descriptions_complete: bool = False
     """Whether jobs can run only in live slots and described queues. Then a task that fits none is
     refused; otherwise it is warned."""
     hepspec_per_core: Annotated[float, msgspec.Meta(gt=0)] = 1.0
     """Converts between normalised CPU time and wall time. A low value gives jobs more time."""
     slots_refresh_s: Seconds = 60
-    """How long a process uses what it has learnt of the live slots. A misfit is always checked afresh."""
+    """How long a process reuses the collector's list of slots. It asks again before it says that a job fits
+    none."""
     collector_rest_s: Seconds = 120
     """After the collector has failed to list its slots, a process does without them for this long."""
     explain_idle_after_s: Seconds = 600

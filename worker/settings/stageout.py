@@ -11,30 +11,31 @@ class StageOutSettings(Section, frozen=True):
     """The job wrapper and where outputs go."""
 
     endpoints: dict[str, str] = {}
-    """Storage site to the URL that goes before an LFN. With neither this nor `siteconf`, a task with a
+    """For each storage site, the URL that goes before an LFN. With neither this nor `siteconf`, a task with a
     `storageSite` is refused, except on the local pool."""
     siteconf: str | None = None
     """A copy of SITECONF on the workers. Its storage.json files serve sites that `endpoints` lacks."""
     protocol: str = "WebDAV"
     """The protocol to take from storage.json."""
     command: tuple[str, ...] = ()
-    """Copies one file on the execute node, with {source} and {destination} in its words. It must create
-    folders, overwrite, and fail unless the copy is whole. By default the wrapper speaks WebDAV itself."""
+    """A command that copies one file on the execute node, with {source} and {destination} in its arguments.
+    It must create folders, overwrite, and fail unless the copy is whole. By default the wrapper uses
+    WebDAV."""
     rename_command: tuple[str, ...] = ()
     """Renames {source} to {destination} at the site, and fails if there is no such file. Needed with
     `command`."""
     remove_command: tuple[str, ...] = ()
     """Removes {destination} at the site. Needed with `command`."""
     timeout_s: Seconds = 3600
-    """For one try at one file. A transfer that takes longer is not tried again."""
+    """The time limit for one try to copy one file. A transfer that takes longer is not tried again."""
     retries: Count = 2
-    """Further tries of a transfer whose error may pass."""
+    """How often a transfer is retried after a transient error."""
     retry_pause_s: NonNegative = 60
-    """The pause before each."""
+    """The pause before each of those retries."""
     max_log_kb: Positive = 2048
     """Size of a job's log. Of a longer one, the first quarter and the end are kept."""
     max_returned_mb: Positive = 500
-    """Outputs of one job that may come back through the schedd."""
+    """The total size of one job's outputs that may come back through the schedd."""
     cms_setup: tuple[str, ...] = (
         "$VO_CMS_SW_DIR/cmsset_default.sh",
         "$OSG_APP/cmssoft/cms/cmsset_default.sh",
@@ -52,10 +53,10 @@ class StageOutSettings(Section, frozen=True):
     check: bool = True
     """Whether a new task is refused if its user cannot write to the destination, or has no quota there."""
     check_stall_s: Seconds = 30
-    """How long the site may keep that test waiting. Then the task goes on, with a warning."""
+    """How long that check waits for the site. After that the task goes on, with a warning."""
     temporary_sites: dict[str, str] = {}
-    """For outputs through Rucio: the site where a job runs, to the storage site that keeps its files until
-    Rucio has copied them. By default that is the site itself or its `_Disk`; for a site with neither, the
+    """For outputs through Rucio: for each site where jobs run, the storage site that holds their files until
+    Rucio has copied them. By default that is the site itself or its `_Disk`. A site that has neither uses the
     entry `*`, or else the destination."""
     transfer_interval_s: Seconds = 120
     """How often Rucio is asked about a job's files."""

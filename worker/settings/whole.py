@@ -12,13 +12,13 @@ from worker.settings.core import (
     CertificateSettings,
     ChainSettings,
     EngineSettings,
-    ExtraJdlSettings,
     JobSettings,
     LimitSettings,
     RetryPolicy,
     ScheddSettings,
 )
 from worker.settings.declared import with_shipped_tables
+from worker.settings.extra_jdl import ExtraJdlSettings
 from worker.settings.hooks import HookSettings
 from worker.settings.monitoring import MonitoringSettings
 from worker.settings.sites import SiteSettings

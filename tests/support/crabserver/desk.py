@@ -2,11 +2,10 @@
 
 import time
 
-from plugins.crabserver.cursor import cursor_of
+from plugins.crabserver.cursor import CRABSERVER, cursor_of
 from plugins.crabserver.poll import PollCrabserver
 from plugins.crabserver.report import ReportToCrabserver
 from tests.support.crabserver import sample
-from worker.contracts.frontend import CRABSERVER
 from worker.contracts.registry import FRONTENDS
 from worker.engine import steps
 from worker.model.base import replace

@@ -1,1 +1,0 @@
-"""A site's own action and schedd picker."""
