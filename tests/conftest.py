@@ -1,19 +1,29 @@
 """Real servers for the tests. If one cannot be started, the tests that need it fail."""
 
+import gc
 import os
 
 import pytest
 from hypothesis import settings as hypothesis_settings
 
-from tests.support.pool import RealPool
+from tests.support import forks
+from tests.support.pool import NO_FORKS, RealPool
 from tests.support.rucio.running import RucioServer
 from tests.support.rucio.tenant import Root, Tenant
-from tests.support.service import Service
+from tests.support.service import Service, clean_environment
 from worker import clock
 from worker.stack.redis_server import RedisServer
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+
+
+# Python would spend a third of the collection's time searching the modules for cycles, and go on doing so.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -26,6 +36,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for n in range(count) for item in (*long[n::count], *short[ends[n] : ends[n + 1]])]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _forks():
+    with forks.allowed(clean_environment()):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _own_clock():
     """Not that of an earlier test's Redis."""
@@ -35,7 +51,7 @@ def _own_clock():
 @pytest.fixture(scope="session")
 def pool(tmp_path_factory):
     """One pool for each pytest process."""
-    pool = RealPool(tmp_path_factory.mktemp("pool"))
+    pool = RealPool(tmp_path_factory.mktemp("pool"), NO_FORKS)
     yield pool
     pool.stop()
 

@@ -12,8 +12,8 @@ from selenium import webdriver
 from selenium.common import WebDriverException
 from selenium.webdriver.common.by import By
 
+from tests.support.forks import ForkedChild
 from tests.support.waiting import eventually
-from worker.stack.children import Child
 
 WIDTH = 1280
 COMMAND = [sys.executable, "-m", "celery", "-A", "worker", "flower"]
@@ -38,7 +38,7 @@ return boxes.filter(box => box.clientWidth > 0 && (
 
 
 def start_flower(log, environment, url, command=COMMAND):
-    flower = Child("Flower", command, log, environment)
+    flower = ForkedChild("Flower", command, log, environment)
 
     def answers():
         with suppress(httpx.TransportError):

@@ -18,6 +18,8 @@ SUBMIT_REQUIREMENT_Welcome = !stringListMember(MY.Name, TARGET.TestRefusedAt ?: 
 SUBMIT_REQUIREMENT_Welcome_REASON = "this schedd takes no more today"
 START_SCHEDULER_UNIVERSE = TARGET.TestStayIdle =!= true
 """
+# With so few ads, a fork for each query costs more than the answer.
+NO_FORKS = "COLLECTOR_QUERY_WORKERS = 0\nSCHEDD_QUERY_WORKERS = 0\n"
 
 
 def _schedd(collector, name):

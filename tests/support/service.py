@@ -3,12 +3,12 @@
 import itertools
 import json
 import os
-import subprocess
 import sys
 import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from tests.support import forks
 from tests.support.waiting import eventually
 from worker.client.submitting import Checked, enqueue
 from worker.client.view import task_json, view_of
@@ -16,7 +16,6 @@ from worker.model.base import replace
 from worker.planning import read_task, scratch_artifacts
 from worker.services import Services
 from worker.settings.loading import load_settings, merge
-from worker.stack.children import Child
 from worker.stack.local import LOCAL_POOL_SETTINGS
 from worker.stack.redis_server import RedisServer
 from worker.store import workers
@@ -25,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "config/examples"
 QUICK = {
     "retry_interval": [0.5, 0.5, 0.5, 0],
-    "engine": {"processes": 2, "reconcile_interval_s": 0.5, "cleanup_interval_s": 2},
+    "engine": {"processes": 2, "reconcile_interval_s": 1, "cleanup_interval_s": 2},
     "jobs": {"gather_s": 2},
     "schedds": {"look_interval_s": 1},
 }
@@ -45,7 +44,7 @@ def as_variables(settings):
 def run_cli(*arguments, env, check=0, cwd=None):
     """Run `taskworker`. `check` is the exit status that it must have, or None for any."""
     command = [sys.executable, "-m", "worker", *map(str, arguments)]
-    result = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=280)
+    result = forks.run(command, env=env, cwd=cwd, timeout=280)
     assert "Traceback" not in result.stderr, result.stderr
     assert check is None or result.returncode == check, result.stdout + result.stderr
     return result
@@ -84,7 +83,8 @@ class Service:
         number = next(self._numbers)
         command = [sys.executable, "-m", "celery", "-A", app, "worker", "-n", f"w{number}@test"]
         command += ["--without-mingle", "--without-gossip"]
-        worker = Child("The worker", command, self.folder / f"worker.{number}.log", self.env | environment)
+        log = self.folder / f"worker.{number}.log"
+        worker = forks.ForkedChild("The worker", command, log, self.env | environment)
         self.workers.append(worker)
         if wait:
             worker.wait_until(

@@ -4,9 +4,10 @@ import time
 
 
 def eventually(condition, what="", timeout=150):
-    """Return the condition's first true value."""
-    give_up = time.monotonic() + timeout
+    """Return the condition's first true value. The longer that takes, the less often it is tried."""
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < give_up, f"gave up waiting: {what() if callable(what) else what}"
-        time.sleep(0.1)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"gave up waiting: {what() if callable(what) else what}"
+        time.sleep(min(0.01 + waited / 5, 0.4))
     return value
