@@ -7,10 +7,9 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 from tests.support import forks
-from tests.support.pool import NO_FORKS, RealPool
 from tests.support.rucio.running import RucioServer
 from tests.support.rucio.tenant import Root, Tenant
-from tests.support.service import Service, clean_environment
+from tests.support.service import clean_environment
 from worker import clock
 from worker.stack.redis_server import RedisServer
 
@@ -46,31 +45,6 @@ def _forks():
 def _own_clock():
     """Not that of an earlier test's Redis."""
     clock.follow(None)
-
-
-@pytest.fixture(scope="session")
-def pool(tmp_path_factory):
-    """One pool for each pytest process."""
-    pool = RealPool(tmp_path_factory.mktemp("pool"), NO_FORKS)
-    yield pool
-    pool.stop()
-
-
-@pytest.fixture
-def deploy(pool, tmp_path):
-    """`deploy(settings, environment=None, worker=True)` gives a Service with its own Redis and a worker."""
-    started = []
-
-    def start(settings=None, environment=None, worker=True):
-        service = Service(tmp_path / f"service{len(started)}", pool, settings, environment)
-        started.append(service)
-        if worker:
-            service.start_worker()
-        return service
-
-    yield start
-    for service in started:
-        service.stop()
 
 
 @pytest.fixture

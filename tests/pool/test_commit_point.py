@@ -3,11 +3,11 @@
 import os
 import signal
 
+from tests.support.faults import FAULTY, struck, submit_with
 from tests.support.gate import Gate
 from tests.support.waiting import eventually
 from worker.model.states import Status
 
-FAULTY = "tests.support.faulty_worker"
 SHORT_LEASE = {"lease_s": 3, "grace_s": 3}
 
 
@@ -17,15 +17,6 @@ def faulty_service(deploy, **engine):
     )
     service.start_worker(FAULTY)
     return service
-
-
-def submit_with(service, fault, script="true", **job_type):
-    return service.submit(service.task(script, General={"requestName": fault}, JobType=job_type))
-
-
-def struck(service, name):
-    mark = service.settings.home_path / "faults" / name
-    return list(map(int, mark.read_text().split())) if mark.exists() else []
 
 
 def assert_ran_once(pool, name):

@@ -6,8 +6,8 @@ from structlog.testing import capture_logs
 
 from tests.support.crabserver.fixtures import crabserver as crabserver
 from tests.support.pool import ONE
+from tests.support.stored_tasks import add
 from tests.support.waiting import eventually
-from tests.unit.test_room import add
 from worker.contracts.registry import RECURRING
 from worker.services import Services
 from worker.store import keys

@@ -2,22 +2,20 @@
 
 import os
 import subprocess
-from contextlib import suppress
 
-import httpx
 import pytest
 from kombu.exceptions import OperationalError
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.certificates import Authority
 from tests.support.pool import ONE, TWO
-from tests.support.production import PROMTOOL, TlsRedis, unit_command
+from tests.support.production import PROMTOOL, TlsRedis, page, start_unit
 from tests.support.waiting import eventually
 from worker.engine.app import make_app
 from worker.monitoring.redis_checks import check_redis
 from worker.services import Services
 from worker.settings import Settings
-from worker.stack.children import Child, free_port
+from worker.stack.children import free_port
 from worker.store import workers
 
 TASKS = int(os.environ.get("TEST_RESTART_TASKS", 12))
@@ -28,21 +26,6 @@ def redis(tmp_path):
     server = TlsRedis(tmp_path / "tls")
     yield server
     server.stop()
-
-
-def start_unit(service, unit, instance="", **environment):
-    log = service.folder / f"worker.{unit}{instance}.log"
-    child = Child(unit, unit_command(unit, instance), log, service.env | environment)
-    service.workers.append(child)
-    return child
-
-
-def page(url, **options):
-    def get():
-        with suppress(httpx.TransportError):
-            return httpx.get(url, trust_env=False, timeout=60, **options)
-
-    return eventually(get, url)
 
 
 def samples(text):

@@ -5,9 +5,9 @@ import signal
 
 from redis import Redis
 
-from tests.pool.test_commit_point import FAULTY, struck, submit_with
-from tests.pool.test_production import page, start_unit
+from tests.support.faults import FAULTY, struck, submit_with
 from tests.support.gate import Gate
+from tests.support.production import page, start_unit
 from tests.support.sentinel import Sentinels
 from tests.support.small_disk import small_disk
 from tests.support.waiting import eventually

@@ -13,7 +13,7 @@ from plugins.crabserver.cache import copy_sandbox
 from tests.support.certificates import Authority
 from tests.support.pool import ONE, TWO
 from tests.support.s3 import S3Server, old_gateway
-from tests.unit.test_room import MB, add, request, service
+from tests.support.stored_tasks import MB, add, request, service
 from worker.contracts.artifacts import StoreFull
 from worker.errors import Refuse, Retry, SettingsError
 from worker.stack.children import free_port

@@ -1,4 +1,4 @@
-"""Imports the product once, and then forks for each `python -m MODULE` that tests/support/forks.py asks for."""
+"""Imports the product once, and then forks for each command that tests/support/forks.py asks for."""
 
 import ctypes
 import gc

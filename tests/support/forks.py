@@ -118,6 +118,8 @@ def run(command, *, env, cwd, timeout):
         out, err = Path(folder, "out"), Path(folder, "err")
         process = _Fork(command, env, cwd, out, err)
         try:
-            return subprocess.CompletedProcess(command, process.wait(timeout), out.read_text(), err.read_text())
+            return subprocess.CompletedProcess(
+                command, process.wait(timeout), out.read_text(), err.read_text()
+            )
         finally:
             process.kill()

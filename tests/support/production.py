@@ -7,10 +7,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 from redis import Redis, RedisError
 
 from tests.support.certificates import Authority
 from tests.support.service import ROOT
+from tests.support.waiting import eventually
 from worker.stack.children import Child, free_port
 
 CONFIG = ROOT / "config"
@@ -51,3 +53,18 @@ class TlsRedis(Child):
     def _answers(self):
         with suppress(RedisError), Redis.from_url(self.url, retry=None) as redis:
             return redis.ping()
+
+
+def start_unit(service, unit, instance="", **environment):
+    log = service.folder / f"worker.{unit}{instance}.log"
+    child = Child(unit, unit_command(unit, instance), log, service.env | environment)
+    service.workers.append(child)
+    return child
+
+
+def page(url, **options):
+    def get():
+        with suppress(httpx.TransportError):
+            return httpx.get(url, trust_env=False, timeout=60, **options)
+
+    return eventually(get, url)

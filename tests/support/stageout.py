@@ -1,5 +1,9 @@
 """A job with two outputs for a storage site."""
 
+from functools import partial
+
+import pytest
+
 from tests.support.wrapper import Slot, request_for
 from worker.model.jobs import JobSpec
 from worker.model.request import OutputRequest
@@ -17,6 +21,16 @@ def storing_slot(folder, url, job_id="7", script=SCRIPT, output=None, **settings
     settings = {"stageout": {"endpoints": {SITE: url}, "retry_pause_s": 0, **settings}}
     job = JobSpec(id=job_id, keep_outputs=not job_id.startswith("0-"))
     return Slot(folder / f"slot {len(list(folder.iterdir()))}", request, {"go.sh": script}, job, settings)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return tmp_path / "disk"
+
+
+@pytest.fixture
+def slot(tmp_path):
+    return partial(storing_slot, tmp_path)
 
 
 def commands(copy='install -D "$0" "$1"'):

@@ -9,7 +9,7 @@ import pytest
 
 from actions.recurring.expire import Expire
 from tests.support.service import write_task
-from tests.unit.test_room import add, service
+from tests.support.stored_tasks import add, service
 from worker import clock
 from worker.model.base import DAY
 from worker.stack.children import free_port

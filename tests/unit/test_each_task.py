@@ -4,7 +4,7 @@ import pytest
 from redis import ConnectionError
 from structlog.testing import capture_logs
 
-from tests.unit.test_room import add, service
+from tests.support.stored_tasks import add, service
 from worker import clock
 from worker.engine.each_task import for_each_task
 from worker.errors import Retry

@@ -8,7 +8,7 @@ import pytest
 
 from actions.recurring.expire import Expire
 from tests.support.service import run_cli
-from tests.unit.test_room import STEP, add, service
+from tests.support.stored_tasks import STEP, add, service
 from worker.errors import Refuse, Retry
 from worker.model.base import DAY, replace
 from worker.model.states import Status

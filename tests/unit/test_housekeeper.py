@@ -11,10 +11,10 @@ import pytest
 from redis import RedisError
 from structlog.testing import capture_logs
 
+from tests.support.metrics import scrape
 from tests.support.plugins import lay_out
 from tests.support.service import as_variables, clean_environment
 from tests.support.waiting import eventually
-from tests.unit.test_monitoring import scrape
 from worker.api import RecurringAction
 from worker.engine import housekeeper
 from worker.engine.housekeeper import MAX_HUNG, MAX_RUNS, Housekeeper

@@ -6,7 +6,6 @@ data/nodes-25.log was written by HTCondor 25.14.1, for a DAG of this service tha
 import json
 import os
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,12 +16,13 @@ from actions.following.journal import verdicts_in
 from actions.following.unjudged import from_event_log
 from actions.runtime.judge import KILLED_BY_USER, REMOVED, Policy, judge, read_events
 from tests.support.old_python import old_python_folder
+from tests.support.service import ROOT
 from worker.api import JobState, Node, replace
 from worker.model.base import dump
 from worker.model.jobs import Resources
 from worker.settings import Settings
 
-NODES_25 = (Path(__file__).parents[1] / "data/nodes-25.log").read_text()
+NODES_25 = (ROOT / "tests/data/nodes-25.log").read_text()
 OLD_LINE, NEW_LINE = "    DAG Node: Job1", '    [ DAGNodeName = "Job1"; JobBatchName = "RunJobs.dag+6" ]'
 SETTINGS = Settings()
 [PASSING, *_] = SETTINGS.jobs.retry_exit_codes

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 from celery.utils.saferepr import saferepr
-from prometheus_client import CollectorRegistry
 
 from plugins.crabserver.settings import CrabserverSettings
+from tests.support.metrics import scrape
 from tests.support.production import CONFIG, PROMTOOL
 from tests.support.service import ROOT, clean_environment, run_cli
 from worker.errors import Refuse
@@ -19,7 +19,6 @@ from worker.model.record import UNDELIVERED, Record, Round, RoundState, Step
 from worker.model.states import Command, Status
 from worker.model.waiting import Waiting
 from worker.monitoring.flower import in_words
-from worker.monitoring.metrics import ServiceMetrics
 from worker.monitoring.task_checks import check_tasks
 from worker.schedds.directory import Listing
 from worker.services import Services
@@ -40,17 +39,6 @@ def services(redis_url):
     services.redis.set("tw:collector:collector.test", dump(listing))
     EventQueue(services.redis).enrol(["webhook"])
     return services
-
-
-def scrape(settings):
-    """As an exporter would that shares nothing with the workers but Redis."""
-    registry = CollectorRegistry()
-    registry.register(ServiceMetrics(Services(settings)))
-    return {
-        (sample.name.removeprefix("taskworker_"), *sample.labels.values()): sample.value
-        for family in registry.collect()
-        for sample in family.samples
-    }
 
 
 def store(services, name, age_s, **fields):
@@ -182,7 +170,7 @@ def test_the_command_prints_once_and_names_a_port_that_is_taken(redis_url, tmp_p
 
 def test_the_alerts_fire_when_they_should():
     promtool("check", "config", MONITORING / "prometheus.yml")
-    cases = ROOT / "tests/unit/alert_cases.yml"
+    cases = ROOT / "tests/data/alert_cases.yml"
     promtool("test", "rules", cases)
     for alert in re.findall(r"alert: (\w+)", (MONITORING / "alerts.yml").read_text()):
         assert alert in cases.read_text()

@@ -12,51 +12,26 @@ from redis import Redis, RedisError
 from redis.exceptions import OutOfMemoryError
 
 from actions.recurring.expire import Expire
-from tests.support.service import as_variables, clean_environment, run_cli, write_task
+from tests.support.metrics import scrape
+from tests.support.service import run_cli, write_task
 from tests.support.small_disk import small_disk
-from tests.unit.test_monitoring import scrape
+from tests.support.stored_tasks import MB, STEP, add, request, service
 from worker.contracts.artifacts import StoreFull
 from worker.contracts.store import Write
 from worker.errors import Refuse
-from worker.model.base import DAY, dump, replace
+from worker.model.base import replace
 from worker.model.jobs import Node, Resources
-from worker.model.record import Record, Round, RoundState, Step
-from worker.model.request import ResubmitRequest, Submitter, TaskRequest
-from worker.model.states import Command, Status
+from worker.model.record import Round, RoundState
+from worker.model.request import ResubmitRequest
+from worker.model.states import Status
 from worker.monitoring.redis_checks import check_redis
 from worker.services import Services
 from worker.settings import Settings
-from worker.settings.loading import load_settings
 from worker.stack.children import Child, free_port
 from worker.store import keys
 from worker.store.artifacts import open_store
 from worker.store.connection import connect, trouble
 from worker.store.room import Room
-
-MB = 2**20
-STEP = Step(command=Command.SUBMIT, turn=1)
-
-
-def service(tmp_path, redis_url, **settings):
-    env = clean_environment(
-        **as_variables({"home": str(tmp_path / "home"), "redis_url": redis_url, **settings})
-    )
-    return Services(load_settings(env)), env
-
-
-def request(name):
-    return TaskRequest(name=name, user=Submitter(name="alice"))
-
-
-def add(services, name, days_ago=0, *, log_mb=0, file_mb=0, **fields):
-    """Store a task that last changed so long ago. Without a `step` it has ended."""
-    fields = {"user": "alice", "status": Status.COMPLETED, **fields}
-    record = Record(name=name, created=0, expires=2**33, **fields)
-    record = services.store.create(Write(record, request=request(name), log=["x" * int(log_mb * MB)]))
-    then = time.time() - days_ago * DAY
-    services.redis.hset(keys.task(name), "record", dump(replace(record, updated=then)))
-    services.redis.zadd(keys.ENDED, {name: then}, xx=True)
-    services.artifacts.of(name).put(random.Random(name).randbytes(int(file_mb * MB)))
 
 
 def finding(services, check):

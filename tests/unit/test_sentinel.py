@@ -6,11 +6,11 @@ from urllib.parse import quote
 import pytest
 from kombu.utils.json import dumps
 
+from tests.support.metrics import scrape
 from tests.support.sentinel import PASSWORD, SENTINEL_PASSWORD, Sentinels
 from tests.support.service import run_cli, write_task
+from tests.support.stored_tasks import STEP, request, service
 from tests.support.waiting import eventually
-from tests.unit.test_monitoring import scrape
-from tests.unit.test_room import STEP, request, service
 from worker.engine.app import make_app
 from worker.errors import SettingsError
 from worker.model.base import replace

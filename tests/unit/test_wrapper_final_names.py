@@ -5,21 +5,13 @@ from functools import partial
 
 import pytest
 
-from tests.support.stageout import BOTH, FOLDER, SCRIPT, commands, retries, storing_slot
+from tests.support.stageout import BOTH, FOLDER, SCRIPT, commands, retries
+from tests.support.stageout import disk as disk
+from tests.support.stageout import slot as slot
 from tests.support.waiting import eventually
 from tests.support.webdav import scripted_door, stored_files, webdav_server
 
 EARLIER = "echo old > a.root; echo older > b"
-
-
-@pytest.fixture
-def disk(tmp_path):
-    return tmp_path / "disk"
-
-
-@pytest.fixture
-def slot(tmp_path):
-    return partial(storing_slot, tmp_path)
 
 
 def with_continuations(count):

@@ -4,13 +4,13 @@ import io
 import os
 import random
 import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 import uproot
 
 from actions.runtime.job.root_files import damage
+from tests.support.service import ROOT
 from tests.support.wrapper import Slot, request_for, tar_of
 from worker.model.job_report import FileKind, JobReport, OutputFile
 from worker.model.jobs import JobSpec, ShellCommand
@@ -18,7 +18,7 @@ from worker.model.lfn import task_folder
 from worker.model.reported_files import report_fault
 from worker.model.request import OutputRequest
 
-SAMPLES = Path(__file__).parents[1] / "data/root_files"
+SAMPLES = ROOT / "tests/data/root_files"
 WHOLE = (SAMPLES / "closed.root").read_bytes()
 
 

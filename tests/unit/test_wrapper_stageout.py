@@ -3,26 +3,17 @@
 import io
 import json
 import tarfile
-from functools import partial
 
 import pytest
 
 from tests.support.certificates import Authority
-from tests.support.stageout import BOTH, FOLDER, SITE, commands, storing_slot
+from tests.support.stageout import BOTH, FOLDER, SITE, commands
+from tests.support.stageout import disk as disk
+from tests.support.stageout import slot as slot
 from tests.support.webdav import stored_files, webdav_server
 from tests.support.wrapper import Slot, context_for, request_for, task_file
 from worker.errors import Refuse, Retry
 from worker.model.request import DataRequest, OutputRequest
-
-
-@pytest.fixture
-def disk(tmp_path):
-    return tmp_path / "disk"
-
-
-@pytest.fixture
-def slot(tmp_path):
-    return partial(storing_slot, tmp_path)
 
 
 def test_outputs_and_logs_arrive_under_crabs_names_with_the_users_proxy(slot, disk, tmp_path):

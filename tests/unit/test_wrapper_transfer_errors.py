@@ -2,25 +2,16 @@
 
 import socket
 import threading
-from functools import partial
 
 import pytest
 
-from tests.support.stageout import BOTH, all_words, commands, retries, storing_slot
+from tests.support.stageout import BOTH, all_words, commands, retries
+from tests.support.stageout import disk as disk
+from tests.support.stageout import slot as slot
 from tests.support.waiting import eventually
 from tests.support.webdav import scripted_door, stored_files, webdav_server
 
 LARGE = "head -c 30000000 /dev/zero > a.root; touch b"
-
-
-@pytest.fixture
-def disk(tmp_path):
-    return tmp_path / "disk"
-
-
-@pytest.fixture
-def slot(tmp_path):
-    return partial(storing_slot, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@
 import hashlib
 import select
 import threading
-from functools import partial
 
 import pytest
 
 from actions.runtime.job.login import may_see_token
-from tests.support.stageout import BOTH, FOLDER, all_words, retries, storing_slot
+from tests.support.stageout import BOTH, FOLDER, all_words, retries
+from tests.support.stageout import slot as slot
 from tests.support.webdav import scripted_door, stored_files, webdav_server
 from tests.support.xrootd import xrootd_site
 
@@ -25,11 +25,6 @@ def running_site():
 def site(running_site):
     running_site.empty()
     return running_site
-
-
-@pytest.fixture
-def slot(tmp_path):
-    return partial(storing_slot, tmp_path)
 
 
 def assert_arrived_whole(site, outcome):
