@@ -1,4 +1,8 @@
-"""Schedd pickers. Both draw at random, so that a burst of tasks spreads before the collector catches up."""
+"""Schedd pickers.
+
+Both draw at random. The collector's figures lag, so always taking the best schedd would send a whole burst of
+tasks to the same one.
+"""
 
 import random
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Proxies that users, or a job of the site's, keep up to date on every worker's host."""
+"""Reads proxy files that users, or a cron job of the site, keep up to date on every worker's host."""
 
 import re
 from pathlib import Path
@@ -10,12 +10,12 @@ from worker.api import Credential, Credentials, Refuse, Submitter, quoted
 
 class ProxyFile(Credentials):
     def obtain(self, user: Submitter) -> Credential:
-        return self._lasting(user, self.settings.of(CredentialSettings).min_hours)
+        return self._valid_for(user, self.settings.of(CredentialSettings).min_hours)
 
     def renew(self, user: Submitter) -> Credential:
-        return self._lasting(user, 0)
+        return self._valid_for(user, 0)
 
-    def _lasting(self, user: Submitter, hours: float) -> Credential:
+    def _valid_for(self, user: Submitter, hours: float) -> Credential:
         settings = self.settings.of(CredentialSettings)
         pattern = settings.proxy_file or ""
         if not re.fullmatch(r"\w[\w.@-]*", user.name):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 REMEDY = "Run `crab createmyproxy` to delegate a new credential."
 CLOCK_MARGIN_S = 600
-"""A proxy must end before the one that signs it."""
+"""Ask VOMS for this much less than the proxy has left: a proxy must expire before the one that signs it."""
 
 _USERS_FAULT_AT_MYPROXY = re.compile(
     "ERROR from myproxy-server.*(No credentials exist|authentication failed|expired|locked)", re.IGNORECASE
@@ -48,13 +48,13 @@ class MyProxy(Credentials):
                 raise SettingsError(f"{tool} is missing: install the packages myproxy and voms-clients.")
 
     def obtain(self, user: Submitter) -> Credential:
-        return self._lasting(user, self._options.min_hours, keep_going=True)
+        return self._valid_for(user, self._options.min_hours, use_cache_in_outage=True)
 
     def renew(self, user: Submitter) -> Credential:
-        return self._lasting(user, 0, keep_going=False)
+        return self._valid_for(user, 0, use_cache_in_outage=False)
 
-    def _lasting(self, user: Submitter, hours: float, *, keep_going: bool) -> Credential:
-        """With `keep_going`, an outage is bridged with the proxy fetched last, if that lasts long enough."""
+    def _valid_for(self, user: Submitter, hours: float, *, use_cache_in_outage: bool) -> Credential:
+        """Return a proxy that is valid for more than `hours`, from the cache or from MyProxy."""
         dn = user.dn or self._options.subjects.get(user.name)
         if not dn:
             raise Refuse(
@@ -64,8 +64,8 @@ class MyProxy(Credentials):
             )
         attributes = _voms_request(user, self._options.vo)
         path = self._folder / hashlib.sha256(f"{dn}\n{attributes}".encode()).hexdigest()
-        kept, age_s = self._kept(path, user.name, dn)
-        # The user may have just delegated anew, so a proxy that is running out is never taken on trust.
+        kept, age_s = self._cached(path, user.name, dn)
+        # Fetch again if the cached proxy expires soon, since the user may have just delegated a new one.
         ample = max(self._options.min_hours, self._options.renew_below_hours)
         if kept and age_s < self._options.cache_s and lasts(kept, ample):
             return kept
@@ -76,22 +76,22 @@ class MyProxy(Credentials):
             if kept and not lasts(kept, hours):
                 remedy = f" Try again later; if this lasts, tell {self.settings.contact}." if outage else ""
                 error.args = (f"{error} The proxy fetched earlier {shortfall(kept, hours)}.{remedy}",)
-            elif kept and outage and keep_going:
-                path.touch()  # the next tasks need not wait for the same silence
+            elif kept and outage and use_cache_in_outage:
+                path.touch()  # The next tasks then use the cache, and do not wait for the same timeout.
                 return kept
             raise
         if not lasts(fresh, hours):
             raise Refuse(f"The proxy of {user.name} {shortfall(fresh, hours)}. {REMEDY}", "short_proxy")
         return fresh
 
-    def _kept(self, path: Path, login: str, dn: str) -> tuple[Credential | None, float]:
+    def _cached(self, path: Path, login: str, dn: str) -> tuple[Credential | None, float]:
         try:
             return read_proxy(path, self.settings, login, dn), time.time() - path.stat().st_mtime
         except (OSError, Refuse):
             return None, 0
 
     def _fetch(self, path: Path, login: str, dn: str, attributes: str | None) -> Credential:
-        """Other processes see the old file or the finished new one."""
+        """Fetch a proxy to `path`. It is renamed into place, so other processes never see half a file."""
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.chmod(0o700)
@@ -161,7 +161,7 @@ class MyProxy(Credentials):
             raise voms_error(result, path, login, attributes, self.settings)
 
     def _forget_expired(self) -> None:
-        """The folder may be shared, so only our own kinds of name go."""
+        """Delete expired proxies. The folder may hold other files, so only names that we make are deleted."""
         oldest = time.time() - self._options.hours * 3600
         for path in self._folder.iterdir():
             with contextlib.suppress(FileNotFoundError):

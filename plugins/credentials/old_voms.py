@@ -1,7 +1,7 @@
-"""A way round a fault of voms-clients 2.1.0~rc3, which Debian 12 has.
+"""Works around a bug of voms-clients 2.1.0~rc3, which Debian 12 has.
 
-It cannot sign with a proxy that lacks a subject key identifier, as all from MyProxy do. It then leaves the
-file as it was, and reports success.
+That version cannot sign with a proxy that lacks a subject key identifier, and MyProxy's proxies all lack one.
+It then leaves the file unchanged, and reports success.
 """
 
 from pathlib import Path
@@ -14,7 +14,7 @@ PEM = serialization.Encoding.PEM
 
 
 def add_identified_proxy(path: Path) -> None:
-    """Replace a proxy by a proxy of it that has the same life and rights, and a key identifier."""
+    """Replace the proxy with a child proxy that has the same lifetime and rights, and a key identifier."""
     content = path.read_bytes()
     chain = x509.load_pem_x509_certificates(content)
     signer = serialization.load_pem_private_key(content, None)

@@ -1,4 +1,4 @@
-"""Reads a proxy file, and judges whether jobs can use it."""
+"""Reads a proxy file, and checks that jobs can use it."""
 
 import re
 import time
@@ -16,7 +16,7 @@ _LIMITED_POLICY = bytes.fromhex("060b2b060104019b5001010109")  # 1.3.6.1.4.1.353
 
 
 def read_proxy(path: Path, settings: Settings, login: str, dn: str | None) -> Credential:
-    """Refuses all but a full RFC 3820 proxy with its key; given a `dn`, also another person's."""
+    """Refuse the file unless it holds an unlimited RFC 3820 proxy and its key, issued to `dn` if given."""
     what = f"The proxy of {login}"
     content = path.read_bytes()
     try:
@@ -26,7 +26,9 @@ def read_proxy(path: Path, settings: Settings, login: str, dn: str | None) -> Cr
         ]
         key = load_pem_private_key(content, None, unsafe_skip_rsa_key_validation=True)
     except (ValueError, TypeError, x509.DuplicateExtension):
-        raise Refuse(f"{what} is not a PEM file of certificates and an open key.", "bad_proxy") from None
+        raise Refuse(
+            f"{what} is not a PEM file of certificates and an unencrypted key.", "bad_proxy"
+        ) from None
     if key.public_key() != chain[0].public_key():
         raise Refuse(f"{what} holds the key of another certificate.", "bad_proxy")
     if _PROXY_INFO not in extensions[0]:
@@ -50,14 +52,18 @@ def lasts(credential: Credential, hours: float) -> bool:
 
 
 def shortfall(credential: Credential, hours: float) -> str:
-    """Say how a proxy falls short, to follow its name in a sentence."""
+    """Return the words that follow "The proxy of X" when it is valid for less than `hours`."""
     minutes = int(((credential.expires or 0) - time.time()) // 60)
     left = f"has {minutes // 60} h {minutes % 60} min left" if minutes > 0 else "has expired"
     return f"{left}, and a submission needs {hours:g} h" if hours else left
 
 
 def _is_named(owner: x509.Name, dn: str) -> bool:
-    """Compare values only: programs differ in what they call the parts, and in how they write accents."""
+    """Return whether `dn` names the owner.
+
+    Only the values are compared, because programs name the attributes differently. Some also write accented
+    letters as hexadecimal escapes.
+    """
     plain = re.sub(rb"\\x([0-9A-Fa-f]{2})", lambda code: bytes([int(code[1], 16)]), dn.encode())
     parts = "".join(rf"/[\w.]+={re.escape(str(part.value))}" for part in owner)
     return bool(re.fullmatch(rf"{parts}(/CN=(\d+|proxy))*", plain.decode(errors="replace")))

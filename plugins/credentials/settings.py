@@ -16,23 +16,23 @@ class CredentialSettings(CredentialChoice, PluginSettings, frozen=True):
     proxy_file: str | None = None
     """For `file`: the proxy, with {user} for the login. Without {user}, all users' jobs get the same one."""
     myproxy_server: str | None = None
-    """For `myproxy`: host[:port]. It sees the certificate in [tls]."""
+    """For `myproxy`: the server, as host[:port]. The worker shows it the certificate in [tls]."""
     hours: Positive = 168
     """The lifetime to ask MyProxy for."""
     subjects: dict[str, str] = {}
-    """Login to DN, for tasks that come from a file and so carry none."""
+    """The DN of each login. It is needed for tasks that come from a file, since those carry no DN."""
     vo: str = "cms"
     """The VO of a task that names none. With "", such a task's proxy gets no VOMS attributes."""
     vomses: str | None = None
     """The file or folder that lists the VOMS servers. By default /etc/vomses."""
     voms_folder: str | None = None
-    """What identifies the VOMS servers. By default /etc/grid-security/vomsdir."""
+    """The folder of files that identify the VOMS servers. By default /etc/grid-security/vomsdir."""
     folder: str | None = None
     """Where each worker keeps the proxies that it has fetched. By default `proxies` in `home`."""
     cache_s: NonNegative = 600
-    """A fetched proxy is used for this long without asking again."""
+    """How long a fetched proxy is used before MyProxy is asked again."""
     timeout_s: Seconds = 60
-    """For one call to MyProxy or VOMS."""
+    """The time limit for one call to MyProxy or VOMS."""
 
     def __post_init__(self) -> None:
         if self.plugin == "file" and not self.proxy_file:

@@ -11,7 +11,7 @@ from worker.api import Fail, Retry, Settings
 
 
 def call(command: Sequence[str], settings: Settings, **identity: str) -> subprocess.CompletedProcess[str]:
-    """`identity` holds the X509_USER_* variables; the tool sees none of the worker's own."""
+    """Run a tool with the X509_USER_* variables in `identity`. It never sees those of the worker."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("X509_USER_")}
     if settings.tls.ca and Path(settings.tls.ca).is_dir():
         environment["X509_CERT_DIR"] = settings.tls.ca

@@ -1,4 +1,4 @@
-"""Refuses a catalogue that would fill the memory, before anything is made of it."""
+"""Checks the size of a Data.catalog file before it is decoded, since a huge one would fill the memory."""
 
 import codecs
 import re
@@ -13,7 +13,7 @@ _FILES = re.compile(rb'"files"\s*:\s*\[')
 
 
 class _Skipped(msgspec.Struct, gc=False):
-    """Takes any table, and keeps nothing of it."""
+    """Decodes any JSON object and keeps nothing of it, so that objects can be counted cheaply."""
 
 
 class _SkippedFiles(msgspec.Struct):
@@ -30,7 +30,7 @@ def check_catalog(content: bytes) -> None:
     if content.count(b",") < MAX_FILES:
         return
     too_many = Refuse(f"Data.catalog is over the limit of {MAX_FILES} files. Divide it among several tasks.")
-    if content.count(b"{") > 2 * MAX_FILES + 1:  # a file and its lumis are a table each
+    if content.count(b"{") > 2 * MAX_FILES + 1:  # each file is one JSON object, and its lumis are another
         raise too_many
     text = memoryview(content)[len(codecs.BOM_UTF8) * content.startswith(codecs.BOM_UTF8) :]
     try:

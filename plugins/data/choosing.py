@@ -1,4 +1,4 @@
-"""The options that narrow an input down, which mean the same in every catalogue."""
+"""The options that select part of an input, such as inputBlocks. They mean the same in every catalogue."""
 
 from collections.abc import Collection, Iterable
 
@@ -22,7 +22,7 @@ def file_names(data: DataRequest) -> tuple[list[str], list[str]]:
 
 
 def chosen_blocks(data: DataRequest, known: Iterable[str]) -> list[str]:
-    """Return the blocks that the task wants. It names each in full, or by the part after the '#'."""
+    """Return the blocks that Data.inputBlocks selects, by their full names or by the part after the '#'."""
     blocks = sorted(set(known))
     wanted = {name.strip() for name in data.blocks}
     if not wanted:
@@ -51,7 +51,7 @@ def chosen_files(data: DataRequest, files: list[DataFile]) -> Found:
 
 
 def _without_prefix(unknown: list[str], known: Collection[str]) -> str:
-    """Advise on a name like root://host//store/..., which says where to read as well as what."""
+    """Return advice if the user wrote root://host//store/... for a file that the input calls /store/..."""
     for name in unknown:
         if (lfn := "".join(name.partition("/store/")[1:])) in known:
             return (
@@ -67,7 +67,10 @@ def in_blocks(found: Found, blocks: Iterable[str]) -> Found:
 
 
 def without(found: Found, names: Collection[str], why: str) -> Found:
-    """Leave files out with a warning, or refuse if they are all there is. `why` follows "files"."""
+    """Drop the named files with a warning, or refuse the task if none is left.
+
+    `why` completes the phrase "Skipped 3 files ...".
+    """
     kept = [file for file in found.dataset.files if file.lfn not in names]
     dropped = [file.lfn for file in found.dataset.files if file.lfn in names]
     if not dropped:
@@ -78,15 +81,18 @@ def without(found: Found, names: Collection[str], why: str) -> Found:
     return Found(replace(found.dataset, files=kept), [*found.warnings, warning])
 
 
-def orphans(files: Iterable[DataFile]) -> dict[str, str]:
+def files_without_parents(files: Iterable[DataFile]) -> dict[str, str]:
     why = "without parents, which Data.useParent asks for"
     return {file.lfn: why for file in files if not file.parents and file.sites != ()}
 
 
-def lumiless(data: DataRequest, files: Collection[DataFile], empty: Collection[str]) -> dict[str, str]:
-    """Return the files that the task would lose for lack of lumis. The `empty` are known to have no events.
+def files_without_lumis(
+    data: DataRequest, files: Collection[DataFile], empty: Collection[str]
+) -> dict[str, str]:
+    """Return the files that cannot be read because they have no lumis, each with that reason.
 
-    If no file has lumis, the splitter refuses the task.
+    The files in `empty` have no events, so nothing is lost with them. If no file has lumis, none is
+    returned, because the splitter then refuses the task.
     """
     by_lumi = data.splits_by_lumi or data.lumi_mask is not None or data.run_ranges
     if not (by_lumi and any(file.lumis for file in files)):
@@ -102,12 +108,12 @@ def without_dataset(data: DataRequest, settings: Settings) -> list[str]:
         "useParent": data.use_parent,
         "secondaryInputDataset": data.secondary_dataset,
     }
-    idle = [
+    ignored = [
         f"Data.{key} has no effect: it needs Data.inputDataset." for key, value in options.items() if value
     ]
-    if idle and not settings.uses_local_pool:
-        raise Refuse(" ".join([*idle, "Name the dataset, or remove what needs it."]))
-    return idle
+    if ignored and not settings.uses_local_pool:
+        raise Refuse(" ".join([*ignored, "Name the dataset, or remove what needs it."]))
+    return ignored
 
 
 def refuse_options(source: str, **options: object) -> None:

@@ -1,4 +1,4 @@
-"""Input named as a Rucio container or block: files and their places from Rucio alone."""
+"""Looks up an input that is a Rucio container or block. Its files and their sites both come from Rucio."""
 
 from collections import Counter
 
@@ -26,11 +26,11 @@ class ContainerLookup(Lookup):
             raise Refuse(
                 f"Rucio lists no files in {container}. Name a container or block that has some.", "no_jobs"
             )
-        chosen = self._noted(chosen_files(data, list({file.lfn: file for file in listed}.values())))
+        chosen = self._files_of(chosen_files(data, list({file.lfn: file for file in listed}.values())))
         wanted = {file.lfn for file in chosen}
         listed = [file for file in listed if file.lfn in wanted]
         copies = self._per_block(lambda block: self.rucio.copies(dids[block]), listed)
-        # A block matters only if it is on disk, or has a file that no block on disk has.
+        # Drop a block that is not on disk if the blocks on disk have all its files.
         ignored = self.settings.ignored_storage
         on_disk = {block for block, held in copies.items() if held.disk.difference(ignored)}
         at_hand = {file.lfn for file in listed if file.block in on_disk}
@@ -38,13 +38,13 @@ class ContainerLookup(Lookup):
         copies = {file.block: copies[file.block] for file in listed}
         # As in CRAB, a container is never recalled.
         sites = self._sites(self._on_disk(container.name, copies))
-        # A file may be in several blocks. It is read once, from one that can run if there is any.
+        # A file may be in several blocks. It is read once, if possible from a block that some site can read.
         best = {file.lfn: file for file in sorted(listed, key=lambda file: sites[file.block] != ())}
         files = [replace(best[file.lfn], sites=sites[best[file.lfn].block]) for file in chosen]
         return Found(Dataset(files=files, lumis_known=False), self.warnings)
 
 
 def _by_name(blocks: list[Did]) -> dict[str, Did]:
-    """Namesakes in different scopes go by `scope:name`."""
+    """Key the blocks by name, or by `scope:name` where two scopes have the same name."""
     bearers = Counter(block.name for block in blocks)
     return {block.name if bearers[block.name] == 1 else str(block): block for block in blocks}

@@ -1,4 +1,4 @@
-"""CMS datasets: files and lumis from DBS, their places from Rucio, and sites from the site catalogue."""
+"""CMS datasets: files and lumis from DBS, their storage from Rucio, and sites from the site catalogue."""
 
 from collections.abc import Iterator
 
@@ -25,17 +25,18 @@ class DbsCatalog(DataCatalog):
                 return ContainerLookup(data, client, self.services).found(Did(*container.groups()))
             lookup = DbsLookup(data, client, self.services)
             found = lookup.found(name)
-        # Only now, so that no tape is read for a task that would be refused for what DBS says.
-        if lookup.wish:
-            raise OnTape(lookup.wish, found)
+        # Raised only after the whole lookup, so that a task which DBS's answers refuse recalls nothing.
+        if lookup.to_recall:
+            raise OnTape(lookup.to_recall, found)
         return found
 
     def provide(self, context: Context) -> Found:
         def discover() -> Found:
             try:
                 return self.discover(context.request.data, context.artifacts)
-            except OnTape as lack:
-                usable_input(context, lack.found)  # no tape is read for a task that would then be refused
+            except OnTape as on_tape:
+                # Raises Refuse now if the task would be refused after the recall.
+                usable_input(context, on_tape.found)
                 raise
 
         return with_recall(context, discover)

@@ -6,9 +6,9 @@ from functools import cached_property
 from plugins.data.choosing import (
     chosen_blocks,
     chosen_files,
+    files_without_lumis,
+    files_without_parents,
     in_blocks,
-    lumiless,
-    orphans,
     refuse_options,
     without,
 )
@@ -18,7 +18,7 @@ from plugins.data.names import DATASET_NAME, GLOBAL, dbs_instance, is_in_rucio, 
 from plugins.data.rucio import Copies
 from plugins.data.rucio_client import Did
 from plugins.data.secondary import LumiIndex
-from plugins.data.tape.policy import Wish, wish_for
+from plugins.data.tape.policy import RecallRequest, recall_request
 from plugins.data.web import WebService
 from plugins.data.web_errors import Malformed
 from worker.api import DataFile, Dataset, Fail, Found, LumiRanges, Refuse, Retry, replace
@@ -26,8 +26,8 @@ from worker.model.lumis import Selection, difference, union
 
 
 class DbsLookup(Lookup):
-    wish: Wish | None = None
-    """What must come from tape before the dataset can be read."""
+    to_recall: RecallRequest | None = None
+    """Set by `found` if blocks must be recalled from tape before the dataset can be read."""
 
     @cached_property
     def instance(self) -> str:
@@ -44,12 +44,12 @@ class DbsLookup(Lookup):
             refuse_options("Data.secondaryInputDataset", useParent=data.use_parent)
         known = self._blocks(name, "inputDataset")
         blocks = chosen_blocks(data, known)
-        # Only the whole list tells a named file of another block from a mistake.
+        # With userInputFiles, list every block: a named file may be outside inputBlocks, or not exist at all.
         listed, invalid, empty = self._files(name, sorted(known) if data.user_files else blocks)
         found = in_blocks(chosen_files(data, listed), blocks)
         why = "marked invalid in DBS"
-        # An invalid file is no part of the dataset, but a user who names one expects it to be read.
-        files = self._noted(found if data.user_files else without(found, invalid, why))
+        # Invalid files are normally dropped. One that the user has named counts as unreadable instead.
+        files = self._files_of(found if data.user_files else without(found, invalid, why))
         unusable = {file.lfn: why for file in files if file.lfn in invalid}
         located = {file.lfn: file for file in self._located(name, [f for f in files if f.lfn not in invalid])}
         files = [located.get(file.lfn) or replace(file, sites=()) for file in files]
@@ -57,7 +57,7 @@ class DbsLookup(Lookup):
         lumis_known = bool(by_lumi or data.secondary_dataset)
         if lumis_known:
             files = self._with_lumis(files)
-            unusable |= lumiless(data, files, empty)
+            unusable |= files_without_lumis(data, files, empty)
         secondary_lumis: dict[str, LumiRanges] = {}
         if data.secondary_dataset:
             matched = self._with_secondary(files, data.secondary_dataset.strip(), empty)
@@ -66,7 +66,7 @@ class DbsLookup(Lookup):
         elif data.use_parent:
             parents = self._per_block(self.dbs.parents, (file for file in files if file.sites != ()))
             files = [replace(file, parents=parents.get(file.block, {}).get(file.lfn, ())) for file in files]
-            unusable |= orphans(files)
+            unusable |= files_without_parents(files)
         dataset = Dataset(files=files, lumis_known=lumis_known, secondary_lumis=secondary_lumis)
         return Found(dataset, self.warnings, unusable)
 
@@ -75,7 +75,7 @@ class DbsLookup(Lookup):
             raise not_a_dataset(field, name)
         try:
             access = self.dbs.access_type(name)
-        except Malformed:  # Each DBS has rules of its own for names.
+        except Malformed:  # A DBS server may have stricter rules for names than ours.
             raise not_a_dataset(field, name) from None
         if access is None:
             raise Refuse(f"Data.{field} {name} is not in the DBS instance {self.instance}.{self._hint(name)}")
@@ -124,15 +124,15 @@ class DbsLookup(Lookup):
         return self._per_block(lambda block: rucio.copies(Did(scope, block)), files)
 
     def _located(self, name: str, files: list[DataFile]) -> list[DataFile]:
-        """Blocks that are to be recalled may end up at any site."""
+        """Set each file's sites. A block that awaits a recall may arrive anywhere, so it gets None."""
         copies = self._copies(name, files)
-        self.wish = wish_for(name, copies, self.data, self.settings)
-        awaited = set(self.wish.on_tape if self.wish else ())
+        self.to_recall = recall_request(name, copies, self.data, self.settings)
+        awaited = set(self.to_recall.on_tape if self.to_recall else ())
         sites = self._sites(self._on_disk(name, {b: held for b, held in copies.items() if b not in awaited}))
         return [replace(file, sites=None if file.block in awaited else sites[file.block]) for file in files]
 
     def _with_lumis(self, files: list[DataFile]) -> list[DataFile]:
-        """Blocks that cannot run get theirs too, so that the report can list them as missing."""
+        """Add the lumis from DBS, also to blocks that no site can read: `report` lists those as missing."""
         needed = {file.block for file in files if file.sites != ()}
         limit = self.settings.max_block_lumis
 
@@ -149,7 +149,7 @@ class DbsLookup(Lookup):
         return [replace(file, lumis=lumis[file.block].get(file.lfn, {})) for file in files]
 
     def _with_secondary(self, files: list[DataFile], name: str, empty: set[str]) -> Found:
-        """Give each file those of the secondary dataset that have its selected lumis."""
+        """Set each file's parents to the files of the secondary dataset that share its selected lumis."""
         listed, invalid, _ = self._files(name, self._blocks(name, "secondaryInputDataset"))
         others = self._with_lumis([file for file in listed if file.lfn not in invalid])
         index, selection = LumiIndex(others), Selection(self.data.lumi_mask, self.data.run_ranges)
@@ -167,5 +167,6 @@ class DbsLookup(Lookup):
                 return False
             return not difference(selection.of(file.lumis), union(readable[other] for other in file.parents))
 
-        alone = {file.lfn: f"whose lumis no disk has in {name}" for file in runnable if not is_matched(file)}
-        return Found(Dataset(files=files, secondary_lumis=readable), unusable=alone)
+        why = f"whose lumis no disk has in {name}"
+        unmatched = {file.lfn: why for file in runnable if not is_matched(file)}
+        return Found(Dataset(files=files, secondary_lumis=readable), unusable=unmatched)

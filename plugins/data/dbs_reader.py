@@ -51,7 +51,10 @@ class _ParentRow(msgspec.Struct):
 
 
 class DbsReader:
-    """Never asks for `validFileOnly=1`, with which DBS also hides the valid files of an invalid dataset."""
+    """Queries one DBS instance.
+
+    It never passes `validFileOnly=1`, because DBS then also hides the valid files of an invalid dataset.
+    """
 
     def __init__(self, web: WebService) -> None:
         self._web = web
@@ -92,7 +95,7 @@ class DbsReader:
         return self._read(call, kind, list, **query)
 
     def _read(self, call: str, kind: type[Row], gather: Callable[[Iterator[Row]], T], **query: str) -> T:
-        # Lists, not ndjson, in which a reply that broke off looks like a shorter one.
+        # Ask for a JSON list. With ndjson, a reply that was cut off would look like a complete shorter one.
         return self._web.get(call, query, lambda chunks: gather(list_items(chunks, kind)))
 
 

@@ -1,4 +1,4 @@
-"""Whether a CMS web service answers this one, with the trust that workers use."""
+"""The check of `taskworker doctor` that a CMS web service answers, made with the workers' TLS settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

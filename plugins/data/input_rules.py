@@ -17,7 +17,7 @@ _BLOCKS_AT_ONCE = 500
 
 
 class RuleKey(Frozen, frozen=True):
-    """Rucio holds at most one rule with all of these alike."""
+    """What identifies a rule. Rucio refuses a second rule with the same four values."""
 
     did: Did
     account: str
@@ -53,12 +53,12 @@ class Rule(msgspec.Struct, frozen=True):
         return self.ends - clock.now()
 
 
-class Rules(Rucio):
+class InputRules(Rucio):
     def gather(self, container: Did, scope: str, blocks: Sequence[str]) -> None:
-        """Make a container of blocks."""
+        """Create the container if it does not exist, and attach the blocks to it."""
         with ignoring("DataIdentifierAlreadyExists"):
             self.post(f"dids/{container.path}", {"type": "CONTAINER"})
-        # Rucio refuses a whole list for one block that is there already.
+        # Rucio refuses the whole list if one of its blocks is already attached.
         there = set(self.rows(f"dids/{container.path}/dids", Did))
         lacking = [did for block in blocks if (did := Did(scope, block)) not in there]
         for start in range(0, len(lacking), _BLOCKS_AT_ONCE):
@@ -70,29 +70,29 @@ class Rules(Rucio):
         return next((rule for rule in rules if rule.key == key), None)
 
     def add(self, key: RuleKey, seconds: float, **more: object) -> Rule:
-        """Return the rule, which may be an older one with other properties."""
-        wish = {"dids": [key.did], "account": key.account, "rse_expression": key.nodes, "copies": key.copies}
+        """Create the rule and return it. If one with this key exists, that one is returned unchanged."""
+        body = {"dids": [key.did], "account": key.account, "rse_expression": key.nodes, "copies": key.copies}
         with ignoring("DuplicateRule"):
-            self.post("rules/", {**wish, "lifetime": math.ceil(seconds), "asynchronous": True, **more})
+            self.post("rules/", {**body, "lifetime": math.ceil(seconds), "asynchronous": True, **more})
         if rule := self.find(key):
             return rule
-        raise Retry(f"Rucio took a rule for {key.did}, and does not list it.")
+        raise Retry(f"Rucio accepted a rule for {key.did}, but does not list it.")
 
     def change(self, rule: Rule, **options: object) -> None:
         self.put(f"rules/{segment(rule.id)}", {"options": options})
 
     def remove(self, rule: Rule) -> None:
-        """Rucio cuts its life to an hour."""
+        """Delete the rule. Rucio does not remove it at once, but shortens its lifetime to an hour."""
         self.delete(f"rules/{segment(rule.id)}")
 
 
 @contextmanager
-def rules_as(account: str, settings: Settings) -> Iterator[Rules]:
+def rules_as(account: str, settings: Settings) -> Iterator[InputRules]:
     data = settings.of(DataSettings)
     with https_client(settings.tls, data.request_deadline_s) as client:
-        yield Rules(client, data, account)
+        yield InputRules(client, data, account)
 
 
 def task_container(account: str, task: str) -> Did:
-    """CRAB's name for the container of those blocks that one task needs, be it to recall or to pin them."""
+    """Return CRAB's name for the container that holds one task's blocks, for a recall or a pin."""
     return Did(f"user.{account}", f"/TapeRecall/{task.replace(':', '.')}/USER")

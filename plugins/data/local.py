@@ -9,7 +9,14 @@ from typing import Annotated
 import msgspec
 
 from plugins.data.catalog_size import check_catalog
-from plugins.data.choosing import chosen_blocks, chosen_files, in_blocks, lumiless, orphans, refuse_options
+from plugins.data.choosing import (
+    chosen_blocks,
+    chosen_files,
+    files_without_lumis,
+    files_without_parents,
+    in_blocks,
+    refuse_options,
+)
 from worker.api import (
     Artifacts,
     DataCatalog,
@@ -59,12 +66,14 @@ class LocalCatalog(DataCatalog):
         found = in_blocks(chosen_files(data, listed), blocks)
         files = found.dataset.files
         _check_dataset(data.dataset, {file.block for file in files})
-        unusable = lumiless(data, files, empty) | (orphans(files) if data.use_parent else {})
+        unusable = files_without_lumis(data, files, empty) | (
+            files_without_parents(files) if data.use_parent else {}
+        )
         return Found(found.dataset, found.warnings, unusable)
 
 
 def _check_dataset(dataset: str | None, blocks: set[str]) -> None:
-    """Beside a catalogue, inputDataset selects nothing, but the outputs are named after it."""
+    """Refuse files of other datasets than inputDataset, because the outputs are named after that one."""
     named = {block.partition("#")[0] for block in blocks if block.startswith("/") and "#" in block}
     if dataset and (others := named - {dataset.rpartition(":")[2]}):
         raise Refuse(
@@ -74,7 +83,7 @@ def _check_dataset(dataset: str | None, blocks: set[str]) -> None:
 
 
 def read_catalog(content: bytes, *, with_parents: bool = False) -> tuple[list[DataFile], set[str]]:
-    """Return the files, and the names of those that are said to have no events.
+    """Return the files, and the names of those for which the catalogue gives 0 events.
 
     Entries are decoded one by one, so that only one file's lumis are ever held as single numbers.
     """
@@ -134,7 +143,7 @@ def _entry(text: msgspec.Raw, number: int) -> Entry:
         try:
             entry = _ENTRY.decode(text)
         except msgspec.ValidationError:
-            # The slow reader takes keys in any letter case, and words its errors for users.
+            # `convert` is slower, but accepts keys in any letter case and gives errors that users can read.
             entry = convert(_respelt(msgspec.json.decode(text)), Entry)
         if _may_repeat_a_key(bytes(text), entry):
             json.loads(bytes(text), object_pairs_hook=_refuse_repeats)
@@ -147,7 +156,10 @@ def _entry(text: msgspec.Raw, number: int) -> Entry:
 
 
 def _may_repeat_a_key(text: bytes, entry: Entry) -> bool:
-    """The fast decoder keeps only the last of two equal keys. Each key has a colon, so they are counted."""
+    """Return whether the text has more colons than the entry has keys.
+
+    That may mean a repeated key, of which msgspec silently keeps the last value.
+    """
     optional = (
         entry.block,
         entry.events is not msgspec.UNSET,

@@ -1,4 +1,4 @@
-"""What the look-ups of a dataset and of a Rucio container share."""
+"""The base class for looking up a DBS dataset or a Rucio container."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Lookup:
-    """One task's questions."""
+    """Looks up one task's input, and gathers the warnings."""
 
     def __init__(self, data: DataRequest, client: httpx.Client, services: Services) -> None:
         self.data = data
@@ -50,11 +50,11 @@ class Lookup:
         if unmapped:
             self.warnings.append(
                 f"No processing site reads from {some_of(unmapped)}. "
-                "Data.ignoreLocality = true lets jobs read from afar."
+                "Set Data.ignoreLocality = true to let jobs at other sites read the files remotely."
             )
         return sites
 
-    def _noted(self, found: Found) -> list[DataFile]:
+    def _files_of(self, found: Found) -> list[DataFile]:
         self.warnings += found.warnings
         return found.dataset.files
 

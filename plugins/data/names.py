@@ -23,7 +23,7 @@ def _advice(name: str) -> str:
         return "Files go in Data.userInputFiles."
     if "*" in name:
         return "A task takes one dataset, without wildcards."
-    # What is left of a line pasted from DAS, or from a list of datasets.
+    # Strip what comes along when a name is pasted from DAS, or from a list of datasets.
     bare, _, block = re.sub(r"""^dataset\s*=|^block\s*=|[\s'",]""", "", name[:1000]).partition("#")
     *front, tier = [part for part in bare.split("/") if part] or [""]
     likely = "/".join(["", *front, tier.upper()])
@@ -39,19 +39,19 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 
 
 def is_in_rucio(dataset: str, instance: str) -> bool:
-    """Users' own datasets are located by DBS alone."""
+    """A USER dataset outside the global instance is not in Rucio. DBS gives the site of its blocks."""
     return not dataset.endswith("/USER") or instance == GLOBAL
 
 
 def dbs_instance(wanted: str | None, settings: DataSettings) -> str:
-    """Return the allowed instance that a task means. Of a URL only the path counts, never the host."""
+    """Return the DBS instance that Data.inputDBS names. A URL is matched by its path, never by its host."""
     if not settings.dbs_instances:
         raise Refuse(
             "Data.inputDataset cannot be looked up, as this service has no DBS (the setting "
             "data.dbs_instances). List the files in Data.userInputFiles or Data.catalog."
         )
     path = _path_of(wanted or GLOBAL)
-    # CRAB's client sends cmsweb's path, wherever this service has its own reader.
+    # CRAB's client always sends cmsweb's path, even if the settings give this instance another URL.
     usual = _CMSWEB_PATH.fullmatch(path)
     for spelling in (path, usual[1]) if usual else (path,):
         for name, url in settings.dbs_instances.items():

@@ -6,6 +6,8 @@ from plugins.data.rucio import Copies
 from worker.api import Refuse, some_of
 
 Storage = dict[str, frozenset[str]]
+"""The storage nodes of each block."""
+OR_PARTIAL_DATASET = ", or set Data.partialDataset = true to run on what is on disk"
 
 
 def only_on_tape(copies: Mapping[str, Copies], ignored: Collection[str]) -> list[str]:
@@ -43,9 +45,7 @@ def on_disk(
     where = tape_sentence(name, copies, taped)
     any_complete = any(storage.values())
     if not (partial and (any_complete or parts)):
-        other_way = ", or set Data.partialDataset = true to run on what is on disk" * bool(
-            any_complete or parts
-        )
+        other_way = OR_PARTIAL_DATASET if any_complete or parts else ""
         raise Refuse(
             f"{where}: {some_of(taped, 3)}. Have them recalled with a Rucio rule{other_way}.", "on_tape"
         )

@@ -13,14 +13,17 @@ ACTIVITY = "Analysis Input"
 
 
 def pin(context: Context, dataset: Dataset) -> list[str]:
-    """Return a warning if it cannot be done. Like CRAB, we pin no Rucio container and no secondary input."""
+    """Pin the task's input, or return a warning if that fails.
+
+    As in CRAB, a Rucio container and a secondary dataset are not pinned.
+    """
     data, settings = context.request.data, context.settings.of(DataSettings)
     name = (data.dataset or "").strip()
     if not (settings.pin.enabled and DATASET_NAME.fullmatch(name)):
         return []
     if not is_in_rucio(name, dbs_instance(data.dbs_url, settings)):
         return []
-    # A rule on the whole dataset would also fetch the blocks that the task does without.
+    # A rule on the whole dataset would also copy the blocks that the task does not read.
     narrowed = data.blocks or data.user_files or data.partial_dataset
     whole = not narrowed and all(file.sites != () for file in dataset.files)
     blocks = None if whole else sorted({file.block for file in dataset.files if file.sites != ()})
@@ -49,6 +52,6 @@ def _pin(context: Context, name: str, blocks: list[str] | None) -> str:
         rule = rules.add(
             key, seconds, activity=ACTIVITY, grouping=grouping, weight=weight, comment=comment[:255]
         )
-        if rule.seconds_left < seconds - 60:  # an earlier task's
+        if rule.seconds_left < seconds - 60:  # An earlier task made the rule, so extend it.
             rules.change(rule, lifetime=math.ceil(seconds))
     return rule.id

@@ -1,4 +1,7 @@
-"""Where Rucio has an input. To Rucio, a CMS block is a "dataset" and a CMS dataset a "container"."""
+"""Asks Rucio where an input is stored.
+
+Rucio calls a CMS block a "dataset", and a CMS dataset a "container".
+"""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -43,7 +46,7 @@ class Copies:
 class Rucio(RucioClient):
     def copies(self, block: Did) -> Copies:
         replicas = self._rows("replicas", block, "datasets", _Replica, deep="True")
-        # At a _Temp node, outputs wait for their transfer, under other names than jobs would ask for.
+        # A _Temp node holds outputs that await their transfer, under names that jobs would not find.
         nodes = frozenset(replica.rse for replica in replicas if not replica.rse.endswith("_Temp"))
         complete = nodes & {replica.rse for replica in replicas if replica.state.upper() == "AVAILABLE"}
         tape = {node for node in nodes if "Tape" in node}
@@ -51,7 +54,7 @@ class Rucio(RucioClient):
         return Copies(complete - tape, nodes - complete - tape, complete & tape, size)
 
     def blocks(self, container: Did) -> list[Did]:
-        """Return the blocks in a container, at any depth. A block stands for itself."""
+        """Return the blocks in a container, at any depth. Given a block, return that block."""
         blocks, seen, waiting = set(), {container}, [container]
         while waiting:
             parent = waiting.pop()

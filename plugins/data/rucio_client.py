@@ -13,7 +13,7 @@ import msgspec
 
 from plugins.data.settings import DataSettings
 from plugins.data.web import Chunks, Reader, WebService, line_items
-from plugins.data.web_errors import Answered, Unrecognised
+from plugins.data.web_errors import ErrorReply, NotAuthenticated
 from worker.api import Retry, SettingsError
 
 T = TypeVar("T")
@@ -42,19 +42,20 @@ class Did(msgspec.Struct, frozen=True, order=True):
 
 @contextmanager
 def ignoring(*kinds: str) -> Iterator[None]:
-    """Pass over Rucio's errors of these classes, such as "DuplicateRule"."""
+    """Suppress Rucio's errors of these classes, such as "DuplicateRule"."""
     try:
         yield
-    except Answered as error:
+    except ErrorReply as error:
         if error.kind not in kinds:
             raise
 
 
 class RucioClient:
-    """Logs in when it is made, and again when its token has run out. Several threads may use it.
+    """Logs in when it is created, and again when its token expires. Several threads may share it.
 
-    Calls raise Retry or Fail. If Rucio itself said no, that is also an Answered, whose `kind` is Rucio's
-    ExceptionClass. A call whose connection breaks is sent once more, so expect the error for a repeat.
+    Calls raise Retry or Fail. If Rucio sent an error, the exception is also an ErrorReply, whose `kind` is
+    Rucio's ExceptionClass. A request is sent again if its connection breaks, so a caller that creates
+    something must expect Rucio's error for a duplicate.
     """
 
     def __init__(self, client: httpx.Client, settings: DataSettings, account: str | None = None) -> None:
@@ -73,15 +74,15 @@ class RucioClient:
         self._token = self._new_token()
 
     def get(self, path: str, shape: type[T], /, **query: str) -> T:
-        """For a call that answers with one JSON value."""
+        """GET a reply that is one JSON value."""
         return self._call("GET", path, query, lambda _, chunks: _decoded(chunks, shape))
 
     def rows(self, path: str, shape: type[T], /, **query: str) -> list[T]:
-        """For a call that answers with a JSON value on each line."""
+        """GET a reply that has one JSON value on each line."""
         return self._call("GET", path, query, lambda _, chunks: line_items(chunks, shape), accept=_LINES)
 
     def unbounded_rows(self, path: str, shape: type[T], /) -> list[T]:
-        """Likewise, for quotas. Rucio writes one without a limit as Infinity, which is not JSON."""
+        """Like `rows`, but accepts Infinity, which is not JSON. Rucio writes it for an unlimited quota."""
 
         def read(_: httpx.Headers, chunks: Chunks) -> list[T]:
             return [msgspec.convert(json.loads(line), shape) for line in b"".join(chunks).splitlines()]
@@ -91,9 +92,6 @@ class RucioClient:
     def post(self, path: str, body: object) -> None:
         self._call("POST", path, {}, _drained, body)
 
-    def post_for(self, path: str, body: object, shape: type[T]) -> T:
-        return self._call("POST", path, {}, lambda _, chunks: _decoded(chunks, shape), body)
-
     def post_for_rows(self, path: str, body: object, shape: type[T]) -> list[T]:
         return self._call("POST", path, {}, lambda _, chunks: line_items(chunks, shape), body, _LINES)
 
@@ -101,7 +99,7 @@ class RucioClient:
         self._call("PUT", path, {}, _drained, body)
 
     def delete(self, path: str, body: object = None) -> None:
-        # Rucio wants a JSON object even where it has nothing to read in it.
+        # Rucio requires a JSON object as the body, even when the call has no arguments.
         self._call("DELETE", path, {}, _drained, body or {})
 
     def _call(
@@ -121,9 +119,9 @@ class RucioClient:
         token = self._token
         try:
             return send(token)
-        except Unrecognised:
+        except NotAuthenticated:
             with self._lock:
-                if self._token is token:  # or else another thread has logged in meanwhile
+                if self._token is token:  # Otherwise another thread has already logged in again.
                     self._token = self._new_token()
             return send(self._token)
 

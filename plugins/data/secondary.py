@@ -16,7 +16,7 @@ class LumiIndex:
                 self._pieces.setdefault(run, []).extend((first, last, file.lfn) for first, last in ranges)
         for pieces in self._pieces.values():
             pieces.sort()
-        # Pieces may overlap, so their ends are not in order. The furthest end so far is.
+        # Ranges may overlap, so their ends are not sorted. The running maximum is, and can be bisected.
         self._reach = {
             run: list(accumulate(map(itemgetter(1), pieces), max)) for run, pieces in self._pieces.items()
         }

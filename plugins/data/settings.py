@@ -17,7 +17,7 @@ class RecallSettings(Section, frozen=True):
     any_tier_tb: NonNegative = 0
     """Input smaller than this is recalled whatever its tier."""
     blocks_tb: NonNegative = 0
-    """So are chosen blocks of a dataset that together are smaller than this."""
+    """Blocks selected by `inputBlocks` or `userInputFiles` are recalled if their total is below this."""
     max_tb: NonNegative = 1000
     """Nothing larger is ever recalled."""
     per_user_tb: NonNegative = 100_000
@@ -27,21 +27,21 @@ class RecallSettings(Section, frozen=True):
     keep_days: Seconds = 4
     """How long a rule lasts once its data has arrived."""
     interval_s: Seconds = 600
-    """How often a waiting task asks about its rule."""
+    """How often a waiting task polls its Rucio rule."""
     account: str = "crab_tape_recall"
     """The Rucio account that makes, changes and deletes these rules for users."""
     destinations: str = r"(tier=1|tier=2)&rse_type=DISK\cms_type=test\cms_type=temp"
     """Rucio's expression for the storage nodes to recall to."""
     from_us_tape: str = "&(country=US)"
-    """Appended to `destinations` if the input is at one tape only, and that has _US_ in its name."""
+    """Appended to `destinations` if only one tape site has the input, and its name contains _US_."""
     from_other_tape: str = r"\country=US\country=BR\country=RU\country=UA"
-    """Appended if it is at any other single tape."""
+    """Appended to `destinations` if only one tape site has the input, and it is outside the US."""
     spare_tapes: tuple[str, ...] = ("T1_RU_JINR_Tape",)
-    """Tapes that do not count in this if the input is also at another."""
+    """Tape sites that are not counted for `from_us_tape` and `from_other_tape` if another has the input."""
     avoided: tuple[str, ...] = ("T2_IN_TIFR", "T2_PL_Swierk")
     """Storage nodes never to recall to."""
     min_node_tb: NonNegative = 1000
-    """Only a storage node whose `static` usage in Rucio is above this is recalled to; at 0, any."""
+    """Recall only to storage nodes whose `static` usage in Rucio is above this. 0 allows every node."""
 
     @property
     def enabled(self) -> bool:
@@ -52,17 +52,17 @@ class PinSettings(Section, frozen=True):
     """The Rucio rule that keeps a task's input on disk."""
 
     enabled: bool = True
-    """Whether such rules are made."""
+    """Whether input is pinned."""
     account: str = "crab_input"
-    """The Rucio account that owns them."""
+    """The Rucio account that owns these rules."""
     nodes: str = "rse_type=DISK"
-    """Rucio's expression for where one copy is kept, for `limits.lifetime_days`."""
+    """Rucio's expression for the storage nodes that keep one copy, for `limits.lifetime_days`."""
     miniaod_nodes: str = "keep_miniaod=True"
-    """The same for a whole dataset with MINIAOD in its name."""
+    """Replaces `nodes` for a whole dataset with MINIAOD in its name."""
     miniaod_copies: Positive = 2
-    """How many copies of that are kept."""
+    """How many copies of such a MINIAOD dataset are kept."""
     miniaod_days: Seconds = 180
-    """And for how long."""
+    """How long the copies of such a MINIAOD dataset are kept."""
 
 
 class DataSettings(CatalogChoice, PluginSettings, frozen=True):
@@ -77,19 +77,19 @@ class DataSettings(CatalogChoice, PluginSettings, frozen=True):
     rucio_url: HttpsUrl | None = None
     """The Rucio server."""
     rucio_auth_url: HttpsUrl | None = None
-    """Rucio's login server, if that is another."""
+    """Rucio's authentication server, if it differs from `rucio_url`."""
     rucio_account: str = "crab_server"
     """The Rucio account of the service's certificate."""
     rucio_scope: str = "cms"
     """The Rucio scope of datasets and blocks."""
     rucio_weight: str = "dm_weight"
-    """The attribute of storage nodes by which Rucio chooses among them for a recall or pin; "" for none."""
+    """The RSE attribute that Rucio uses as the weight of a storage node in a recall or pin; "" for none."""
     ignored_storage: tuple[str, ...] = ("T3_CH_CERN_OpenData", "T3_CH_CERNBOX")
     """Storage nodes that jobs cannot read from."""
     concurrent_requests: Positive = 8
-    """Requests to DBS and Rucio that one task has under way at once."""
+    """How many requests to DBS and Rucio one task may make at the same time."""
     request_deadline_s: Seconds = 300
-    """A reply that is not complete after this long is given up."""
+    """A request fails if its reply is not complete after this long."""
     max_block_lumis: Positive = 100_000
     """A task that needs the lumis of a larger block is refused."""
     recall: RecallSettings = RecallSettings()

@@ -5,7 +5,7 @@ from worker.api import Artifacts, DataCatalog, DataFile, DataRequest, Dataset, F
 
 
 class UserFiles(DataCatalog):
-    """Takes the names as they are. Only the jobs open them."""
+    """Passes the names in Data.userInputFiles to the jobs. It does not check that the files exist."""
 
     def discover(self, data: DataRequest, artifacts: Artifacts) -> Found:
         names, warnings = file_names(data)

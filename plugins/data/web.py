@@ -12,7 +12,7 @@ import httpx
 import ijson
 import msgspec
 
-from plugins.data.web_errors import Hiccup, Throttled, error_for
+from plugins.data.web_errors import RequestDropped, Throttled, error_for
 from worker.api import Retry, connection_fault
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ Reader = Callable[[httpx.Headers, Chunks], T]
 
 _THROTTLED_PAUSES_S = (0.1, 0.4, 1, 2, 4, 8)
 _LONGEST_PAUSE_S = 30
-"""Of one call, in all. For longer, the step gives its process back and is retried."""
+"""The most that one call sleeps in all. After that it raises, so that the step frees its process."""
 _ERROR_BYTES = 1 << 16
 
 
@@ -35,27 +35,28 @@ class WebService:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def get(self, path: str, query: Mapping[str, str], read: Callable[[Chunks], T]) -> T:
-        """Return what `read` makes of the body as it arrives."""
+        """GET `path`, and pass the body to `read` as it arrives."""
         return self.exchange(path, query, lambda _, chunks: read(chunks))
 
     def exchange(
         self, path: str, query: Mapping[str, str], read: Reader[T], method: str = "GET", body: object = None
     ) -> T:
-        """One dropped connection or rate limit among thousands of calls should not cost a whole look-up.
+        """Send a request, with `body` as JSON, and return what `read` makes of the reply.
 
-        So a request may arrive twice. `body` is sent as JSON.
+        The request is repeated after a dropped connection or a rate limit, so the server may get it twice.
+        A lookup makes thousands of requests, and should not start again because one of them failed.
         """
-        pauses, hiccups = iter(_THROTTLED_PAUSES_S), 0
+        pauses, drops = iter(_THROTTLED_PAUSES_S), 0
         patience_s = min(self.deadline_s, _LONGEST_PAUSE_S)
         while True:
             try:
                 return self._once(path, query, read, method, body)
-            except Hiccup:
-                hiccups += 1
-                if hiccups > 1:
+            except RequestDropped:
+                drops += 1
+                if drops > 1:
                     raise
             except Throttled as error:
-                # Uneven, so that the threads that were turned away together do not come back together.
+                # The pause is random, so that threads which were throttled together do not retry together.
                 pause_s = error.pause_s + next(pauses, math.inf) * random.uniform(1, 1.5)
                 patience_s -= pause_s
                 if patience_s < 0:
@@ -77,7 +78,7 @@ class WebService:
         except httpx.TimeoutException:
             raise Retry(f"{who} did not answer within {self.deadline_s:g} s.") from None
         except httpx.RequestError as error:
-            raise Hiccup(f"The connection to {who} failed: {connection_fault(error)}") from None
+            raise RequestDropped(f"The connection to {who} failed: {connection_fault(error)}") from None
         except (ValueError, ijson.JSONError) as error:
             problem = str(error).partition("\n")[0][:200]
             raise Retry(f"{who} gave a reply that cannot be used: {problem}") from None
@@ -93,7 +94,7 @@ def _error_body(chunks: Chunks) -> bytes:
 
 
 def _until(deadline: float, reply: httpx.Response) -> Chunks:
-    """httpx limits each silence, but not a reply that trickles."""
+    """Yield the body until the deadline. httpx's timeout covers each read, but not the whole reply."""
     for chunk in reply.iter_bytes():
         if time.monotonic() > deadline:
             raise httpx.ReadTimeout("past the deadline")
@@ -128,10 +129,10 @@ def line_items(chunks: Chunks, kind: type[T]) -> list[T]:
 
 
 def for_each(work: Callable[[T], R], subjects: Sequence[T], at_once: int) -> dict[T, R]:
-    """Do `work` for all subjects, a few at a time. The first error stops those that have not begun."""
+    """Call `work` for each subject, `at_once` at a time. The first error cancels the calls not yet begun."""
     with ThreadPoolExecutor(at_once) as pool:
         futures = [pool.submit(work, subject) for subject in subjects]
         wait(futures, return_when=FIRST_EXCEPTION)
         pool.shutdown(cancel_futures=True)
-    # Work begins in order, so the error comes before anything that was cancelled.
+    # Calls start in order, so the loop meets the failed one before any that was cancelled.
     return {subject: future.result() for subject, future in zip(subjects, futures, strict=True)}

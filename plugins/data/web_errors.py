@@ -1,4 +1,4 @@
-"""What an error reply of a CMS web service means, and its own words without the markup around them."""
+"""Turns an error reply of DBS, Rucio or CRIC into an exception with the server's own message."""
 
 import re
 import time
@@ -11,30 +11,31 @@ from worker.api import Fail, Retry, TaskWorkerError
 
 _SEND_AGAIN = (502, 503, 504)
 _MALFORMED = {"113", "114", "118", "InvalidObject", "ValueError"}
-"""DBS's codes and Rucio's classes for a request that they will never take. DBS answers 400 to all faults."""
+"""DBS's codes and Rucio's classes for a malformed request. The status does not tell: DBS always sends 400."""
 
 
-class Answered(TaskWorkerError):
-    """An error that the service itself gave."""
+class ErrorReply(TaskWorkerError):
+    """The server answered with an error."""
 
     kind = ""
     """Rucio's ExceptionClass, or DBS's code."""
     words = ""
+    """The server's own message."""
 
 
-class Faulty(Answered, Retry):
-    """Any error reply that may pass."""
+class TransientReply(ErrorReply, Retry):
+    """An error that may go away if the step is retried."""
 
 
-class NotFound(Faulty):
+class NotFound(TransientReply):
     """HTTP 404. Only the caller knows whether the user named something that does not exist."""
 
 
-class Hiccup(Faulty):
-    """Worth sending once more, at once."""
+class RequestDropped(TransientReply):
+    """A dropped connection, or HTTP 502 to 504. The request is sent once more, without a pause."""
 
 
-class Throttled(Faulty):
+class Throttled(TransientReply):
     """HTTP 429. `pause_s` is how long the service asks us to wait."""
 
     def __init__(self, message: str, pause_s: float) -> None:
@@ -42,16 +43,16 @@ class Throttled(Faulty):
         self.pause_s = pause_s
 
 
-class Denied(Answered, Fail):
+class Denied(ErrorReply, Fail):
     """The account that we are logged in to may not do this."""
 
 
-class Malformed(Answered, Fail):
-    """The service will never take this request. Only the caller knows whether the user is at fault."""
+class Malformed(ErrorReply, Fail):
+    """The server calls the request malformed. Only the caller knows whether the user is at fault."""
 
 
-class Unrecognised(Answered, Fail):
-    """The service does not know who we are: our certificate is at fault, or our token has run out."""
+class NotAuthenticated(ErrorReply, Fail):
+    """The server does not accept our certificate, or our token has expired."""
 
 
 class _DbsCause(msgspec.Struct):
@@ -65,15 +66,20 @@ class _DbsError(msgspec.Struct):
     message: str = ""
 
 
-def error_for(who: str, reply: httpx.Response, body: bytes) -> Answered:
+def one_line(text: str) -> str:
+    """Shorten a server's message so that it fits into one of our sentences."""
+    return " ".join(text.split())[:300].rstrip(".")
+
+
+def error_for(who: str, reply: httpx.Response, body: bytes) -> ErrorReply:
     code, words = _complaint(reply.headers, body)
-    words = " ".join(words.split())[:300].rstrip(".")
+    words = one_line(words)
     error = _classified(who, reply, code, words)
     error.kind, error.words = code, words
     return error
 
 
-def _classified(who: str, reply: httpx.Response, code: str, words: str) -> Answered:
+def _classified(who: str, reply: httpx.Response, code: str, words: str) -> ErrorReply:
     status = reply.status_code
     answer = f"{who} answered {status} {reply.reason_phrase}".rstrip()
     if status in (401, 403):
@@ -82,17 +88,19 @@ def _classified(who: str, reply: httpx.Response, code: str, words: str) -> Answe
             return Denied(f"{answer}: this service is logged in, but {lack}.")
         if code == "UnsupportedOperation":  # such as deleting a locked rule
             return Denied(f"{answer}: {words}.")
-        return Unrecognised(f"{answer}: it does not accept this service's certificate or account.")
+        return NotAuthenticated(f"{answer}: it does not accept this service's certificate or account.")
     message = f"{answer}: {words}." if words else f"{answer}."
     if status == 429:
         return Throttled(message, _pause_asked_for(reply.headers))
     if status == 400 and code in _MALFORMED:
         return Malformed(message)
-    return (NotFound if status == 404 else Hiccup if status in _SEND_AGAIN else Faulty)(message)
+    return (NotFound if status == 404 else RequestDropped if status in _SEND_AGAIN else TransientReply)(
+        message
+    )
 
 
 def _complaint(headers: httpx.Headers, body: bytes) -> tuple[str, str]:
-    """Return the service's code for an error, and its words."""
+    """Return the server's error code and its message."""
     if kind := headers.get("ExceptionClass"):
         return kind, headers.get("ExceptionMessage") or kind
     with suppress(ValueError):
@@ -108,6 +116,6 @@ def _complaint(headers: httpx.Headers, body: bytes) -> tuple[str, str]:
 def _pause_asked_for(headers: httpx.Headers) -> float:
     if (seconds := headers.get("Retry-After", "")).isdecimal():
         return float(seconds)
-    if (reset := headers.get("X-RateLimit-Reset", "")).isdecimal():  # DBS's limiter gives a time
+    if (reset := headers.get("X-RateLimit-Reset", "")).isdecimal():  # DBS sends a Unix time
         return max(float(reset) - time.time(), 0)
     return 0

@@ -17,17 +17,17 @@ class General(Frozen, frozen=True):
     transferLogs: bool = False
     """Whether logs go to `storageSite` too."""
     activity: str | None = None
-    """For monitoring."""
+    """The activity under which the task appears in monitoring."""
     failureLimit: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
-    """A round stops once more jobs than this have ended and most of them failed."""
+    """A round stops once more jobs than this have ended, and most of them have failed."""
     workArea: str | None = None
-    """Passed over: tasks go by their names, and have no folder."""
+    """Ignored: a task is known by its name, and has no project folder."""
     instance: str = "prod"
-    """Passed over, with a warning: the task goes to this TaskWorker."""
+    """Ignored, with a warning: the task goes to this TaskWorker."""
     restHost: str | None = None
-    """Likewise."""
+    """Ignored, like `instance`."""
     dbInstance: str | None = None
-    """Likewise."""
+    """Ignored, like `instance`."""
 
 
 class JobType(Frozen, frozen=True):
@@ -36,16 +36,17 @@ class JobType(Frozen, frozen=True):
     psetName: str | None = None
     """The CMSSW configuration. Submitting it needs `cmsenv`."""
     pyCfgParams: tuple[str, ...] = ()
-    """Its arguments."""
+    """The arguments of the CMSSW configuration."""
     scriptExe: str | None = None
     """The program, run as `<script> <job id> <scriptArgs...>`."""
     scriptArgs: tuple[str, ...] = ()
-    """Passed as they are, with no shell. With a release, `name="value"` loses its quotes, as in CRAB."""
+    """The script's arguments, passed without a shell. In a CMSSW release, `name="value"` loses its quotes,
+    as in CRAB."""
     inputFiles: tuple[str, ...] = ()
     """Files and folders that the job finds in its folder, under their base names. Patterns such as `*.json`
     work."""
     outputFiles: tuple[str, ...] = ()
-    """`mass.json` comes back as `mass_<job id>.json`. A missing one fails the job."""
+    """The files to keep. `mass.json` comes back as `mass_<job id>.json`. A job fails if one is missing."""
     disableAutomaticOutputCollection: bool = False
     """Keep only `outputFiles`, not all that the CMSSW configuration writes."""
     sendExternalFolder: bool = False
@@ -53,64 +54,65 @@ class JobType(Frozen, frozen=True):
     sendVenvFolder: bool = False
     """Send `$CMSSW_BASE/venv` too."""
     sendPythonFolder: bool = True
-    """Passed over: it is always sent."""
+    """Ignored: `$CMSSW_BASE/python` is always sent."""
     allowUndistributedCMSSW: bool = False
-    """Passed over: releases are not checked against a list."""
+    """Ignored: releases are not checked against a list."""
     maxMemoryMB: int = 2000
-    """For the whole job."""
+    """The memory of one job, for all its cores together."""
     numCores: int = 1
-    """Per job."""
+    """The cores of one job."""
     maxJobRuntimeMin: int = 1250
-    """Wall time."""
+    """The wall time of one job."""
     raiseLimits: bool = True
-    """Whether a job that is removed for memory or wall time runs again with more, unasked."""
+    """Whether a job that is removed for memory or wall time is run again automatically, with more."""
     priority: int = 10
-    """Among the user's own tasks; higher goes first."""
+    """The priority among the user's own tasks. Higher runs first."""
     scramArch: str | None = None
     """The platform, such as `el9_amd64_gcc12`. With `psetName`, by default that of the environment."""
     minMicroarch: str = "any"
-    """Such as `x86-64-v3`. With `psetName`, by default that of the environment."""
+    """The oldest processor type that may run the jobs, such as `x86-64-v3`. With `psetName`, by default that
+    of the environment."""
     cmsswRelease: str | None = None
     """Without `psetName`: run inside this release, with any `PSet.py` and `PSet.pkl` from `inputFiles`."""
     eventsPerLumi: AtLeastOne | None = None
-    """For `PrivateMC`. By default a job makes one lumi with `psetName`, and otherwise a lumi has 100."""
+    """For `PrivateMC`: the events in one lumi. By default 100; with `psetName`, all events of a job."""
     generator: str | None = None
     """`lhe` if the events are read from LHE files. With `psetName`, its source decides."""
     externalPluginFile: str | None = None
     """Refused: it extends CRAB's own client."""
     copyCatTaskname: str | None = None
-    """Passed over. It serves `pluginName = "CopyCat"`, which is refused."""
+    """Ignored. It belongs to `pluginName = "CopyCat"`, which is refused."""
     copyCatInstance: str | None = None
-    """Likewise."""
+    """Ignored, like `copyCatTaskname`."""
     copyCatWorkdir: str | None = None
-    """Likewise."""
+    """Ignored, like `copyCatTaskname`."""
 
 
 class Data(Frozen, frozen=True):
     splitting: str = "Automatic"
     """`Automatic`, `FileBased`, `LumiBased`, `EventAwareLumiBased` or `EventBased`."""
     unitsPerJob: AtLeastOne | None = None
-    """Minutes, files, lumis or events, by the algorithm."""
+    """The size of a job: minutes, files, lumis or events, depending on `splitting`."""
     totalUnits: float = 0
-    """0 or -1 is everything, below 1 a fraction, otherwise a count."""
+    """How much of the input to process. 0 or -1 is everything, below 1 a fraction, otherwise a count."""
     lumisPerFile: AtLeastOne | None = None
     """For `PrivateMC`: the lumis that each job makes."""
     inputDataset: str | None = None
     """A dataset in DBS, or a Rucio container as `scope:name`."""
     secondaryInputDataset: str | None = None
-    """Its files are matched to the input's by their lumis."""
+    """A second dataset. Each job also gets those of its files that hold the job's lumis."""
     inputDBS: str | None = None
-    """`global`, `phys03` or a URL that the site allows."""
+    """The DBS instance: `global`, `phys03` or a URL that the service allows."""
     inputBlocks: tuple[str, ...] = ()
     """Only these blocks of the dataset, by their names or the part after `#`."""
     userInputFiles: tuple[str, ...] = ()
-    """Names that are handed to the jobs as they are: one file in each item, and each file once."""
+    """The files to read, one in each item. Jobs get the names as they are written, and each file once."""
     catalog: str | None = None
     """A JSON file that lists input files."""
     lumiMask: str | None = None
     """A certification JSON file, or its http(s) address."""
     runRange: str | int | None = None
-    """Such as `"193093-193999,198050"`."""
+    """Only these runs, such as `"193093-193999,198050"`."""
     useParent: bool = False
     """Give each job the parents of its files."""
     allowNonValidInputDataset: bool = False
@@ -120,38 +122,39 @@ class Data(Frozen, frozen=True):
     ignoreLocality: bool = False
     """Run at any site, not only where the data is."""
     outLFNDirBase: str | None = None
-    """With `storageSite`; by default `/store/user/<login>/`."""
+    """With `storageSite`: the folder for the outputs. By default `/store/user/<login>/`."""
     outputPrimaryDataset: str | None = None
-    """With `storageSite`: the first folder under that."""
+    """With `storageSite`: the first folder under `outLFNDirBase`."""
     outputDatasetTag: str | None = None
-    """With `storageSite`: the second. By default `crab_<requestName>`."""
+    """With `storageSite`: the second folder under `outLFNDirBase`. By default `crab_<requestName>`."""
     publication: bool | None = None
-    """Only for tasks from crabserver; in a task file, true is refused, except on the local pool. As in CRAB,
-    it is true by default with `psetName` and `storageSite`."""
+    """Whether the outputs are published in DBS, which works only for tasks from crabserver. In a task file,
+    true is refused, except on the local pool. As in CRAB, it defaults to true with `psetName` and
+    `storageSite`."""
     publishDBS: str | None = None
-    """Where that would be."""
+    """The DBS instance to publish in."""
 
 
 class Accelerator(Frozen, frozen=True):
     GPUMemoryMB: AtLeastOne | None = None
-    """At least this much."""
+    """The least GPU memory."""
     GPUMinimumCapability: str | float | None = None
-    """Such as `"7.5"`."""
+    """The lowest compute capability, such as `"7.5"`."""
     GPUMaximumCapability: str | float | None = None
-    """Such as `"9.0"`."""
+    """The highest compute capability, such as `"9.0"`."""
     GPURuntime: str | None = None
-    """Such as `"12.4"`."""
+    """The CUDA runtime that the GPU must support, such as `"12.4"`."""
 
 
 class Site(Frozen, frozen=True):
     whitelist: tuple[str, ...] = ()
-    """Only these sites; `*` matches any text."""
+    """Run only at these sites. `*` matches any text."""
     blacklist: tuple[str, ...] = ()
-    """Not these."""
+    """Never run at these sites."""
     ignoreGlobalBlacklist: bool = False
-    """Also run at sites that are banned for all."""
+    """Also run at sites that are on the global blacklist."""
     storageSite: str | None = None
-    """Where outputs go. Without it they come back for `getoutput`."""
+    """The site that stores the outputs. Without it they come back to the service, for `getoutput`."""
     requireAccelerator: bool = False
     """One GPU per job."""
     acceleratorParams: Accelerator | None = None
@@ -166,13 +169,13 @@ class User(Frozen, frozen=True):
 
 class Debug(Frozen, frozen=True):
     extraJDL: tuple[str, ...] = ()
-    """Lines as in a submit file."""
+    """Extra lines for the jobs' HTCondor submit file."""
     scheddName: str | None = None
     """Use only this schedd."""
     collector: str | None = None
-    """Use this pool, among those that the site allows."""
+    """Use the pool of this collector. The service must allow it."""
     oneEventMode: bool = False
-    """With a release: one event per job."""
+    """In a CMSSW release: each job processes only one event."""
 
 
 RENAMED = {
@@ -189,7 +192,7 @@ RENAMED = {
     "Data.primaryDataset": "outputPrimaryDataset",
     "Data.publishDataName": "outputDatasetTag",
 }
-"""The names that CRAB has retired, each with today's in the same section."""
+"""Key names that CRAB has retired, each with its current name in the same section."""
 
 _SECTIONS = {"general": "General", "job_type": "JobType", "data": "Data", "site": "Site", "user": "User"}
 

@@ -13,23 +13,23 @@ class JdlSettings(PluginSettings, frozen=True):
     )
 
     job_types: tuple[str, ...] = ("User", "Test")
-    """The values that JobType may have. Empty: any."""
+    """The values that JobType may have. An empty list allows any."""
     default_cpu_time: Positive = 86400
-    """CPUTime where a job states none."""
+    """The CPUTime of a job that gives none."""
     cpu_time_bounds: tuple[Positive, Positive] = (100, 500_000)
     """The lowest and the highest CPUTime."""
     default_priority: Count = 1
-    """Priority where a job states none."""
+    """The Priority of a job that gives none."""
     priority_bounds: tuple[Count, Count] = (0, 10)
     """The lowest and the highest Priority."""
     processor_bounds: tuple[Positive, Positive] = (1, 1024)
     """The lowest and the highest number of processors."""
     default_memory_mb: Positive = 2000
-    """Memory where a job states none."""
+    """The memory of a job that gives none."""
     max_input_data: Count = 499
-    """Files in one job's InputData."""
+    """The most files in one job's InputData."""
     max_expanded_mb: Positive = 50
-    """The text of all jobs together, once the parameters are filled in."""
+    """The limit on the text of all jobs together, once the parameters are filled in."""
 
     def __post_init__(self) -> None:
         for name in ("cpu_time_bounds", "priority_bounds", "processor_bounds"):
@@ -44,7 +44,7 @@ class TaskFileSettings(PluginSettings, frozen=True):
     table = "task_files"
 
     run_python: bool = True
-    """Whether a `crabConfig.py`, or the file in `psetName`, is run. It can do all that the caller can, so
+    """Whether a `crabConfig.py`, or the file in `psetName`, may be run. It runs with the caller's rights, so
     switch this off where commands are run with the service's secrets."""
     time_limit_s: Seconds = 300
-    """Such a file is stopped after this long."""
+    """The time limit for running such a file."""

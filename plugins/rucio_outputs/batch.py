@@ -1,15 +1,15 @@
-"""Takes some jobs of one container and round a step further. Rucio itself knows how far each has got."""
+"""Advances the transfers of a batch of jobs. Their progress is read from Rucio, not stored by us."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from plugins.data.web_errors import Answered
+from plugins.data.web_errors import ErrorReply
 from plugins.rucio_outputs import catalogue, names
-from plugins.rucio_outputs.catalogue import Known, Rule
+from plugins.rucio_outputs.catalogue import RucioFileState, Rule
 from plugins.rucio_outputs.progress import RESUBMIT, has_arrived, loss, waiting_note
-from plugins.rucio_outputs.rules import Rules
+from plugins.rucio_outputs.rules import OutputRules
 from plugins.rucio_outputs.session import Session
 from plugins.rucio_outputs.tidying import remove_files
 from worker.api import (
@@ -27,7 +27,11 @@ Verdicts = dict[str, Pending | Lost]
 
 
 class Batch:
-    def __init__(self, session: Session, rules: Rules, request: TaskRequest, container: str, round_: int):
+    """Jobs of one round whose files go into the same Rucio container."""
+
+    def __init__(
+        self, session: Session, rules: OutputRules, request: TaskRequest, container: str, round_: int
+    ):
         self._session, self._rules, self._request = session, rules, request
         self._container, self._round = container, round_
         self._destination = str(request.output.destination)
@@ -46,10 +50,10 @@ class Batch:
         return verdicts
 
     def withdraw(self, jobs: Iterable[Succeeded]) -> None:
-        """Take the files of lost jobs from under the rules, so that none stays beside its replacement."""
+        """Detach the files of lost jobs from their blocks, so that a rerun's files do not double them."""
         self._detach(file.lfn for job in jobs for file in job.report.outputs)
 
-    def _send(self, jobs: list[Succeeded], known: dict[str, Known], rule: Rule | None) -> Verdicts:
+    def _send(self, jobs: list[Succeeded], known: dict[str, RucioFileState], rule: Rule | None) -> Verdicts:
         if rule is None:
             gone = Lost(f"The Rucio rule for {self._container} has been deleted. {RESUBMIT}")
             return {job.id: gone for job in jobs}
@@ -57,7 +61,7 @@ class Batch:
             [job for job in jobs if any(f.lfn not in known for f in job.report.outputs)]
         )
         registered = [job for job in jobs if job.id not in verdicts]
-        # A copy at the destination, in any state, shows that the rule has the file.
+        # If Rucio lists a replica at the destination, in any state, the file is already attached.
         self._attach_for_transfer(
             job
             for job in registered
@@ -70,15 +74,15 @@ class Batch:
         }
 
     def _register(self, jobs: list[Succeeded]) -> Verdicts:
-        """One site's trouble holds up no other's files."""
+        """Register the jobs' files site by site, so that an error at one site does not delay the others."""
         verdicts: Verdicts = {}
         self._detach(self._earlier_files(jobs))
         for site, theirs in _by_site(jobs).items():
             try:
                 catalogue.add_copies(self._session, site, self._with_urls(site, theirs))
-            except (Answered, Retry) as error:
+            except (ErrorReply, Retry) as error:
                 verdict: Pending | Lost = Pending(f"The files at {site} are not yet registered. {error}")
-                if isinstance(error, Answered) and error.kind == "RSENotFound":
+                if isinstance(error, ErrorReply) and error.kind == "RSENotFound":
                     verdict = Lost(
                         f"Rucio cannot fetch files from the temporary storage of {site}. Resubmit the job "
                         "with the site where it ran on its blacklist."
@@ -97,7 +101,7 @@ class Batch:
             self._rules.of(container, self._round)
             catalogue.attach(self._session, container, blocks)
         for site, theirs in _by_site(jobs).items():
-            with suppress(Answered, Retry):
+            with suppress(ErrorReply, Retry):
                 remove_files(self._session.http, site, [url for _, url in self._with_urls(site, theirs)])
 
     def _attach_for_transfer(self, jobs: Iterable[Succeeded]) -> None:
@@ -110,7 +114,10 @@ class Batch:
         catalogue.attach(self._session, container, blocks)
 
     def _earlier_files(self, jobs: list[Succeeded]) -> set[str]:
-        """Only Rucio knows how many continuations an earlier run has had."""
+        """Return the LFNs that these jobs may have registered in earlier rounds.
+
+        An output may have been continued in further files. Only Rucio knows how many, so ask until none is.
+        """
         runs = [(self._request, job.id, round_) for job in jobs for round_ in range(self._round)]
         earlier = {lfn for run in runs for lfn in names.final_lfns(*run)}
         for number in itertools.count(1):
@@ -121,7 +128,7 @@ class Batch:
         return earlier - {file.lfn for job in jobs for file in job.report.outputs}
 
     def _detach(self, lfns: Iterable[str]) -> None:
-        """Only from the task's own blocks."""
+        """Detach the files from this task's blocks. Other blocks that hold them are left alone."""
         blocks = defaultdict(list)
         for file in catalogue.known_files(self._session, lfns, parents=True).values():
             for scope, _, parent in (name.partition(":") for name in file.parents):

@@ -12,14 +12,14 @@ from worker.api import OutputFile, Retry
 FILES_PER_CALL = 500
 
 
-class Known(msgspec.Struct):
+class RucioFileState(msgspec.Struct):
     """A file as Rucio has it."""
 
     name: str
     bytes: int
     adler32: str | None = None
     states: dict[str, str] = {}
-    """Of its copies, by storage node."""
+    """The state of its replica at each storage node."""
     parents: list[str] = []
 
 
@@ -31,18 +31,23 @@ class Rule(msgspec.Struct):
     error: str | None = None
 
 
-def known_files(session: Session, lfns: Iterable[str], *, parents: bool = False) -> dict[str, Known]:
+def known_files(session: Session, lfns: Iterable[str], *, parents: bool = False) -> dict[str, RucioFileState]:
     options = {"all_states": True, "ignore_availability": True, "resolve_archives": False}
-    known: dict[str, Known] = {}
+    known: dict[str, RucioFileState] = {}
     rest = iter(lfns)
     while some := list(islice(rest, FILES_PER_CALL)):
         body = {"dids": _dids(session, some), "resolve_parents": parents, **options}
-        known |= {file.name: file for file in session.rucio.post_for_rows("replicas/list", body, Known)}
+        known |= {
+            file.name: file for file in session.rucio.post_for_rows("replicas/list", body, RucioFileState)
+        }
     return known
 
 
 def temporary_url(session: Session, site: str, folder: str) -> str:
-    """Return where Rucio itself reads that folder. Its `_Temp` nodes have no rule for that; the sites' do."""
+    """Return the URL from which Rucio reads a temporary folder.
+
+    Rucio cannot turn an LFN into a URL for a `_Temp` node, so we ask it for the URL at the site's own node.
+    """
     name, path = f"{session.scope}:{folder}/file", f"rses/{segment(site)}/lfns2pfns"
     url = session.rucio.get(path, dict[str, str], lfn=name, operation="third_party_copy_read").get(name, "")
     if not url.endswith(f"/{folder.rpartition('/')[2]}/file"):
@@ -51,7 +56,7 @@ def temporary_url(session: Session, site: str, folder: str) -> str:
 
 
 def add_copies(session: Session, site: str, files: Sequence[tuple[OutputFile, str]]) -> None:
-    """Register files with their URLs. For a name that it knows, Rucio agrees and keeps what it had."""
+    """Register files with their URLs. For a name that it knows, Rucio reports success and changes nothing."""
     for start in range(0, len(files), FILES_PER_CALL):
         copies = [
             {
@@ -75,7 +80,7 @@ def find_rule(session: Session, container: str, destination: str) -> Rule | None
 
 
 def make_rule(session: Session, container: str, destination: str) -> Rule:
-    """Make the container too."""
+    """Create the container, and the rule that copies it to `destination`."""
     with ignoring("DataIdentifierAlreadyExists"):
         session.rucio.post(f"dids/{_path(session, container)}", {"type": "CONTAINER"})
     rule = {"account": session.rucio.account, "copies": 1, "rse_expression": destination}

@@ -1,4 +1,4 @@
-"""Judges what a job says that it has left in temporary storage."""
+"""Checks the list of files that a job reports to have left in temporary storage."""
 
 import re
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ from worker.model.lfn import task_folder, temporary_folder
 from worker.model.reported_files import report_fault
 
 
-def claim_fault(request: TaskRequest, job: Succeeded, keepers: Mapping[str, str]) -> str | None:
-    """Say why the job's files must not be registered. The URL in its report is never used.
+def registration_fault(request: TaskRequest, job: Succeeded, storage_of: Mapping[str, str]) -> str | None:
+    """Return why the job's files must not be registered, or None. The URL in its report is never used.
 
-    `keepers` gives the storage site for each site where a job may have run.
+    `storage_of` gives the temporary storage site for each site where a job may have run.
     """
     if fault := report_fault(request, job.id, job.report):
         return fault
@@ -22,12 +22,12 @@ def claim_fault(request: TaskRequest, job: Succeeded, keepers: Mapping[str, str]
     if not whole or firsts not in [final_lfns(request, job.id, again) for again in (0, job.round)]:
         return "The job's report does not list the files that the job was to store."
     final, temporary = task_folder(request, ()), temporary_folder(request)
-    keeper = keepers.get(job.attempt.site or "*") or keepers.get("*")
+    temporary_site = storage_of.get(job.attempt.site or "*") or storage_of.get("*")
     for file in files:
         own, _, ending = (file.temporary_lfn or "").rpartition(".")
         if own != temporary + file.lfn.removeprefix(final) or not re.fullmatch("[0-9a-f]{16}", ending):
             return f"The job's report puts {file.lfn} outside its place in the task's temporary folder."
-        if file.site != keeper:
+        if file.site != temporary_site:
             return (
                 f"The job's report puts {file.lfn} at {quoted(file.site, 100)}, "
                 "which is not its site's storage."

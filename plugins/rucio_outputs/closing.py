@@ -14,7 +14,7 @@ class CloseBlocks(Listener):
         record = self.services.store.get(event.task) if event.kind == EventKind.TASK_ENDED else None
         if not record or not record.ended or not noted_rules(self.services, record):
             return
-        # After a kill, files may still be to come. Then their delivery closes the blocks.
+        # After a kill, some files may still be in transfer. RucioTransfers closes the blocks after those.
         if not record.counts.get(JobState.TRANSFERRING):
             with session_for(self.services, self.services.store.request(record.name)) as session:
                 close_blocks(self.services, session, record)

@@ -1,23 +1,22 @@
-"""Has Rucio take each job's files from temporary storage to the task's destination."""
+"""The delivery that has Rucio copy each job's files from temporary storage to the task's destination."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from plugins.data.web_errors import Answered
+from plugins.data.web_errors import ErrorReply
 from plugins.rucio_outputs.batch import Batch, Verdicts
-from plugins.rucio_outputs.claims import claim_fault
+from plugins.rucio_outputs.claims import registration_fault
 from plugins.rucio_outputs.closing import close_blocks
 from plugins.rucio_outputs.names import transfer_container
 from plugins.rucio_outputs.progress import RESUBMIT
-from plugins.rucio_outputs.rules import Rules
+from plugins.rucio_outputs.rules import OutputRules
 from plugins.rucio_outputs.session import is_set_up, session_for
 from worker import clock
 from worker.api import Delivery, JobState, Lost, Pending, Plan, Record, Refuse, Succeeded, TaskRequest
+from worker.model.base import DAY
 from worker.model.id_ranges import from_ranges
 from worker.model.lfn import through_rucio
 from worker.model.reported_files import keepers_artifact
-
-DAY_S = 86400
 
 
 class RucioTransfers(Delivery):
@@ -34,12 +33,12 @@ class RucioTransfers(Delivery):
         verdicts: Verdicts = {}
         groups = defaultdict(list)
         artifacts = self.services.artifacts.of(record.name)
-        keepers = {
+        storage_of = {
             number: artifacts.load(record.artifacts[keepers_artifact(number)], dict[str, str])
             for number in {job.round for job in jobs}
         }
         for job in self._storing(record, jobs):
-            if fault := claim_fault(request, job, keepers[job.round]):
+            if fault := registration_fault(request, job, storage_of[job.round]):
                 verdicts[job.id] = Lost(fault)
             else:
                 groups[transfer_container(request, job.report.outputs), job.round].append(job)
@@ -47,41 +46,41 @@ class RucioTransfers(Delivery):
             return verdicts
         try:
             with session_for(self.services, request) as session:
-                rules = Rules(self.services, session, record.name, str(request.output.destination))
+                rules = OutputRules(self.services, session, record.name, str(request.output.destination))
                 for (container, round_), some in groups.items():
                     verdicts |= self._advance(Batch(session, rules, request, container, round_), record, some)
                 are_the_last = record.ended and record.counts.get(JobState.TRANSFERRING) == len(jobs)
                 if are_the_last and not any(isinstance(verdict, Pending) for verdict in verdicts.values()):
                     close_blocks(self.services, session, record)
-        except Refuse as error:  # the user's proxy or account, which the user can mend
+        except Refuse as error:  # The user's proxy or Rucio account is at fault, and the user can fix that.
             waiting = [job for some in groups.values() for job in some]
             found: Verdicts = {job.id: Pending(f"The transfer waits. {error}") for job in waiting}
-            verdicts |= self._still_awaited(found, record, waiting)
+            verdicts |= self._without_abandoned(found, record, waiting)
         return verdicts
 
     def _storing(self, record: Record, jobs: Sequence[Succeeded]) -> list[Succeeded]:
-        """Leave out those that are not meant to store anything, such as probes."""
+        """Return the jobs that should have stored files. Probe jobs, for example, store none."""
         artifacts = self.services.artifacts.of(record.name)
         plans = {record.rounds[job.round].plan for job in jobs if not job.report.outputs}
-        excused = {
+        without_outputs = {
             spec.id for plan in plans for spec in artifacts.load(plan, Plan).jobs if not spec.keep_outputs
         }
-        return [job for job in jobs if job.id not in excused]
+        return [job for job in jobs if job.id not in without_outputs]
 
     def _advance(self, batch: Batch, record: Record, jobs: list[Succeeded]) -> Verdicts:
         try:
             found = batch.advance(jobs)
-        except Answered as error:
-            if not error.kind:  # not Rucio's own word, so an outage
+        except ErrorReply as error:
+            if not error.kind:  # Rucio's own errors have an ExceptionClass, so this is an outage.
                 raise
             said = f"Rucio does not take the job's files: {error.words} ({error.kind})."
             found = {job.id: Pending(said) for job in jobs}
-        verdicts = self._still_awaited(found, record, jobs)
+        verdicts = self._without_abandoned(found, record, jobs)
         batch.withdraw(job for job in jobs if isinstance(verdicts.get(job.id), Lost))
         return verdicts
 
-    def _still_awaited(self, found: Verdicts, record: Record, jobs: list[Succeeded]) -> Verdicts:
-        """End the pending transfers that their user has given up, or that are out of time."""
+    def _without_abandoned(self, found: Verdicts, record: Record, jobs: list[Succeeded]) -> Verdicts:
+        """Change a Pending verdict to Lost if the user has given up the transfer, or if it takes too long."""
         verdicts, given_up = dict(found), [from_ranges(round_.transfers_given_up) for round_ in record.rounds]
         for job in jobs:
             if isinstance(verdict := found.get(job.id), Pending):
@@ -94,8 +93,8 @@ class RucioTransfers(Delivery):
 
     def _in_time(self, verdict: Pending, record: Record, job: Succeeded) -> Pending | Lost:
         settings = self.settings.stageout
-        # The job's own word on when it ended counts only within the task's life.
+        # The end time comes from the job and may be wrong, so it is kept within the task's lifetime.
         ended = max(job.attempt.ended or 0, record.created)
-        if clock.now() > min(ended + settings.transfer_days * DAY_S, record.expires):
+        if clock.now() > min(ended + settings.transfer_days * DAY, record.expires):
             return Lost(f"The job's files did not arrive in time. {RESUBMIT} Last heard: {verdict.note}")
         return Pending(verdict.note, settings.transfer_interval_s)

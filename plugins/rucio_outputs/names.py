@@ -43,13 +43,13 @@ def first_lfn(request: TaskRequest, job_id: str, lfn: str) -> str:
 
 
 def transfer_container(request: TaskRequest, files: Sequence[OutputFile]) -> str:
-    """Return the container of all the task's files, whose rule moves them."""
+    """Return the container that holds all the task's files. The rule on it causes the transfers."""
     published = (name for file in files if (name := dataset_of(request, file)))
     return _with_suffix(next(published, _no_dataset(request.name)), f"_TRANSFER.{_digest(request.name)}")
 
 
 def publish_container(request: TaskRequest, job_id: str, file: OutputFile) -> str | None:
-    """Return the container of one output of all jobs. It gets a file when that has arrived."""
+    """Return the container that gathers this output from all jobs. A file joins it once it has arrived."""
     if file.kind is FileKind.LOG:
         return None
     if dataset := dataset_of(request, file):
@@ -61,7 +61,7 @@ def publish_container(request: TaskRequest, job_id: str, file: OutputFile) -> st
 
 
 def block(container: str, task: str, round_: int, job_id: str, files_per_job: int = 1) -> str:
-    """Return a job's block. It follows from the job, so no repeat can put a file into two."""
+    """Return a job's block. The name depends only on the arguments, so a retry finds the same block."""
     stage, _, number = job_id.rpartition("-")
     group = (int(number) - 1) // max(FILES_PER_BLOCK // files_per_job, 1)
     rest = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{task}/{stage}/{group}")).split("-", 2)[2]

@@ -1,11 +1,12 @@
-"""Where a job's transfer stands, by the copies of its own files.
+"""Tells how far a job's transfer has got, from the replicas of that job's files.
 
-A rule's state is no guide: it is OK while the rule is empty, and until Rucio has noticed new files.
+The rule's state does not tell: a rule is OK while it is empty, and until Rucio has noticed new files.
 """
 
 from collections.abc import Mapping, Sequence
 
-from plugins.rucio_outputs.catalogue import Known, Rule
+from plugins.data.web_errors import one_line
+from plugins.rucio_outputs.catalogue import RucioFileState, Rule
 from worker.api import Lost, OutputFile
 
 RESUBMIT = "Resubmit the job to make its files anew."
@@ -14,11 +15,11 @@ _MAY_SERVE = (_THERE, "TEMPORARY_UNAVAILABLE")
 _STOPPED = ("STUCK", "SUSPENDED")
 
 
-def has_arrived(files: Sequence[OutputFile], known: Mapping[str, Known], destination: str) -> bool:
+def has_arrived(files: Sequence[OutputFile], known: Mapping[str, RucioFileState], destination: str) -> bool:
     return all(file.lfn in known and known[file.lfn].states.get(destination) == _THERE for file in files)
 
 
-def loss(files: Sequence[OutputFile], known: Mapping[str, Known]) -> Lost | None:
+def loss(files: Sequence[OutputFile], known: Mapping[str, RucioFileState]) -> Lost | None:
     for file in files:
         if (entry := known.get(file.lfn)) is None:
             continue
@@ -29,15 +30,15 @@ def loss(files: Sequence[OutputFile], known: Mapping[str, Known]) -> Lost | None
     return None
 
 
-def waiting_note(files: Sequence[OutputFile], known: Mapping[str, Known], rule: Rule) -> str:
-    """Jobs that wait alike get the same words, so that a summary can count them."""
+def waiting_note(files: Sequence[OutputFile], known: Mapping[str, RucioFileState], rule: Rule) -> str:
+    """Return the note for a waiting job. It names no file, so that `status` can group jobs by their note."""
     destination = rule.rse_expression
     way = f"from {files[0].site} to {destination}"
     states = {known[file.lfn].states.get(destination) if file.lfn in known else None for file in files}
     states.discard(_THERE)
-    # A file for which the rule has made no copy yet is held up by whatever has stopped the rule.
+    # If the destination has no replica of a file yet, that file is stuck whenever the rule is.
     if states - {None, "COPYING"} or (None in states and rule.state in _STOPPED):
-        why = " ".join((rule.error or "Rucio gives no reason").split())[:300].rstrip(".")
+        why = one_line(rule.error or "Rucio gives no reason")
         remedy = (
             f"Delete rules that you no longer need at {destination}, or ask for more quota."
             if "quota" in why.lower()

@@ -5,7 +5,7 @@ import math
 import msgspec
 
 from plugins.data.rucio_client import ignoring, segment
-from plugins.data.web_errors import Answered
+from plugins.data.web_errors import ErrorReply
 from plugins.rucio_outputs.session import Session, is_set_up, session_for
 from worker.api import Action, Context, Done, Refuse, Retry, Settings, TaskRequest, quoted
 from worker.model.lfn import rucio_destination, through_rucio
@@ -75,7 +75,7 @@ def _usage(session: Session, site: str) -> _Usage | None:
         return next(
             (usage for usage in session.rucio.unbounded_rows(path, _Usage) if usage.rse == site), None
         )
-    except Answered as error:
+    except ErrorReply as error:
         if error.kind != "RSENotFound":
             raise
         raise Refuse(

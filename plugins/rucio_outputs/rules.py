@@ -1,7 +1,6 @@
-"""The rules that have been made for a task. They are noted in its record, so that none is made twice."""
+"""The Rucio rules for a task's outputs. An artifact of the task lists them, so that none is made twice."""
 
-from plugins.rucio_outputs import catalogue
-from plugins.rucio_outputs.catalogue import Rule
+from plugins.rucio_outputs.catalogue import Rule, find_rule, make_rule
 from plugins.rucio_outputs.session import Session
 from worker.api import Frozen, Record, Services, replace
 
@@ -11,26 +10,29 @@ ARTIFACT = "rucio_rules"
 class Noted(Frozen, frozen=True):
     rule: str
     round: int
-    """The latest whose jobs have used it."""
+    """The latest round whose jobs have used the rule."""
 
 
 def noted_rules(services: Services, record: Record) -> dict[str, Noted]:
-    """By container."""
+    """Return the rule that was made for each of the task's containers."""
     ref = record.artifacts.get(ARTIFACT)
     return services.artifacts.of(record.name).load(ref, dict[str, Noted]) if ref else {}
 
 
-class Rules:
+class OutputRules:
     def __init__(self, services: Services, session: Session, task: str, destination: str) -> None:
         self._services, self._session, self._task, self._destination = services, session, task, destination
         self._noted = noted_rules(services, services.store.require(task))
 
     def of(self, container: str, round_: int) -> Rule | None:
-        """Return None if somebody has deleted the rule. Only a later round makes it again."""
-        rule = catalogue.find_rule(self._session, container, self._destination)
+        """Return the container's rule, and create it for a round's first files.
+
+        Returns None if somebody has deleted the rule since. Only a later round creates it again.
+        """
+        rule = find_rule(self._session, container, self._destination)
         if container in self._noted and self._noted[container].round >= round_:
             return rule
-        rule = rule or catalogue.make_rule(self._session, container, self._destination)
+        rule = rule or make_rule(self._session, container, self._destination)
         self._note(container, Noted(rule.id, round_))
         return rule
 

@@ -8,7 +8,7 @@ import httpx
 
 from plugins.data.rucio_client import RucioClient
 from plugins.data.settings import DataSettings
-from plugins.data.web_errors import Unrecognised
+from plugins.data.web_errors import NotAuthenticated
 from plugins.rucio_outputs.names import owner_of
 from worker.api import (
     CREDENTIALS,
@@ -26,7 +26,7 @@ class Session:
     rucio: RucioClient
     scope: str
     http: httpx.Client
-    """Shows the user's proxy."""
+    """A client that authenticates with the user's proxy."""
 
 
 def is_set_up(settings: Settings) -> bool:
@@ -35,7 +35,7 @@ def is_set_up(settings: Settings) -> bool:
 
 @contextmanager
 def session_for(services: Services, request: TaskRequest) -> Iterator[Session]:
-    """Only the user's own proxy is shown, so it is Rucio that decides who may act for a group."""
+    """Log in with the user's own proxy, so that Rucio decides whether they may use a group's account."""
     settings, user = services.settings, request.user
     data, owner = settings.of(DataSettings), owner_of(request)
     proxy = services.plugin(CREDENTIALS, settings.credentials.plugin).renew(user).proxy
@@ -50,7 +50,7 @@ def session_for(services: Services, request: TaskRequest) -> Iterator[Session]:
     ) as http:
         try:
             rucio = RucioClient(http, data, owner.account)
-        except Unrecognised:
+        except NotAuthenticated:
             raise Refuse(
                 f"Rucio does not let {user.name} use the account {owner.account}, to which outLFNDirBase "
                 "belongs. Ask that account's manager to add your certificate, or choose another folder.",

@@ -1,4 +1,4 @@
-"""Removes temporary files that have arrived. Sites purge /store/temp, so a failure is passed over."""
+"""Deletes temporary files after their transfer. A failure is only logged, since sites purge /store/temp."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def remove_files(http: httpx.Client, site: str, urls: Sequence[str]) -> None:
     try:
         for_each(lambda url: _remove(http, re.sub("^dav", "http", url)), urls, AT_ONCE)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        # The error's own words may quote a signed address.
+        # Log only the error's type, because its text may quote a signed URL.
         get_logger().warning(f"Temporary files are left at {site}: {type(error).__name__}")
 
 

@@ -1,4 +1,4 @@
-"""Sites from CRIC, and the global blacklist. Copies on disk carry them through outages and restarts."""
+"""Sites from CRIC, and the global blacklist. Both are cached on disk, to survive outages and restarts."""
 
 import hashlib
 import os
@@ -39,9 +39,9 @@ class CricSites(SiteCatalog):
         if not cric.url:
             raise SettingsError('Settings: sites.catalog = "cric" needs cric.url.')
 
-        def table(preset: str, *columns: str) -> _KeptList:
+        def table(preset: str, *columns: str) -> _CachedList:
             url = f"{cric.url}".rstrip("/") + f"/api/cms/site/query/?json&preset={preset}&rcsite_state=ANY"
-            return _KeptList(
+            return _CachedList(
                 "CRIC", url, lambda body: _columns(body, *columns), cric.refresh_s, self.settings
             )
 
@@ -49,7 +49,7 @@ class CricSites(SiteCatalog):
         self._readers = table("data-processing", "phedex_name", "psn_name")
         self._usability = None
         if cric.blacklist_url:
-            self._usability = _KeptList(
+            self._usability = _CachedList(
                 "The global blacklist",
                 cric.blacklist_url,
                 _usability,
@@ -71,7 +71,7 @@ class CricSites(SiteCatalog):
         try:
             sites = self._usability.get() if self._usability else []
         except (Retry, Fail):
-            return frozenset()  # As in CRAB, a list that has never been seen bans nothing.
+            return frozenset()  # As in CRAB, no site is banned if the list has never been downloaded.
         return frozenset(name for name, value in sites if value == "not_usable")
 
     def findings(self) -> Iterator[Finding]:
@@ -116,8 +116,8 @@ class _Copy(Frozen, frozen=True):
     pairs: Pairs
 
 
-class _KeptList:
-    """A downloaded list. The processes of one host share its copy."""
+class _CachedList:
+    """A downloaded list, cached in a file that the processes of one host share."""
 
     def __init__(
         self,
@@ -135,13 +135,13 @@ class _KeptList:
             settings.home_path / "cache" / f"sites-{hashlib.sha256(url.encode()).hexdigest()[:16]}.json"
         )
         self._lock = threading.Lock()
-        self._heard: LastGood[Pairs] = LastGood(settings.of(CricSettings).retry_s, (Retry, Fail))
+        self._cache: LastGood[Pairs] = LastGood(settings.of(CricSettings).retry_s, (Retry, Fail))
 
     def get(self) -> Pairs:
         with self._lock:
-            if not self._heard.is_fresh(self._url, self._refresh_s) and (copy := _stored(self._path)):
-                self._heard.answers[self._url] = Answer(copy.pairs, copy.fetched)
-            answer, failure = self._heard.get(self._url, self._download, self._refresh_s)
+            if not self._cache.is_fresh(self._url, self._refresh_s) and (copy := _stored(self._path)):
+                self._cache.answers[self._url] = Answer(copy.pairs, copy.fetched)
+            answer, failure = self._cache.get(self._url, self._download, self._refresh_s)
             if answer is None:
                 assert failure
                 raise failure.with_traceback(None)
@@ -153,7 +153,7 @@ class _KeptList:
             with https_client(self._settings.tls, deadline, public=self._public) as client:
                 pairs = WebService(self._name, self._url, client, deadline).get("", {}, self._read)
         except (Retry, Fail) as error:
-            has_old_copy = bool(self._heard.answers)
+            has_old_copy = bool(self._cache.answers)
             get_logger().warning("site list not refreshed", error=str(error), has_old_copy=has_old_copy)
             raise
         _store(self._path, _Copy(time.time(), pairs))

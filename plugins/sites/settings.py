@@ -11,12 +11,12 @@ class CricSettings(PluginSettings, frozen=True):
     url: HttpsUrl | None = None
     """The CRIC server, such as https://cms-cric.cern.ch."""
     blacklist_url: HttpsUrl | None = None
-    """A JSON list of sites in which the value `not_usable` bans one. Without it none is banned."""
+    """The URL of a JSON list of sites, in which the value `not_usable` bans a site. By default none is."""
     refresh_s: Seconds = 3600
-    """How long the site lists are used without asking again. During an outage they are used for longer."""
+    """How long CRIC's site lists are cached. During an outage they are used for longer."""
     blacklist_refresh_s: Seconds = 900
-    """The same for the blacklist."""
+    """How long the blacklist is cached."""
     retry_s: Seconds = 60
-    """After a failed request, the old list is used for this long before the next."""
+    """How long to wait after a failed request before the next one. The cached list is used meanwhile."""
     request_deadline_s: Seconds = 30
-    """A reply that is not complete after this long is given up."""
+    """A request fails if its reply is not complete after this long."""

@@ -15,7 +15,7 @@ class StaticSites(SiteCatalog):
         elements = (*sites.elements.values(), *local_elements(self.settings).values())
         known = {*sites.names, *(element.site for element in elements)}
         self._known = frozenset(known)
-        # A dry run without settings may be of a task that is meant for another pool.
+        # If the settings list no sites, `plan` may be checking a task for another pool, with unknown sites.
         self.complete = bool(sites.names) or sites.local_pool or (sites.descriptions_complete and bool(known))
 
     def processing_sites(self) -> frozenset[str]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from plugins.data.settings import DataSettings
-from plugins.splitting.common import plan_of, reachable, site_groups
-from plugins.splitting.file_based import jobs_of_files, selected_lumis
-from plugins.splitting.lumi_based import Walk
+from plugins.splitting.common import plan_of, reachable, selected_lumis, site_groups
+from plugins.splitting.file_based import jobs_of_files
+from plugins.splitting.lumi_based import LumiSequence
 from worker.api import (
     DATASET,
     Context,
@@ -41,20 +41,20 @@ NAME = "Automatic"
 PROBE_FILES = 100
 """More than a probe can read in its time."""
 TAILS_AT = (0.5, 0.8, 1.0)
-"""The parts of the processing jobs after whose end tails start."""
+"""Tails start when these fractions of the processing jobs have ended."""
 TAIL_ALLOWANCE = 5
-"""A tail is never told to stop and has the slowest lumis, so it may run this many times its aim."""
+"""A tail job may run this many times its target. It is never told to stop, and gets the slowest lumis."""
 
 
 @dataclass(frozen=True)
 class _Speed:
-    """Units are events, or lumis if the catalogue knows no events."""
+    """The measured speed of jobs. Units are events, or lumis if the catalogue has no event counts."""
 
     unit: str
     units_per_s: float
     bytes_per_unit: float
     memory_mb: int
-    """The most that one of the measured jobs had to ask for."""
+    """The most memory that any of the measured jobs requested."""
 
     def __str__(self) -> str:
         return f"{self.units_per_s:.4g} {self.unit} per second"
@@ -67,7 +67,7 @@ class Automatic(SplittingAlgorithm):
         minutes = self._minutes(data)
         selection = Selection(data.lumi_mask, data.run_ranges)
         # Whatever would stop the processing stage is refused now, before any probe has run.
-        warnings = Walk(dataset, selection, data.total_units, _has_events(dataset)).warnings
+        warnings = LumiSequence(dataset, selection, data.total_units, _has_events(dataset)).warnings
         if minutes < (data.units_per_job or 0):
             warnings.append(f"Data.unitsPerJob is lowered to {minutes} minutes, to fit the longest run time.")
         selected = selected_lumis(reachable(dataset), selection)
@@ -75,7 +75,7 @@ class Automatic(SplittingAlgorithm):
         files = [file for file in files if file.events] or files
         probes = min(automatic.probes, self.settings.limits.max_jobs)
         jobs, lumi_counts = jobs_of_files(_samples(files, probes), selected, "0-")
-        asked = self._asking(request.resources, automatic.probe_min + automatic.overhead_min)
+        asked = self._resources(request.resources, automatic.probe_min + automatic.overhead_min)
         stop = self._seconds(automatic.probe_min)
         jobs = [replace(job, resources=asked, ramp_down_s=stop, keep_outputs=False) for job in jobs]
         return Split(plan_of(NAME, jobs, lumi_counts, "probe"), warnings)
@@ -104,12 +104,12 @@ class Automatic(SplittingAlgorithm):
         minutes = self._minutes(data)
         per_job = self._units(speed, automatic.fill * minutes)
         selection = Selection(data.lumi_mask, data.run_ranges)
-        walk = Walk(dataset, selection, data.total_units, _has_events(dataset))
+        sequence = LumiSequence(dataset, selection, data.total_units, _has_events(dataset))
         sizing = f"the probes did {speed}, which gives {per_job:,} {speed.unit} per job"
         remedy = f"That is because {sizing}. Raise unitsPerJob, or select fewer lumis."
-        check_job_count(walk.count_jobs(per_job), self.settings.limits.max_jobs, remedy)
-        specs, lumi_counts = walk.jobs(per_job)
-        asked = self._asking(context.request.resources, minutes + automatic.overhead_min, speed.memory_mb)
+        check_job_count(sequence.count_jobs(per_job), self.settings.limits.max_jobs, remedy)
+        specs, lumi_counts = sequence.jobs(per_job)
+        asked = self._resources(context.request.resources, minutes + automatic.overhead_min, speed.memory_mb)
         specs = [
             replace(job, resources=asked, ramp_down_s=self._seconds(minutes), retries=0) for job in specs
         ]
@@ -131,7 +131,7 @@ class Automatic(SplittingAlgorithm):
             number = sum(len(ended) >= part * len(processing) for part in TAILS_AT)
             if number <= last or len(processing) <= automatic.early_tails_above:
                 return None
-        # The work of a killed job waits for its user's resubmit.
+        # Tails do not take over a killed job. Only its user's `resubmit` runs that work again.
         killed = from_ranges(context.record.killed_jobs)
         task = _evidence(context, jobs)
         ended = [job for job in ended if job.state is JobState.FINISHED or job.id not in killed]
@@ -147,23 +147,25 @@ class Automatic(SplittingAlgorithm):
         )
         dataset = task.input.dataset
         files = [_part(file, left[Source(file.lfn)]) for file in dataset.files if Source(file.lfn) in left]
-        walk = Walk(replace(dataset, files=files), Selection(), 0, _has_events(dataset))
+        sequence = LumiSequence(replace(dataset, files=files), Selection(), 0, _has_events(dataset))
         per_job = self._units(speed, minutes)
-        # Tails are smaller than the jobs whose work they take. Rather than be too many, they grow.
-        fewest = walk.count_jobs(2**63)
-        while walk.count_jobs(per_job) > max(self.settings.limits.max_jobs, fewest):
+        # Tail jobs are short, so there may be more than limits.max_jobs. Double their size until they fit.
+        fewest = sequence.count_jobs(2**63)
+        while sequence.count_jobs(per_job) > max(self.settings.limits.max_jobs, fewest):
             per_job, minutes = per_job * 2, minutes * 2
-        specs, lumi_counts = walk.jobs(per_job, f"{number}-")
-        # A job reads a lumi in each of its files, also in one whose part of that lumi is done.
+        specs, lumi_counts = sequence.jobs(per_job, f"{number}-")
+        # A job reads its lumis from all its files. Split a job that would read a finished part again.
         exact = (
             part for spec in specs for part in task.input.jobs_for(spec, common(task.input.given(spec), left))
         )
         specs = [replace(spec, id=f"{number}-{index}") for index, spec in enumerate(exact, 1)]
         allowed = max(TAIL_ALLOWANCE * minutes, minutes + automatic.overhead_min)
-        asked = self._asking(context.request.resources, allowed, speed.memory_mb)
+        asked = self._resources(context.request.resources, allowed, speed.memory_mb)
         plan = plan_of(NAME, [replace(job, resources=asked) for job in specs], lumi_counts, "tail")
-        excused = tuple(job for job in _unsuccessful(ended) if job not in context.record.excused)
-        return Stage(plan, f"{count(lumis_of(left)):,} lumi(s) were left over, and jobs did {speed}", excused)
+        replaced = tuple(job for job in _unsuccessful(ended) if job not in context.record.excused)
+        return Stage(
+            plan, f"{count(lumis_of(left)):,} lumi(s) were left over, and jobs did {speed}", replaced
+        )
 
     def _minutes(self, data: DataRequest) -> int:
         """Return the run time to aim for."""
@@ -187,7 +189,7 @@ class Automatic(SplittingAlgorithm):
             )
         return max(1, int(units))
 
-    def _asking(self, usual: Resources, minutes: float, memory_mb: int = 0) -> Resources:
+    def _resources(self, usual: Resources, minutes: float, memory_mb: int = 0) -> Resources:
         runtime = min(round(minutes), self.settings.limits.max_runtime_min)
         return replace(usual, runtime_min=runtime, memory_mb=max(usual.memory_mb, memory_mb))
 
@@ -213,7 +215,7 @@ def _unsuccessful(jobs: Sequence[JobHistory]) -> tuple[str, ...]:
 
 
 def _samples(files: list[DataFile], probes: int) -> list[list[DataFile]]:
-    """Return files for each probe: shuffled, but alike every time, and all at the same sites."""
+    """Return the files of each probe: a shuffled but repeatable sample, all at the same sites."""
     shuffled = sorted(files, key=lambda file: hashlib.sha256(file.lfn.encode()).digest())
     groups = sorted(site_groups(shuffled), key=len, reverse=True)[:probes]
     shares = [1] * len(groups)
@@ -227,7 +229,7 @@ def _samples(files: list[DataFile], probes: int) -> list[list[DataFile]]:
 
 
 def _measured(jobs: Sequence[JobHistory], task: Evidence) -> _Speed | None:
-    """Return the mean over the finished jobs that did anything."""
+    """Return the mean speed of the finished jobs that processed anything."""
     by_events = _has_events(task.input.dataset)
     rates, sizes, memory = [], [], 0
     for job in jobs:

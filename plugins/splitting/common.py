@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
-from worker.api import DataFile, DataRequest, Dataset, JobSpec, Plan, Refuse
+from worker.api import DataFile, DataRequest, Dataset, JobSpec, LumiRanges, Plan, Refuse
 from worker.model.lumis import Selection, ranges_of, spell, union
 
 Sites = tuple[str, ...] | None
@@ -45,7 +45,7 @@ def inputs_of(files: Sequence[DataFile]) -> tuple[tuple[str, ...], tuple[str, ..
         file = files[0]
         return (file.lfn,), file.parents, (file.block,) if file.block else ()
     if len(files) == 2:
-        # As common as one file, and worth sparing the general case's dictionaries.
+        # A fast path: jobs of two files are as common as jobs of one, and need no dictionaries.
         one, other = files
         if one.block == other.block and one is not other and not (one.parents or other.parents):
             return (one.lfn, other.lfn), (), (one.block,) if one.block else ()
@@ -69,7 +69,15 @@ def plan_of(algorithm: str, jobs: list[JobSpec], lumis_per_job: Sequence[int], s
     return Plan(jobs=jobs, stage=stage, summary=summary)
 
 
-def nothing_selected(files: Sequence[DataFile], selection: Selection) -> Refuse:
+def selected_lumis(files: Sequence[DataFile], selection: Selection) -> dict[str, LumiRanges]:
+    """Return the selected lumis of each file that has any. Refuses if none has."""
+    selected = {file.lfn: lumis for file in files if (lumis := selection.of(file.lumis))}
+    if not selected:
+        raise _nothing_selected(files, selection)
+    return selected
+
+
+def _nothing_selected(files: Sequence[DataFile], selection: Selection) -> Refuse:
     """Say why no lumi of `files` is selected."""
     runs = set(chain.from_iterable(file.lumis for file in files))
     if not runs:

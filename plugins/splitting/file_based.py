@@ -5,9 +5,9 @@ from operator import attrgetter
 
 from plugins.splitting.common import (
     inputs_of,
-    nothing_selected,
     plan_of,
     reachable,
+    selected_lumis,
     site_groups,
     unit_limit,
     units_per_job,
@@ -28,7 +28,7 @@ from worker.api import (
 from worker.model.lumis import WHOLE_RUN, Selection, count, union
 
 MAX_COPIED_RANGES = 1_000_000
-"""Over all jobs, when each gets the whole mask."""
+"""The limit on the lumi ranges of all jobs together, when each job gets a copy of the whole mask."""
 
 _name = attrgetter("lfn")
 
@@ -58,14 +58,6 @@ class FileBased(SplittingAlgorithm):
             mask = _whole_mask(selection, len(jobs))
             jobs = [replace(job, lumis=mask) for job in jobs]
         return Split(plan_of("FileBased", jobs, lumi_counts))
-
-
-def selected_lumis(files: Sequence[DataFile], selection: Selection) -> dict[str, LumiRanges]:
-    """Return the selected lumis of each file that has any. Refuses if none has."""
-    selected = {file.lfn: lumis for file in files if (lumis := selection.of(file.lumis))}
-    if not selected:
-        raise nothing_selected(files, selection)
-    return selected
 
 
 def jobs_of_files(
@@ -101,7 +93,7 @@ def jobs_of_files(
 
 
 def _whole_mask(selection: Selection, jobs: int) -> LumiRanges:
-    """Nobody knows these files' lumis, so each job must apply the whole selection as it reads."""
+    """Return the selection as a mask. The files' lumis are unknown, so each job applies all of it."""
     if selection.mask == {}:
         raise Refuse("The task has no jobs: Data.runRange has none of the runs of Data.lumiMask.", "no_jobs")
     if selection.mask:

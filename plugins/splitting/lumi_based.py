@@ -1,7 +1,7 @@
 """LumiBased and EventAwareLumiBased: jobs of whole lumis, each lumi in exactly one job.
 
-The work grows with the number of files and ranges, not of lumis. How many lumis each file gives to each
-job is plain arithmetic, so the jobs are counted before any is made.
+The time taken grows with the number of files and ranges, not of lumis. How many lumis each file gives to
+each job is plain arithmetic, so the jobs can be counted before any is made.
 """
 
 from collections.abc import Iterator
@@ -11,9 +11,9 @@ import msgspec
 
 from plugins.splitting.common import (
     inputs_of,
-    nothing_selected,
     plan_of,
     reachable,
+    selected_lumis,
     site_groups,
     unit_limit,
     units_per_job,
@@ -40,9 +40,9 @@ NO_EVENTS_WARNING = (
 )
 
 _EVENT = 2**60
-"""The weight of one event. Weights are whole numbers, so that their sums do not drift."""
-_HAIR = 2**30
-"""More than a task's lumis lose, in all, when their weights are cut to whole numbers."""
+"""The weight of one event. Weights are integers, so that their sums have no rounding errors."""
+_ROUNDING_MARGIN = 2**30
+"""More than the total weight that a task's lumis lose when their weights are rounded down to integers."""
 
 
 class LumiBased(SplittingAlgorithm):
@@ -52,9 +52,11 @@ class LumiBased(SplittingAlgorithm):
     def split(self, request: TaskRequest, dataset: Dataset) -> Split:
         data = request.data
         per_job = units_per_job(data, "events" if self.by_events else "lumis")
-        walk = Walk(dataset, Selection(data.lumi_mask, data.run_ranges), data.total_units, self.by_events)
-        check_job_count(walk.count_jobs(per_job), self.settings.limits.max_jobs)
-        return Split(plan_of(type(self).__name__, *walk.jobs(per_job)), walk.warnings)
+        sequence = LumiSequence(
+            dataset, Selection(data.lumi_mask, data.run_ranges), data.total_units, self.by_events
+        )
+        check_job_count(sequence.count_jobs(per_job), self.settings.limits.max_jobs)
+        return Split(plan_of(type(self).__name__, *sequence.jobs(per_job)), sequence.warnings)
 
 
 class EventAwareLumiBased(LumiBased):
@@ -62,7 +64,7 @@ class EventAwareLumiBased(LumiBased):
 
 
 class _Share(msgspec.Struct, gc=False):
-    """What one file adds to the task: the first `size` of `lumis`, each of this `weight`."""
+    """What one file adds to the task: the first `size` of its `lumis`, each with this `weight`."""
 
     file: DataFile
     lumis: LumiRanges
@@ -72,13 +74,15 @@ class _Share(msgspec.Struct, gc=False):
 
 
 class _Draft(msgspec.Struct, gc=False):
+    """A job that is being filled."""
+
     files: list[DataFile]
     lumis: LumiRanges
     size: int
     events: float
 
 
-class Walk:
+class LumiSequence:
     """The selected lumis of a dataset, in the order in which jobs take them."""
 
     def __init__(self, dataset: Dataset, selection: Selection, total_units: float, by_events: bool) -> None:
@@ -92,12 +96,10 @@ class Walk:
         self._unit = _EVENT if by_events else 1
         if by_events:
             left = unit_limit(total_units, lambda: sum(file.events for file in files), "events")
-            left = left and left * _EVENT - _HAIR
+            left = left and left * _EVENT - _ROUNDING_MARGIN
         else:
             left = unit_limit(total_units, lambda: sum(count(file.lumis) for file in files), "lumis")
-        selected = {file.lfn: lumis for file in files if (lumis := selection.of(file.lumis))}
-        if not selected:
-            raise nothing_selected(files, selection)
+        selected = selected_lumis(files, selection)
         self._shared = shared = SharedLumis(selected.values())
         self.warnings = [SHARED_WARNING] if shared else []
         if lumiless := sum(not file.lumis for file in files if file.events):
@@ -114,7 +116,7 @@ class Walk:
         self._groups: list[list[_Share]] = []
         for group in site_groups(file for file in files if file.lfn in selected):
             shares = []
-            for file in _in_walking_order(group):
+            for file in _in_lumi_order(group):
                 lumis = shared.claim(file, selected[file.lfn]) if shared else selected[file.lfn]
                 held = count(file.lumis)
                 size = held if lumis == file.lumis else count(lumis)
@@ -131,7 +133,7 @@ class Walk:
         return sum(-(-(share.size - fits) // full) for share, fits, full in self._portions(per_job))
 
     def _portions(self, per_job: int) -> Iterator[tuple[_Share, int, int]]:
-        """Yield each share, how many of its lumis fit the open job, and how many fill each further job."""
+        """Yield each share, how many of its lumis fit into the current job, and how many fill a new job."""
         per_job *= self._unit
         for shares in self._groups:
             room = None
@@ -179,7 +181,7 @@ class Walk:
         from_several_files = {}
         for share, wanted, full in self._portions(per_job):
             file, left, density = share.file, share.size, share.events_per_lumi
-            # `wanted` lumis are still owed to the last draft, and `left` to the drafts after it.
+            # The last draft still takes `wanted` lumis of this file. `left` more go to new drafts.
             if wanted:
                 draft = drafts[-1]
                 draft.files.append(file)
@@ -215,7 +217,7 @@ class Walk:
 def _lumi_weight(events: int, lumis: int) -> int:
     """Return a file's mean events per lumi: rounded as WMCore does, unless that is off by over a quarter.
 
-    Rounded, the lumis of a tight skim would weigh nothing, and one job would get them all.
+    Plain rounding would give the lumis of a tight skim a weight of 0, and one job would get them all.
     """
     rounded = round(events / lumis)
     if rounded > 2 or 4 * abs(rounded * lumis - events) <= events:
@@ -223,7 +225,7 @@ def _lumi_weight(events: int, lumis: int) -> int:
     return events * _EVENT // lumis
 
 
-def _in_walking_order(files: list[DataFile]) -> list[DataFile]:
+def _in_lumi_order(files: list[DataFile]) -> list[DataFile]:
     """Sort by the lowest run, then by that run's list of lumis, then by name."""
     by_start = {}
     for file in files:
@@ -236,10 +238,10 @@ def _in_walking_order(files: list[DataFile]) -> list[DataFile]:
 
 
 def _as_list_of_lumis(file: DataFile) -> tuple[int, list[tuple[int, int, int]], str]:
-    """Order ranges as their expanded lists would be.
+    """Return a sort key that orders files as their expanded lists of lumis would, without expanding them.
 
-    Of two that start alike, one that ends the list comes first. Of two that are each followed by a gap,
-    the longer comes first.
+    If two ranges start at the same lumi, one that is the last of its list comes first. If both are followed
+    by another range, the longer comes first.
     """
     run = min(file.lumis)
     *early, (start, end) = file.lumis[run]

@@ -19,11 +19,11 @@ class AutomaticSettings(Section, frozen=True):
     probes: Positive = 5
     """Probe jobs per task."""
     probe_min: Positive = 15
-    """When a probe is told to stop."""
+    """A probe job is told to stop after this long."""
     fill: Fraction = 0.75
-    """A processing job gets work for this part of the run time."""
+    """A processing job gets work for this fraction of the run time."""
     tail_fraction: Fraction = 0.2
-    """A tail job gets work for this part of the run time."""
+    """A tail job gets work for this fraction of the run time."""
     shortest_tail_min: Positive = 45
     """A tail job gets work for at least this long."""
     overhead_min: Count = 60

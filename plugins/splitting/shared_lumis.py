@@ -19,7 +19,7 @@ class SharedLumis:
         for lumis in lumis_of_files:
             for run, ranges in lumis.items():
                 by_run[run].extend(ranges)
-        # Between two cuts of a run, every lumi is in the same files.
+        # Cut each run wherever a range starts or ends. The lumis between two cuts are in the same files.
         self._cuts = {
             run: sorted({edge for first, last in ranges for edge in (first, last + 1)})
             for run, ranges in by_run.items()
@@ -52,7 +52,7 @@ class SharedLumis:
         return tidy(fresh)
 
     def further_files(self, lumis_of_jobs: Sequence[LumiRanges]) -> Iterator[tuple[int, DataFile]]:
-        """Yield the index of a job, and a file that came too late for one of that job's lumis."""
+        """Yield (job index, file) for each file that holds part of a lumi which another file has claimed."""
         owners: dict[int, list[tuple[int, int, int]]] = {run: [] for run in self._cuts}
         for job, lumis in enumerate(lumis_of_jobs):
             for run in lumis.keys() & owners.keys():

@@ -28,7 +28,7 @@ class Webhook(Listener):
             headers["X-Taskworker-Signature"] = (
                 f"sha256={hmac.new(own.secret.encode(), body, 'sha256').hexdigest()}"
             )
-        # Such an address is often a secret itself, so no message shows it.
+        # A webhook's URL often contains a secret, so no message shows it.
         try:
             with self._client.stream("POST", own.url, content=body, headers=headers) as reply:
                 if not reply.is_success:

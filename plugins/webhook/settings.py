@@ -14,10 +14,10 @@ class WebhookSettings(PluginSettings, frozen=True):
     table = "webhook"
 
     url: Annotated[str, msgspec.Meta(pattern=r"^https?://[^/\s]")] | None = None
-    """Where to. Without it, nothing is posted."""
+    """The URL to post to. Without it, nothing is posted."""
     secret: str | None = None
     """Signs each body: the header X-Taskworker-Signature is `sha256=` and its HMAC in hex."""
     events: tuple[EventKind, ...] = tuple(EventKind)
-    """The kinds to post."""
+    """The kinds of event to post."""
     timeout_s: Seconds = 10
-    """A call is cut when the server has been silent this long."""
+    """A call fails if the server sends nothing for this long."""

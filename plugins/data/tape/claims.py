@@ -1,4 +1,4 @@
-"""Which task counts on which rule. All that recalls keep in Redis."""
+"""Records in Redis which task waits for which recall rule. Recalls keep nothing else in Redis."""
 
 import threading
 from collections.abc import Iterator
@@ -14,26 +14,26 @@ _PREFIX = key_prefix("tape_recall")
 
 
 class Claim(Frozen, frozen=True, kw_only=True):
-    """Stored before its rule is made, so that no crash leaves a rule that nobody knows."""
+    """Says that a task needs a rule. It is stored first, so that a crash cannot leave an unknown rule."""
 
     task: str
     key: RuleKey
     wish: str
-    """The artifact with the Wish."""
+    """The artifact that holds the task's RecallRequest."""
     since: float
     rule: str | None = None
-    """Its id, once it is made."""
+    """The rule's id, once Rucio has created it."""
     rule_ends: float | None = None
-    """When it is to expire, which tells an expired rule from a deleted one afterwards."""
+    """When the rule expires. If the rule is gone before then, somebody has deleted it."""
     arrived: bool = False
 
 
-class Busy(Retry):
+class ClaimsLocked(Retry):
     """Another process is changing this user's rules."""
 
 
 class Claims:
-    """One user's. A rule belongs to its user, so only their tasks can share it."""
+    """The claims of one user's tasks. A rule belongs to a user, so only that user's tasks can share it."""
 
     def __init__(self, services: Services, user: str) -> None:
         self._redis: Any = services.redis
@@ -57,13 +57,14 @@ class Claims:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep one task from joining a rule while another withdraws it, and two from taking the same quota.
+        """Hold the user's lock, or raise ClaimsLocked.
 
-        Like a step's lease it is short and renewed, so that a dead worker soon loses it.
+        Without it, a task could join a rule that another is withdrawing, or two could take the same quota.
+        The lock expires soon unless it is renewed, so a dead worker does not keep it.
         """
         lock = self._redis.lock(self._lock, timeout=self._lock_s, thread_local=False)
         if not lock.acquire(blocking=False):
-            raise Busy("Another recall of the same user is being changed.")
+            raise ClaimsLocked("Another recall of the same user is being changed.")
         finished = threading.Event()
 
         def renew() -> None:

@@ -4,7 +4,7 @@ import msgspec
 
 from plugins.data.rucio_client import RucioClient, ignoring, segment
 from plugins.data.settings import DataSettings, RecallSettings
-from plugins.data.tape.policy import TB, Wish
+from plugins.data.tape.policy import TB, RecallRequest
 from plugins.data.web import for_each
 from worker.api import SITE_CATALOGS, Context, Fail, Refuse, some_of
 from worker.sites.placement.site_lists import SiteRules
@@ -18,28 +18,28 @@ class _Usage(msgspec.Struct):
     used: float | None = None
 
 
-def destinations(rucio: RucioClient, wish: Wish, context: Context) -> str:
-    """Return Rucio's expression for them."""
+def destinations(rucio: RucioClient, needed: RecallRequest, context: Context) -> str:
+    """Return Rucio's expression for the storage nodes to which this task's input may be recalled."""
     settings = context.settings.of(DataSettings)
-    expression = settings.recall.destinations + _region(wish, settings.recall)
+    expression = settings.recall.destinations + _region(needed, settings.recall)
     nodes = _large_nodes(rucio, expression, settings)
     if not nodes:
         raise Fail(
-            f"{wish.situation}, and there is no disk to recall to: Rucio has no large enough storage node in "
-            f"{expression} (the settings data.recall). Contact {context.settings.contact}."
+            f"{needed.situation}, and there is no disk to recall to: Rucio has no large enough storage node "
+            f"in {expression} (the settings data.recall). Contact {context.settings.contact}."
         )
     usable = nodes if context.request.data.ignore_locality else _readable(nodes, context)
     if not usable:
         raise Refuse(
-            f"{wish.situation}. They could be recalled only to {some_of(nodes)}, where no job of this "
+            f"{needed.situation}. They could be recalled only to {some_of(nodes)}, where no job of this "
             "task may run. Change Site.whitelist or Site.blacklist, or set Data.ignoreLocality = true.",
             "on_tape",
         )
     return "|".join(usable)
 
 
-def _region(wish: Wish, settings: RecallSettings) -> str:
-    tapes = [tape for tape in wish.tapes if tape not in settings.spare_tapes] or wish.tapes
+def _region(needed: RecallRequest, settings: RecallSettings) -> str:
+    tapes = [tape for tape in needed.tapes if tape not in settings.spare_tapes] or needed.tapes
     if len(tapes) != 1:
         return ""
     return settings.from_us_tape if "_US_" in tapes[0] else settings.from_other_tape
@@ -54,7 +54,7 @@ def _large_nodes(rucio: RucioClient, expression: str, settings: DataSettings) ->
         return any((usage.used or 0) > least for usage in usages)
 
     named: set[str] = set()
-    with ignoring("InvalidRSEExpression"):  # also its answer to one that matches nothing
+    with ignoring("InvalidRSEExpression"):  # Rucio also raises this if the expression matches no node.
         named = {node.rse for node in rucio.rows("rses/", _Node, expression=expression)}
     nodes = sorted(named.difference(settings.recall.avoided, settings.ignored_storage))
     return [node for node, large in for_each(is_large, nodes, settings.concurrent_requests).items() if large]

@@ -1,17 +1,18 @@
-"""How a recall stands, in words."""
+"""The sentences that tell a user how far a recall has got."""
 
 import time
 
 from plugins.data.input_rules import Rule
 from plugins.data.tape.claims import Claim
 from plugins.data.tape.policy import DELETED_S
+from plugins.data.web_errors import one_line
 from worker import clock
 from worker.model.base import DAY
 
 _LONG_S = 7 * DAY
 
 
-def when(moment: float) -> str:
+def utc_time(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(moment))
 
 
@@ -24,12 +25,12 @@ def progress(rule: Rule) -> str:
         counts = f"{rule.locks_ok_cnt} of {_files(rule)} file(s) on disk ({_percent(rule)}%)"
         words = f"Rucio rule {rule.id} has {counts}.{_trouble(rule)}"
     if rule.seconds_left < DELETED_S:
-        words += f" The rule has been deleted or cut short, and ends on {when(rule.ends)}."
+        words += f" The rule has been deleted or cut short, and ends on {utc_time(rule.ends)}."
     return words
 
 
 def advice(rule: Rule, claim: Claim, dataset: str) -> str:
-    """After a week, the last few files are seldom worth waiting for."""
+    """Suggest partialDataset if nearly all files have arrived after a week. The rest is seldom worth it."""
     nearly_all = _percent(rule) >= (90 if dataset.endswith("SIM") else 99)
     if rule.state == "OK" or not nearly_all or clock.now() - claim.since < _LONG_S:
         return ""
@@ -38,12 +39,12 @@ def advice(rule: Rule, claim: Claim, dataset: str) -> str:
 
 def loss(claim: Claim) -> str:
     if claim.rule_ends and claim.rule_ends <= clock.now():
-        return f"Rucio rule {claim.rule} expired on {when(claim.rule_ends)}."
+        return f"Rucio rule {claim.rule} expired on {utc_time(claim.rule_ends)}."
     return f"Rucio rule {claim.rule} is gone: somebody deleted it, or denied its approval."
 
 
 def _trouble(rule: Rule) -> str:
-    reason = " ".join((rule.error or "").split())[:300].rstrip(".")
+    reason = one_line(rule.error or "")
     because = f" ({reason})" if reason else ""
     if rule.state == "STUCK" and (rule.locks_stuck_cnt or reason):
         return f" It is stuck on {rule.locks_stuck_cnt} file(s){because}, which Rucio tries again by itself."

@@ -1,39 +1,38 @@
-"""A task's way through a recall: claim a rule, have it made, wait for its data, go on."""
+"""Takes a task through a recall: store its claim, create the Rucio rule, and wait until the data is there."""
 
 import math
 from collections.abc import Callable
 
-from plugins.data.input_rules import Rule, RuleKey, Rules, rules_as, task_container
+from plugins.data.input_rules import InputRules, Rule, RuleKey, rules_as, task_container
 from plugins.data.rucio_client import Did
 from plugins.data.settings import DataSettings
-from plugins.data.tape.claims import Busy, Claim, Claims
+from plugins.data.tape.claims import Claim, Claims, ClaimsLocked
 from plugins.data.tape.destinations import destinations
-from plugins.data.tape.policy import ACTIVITY, DELETED_S, OnTape, Wish, amount, check_user
-from plugins.data.tape.progress import advice, loss, progress, when
+from plugins.data.tape.policy import ACTIVITY, DELETED_S, OnTape, RecallRequest, check_user, size_text
+from plugins.data.tape.progress import advice, loss, progress, utc_time
 from plugins.data.tape.release import release
-from plugins.data.web_errors import Answered
+from plugins.data.web_errors import ErrorReply
 from worker import clock
 from worker.api import Context, Fail, Found, Retry, Status, Wait, replace
 from worker.model.base import DAY
 
 _SPARE_DAYS = 7
-"""A rule outlasts the wait by this much."""
+"""A rule lasts this much longer than a task waits for it."""
 _BUSY_S = 5
 _UNDER_WAY = ("WAITING_APPROVAL", "INJECT", "REPLICATING")
 _NO_ROOM = ("InsufficientTargetRSEs", "InsufficientAccountLimit", "FullStorage", "InvalidRuleWeight")
 
 
 def with_recall(context: Context, discover: Callable[[], Found]) -> Found:
-    """Return what `discover` finds once it is on disk, and raise Wait until then."""
+    """Return the result of `discover` once the input is on disk, and raise Wait until then."""
     if not context.services.offline:
         return _Recall(context).provide(discover)
     try:
         return discover()
-    except OnTape as lack:
-        warning = (
-            f"{lack.wish.situation}. The task would first wait for a recall of {amount(lack.wish.size)}."
-        )
-        return Found(lack.found.dataset, [*lack.found.warnings, warning], lack.found.unusable)
+    except OnTape as on_tape:
+        needed, found = on_tape.needed, on_tape.found
+        warning = f"{needed.situation}. The task would first wait for a recall of {size_text(needed.size)}."
+        return Found(found.dataset, [*found.warnings, warning], found.unusable)
 
 
 class _Recall:
@@ -46,63 +45,67 @@ class _Recall:
 
     def provide(self, discover: Callable[[], Found]) -> Found:
         claim = self.claims.get(self.task)
-        # An older claim is from before the submission was started again.
+        # Ignore a claim whose data has arrived, or that was made before the task was restarted.
         if claim and (claim.arrived or claim.since < (self.context.record.requeued or 0)):
             claim = None
         if claim:
             self._await(claim)
         try:
             found = discover()
-        except OnTape as lack:
-            raise self._ask(self._claim(lack.wish, claim), lack.wish) from None
+        except OnTape as on_tape:
+            raise self._request_rule(self._claim(on_tape.needed, claim), on_tape.needed) from None
         except (Retry, Fail) as error:
             if claim is None:
                 raise
-            raise self._patience(claim, error) from None
-        self._go_on()
+            raise self._wait_despite(claim, error) from None
+        self._end_wait()
         return found
 
-    def _claim(self, wish: Wish, earlier: Claim | None) -> Claim:
-        """With an `earlier` claim the input has grown, or left the disk again, and the same rule goes on."""
+    def _claim(self, needed: RecallRequest, earlier: Claim | None) -> Claim:
+        """Store the task's claim.
+
+        An `earlier` claim means that the input has grown or has left the disk again. Its rule is used again.
+        """
         context = self.context
         if earlier:
             if self._seconds_left(earlier) <= 0:
-                raise self._too_long(earlier, f"{wish.situation}.")
-            return self.claims.save(replace(earlier, rule=None, wish=context.artifacts.save(wish)))
+                raise self._too_long(earlier, f"{needed.situation}.")
+            return self.claims.save(replace(earlier, rule=None, wish=context.artifacts.save(needed)))
         with rules_as(self.settings.account, context.settings) as rules:
-            nodes = destinations(rules, wish, context)
-        whole = Did(self.data.rucio_scope, wish.dataset)
-        did = whole if wish.whole else task_container(self.settings.account, self.task)
+            nodes = destinations(rules, needed, context)
+        whole = Did(self.data.rucio_scope, needed.dataset)
+        did = whole if needed.whole else task_container(self.settings.account, self.task)
         key = RuleKey(did, context.request.user.name, nodes)
-        claim = Claim(task=self.task, key=key, wish=context.artifacts.save(wish), since=clock.now())
+        claim = Claim(task=self.task, key=key, wish=context.artifacts.save(needed), since=clock.now())
         return self.claims.save(claim)
 
-    def _ask(self, claim: Claim, wish: Wish) -> Wait:
-        """Make the claim's rule, or join it."""
+    def _request_rule(self, claim: Claim, needed: RecallRequest) -> Wait:
+        """Create the claim's rule, or share an existing one."""
         try:
             with (
                 self.claims.locked(),
                 rules_as(self.settings.account, self.context.settings) as rules,
             ):
-                # Raises if the task has been killed. A later kill finds the claim, and waits for the lock.
+                # This empty update raises if the task was killed. A later kill waits for our lock, and then
+                # finds the claim and withdraws the rule.
                 self.context.task.update(lambda record: record)
                 self.claims.save(claim)
-                check_user(rules, wish, claim.key, self.settings)
-                rule = self._rule_for(rules, claim.key, wish)
+                check_user(rules, needed, claim.key, self.settings)
+                rule = self._rule_for(rules, claim.key, needed)
                 claim = self.claims.save(replace(claim, rule=rule.id, rule_ends=_finite(rule.ends)))
-        except Busy:
-            return Wait(f"{wish.situation}. Their recall is about to be asked for.", seconds=_BUSY_S)
-        except Answered as error:
+        except ClaimsLocked:
+            return Wait(f"{needed.situation}. Their recall is about to be asked for.", seconds=_BUSY_S)
+        except ErrorReply as error:
             if error.kind not in _NO_ROOM:
                 raise
             lack = f"Rucio has no room for them at {claim.key.nodes}: {error.words}"
-            raise Fail(f"{wish.situation}, and {lack}. Contact {self.context.settings.contact}.") from None
-        self.context.log.info(f"{wish.situation}. Rucio rule {rule.id} recalls {amount(wish.size)}.")
+            raise Fail(f"{needed.situation}, and {lack}. Contact {self.context.settings.contact}.") from None
+        self.context.log.info(f"{needed.situation}. Rucio rule {rule.id} recalls {size_text(needed.size)}.")
         return self._wait(claim, progress(rule))
 
-    def _rule_for(self, rules: Rules, key: RuleKey, wish: Wish) -> Rule:
-        if key.did.name != wish.dataset:
-            rules.gather(key.did, self.data.rucio_scope, wish.blocks)
+    def _rule_for(self, rules: InputRules, key: RuleKey, needed: RecallRequest) -> Rule:
+        if key.did.name != needed.dataset:
+            rules.gather(key.did, self.data.rucio_scope, needed.blocks)
         seconds = math.ceil((self.settings.max_days + _SPARE_DAYS) * DAY)
         rule = rules.add(
             key,
@@ -111,44 +114,46 @@ class _Recall:
             ask_approval=True,
             grouping="ALL",
             weight=self.data.rucio_weight or None,
-            comment=f"Recall {amount(wish.size)} for user: {key.account} dataset: {wish.dataset}"[:255],
+            comment=f"Recall {size_text(needed.size)} for user: {key.account} dataset: {needed.dataset}"[
+                :255
+            ],
         )
         if rule.activity != ACTIVITY or rule.seconds_left > seconds - 60:
             return rule
-        # An earlier task's. If that one withdrew it, STUCK is the state from which Rucio takes it up again.
+        # An earlier task made this rule. If that task withdrew it, setting it to STUCK makes Rucio resume it.
         withdrawn = rule.state == "SUSPENDED" and rule.seconds_left < DELETED_S
         rules.change(rule, lifetime=seconds, **({"state": "STUCK"} if withdrawn else {}))
         return rules.find(key) or rule
 
     def _await(self, claim: Claim) -> None:
-        """Return only when the blocks are on disk. Costs DBS nothing, and Rucio little."""
-        wish = self.context.artifacts.load(claim.wish, Wish)
+        """Return if the blocks are on disk, and raise otherwise. It asks only Rucio, never DBS."""
+        needed = self.context.artifacts.load(claim.wish, RecallRequest)
         if claim.rule is None:
-            raise self._ask(claim, wish)
+            raise self._request_rule(claim, needed)
         late = self._seconds_left(claim) <= 0
         try:
             with rules_as(self.data.rucio_account, self.context.settings) as rules:
                 rule = rules.find(claim.key)
-                # Its state alone proves nothing: it is OK before Rucio has noticed new files.
-                if (late or not rule or rule.state not in _UNDER_WAY) and self._on_disk(rules, wish):
+                # Check the replicas too: a rule stays OK until Rucio notices that its container has grown.
+                if (late or not rule or rule.state not in _UNDER_WAY) and self._on_disk(rules, needed):
                     return
         except (Retry, Fail) as error:
-            raise self._patience(claim, error) from None
+            raise self._wait_despite(claim, error) from None
         if rule is None:
             raise Fail(
-                f"{wish.dataset} has not come from tape. {loss(claim)} Submit the task again to ask anew."
+                f"{needed.dataset} has not come from tape. {loss(claim)} Submit the task again to retry."
             )
         if late:
             raise self._too_long(claim, progress(rule))
         if rule.seconds_left > DELETED_S and _finite(rule.ends) != claim.rule_ends:
             self.claims.save(replace(claim, rule_ends=_finite(rule.ends)))
-        raise self._wait(claim, progress(rule) + advice(rule, claim, wish.dataset), rule.ends)
+        raise self._wait(claim, progress(rule) + advice(rule, claim, needed.dataset), rule.ends)
 
-    def _on_disk(self, rules: Rules, wish: Wish) -> bool:
-        copies = (rules.copies(Did(self.data.rucio_scope, block)) for block in wish.on_tape)
+    def _on_disk(self, rules: InputRules, needed: RecallRequest) -> bool:
+        copies = (rules.copies(Did(self.data.rucio_scope, block)) for block in needed.on_tape)
         return all(held.disk.difference(self.data.ignored_storage) for held in copies)
 
-    def _go_on(self) -> None:
+    def _end_wait(self) -> None:
         context = self.context
         if claim := self.claims.get(self.task):
             claim = self.claims.save(replace(claim, arrived=True))
@@ -165,24 +170,24 @@ class _Recall:
                 )
             )
 
-    def _wait(self, claim: Claim, news: str, rule_ends: float = math.inf) -> Wait:
+    def _wait(self, claim: Claim, state: str, rule_ends: float = math.inf) -> Wait:
         if self.context.record.status is Status.QUEUED:
             self.context.task.update(lambda record: replace(record, status=Status.TAPERECALL))
-        until = when(min(self._deadline(claim), rule_ends))
+        until = utc_time(min(self._deadline(claim), rule_ends))
         return Wait(
-            f"The input is being recalled from tape. {news} The task starts by itself, or fails on {until}.",
+            f"The input is being recalled from tape. {state} The task starts by itself, or fails on {until}.",
             seconds=min(self.settings.interval_s, max(self._seconds_left(claim), 0)),
         )
 
-    def _patience(self, claim: Claim, error: Retry | Fail) -> Wait | Retry | Fail:
-        """An outage, or a fault of ours, should not cost a task the days that it has waited."""
+    def _wait_despite(self, claim: Claim, error: Retry | Fail) -> Wait | Retry | Fail:
+        """Turn an error into a Wait until the deadline, so that an outage cannot undo days of waiting."""
         if self._seconds_left(claim) <= 0:
             return error
         return self._wait(claim, f"Rucio rule {claim.rule} cannot be checked now: {error}")
 
-    def _too_long(self, claim: Claim, news: str) -> Fail:
+    def _too_long(self, claim: Claim, state: str) -> Fail:
         return Fail(
-            f"The input has not come from tape by {when(self._deadline(claim))}. {news} Submit the "
+            f"The input has not come from tape by {utc_time(self._deadline(claim))}. {state} Submit the "
             "task again to wait longer. If some is on disk, Data.partialDataset = true runs on that."
         )
 

@@ -30,7 +30,7 @@ from worker.store.sandbox import sources_of
 
 
 class CrabFormat(TaskFormat):
-    last_resort = True  # it would take any JSON
+    last_resort = True  # It accepts any JSON file, so the other formats are asked first.
     takes_overrides = True
 
     def recognises(self, file: TaskFile) -> bool:
@@ -39,10 +39,10 @@ class CrabFormat(TaskFormat):
     def read(self, file: TaskFile) -> TaskRequest:
         if file.path.suffix.lower() == ".py":
             table = run_configuration(file, self.settings)
-            # CRAB looks in the current folder, and our other files beside themselves.
+            # CRAB looks for files in the current folder. We also look beside the task file.
             folders = inputs.Folders((Path(), file.path.parent))
         else:
-            # A path on the command line starts at the current folder.
+            # A path in an override on the command line is relative to the current folder.
             typed = (Path(),) if file.overrides else ()
             table, folders = _parse(file), inputs.Folders((file.path.parent, *typed))
         mistakes = Mistakes()
@@ -55,7 +55,7 @@ class CrabFormat(TaskFormat):
                 "Data.publication is true, but only tasks from crabserver are published. "
                 "Set it to false, or submit the task with `crab submit`."
             )
-        # These would refuse it later, one after the other.
+        # Submission checks these again. Checking them here reports all mistakes at once.
         with mistakes.noted():
             chosen_splitter(request)
         with mistakes.noted():
@@ -66,7 +66,7 @@ class CrabFormat(TaskFormat):
     def _prepare(
         self, config: CrabFile, file: TaskFile, folders: inputs.Folders, mistakes: Mistakes
     ) -> Prepared:
-        """Do what CRAB's client does on the user's machine."""
+        """Read the files that the task names and pack its sandbox, as CRAB's client does."""
         job, limits = config.job_type, self.settings.limits
         prepared = Prepared(release=job.cmsswRelease, scram_arch=job.scramArch, microarch=job.minMicroarch)
         with mistakes.noted():
@@ -133,7 +133,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_text(items: list[Any]) -> None:
-    """JSON can spell half of a surrogate pair, which is no text. Inner tables have been checked already."""
+    """Raise ValueError for half of a surrogate pair, which JSON can spell but UTF-8 cannot encode.
+
+    Nested objects have been checked already.
+    """
     for item in items:
         if isinstance(item, str):
             item.encode()

@@ -17,7 +17,7 @@ FOLDERS_IN_SRC = ("data", "interface", "python")
 
 
 class _Process(Frozen, frozen=True):
-    """What scripts/pset.py finds."""
+    """What scripts/pset.py reports about the `process` of a CMSSW configuration."""
 
     source: str
     has_file_names: bool
@@ -29,12 +29,15 @@ class _Process(Frozen, frozen=True):
 def prepare(
     config: CrabFile, file: TaskFile, folders: Folders, prepared: Prepared, scratch: Path, settings: Settings
 ) -> tuple[Prepared, dict[str, Path]]:
-    """Return `prepared` with what the configuration says, and the files to send by their names in the job."""
+    """Load JobType.psetName.
+
+    Returns `prepared` with the release and the outputs, and the files to send, by their names in the job.
+    """
     job, release = config.job_type, release_in_use()
     assert job.psetName
     pset = folders.find(job.psetName)
     if not os.path.isfile(pset):
-        raise Refuse(f"JobType.psetName names {quoted(job.psetName)}, but {pset} is no file.")
+        raise Refuse(f"JobType.psetName names {quoted(job.psetName)}, but {pset} is not a file.")
     if release is None:
         if not file.planning:
             raise Refuse(

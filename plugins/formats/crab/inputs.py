@@ -41,7 +41,7 @@ class Folders:
     places: tuple[Path, ...]
 
     def find(self, name: str) -> Path:
-        """Return the first that exists, or else the first."""
+        """Return the path in the first folder that has it. If none has, return the path in the first."""
         paths = [place / name for place in self.places]
         return next(filter(os.path.exists, paths), paths[0])
 
@@ -85,7 +85,7 @@ def named_files(config: CrabFile, folders: Folders, mistakes: Mistakes) -> dict[
 
 
 def clashes(named: Mapping[str, Path], area: Mapping[str, Path], pset: Path | None) -> Iterator[str]:
-    """Warn of files that others of the same name hide. Jobs unpack the tar files among their inputs."""
+    """Warn where two files would have the same name in the job's folder, once tar files are unpacked."""
     for name in named.keys() & area.keys():
         if not (pset and named[name].samefile(pset)):
             yield f"The input file {name} is not sent: jobs get the one that is made from JobType.psetName."

@@ -1,4 +1,4 @@
-"""Reads a task file's keys, with the habits and the old spellings of CRAB's users."""
+"""Reads a task file's keys. It accepts what CRAB accepts, such as retired key names and numbers in quotes."""
 
 import ast
 import json
@@ -27,7 +27,7 @@ _OLD_NAMES = {old.lower(): new for old, new in RENAMED.items()}
 
 
 def read_keys(table: object, folders: Folders, mistakes: Mistakes) -> tuple[CrabFile, list[str]]:
-    """Return the keys that are in order, with warnings. The others go to `mistakes`."""
+    """Return the valid keys, and warnings. Each invalid key is left out and added to `mistakes`."""
     if not isinstance(table, dict):
         raise Refuse("Expected a table of sections, such as General and JobType.")
     sections = {name.lower(): name for name in _KINDS}
@@ -48,7 +48,7 @@ def read_keys(table: object, folders: Folders, mistakes: Mistakes) -> tuple[Crab
     _check(config, mistakes)
     with mistakes.noted():
         check_file_names(config, folders, _place_in_list(table))
-    return config, [*warnings, *_passed_over(config)]
+    return config, [*warnings, *_ignored_keys(config)]
 
 
 def _place_in_list(table: dict[str, Any]) -> str:
@@ -60,7 +60,7 @@ def _place_in_list(table: dict[str, Any]) -> str:
 
 
 def with_overrides(table: object, overrides: Mapping[str, object]) -> object:
-    """Return a file's sections with these values in place of its own, however it spells their keys."""
+    """Return a file's sections with the command line's overrides, which replace a key in any spelling."""
     if not isinstance(table, dict):
         return table
     table = dict(table)
@@ -71,10 +71,10 @@ def with_overrides(table: object, overrides: Mapping[str, object]) -> object:
             raise Refuse(f"{name} lacks its section. Write {full}=VALUE.")
         section = next((own for own in table if own.lower() == typed.lower()), typed)
         if isinstance(entries := table.get(section, {}), dict):
-            meant = _today(section, key)
-            others = {own: item for own, item in entries.items() if _today(section, own) != meant}
+            meant = _current_name(section, key)
+            others = {own: item for own, item in entries.items() if _current_name(section, own) != meant}
             if isinstance(value, str) and name.lower() != "data.userinputfile":
-                value = _as_typed(value, meant)
+                value = _parse_override(value, meant)
             if meant in _PATHS or (name.lower() == "data.userinputfile" and isinstance(value, str)):
                 value = _from_here(value)
             table[section] = {**others, key: value}
@@ -82,24 +82,25 @@ def with_overrides(table: object, overrides: Mapping[str, object]) -> object:
 
 
 def _from_here(value: object) -> object:
-    """A path on the command line means the file in the current folder, even if the task has a namesake."""
+    """Make a path from the command line absolute, so that a file beside the task file cannot replace it."""
     if isinstance(value, list):
         return [_from_here(item) for item in value]
     return str(Path(value).absolute()) if isinstance(value, str) and os.path.exists(value) else value
 
 
-def _today(section: str, key: str) -> str:
+def _current_name(section: str, key: str) -> str:
+    """Return `section.key` in lower case, with a retired key name replaced by the current one."""
     return f"{section}.{_OLD_NAMES.get(f'{section}.{key}'.lower(), key)}".lower()
 
 
-def _as_typed(text: str, name: str) -> object:
-    """As under CRAB, a key that takes text gets it as it is, and any other reads it as Python would."""
+def _parse_override(text: str, name: str) -> object:
+    """Convert an override as CRAB does: a text key takes it as it is, any other as a Python literal."""
     kinds = {f"{section}.{key}".lower(): kind for section in _KINDS for key, kind in _KINDS[section].items()}
     kind = kinds.get(name)
     for key in (key for key in NARROWING if name == f"data.{key.lower()}"):
         if text == "None":
             return None
-        check_selection(key, text, f"Data.{key}")  # as an unset shell variable leaves it
+        check_selection(key, text, f"Data.{key}")  # An unset shell variable gives an empty value.
     if kind is not None and _takes(kind, text):
         return text
     takes_a_list = kind is not None and _takes(kind, [])
@@ -141,7 +142,7 @@ def _read_section(
                 raise Refuse(
                     f"Data.{key}: Expected a list, got text. In Python, open(NAME).readlines() reads one."
                 )
-            if (meant := _as_meant(f"{section}.{key}", value, kinds.get(key))) is not value:
+            if (meant := _as_key_type(f"{section}.{key}", value, kinds.get(key))) is not value:
                 check_selection(key, value := meant, f"{section}.{key}")
             convert({section: {key: value}}, CrabFile)
             good[key] = value
@@ -154,12 +155,12 @@ def _lines_of(path: Path, what: str) -> list[str]:
     return lines
 
 
-def _as_meant(name: str, value: Any, kind: Any) -> Any:
-    """CRAB sends every value as text, so it never minded 1 for True, or a number in quotes."""
+def _as_key_type(name: str, value: Any, kind: Any) -> Any:
+    """Convert a value to its key's type where CRAB would accept it, such as 1 for True or "5" for 5."""
     if kind is None:
         return value
     if isinstance(value, dict) and (inner := fields_of(kind)):
-        return {key: _as_meant(f"{name}.{key}", item, inner.get(key)) for key, item in value.items()}
+        return {key: _as_key_type(f"{name}.{key}", item, inner.get(key)) for key, item in value.items()}
     if _takes(kind, value):
         return value
     if _takes(kind, True):
@@ -201,7 +202,7 @@ def _check(config: CrabFile, mistakes: Mistakes) -> None:
         mistakes.add("Site.acceleratorParams needs Site.requireAccelerator = true.")
 
 
-def _passed_over(config: CrabFile) -> Iterator[str]:
+def _ignored_keys(config: CrabFile) -> Iterator[str]:
     general, job = config.general, config.job_type
     if config.data.splitting.lower() == "automatic" and job.maxJobRuntimeMin != JobType().maxJobRuntimeMin:
         yield "JobType.maxJobRuntimeMin is ignored: Automatic splitting goes by Data.unitsPerJob."

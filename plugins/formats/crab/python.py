@@ -32,9 +32,10 @@ def run_configuration(file: TaskFile, settings: Settings) -> object:
 
 
 def run_script(script: str, path: Path, arguments: Sequence[str], beside: Path, settings: Settings) -> Any:
-    """Return what one of our scripts says about the user's file at `path`, or raise Refuse.
+    """Run one of our scripts on the user's file at `path`, and return its result or raise Refuse.
 
-    It runs in the current folder, as under CRAB; or in `beside`, if it needs a file that only lies there.
+    As under CRAB, it runs in the current folder. If it fails to open a file that exists in `beside`, it runs
+    again there.
     """
     if not settings.of(TaskFileSettings).run_python:
         raise Refuse(
@@ -56,7 +57,7 @@ def _answer(script: str, path: Path, arguments: Sequence[str], folder: Path, set
         answer = Path(scratch, "answer.json")
         command = [_python(), "-B", str(SCRIPTS / script), str(answer), os.path.abspath(path), *arguments]
         try:
-            # What it prints must not mix with the task's name, or with our JSON.
+            # Its output goes to stderr, because our stdout is for the task's name or for JSON.
             ended = subprocess.run(command, cwd=folder, env=environment, stdout=_STDERR, timeout=limit_s)
         except subprocess.TimeoutExpired:
             raise Refuse(f"{path} was stopped after {limit_s:g} s (task_files.time_limit_s).") from None
@@ -68,7 +69,7 @@ def _answer(script: str, path: Path, arguments: Sequence[str], folder: Path, set
 
 
 def _python() -> str:
-    """Only a release's own Python can import its modules, and write a pickle that its cmsRun reads."""
+    """Return the Python to use. Only a release's own can import CMSSW, and pickle for that cmsRun."""
     release = release_in_use()
     if release is None:
         return sys.executable

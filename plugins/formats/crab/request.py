@@ -1,4 +1,4 @@
-"""The one translation from CRAB's keys to a request. It serves task files and crabserver's records."""
+"""Translates CRAB's keys into a TaskRequest, both for task files and for crabserver's task records."""
 
 import re
 from collections.abc import Iterator
@@ -45,13 +45,13 @@ class Prepared(Frozen, frozen=True, kw_only=True):
     sandbox_sources: SandboxSources | None = None
     warnings: tuple[str, ...] = ()
     can_publish: bool = False
-    """crabserver has the task, and with it CRAB's Publisher."""
+    """True for a task from crabserver, since CRAB's Publisher serves only those."""
 
 
 def request_of(
     config: CrabFile, name: str, user: Submitter, prepared: Prepared, mistakes: Mistakes
 ) -> TaskRequest:
-    """The request is only fit for use if nothing was added to `mistakes`."""
+    """Return the request. The caller must not use it if anything was added to `mistakes`."""
     job, site = config.job_type, config.site
     payload = _payload(config, prepared, mistakes)
     output = _output(config, payload, name, user)
@@ -81,7 +81,7 @@ def request_of(
         activity=config.general.activity,
         fail_limit=config.general.failureLimit,
         raise_limits=job.raiseLimits,
-        warnings=(*prepared.warnings, *_not_done(config, output, prepared)),
+        warnings=(*prepared.warnings, *_ignored_options(config, output, prepared)),
     )
 
 
@@ -175,7 +175,7 @@ def _data(config: CrabFile, payload: Payload, prepared: Prepared, mistakes: Mist
 
 
 def name_in(line: str) -> str:
-    """Python's readlines() keeps line ends, and a byte-order mark."""
+    """Strip the line end and the byte-order mark that a user's readlines() leaves in a list item."""
     return line.removeprefix("\ufeff").strip()
 
 
@@ -223,7 +223,7 @@ def _ads(config: CrabFile, mistakes: Mistakes) -> dict[str, AdValue]:
     return ads
 
 
-def _not_done(config: CrabFile, output: OutputRequest, prepared: Prepared) -> Iterator[str]:
+def _ignored_options(config: CrabFile, output: OutputRequest, prepared: Prepared) -> Iterator[str]:
     if output.publish and not prepared.can_publish:
         yield "Data.publication is ignored: this TaskWorker does not publish tasks from outside crabserver."
     if config.site.acceleratorParams and not config.site.requireAccelerator:

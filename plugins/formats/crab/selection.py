@@ -1,4 +1,4 @@
-"""Checks the keys that select a task's input. An empty or doubtful value must not come to mean everything."""
+"""Checks the keys that select a task's input, so that an empty value cannot select all of it by accident."""
 
 import os
 from pathlib import Path
@@ -11,12 +11,12 @@ from worker.model.file_names import FILE_PREFIX, fault_of
 
 NARROWING = ("userInputFiles", "inputBlocks", "lumiMask", "runRange", "totalUnits")
 NEVER_BLANK = ("userInputFiles", "inputBlocks", "totalUnits")
-"""Only None leaves these unset. Scripts written for CRAB set the other two to "" for simulated data."""
+"""For these keys "" is an error. For lumiMask and runRange it means unset, as in CRAB users' scripts."""
 _NAMING = ("inputDataset", "secondaryInputDataset", "catalog")
 
 
 def check_selection(key: str, value: object, name: str) -> None:
-    """`name` is what the user calls the key."""
+    """Refuse an empty or ambiguous value of `key`. The message calls the key `name`."""
     if key in NARROWING and _is_empty(value) and not (key == "totalUnits" and value == 0):
         raise Refuse(
             f"{name} is empty, so it selects nothing. To select without it, remove it or set it to None.",
@@ -42,7 +42,7 @@ def _check_total(units: float, name: str) -> None:
 
 
 def check_file_names(config: CrabFile, folders: Folders, where: str) -> None:
-    """`where` stands before the number of the first item that is not one file's name."""
+    """Refuse the first item of userInputFiles that is not one file's name. `where` begins the message."""
     sent: list[Path] | None = None
     for number, name in enumerate(map(name_in, config.data.userInputFiles), 1):
         if not name or not (fault := fault_of(name, may_exist=False)):

@@ -8,7 +8,7 @@ class JdlFormat(TaskFormat):
         return file.path.name.lower().endswith((".jdl", ".jdl.txt"))
 
     def read(self, file: TaskFile) -> TaskRequest:
-        # Every format is loaded to recognise a file, and only this one needs the parser.
+        # Imported late: every format is loaded to recognise a file, and only a JDL file needs the parser.
         from plugins.formats.jdl.task import read_task
 
         try:

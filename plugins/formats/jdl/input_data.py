@@ -1,4 +1,4 @@
-"""Checks the files that jobs name in InputData, so that none is lost or read twice by a slip."""
+"""Checks the files that jobs name in InputData, so that a typing mistake neither loses nor doubles one."""
 
 import os
 import re
@@ -25,7 +25,7 @@ class InputData:
 
     def checked(self, job: Job, spec: JobSpec) -> JobSpec:
         """Return `spec` with each of its files once."""
-        if self._attribute is None or self._attribute.value == "":  # DIRAC's own way to say none
+        if self._attribute is None or self._attribute.value == "":  # DIRAC writes "" for no input
             return spec
         names = [name for item in spec.files if (name := item.strip())]
         if not names:
@@ -52,7 +52,7 @@ class InputData:
             yield f"{where} gives {some_of(self._shared, 3)} to several jobs."
 
     def _meant(self, job: Job, name: str) -> str:
-        """Names that lead to one file on this machine all become the first of them."""
+        """Return the name without `LFN:`. All paths to one file on this machine give the first one seen."""
         plain = _LFN_PREFIX.sub("", name)
         path = FILE_PREFIX.sub("", plain, count=1)
         with suppress(OSError, ValueError):
@@ -66,7 +66,7 @@ class InputData:
         return plain
 
     def _note_reader(self, job: Job, spec: JobSpec, name: str) -> None:
-        """A sequence that gives one file twice to one command has a slip."""
+        """Refuse a file that goes to two jobs with the same command. If the commands differ, only warn."""
         first, first_name = self._first_jobs.setdefault(place_of(name), (spec, name))
         if first.id == spec.id:
             return

@@ -17,11 +17,11 @@ class Inputs:
 
     @property
     def files(self) -> dict[str, Path]:
-        """By name in the sandbox."""
+        """The files to pack, by their names in the sandbox."""
         return {member: path for path, member in self._members.items()}
 
     def of(self, job: Job, executable: str) -> dict[str, str]:
-        """Return name in the job's folder to name in the sandbox."""
+        """Return the job's inputs: for each name in the job's folder, the name in the sandbox."""
         paths: dict[str, Path] = {}
         for entry in job.items("InputSandbox"):
             if entry.upper().startswith("LFN:"):
@@ -36,7 +36,7 @@ class Inputs:
                 if paths.setdefault(path.name, path) != path:
                     problem = f"has two files named {path.name}: {paths[path.name]} and {path}."
                     raise job.refusal("InputSandbox", problem)
-        # A script that lies beside the description is meant, even if InputSandbox forgets it.
+        # Send an Executable that lies beside the JDL file, even if InputSandbox does not list it.
         script = PurePosixPath(executable)
         inside = script.parts and not script.is_absolute() and ".." not in script.parts
         if inside and script.parts[0] not in paths and os.path.isfile(self._folder / script):

@@ -1,4 +1,4 @@
-"""Checks one job's attributes, and turns them into its command and its demands."""
+"""Checks one job's attributes, and turns them into its command and its resource requests."""
 
 import re
 from urllib.parse import unquote
@@ -24,7 +24,7 @@ class Job:
         self.id = job_id
 
     def refusal(self, name: str, problem: str, code: str = "bad_value") -> Refuse:
-        """`name` may also have been given in the plural."""
+        """Return an error at the line of the attribute `name`, or of its plural form."""
         attribute = self.description.get(name) or self.description[f"{name}s"]
         return attribute.refusal(problem, code)
 

@@ -1,4 +1,4 @@
-"""The attribute names that we know."""
+"""The JDL attributes that we know, and the warnings for those that have no effect."""
 
 import difflib
 from collections.abc import Iterable

@@ -12,7 +12,7 @@ INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[+-]?([0-9]{1,100}(\.[0-9]{0,100})?|\.[0-9]{1,100})([eE][+-]?[0-9]{1,3})?")
 PLACEHOLDER = re.compile(r"%(?:\(([A-Za-z0-9_.]++)\))?s")
 _LARGEST = 10**300
-# A job costs more than its text, so that very many short values reach the limit too.
+# Each value counts for more bytes than its text, so that very many short values reach the limit too.
 _COST_OF_A_VALUE = 16
 
 

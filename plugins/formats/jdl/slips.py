@@ -1,4 +1,4 @@
-"""Refuses descriptions that DIRAC would take, and whose jobs would then not do what is written."""
+"""Refuses mistakes that DIRAC accepts, although the jobs would then not do what the user wrote."""
 
 import difflib
 import re
@@ -9,11 +9,11 @@ from plugins.formats.jdl.parametric import PLACEHOLDER, is_parametric
 from plugins.formats.jdl.syntax import Attribute, as_text
 
 _DECISIVE = ("Parameters", "Arguments", "InputData", "InputSandbox", "OutputSandbox", "OutputData")
-"""Without one of these, a job may succeed and still have done other work, or lost its result."""
+"""If one of these is lost to a typo, a job can succeed although it did other work or kept no result."""
 _LISTS = tuple(name for name in _DECISIVE if name != "Arguments")
 
 
-def check_slips(statements: Sequence[Attribute], description: Description) -> list[str]:
+def check_mistakes(statements: Sequence[Attribute], description: Description) -> list[str]:
     """Return warnings, or raise Refuse."""
     for attribute in description.values():
         _check_spelling(attribute, description)
@@ -32,7 +32,8 @@ def _repeated(statements: Sequence[Attribute], description: Description) -> Iter
         if attribute.value and attribute.value != last.value:
             if last.name.partition(".")[0] in _LISTS:
                 raise last.refusal(f"is given twice, first in line {attribute.line}. Join the two.")
-            yield f"line {attribute.line}: {last.name[:100]} is set again in line {last.line}, which counts."
+            name = last.name[:100]
+            yield f"line {attribute.line}: {name} is set again in line {last.line}, and that value is used."
 
 
 def _check_spelling(attribute: Attribute, description: Description) -> None:
@@ -55,7 +56,7 @@ def _check_placeholders(description: Description) -> None:
                 _check_progression(attribute, name, description)
             elif close := difflib.get_close_matches(name[:100].lower(), known, n=1, cutoff=0.8):
                 raise attribute.refusal(
-                    f"has %({name})s, which is no sequence. Did you mean %({known[close[0]]})s?"
+                    f"has %({name})s, which is not a sequence. Did you mean %({known[close[0]]})s?"
                 )
 
 

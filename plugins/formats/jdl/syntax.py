@@ -57,7 +57,7 @@ def parse(text: str) -> list[Attribute]:
             1, 1, f"the file is over the limit of {2 * MAX_TOKENS} lines, comments and quote marks."
         )
     parser = _parser().parse_interactive(text)
-    seen = _Seen()
+    seen = _Tokens()
     try:
         for token in parser.iter_parse():
             seen.add(token)
@@ -109,8 +109,8 @@ def _value(node: Value) -> Value:
     return Bare(text.replace("\n", ""))
 
 
-class _Seen:
-    """Follows the tokens, to enforce the limits early and to explain an error."""
+class _Tokens:
+    """Tracks the tokens read so far, to enforce the limits early and to explain a syntax error."""
 
     def __init__(self) -> None:
         self.last = Token("START", "", line=1, column=1, end_line=1, end_column=1)
@@ -147,7 +147,7 @@ def _no_value(equals: Token, name: str) -> Refuse:
     return refusal(equals.line or 1, equals.column or 1, f'{name} has no value. For an empty one, write "".')
 
 
-def _explain(error: UnexpectedInput, seen: _Seen) -> Refuse:
+def _explain(error: UnexpectedInput, seen: _Tokens) -> Refuse:
     at_end = isinstance(error, UnexpectedToken) and error.token.type == "$END"
     found = error.char if isinstance(error, UnexpectedCharacters) else str(getattr(error, "token", ""))
     last = seen.before_last if seen.last is getattr(error, "token", None) else seen.last

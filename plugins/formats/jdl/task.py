@@ -1,4 +1,4 @@
-"""Reads a description into one task. If any of its jobs is refused, the task is."""
+"""Reads a JDL file into one task. If any of its jobs is refused, the whole task is."""
 
 import re
 from fnmatch import fnmatchcase
@@ -8,7 +8,7 @@ from plugins.formats.jdl.inputs import Inputs
 from plugins.formats.jdl.jobs import Job, job_spec
 from plugins.formats.jdl.names import Description, describe, without_effect
 from plugins.formats.jdl.parametric import expand, is_parametric
-from plugins.formats.jdl.slips import check_slips
+from plugins.formats.jdl.slips import check_mistakes
 from plugins.formats.jdl.syntax import as_text, parse
 from plugins.formats.settings import JdlSettings
 from worker.api import (
@@ -31,7 +31,7 @@ from worker.store.sandbox import sources_of
 def read_task(file: TaskFile, services: Services) -> TaskRequest:
     settings, limits = services.settings, services.settings.limits
     description, warnings = describe(statements := parse(file.text))
-    warnings += check_slips(statements, description)
+    warnings += check_mistakes(statements, description)
     parametric = is_parametric(description)
     warnings += without_effect(description, parametric=parametric)
     inputs = Inputs(file.path.absolute().parent)
@@ -85,7 +85,7 @@ def _checked(job: Job, inputs: Inputs, user: Submitter, services: Services) -> J
 def _check_sites(job: Job, wanted: tuple[str, ...], banned: tuple[str, ...], services: Services) -> None:
     if wanted and all(any(fnmatchcase(site, ban) for ban in banned) for site in wanted):
         raise job.refusal("Site", "names only sites that the job also bans.", "all_sites_banned")
-    # Any other catalogue is for the workers to ask; they check again.
+    # Only the static catalogue can be asked from the user's machine. The worker checks the sites in any case.
     if services.settings.sites.catalog == "static" and not is_undecided(services.settings):
         for name, lists in (("Site", (wanted, None)), ("BannedSite", (None, banned))):
             try:

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from plugins.data.input_rules import Rules
+from plugins.data.input_rules import InputRules
 from tests.support.cms_services import Reply
 from tests.support.rucio.desk import AOD, days_left
 from tests.support.rucio.grid import DISK, SPARE_TAPE, TAPE
@@ -181,7 +181,7 @@ def test_a_users_own_rule_is_followed_but_never_changed(desk):
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_crash_after_each_call_that_changes_rucio_leaves_one_rule(desk, monkeypatch, killed):
     desk.add(TAPE, TAPE)
-    name, seen, post = desk.enqueue(blocks=("1", "2")), set(), Rules.post
+    name, seen, post = desk.enqueue(blocks=("1", "2")), set(), InputRules.post
 
     def post_and_crash(rules, path, body):
         post(rules, path, body)
@@ -189,7 +189,7 @@ def test_a_crash_after_each_call_that_changes_rucio_leaves_one_rule(desk, monkey
             seen.add(path)
             raise Crash
 
-    monkeypatch.setattr(Rules, "post", post_and_crash)
+    monkeypatch.setattr(InputRules, "post", post_and_crash)
     for _ in ("the container", "its blocks", "the rule"):
         crash(desk, name)
         desk.cms.banned = [DISK]  # With this, a new claim would name other nodes.
@@ -204,7 +204,7 @@ def test_a_crash_after_each_call_that_changes_rucio_leaves_one_rule(desk, monkey
 
 def test_a_kill_that_overtakes_the_making_of_a_rule_still_withdraws_it(desk, monkeypatch):
     desk.add(TAPE)
-    name, other, add = desk.enqueue(), desk.enqueue(blocks=("1",)), Rules.add
+    name, other, add = desk.enqueue(), desk.enqueue(blocks=("1",)), InputRules.add
 
     def kill_and_add(rules, *arguments, **more):
         assert "about to be asked for" in desk.step(other).note
@@ -213,7 +213,7 @@ def test_a_kill_that_overtakes_the_making_of_a_rule_still_withdraws_it(desk, mon
         return add(rules, *arguments, **more)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Rules, "add", kill_and_add)
+        patch.setattr(InputRules, "add", kill_and_add)
         assert desk.step(name).status == "KILLED"
     desk.tell_listeners()
     assert [(rule["state"], days_left(rule)) for rule in desk.recalls()] == [("SUSPENDED", 0)]

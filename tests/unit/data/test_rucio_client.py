@@ -4,7 +4,7 @@ import pytest
 
 from plugins.data.rucio_client import Did, RucioClient, ignoring
 from plugins.data.settings import DataSettings
-from plugins.data.web_errors import Answered
+from plugins.data.web_errors import ErrorReply
 from tests.support.rucio.tenant import TAPE, TWO, Tenant
 from worker.api import Fail, Retry, https_client
 from worker.settings.core import CertificateSettings
@@ -24,11 +24,12 @@ def test_a_rule_is_made_changed_and_deleted_and_a_turn_moves_only_its_own_tests_
     for tenant in (neighbour, rucio):
         tenant.add_block(f"{DATASET}#1", {TAPE: ["/a", "/b"]})
         rucio.root.set_quota(tenant.user, TWO, 10**6)
-        wish = {"dids": [Did(tenant.scope, DATASET)], "account": tenant.user, "copies": 1}
-        wish |= {"rse_expression": TWO, "asynchronous": True}
-        [rule_id] = client.post_for("rules/", wish, list[str])
+        body = {"dids": [Did(tenant.scope, DATASET)], "account": tenant.user, "copies": 1}
+        body |= {"rse_expression": TWO, "asynchronous": True}
+        client.post("rules/", body)
+    [rule_id] = (rule["id"] for rule in rucio.rules())
     with pytest.raises(Retry) as caught:
-        client.post("rules/", wish)
+        client.post("rules/", body)
     assert caught.value.kind == "DuplicateRule"
 
     rucio.turn(files=["/a"])
@@ -50,7 +51,7 @@ def test_errors_are_told_apart_by_their_class(rucio, log_in):
         client.post(path, {"type": "CONTAINER"})
     with ignoring("DataIdentifierNotFound"):
         client.get(path, dict)
-    with pytest.raises(Answered, match="404"), ignoring("DuplicateRule"):
+    with pytest.raises(ErrorReply, match="404"), ignoring("DuplicateRule"):
         client.get(path, dict)
 
 

@@ -51,7 +51,7 @@ class Section(object):
 class Configuration(Section):
     def __getattr__(self, name):
         # type: (str) -> Any
-        """A section that is used is there: whether it was declared says nothing of the task."""
+        """Create a section on first use, so that a file need not declare it with `section_`."""
         if name not in SECTIONS + ("Ads",):
             raise AttributeError(
                 "a CRAB configuration has no section %s, only %s" % (name, ", ".join(SECTIONS))
@@ -60,7 +60,7 @@ class Configuration(Section):
 
     def __str__(self):
         # type: () -> str
-        """Scripts write this to a file, and submit that."""
+        """Return the configuration as Python. Users' scripts write this to a file, and submit that."""
         head = "from WMCore.Configuration import Configuration\nconfig = Configuration()\n"
         return head + self.pythonise_()
 
@@ -69,7 +69,7 @@ def unavailable(why):
     # type: (str) -> Callable[..., None]
     def call(*arguments, **options):
         # type: (*object, **object) -> None
-        # Such calls often stand in `except Exception`.
+        # SystemExit, because users often wrap such calls in `except Exception`.
         raise SystemExit(Problem(why))
 
     return call
@@ -116,7 +116,7 @@ def stand_in(login):
 
 
 class Budget(object):
-    """One line of Python can stand for more than any machine holds, as range(10**12) does."""
+    """Limits the size of a configuration, since an expression like range(10**12) could fill the memory."""
 
     def __init__(self, depth, values, megabytes):
         # type: (int, int, int) -> None
@@ -150,7 +150,7 @@ def plain(name, value, budget, depth=0):
     if isinstance(value, bytes):
         return value.decode("utf-8")
     if isinstance(value, str) and value.encode("utf-8", "ignore").decode("utf-8") != value:
-        raise Problem("%s holds bytes that are no UTF-8 text" % name)
+        raise Problem("%s holds bytes that are not UTF-8 text" % name)
     if value is None or isinstance(value, TEXT + (bool,)):
         return value
     if isinstance(value, numbers.Real):

@@ -1,4 +1,4 @@
-"""What both scripts share: SCRIPT <answer file> <user's file> [arguments]"""
+"""Shared by both scripts. Each is run as: SCRIPT <answer file> <user's file> [arguments]"""
 
 import json
 import os
@@ -16,13 +16,13 @@ HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 class Problem(Exception):
-    """Its text is all that the user needs."""
+    """An error whose message is shown to the user as it is."""
 
 
 def load(path, arguments):
     # type: (str, Sequence[str]) -> dict[str, Any]
-    """Run the file as a module, so that a block under `if __name__ == "__main__"` stays out."""
-    # The user may have modules with the names of ours.
+    """Run the file as a module, so that a block under `if __name__ == "__main__"` does not run."""
+    # Move our modules out of the way, because the user may have modules with the same names.
     sys.modules["_taskworker_loading"] = sys.modules.pop(__name__)
     others = [folder for folder in sys.path if os.path.realpath(folder) != os.path.realpath(HERE)]
     sys.path[:] = others + [os.getcwd(), os.path.dirname(path)]
@@ -37,7 +37,7 @@ def load(path, arguments):
 
 def answer(work):
     # type: (Callable[[str, Sequence[str]], object]) -> None
-    """Write what `work` returns, or why it could not."""
+    """Write the result of `work`, or its error, to the answer file as JSON."""
     destination, path, arguments = sys.argv[1], sys.argv[2], sys.argv[3:]
     try:
         text = json.dumps({"result": work(path, arguments)})
