@@ -9,6 +9,8 @@ from worker.api import Credential, Credentials, Refuse, Submitter, quoted
 
 
 class ProxyFile(Credentials):
+    """Reads proxies that users, or a cron job of the site, keep up to date on every worker's host."""
+
     def obtain(self, user: Submitter) -> Credential:
         return self._valid_for(user, self.settings.of(CredentialSettings).min_hours)
 

@@ -1,8 +1,4 @@
-"""Works around a bug of voms-clients 2.1.0~rc3, which Debian 12 has.
-
-That version cannot sign with a proxy that lacks a subject key identifier, and MyProxy's proxies all lack one.
-It then leaves the file unchanged, and reports success.
-"""
+"""Works around a bug of voms-clients 2.1.0~rc3, which Debian 12 has."""
 
 from pathlib import Path
 
@@ -14,7 +10,11 @@ PEM = serialization.Encoding.PEM
 
 
 def add_identified_proxy(path: Path) -> None:
-    """Replace the proxy with a child proxy that has the same lifetime and rights, and a key identifier."""
+    """Replace the proxy with a child proxy that has the same lifetime and rights, and a key identifier.
+
+    voms-clients 2.1.0~rc3, which Debian 12 has, cannot sign with a proxy that lacks a subject key identifier,
+    and MyProxy's proxies all lack one. It then leaves the file unchanged, and reports success.
+    """
     content = path.read_bytes()
     chain = x509.load_pem_x509_certificates(content)
     signer = serialization.load_pem_private_key(content, None)

@@ -1,8 +1,4 @@
-"""Finds out why voms-proxy-init failed, and whether the user can fix it.
-
-The C client often hides the server's reason. It prints the same error for an unsigned usage policy as for the
-error page of a server that is down. In such cases we ask the server ourselves.
-"""
+"""Finds out why voms-proxy-init failed, and whether the user can fix it."""
 
 import os
 import re
@@ -31,7 +27,11 @@ _NOT_GRANTED = re.compile(
 def voms_error(
     result: subprocess.CompletedProcess[str], proxy: Path, login: str, attributes: str, settings: Settings
 ) -> Refuse | Retry:
-    """Return the error for a failed call that asked for `attributes`, as <vo>:<FQAN>, with `proxy`."""
+    """Return the error for a failed call that asked for `attributes`, as <vo>:<FQAN>, with `proxy`.
+
+    The C client often hides the server's reason. It prints the same error for an unsigned usage policy as for
+    the error page of a server that is down. In such cases we ask the server ourselves.
+    """
     said = result.stderr + result.stdout
     reason = _servers_reason(proxy, attributes, settings) if _UNREADABLE.search(said) else None
     vo = attributes.partition(":")[0]

@@ -25,6 +25,7 @@ class _RawFiles(msgspec.Struct):
 
 
 def check_catalog(content: bytes) -> None:
+    """Refuse a catalogue that would fill the memory, before it is decoded."""
     if (first := _FILES.search(content)) and _FILES.search(content, first.end()):
         raise Refuse('Data.catalog has two lists of "files", of which one would be lost. Join them.')
     if content.count(b",") < MAX_FILES:

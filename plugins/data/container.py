@@ -9,6 +9,8 @@ from worker.api import DataFile, Dataset, Found, Refuse, replace
 
 
 class ContainerLookup(Lookup):
+    """Looks up a Rucio container or block. Its files and their storage both come from Rucio."""
+
     def found(self, container: Did) -> Found:
         data = self.data
         refuse_options(

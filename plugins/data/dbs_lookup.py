@@ -167,6 +167,6 @@ class DbsLookup(Lookup):
                 return False
             return not difference(selection.of(file.lumis), union(readable[other] for other in file.parents))
 
-        why = f"whose lumis no disk has in {name}"
+        why = f"whose lumis are not on disk in {name}"
         unmatched = {file.lfn: why for file in runnable if not is_matched(file)}
         return Found(Dataset(files=files, secondary_lumis=readable), unusable=unmatched)

@@ -8,7 +8,7 @@ import httpx
 from worker.api import Finding, Settings, SettingsError, connection_fault, https_client
 from worker.contracts.findings import failed, ok
 
-_TIMEOUT_S = 20
+_CHECK_TIMEOUT_S = 20
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,12 @@ class Endpoint:
 
 
 def finding(endpoint: Endpoint, settings: Settings) -> Finding:
+    """Check for `taskworker doctor` that a service answers, with the workers' TLS settings."""
     authorities = "tls.ca or the system" if endpoint.public else "tls.ca"
     remedy = f"Check {endpoint.setting}, that {authorities} has the server's authority, and tls.certificate."
     try:
         with (
-            https_client(settings.tls, _TIMEOUT_S, public=endpoint.public) as client,
+            https_client(settings.tls, _CHECK_TIMEOUT_S, public=endpoint.public) as client,
             client.stream("GET", endpoint.url, headers=endpoint.headers) as reply,
         ):
             if reply.status_code == 200:

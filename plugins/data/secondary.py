@@ -9,6 +9,8 @@ from worker.api import DataFile, LumiRanges
 
 
 class LumiIndex:
+    """Finds the files of a secondary dataset that hold given lumis."""
+
     def __init__(self, files: Iterable[DataFile]) -> None:
         self._pieces: dict[int, list[tuple[int, int, str]]] = {}
         for file in files:

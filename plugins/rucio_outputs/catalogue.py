@@ -51,7 +51,7 @@ def temporary_url(session: Session, site: str, folder: str) -> str:
     name, path = f"{session.scope}:{folder}/file", f"rses/{segment(site)}/lfns2pfns"
     url = session.rucio.get(path, dict[str, str], lfn=name, operation="third_party_copy_read").get(name, "")
     if not url.endswith(f"/{folder.rpartition('/')[2]}/file"):
-        raise Retry(f"Rucio does not keep CMS's folders at {site}: it gives the address {url}.")
+        raise Retry(f"Rucio's URL for the temporary folder at {site} is not a CMS path: {url}.")
     return url.removesuffix("/file")
 
 

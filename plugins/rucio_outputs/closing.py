@@ -7,6 +7,8 @@ from worker.api import EventKind, JobState, Listener, Record, Services, TaskEven
 
 
 class CloseBlocks(Listener):
+    """Closes a task's blocks when it has ended. A later round has blocks of its own."""
+
     def in_use(self) -> bool:
         return is_set_up(self.settings)
 

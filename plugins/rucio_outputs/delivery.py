@@ -85,7 +85,7 @@ class RucioTransfers(Delivery):
         for job in jobs:
             if isinstance(verdict := found.get(job.id), Pending):
                 verdicts[job.id] = (
-                    Lost(f"Its user gave up the transfer of its files. Last heard: {verdict.note}")
+                    Lost(f"The user gave up the transfer of the job's files. Last status: {verdict.note}")
                     if job.id in given_up[job.round]
                     else self._in_time(verdict, record, job)
                 )
@@ -96,5 +96,5 @@ class RucioTransfers(Delivery):
         # The end time comes from the job and may be wrong, so it is kept within the task's lifetime.
         ended = max(job.attempt.ended or 0, record.created)
         if clock.now() > min(ended + settings.transfer_days * DAY, record.expires):
-            return Lost(f"The job's files did not arrive in time. {RESUBMIT} Last heard: {verdict.note}")
+            return Lost(f"The job's files did not arrive in time. {RESUBMIT} Last status: {verdict.note}")
         return Pending(verdict.note, settings.transfer_interval_s)

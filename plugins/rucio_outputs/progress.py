@@ -9,7 +9,7 @@ from plugins.data.web_errors import one_line
 from plugins.rucio_outputs.catalogue import RucioFileState, Rule
 from worker.api import Lost, OutputFile
 
-RESUBMIT = "Resubmit the job to make its files anew."
+RESUBMIT = "Resubmit the job to make its files again."
 _THERE = "AVAILABLE"
 _MAY_SERVE = (_THERE, "TEMPORARY_UNAVAILABLE")
 _STOPPED = ("STUCK", "SUSPENDED")

@@ -20,6 +20,8 @@ def noted_rules(services: Services, record: Record) -> dict[str, Noted]:
 
 
 class OutputRules:
+    """The rules for a task's outputs. An artifact of the task lists them, so that none is made twice."""
+
     def __init__(self, services: Services, session: Session, task: str, destination: str) -> None:
         self._services, self._session, self._task, self._destination = services, session, task, destination
         self._noted = noted_rules(services, services.store.require(task))

@@ -8,23 +8,26 @@ import httpx
 from plugins.data.web import for_each
 from worker.api import get_logger
 
-AT_ONCE = 8
-TIMEOUT_S = 20
-MAX_REDIRECTS = 5
+_DELETES_AT_ONCE = 8
+_DELETE_TIMEOUT_S = 20
+_MAX_REDIRECTS = 5
 
 
 def remove_files(http: httpx.Client, site: str, urls: Sequence[str]) -> None:
-    """Stop at the first failure, so that a site which is down costs one timeout."""
+    """Delete temporary files after their transfer. A failure is only logged, since sites purge /store/temp.
+
+    It stops at the first failure, so that a site which is down costs one timeout.
+    """
     try:
-        for_each(lambda url: _remove(http, re.sub("^dav", "http", url)), urls, AT_ONCE)
+        for_each(lambda url: _remove(http, re.sub("^dav", "http", url)), urls, _DELETES_AT_ONCE)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         # Log only the error's type, because its text may quote a signed URL.
         get_logger().warning(f"Temporary files are left at {site}: {type(error).__name__}")
 
 
 def _remove(http: httpx.Client, url: str) -> None:
-    for _ in range(MAX_REDIRECTS):
-        reply = http.delete(url, timeout=TIMEOUT_S)
+    for _ in range(_MAX_REDIRECTS):
+        reply = http.delete(url, timeout=_DELETE_TIMEOUT_S)
         if not reply.has_redirect_location:
             break
         url = str(reply.url.join(reply.headers["Location"]))  # httpx would follow a 302 with a GET

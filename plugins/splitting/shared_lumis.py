@@ -12,7 +12,10 @@ _first, _last = itemgetter(0), itemgetter(1)
 
 
 class SharedLumis:
-    """Gives each lumi to the first file that claims it, and remembers the later ones."""
+    """Handles lumis whose events are spread over several files. One job gets such a lumi and all those files.
+
+    Each lumi counts for the first file that claims it. The later files are added to that file's job.
+    """
 
     def __init__(self, lumis_of_files: Iterable[LumiRanges]) -> None:
         by_run: LumiRanges = defaultdict(list)

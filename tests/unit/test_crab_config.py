@@ -271,8 +271,8 @@ def test_names_that_clash_with_an_archive_are_reported(tmp_path):
     write_files(tmp_path, {"a.tgz": tar_of(old), "b.tar.gz": tar_of(new), "cards/y": "", "no.tar": "text"})
     config = write_config(tmp_path, "config.JobType.inputFiles = ['a.tgz', 'b.tar.gz', 'cards', 'no.tar']")
     assert [warning.partition(". ")[0] for warning in read(config).warnings] == [
-        "a.tgz holds job.sh, as the task does",
-        "b.tar.gz holds cards/y, as the task does",
+        "a.tgz holds job.sh, which the task also sends",
+        "b.tar.gz holds cards/y, which the task also sends",
         "a.tgz and b.tar.gz both hold lib/a.so",
     ]
 

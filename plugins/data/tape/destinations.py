@@ -19,7 +19,10 @@ class _Usage(msgspec.Struct):
 
 
 def destinations(rucio: RucioClient, needed: RecallRequest, context: Context) -> str:
-    """Return Rucio's expression for the storage nodes to which this task's input may be recalled."""
+    """Return Rucio's expression for the storage nodes to which this task's input may be recalled.
+
+    They are large disks on the tape's side of the Atlantic, which the task's jobs can read.
+    """
     settings = context.settings.of(DataSettings)
     expression = settings.recall.destinations + _region(needed, settings.recall)
     nodes = _large_nodes(rucio, expression, settings)

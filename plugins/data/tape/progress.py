@@ -9,18 +9,18 @@ from plugins.data.web_errors import one_line
 from worker import clock
 from worker.model.base import DAY
 
-_LONG_S = 7 * DAY
+_ADVISE_AFTER_S = 7 * DAY
 
 
 def utc_time(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(moment))
 
 
-def progress(rule: Rule) -> str:
+def describe_rule(rule: Rule) -> str:
     if rule.state == "WAITING_APPROVAL":
         words = f"Rucio rule {rule.id} waits for approval by Rucio's operators."
     elif not _files(rule) and rule.state in ("INJECT", "OK", "STUCK") and not rule.error:
-        words = f"Rucio has yet to begin on rule {rule.id}."
+        words = f"Rucio has not started on rule {rule.id}."
     else:
         counts = f"{rule.locks_ok_cnt} of {_files(rule)} file(s) on disk ({_percent(rule)}%)"
         words = f"Rucio rule {rule.id} has {counts}.{_trouble(rule)}"
@@ -29,15 +29,15 @@ def progress(rule: Rule) -> str:
     return words
 
 
-def advice(rule: Rule, claim: Claim, dataset: str) -> str:
+def partial_dataset_advice(rule: Rule, claim: Claim, dataset: str) -> str:
     """Suggest partialDataset if nearly all files have arrived after a week. The rest is seldom worth it."""
     nearly_all = _percent(rule) >= (90 if dataset.endswith("SIM") else 99)
-    if rule.state == "OK" or not nearly_all or clock.now() - claim.since < _LONG_S:
+    if rule.state == "OK" or not nearly_all or clock.now() - claim.since < _ADVISE_AFTER_S:
         return ""
     return " If that is enough, submit a task with Data.partialDataset = true, and kill this one."
 
 
-def loss(claim: Claim) -> str:
+def why_rule_is_gone(claim: Claim) -> str:
     if claim.rule_ends and claim.rule_ends <= clock.now():
         return f"Rucio rule {claim.rule} expired on {utc_time(claim.rule_ends)}."
     return f"Rucio rule {claim.rule} is gone: somebody deleted it, or denied its approval."

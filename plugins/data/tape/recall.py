@@ -9,7 +9,7 @@ from plugins.data.settings import DataSettings
 from plugins.data.tape.claims import Claim, Claims, ClaimsLocked
 from plugins.data.tape.destinations import destinations
 from plugins.data.tape.policy import ACTIVITY, DELETED_S, OnTape, RecallRequest, check_user, size_text
-from plugins.data.tape.progress import advice, loss, progress, utc_time
+from plugins.data.tape.progress import describe_rule, partial_dataset_advice, utc_time, why_rule_is_gone
 from plugins.data.tape.release import release
 from plugins.data.web_errors import ErrorReply
 from worker import clock
@@ -94,14 +94,14 @@ class _Recall:
                 rule = self._rule_for(rules, claim.key, needed)
                 claim = self.claims.save(replace(claim, rule=rule.id, rule_ends=_finite(rule.ends)))
         except ClaimsLocked:
-            return Wait(f"{needed.situation}. Their recall is about to be asked for.", seconds=_BUSY_S)
+            return Wait(f"{needed.situation}. The recall will be requested shortly.", seconds=_BUSY_S)
         except ErrorReply as error:
             if error.kind not in _NO_ROOM:
                 raise
             lack = f"Rucio has no room for them at {claim.key.nodes}: {error.words}"
             raise Fail(f"{needed.situation}, and {lack}. Contact {self.context.settings.contact}.") from None
         self.context.log.info(f"{needed.situation}. Rucio rule {rule.id} recalls {size_text(needed.size)}.")
-        return self._wait(claim, progress(rule))
+        return self._wait(claim, describe_rule(rule))
 
     def _rule_for(self, rules: InputRules, key: RuleKey, needed: RecallRequest) -> Rule:
         if key.did.name != needed.dataset:
@@ -141,13 +141,16 @@ class _Recall:
             raise self._wait_despite(claim, error) from None
         if rule is None:
             raise Fail(
-                f"{needed.dataset} has not come from tape. {loss(claim)} Submit the task again to retry."
+                f"{needed.dataset} has not come from tape. {why_rule_is_gone(claim)} "
+                "Submit the task again to retry."
             )
         if late:
-            raise self._too_long(claim, progress(rule))
+            raise self._too_long(claim, describe_rule(rule))
         if rule.seconds_left > DELETED_S and _finite(rule.ends) != claim.rule_ends:
             self.claims.save(replace(claim, rule_ends=_finite(rule.ends)))
-        raise self._wait(claim, progress(rule) + advice(rule, claim, needed.dataset), rule.ends)
+        raise self._wait(
+            claim, describe_rule(rule) + partial_dataset_advice(rule, claim, needed.dataset), rule.ends
+        )
 
     def _on_disk(self, rules: InputRules, needed: RecallRequest) -> bool:
         copies = (rules.copies(Did(self.data.rucio_scope, block)) for block in needed.on_tape)

@@ -7,7 +7,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from plugins.formats.crab import cmssw, inputs
+from plugins.formats.crab import inputs
+from plugins.formats.crab.cmssw import load_pset
 from plugins.formats.crab.keys import read_keys, with_overrides
 from plugins.formats.crab.python import run_configuration
 from plugins.formats.crab.request import Prepared, request_of
@@ -77,7 +78,7 @@ class CrabFormat(TaskFormat):
         with tempfile.TemporaryDirectory(prefix="taskworker-") as scratch, mistakes.noted():
             area: dict[str, Path] = {}
             if job.psetName:
-                prepared, area = cmssw.prepare(config, file, folders, prepared, Path(scratch), self.settings)
+                prepared, area = load_pset(config, file, folders, prepared, Path(scratch), self.settings)
             if not mistakes:
                 symlinks = [name for name in area if name.endswith("/venv")]
                 sandbox = pack_sandbox(

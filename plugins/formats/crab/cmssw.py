@@ -26,7 +26,7 @@ class _Process(Frozen, frozen=True):
     tfile_outputs: tuple[str, ...]
 
 
-def prepare(
+def load_pset(
     config: CrabFile, file: TaskFile, folders: Folders, prepared: Prepared, scratch: Path, settings: Settings
 ) -> tuple[Prepared, dict[str, Path]]:
     """Load JobType.psetName.
@@ -97,7 +97,7 @@ def _warnings(config: CrabFile, process: _Process) -> Iterator[str]:
     job = config.job_type
     collected = (process.edm_outputs or process.tfile_outputs) and not job.disableAutomaticOutputCollection
     if config.general.transferOutputs and not (collected or job.outputFiles):
-        yield f"No output is kept: none is taken from {job.psetName}, and JobType.outputFiles names none."
+        yield f"No output is kept: none is collected from {job.psetName}, and JobType.outputFiles is empty."
 
 
 def _area_folders(job: JobType, base: Path) -> Iterator[str]:

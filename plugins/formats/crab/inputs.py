@@ -93,7 +93,7 @@ def clashes(named: Mapping[str, Path], area: Mapping[str, Path], pset: Path | No
     for archive, path in sorted(named.items()):
         members = _members(path) if ".t" in archive and path.is_file() else set()
         if hidden := {name for name in members if _is_sent(name, named) or name in area}:
-            yield f"{archive} holds {some_of(hidden)}, as the task does. Jobs get the task's own."
+            yield f"{archive} holds {some_of(hidden)}, which the task also sends. Jobs get the task's copy."
         for other in sorted({holder[name] for name in members - hidden if name in holder}):
             both = {name for name in members - hidden if holder.get(name) == other}
             yield f"{other} and {archive} both hold {some_of(both)}. Jobs keep only one copy."

@@ -125,7 +125,7 @@ def _read_section(
         key = spelling.get(typed.lower(), typed)
         if new := _OLD_NAMES.get(f"{section}.{typed}".lower()):
             key = new
-            yield f"{section}.{typed} is read as {section}.{key}, its name today."
+            yield f"{section}.{typed} is read as {section}.{key}, its current name."
         if key in kinds and (value is None or (value == "" and key not in NEVER_BLANK)):
             continue
         with mistakes.noted(about=key):

@@ -64,7 +64,7 @@ def _answer(script: str, path: Path, arguments: Sequence[str], folder: Path, set
         except ValueError:
             raise Refuse(f"{path} cannot be given an argument that holds a NUL character.") from None
         if not answer.exists():
-            raise Refuse(f"{path} ended its Python, with status {ended.returncode}, before it had been read.")
+            raise Refuse(f"{path} made Python exit with status {ended.returncode} while it was being read.")
         return json.loads(read_text(answer, f"The content of {path},", settings.limits.max_task_file_mb))
 
 

@@ -16,7 +16,10 @@ _NAMING = ("inputDataset", "secondaryInputDataset", "catalog")
 
 
 def check_selection(key: str, value: object, name: str) -> None:
-    """Refuse an empty or ambiguous value of `key`. The message calls the key `name`."""
+    """Refuse an empty or ambiguous value of `key`. The message calls the key `name`.
+
+    An empty value usually comes from a failed query, and must not select the whole input.
+    """
     if key in NARROWING and _is_empty(value) and not (key == "totalUnits" and value == 0):
         raise Refuse(
             f"{name} is empty, so it selects nothing. To select without it, remove it or set it to None.",

@@ -10,14 +10,16 @@ from plugins.formats.jdl.names import Description
 from worker.api import JobSpec, Refuse, quoted, replace, some_of
 from worker.model.file_names import FILE_PREFIX, Place, each_once, fault_of, place_of
 
-_NAME = "InputData"
+_INPUT_DATA = "InputData"
 _LFN_PREFIX = re.compile(r"\Alfn:", re.IGNORECASE)
 
 
 class InputData:
+    """Checks the files in InputData, so that a typing mistake neither loses one nor reads it twice."""
+
     def __init__(self, description: Description) -> None:
-        self._attribute = description.get(_NAME)
-        self._for_all_jobs = {item.strip() for item in Job(description, "%j").items(_NAME)}
+        self._attribute = description.get(_INPUT_DATA)
+        self._for_all_jobs = {item.strip() for item in Job(description, "%j").items(_INPUT_DATA)}
         self._first_paths: dict[tuple[int, int], str] = {}
         self._first_jobs: dict[Place, tuple[JobSpec, str]] = {}
         self._repeats: set[str] = set()
@@ -29,7 +31,7 @@ class InputData:
             return spec
         names = [name for item in spec.files if (name := item.strip())]
         if not names:
-            raise job.refusal(_NAME, "names no file. Give one, or remove the attribute.")
+            raise job.refusal(_INPUT_DATA, "names no file. Give one, or remove the attribute.")
         spellings: dict[str, str] = {}
         meant = [self._meant(job, name) for name in names]
         for plain, name in zip(meant, names, strict=True):
@@ -37,7 +39,7 @@ class InputData:
         try:
             unique, repeats = each_once(meant, "it")
         except Refuse as error:
-            raise job.refusal(_NAME, f"is refused: {error}") from None
+            raise job.refusal(_INPUT_DATA, f"is refused: {error}") from None
         self._repeats.update(repeats)
         for plain in unique:
             if spellings[plain] not in self._for_all_jobs:
@@ -45,7 +47,7 @@ class InputData:
         return replace(spec, files=tuple(spellings[plain] for plain in unique))
 
     def warnings(self) -> Iterator[str]:
-        where = f"line {self._attribute.line if self._attribute else 0}: {_NAME}"
+        where = f"line {self._attribute.line if self._attribute else 0}: {_INPUT_DATA}"
         if self._repeats:
             yield f"{where} repeats {some_of(self._repeats, 3)}. A job gets each file once."
         if self._shared:
@@ -60,9 +62,9 @@ class InputData:
                 status = os.stat(path)
                 return self._first_paths.setdefault((status.st_dev, status.st_ino), plain)
         if re.search(r"%(\(\w*\))?s", plain):
-            raise job.refusal(_NAME, f"holds {quoted(name)}, whose placeholder names no sequence.")
+            raise job.refusal(_INPUT_DATA, f"holds {quoted(name)}, whose placeholder is not defined.")
         if fault := fault_of(plain, may_exist=False):
-            raise job.refusal(_NAME, f"holds {quoted(name)}, which {fault}.")
+            raise job.refusal(_INPUT_DATA, f"holds {quoted(name)}, which {fault}.")
         return plain
 
     def _note_reader(self, job: Job, spec: JobSpec, name: str) -> None:
@@ -72,6 +74,7 @@ class InputData:
             return
         if first.command == spec.command:
             raise job.refusal(
-                _NAME, f"gives {first_name} to jobs {first.id} and {spec.id}, which run the same command."
+                _INPUT_DATA,
+                f"gives {first_name} to jobs {first.id} and {spec.id}, which run the same command.",
             )
         self._shared.add(first_name)

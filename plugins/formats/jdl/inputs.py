@@ -8,6 +8,8 @@ from plugins.formats.jdl.jobs import Job
 
 
 class Inputs:
+    """Finds the files in InputSandbox. The task's one sandbox holds each once, however many jobs use it."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._members: dict[Path, str] = {}

@@ -14,7 +14,7 @@ _LISTS = tuple(name for name in _DECISIVE if name != "Arguments")
 
 
 def check_mistakes(statements: Sequence[Attribute], description: Description) -> list[str]:
-    """Return warnings, or raise Refuse."""
+    """Refuse what DIRAC accepts although the jobs would not do what the user wrote. Returns warnings."""
     for attribute in description.values():
         _check_spelling(attribute, description)
     if is_parametric(description):

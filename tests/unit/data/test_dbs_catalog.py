@@ -113,7 +113,7 @@ def test_a_secondary_dataset_is_matched_by_lumi(look_up, cms):
     ]
     task = look_up(secondary_dataset=RAW, splitting="FileBased", partial_dataset=True)
     assert [(job.files, job.parents) for job in task.jobs] == [(("/a",), ("/r1", "/r3"))]
-    assert f"whose lumis no disk has in {RAW}: /b" in task.warnings
+    assert f"whose lumis are not on disk in {RAW}: /b" in task.warnings
     cms.blocks[2].replicas = {TAPE: WHOLE}
     with pytest.raises(Refuse, match=f"{RAW} are complete only on tape"):
         look_up(secondary_dataset=RAW)
@@ -357,7 +357,7 @@ def test_a_job_gets_the_secondary_files_of_its_own_lumis(look_up, cms, fields, p
 def test_every_selected_lumi_needs_a_secondary_file(look_up, cms):
     with_four_secondary_files(cms)
     cms.blocks[0].files.append(File("/b", {1: [4, 5]}))
-    with pytest.raises(Refuse, match=f"whose lumis no disk has in {RAW}: /b.*partialDataset"):
+    with pytest.raises(Refuse, match=f"whose lumis are not on disk in {RAW}: /b.*partialDataset"):
         look_up(secondary_dataset=RAW)
     assert names(look_up(secondary_dataset=RAW, lumi_mask={1: [(1, 4)]})) == ["/a", "/b"]
     task = look_up(secondary_dataset=RAW, partial_dataset=True)

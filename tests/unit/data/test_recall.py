@@ -34,7 +34,7 @@ def test_a_task_shows_its_progress_and_goes_on_when_the_last_file_is_there(desk)
     task = desk.submit()
     [rule] = desk.recalls()
     assert (task.status, task.step.parked, task.rounds) == ("TAPERECALL", True, ())
-    assert f"Rucio has yet to begin on rule {rule['id']}" in task.note
+    assert f"Rucio has not started on rule {rule['id']}" in task.note
     desk.rucio.turn(files=["/1a", "/1b", "/2a"])
     desk.cms.calls.clear()
     assert f"rule {rule['id']} has 3 of 4 file(s) on disk (75%). The task starts" in desk.step(task).note
@@ -93,7 +93,7 @@ def test_the_last_kill_withdraws_a_shared_rule_and_a_new_task_takes_it_up_again(
     assert desk.claims.all() == []
 
     third = desk.submit()
-    assert ("0 of 2 file(s)" if begun else "Rucio has yet to begin") in third.note
+    assert ("0 of 2 file(s)" if begun else "Rucio has not started") in third.note
     desk.rucio.turn()
     desk.rucio.turn(["repairer"])
     assert [(again["id"], again["state"], days_left(again)) for again in desk.recalls()] == [
@@ -207,7 +207,7 @@ def test_a_kill_that_overtakes_the_making_of_a_rule_still_withdraws_it(desk, mon
     name, other, add = desk.enqueue(), desk.enqueue(blocks=("1",)), InputRules.add
 
     def kill_and_add(rules, *arguments, **more):
-        assert "about to be asked for" in desk.step(other).note
+        assert "will be requested shortly" in desk.step(other).note
         desk.kill(desk.services.store.get(name))
         desk.tell_listeners()
         return add(rules, *arguments, **more)
