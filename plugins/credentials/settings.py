@@ -4,8 +4,7 @@ import glob
 import os
 from collections.abc import Iterable
 
-from worker.settings.base import NonNegative, PluginSettings, Positive, Seconds
-from worker.settings.choices import CredentialChoice
+from worker.api import CredentialChoice, NonNegative, PluginSettings, Positive, Seconds
 
 
 class CredentialSettings(CredentialChoice, PluginSettings, frozen=True):

@@ -12,8 +12,7 @@ import httpx
 
 from plugins.credentials.settings import CredentialSettings
 from plugins.credentials.tools import complaint
-from worker.api import Refuse, Retry, Settings, SettingsError, https_client
-from worker.settings.core import CertificateSettings
+from worker.api import Refuse, Retry, Settings, SettingsError, https_client, replace
 
 _GRID_AUTHORITIES = "/etc/grid-security/certificates"
 _UNREADABLE = re.compile("incorrectly formatted|Error decoding AC")
@@ -56,7 +55,7 @@ def _servers_reason(proxy: Path, attributes: str, settings: Settings) -> str | N
     """Return the first error message that one of the VO's servers gives, or else an HTTP status."""
     vo, _, fqan = attributes.partition(":")
     authorities = settings.tls.ca or os.environ.get("X509_CERT_DIR", _GRID_AUTHORITIES)
-    as_user = CertificateSettings(certificate=str(proxy), ca=authorities)
+    as_user = replace(settings.tls, certificate=str(proxy), key=None, ca=authorities)
     status = None
     with suppress(SettingsError), https_client(as_user, settings.of(CredentialSettings).timeout_s) as client:
         for server in _servers(vo, Path(settings.of(CredentialSettings).vomses or "/etc/vomses")):

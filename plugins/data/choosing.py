@@ -2,19 +2,29 @@
 
 from collections.abc import Collection, Iterable
 
-from worker.api import DataFile, DataRequest, Dataset, Found, Refuse, Settings, quoted, replace, some_of
-from worker.model.file_names import each_once, fault_of
+from worker.api import (
+    DataFile,
+    DataRequest,
+    Dataset,
+    Found,
+    Refuse,
+    Settings,
+    file_names,
+    quoted,
+    replace,
+    some_of,
+)
 
 
-def file_names(data: DataRequest) -> tuple[list[str], list[str]]:
+def user_file_names(data: DataRequest) -> tuple[list[str], list[str]]:
     """Return userInputFiles without blank lines, padding and repeats, and any warnings."""
     names = [name for line in data.user_files if (name := line.strip())]
     if data.user_files and not names:
         raise Refuse("Data.userInputFiles has only blank names.", "no_jobs")
     for name in names:
-        if fault := fault_of(name):
+        if fault := file_names.fault_of(name):
             raise Refuse(f"Data.userInputFiles: {quoted(name, 200)} {fault}.")
-    unique, repeats = each_once(names, "Data.userInputFiles")
+    unique, repeats = file_names.each_once(names, "Data.userInputFiles")
     warning = (
         f"Data.userInputFiles repeats {len(repeats)} name(s): {some_of(repeats, 3)}. Each file is read once."
     )
@@ -38,7 +48,7 @@ def chosen_blocks(data: DataRequest, known: Iterable[str]) -> list[str]:
 
 def chosen_files(data: DataRequest, files: list[DataFile]) -> Found:
     """Keep the files that userInputFiles names, if it names any."""
-    names, warnings = file_names(data)
+    names, warnings = user_file_names(data)
     if not names:
         return Found(Dataset(files=files))
     by_name = {file.lfn: file for file in files}

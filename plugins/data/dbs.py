@@ -11,8 +11,17 @@ from plugins.data.rucio_client import Did
 from plugins.data.settings import DataSettings
 from plugins.data.tape.policy import OnTape
 from plugins.data.tape.recall import with_recall
-from worker.api import Artifacts, Context, DataCatalog, DataRequest, Dataset, Finding, Found, https_client
-from worker.engine.usable_input import usable_input
+from worker.api import (
+    Artifacts,
+    Context,
+    DataCatalog,
+    DataRequest,
+    Dataset,
+    Finding,
+    Found,
+    https_client,
+    usable_input,
+)
 
 
 class DbsCatalog(DataCatalog):

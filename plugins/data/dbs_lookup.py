@@ -22,7 +22,7 @@ from plugins.data.tape.policy import RecallRequest, recall_request
 from plugins.data.web import WebService
 from plugins.data.web_errors import Malformed
 from worker.api import DataFile, Dataset, Fail, Found, LumiRanges, Refuse, Retry, replace
-from worker.model.lumis import Selection, difference, union
+from worker.api import lumis as lumi_sets
 
 
 class DbsLookup(Lookup):
@@ -152,7 +152,7 @@ class DbsLookup(Lookup):
         """Set each file's parents to the files of the secondary dataset that share its selected lumis."""
         listed, invalid, _ = self._files(name, self._blocks(name, "secondaryInputDataset"))
         others = self._with_lumis([file for file in listed if file.lfn not in invalid])
-        index, selection = LumiIndex(others), Selection(self.data.lumi_mask, self.data.run_ranges)
+        index, selection = LumiIndex(others), lumi_sets.Selection(self.data.lumi_mask, self.data.run_ranges)
         files = [replace(file, parents=index.files_with(selection.of(file.lumis))) for file in files]
         runnable = [file for file in files if file.sites != ()]
         wanted = {other for file in runnable for other in file.parents}
@@ -165,7 +165,9 @@ class DbsLookup(Lookup):
                 return file.lfn in empty
             if not all(other in readable for other in file.parents):
                 return False
-            return not difference(selection.of(file.lumis), union(readable[other] for other in file.parents))
+            return not lumi_sets.difference(
+                selection.of(file.lumis), lumi_sets.union(readable[other] for other in file.parents)
+            )
 
         why = f"whose lumis are not on disk in {name}"
         unmatched = {file.lfn: why for file in runnable if not is_matched(file)}

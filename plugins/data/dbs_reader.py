@@ -8,11 +8,11 @@ import msgspec
 
 from plugins.data.web import WebService, list_items
 from worker.api import LumiRanges
-from worker.model.lumis import MAX_NUMBER, ranges_of
+from worker.api import lumis as lumi_sets
 
 Row = TypeVar("Row")
 T = TypeVar("T")
-_Number = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
+_Number = Annotated[int, msgspec.Meta(ge=0, le=lumi_sets.MAX_NUMBER)]
 
 
 class FileRow(msgspec.Struct, gc=False):
@@ -105,5 +105,5 @@ def _lumis_by_file(rows: Iterator[_LumiRow]) -> dict[str, LumiRanges]:
         numbers[row.logical_file_name, row.run_num].append(row.lumi_section_num)
     lumis: dict[str, LumiRanges] = {}
     for name, run in sorted(numbers):
-        lumis.setdefault(name, {})[run] = ranges_of(numbers[name, run])
+        lumis.setdefault(name, {})[run] = lumi_sets.ranges_of(numbers[name, run])
     return lumis

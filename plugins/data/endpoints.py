@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from worker.api import Finding, Settings, SettingsError, connection_fault, https_client
-from worker.contracts.findings import failed, ok
+from worker.api import Finding, Settings, SettingsError, Verdict, connection_fault, https_client
 
 _CHECK_TIMEOUT_S = 20
 
@@ -30,9 +29,10 @@ def finding(endpoint: Endpoint, settings: Settings) -> Finding:
             client.stream("GET", endpoint.url, headers=endpoint.headers) as reply,
         ):
             if reply.status_code == 200:
-                return ok(endpoint.check, f"{reply.url.host} answers.")
-            return failed(endpoint.check, f"It answers {reply.status_code} {reply.reason_phrase}.", remedy)
+                return Finding(endpoint.check, Verdict.OK, f"{reply.url.host} answers.")
+            problem = f"It answers {reply.status_code} {reply.reason_phrase}."
     except httpx.RequestError as error:
-        return failed(endpoint.check, f"It does not answer: {connection_fault(error)}", remedy)
+        problem = f"It does not answer: {connection_fault(error)}"
     except (SettingsError, httpx.InvalidURL) as error:
-        return failed(endpoint.check, error, remedy)
+        problem = str(error)
+    return Finding(endpoint.check, Verdict.FAILED, problem, remedy)

@@ -10,8 +10,7 @@ import msgspec
 from plugins.data.rucio import Rucio
 from plugins.data.rucio_client import Did, ignoring, segment
 from plugins.data.settings import DataSettings
-from worker import clock
-from worker.api import Frozen, Retry, Settings, https_client
+from worker.api import Frozen, Retry, Settings, clock, https_client
 
 _BLOCKS_AT_ONCE = 500
 

@@ -25,15 +25,15 @@ from worker.api import (
     Found,
     Refuse,
     convert,
+    file_names,
     in_bulk,
     quoted,
     some_of,
 )
-from worker.model.file_names import each_once, fault_of
-from worker.model.lumis import MAX_NUMBER, ranges_of
-from worker.settings.sites import Name as SiteName
+from worker.api import Name as SiteName
+from worker.api import lumis as lumi_sets
 
-_Number = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
+_Number = Annotated[int, msgspec.Meta(ge=0, le=lumi_sets.MAX_NUMBER)]
 _Amount = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Name = Annotated[str, msgspec.Meta(min_length=1)]
 _EXAMPLE = '[{"lfn": "/store/a.root", "events": 300, "lumis": {"380001": [1, 2, 3]}}]'
@@ -106,7 +106,7 @@ def read_catalog(content: bytes, *, with_parents: bool = False) -> tuple[list[Da
     files = as_files(decoded(), with_parents)
     if not files:
         raise Refuse("Data.catalog lists no files.", "no_jobs")
-    if repeated := each_once((file.lfn for file in files), "Data.catalog")[1]:
+    if repeated := file_names.each_once((file.lfn for file in files), "Data.catalog")[1]:
         raise Refuse(f"Data.catalog lists files more than once: {some_of(repeated, 3)}.")
     return files, empty
 
@@ -122,7 +122,7 @@ def as_files(entries: Iterable[Entry], with_parents: bool = False) -> list[DataF
     for entry in entries:
         lumis = {}
         for run in sorted(entry.lumis):
-            if ranges := ranges_of(entry.lumis[run]):
+            if ranges := lumi_sets.ranges_of(entry.lumis[run]):
                 lumis[run] = ranges
         files.append(
             DataFile(
@@ -148,7 +148,7 @@ def _entry(text: msgspec.Raw, number: int) -> Entry:
         if _may_repeat_a_key(bytes(text), entry):
             json.loads(bytes(text), object_pairs_hook=_refuse_repeats)
         for name in (entry.lfn, *entry.parents):
-            if fault := fault_of(name):
+            if fault := file_names.fault_of(name):
                 raise Refuse(f"{quoted(name, 200)} {fault}.")
     except (Refuse, ValueError, RecursionError) as error:
         raise Refuse(f"Data.catalog, file {number}: {error}") from None

@@ -6,8 +6,7 @@ from plugins.data.input_rules import RuleKey, rules_as, task_container
 from plugins.data.names import DATASET_NAME, dbs_instance, is_in_rucio
 from plugins.data.rucio_client import Did
 from plugins.data.settings import DataSettings
-from worker.api import Context, Dataset, Fail, Retry
-from worker.model.base import DAY
+from worker.api import DAY, Context, Dataset, Fail, Retry
 
 ACTIVITY = "Analysis Input"
 

@@ -5,8 +5,7 @@ from typing import Annotated
 import msgspec
 
 from plugins.splitting.settings import AutomaticSettings
-from worker.settings.base import HttpsUrl, NonNegative, PluginSettings, Positive, Seconds, Section
-from worker.settings.choices import CatalogChoice
+from worker.api import CatalogChoice, HttpsUrl, NonNegative, PluginSettings, Positive, Seconds, Section
 
 
 class RecallSettings(Section, frozen=True):

@@ -1,6 +1,6 @@
 """The settings of the task formats."""
 
-from worker.settings.base import Count, PluginSettings, Positive, Seconds
+from worker.api import Count, PluginSettings, Positive, Seconds
 
 
 class JdlSettings(PluginSettings, frozen=True):

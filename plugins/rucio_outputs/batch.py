@@ -20,8 +20,8 @@ from worker.api import (
     Retry,
     Succeeded,
     TaskRequest,
+    outputs,
 )
-from worker.model.lfn import temporary_folder
 
 Verdicts = dict[str, Pending | Lost]
 
@@ -35,7 +35,7 @@ class Batch:
         self._session, self._rules, self._request = session, rules, request
         self._container, self._round = container, round_
         self._destination = str(request.output.destination)
-        self._temporary = temporary_folder(request)
+        self._temporary = outputs.temporary_folder(request)
 
     def advance(self, jobs: Sequence[Succeeded]) -> Verdicts:
         known = catalogue.known_files(self._session, (f.lfn for job in jobs for f in job.report.outputs))

@@ -4,9 +4,7 @@ import re
 from collections.abc import Mapping
 
 from plugins.rucio_outputs.names import final_lfns, first_lfn
-from worker.api import Succeeded, TaskRequest, quoted
-from worker.model.lfn import task_folder, temporary_folder
-from worker.model.reported_files import report_fault
+from worker.api import Succeeded, TaskRequest, outputs, quoted
 
 
 def registration_fault(request: TaskRequest, job: Succeeded, storage_of: Mapping[str, str]) -> str | None:
@@ -14,14 +12,14 @@ def registration_fault(request: TaskRequest, job: Succeeded, storage_of: Mapping
 
     `storage_of` gives the temporary storage site for each site where a job may have run.
     """
-    if fault := report_fault(request, job.id, job.report):
+    if fault := outputs.report_fault(request, job.id, job.report):
         return fault
     files = job.report.outputs
     firsts = {first_lfn(request, job.id, file.lfn) for file in files}
     whole = firsts <= {file.lfn for file in files}
     if not whole or firsts not in [final_lfns(request, job.id, again) for again in (0, job.round)]:
         return "The job's report does not list the files that the job was to store."
-    final, temporary = task_folder(request, ()), temporary_folder(request)
+    final, temporary = outputs.task_folder(request, ()), outputs.temporary_folder(request)
     temporary_site = storage_of.get(job.attempt.site or "*") or storage_of.get("*")
     for file in files:
         own, _, ending = (file.temporary_lfn or "").rpartition(".")

@@ -11,12 +11,21 @@ from plugins.rucio_outputs.names import transfer_container
 from plugins.rucio_outputs.progress import RESUBMIT
 from plugins.rucio_outputs.rules import OutputRules
 from plugins.rucio_outputs.session import is_set_up, session_for
-from worker import clock
-from worker.api import Delivery, JobState, Lost, Pending, Plan, Record, Refuse, Succeeded, TaskRequest
-from worker.model.base import DAY
-from worker.model.id_ranges import from_ranges
-from worker.model.lfn import through_rucio
-from worker.model.reported_files import keepers_artifact
+from worker.api import (
+    DAY,
+    Delivery,
+    JobState,
+    Lost,
+    Pending,
+    Plan,
+    Record,
+    Refuse,
+    Succeeded,
+    TaskRequest,
+    clock,
+    from_ranges,
+    outputs,
+)
 
 
 class RucioTransfers(Delivery):
@@ -27,14 +36,14 @@ class RucioTransfers(Delivery):
         return is_set_up(self.settings)
 
     def applies(self, request: TaskRequest) -> bool:
-        return through_rucio(request)
+        return outputs.through_rucio(request)
 
     def deliver(self, record: Record, request: TaskRequest, jobs: Sequence[Succeeded]) -> Verdicts:
         verdicts: Verdicts = {}
         groups = defaultdict(list)
         artifacts = self.services.artifacts.of(record.name)
         storage_of = {
-            number: artifacts.load(record.artifacts[keepers_artifact(number)], dict[str, str])
+            number: artifacts.load(record.artifacts[outputs.keepers_artifact(number)], dict[str, str])
             for number in {job.round for job in jobs}
         }
         for job in self._storing(record, jobs):

@@ -7,10 +7,7 @@ import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from worker.api import FileKind, OutputFile, TaskRequest
-from worker.model.lfn import base_folder, continuations, first_file, job_files, job_folder, task_folder
-from worker.model.output_datasets import dataset_of
-from worker.model.reported_files import name_in_folder
+from worker.api import FileKind, OutputFile, TaskRequest, outputs
 
 FILES_PER_BLOCK = 100
 LOGS = "#LOGS"
@@ -22,29 +19,29 @@ class Owner(NamedTuple):
 
 
 def owner_of(request: TaskRequest) -> Owner:
-    area, _, name = base_folder(request).split("/")[2:5]
+    area, _, name = outputs.base_folder(request).split("/")[2:5]
     return Owner(f"{name}_group" if area == "group" else name, f"{area}.{name}")
 
 
 def final_lfns(request: TaskRequest, job_id: str, again_in: int = 0) -> set[str]:
-    folder = f"{task_folder(request, ())}/{job_folder(job_id, again_in)}"
-    return {f"{folder}/{name}" for name in job_files(request, job_id)}
+    folder = f"{outputs.task_folder(request, ())}/{outputs.job_folder(job_id, again_in)}"
+    return {f"{folder}/{name}" for name in outputs.job_files(request, job_id)}
 
 
 def further_lfns(request: TaskRequest, job_id: str, again_in: int, number: int) -> set[str]:
-    folder = f"{task_folder(request, ())}/{job_folder(job_id, again_in)}"
-    return {f"{folder}/{name}" for name in continuations(request, job_id, number)}
+    folder = f"{outputs.task_folder(request, ())}/{outputs.job_folder(job_id, again_in)}"
+    return {f"{folder}/{name}" for name in outputs.continuations(request, job_id, number)}
 
 
 def first_lfn(request: TaskRequest, job_id: str, lfn: str) -> str:
     """Return the LFN of the file that this one continues, or else its own."""
-    name = name_in_folder(request, job_id, lfn)
-    return lfn.removesuffix(name) + (first_file(request, job_id, name) or name)
+    name = outputs.name_in_folder(request, job_id, lfn)
+    return lfn.removesuffix(name) + (outputs.first_file(request, job_id, name) or name)
 
 
 def transfer_container(request: TaskRequest, files: Sequence[OutputFile]) -> str:
     """Return the container that holds all the task's files. The rule on it causes the transfers."""
-    published = (name for file in files if (name := dataset_of(request, file)))
+    published = (name for file in files if (name := outputs.dataset_of(request, file)))
     return _with_suffix(next(published, _no_dataset(request.name)), f"_TRANSFER.{_digest(request.name)}")
 
 
@@ -52,7 +49,7 @@ def publish_container(request: TaskRequest, job_id: str, file: OutputFile) -> st
     """Return the container that gathers this output from all jobs. A file joins it once it has arrived."""
     if file.kind is FileKind.LOG:
         return None
-    if dataset := dataset_of(request, file):
+    if dataset := outputs.dataset_of(request, file):
         return dataset
     unnumbered = re.sub(
         rf"_{job_id}(\.[^.]*)?$", r"\1", posixpath.basename(first_lfn(request, job_id, file.lfn))

@@ -7,8 +7,7 @@ import msgspec
 from plugins.data.rucio_client import ignoring, segment
 from plugins.data.web_errors import ErrorReply
 from plugins.rucio_outputs.session import Session, is_set_up, session_for
-from worker.api import Action, Context, Done, Refuse, Retry, Settings, TaskRequest, quoted
-from worker.model.lfn import rucio_destination, through_rucio
+from worker.api import Action, Context, Done, Refuse, Retry, Settings, TaskRequest, outputs, quoted
 
 GIB = 2**30
 LEAST_GIB = 1
@@ -28,12 +27,12 @@ class RucioQuotaCheck(Action):
         return (
             settings.stageout.check
             and is_set_up(settings)
-            and through_rucio(request)
+            and outputs.through_rucio(request)
             and request.activity not in settings.sites.run_everywhere_activities
         )
 
     def run(self, context: Context) -> Done:
-        site = rucio_destination(context.request)
+        site = outputs.rucio_destination(context.request)
         try:
             with session_for(context.services, context.request) as session:
                 _check_scope(session)

@@ -17,6 +17,7 @@ from worker.api import (
     Fail,
     Finding,
     Frozen,
+    LastGood,
     Retry,
     Services,
     Settings,
@@ -27,7 +28,6 @@ from worker.api import (
     https_client,
     load,
 )
-from worker.store.last_good import Answer, LastGood
 
 Pairs = list[tuple[str, str]]
 
@@ -140,7 +140,7 @@ class _CachedList:
     def get(self) -> Pairs:
         with self._lock:
             if not self._cache.is_fresh(self._url, self._refresh_s) and (copy := _stored(self._path)):
-                self._cache.answers[self._url] = Answer(copy.pairs, copy.fetched)
+                self._cache.remember(self._url, copy.pairs, copy.fetched)
             answer, failure = self._cache.get(self._url, self._download, self._refresh_s)
             if answer is None:
                 assert failure

@@ -1,6 +1,6 @@
 """CRIC and the global blacklist."""
 
-from worker.settings.base import HttpsUrl, PluginSettings, Seconds
+from worker.api import HttpsUrl, PluginSettings, Seconds
 
 
 class CricSettings(PluginSettings, frozen=True):

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from worker.api import Services, SiteCatalog
-from worker.sites.local_sites import local_elements
+from worker.api import Services, SiteCatalog, local_elements
 
 
 class StaticSites(SiteCatalog):

@@ -18,8 +18,10 @@ from worker.api import (
     DataFile,
     DataRequest,
     Dataset,
+    Evidence,
     JobHistory,
     JobState,
+    Ledger,
     LumiRanges,
     Refuse,
     Resources,
@@ -28,14 +30,13 @@ from worker.api import (
     Stage,
     TaskRequest,
     check_job_count,
+    evidence_of,
+    from_ranges,
     in_bulk,
     replace,
+    work,
 )
-from worker.model.id_ranges import from_ranges
-from worker.model.ledger import Evidence, Ledger
-from worker.model.lumis import Selection, count
-from worker.model.work import Source, common, lumis_of, total
-from worker.store.ledger import evidence_of
+from worker.api import lumis as lumi_sets
 
 NAME = "Automatic"
 PROBE_FILES = 100
@@ -65,7 +66,7 @@ class Automatic(SplittingAlgorithm):
     def split(self, request: TaskRequest, dataset: Dataset) -> Split:
         data, automatic = request.data, self.settings.of(DataSettings).automatic
         minutes = self._minutes(data)
-        selection = Selection(data.lumi_mask, data.run_ranges)
+        selection = lumi_sets.Selection(data.lumi_mask, data.run_ranges)
         # Whatever would stop the processing stage is refused now, before any probe has run.
         warnings = LumiSequence(dataset, selection, data.total_units, _has_events(dataset)).warnings
         if minutes < (data.units_per_job or 0):
@@ -103,7 +104,7 @@ class Automatic(SplittingAlgorithm):
             )
         minutes = self._minutes(data)
         per_job = self._units(speed, automatic.fill * minutes)
-        selection = Selection(data.lumi_mask, data.run_ranges)
+        selection = lumi_sets.Selection(data.lumi_mask, data.run_ranges)
         sequence = LumiSequence(dataset, selection, data.total_units, _has_events(dataset))
         sizing = f"the probes did {speed}, which gives {per_job:,} {speed.unit} per job"
         remedy = f"That is because {sizing}. Raise unitsPerJob, or select fewer lumis."
@@ -137,8 +138,8 @@ class Automatic(SplittingAlgorithm):
         ended = [job for job in ended if job.state is JobState.FINISHED or job.id not in killed]
         ended = [job for job in ended if not (task.may_have_stored(job.id) or job.id in task.lost)]
         owed = Ledger([task]).owed(task)
-        left = total(owed[job.id] for job in ended if job.id in owed)
-        if not lumis_of(left):
+        left = work.total(owed[job.id] for job in ended if job.id in owed)
+        if not work.lumis_of(left):
             return None
         speed = _measured(ended, task) or _measured(probes, task)
         assert speed, "the processing jobs were sized from the probes"
@@ -146,8 +147,12 @@ class Automatic(SplittingAlgorithm):
             automatic.shortest_tail_min, automatic.tail_fraction * self._minutes(context.request.data)
         )
         dataset = task.input.dataset
-        files = [_part(file, left[Source(file.lfn)]) for file in dataset.files if Source(file.lfn) in left]
-        sequence = LumiSequence(replace(dataset, files=files), Selection(), 0, _has_events(dataset))
+        files = [
+            _part(file, left[work.Source(file.lfn)])
+            for file in dataset.files
+            if work.Source(file.lfn) in left
+        ]
+        sequence = LumiSequence(replace(dataset, files=files), lumi_sets.Selection(), 0, _has_events(dataset))
         per_job = self._units(speed, minutes)
         # Tail jobs are short, so there may be more than limits.max_jobs. Double their size until they fit.
         fewest = sequence.count_jobs(2**63)
@@ -156,7 +161,9 @@ class Automatic(SplittingAlgorithm):
         specs, lumi_counts = sequence.jobs(per_job, f"{number}-")
         # A job reads its lumis from all its files. Split a job that would read a finished part again.
         exact = (
-            part for spec in specs for part in task.input.jobs_for(spec, common(task.input.given(spec), left))
+            part
+            for spec in specs
+            for part in task.input.jobs_for(spec, work.common(task.input.given(spec), left))
         )
         specs = [replace(spec, id=f"{number}-{index}") for index, spec in enumerate(exact, 1)]
         allowed = max(TAIL_ALLOWANCE * minutes, minutes + automatic.overhead_min)
@@ -164,7 +171,9 @@ class Automatic(SplittingAlgorithm):
         plan = plan_of(NAME, [replace(job, resources=asked) for job in specs], lumi_counts, "tail")
         replaced = tuple(job for job in _unsuccessful(ended) if job not in context.record.excused)
         return Stage(
-            plan, f"{count(lumis_of(left)):,} lumi(s) were left over, and jobs did {speed}", replaced
+            plan,
+            f"{lumi_sets.count(work.lumis_of(left)):,} lumi(s) were left over, and jobs did {speed}",
+            replaced,
         )
 
     def _minutes(self, data: DataRequest) -> int:
@@ -203,7 +212,9 @@ def _evidence(context: Context, jobs: Mapping[str, JobHistory]) -> Evidence:
 
 
 def _part(file: DataFile, lumis: LumiRanges) -> DataFile:
-    return replace(file, lumis=lumis, events=-(-file.events * count(lumis) // count(file.lumis)))
+    return replace(
+        file, lumis=lumis, events=-(-file.events * lumi_sets.count(lumis) // lumi_sets.count(file.lumis))
+    )
 
 
 def _has_events(dataset: Dataset) -> bool:
@@ -237,9 +248,9 @@ def _measured(jobs: Sequence[JobHistory], task: Evidence) -> _Speed | None:
         if done is None or done.attempt.wall_s is None:
             continue
         attempt, spec, seconds = done.attempt, done.spec, max(done.attempt.wall_s, 0.001)
-        units: float = count(lumis_of(done.read))
+        units: float = lumi_sets.count(work.lumis_of(done.read))
         if by_events:
-            estimate = (spec.events or 0) * units / count(spec.lumis)
+            estimate = (spec.events or 0) * units / lumi_sets.count(spec.lumis)
             units = estimate if attempt.events is None else attempt.events
         if units:
             rates.append(units / seconds)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 from worker.api import DataFile, DataRequest, Dataset, JobSpec, LumiRanges, Plan, Refuse
-from worker.model.lumis import Selection, ranges_of, spell, union
+from worker.api import lumis as lumi_sets
 
 Sites = tuple[str, ...] | None
 
@@ -69,7 +69,7 @@ def plan_of(algorithm: str, jobs: list[JobSpec], lumis_per_job: Sequence[int], s
     return Plan(jobs=jobs, stage=stage, summary=summary)
 
 
-def selected_lumis(files: Sequence[DataFile], selection: Selection) -> dict[str, LumiRanges]:
+def selected_lumis(files: Sequence[DataFile], selection: lumi_sets.Selection) -> dict[str, LumiRanges]:
     """Return the selected lumis of each file that has any. Refuses if none has."""
     selected = {file.lfn: lumis for file in files if (lumis := selection.of(file.lumis))}
     if not selected:
@@ -77,8 +77,9 @@ def selected_lumis(files: Sequence[DataFile], selection: Selection) -> dict[str,
     return selected
 
 
-def _nothing_selected(files: Sequence[DataFile], selection: Selection) -> Refuse:
+def _nothing_selected(files: Sequence[DataFile], selection: lumi_sets.Selection) -> Refuse:
     """Say why no lumi of `files` is selected."""
+    spell, ranges_of = lumi_sets.spell, lumi_sets.ranges_of
     runs = set(chain.from_iterable(file.lumis for file in files))
     if not runs:
         why = "none of the input files has lumis. Use FileBased splitting, without lumiMask and runRange"
@@ -86,7 +87,7 @@ def _nothing_selected(files: Sequence[DataFile], selection: Selection) -> Refuse
         why = "Data.runRange has none of the runs of Data.lumiMask"
     elif selection.mask and (shared := runs & selection.mask.keys()):
         run = min(shared)
-        held = union({run: file.lumis.get(run, [])} for file in files)[run]
+        held = lumi_sets.union({run: file.lumis.get(run, [])} for file in files)[run]
         why = (
             f"the lumi mask and the input share run(s) {spell(ranges_of(shared))}, but no lumi. In run {run} "
             f"the mask has lumis {spell(selection.mask[run])} and the input has {spell(held)}"

@@ -12,7 +12,7 @@ from worker.api import (
     check_job_count,
     in_bulk,
 )
-from worker.model.lumis import EVENTS_PER_LUMI, MAX_NUMBER
+from worker.api import lumis as lumi_sets
 
 EVENT_WRAP = 2**32
 NO_INPUT = ("MCFakeFile",)
@@ -25,15 +25,15 @@ class EventBased(SplittingAlgorithm):
     def split(self, request: TaskRequest, dataset: Dataset) -> Split:
         data = request.data
         per_job, left = units_per_job(data, "events"), int(data.total_units)
-        per_lumi = data.events_per_lumi or EVENTS_PER_LUMI
+        per_lumi = data.events_per_lumi or lumi_sets.EVENTS_PER_LUMI
         if left < 1:
             raise Refuse("EventBased splitting needs Data.totalUnits: the events to generate.", "no_jobs")
         if data.lumi_mask is not None or data.run_ranges:
             raise Refuse("A PrivateMC task has no input for Data.lumiMask or runRange to select from.")
         warnings = without_dataset(data, self.settings)
         check_job_count(-(-left // per_job), self.settings.limits.max_jobs, "Raise unitsPerJob.")
-        if min(per_job, left) > MAX_NUMBER:
-            raise Refuse(f"Data.unitsPerJob: one job can number at most {MAX_NUMBER} events.")
+        if min(per_job, left) > lumi_sets.MAX_NUMBER:
+            raise Refuse(f"Data.unitsPerJob: one job can number at most {lumi_sets.MAX_NUMBER} events.")
 
         jobs: list[JobSpec] = []
         lumi_counts = []
@@ -56,6 +56,8 @@ class EventBased(SplittingAlgorithm):
             )
             lumi_counts.append(lumis)
             event, lumi, left = event + events, lumi + lumis, left - events
-        if lumi - 1 > MAX_NUMBER:
-            raise Refuse(f"The task would number {lumi - 1} lumis, over {MAX_NUMBER}. Raise eventsPerLumi.")
+        if lumi - 1 > lumi_sets.MAX_NUMBER:
+            raise Refuse(
+                f"The task would number {lumi - 1} lumis, over {lumi_sets.MAX_NUMBER}. Raise eventsPerLumi."
+            )
         return Split(plan_of("EventBased", jobs, lumi_counts), warnings)

@@ -25,7 +25,7 @@ from worker.api import (
     in_bulk,
     replace,
 )
-from worker.model.lumis import WHOLE_RUN, Selection, count, union
+from worker.api import lumis as lumi_sets
 
 MAX_COPIED_RANGES = 1_000_000
 """The limit on the lumi ranges of all jobs together, when each job gets a copy of the whole mask."""
@@ -38,7 +38,7 @@ class FileBased(SplittingAlgorithm):
     def split(self, request: TaskRequest, dataset: Dataset) -> Split:
         data = request.data
         per_job = units_per_job(data, "files")
-        selection = Selection(data.lumi_mask, data.run_ranges)
+        selection = lumi_sets.Selection(data.lumi_mask, data.run_ranges)
         files = reachable(dataset)
         limit = unit_limit(data.total_units, files.__len__, "files")
         selected = None
@@ -68,12 +68,14 @@ def jobs_of_files(
     for number, batch in enumerate(batches, 1):
         lumis: LumiRanges = {}
         if selected:
-            lumis = selected[batch[0].lfn] if len(batch) == 1 else union(selected[f.lfn] for f in batch)
+            lumis = (
+                selected[batch[0].lfn] if len(batch) == 1 else lumi_sets.union(selected[f.lfn] for f in batch)
+            )
         events = size = 0
         for file in batch:
-            taken = held = count(file.lumis)
+            taken = held = lumi_sets.count(file.lumis)
             if selected and selected[file.lfn] != file.lumis:
-                taken = count(selected[file.lfn])
+                taken = lumi_sets.count(selected[file.lfn])
             size += taken
             events += file.events * taken // held if held else file.events
         names, parents, blocks = inputs_of(batch)
@@ -92,7 +94,7 @@ def jobs_of_files(
     return jobs, lumi_counts
 
 
-def _whole_mask(selection: Selection, jobs: int) -> LumiRanges:
+def _whole_mask(selection: lumi_sets.Selection, jobs: int) -> LumiRanges:
     """Return the selection as a mask. The files' lumis are unknown, so each job applies all of it."""
     if selection.mask == {}:
         raise Refuse("The task has no jobs: Data.runRange has none of the runs of Data.lumiMask.", "no_jobs")
@@ -107,4 +109,4 @@ def _whole_mask(selection: Selection, jobs: int) -> LumiRanges:
             "Select less, raise unitsPerJob, or name the files' dataset or catalog."
         )
     runs = (run for first, last in selection.runs() for run in range(first, last + 1))
-    return selection.mask or {run: [WHOLE_RUN] for run in runs}
+    return selection.mask or {run: [lumi_sets.WHOLE_RUN] for run in runs}

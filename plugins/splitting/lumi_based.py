@@ -31,7 +31,7 @@ from worker.api import (
     check_job_count,
     in_bulk,
 )
-from worker.model.lumis import Selection, count, intersection, tidy
+from worker.api import lumis as lumi_sets
 
 SHARED_WARNING = "Some lumis are spread over several files. The job that has such a lumi reads all of them."
 NO_EVENTS_WARNING = (
@@ -53,7 +53,7 @@ class LumiBased(SplittingAlgorithm):
         data = request.data
         per_job = units_per_job(data, "events" if self.by_events else "lumis")
         sequence = LumiSequence(
-            dataset, Selection(data.lumi_mask, data.run_ranges), data.total_units, self.by_events
+            dataset, lumi_sets.Selection(data.lumi_mask, data.run_ranges), data.total_units, self.by_events
         )
         check_job_count(sequence.count_jobs(per_job), self.settings.limits.max_jobs)
         return Split(plan_of(type(self).__name__, *sequence.jobs(per_job)), sequence.warnings)
@@ -85,7 +85,9 @@ class _Draft(msgspec.Struct, gc=False):
 class LumiSequence:
     """The selected lumis of a dataset, in the order in which jobs take them."""
 
-    def __init__(self, dataset: Dataset, selection: Selection, total_units: float, by_events: bool) -> None:
+    def __init__(
+        self, dataset: Dataset, selection: lumi_sets.Selection, total_units: float, by_events: bool
+    ) -> None:
         if not dataset.lumis_known:
             raise Refuse(
                 "The lumis of userInputFiles and of Rucio containers are unknown: "
@@ -98,7 +100,9 @@ class LumiSequence:
             left = unit_limit(total_units, lambda: sum(file.events for file in files), "events")
             left = left and left * _EVENT - _ROUNDING_MARGIN
         else:
-            left = unit_limit(total_units, lambda: sum(count(file.lumis) for file in files), "lumis")
+            left = unit_limit(
+                total_units, lambda: sum(lumi_sets.count(file.lumis) for file in files), "lumis"
+            )
         selected = selected_lumis(files, selection)
         self._shared = shared = SharedLumis(selected.values())
         self.warnings = [SHARED_WARNING] if shared else []
@@ -118,8 +122,8 @@ class LumiSequence:
             shares = []
             for file in _in_lumi_order(group):
                 lumis = shared.claim(file, selected[file.lfn]) if shared else selected[file.lfn]
-                held = count(file.lumis)
-                size = held if lumis == file.lumis else count(lumis)
+                held = lumi_sets.count(file.lumis)
+                size = held if lumis == file.lumis else lumi_sets.count(lumis)
                 density = file.events / held
                 weight = _lumi_weight(file.events, held) if by_events else 1
                 if left is not None:
@@ -161,7 +165,9 @@ class LumiSequence:
         for number, draft in enumerate(drafts, 1):
             names, parents, blocks = inputs_of(draft.files)
             if self._secondary:
-                parents = tuple(name for name in parents if intersection(draft.lumis, self._secondary[name]))
+                parents = tuple(
+                    name for name in parents if lumi_sets.intersection(draft.lumis, self._secondary[name])
+                )
             in_order = sorted(draft.lumis) == list(draft.lumis)
             jobs.append(
                 JobSpec(
@@ -210,7 +216,7 @@ class LumiSequence:
                         wanted -= end - first + 1
                         first = end + 1
         for ranges in from_several_files.values():
-            ranges[:] = tidy(ranges)
+            ranges[:] = lumi_sets.tidy(ranges)
         return drafts
 
 

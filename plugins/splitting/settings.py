@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from worker.settings.base import Count, Positive, Section
+from worker.api import Count, Positive, Section
 
 Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
 

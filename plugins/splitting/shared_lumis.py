@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from worker.api import DataFile, LumiRanges
-from worker.model.lumis import Range, tidy
+from worker.api import lumis as lumi_sets
 
 _first, _last = itemgetter(0), itemgetter(1)
 
@@ -29,7 +29,7 @@ class SharedLumis:
             if _any_overlap(ranges)
         }
         self._claimed: set[tuple[int, int]] = set()
-        self._late: list[tuple[DataFile, int, Range]] = []
+        self._late: list[tuple[DataFile, int, lumi_sets.Range]] = []
 
     def __bool__(self) -> bool:
         return bool(self._cuts)
@@ -42,7 +42,7 @@ class SharedLumis:
         }
         return {run: ranges for run, ranges in fresh.items() if ranges}
 
-    def _claim_run(self, file: DataFile, run: int, ranges: list[Range]) -> list[Range]:
+    def _claim_run(self, file: DataFile, run: int, ranges: list[lumi_sets.Range]) -> list[lumi_sets.Range]:
         cuts, fresh = self._cuts[run], []
         for first, last in ranges:
             for index in range(bisect_left(cuts, first), bisect_right(cuts, last)):
@@ -52,7 +52,7 @@ class SharedLumis:
                 else:
                     self._claimed.add((run, index))
                     fresh.append(piece)
-        return tidy(fresh)
+        return lumi_sets.tidy(fresh)
 
     def further_files(self, lumis_of_jobs: Sequence[LumiRanges]) -> Iterator[tuple[int, DataFile]]:
         """Yield (job index, file) for each file that holds part of a lumi which another file has claimed."""
@@ -69,7 +69,7 @@ class SharedLumis:
                 yield job, file
 
 
-def _any_overlap(ranges: list[Range]) -> bool:
+def _any_overlap(ranges: list[lumi_sets.Range]) -> bool:
     ranges.sort(key=_first)
     end = -1
     for first, last in ranges:

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from worker.model.events import EventKind
-from worker.settings.base import PluginSettings, Seconds
+from worker.api import EventKind, PluginSettings, Seconds
 
 
 class WebhookSettings(PluginSettings, frozen=True):

@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import hashlib
 import tarfile
 import tempfile
 from collections.abc import Callable, Collection, Mapping
@@ -12,7 +11,7 @@ from typing import IO, Any
 from worker.contracts.artifacts import Artifacts
 from worker.errors import Refuse
 from worker.model.record import Record
-from worker.model.request import SandboxSources, TaskRequest
+from worker.model.request import TaskRequest
 from worker.reading import MB
 from worker.settings.core import LimitSettings
 from worker.store.sandbox_size import ARCHIVE, Tally, check_sandbox, over_the_packed_limit
@@ -107,13 +106,3 @@ def _as_sent(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
     return member
-
-
-def sources_of(
-    files: Mapping[str, Path], with_symlinks: Collection[str] = (), evaluated: Collection[Path] = ()
-) -> SandboxSources:
-    return SandboxSources(
-        files={name: str(path.absolute()) for name, path in files.items()},
-        with_symlinks=tuple(with_symlinks),
-        evaluated={str(path.absolute()): hashlib.sha256(path.read_bytes()).hexdigest() for path in evaluated},
-    )

@@ -6,8 +6,7 @@ from plugins.data.rucio_client import RucioClient, ignoring, segment
 from plugins.data.settings import DataSettings, RecallSettings
 from plugins.data.tape.policy import TB, RecallRequest
 from plugins.data.web import for_each
-from worker.api import SITE_CATALOGS, Context, Fail, Refuse, some_of
-from worker.sites.placement.site_lists import SiteRules
+from worker.api import SITE_CATALOGS, Context, Fail, Refuse, SiteRules, some_of
 
 
 class _Node(msgspec.Struct):

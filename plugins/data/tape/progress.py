@@ -6,8 +6,7 @@ from plugins.data.input_rules import Rule
 from plugins.data.tape.claims import Claim
 from plugins.data.tape.policy import DELETED_S
 from plugins.data.web_errors import one_line
-from worker import clock
-from worker.model.base import DAY
+from worker.api import DAY, clock
 
 _ADVISE_AFTER_S = 7 * DAY
 

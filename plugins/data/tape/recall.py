@@ -12,9 +12,7 @@ from plugins.data.tape.policy import ACTIVITY, DELETED_S, OnTape, RecallRequest,
 from plugins.data.tape.progress import describe_rule, partial_dataset_advice, utc_time, why_rule_is_gone
 from plugins.data.tape.release import release
 from plugins.data.web_errors import ErrorReply
-from worker import clock
-from worker.api import Context, Fail, Found, Retry, Status, Wait, replace
-from worker.model.base import DAY
+from worker.api import DAY, Context, Fail, Found, Retry, Status, Wait, clock, replace
 
 _SPARE_DAYS = 7
 """A rule lasts this much longer than a task waits for it."""

@@ -7,8 +7,7 @@ from plugins.data.rucio_client import ignoring
 from plugins.data.settings import DataSettings
 from plugins.data.tape.claims import Claim, Claims
 from plugins.data.tape.policy import ACTIVITY
-from worker.api import EventKind, Listener, Services, TaskEvent, Unreadable, get_logger
-from worker.model.base import DAY
+from worker.api import DAY, EventKind, Listener, Services, TaskEvent, Unreadable, get_logger
 
 
 class ReleaseRecalls(Listener):

@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from plugins.formats import sources_of
 from plugins.formats.crab import inputs
 from plugins.formats.crab.cmssw import load_pset
 from plugins.formats.crab.keys import read_keys, with_overrides
@@ -19,15 +20,14 @@ from worker.api import (
     TaskFile,
     TaskFormat,
     TaskRequest,
+    admitted,
     check_json,
     check_toml,
+    chosen_splitter,
     pack_sandbox,
     replace,
     task_name,
 )
-from worker.engine.admission import admitted
-from worker.engine.splitting_rules import chosen_splitter
-from worker.store.sandbox import sources_of
 
 
 class CrabFormat(TaskFormat):
@@ -71,7 +71,7 @@ class CrabFormat(TaskFormat):
         job, limits = config.job_type, self.settings.limits
         prepared = Prepared(release=job.cmsswRelease, scram_arch=job.scramArch, microarch=job.minMicroarch)
         with mistakes.noted():
-            prepared = replace(prepared, lumi_mask=inputs.lumi_mask(config, folders, limits))
+            prepared = replace(prepared, lumi_mask=inputs.lumi_mask(config, folders, limits.max_task_file_mb))
         with mistakes.noted(about="catalog"):
             prepared = replace(prepared, catalog=inputs.catalog(config, folders, file.artifacts))
         named = inputs.named_files(config, folders, mistakes)

@@ -25,8 +25,7 @@ from worker.api import (
     read_utf8,
     some_of,
 )
-from worker.model.lumis import parse_mask
-from worker.settings.core import LimitSettings
+from worker.api import lumis as lumi_sets
 
 MAX_CATALOG_MB = 500
 MAX_MEMBERS_COMPARED = 100_000
@@ -121,8 +120,8 @@ def catalog(config: CrabFile, folders: Folders, artifacts: Artifacts) -> str | N
     return artifacts.put(content)
 
 
-def lumi_mask(config: CrabFile, folders: Folders, limits: LimitSettings) -> LumiRanges | None:
-    name, limit_mb = (config.data.lumiMask or "").strip(), limits.max_task_file_mb
+def lumi_mask(config: CrabFile, folders: Folders, limit_mb: int) -> LumiRanges | None:
+    name = (config.data.lumiMask or "").strip()
     if not name:
         return None
     is_remote = name.lower().startswith(("http://", "https://"))
@@ -132,7 +131,7 @@ def lumi_mask(config: CrabFile, folders: Folders, limits: LimitSettings) -> Lumi
     if not text.strip():
         raise Refuse(f"Data.lumiMask {name} is empty, so it selects nothing.", "no_jobs")
     check_json(text, "Data.lumiMask")
-    return parse_mask(text, "Data.lumiMask")
+    return lumi_sets.parse_mask(text, "Data.lumiMask")
 
 
 def _download(url: str, limit_mb: int) -> str:

@@ -13,11 +13,12 @@ from typing import Any
 
 from plugins.formats.settings import TaskFileSettings
 from worker.api import MAX_DEPTH, MAX_VALUES, Refuse, Settings, TaskFile, read_text
-from worker.settings.loading import PREFIX
 
 SCRIPTS = Path(__file__).with_name("scripts")
 FIRST_ON_PYTHON_3 = 12
 _STDERR = 2
+_SETTINGS_PREFIX = "TASKWORKER_"
+"""Variables with this prefix may hold the service's secrets, so a user's file does not get them."""
 
 
 def release_in_use() -> str | None:
@@ -52,7 +53,7 @@ def run_script(script: str, path: Path, arguments: Sequence[str], beside: Path, 
 
 def _answer(script: str, path: Path, arguments: Sequence[str], folder: Path, settings: Settings) -> Any:
     limit_s = settings.of(TaskFileSettings).time_limit_s
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS_PREFIX)}
     with tempfile.TemporaryDirectory(prefix="taskworker-") as scratch:
         answer = Path(scratch, "answer.json")
         command = [_python(), "-B", str(SCRIPTS / script), str(answer), os.path.abspath(path), *arguments]

@@ -16,17 +16,17 @@ from worker.api import (
     Payload,
     Refuse,
     Resources,
+    SandboxSources,
     SiteRequest,
     Submitter,
     TaskRequest,
+    outputs,
     quoted,
     replace,
 )
-from worker.model.lumis import parse_run_range
-from worker.model.request import SandboxSources
+from worker.api import lumis as lumi_sets
 
 JOB_TYPES = {"analysis": "Analysis", "privatemc": "PrivateMC"}
-NO_HASH = "0" * 32
 _BLOCK_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -144,7 +144,7 @@ def _data(config: CrabFile, payload: Payload, prepared: Prepared, mistakes: Mist
     data = config.data
     run_ranges: tuple[tuple[int, int], ...] = ()
     with mistakes.noted():
-        run_ranges = parse_run_range("" if data.runRange is None else str(data.runRange))
+        run_ranges = lumi_sets.parse_run_range("" if data.runRange is None else str(data.runRange))
     events_per_lumi = config.job_type.eventsPerLumi
     if payload.job_type == "PrivateMC":
         with mistakes.noted():
@@ -208,7 +208,7 @@ def _output(config: CrabFile, payload: Payload, name: str, user: Submitter) -> O
         destination=config.site.storageSite,
         lfn_base=data.outLFNDirBase or f"/store/user/{user.name}/",
         primary_dataset=data.outputPrimaryDataset or from_input or generic,
-        publish_name=tag if re.search("-[0-9a-f]{32}$", tag) else f"{tag}-{NO_HASH}",
+        publish_name=tag if re.search("-[0-9a-f]{32}$", tag) else f"{tag}-{outputs.NO_HASH}",
         publish_dbs_url=data.publishDBS,
     )
 

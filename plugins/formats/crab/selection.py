@@ -6,8 +6,7 @@ from pathlib import Path
 from plugins.formats.crab.inputs import Folders
 from plugins.formats.crab.request import name_in
 from plugins.formats.crab_schema import CrabFile
-from worker.api import Refuse, quoted
-from worker.model.file_names import FILE_PREFIX, fault_of
+from worker.api import Refuse, file_names, quoted
 
 NARROWING = ("userInputFiles", "inputBlocks", "lumiMask", "runRange", "totalUnits")
 NEVER_BLANK = ("userInputFiles", "inputBlocks", "totalUnits")
@@ -48,11 +47,11 @@ def check_file_names(config: CrabFile, folders: Folders, where: str) -> None:
     """Refuse the first item of userInputFiles that is not one file's name. `where` begins the message."""
     sent: list[Path] | None = None
     for number, name in enumerate(map(name_in, config.data.userInputFiles), 1):
-        if not name or not (fault := fault_of(name, may_exist=False)):
+        if not name or not (fault := file_names.fault_of(name, may_exist=False)):
             continue
         if sent is None:
             sent = [path for pattern in config.job_type.inputFiles for path in folders.matches(pattern)]
-        path = os.path.expanduser(FILE_PREFIX.sub("", name, count=1))
+        path = os.path.expanduser(file_names.FILE_PREFIX.sub("", name, count=1))
         places = [folders.find(path), *(file.parent / path for file in sent)]
-        if fault_of(name) or not (path and any(map(os.path.exists, places))):
+        if file_names.fault_of(name) or not (path and any(map(os.path.exists, places))):
             raise Refuse(f"{where} {number}: {quoted(name, 200)} {fault}.")

@@ -7,8 +7,7 @@ from contextlib import suppress
 
 from plugins.formats.jdl.jobs import Job
 from plugins.formats.jdl.names import Description
-from worker.api import JobSpec, Refuse, quoted, replace, some_of
-from worker.model.file_names import FILE_PREFIX, Place, each_once, fault_of, place_of
+from worker.api import JobSpec, Refuse, file_names, quoted, replace, some_of
 
 _INPUT_DATA = "InputData"
 _LFN_PREFIX = re.compile(r"\Alfn:", re.IGNORECASE)
@@ -21,7 +20,7 @@ class InputData:
         self._attribute = description.get(_INPUT_DATA)
         self._for_all_jobs = {item.strip() for item in Job(description, "%j").items(_INPUT_DATA)}
         self._first_paths: dict[tuple[int, int], str] = {}
-        self._first_jobs: dict[Place, tuple[JobSpec, str]] = {}
+        self._first_jobs: dict[file_names.Place, tuple[JobSpec, str]] = {}
         self._repeats: set[str] = set()
         self._shared: set[str] = set()
 
@@ -37,7 +36,7 @@ class InputData:
         for plain, name in zip(meant, names, strict=True):
             spellings.setdefault(plain, name)
         try:
-            unique, repeats = each_once(meant, "it")
+            unique, repeats = file_names.each_once(meant, "it")
         except Refuse as error:
             raise job.refusal(_INPUT_DATA, f"is refused: {error}") from None
         self._repeats.update(repeats)
@@ -56,20 +55,20 @@ class InputData:
     def _meant(self, job: Job, name: str) -> str:
         """Return the name without `LFN:`. All paths to one file on this machine give the first one seen."""
         plain = _LFN_PREFIX.sub("", name)
-        path = FILE_PREFIX.sub("", plain, count=1)
+        path = file_names.FILE_PREFIX.sub("", plain, count=1)
         with suppress(OSError, ValueError):
             if os.path.isabs(path):
                 status = os.stat(path)
                 return self._first_paths.setdefault((status.st_dev, status.st_ino), plain)
         if re.search(r"%(\(\w*\))?s", plain):
             raise job.refusal(_INPUT_DATA, f"holds {quoted(name)}, whose placeholder is not defined.")
-        if fault := fault_of(plain, may_exist=False):
+        if fault := file_names.fault_of(plain, may_exist=False):
             raise job.refusal(_INPUT_DATA, f"holds {quoted(name)}, which {fault}.")
         return plain
 
     def _note_reader(self, job: Job, spec: JobSpec, name: str) -> None:
         """Refuse a file that goes to two jobs with the same command. If the commands differ, only warn."""
-        first, first_name = self._first_jobs.setdefault(place_of(name), (spec, name))
+        first, first_name = self._first_jobs.setdefault(file_names.place_of(name), (spec, name))
         if first.id == spec.id:
             return
         if first.command == spec.command:

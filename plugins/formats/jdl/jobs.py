@@ -7,9 +7,17 @@ from plugins.formats.jdl.names import Description
 from plugins.formats.jdl.parametric import INTEGER
 from plugins.formats.jdl.syntax import Block, Value, as_text
 from plugins.formats.settings import JdlSettings
-from worker.api import JobSpec, QueueNeeds, Refuse, Resources, Settings, ShellCommand, quoted
-from worker.engine.admission import runtime_for
-from worker.settings.sites import NAME
+from worker.api import (
+    NAME,
+    JobSpec,
+    QueueNeeds,
+    Refuse,
+    Resources,
+    Settings,
+    ShellCommand,
+    quoted,
+    runtime_for,
+)
 
 MAX_NAMES = 1000
 _MEMORY_BOUNDS = (0, 2**31)

@@ -3,6 +3,7 @@
 import re
 from fnmatch import fnmatchcase
 
+from plugins.formats import sources_of
 from plugins.formats.jdl.input_data import InputData
 from plugins.formats.jdl.inputs import Inputs
 from plugins.formats.jdl.jobs import Job, job_spec
@@ -18,14 +19,13 @@ from worker.api import (
     Submitter,
     TaskFile,
     TaskRequest,
+    check_site_lists,
     is_undecided,
     pack_sandbox,
     quoted,
     replace,
     task_name,
 )
-from worker.sites.placement.site_lists import check_site_lists
-from worker.store.sandbox import sources_of
 
 
 def read_task(file: TaskFile, services: Services) -> TaskRequest:
