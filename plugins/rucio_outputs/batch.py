@@ -116,7 +116,8 @@ class Batch:
     def _earlier_files(self, jobs: list[Succeeded]) -> set[str]:
         """Return the LFNs that these jobs may have registered in earlier rounds.
 
-        An output may have been continued in further files. Only Rucio knows how many, so ask until none is.
+        An output may continue in numbered files. Only Rucio knows how many, so we ask for each number in
+        turn, until it knows none.
         """
         runs = [(self._request, job.id, round_) for job in jobs for round_ in range(self._round)]
         earlier = {lfn for run in runs for lfn in names.final_lfns(*run)}

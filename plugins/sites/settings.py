@@ -11,7 +11,8 @@ class CricSettings(PluginSettings, frozen=True):
     url: HttpsUrl | None = None
     """The CRIC server, such as https://cms-cric.cern.ch."""
     blacklist_url: HttpsUrl | None = None
-    """The URL of a JSON list of sites, in which the value `not_usable` bans a site. By default none is."""
+    """The URL of a JSON list of sites, in which the value `not_usable` bans a site. Without this URL, no
+    site is banned."""
     refresh_s: Seconds = 3600
     """How long CRIC's site lists are cached. During an outage they are used for longer."""
     blacklist_refresh_s: Seconds = 900
