@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from actions.dag import names
-from actions.dag.bundle import SHARD, NodeFacts, dag_file, schedd_scripts
+from actions.dag.bundle import SHARD, NodeVars, dag_file, schedd_scripts
 from actions.dag.dag_job import dag_job
 from actions.dag.job_ads import block_file, block_numbers
 from actions.dag.node_job import job_submit
@@ -51,7 +51,7 @@ class DagmanCreator(Action):
             dag_job(context, nodes, placement.extra_jdl, mask_file, has_sandbox=has_sandbox).encode()
         )
         facts = {"layout": names.LAYOUT, "deliveries": _deliveries(context)}
-        members = chain(_members(context, plan, placement, has_sandbox), _copy(context, nodes, facts))
+        members = chain(_members(context, plan, placement, has_sandbox), _round_copy(context, nodes, facts))
         programs = _programs(with_bytecode=context.settings.uses_local_pool)
         bundle = context.artifacts.put(programs + pack(members))
         return Done(
@@ -62,7 +62,10 @@ class DagmanCreator(Action):
 
 
 def _check_own_sandbox(context: Context) -> None:
-    """One that came with the request, or with a resubmission, has met only its client's limits."""
+    """Check a sandbox that a client has uploaded, with the request or with a resubmission.
+
+    So far it has been checked only against that client's limits, which may differ from the worker's.
+    """
     earlier = [round_.sandbox for round_ in context.record.rounds[: context.round.number]]
     first = context.request.sandbox if context.request.remote_sandbox is None else None
     if (sandbox := context.round.sandbox if earlier else first) and sandbox not in earlier:
@@ -73,7 +76,7 @@ def _check_own_sandbox(context: Context) -> None:
 
 @cache
 def _programs(*, with_bytecode: bool) -> bytes:
-    """Most of a small bundle, and the same in all of them."""
+    """Return the packed scripts and wrapper. Cached, because they are the same in every bundle."""
     return fragment([*schedd_scripts(), (names.WRAPPER, wrapper_archive(with_bytecode=with_bytecode))])
 
 
@@ -82,8 +85,11 @@ def _deliveries(context: Context) -> tuple[str, ...]:
     return tuple(name for name, delivery in hooks if delivery.applies(context.request))
 
 
-def _copy(context: Context, nodes: Nodes, facts: Mapping[str, Any]) -> Iterator[Member]:
-    """A generator, so that it has what the making of the other members adds to the record."""
+def _round_copy(context: Context, nodes: Nodes, facts: Mapping[str, Any]) -> Iterator[Member]:
+    """Yield the copy of the round that a restored Redis is repaired from.
+
+    This is a generator so that it reads the record last: making the other members can add to the record.
+    """
     record = context.task.record
     round_ = replace(record.rounds[context.round.number], **facts)
     yield (
@@ -103,13 +109,13 @@ def _copy(context: Context, nodes: Nodes, facts: Mapping[str, Any]) -> Iterator[
 def _members(context: Context, plan: Plan, placement: Placement, has_sandbox: bool) -> Iterator[Member]:
     settings, profiles = context.settings.jobs, placement.profiles
     task, blocks = task_description(context), block_numbers(plan.jobs)
-    facts = NodeFacts(
+    node_vars = NodeVars(
         profile={job_id: number for number, profile in enumerate(profiles) for job_id in profile.job_ids},
         earlier_attempts=_earlier_attempts(context),
-        held_back_s=_held_back(context, plan, placement.extra_jdl),
+        delay_s=_release_delays(context, plan, placement.extra_jdl),
         block_numbers=blocks,
     )
-    yield names.DAG, dag_file(plan.jobs, facts, settings).encode()
+    yield names.DAG, dag_file(plan.jobs, node_vars, settings).encode()
     shared = profiles[0].commands if len(profiles) == 1 else None
     yield (
         "Job.submit",
@@ -140,8 +146,12 @@ def _earlier_attempts(context: Context) -> dict[str, int]:
     return {job.id: sum(len(node.attempts) for _, node in job.parts) for job in context.histories().values()}
 
 
-def _held_back(context: Context, plan: Plan, extra: ExtraJdl) -> dict[str, int]:
-    """Job n is due n times CRAB_JobReleaseTimeout into the task. Later rounds do not wait again."""
+def _release_delays(context: Context, plan: Plan, extra: ExtraJdl) -> dict[str, int]:
+    """Return the seconds that each job waits before DAGMan submits it.
+
+    Job n may start n times CRAB_JobReleaseTimeout after the task began. A later round waits only for what is
+    left of that time.
+    """
     interval_s = _release_interval(extra)
     if not interval_s:
         return {}

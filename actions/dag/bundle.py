@@ -13,9 +13,9 @@ from worker.api import Fail, JobSpec
 from worker.settings.core import JobSettings
 
 SHARD = 100
-"""Jobs per data file. A job is sent only its own file, and the schedd is spared a file for each job."""
+"""Jobs per jobs.<n>.json. A job is sent only the file that lists it, and the schedd needs no file per job."""
 STATUS_INTERVAL_S = 60
-"""That file is only for people."""
+"""How often DAGMan rewrites node_state. In a new round only people read that file."""
 LONGEST_DEFERRAL_S = 2**31 - 1
 
 
@@ -31,29 +31,29 @@ def schedd_scripts() -> list[tuple[str, bytes]]:
 
 
 @dataclass(frozen=True)
-class NodeFacts:
-    """What the DAG file says of single jobs. Only job ids and numbers get there, never a user's text."""
+class NodeVars:
+    """The values in the DAG file that differ from job to job. Only ids and numbers, never a user's text."""
 
     profile: Mapping[str, int]
     earlier_attempts: Mapping[str, int]
-    held_back_s: Mapping[str, int]
+    delay_s: Mapping[str, int]
     block_numbers: Mapping[str, int]
     """By the block's name; the others are by job id."""
 
 
-def dag_file(jobs: Sequence[JobSpec], facts: NodeFacts, settings: JobSettings) -> str:
-    return "".join(f"{line}\n" for line in _dag_lines(jobs, facts, settings))
+def dag_file(jobs: Sequence[JobSpec], node_vars: NodeVars, settings: JobSettings) -> str:
+    return "".join(f"{line}\n" for line in _dag_lines(jobs, node_vars, settings))
 
 
-def _dag_lines(jobs: Sequence[JobSpec], facts: NodeFacts, settings: JobSettings) -> Iterator[str]:
+def _dag_lines(jobs: Sequence[JobSpec], node_vars: NodeVars, settings: JobSettings) -> Iterator[str]:
     valid_id = re.compile(r"[0-9]+(-[0-9]+)?").fullmatch
     yield f"NODE_STATUS_FILE {names.NODE_STATE} {STATUS_INTERVAL_S}"
     for index, job in enumerate(jobs):
         if not valid_id(job.id):
             raise Fail(f"{job.id!r} is not a job id.")
         yield f"JOB Job{job.id} Job.submit"
-        yield f'VARS Job{job.id} PREPEND id="{job.id}" shard="{index // SHARD}"{_macros(job, facts)}'
-        if seconds := facts.held_back_s.get(job.id):
+        yield f'VARS Job{job.id} PREPEND id="{job.id}" shard="{index // SHARD}"{_macros(job, node_vars)}'
+        if seconds := node_vars.delay_s.get(job.id):
             yield f"SCRIPT {_deferral(seconds)} PRE Job{job.id} post.py pre {seconds}"
     yield 'VARS ALL_NODES PREPEND retry="$(RETRY)"'
     arguments = "$JOB $RETRY $MAX_RETRIES $RETURN $JOBID"
@@ -66,18 +66,18 @@ def _dag_lines(jobs: Sequence[JobSpec], facts: NodeFacts, settings: JobSettings)
     yield f"INCLUDE {names.KILLED_DAG}"
 
 
-def _macros(job: JobSpec, facts: NodeFacts) -> str:
-    """The submit description has defaults for those that are left out."""
-    text = f' profile="{facts.profile[job.id]}"'
-    if earlier := facts.earlier_attempts.get(job.id):
+def _macros(job: JobSpec, node_vars: NodeVars) -> str:
+    """Return a node's VARS. Job.submit has a default for each one that is left out."""
+    text = f' profile="{node_vars.profile[job.id]}"'
+    if earlier := node_vars.earlier_attempts.get(job.id):
         text += f' earlier="{earlier}"'
     if thousand := int(job.id.rpartition("-")[2]) // 1000:
         text += f' thousand="{thousand:04d}"'
-    if job.blocks and job.blocks[0] in facts.block_numbers:
-        text += f' block="{facts.block_numbers[job.blocks[0]]}"'
+    if job.blocks and job.blocks[0] in node_vars.block_numbers:
+        text += f' block="{node_vars.block_numbers[job.blocks[0]]}"'
     return text
 
 
 def _deferral(seconds: float) -> str:
-    """DAGMan counts whole seconds. With one more, the script is never asked again too early."""
+    """DAGMan counts whole seconds. One second is added, so that it never reruns the script too early."""
     return f"DEFER {postjob.NOT_YET} {min(math.ceil(seconds) + 1, LONGEST_DEFERRAL_S)}"

@@ -17,7 +17,7 @@ from worker.model.base import DAY
 from worker.model.id_ranges import from_ranges
 
 COLLECTING_S = 7 * DAY
-"""How long a DAG outlives its task, at most, for its results to be copied."""
+"""How long a DAG may stay in the queue after its task's lifetime, so that its results can be copied."""
 
 _PER_SUBMISSION = "# Added for each submission: the token, the schedd's own set-up and the proxy.\n"
 
@@ -42,21 +42,22 @@ def dag_job(
         "MY.Requirements": True,
         "priority": max(node.asked.priority for node in nodes.values()),
         "remove_kill_sig": "SIGUSR1",
-        # On any other signal DAGMan removes its jobs. So they run on, and a release takes them up again.
+        # With any other signal, DAGMan would remove its jobs. With SIGKILL they keep running during a hold,
+        # and DAGMan finds them again when it is released.
         "hold_kill_sig": "SIGKILL",
-        # A DAGMan that is killed must restart and take up its nodes, which run on.
+        # If DAGMan is killed, its job stays in the queue. It restarts, and finds its nodes still running.
         "on_exit_remove": Expr("ExitBySignal =!= true && ExitCode =!= undefined && ExitCode <= 2"),
         "on_exit_hold": Expr(
             "ExitBySignal =!= true && (ExitCode =?= 1 || ExitCode =?= 2 || ExitCode > 3) =?= true"
         ),
         "on_exit_hold_reason": Expr('"The round has ended with failed jobs."'),
-        # The nodes' own policy removes them at the same time.
+        # The nodes' periodic_remove takes them out of the queue at the same time.
         "periodic_hold": Expr("JobStatus <= 2 && time() > CRAB_TaskEndTime"),
         "periodic_hold_reason": Expr('"The task has reached the end of its life."'),
         "periodic_remove": Expr(f"JobStatus == 5 && time() > {gone}"),
-        # So that a DAG which is not in the queue can only be one that never started.
+        # A DAG that has started stays in the queue. So a DAG that is missing from it never started.
         "leave_in_queue": Expr(f"NumJobStarts > 0 && time() < {gone}"),
-        # The schedd quotes this as the nodes' RemoveReason, in which HammerCloud looks for condor_rm.
+        # The schedd copies this into the nodes' RemoveReason, where HammerCloud looks for "condor_rm".
         "MY.OtherJobRemoveRequirements": Expr(
             r'"DAGManJobId =?= $(Cluster) && isString(\"as by condor_rm\")"'
         ),
@@ -69,12 +70,15 @@ def dag_job(
 
 
 def _labels(context: Context, extra: ExtraJdl) -> SubmitCommands:
-    """Return the task's own attributes, under names that cannot act on the schedd."""
+    """Return the user's attributes for the DAG job.
+
+    That job runs on the schedd, so a name that is not on the allow-list gets a prefix and cannot take effect.
+    """
     allowed = (*DAG_ATTRIBUTES, *map(str.lower, context.settings.extra_jdl.dag_attributes))
     labels = {}
     for command, value in extra.commands.items():
         name = command.removeprefix("MY.")
-        # What the jobs ask for would keep DAGMan from starting on a small schedd.
+        # The jobs' Request* and Require* attributes could keep DAGMan from starting on a small schedd.
         if name != command and not name.lower().startswith(("request", "require")):
             keeps_its_name = any(fnmatchcase(name.lower(), pattern) for pattern in allowed)
             labels[command if keeps_its_name else f"MY.{DAG_LABEL}{name}"] = value
@@ -82,7 +86,7 @@ def _labels(context: Context, extra: ExtraJdl) -> SubmitCommands:
 
 
 def _killed_jobs(context: Context) -> str | None:
-    """Those that were killed while their round was on its way."""
+    """Return the jobs that the user killed after the round was planned and before it was submitted."""
     killed = from_ranges(context.record.killed_jobs)
     return (killed and as_listed(killed & context.round_jobs()[1].keys())) or None
 

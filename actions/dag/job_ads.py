@@ -1,6 +1,7 @@
 """The ads that differ from job to job, which monitoring and users' scripts read.
 
-One submit description serves all jobs, so these hold macros. Text that is not plain is therefore left out.
+One submit description serves all jobs, so these values contain macros and cannot be escaped. An ad whose text
+has special characters is therefore left out.
 """
 
 import re
@@ -19,12 +20,12 @@ _is_plain = re.compile(r"[\w/#.:@+?=-]*", re.ASCII).fullmatch
 
 
 def job_ads(context: Context, task: Mapping[str, Any]) -> SubmitCommands:
-    """`task` is what the wrapper is told."""
+    """`task` is the content of task.json."""
     outputs = {name: numbered(name, "$(id)") for name in task["outputs"]}
     ads = {"CRAB_Id": "$(id)"}
     if outputs and all(map(_is_plain, outputs)):
         ads["CRAB_localOutputFiles"] = ", ".join(f"{name}={final}" for name, final in outputs.items())
-    url = task["stageout"] and task["stageout"]["url"]  # none where it is Rucio that writes
+    url = task["stageout"] and task["stageout"]["url"]  # None if the outputs go through Rucio
     if url and all(map(_is_plain, (url, *outputs))):
         folder = f"{task['stageout']['url']}/$(thousand:0000)"
         stored = ("log/cmsRun_$(id).log.tar.gz", *outputs.values())
@@ -41,7 +42,7 @@ def job_ads(context: Context, task: Mapping[str, Any]) -> SubmitCommands:
 
 
 def block_numbers(jobs: Sequence[JobSpec]) -> dict[str, int]:
-    """Number the blocks that jobs begin in."""
+    """Give a number to each block that is the first block of a job."""
     blocks = dict.fromkeys(job.blocks[0] for job in jobs if job.blocks)
     return {block: number for number, block in enumerate(filter(_is_plain, blocks))}
 

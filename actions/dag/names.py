@@ -1,9 +1,9 @@
-"""The files in a round's spool folder. The scripts in actions/runtime spell them out too."""
+"""The files in a round's spool folder. The scripts in actions/runtime repeat these names as text."""
 
 from worker.store import bundle
 
 LAYOUT = 2
-"""The version of the folder that a new round gets."""
+"""The version of the spool folder's layout that a new round gets."""
 
 BOOTSTRAP = "bootstrap.sh"
 BUNDLE = bundle.BUNDLE
@@ -12,13 +12,13 @@ WRAPPER = bundle.WRAPPER
 TASK = bundle.TASK
 SANDBOX = "sandbox.tar.gz"
 PROXY = ".crab_proxy"
-"""It has this name in the job's folder too, among the user's files."""
+"""The proxy has this name on the execute node too, where it lies among the user's files."""
 DAG = "RunJobs.dag"
 KILLED_DAG = "killed.dag"
 """Written anew by the bootstrap script at each start."""
 NODE_STATE = "node_state"
 JOURNAL = "journal.jsonl"
-"""In the first layout. The second has several files."""
+"""The journal of layout 1. Layout 2 has numbered files: see `journal`."""
 DAGMAN_LOG = f"{DAG}.dagman.out"
 NODES_LOG = f"{DAG}.nodes.log"
 DAG_ERRORS = "dag.err"

@@ -21,8 +21,8 @@ from worker.settings.stageout import StageOutSettings
 TOO_MUCH_OUTPUT_HOLD = 33
 OUT_OF_RESOURCES_HOLD = 34
 DISK_SUBCODE = 104
-PASSING_HOLDS = "{6, 13, 28, 30}"
-REPORT_ROOM_MB = 16
+TRANSIENT_HOLDS = "{6, 13, 28, 30}"
+REPORT_MB = 16
 
 _IN_STATE_S = "(time() - EnteredCurrentStatus)"
 _OVER_A_LIMIT = f"JobStatus == 5 && HoldReasonCode == {OUT_OF_RESOURCES_HOLD}"
@@ -30,7 +30,10 @@ _AWAITS_ITS_EXIT_CODE = Expr(
     '(JobStatus == 4 && ExitCode =!= 0 || JobStatus == 3 && regexp("crab code=", RemoveReason ?: "")) '
     f"&& JobExitCode =?= undefined && {_IN_STATE_S} < 1800"
 )
-"""A job itself may set only Chirp attributes, so a failed one waits for the POST script to set the other."""
+"""A failed job stays in the queue until the POST script sets JobExitCode.
+
+The job cannot set that attribute itself, because it may set only those whose names begin with Chirp.
+"""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class _Removal:
     exit_code: int
     reason: str
     """Arguments of strcat."""
-    may_pass: bool = False
+    is_transient: bool = False
 
 
 def job_submit(
@@ -50,7 +53,7 @@ def job_submit(
     has_sandbox: bool,
     has_blocks: bool,
 ) -> str:
-    """`task` is what the wrapper is told. Without `placement`, each node includes that of its own profile."""
+    """`task` is the content of task.json. Without `placement`, each node includes its profile's file."""
     jobs = context.settings.jobs
     commands: SubmitCommands = {
         "universe": "vanilla",
@@ -61,7 +64,7 @@ def job_submit(
         "max_transfer_output_mb": _most_sent_back_mb(context.settings.stageout),
         "job_machine_attrs": "GLIDEIN_CMSSite",
         "coresize": 0,
-        # These variables are the DAG job's, on the schedd.
+        # $ENV reads the environment of the DAG job, on the schedd.
         "x509userproxy": Expr("$ENV(CRAB_PROXY)"),
         "use_oauth_services": Expr("$ENV(CRAB_OAUTH_SERVICE)") if jobs.token_service else None,
         f"MY.{TOKEN}": Expr('"$ENV(CRAB_TOKEN)"'),
@@ -85,35 +88,44 @@ def _files(has_sandbox: bool) -> SubmitCommands:
         "should_transfer_files": "YES",
         "transfer_input_files": Expr(", ".join(f"../{name}" for name in inputs)),
         "transfer_output_files": Expr(", ".join(f"{OWN_FOLDER}/{name}" for name in outputs)),
-        # A job that is stopped sends its log to where any result goes, and does not get it back at a restart.
+        # A job that is stopped still sends its result, with the log, to the usual folder. It is not given
+        # that file back when it restarts.
         "when_to_transfer_output": "ON_EXIT_OR_EVICT",
         "MY.SpoolOnEvict": False,
     }
 
 
 def _most_sent_back_mb(stageout: StageOutSettings) -> int:
-    """The wrapper minds the limit first, but a job can get round it. The rest is for logs and reports."""
+    """Return HTCondor's limit on what a job sends back.
+
+    The wrapper checks max_returned_mb itself, but a job can bypass the wrapper. This limit is higher, to
+    leave room for the logs and the report.
+    """
     logs_mb = 2 * stageout.max_log_kb / 1024
     zip_growth = 1.01
-    return math.ceil((stageout.max_returned_mb + logs_mb) * zip_growth) + REPORT_ROOM_MB
+    return math.ceil((stageout.max_returned_mb + logs_mb) * zip_growth) + REPORT_MB
 
 
 def _for_retries(jobs: JobSettings) -> str:
-    """The POST script allows each retry, and lists where the job failed. That may be all that fits."""
+    """Return the lines that apply only to a retry.
+
+    They include a file in which the POST script allows the retry and lists where the job failed. A retry
+    avoids those machines and sites, but only for a while: they may be the only ones that match.
+    """
     seconds = min(jobs.avoid_node_s, jobs.retry_delay_s)
     elsewhere = '!stringListIMember(TARGET.Machine ?: "", MY.CRAB_FailedMachines)'
     other_site = '!stringListIMember(TARGET.GLIDEIN_CMSSite ?: "", MY.CRAB_FailedSites)'
-    wishes = (
+    conditions = (
         f"({elsewhere} || time() - QDate >= {seconds:.0f}) && "
         f"({other_site} || time() - QDate >= {seconds / 2:.0f})"
     )
-    avoiding = {"requirements": Expr(f"($(requirements)) && {wishes}")}
+    avoiding = {"requirements": Expr(f"($(requirements)) && {conditions}")}
     listed = f"include : {names.JOBS}/retry.$(id).$(retry).submit\n"
     return f"if $(retry)\n{listed}{describe(avoiding) if seconds else ''}endif\n"
 
 
 def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
-    """The first that applies gives the reason."""
+    """Return the conditions that remove a job. The first one that holds gives the RemoveReason."""
     return (
         _Removal(
             f"JobStatus == 5 && HoldReasonCode == {TOO_MUCH_OUTPUT_HOLD}",
@@ -145,7 +157,7 @@ def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
             f"JobStatus == 5 && {_IN_STATE_S} > {jobs.max_held_min * 60:g}",
             exit_codes.OTHER_REMOVAL,
             f'"after {jobs.max_held_min:g} min on hold: ", HoldReason ?: "no reason given"',
-            may_pass=True,
+            is_transient=True,
         ),
         _Removal(
             f"JobStatus == 1 && {_IN_STATE_S} > {jobs.max_idle_days * DAY:.0f}",
@@ -164,19 +176,22 @@ def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
 
 
 def _removal_policy(jobs: JobSettings) -> SubmitCommands:
+    """actions.runtime.judge reads the reason, from "Removed " to the end of the [crab code=...] mark."""
     removals = _removals(jobs)
     reason = '"for an unknown reason. [crab code=50669 retry=0"'
     for removal in reversed(removals):
-        mark = f'" [crab code={removal.exit_code} retry={int(removal.may_pass)}"'
+        mark = f'" [crab code={removal.exit_code} retry={int(removal.is_transient)}"'
         reason = f"ifThenElse(({removal.when}) =?= true, strcat({removal.reason}, {mark}), {reason})"
     facts = (
         '" site=", MachineAttrGLIDEIN_CMSSite0 ?: "", " memory=", MemoryUsage ?: 0, '
         f'" wall=", ifThenElse(JobStatus == 2, {_IN_STATE_S}, 0), "]"'
     )
-    # By these words HammerCloud knows that the site is not to blame.
-    excuse = 'ifThenElse((time() > x509UserProxyExpiration) =?= true, " Likely due to proxy expiration.", "")'
+    # HammerCloud looks for these words, and then does not count the removal against the site.
+    proxy_note = (
+        'ifThenElse((time() > x509UserProxyExpiration) =?= true, " Likely due to proxy expiration.", "")'
+    )
     return {
         "periodic_remove": any_of(*(Expr(f"({removal.when}) =?= true") for removal in removals)),
-        "MY.PeriodicRemoveReason": Expr(f'strcat("Removed ", {reason}, {facts}, {excuse})'),
-        "periodic_release": Expr(f"member(HoldReasonCode, {PASSING_HOLDS}) && NumShadowStarts < 4"),
+        "MY.PeriodicRemoveReason": Expr(f'strcat("Removed ", {reason}, {facts}, {proxy_note})'),
+        "periodic_release": Expr(f"member(HoldReasonCode, {TRANSIENT_HOLDS}) && NumShadowStarts < 4"),
     }

@@ -29,7 +29,7 @@ def identity(context: Context) -> SubmitCommands:
 
 
 def for_jobs(context: Context) -> SubmitCommands:
-    """The identity, and what only a job has. The schedd fills in the site when it has found a slot."""
+    """Return `identity` and the ads that only jobs have. The schedd fills in the site at the match."""
     resources = context.request.resources
     ads: Ads = {
         "CRAB_RequestedCores": resources.cores,
@@ -40,7 +40,7 @@ def for_jobs(context: Context) -> SubmitCommands:
 
 
 def for_operators(context: Context, nodes: Nodes, lumi_mask_file: str | None) -> SubmitCommands:
-    """What operators expect on the DAG job, beyond the identity. Limits are the round's highest."""
+    """Return the DAG job's further ads, for operators. Each limit is the highest of the round's jobs."""
     jobs = context.settings.jobs
     asks = {node.asked for node in nodes.values()}
     minutes = max(asked.runtime_min for asked in asks)
@@ -88,7 +88,7 @@ def _origin(context: Context) -> Ads:
 
 
 def _kind(request: TaskRequest) -> Ads:
-    """How CMS's monitoring files the jobs. HammerCloud's are tests, and no part of users' analysis."""
+    """Return the ads by which CMS's monitoring classifies jobs. HammerCloud's count as tests."""
     payload = request.payload
     is_hammercloud = "HC" in (request.activity or "").upper()
     program = "cmsRun" if payload.release and not payload.script else "script"
@@ -140,7 +140,7 @@ def _outputs(context: Context) -> Ads:
 
 
 def _job_count(context: Context) -> int:
-    """The task's jobs so far. Probes count only while there are no others."""
+    """Count the task's jobs so far. Probe jobs count only while the task has no other jobs."""
     if context.round.number == 0:
         return context.round.size
     jobs = context.histories().values()
@@ -149,13 +149,13 @@ def _job_count(context: Context) -> int:
 
 def _output_folder(request: TaskRequest) -> str | None:
     if request.output.destination:
-        with suppress(Refuse):  # A bad name is stage-out's to refuse, and only if something is to be sent.
+        with suppress(Refuse):  # stage-out refuses a bad name, if there is anything to store
             return task_folder(request, request.payload.all_outputs or ["none"])
     return None
 
 
 def _algorithm_arguments(data: DataRequest) -> str:
-    """As crabserver stores them: a Python dict, with each run's lumis as first,last,first,last."""
+    """Return the arguments as crabserver stores them: a Python dict, with lumis as first,last,first,last."""
     mask = _mask(data)
     selection = {
         "runs": [str(run) for run in mask or ()],

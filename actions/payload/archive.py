@@ -7,17 +7,17 @@ from importlib.resources import files
 from importlib.util import MAGIC_NUMBER
 from io import BytesIO
 
-# The wrapper has closed its files by then, and Python's tidying up takes as long as a short job.
-_ENTRY = b"import os\n\nfrom job.start import start\n\nos._exit(start())\n"
-_UNCHECKED = (1).to_bytes(4, "little") + bytes(8)
-"""After the magic number of a .pyc file: it is not compared with its source."""
+# os._exit skips Python's shutdown, which takes as long as a short job. The wrapper has closed its files.
+_WRAPPER_MAIN = b"import os\n\nfrom job.start import start\n\nos._exit(start())\n"
+_UNCHECKED_PYC = (1).to_bytes(4, "little") + bytes(8)
+"""The rest of a .pyc file's header. It tells Python not to compare the bytecode with its source."""
 
 
 @cache
 def wrapper_archive(*, with_bytecode: bool = False) -> bytes:
-    """Return the wrapper as a zipapp behind its launcher. The same sources always give the same bytes.
+    """Return the wrapper: launcher.sh followed by a zipapp. The same sources always give the same bytes.
 
-    Bytecode serves a node that has this very version of Python, and any other passes over it.
+    A node with the worker's version of Python uses the bytecode. Any other version ignores it.
     """
     modules = {
         f"job/{source.name}": source.read_bytes()
@@ -29,10 +29,10 @@ def wrapper_archive(*, with_bytecode: bool = False) -> bytes:
     packed = BytesIO()
     packed.write(files("actions.runtime").joinpath("launcher.sh").read_bytes())
     with zipfile.ZipFile(packed, "w") as archive:
-        for name, content in sorted({**modules, "__main__.py": _ENTRY}.items()):
+        for name, content in sorted({**modules, "__main__.py": _WRAPPER_MAIN}.items()):
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return packed.getvalue()
 
 
 def _compiled(name: str, source: bytes) -> bytes:
-    return MAGIC_NUMBER + _UNCHECKED + marshal.dumps(compile(source, name, "exec", dont_inherit=True))
+    return MAGIC_NUMBER + _UNCHECKED_PYC + marshal.dumps(compile(source, name, "exec", dont_inherit=True))

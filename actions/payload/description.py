@@ -44,7 +44,7 @@ def task_description(context: Context) -> dict[str, Any]:
 
 @cache
 def _model_defaults() -> dict[str, Any]:
-    """The jobs file leaves defaults out, and the wrapper cannot import the model."""
+    """Return JobSpec's defaults. The jobs file leaves them out, and the wrapper cannot import JobSpec."""
     return {
         "job_defaults": _defaults(JobSpec),
         "part_defaults": {
@@ -56,7 +56,7 @@ def _model_defaults() -> dict[str, Any]:
 
 
 def _script_words(payload: Payload) -> list[str]:
-    """CRAB gives its arguments to a shell, which splits them at spaces and takes the quotes away."""
+    """Split arguments of CRAB's form as CRAB's shell does: at spaces, and without their quotes."""
     words = []
     for argument in payload.script_args:
         as_in_crab = payload.release and _CRAB_ARGUMENT.fullmatch(argument) and argument.count('"') % 2 == 0

@@ -13,7 +13,7 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
     if not output.destination or not (outputs or output.save_logs):
         return None
     if not settings.has_storage:
-        # A task that has begun this way keeps all its outputs in one place.
+        # Only a first round is refused. A later round returns its outputs through the schedd, like the first.
         if not context.settings.uses_local_pool and not context.round.number:
             raise Refuse(
                 f"storageSite {quoted(output.destination)} cannot be served, because this TaskWorker is set "
@@ -29,7 +29,7 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
     lfn = task_folder(request, outputs)
     where: dict[str, object]
     if through_rucio(request):
-        where = {"url": None, "temporary": _temporary(context, rucio_destination(request))}
+        where = {"url": None, "temporary": _temporary_storage(context, rucio_destination(request))}
     else:
         check_site(output.destination, settings)
         where = {"url": folder_url(output.destination, lfn, settings), "temporary": None}
@@ -49,7 +49,7 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
     }
 
 
-def _temporary(context: Context, site: str) -> dict[str, object]:
+def _temporary_storage(context: Context, site: str) -> dict[str, object]:
     request = context.request
     deliveries = context.services.hooks(DELIVERIES).values()
     if not any(delivery.moves_files and delivery.applies(request) for delivery in deliveries):
@@ -59,15 +59,15 @@ def _temporary(context: Context, site: str) -> dict[str, object]:
         )
     lfn = temporary_folder(request)
     places = temporary_places(site, lfn, context.settings.stageout)
-    # The jobs' reports are judged by this, whatever the settings say by then.
-    keepers = {name: keeper for name, (keeper, _) in places.items()}
-    noted = {keepers_artifact(context.round.number): context.artifacts.save(keepers)}
+    # Stored with the round, because the jobs' reports are checked against it even if the settings change.
+    temporary_sites = {name: temporary_site for name, (temporary_site, _) in places.items()}
+    noted = {keepers_artifact(context.round.number): context.artifacts.save(temporary_sites)}
     context.task.update(lambda record: replace(record, artifacts={**record.artifacts, **noted}))
     jobs = context.histories().values() if context.round.number else ()
     return {
         "lfn": lfn,
         "places": places,
-        # Rucio may know the files of these jobs' earlier attempts.
+        # These jobs have succeeded before, so Rucio may have registered their files. They need new names.
         "again": [
             job.id
             for job in jobs

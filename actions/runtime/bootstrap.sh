@@ -7,7 +7,7 @@ if [ -n "$CRAB_CONDOR_SETUP" ]; then
 fi
 set -eu
 
-# The failed jobs of a round that has ended may already belong to another.
+# A round that has ended must not start again: its failed jobs may already be running in a later round.
 if [ -e RunJobs.dag.rescue001 ] || grep -qsix 'CRAB_RoundEnded = true' "${_CONDOR_JOB_AD:-/dev/null}"; then
     echo "This round has ended and does not run again. Resubmit the task's failed jobs instead." >&2
     exit 1
@@ -35,7 +35,7 @@ if [ ! -e jobs ]; then
     mkdir jobs
 fi
 
-# A job that its user has killed gets a PRE script that fails. The marks outlast any change to the ad.
+# A job that its user has killed gets a PRE script that fails. The files in killed/ stay even if the ad changes.
 mkdir -p killed
 sed -n 's/^CRAB_KilledJobs = "\([0-9 -]*\)"$/\1/p' "${_CONDOR_JOB_AD:-/dev/null}" | {
     read -ra ids || true
@@ -48,14 +48,14 @@ if [ -e .crab_proxy ]; then
     CRAB_PROXY=$PWD/.crab_proxy
 fi
 
-# The schedd would accept no job that asks for a token which it does not have.
+# The schedd refuses a job that asks for a token which it does not have. So ask only if it has this one.
 if [ -n "${CRAB_OAUTH_SERVICE:-}" ] &&
     ! condor_store_cred query-oauth -s "$CRAB_OAUTH_SERVICE" 2>&1 | grep -q 'is valid'; then
     echo "This schedd has no token of $CRAB_OAUTH_SERVICE, so the jobs get none."
     CRAB_OAUTH_SERVICE=
 fi
 
-# Without recovery, a DAG whose exit the schedd missed would run all its nodes again.
+# If the schedd has missed the exit of DAGMan, it starts it again. Without -DoRecov all nodes would run again.
 recovery=
 if [ -s RunJobs.dag.nodes.log ]; then
     recovery=-DoRecov

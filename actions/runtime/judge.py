@@ -1,7 +1,7 @@
 """Gives an attempt's verdict from HTCondor's events and the job's report.
 
-The POST script calls it on the schedd, and the worker for the attempts that no POST script has seen. The POST
-script starts once for every job, so a success must cost no import.
+The POST script calls it on the schedd. The worker calls it for attempts that no POST script has seen. The
+POST script starts once for every job, so judging a success must import nothing.
 """
 
 TYPE_CHECKING = False
@@ -15,10 +15,14 @@ NO_REPORT, OTHER_REMOVAL = 50115, 50669
 MAX_REPORT_BYTES = 16 << 20
 MAX_MESSAGE = 2000
 KILLED_BY_USER = "The job was killed by its user"
-"""The reason with which the worker removes it."""
+"""The RemoveReason of a job that its user has killed.
+
+It is a fixed mark. Never reword it: the POST scripts of running DAGs look for it, those of earlier releases
+too.
+"""
 
 _NUMBERS = ("exit_code", "started", "ended", "wall_s", "cpu_user_s", "cpu_system_s", "memory_mb", "events")
-# The mark that our own removal policy puts in its reason. HTCondor's wording around it does not matter.
+# The RemoveReason that Job.submit writes, whatever words HTCondor puts around it.
 _LIMIT_BROKEN = r"(Removed .*?) \[crab code=(\d+) retry=([01]) site=(\S*) memory=(\d+) wall=(\d+)\]"
 
 _SUBMITTED, _STARTED, _EVICTED, _TERMINATED, _ABORTED, _HELD, _POST_ENDED = 0, 1, 4, 5, 9, 12, 16
@@ -37,7 +41,7 @@ class Events:
     def __init__(self, condor_id: str, status: "int | None" = None) -> None:
         self.condor_id = condor_id
         self.status = status
-        """As DAGMan's $RETURN: the exit status, minus a signal, or one of those above. Or no end yet."""
+        """As DAGMan's $RETURN: exit status, minus a signal, SUBMIT_FAILED or REMOVED. None before the end."""
         self.job_id = ""
         self.retry = 0
         self.started = False
@@ -49,7 +53,7 @@ class Events:
 
 
 class Policy:
-    """What bears on a verdict, apart from the attempt itself."""
+    """What a verdict depends on, apart from the attempt itself."""
 
     def __init__(
         self,
@@ -69,7 +73,8 @@ class Policy:
 def judge(events: Events, report: "dict[str, Any] | None", policy: Policy) -> "tuple[str, dict[str, Any]]":
     """Return the verdict (done, retry, failed, killed or stopped), and the attempt's exit code and figures.
 
-    `report` is what `read_report` gives. Done is not yet accepted: collection checks the files.
+    `report` comes from `read_report`. An attempt that is done is accepted only later, when collection has
+    checked its files.
     """
     if events.status == 0:
         return "done", {"exit_code": 0}
@@ -92,24 +97,25 @@ def judge(events: Events, report: "dict[str, Any] | None", policy: Policy) -> "t
 def _after_failure(status: int, report: "dict[str, Any]", policy: Policy) -> "tuple[str, dict[str, Any]]":
     if status == SUBMIT_FAILED:
         return "retry", {"exit_code": OTHER_REMOVAL, "message": "The schedd did not accept the job."}
-    code, passing = report.get("exit_code"), policy.retry_exit_codes
+    code, retried = report.get("exit_code"), policy.retry_exit_codes
     if not code:
         end = f"signal {-status}" if status < 0 else f"status {status}"
         return "retry", {"exit_code": NO_REPORT, "message": f"The job ended with {end} and no usable report."}
-    return "retry" if code in passing or code in {known % 256 for known in passing} else "failed", report
+    return "retry" if code in retried or code in {known % 256 for known in retried} else "failed", report
 
 
 def _after_removal(events: Events, report: "dict[str, Any]", policy: Policy) -> "tuple[str, dict[str, Any]]":
-    """A job that is stopped sends its files all the same, and may just have done its work.
+    """Judge a job that was removed. It still sends its files, so it is done if its report has exit code 0.
 
-    One that broke a limit or was held has not: its small report can arrive although its result does not.
+    That does not hold for a job that broke a limit or was held: its small report can arrive without its
+    result.
     """
     import re
 
-    for message, code, may_pass, site, memory, wall in re.findall(_LIMIT_BROKEN, events.removal)[-1:]:
+    for message, code, is_transient, site, memory, wall in re.findall(_LIMIT_BROKEN, events.removal)[-1:]:
         attempt = {"exit_code": int(code), "message": message[:MAX_MESSAGE], "site": site[:100] or None}
         figures = {"memory_mb": int(memory) or None, "wall_s": int(wall)}
-        return "retry" if may_pass == "1" else "failed", {**attempt, **figures}
+        return "retry" if is_transient == "1" else "failed", {**attempt, **figures}
     if report.get("exit_code") == 0 and not events.hold:
         return "done", {"exit_code": 0}
     if KILLED_BY_USER in events.removal:
@@ -124,7 +130,7 @@ def _after_removal(events: Events, report: "dict[str, Any]", policy: Policy) -> 
 
 
 def read_report(path: str) -> "dict[str, Any] | None":
-    """Return the small part of a report. The job wrote it, so nothing in it is taken on trust."""
+    """Return a report's numbers and short texts. The job wrote it, so every value is checked."""
     import json
 
     try:
@@ -152,7 +158,7 @@ def _stored_files(outputs: object) -> "str | None":
 
 
 def read_events(lines: "Iterable[str]") -> "tuple[list[Events], list[str]]":
-    """From DAGMan's event log or a job's own, return the attempts in order, and what could not be placed."""
+    """Return the attempts in DAGMan's event log or a job's own, and a message for each unreadable event."""
     import re
 
     attempts: dict[str, Events] = {}
@@ -177,7 +183,7 @@ def read_events(lines: "Iterable[str]") -> "tuple[list[Events], list[str]]":
         events = attempts[condor_id]
         if kind == _SUBMITTED:
             events.job_id, events.retry = job_id, retries.get(job_id, 0)
-        if not _take_in(events, kind, text):
+        if not _add_event(events, kind, text):
             errors.append(f"line {number} ends job {condor_id} in an unknown way")
     errors += [
         f"no submit event names the node of job {e.condor_id}" for e in attempts.values() if not e.job_id
@@ -200,8 +206,11 @@ def _split(lines: "Iterable[str]") -> "Iterator[tuple[int, str, bool]]":
         yield first, "".join(event), False
 
 
-def _take_in(events: Events, kind: int, text: str) -> bool:
-    """Return whether the event was understood. The first end counts, unless a later one is a success."""
+def _add_event(events: Events, kind: int, text: str) -> bool:
+    """Add an event to its attempt, and return whether it was understood.
+
+    If an attempt ends more than once, the first end counts, unless a later one is a success.
+    """
     import re
 
     if kind == _STARTED:

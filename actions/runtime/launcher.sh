@@ -5,7 +5,7 @@ usable() {
     "$1" -IS -c 'import sys, zlib; sys.exit(sys.version_info < (3, 6))' >/dev/null 2>&1
 }
 
-# The local pool has chosen its Python. A system's own is whole, so only its version is in question.
+# Two cases need no trial run: the local pool's own Python, and the system's, where only the version is checked.
 case $(command -v python3) in
 /.taskworker/*) exec python3 -IS "$0" "$@" ;;
 /usr/bin/python3)

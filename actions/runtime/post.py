@@ -8,5 +8,5 @@ sys.path.append(".")
 
 from actions.runtime.postjob import main
 
-# Its files are closed, and Python's tidying up would take longer than the work.
+# _exit skips Python's shutdown, which would take longer than the work. main has closed its files.
 posix._exit(main(sys.argv[1:]))

@@ -1,10 +1,11 @@
-"""DAGMan's POST script: has an attempt judged, and appends it to the round's journal. Runs on the schedd.
+"""DAGMan's POST script: judges an attempt, and appends the verdict to the round's journal.
 
-DAGMan may run it twice for one attempt. It starts once for every job, so a success costs no large import.
+It runs on the schedd, and DAGMan may run it twice for one attempt. It starts once for every job, so it
+imports no large module for a job that succeeded.
 """
 
 import fcntl
-import posix as os  # all that is needed of it, in a fraction of the time
+import posix as os  # has all that we need of os, and loads much faster
 import time
 
 from .judge import (
@@ -54,7 +55,7 @@ def _own_events(job_id: str, retry: int) -> "tuple[list[Events], list[str]]":
 
 
 def _journal_files() -> "Iterator[str]":
-    """Up to the first that has room."""
+    """Yield the names of the journal's files, up to the first that is not full."""
     number = 0
     while True:
         yield f"journal.{number}.jsonl"
@@ -63,7 +64,7 @@ def _journal_files() -> "Iterator[str]":
         number += 1
 
 
-def write_down(job_id: str, retry: int, verdict: str, attempt: str, errors: str = "[]") -> None:
+def append_to_journal(job_id: str, retry: int, verdict: str, attempt: str, errors: str = "[]") -> None:
     """`attempt` and `errors` are JSON. The first line break ends a line that a full disk has cut short."""
     result, report = (
         _size(f"jobs/{name}") for name in (f"result.{job_id}.{retry}.zip", f"report.{job_id}.{retry}.json")
@@ -89,7 +90,7 @@ def too_many_failed(limit: int) -> bool:
 
 
 def _ask_schedd(*command: str) -> bytes:
-    """Nothing depends on the answer, so a failure is passed over."""
+    """Return the command's output, or nothing if it fails: no verdict depends on it."""
     import subprocess
 
     try:
@@ -99,12 +100,12 @@ def _ask_schedd(*command: str) -> bytes:
 
 
 def publish_exit_code(condor_id: str, code: int) -> None:
-    """For monitoring. A failed job stays in the queue for this."""
+    """Put the exit code into the job's ad, for monitoring. A failed job stays in the queue until then."""
     _ask_schedd("condor_qedit", condor_id, "JobExitCode", str(code), "Chirp_CRAB3_Job_ExitCode", str(code))
 
 
 def cpu_times(condor_id: str) -> "dict[str, int]":
-    """By HTCondor's count, since the job's own misses the processes that were killed before they ended."""
+    """Return HTCondor's CPU times. The wrapper's own leave out the processes that were killed."""
     times = _ask_schedd("condor_q", condor_id, "-af", "int(RemoteUserCpu)", "int(RemoteSysCpu)").split()
     known = len(times) == 2 and all(text.isdigit() for text in times)
     return {"cpu_user_s": int(times[0]), "cpu_system_s": int(times[1])} if known else {}
@@ -115,9 +116,9 @@ def _retry_file(job_id: str, retry: int) -> str:
 
 
 def prepare_retry(job_id: str, retry: int, site: str) -> None:
-    """Write the file that Job.submit includes for this retry. Its age is also that of the pause.
+    """Write the file that Job.submit includes for this retry. The retry delay counts from its mtime.
 
-    Without it the retry cannot be submitted, so a POST script that dies makes no job run again.
+    Without the file DAGMan cannot submit the retry. So a POST script that dies makes no job run again.
     """
     import re
 
@@ -129,10 +130,10 @@ def prepare_retry(job_id: str, retry: int, site: str) -> None:
         file.write(f'MY.CRAB_FailedSites = "{",".join(sites)}"\n')
 
 
-def give_up_killed(job_id: str) -> int:
-    """For a job that is not in the queue, and so has no attempt to show for it."""
+def record_kill(job_id: str) -> int:
+    """Record the kill of a job that is not in the queue, and so has no attempt of its own."""
     attempt = f'{{"exit_code": {OTHER_REMOVAL}, "retry": 0, "condor_id": "", "message": "{KILLED_BY_USER}."}}'
-    write_down(job_id, 0, "killed", attempt)
+    append_to_journal(job_id, 0, "killed", attempt)
     return FAILED
 
 
@@ -145,7 +146,8 @@ def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str)
         events = next((each for each in attempts if each.condor_id == condor_id), Events(condor_id))
         events.status = status
         return _post_by_report(job_id, retry, may_retry, events, errors)
-    # After a POST script has died, the retry cannot be submitted. That stands for the last attempt allowed.
+    # If an earlier POST script died, it wrote no retry file, and DAGMan could not submit this retry. So judge
+    # the last attempt that was allowed.
     allowed = 0
     while allowed < retry and _exists(_retry_file(job_id, allowed + 1)):
         allowed += 1
@@ -157,7 +159,7 @@ def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str)
 def _write_success(job_id: str, retry: int, condor_id: str, errors: str = "[]") -> int:
     attempt = f'{{"exit_code": 0, "retry": {retry}, "condor_id": "{condor_id}", "ended": {time.time():.0f}}}'
     try:  # noqa: SIM105
-        write_down(job_id, retry, "done", attempt, errors)
+        append_to_journal(job_id, retry, "done", attempt, errors)
     except OSError:
         pass  # the worker finds the success in the event log when the round ends
     return DONE
@@ -175,14 +177,14 @@ def _post_by_report(job_id: str, retry: int, may_retry: bool, events: Events, er
     was_queued = events.status is None or (events.status != SUBMIT_FAILED and events.status >= REMOVED)
     is_judged = _exists(_retry_file(job_id, retry + 1))
     if policy.killed and (is_judged or not was_queued):
-        return give_up_killed(job_id)
+        return record_kill(job_id)
     if is_judged:
         return RETRY if _is_older(_retry_file(job_id, retry + 1), settings["retry_delay_s"]) else NOT_YET
     attempt = {"ended": time.time(), **attempt, "retry": retry, "condor_id": condor_id}
     if was_queued and b"CONDOR_ID" in os.environ:
         attempt.update(cpu_times(condor_id) if attempt["exit_code"] == WALL_TIME else {})
         publish_exit_code(condor_id, attempt["exit_code"])
-    write_down(job_id, retry, verdict, json.dumps(attempt), first_error)
+    append_to_journal(job_id, retry, verdict, json.dumps(attempt), first_error)
     if verdict == "retry":
         prepare_retry(job_id, retry + 1, attempt.get("site") or "")
         return NOT_YET if settings["retry_delay_s"] else RETRY
@@ -196,9 +198,9 @@ def _is_older(path: str, seconds: float) -> bool:
 
 def main(arguments: "list[str]") -> int:
     if arguments[0] == "killed":
-        return give_up_killed(arguments[1])
+        return record_kill(arguments[1])
     if arguments[0] == "pre":
-        # Holds a job back for so many seconds after the DAG's files arrived.
+        # As a PRE script: delay a job until the given number of seconds after the DAG's files were spooled.
         return DONE if _is_older("bundle.tar.gz", int(arguments[1])) else NOT_YET
     retry, max_retries, status = map(int, arguments[2:5])
     return post(arguments[1][len("Job") :], retry, max_retries, status, arguments[5])

@@ -1,6 +1,6 @@
 #!/bin/bash
-# Frees the spool folders in tidy.txt. Runs on the schedd. A result gives way to a line that says where
-# it is stored, so that a record which was restored from before then can still find it.
+# Frees space in the spool folders that tidy.txt lists. Runs on the schedd. Each result is replaced by a line
+# that says where it is stored, so that a record from an older backup can still find it.
 
 PATH=/usr/bin:/bin
 folder=

@@ -11,18 +11,21 @@ TOKEN = "CRAB_SubmitToken"
 SEALED = "CRAB_RoundEnded"
 """Once true, the DAG cannot start again."""
 COLLECTED = "CRAB_RoundCollected"
-"""Once true, the periodic look leaves the DAG out."""
+"""Once true, the poll leaves the DAG out."""
 
 COLLECTED_AS = "CRAB_RoundCollectedAs"
-"""A number that only grows at each schedd. A Redis that knows a lower one has not seen the DAG end."""
+"""Each collected DAG gets the next number of its schedd.
+
+If Redis holds a lower number, as after a restore, it has not seen this DAG end.
+"""
 BUNDLE = "CRAB_Bundle"
 """On a DAG: the artifact that it unpacks."""
 KILLED = "The task was killed"
-"""Begins the RemoveReason of a DAG that its user has killed."""
+"""The RemoveReason of a killed task's DAG begins with this. It is a fixed mark: never reword it."""
 KILLED_JOBS = "CRAB_KilledJobs"
-"""On a DAG: ids with spaces between them. DAGMan gives these jobs up when it next starts."""
+"""On a DAG: the ids of killed jobs, separated by spaces. DAGMan fails these jobs when it next starts."""
 KILLED_JOBS_SENT = "CRAB_KilledJobsSent"
-"""The same, once DAGMan has been restarted for them."""
+"""On a DAG: the value that KILLED_JOBS had when DAGMan was last restarted."""
 
 HELD_BY_USER, HELD_BY_POLICY, SPOOLING = 1, 3, 16
 
@@ -41,7 +44,7 @@ IS_DAG = equals("CRAB_DAGType", "BASE")
 IS_NODE = equals("CRAB_DAGType", "Job")
 IS_LIVE = Expr("JobStatus != 3 && JobStatus != 4")
 NEVER_SPOOLED = Expr(f"JobStatus == 5 && HoldReasonCode =?= {SPOOLING} && (NumJobStarts ?: 0) == 0")
-"""A running DAG can show the hold code again after a restart of its schedd, so that alone would not do."""
+"""The hold code alone is not enough: a running DAG can show it again after its schedd restarts."""
 FINISHED_WITH = "JobFinishedHookDone"
 """The schedd sets it once a job that was removed or has completed has no process left."""
 HAS_A_PROCESS = Expr(f"CurrentHosts > 0 && {FINISHED_WITH} =?= undefined")
@@ -73,11 +76,11 @@ def awaits_spool(ad: Ad) -> bool:
 
 
 def is_paused(ad: Ad) -> bool:
-    """Whether a DAG is held by anything but its own end, so that a release would continue it."""
+    """Whether a DAG is on hold and has not ended, so that a release would continue it."""
     ended = ad.get(SEALED) or ad.get("HoldReasonCode") in (HELD_BY_POLICY, SPOOLING)
     return ad["JobStatus"] == JobStatus.HELD and not ended
 
 
 def was_sent(ad: Ad) -> bool:
-    """Whether a DAG has had its files, and so may run or have run."""
+    """Whether a DAG's files were spooled, so that it may run or may have run."""
     return has_started(ad) or not (awaits_spool(ad) or ad["JobStatus"] == JobStatus.REMOVED)

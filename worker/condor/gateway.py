@@ -19,12 +19,14 @@ from worker.settings import Settings
 T = TypeVar("T")
 
 HERE = "/proc/self/cwd"
-"""The initialdir of a DAG job. Files are retrieved into that very path on whichever host asks,
-so it names the helper's working folder, which the gateway sets for each call."""
+"""The initialdir of a DAG job: the helper's working folder, which the gateway sets for each call.
+
+HTCondor retrieves a job's files into its initialdir, on whichever host asks.
+"""
 
 SLOW_FAILURE_S = 15
 """The bindings give up on a frozen schedd after 20 s, which may be before our deadline."""
-SLOT_PATIENCE_S = 1
+SLOT_WAIT_S = 1
 
 
 class ScheddError(Retry):
@@ -43,7 +45,7 @@ class Gateway:
     def __init__(
         self, settings: Settings, stats: Callable[[], ScheddStats], location_of: Callable[[str], Ad | None]
     ) -> None:
-        """`stats` and `location_of` need Redis, which a call to a collector does without."""
+        """`stats` and `location_of` are called late, so that a call to a collector needs no Redis."""
         self._stats = stats
         self._location_of = location_of
         self._settings = settings.schedds
@@ -52,7 +54,7 @@ class Gateway:
         self._calls_per_schedd = max(1, settings.engine.processes - 1)
         self._helpers = Helpers(settings.condor_config)
         self.rationed = False
-        """Set in the processes that run steps: see `_slot`."""
+        """Whether `_slot` limits the parallel calls to one schedd. True in the processes that run steps."""
 
     def query(
         self, schedd: str, constraint: Expr, projection: Sequence[str], *, even_if_silent: bool = False
@@ -64,7 +66,7 @@ class Gateway:
     def query_each(
         self, schedds: Sequence[str], constraint: Expr, projection: Sequence[str]
     ) -> dict[str, list[Ad] | Retry]:
-        """Each schedd reads through its whole queue for this, so they do it side by side."""
+        """Query the schedds in parallel, because each one scans its whole queue for the answer."""
 
         def ask(schedd: str) -> list[Ad] | Retry:
             try:
@@ -116,9 +118,10 @@ class Gateway:
 
     def peek(self, schedd: str, job: str, ending: str, max_bytes: int, collector: str | None = None) -> bytes:
         """Return, from its execute node, the output file of a running job whose name has this ending."""
-        # Short of the call's deadline, so that a node which hangs does not make its schedd count as silent.
-        patience_s = min(self._settings.call_deadline_s, SLOW_FAILURE_S) * 2 / 3
-        arguments = (collector or self._collector, schedd, job, ending, max_bytes, patience_s)
+        # Shorter than the call's deadline, so that a hung execute node does not make its schedd count as
+        # silent.
+        timeout_s = min(self._settings.call_deadline_s, SLOW_FAILURE_S) * 2 / 3
+        arguments = (collector or self._collector, schedd, job, ending, max_bytes, timeout_s)
         return cast(bytes, self._call(schedd, "peek", arguments))
 
     def refresh_proxy(self, schedd: str, cluster: int, proxy: Path) -> None:
@@ -127,7 +130,7 @@ class Gateway:
     @contextmanager
     def submit(self, schedd: str, description: str, folder: Path) -> Iterator[Submission]:
         """Queue a job whose files are in `folder`, held for spooling."""
-        # In step with the size, so that a silent schedd does not cost a small DAG the long deadline.
+        # The deadline grows with the size, so that a small DAG does not wait long for a silent schedd.
         size_mb = sum(file.stat().st_size for file in folder.iterdir()) >> 20
         spool_deadline_s = self._settings.call_deadline_s + min(
             3 * size_mb, self._settings.transfer_deadline_s
@@ -142,7 +145,7 @@ class Gateway:
     def with_collector(self, function: Callable[..., T], *arguments: Any, collector: str | None = None) -> T:
         """Return `function(htcondor2.Collector, *arguments)`, run in the helper.
 
-        The function is a module's own, and its arguments and result can be pickled.
+        The function must be defined at the top of a module, and its arguments and result must be picklable.
         """
         collector = collector or self._collector
         if not collector:
@@ -170,14 +173,15 @@ class Gateway:
         even_if_silent: bool = False,
     ) -> Any:
         with self._slot(schedd), self._helpers.borrowed() as helper:
-            # Only now, since the call that had the slot may have found the schedd silent.
+            # Checked after the wait for a slot, because the call before ours may have found the schedd
+            # silent.
             location = self._locate(schedd, call, even_if_silent)
             return self._ask(helper, schedd, call, (location, *arguments), deadline_s)
 
     def _locate(self, schedd: str, call: str, even_if_silent: bool = False) -> Ad:
         if not even_if_silent and self._stats().get(schedd).silent:
             raise ScheddError(
-                schedd, call, "it is silent, and is left alone until it answers a periodic query", silent=True
+                schedd, call, "it is silent, and gets no calls until it answers a poll", silent=True
             )
         location = self._location_of(schedd)
         if location is None:
@@ -191,9 +195,9 @@ class Gateway:
         try:
             return helper.call(call, arguments, deadline_s or self._settings.call_deadline_s)
         except CallFailed as failure:
-            if "Failed to create job ad" in str(failure):  # found in the description, not by the schedd
+            if "Failed to create job ad" in str(failure):  # the bindings say this, not the schedd
                 raise Fail(f"HTCondor cannot use the DAG job's description: {failure}") from None
-            # A slow transfer may be the task's doing. If the schedd is at fault, the next query shows it.
+            # A slow fetch may be due to the task's files. If the schedd is at fault, the next query shows it.
             silent = call != "fetch" and (failure.timed_out or time.monotonic() - started > SLOW_FAILURE_S)
             error = ScheddError(schedd, call, str(failure), silent=silent, timed_out=failure.timed_out)
             if silent:
@@ -201,13 +205,17 @@ class Gateway:
             raise error from None
 
     def _slot(self, schedd: str) -> AbstractContextManager[object]:
-        """Until a schedd is known to be silent, calls to it could hang in every process. One is kept free."""
+        """Take one of the host's locks for calls to this schedd, or raise Busy.
+
+        Until a schedd is known to be silent, every call to it hangs. There is one lock fewer than worker
+        processes, so that one process stays free for other work.
+        """
         if not self.rationed:
             return nullcontext()
         self._locks.mkdir(parents=True, exist_ok=True)
         stem = hashlib.sha1(schedd.encode()).hexdigest()[:12]
         slots = [self._locks / f"{stem}.{n}" for n in range(self._calls_per_schedd)]
-        give_up = time.monotonic() + SLOT_PATIENCE_S
+        give_up = time.monotonic() + SLOT_WAIT_S
         while time.monotonic() < give_up:
             for slot in slots:
                 lock = slot.open("a")

@@ -1,4 +1,4 @@
-"""The process in which the bindings run. They block holding the GIL, so only a kill can stop them."""
+"""The process in which HTCondor's bindings run. They block with the GIL held, so only a kill stops them."""
 
 import math
 import os
@@ -79,7 +79,7 @@ def edit(location: Ad, constraint: str, attribute: str, value: str) -> None:
     try:
         schedd.edit(constraint, attribute, value)
     except htcondor2.HTCondorException:
-        # The same error stands for "nothing matched" and for a refusal.
+        # The bindings raise the same error when no job matches and when the schedd refuses.
         if schedd.query(constraint, ["ClusterId"], limit=1):
             raise
 
@@ -87,7 +87,8 @@ def edit(location: Ad, constraint: str, attribute: str, value: str) -> None:
 def fetch(location: Ad, constraint: str, files: str, folder: str) -> None:
     os.chdir(folder)
     schedd = _schedd(location)
-    # Another caller may put its own list into the ad in between. Then the second call matches nothing.
+    # Another caller may overwrite TransferOutput between our edit and our retrieve. The retrieve then matches
+    # no job, and we try again.
     for _ in range(FETCH_TRIES):
         schedd.edit(constraint, "TransferOutput", files)
         try:
@@ -99,16 +100,16 @@ def fetch(location: Ad, constraint: str, files: str, folder: str) -> None:
                 raise
         if os.listdir():
             return
-    raise RuntimeError("other transfers from this DAG kept coming first")
+    raise RuntimeError("other fetches from this DAG kept overwriting its list of files")
 
 
 def peek(
-    location: Ad, collector: str, name: str, job: str, ending: str, max_bytes: int, patience_s: float
+    location: Ad, collector: str, name: str, job: str, ending: str, max_bytes: int, timeout_s: float
 ) -> bytes:
     """The bindings cannot ask a starter for a file, so this takes HTCondor's own tool."""
     program = shutil.which("condor_tail", path=htcondor2.param.get("BIN")) or shutil.which("condor_tail")
     if not program:
-        raise RuntimeError("that takes HTCondor's condor_tail, which is not installed on this machine")
+        raise RuntimeError("this needs HTCondor's condor_tail, which is not installed on this machine")
     cluster = int(job.partition(".")[0])
     ads = query(location, f"ClusterId == {cluster} && JobStatus == 2", ["TransferOutput"])
     files = [
@@ -119,10 +120,10 @@ def peek(
     options = ["-pool", collector, "-name", name, "-no-stdout", "-maxbytes", str(max_bytes)]
     try:
         done = subprocess.run(
-            [program, *options, f"{cluster}.0", files[0]], capture_output=True, timeout=patience_s
+            [program, *options, f"{cluster}.0", files[0]], capture_output=True, timeout=timeout_s
         )
     except subprocess.TimeoutExpired:
-        raise RuntimeError(f"its node gave no answer within {patience_s:.0f} s") from None
+        raise RuntimeError(f"its node gave no answer within {timeout_s:.0f} s") from None
     if done.returncode:
         raise RuntimeError(done.stderr.decode(errors="replace")[-500:] or "condor_tail failed")
     return done.stdout
@@ -159,7 +160,10 @@ CALLS: dict[str, Callable[..., Any]] = {
 
 
 def _call(name: str, arguments: tuple[Any, ...]) -> Any:
-    """A daemon that has restarted turns down the security session that we remember, once."""
+    """Repeat a call that fails quickly: a daemon that has restarted rejects our cached security session once.
+
+    A submit is repeated only if it never reached the schedd, and a spool never.
+    """
     started = time.monotonic()
     try:
         return CALLS[name](*arguments)
@@ -176,7 +180,7 @@ def serve(connection: Connection) -> None:
     while True:
         name, arguments, deadline_s = connection.recv()
         connection.send("received")
-        # Ends this process if the caller, who would have killed it, is itself dead.
+        # The caller kills this process at the deadline. If the caller has died, the alarm ends it instead.
         signal.alarm(math.ceil(deadline_s) + 2)
         try:
             reply = (True, _call(name, arguments))

@@ -1,4 +1,4 @@
-"""Long-lived helper processes, each killed at a deadline and replaced."""
+"""Long-lived helper processes. One that misses a call's deadline is killed and replaced."""
 
 import os
 import socket
@@ -17,9 +17,9 @@ T = TypeVar("T")
 
 START_DEADLINE_S = 60
 SIDE_BY_SIDE = 4
-"""Calls that one caller makes at once. Each needs a helper."""
+"""How many calls one caller makes in parallel. Each needs a helper."""
 IDLE_S = 60
-"""A helper that has not been needed for this long was for a peak, and gives its memory back."""
+"""A spare helper that has been idle this long is stopped, to free its memory."""
 
 
 class CallFailed(Exception):
@@ -90,7 +90,7 @@ class Helpers:
 
     @contextmanager
     def _idle(self) -> Iterator[list[Helper]]:
-        """The one that has waited longest comes first. A forked process must not use its parent's."""
+        """Lend the idle helpers, longest idle first. A forked process must not use its parent's."""
         lock, idle = self._by_process.setdefault(os.getpid(), (threading.Lock(), []))
         with lock:
             yield idle

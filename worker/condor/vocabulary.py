@@ -1,4 +1,4 @@
-"""What users may say to HTCondor. Sites extend the allow-lists in the [extra_jdl] settings."""
+"""The allow-lists for [Ads] and extraJDL. Operators extend them in the [extra_jdl] settings."""
 
 import re
 from typing import NamedTuple
@@ -23,24 +23,24 @@ PLAIN_FORMS = {
     "gpus_minimum_memory": _SIZE,
     "gpus_minimum_runtime": VERSION,
 }
-"""Values that need not be expressions. A command that a site adds may take words."""
+"""The commands whose values need not be expressions. A command that the operators add may take WORDS."""
 
 ATTRIBUTES = _words(
     """ProjectName WantFlocking JobDescription Rank RequestDisk CMS_ALLOW_OVERFLOW CRAB_JobReleaseTimeout
     CRAB_NoWNStageout CRAB_StageoutPolicy DESIRED_SITES DESIRED_Archs DESIRED_OpSyses DESIRED_OpSysMajorVers
     REQUIRED_OS REQUIRED_ARCH REQUIRED_MINIMUM_MICROARCH RequiresGPU RequiresTools CRAB_RaiseLimits"""
 )
-"""Attributes with a meaning, which a user may set all the same. A name without a meaning is always free."""
+"""The attributes that HTCondor or CRAB reads and that a user may still set. See `has_meaning`."""
 
 DAG_ATTRIBUTES = _words(
     "CRAB_* CMS_* DESIRED_* AccountingGroup ProjectName JobDescription JobGroup JOB_CMSSite"
 )
-"""Those of a task's attributes that monitoring reads on its DAG job too. "*" stands for any text.
+"""The user's attributes that keep their names on the DAG job, for monitoring. "*" stands for any text.
 
-That job runs on the schedd. So it gets no other name as it stands, which HTCondor may one day act on.
+That job runs on the schedd. All other names get DAG_LABEL in front, in case HTCondor one day acts on them.
 """
 DAG_LABEL = "CRAB_Label_"
-"""Goes before the other names there."""
+"""The prefix of the user's other attributes on the DAG job."""
 
 CONSTANTS: dict[str, str | int] = {
     "crab_nownstageout": 1,
@@ -52,7 +52,7 @@ CONSTANTS: dict[str, str | int] = {
     "required_os": "rhel9",
     "required_arch": "X86_64",
 }
-"""Attributes that we must read ourselves, which therefore cannot be expressions. With an example each."""
+"""The attributes that the worker reads itself, so they cannot be expressions. Each has an example value."""
 
 SPELLINGS = {
     "my.requirements": "requirements",
@@ -70,7 +70,7 @@ SPELLINGS = {
 class Key(NamedTuple):
     key: str
     field: str
-    """Of Resources."""
+    """The name of a field of Resources."""
 
 
 KEYS = {
@@ -78,7 +78,7 @@ KEYS = {
     "request_cpus": Key("JobType.numCores", "cores"),
     "priority": Key("JobType.priority", "priority"),
 }
-"""Commands that are read as a key, so that the limits hold and a later round can change the value."""
+"""The commands that set a key of the task instead. So the limits apply, and a resubmit can change them."""
 
 RUN_TIMES = _words("MY.MaxWallTimeMins MY.MaxWallTimeMinsRun MY.EstimatedWallTimeMins")
 """CRAB overwrites these for each job."""
@@ -87,7 +87,7 @@ CERN_BATCH_RUN_TIMES = _words("MY.JobFlavour MY.MaxRuntime")
 """These set the run time in CERN's batch system, and mean nothing here."""
 
 FORGOT_THE_PLUS = re.compile(r"(crab|cms|desired|required)_\w+")
-"""To HTCondor such a command is a macro that nothing uses."""
+"""Attribute names with no + in front. HTCondor would take such a line for an unused macro."""
 
 FUNCTIONS = _words(
     """ifThenElse isUndefined isError isString isInteger isReal isBoolean isList int real string bool floor
@@ -96,7 +96,7 @@ FUNCTIONS = _words(
     stringListMin stringListMax stringListMember stringListIMember stringListsIntersect stringListSubsetMatch
     regexp regexpMember regexps versioncmp versionGT versionLT versionGE versionLE versionEQ"""
 )
-"""Functions of their arguments alone: none reads the host's users or maps, or evaluates text."""
+"""Functions that depend only on their arguments. None reads the host's users or maps, or evaluates text."""
 
 MACROS = _words("Cluster ClusterId Process ProcId")
 

@@ -49,7 +49,7 @@ def literal(value: Value, name: str = "A value") -> str:
 
 
 def equals(attribute: str, value: Value) -> Expr:
-    """Return a constraint. Unlike ==, it minds letter case and is never undefined."""
+    """Return a constraint. Unlike ==, it is case-sensitive and never undefined."""
     return Expr(f"{attribute} =?= {literal(value, attribute)}")
 
 

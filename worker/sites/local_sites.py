@@ -1,4 +1,4 @@
-"""The sites of the local pool, which its own code describes. A service with another pool never loads that."""
+"""The local pool's sites. They come through an entry point, so other services never load that pool's code."""
 
 from functools import cache
 from importlib.metadata import distribution

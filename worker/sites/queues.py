@@ -106,7 +106,7 @@ def queues_by_site(
 
 
 def objections(demand: Demand, queue: DescribedQueue) -> list[Reason]:
-    """Return every rule that fails, but for those on the site's name, which the placement applies."""
+    """Return every rule that fails. Rules on the site's name are left to the placement."""
     return [*_sizes(demand, queue), *_lists(demand, queue), *_tags(demand, queue), *policy(demand, queue)]
 
 
@@ -161,7 +161,7 @@ def _tags(demand: Demand, queue: DescribedQueue) -> Iterator[Reason]:
 
 
 def policy(demand: Demand, queue: DescribedQueue) -> Iterator[Reason]:
-    """The rules that no slot knows of."""
+    """Check the owner group and the running limits. A slot's ad says nothing of these."""
     if queue.owner_group is not None and queue.owner_group not in demand.groups:
         yield Reason(
             "owner_group",

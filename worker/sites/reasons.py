@@ -18,7 +18,7 @@ class Reason(Frozen, frozen=True):
     """One of RULES."""
     text: str
     gap: float = 1
-    """How far the offer falls short, up to 1."""
+    """The share of the request that the slot or queue lacks, from 0 to 1."""
 
 
 def shortfall(asked: float, offered: float) -> float:

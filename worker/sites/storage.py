@@ -50,10 +50,10 @@ def temporary_places(destination: str, lfn: str, settings: StageOutSettings) -> 
     The entry `*` is for all other sites.
     """
     volumes, broken = _read_siteconf(settings)
-    for keeper in settings.temporary_sites.values():
-        if keeper not in {*settings.endpoints, *volumes} and not keeper.startswith(tuple(broken)):
+    for storage_site in settings.temporary_sites.values():
+        if storage_site not in {*settings.endpoints, *volumes} and not storage_site.startswith(tuple(broken)):
             raise Fail(
-                f"The setting stageout.temporary_sites names {keeper}, which is neither in "
+                f"The setting stageout.temporary_sites names {storage_site}, which is neither in "
                 "stageout.endpoints nor in stageout.siteconf."
             )
     urls = {}
@@ -62,8 +62,12 @@ def temporary_places(destination: str, lfn: str, settings: StageOutSettings) -> 
             with suppress(Refuse, Fail):  # such a site's jobs write elsewhere
                 urls[site] = _url(site, lfn, volumes, settings)
     own = {name.removesuffix("_Disk"): name for name in sorted(urls, reverse=True)}
-    keepers = {**own, "*": destination, **settings.temporary_sites}
-    places = {site: (keeper, urls[keeper]) for site, keeper in sorted(keepers.items()) if keeper in urls}
+    storage_sites = {**own, "*": destination, **settings.temporary_sites}
+    places = {
+        site: (storage_site, urls[storage_site])
+        for site, storage_site in sorted(storage_sites.items())
+        if storage_site in urls
+    }
     if not places:
         raise Fail("Jobs can write to the temporary storage of no site in the settings of [stageout].")
     return places
@@ -114,7 +118,7 @@ def _is_tape(site: str, volumes: dict[str, _Volume]) -> bool:
 
 
 def _read_siteconf(settings: StageOutSettings) -> tuple[dict[str, _Volume], dict[str, str]]:
-    """Return the volumes by name, and what is wrong at other sites: one site's slip must not stop all."""
+    """Return the volumes by name, and the errors by site: one site's broken file must not stop the others."""
     if not settings.siteconf:
         return {}, {}
     volumes, broken = {}, {}
@@ -131,7 +135,7 @@ def _read_siteconf(settings: StageOutSettings) -> tuple[dict[str, _Volume], dict
 
 
 def _translate(name: str, protocol: str, protocols: dict[str, _Protocol]) -> str | None:
-    """The first rule that matches wins. A chained one sees the result of the protocol that it names."""
+    """The first rule that matches wins. A rule with a `chain` is applied to the result of that protocol."""
     if protocol not in protocols:
         return None
     entry = protocols[protocol]

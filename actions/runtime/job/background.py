@@ -10,13 +10,16 @@ from typing import Callable, Iterable, Set
 
 from .failure import NO_OUTPUT, Failure
 
-PATIENCE_S = 5
-PAUSE_S = 0.1
+WRITERS_WAIT_S = 5
+WRITERS_POLL_S = 0.1
 
 
 def await_writers(group: int, outputs: Callable[[], Iterable[Path]]) -> None:
-    """The group is left stopped, so that nothing is written between this look and its end."""
-    give_up = time.monotonic() + PATIENCE_S
+    """Wait until no process of the group has an output open for writing, or raise Failure.
+
+    The group is left stopped, so that it writes nothing between this check and being killed.
+    """
+    give_up = time.monotonic() + WRITERS_WAIT_S
     with contextlib.suppress(ProcessLookupError, PermissionError):
         while True:
             os.killpg(group, signal.SIGSTOP)
@@ -27,11 +30,11 @@ def await_writers(group: int, outputs: Callable[[], Iterable[Path]]) -> None:
             if time.monotonic() > give_up:
                 raise Failure(
                     NO_OUTPUT,
-                    f"A background process was still writing the output {unfinished[0].name}, {PATIENCE_S} s "
+                    f"A background process was still writing the output {unfinished[0].name}, {WRITERS_WAIT_S} s "
                     "after the program had ended. Let the program wait for that process, or end it.",
                 )
             os.killpg(group, signal.SIGCONT)
-            time.sleep(PAUSE_S)
+            time.sleep(WRITERS_POLL_S)
 
 
 def _open_for_writing(group: int) -> Set[str]:

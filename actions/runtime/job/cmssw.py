@@ -18,7 +18,8 @@ from .text import in_unicode, to_json
 PICKLE = "PSet.pkl"
 TWEAKS = "PSetTweak.json"
 
-# Values come as arguments and never as part of the text. The site's script must see none of them.
+# Values are passed as arguments, never pasted into the shell code. `set --` hides them from the site's
+# script.
 _PRELUDE = 'tw_setup=$1 tw_arch=$2 tw_release=$3 tw_dump=$4; set --; . "$tw_setup"; '
 _ARCH = '[ -z "$tw_arch" ] || export SCRAM_ARCH=$tw_arch; '
 _PROJECT = 'scramv1 project CMSSW "$tw_release"'
@@ -60,7 +61,7 @@ def run_cmssw(job: Job) -> None:
 
 
 def _line_buffered(environment: Mapping[str, str]) -> List[str]:
-    """Return the words that keep a compiled program's last lines from dying with it."""
+    """Return a command prefix for line buffering, so that a crash does not lose a program's last lines."""
     return ["stdbuf", "-oL", "-eL"] if shutil.which("stdbuf", path=environment["PATH"]) else []
 
 
@@ -85,8 +86,8 @@ def _adapt_configuration(job: Job, environment: Mapping[str, str]) -> None:
     cmssw = job.task["cmssw"]
     changes = to_json(tweaks(in_unicode(job.spec), cmssw))
     (job.scratch / TWEAKS).write_bytes(changes)
-    job.offer(TWEAKS, changes)
-    job.offer("PSet-Original.pkl", (job.folder / PICKLE).read_bytes())
+    job.add_file(TWEAKS, changes)
+    job.add_file("PSet-Original.pkl", (job.folder / PICKLE).read_bytes())
     tools = [["edm_pset_tweak.py", "--json", str(job.scratch / TWEAKS), "--create_untracked_psets"]]
     if cmssw["lhe"]:
         tools.append(["cmssw_enable_lazy_download.py"])

@@ -12,28 +12,28 @@ from .job import Job
 from .text import to_json
 
 
-def offer_crab_files(job: Job) -> None:
-    """They describe this job only."""
+def write_crab_files(job: Job) -> None:
+    """Write CRAB's files. CRAB's describe all jobs of a task, and these describe only this job."""
     spec = job.spec
     parents = [{"lfn": parent} for parent in spec["parents"]]
     files = [{"lfn": name, "parents": parents} for name in spec["files"]] if parents else spec["files"]
-    arguments = _arguments(job)
-    job.offer("input_args.json", to_json([arguments]))
-    job.offer("input_files.tar.gz", _tar_of(arguments["inputFileList"], to_json(files)))
-    job.offer("run_and_lumis.tar.gz", _tar_of(arguments["runAndLumis"], to_json(spec["lumis"])))
-    job.offer("startup_environment.sh", _exports(job))
+    arguments = _input_args(job)
+    job.add_file("input_args.json", to_json([arguments]))
+    job.add_file("input_files.tar.gz", _tar_of(arguments["inputFileList"], to_json(files)))
+    job.add_file("run_and_lumis.tar.gz", _tar_of(arguments["runAndLumis"], to_json(spec["lumis"])))
+    job.add_file("startup_environment.sh", _exports(job))
     if job.sandbox.exists() and not os.path.lexists(job.folder / "sandbox.tar.gz"):
         (job.folder / "sandbox.tar.gz").symlink_to(job.sandbox)
 
 
-def _arguments(job: Job) -> Dict[str, Any]:
+def _input_args(job: Job) -> Dict[str, Any]:
     spec, cmssw = job.spec, job.task["cmssw"] or {}
     return {
         "CRAB_Id": job.id,
         "jobNumber": job.id,
         "inputFileList": f"job_input_file_list_{job.id}.txt",
         "runAndLumis": f"job_lumis_{job.id}.json",
-        # CRAB has these four as text, and so "None" for none.
+        # CRAB writes these four as text, so a missing value is "None".
         "firstEvent": str(spec["first_event"]),
         "lastEvent": str(spec["last_event"]),
         "firstLumi": str(spec["first_lumi"]),

@@ -9,21 +9,21 @@ from typing import Iterable, List, Tuple
 from .job import Job
 
 TICK_NS = 2 * 10**9
-"""The coarsest clock of a file system."""
+"""The coarsest resolution of file times in any file system."""
 
 
 def note_earlier(job: Job, paths: Iterable[Path]) -> None:
-    """Call it just before the program starts. A folder stands for all the files in it."""
+    """Note the state of these files, just before the program starts. A folder stands for all its files."""
     for top in paths:
         if top.is_dir():
-            job.earlier[_place(top)] = ()
+            job.earlier[_real_path(top)] = ()
         for path in files_in(top):
             found, past = path.stat(), int(time.time() * 1e9) - TICK_NS
-            # Otherwise a file that is written again within one tick would keep its time.
+            # Backdate a recent file. Otherwise its mtime might not change if the program rewrote it at once.
             if found.st_mtime_ns > past and job.folder.resolve() in path.resolve().parents:
                 with contextlib.suppress(OSError):
                     os.utime(str(path), ns=(found.st_atime_ns, past))
-            job.earlier[_place(path)] = _stamp(path)
+            job.earlier[_real_path(path)] = _stamp(path)
 
 
 def files_in(top: Path) -> List[Path]:
@@ -31,15 +31,15 @@ def files_in(top: Path) -> List[Path]:
 
 
 def was_there(job: Job, path: Path) -> bool:
-    return _place(path) in job.earlier
+    return _real_path(path) in job.earlier
 
 
 def is_new(job: Job, path: Path) -> bool:
     """Whether this is a file that the program has made or changed."""
-    return path.is_file() and job.earlier.get(_place(path)) != _stamp(path)
+    return path.is_file() and job.earlier.get(_real_path(path)) != _stamp(path)
 
 
-def _place(path: Path) -> Path:
+def _real_path(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 

@@ -1,6 +1,6 @@
 """One HTTP request and its reply.
 
-http.client cannot listen while it sends, and a door may redirect or refuse at any moment of an upload.
+A server may redirect or refuse at any moment of an upload, and http.client cannot listen while it sends.
 """
 
 import contextlib
@@ -92,7 +92,10 @@ def _wait(channel: socket.socket, seconds: float, events: int = select.POLLIN) -
 
 
 def _receive(channel: socket.socket, received: bytearray) -> None:
-    """Add what has come. That is more than a TLS record, so nothing stays where `_wait` cannot see it."""
+    """Add the bytes that have arrived.
+
+    MAX_REPLY is larger than a TLS record, so no bytes stay in the TLS buffer, where `_wait` cannot see them.
+    """
     with contextlib.suppress(*_NOT_NOW):
         data = channel.recv(MAX_REPLY)
         if not data:
@@ -118,7 +121,7 @@ def _read_reply(channel: socket.socket, received: bytearray, has_body: bool) -> 
         raise http.client.HTTPException("the reply is not HTTP")
     status, headers = int(found[1]), http.client.parse_headers(io.BytesIO(head.partition(b"\n")[2]))
     length = headers.get("Content-Length", "")
-    # Also a body that nobody needs is read, or the site would log a broken connection for each request.
+    # The body is read even if it is not needed. Otherwise the site would log a broken connection each time.
     if not (has_body and length.isdecimal() and int(length) <= MAX_REPLY):
         return Reply(status, headers, "")
     with contextlib.suppress(OSError):

@@ -19,7 +19,7 @@ def read_framework_report(job: Job) -> None:
     """Raises Failure with the framework's error, or ValueError if there is no valid report."""
     path = job.folder / REPORT_NAME
     if path.is_file() and job.task["script"] and not is_new(job, path):
-        return  # sent with the script because one is required, so it tells of some other run
+        return  # it came in the sandbox, so it describes some other run
     if not is_new(job, path):
         raise ValueError(f"The job did not write {REPORT_NAME}.")
     if path.stat().st_size <= job.task["max_log_kb"] * 1024:
@@ -99,7 +99,7 @@ def _note_outputs(job: Job, root: ElementTree.Element) -> None:
 
 
 def _own_outputs(job: Job, root: ElementTree.Element) -> Dict[str, ElementTree.Element]:
-    """A script may have run cmsRun in another folder, and moved its files from there."""
+    """Return the report's element for each output. A script may have moved the file from another folder."""
     files = {
         native(posixpath.normpath(re.sub("^file:", "", (file.findtext("PFN") or "").strip()))): file
         for file in root.findall("File")

@@ -17,7 +17,7 @@ class GivenFiles:
         self._by_path: Dict[str, Set[str]] = {}
         self._by_file_name: Dict[str, Set[str]] = {}
         for name in self._primary.union(map(readable, job.spec["parents"])):
-            path = _path(name)
+            path = _plain_path(name)
             for ending in (path, path[max(path.find("/store/"), 0) :]):
                 self._by_path.setdefault(ending, set()).add(name)
             self._by_file_name.setdefault(posixpath.basename(path), set()).add(name)
@@ -25,7 +25,7 @@ class GivenFiles:
     def find(self, *spellings: str) -> Optional[str]:
         """Return None unless exactly one primary file is meant."""
         for spelling in filter(None, spellings):
-            fitting = {spelling} if spelling in self._primary else self._fitting(_path(spelling))
+            fitting = {spelling} if spelling in self._primary else self._fitting(_plain_path(spelling))
             if len(fitting) == 1:
                 return next(iter(fitting & self._primary), None)
         return None
@@ -34,18 +34,21 @@ class GivenFiles:
         for slash in re.finditer("^|/", path):
             if path[slash.start() :] in self._by_path:
                 return self._by_path[path[slash.start() :]]
-        # Another LFN is another file, whatever its last part.
+        # A different LFN is a different file, even if its base name is the same.
         return set() if "/store/" in path else self._by_file_name.get(posixpath.basename(path), set())
 
 
-def _path(name: str) -> str:
+def _plain_path(name: str) -> str:
     if "://" in name:
         name = re.sub(r"^\w+://[^/]*|\?(.*=(?=/store/)|.*)", "", name)
     return re.sub("/+", "/", posixpath.normpath(re.sub("^file:", "", name.strip())))
 
 
 def note_skipped(job: Job, files: Iterable[Sequence[str]], source: str) -> None:
-    """Each of `files` is a list of spellings. A skip that is not understood would count as work done."""
+    """Add skipped files to the report. Each of `files` is a list of the names that one file is given.
+
+    A name that fits no input file fails the job. If it were ignored, the file would count as read.
+    """
     given = GivenFiles(job)
     read = {file["lfn"] for file in job.report.get("inputs", ()) if file.get("events")}
     skipped = dict.fromkeys(job.report.get("skipped", ()))
@@ -69,7 +72,7 @@ def note_skipped(job: Job, files: Iterable[Sequence[str]], source: str) -> None:
 
 
 def list_inputs(job: Job) -> None:
-    """Unless cmsRun has counted, nothing is known of each input file but its name."""
+    """List the files that were read: with cmsRun's counts if it gave any, otherwise by name only."""
     if job.spec["files"] and job.spec["first_event"] is None:
         inputs = job.report.get("inputs", [{"lfn": readable(name)} for name in job.spec["files"]])
         skipped = set(job.report.get("skipped", ()))

@@ -34,11 +34,11 @@ class Job(NamedTuple):
     returned: Dict[str, Path]
     """The files that go back through the schedd beside the log, by their name in the result."""
     written: Dict[str, Dict[str, Any]]
-    """What cmsRun says of the declared outputs, by their name: fields of an OutputFile."""
+    """What cmsRun's report says of each declared output, by its name: fields of an OutputFile."""
     continuations: Dict[str, str]
-    """The further files that cmsRun wrote for declared outputs, each with the name of the first."""
+    """The files that an output module went on to at its maxSize, each with its declared output's name."""
     earlier: Dict[Path, Tuple[int, ...]]
-    """How the files were, before the program ran, that might be taken for its outputs or reports."""
+    """The inode, mtime and size of possible outputs and reports that existed before the program ran."""
 
     @property
     def id(self) -> str:
@@ -54,7 +54,7 @@ class Job(NamedTuple):
         ours = {"PWD": folder, "JOBSTARTDIR": folder, "HOME": os.environ.get("HOME") or folder}
         return {**usual, **os.environ, **ours, **self.variables}
 
-    def offer(self, name: str, content: bytes) -> None:
+    def add_file(self, name: str, content: bytes) -> None:
         """Put a file in the job's folder, unless the user has one of that name."""
         if not os.path.lexists(self.folder / name):
             (self.folder / name).write_bytes(content)
@@ -62,7 +62,7 @@ class Job(NamedTuple):
     def write_description(self) -> None:
         content = to_json({**self.spec, "task": self.task["name"], "round": self.round, "retry": self.retry})
         (self.scratch / DESCRIPTION).write_bytes(content)
-        self.offer(DESCRIPTION, content)
+        self.add_file(DESCRIPTION, content)
 
 
 def read_body(path: Path) -> Any:

@@ -21,7 +21,7 @@ class Log:
     def __init__(self, path: Path, limit_bytes: int) -> None:
         self.written = 0
         self.further_files: Set[str] = set()
-        """The names of those to which ROOT says that a tree has gone on."""
+        """The files that a TTree has switched to at its maximum size, according to ROOT's messages."""
         self._file = path.open("wb", buffering=0)
         self._head_limit = limit_bytes // 4
         self._tail_limit = limit_bytes - self._head_limit
@@ -40,7 +40,7 @@ class Log:
             self._tail += data[len(head) :]
             del self._tail[: -self._tail_limit]
             if head:
-                with contextlib.suppress(OSError):  # a full disk is one of the things to log
+                with contextlib.suppress(OSError):  # on a full disk, the log goes on in memory
                     self._file.write(head)
 
     def note(self, text: str) -> None:
@@ -50,7 +50,10 @@ class Log:
         self._recent = b""
 
     def quote(self) -> str:
-        """Return the end of a message. Its first line stays whole, since summaries show only that."""
+        """Return the program's last lines, to append to a message.
+
+        They start on a new line, because summaries show only the first line of a message.
+        """
         lines = [line for line in self._recent.decode(errors="replace").splitlines() if line.strip()]
         return "\n".join(["", QUOTE_HEADING, *lines[-QUOTED_LINES:]]) if lines else ""
 

@@ -1,4 +1,4 @@
-"""What a job shows to a storage site, and who may see it."""
+"""The credentials that a job sends to a storage site, and which hosts may get them."""
 
 import re
 from pathlib import Path
@@ -20,7 +20,7 @@ class Login(NamedTuple):
 
 
 def logins(environment: Mapping[str, str], url: str) -> List[Login]:
-    """Return those to try, in order. Without TLS none can be shown."""
+    """Return the logins to try, in order. Without TLS no credential is sent."""
     nobody = Login(authorities=environment.get("X509_CERT_DIR") or GRID_AUTHORITIES)
     if not url.startswith(("davs:", "https:")):
         return [nobody]
@@ -30,7 +30,7 @@ def logins(environment: Mapping[str, str], url: str) -> List[Login]:
 
 
 def find_token(environment: Mapping[str, str]) -> str:
-    """The first two steps of WLCG's discovery. The others look in folders that a node's users share."""
+    """Follow the first two steps of WLCG's token discovery. The others look in folders that users share."""
     token = environment.get("BEARER_TOKEN", "").strip()
     if token or not environment.get("BEARER_TOKEN_FILE"):
         return token
@@ -41,7 +41,10 @@ def find_token(environment: Mapping[str, str]) -> str:
 
 
 def may_see_token(url: str, endpoint: str, domains: Sequence[str] = ()) -> bool:
-    """A door's name does not tell where its site ends: se.ac.uk shares its domain with every university."""
+    """Whether `url` has TLS, and is on the endpoint's host or in one of `domains`.
+
+    The endpoint's own domain is not enough: se.ac.uk shares its domain with every British university.
+    """
     parts = urlsplit(url)
     host = parts.hostname or ""
     in_domain = any(f".{host}".endswith(f".{domain.lower()}") for domain in domains)
@@ -53,14 +56,14 @@ def holds_token(url: str, token: str) -> bool:
 
 
 def without_token(url: str, token: str) -> str:
-    """XRootD copies the token into the query of a redirect, wherever that leads."""
+    """Take the token out of a URL's query. XRootD copies it into every redirect, wherever that leads."""
     parts = urlsplit(url)
     kept = [field for field in parts.query.split("&") if not holds_token(field, token)]
     return parts._replace(query="&".join(kept)).geturl()
 
 
 def censored(text: str, token: str) -> str:
-    """Hide the token, and the queries of URLs: a door signs its redirects there."""
+    """Hide the token, and also the queries of URLs, where a server puts the signature of a redirect."""
     if token:
         text = text.replace(token, "<token>")
     text = re.sub(r"\?[\w.&%-]+=\S*", "?<hidden>", text)

@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Optional
 
-from . import node
 from .failure import INTERNAL, TERMINATED, Failure
 from .job import DESCRIPTION, FORMAT, Job, read_body, read_spec
 from .log import QUOTE_HEADING, Log
-from .outputs import declared_outputs, hand_back
-from .place import RESERVED, Place
+from .node import chirp_contact, chirp_exit_code, site_name, token_file
+from .outputs import declared_outputs, return_outputs
+from .place import RESERVED, JobFolders
 from .result import check_size, printable, replacing, report_text, saving_log, write_result
 from .signals import stoppable
 
@@ -27,7 +27,7 @@ class Call(NamedTuple):
     retry: int
     round: int
     crab_retry: int
-    """Counts on from round to round."""
+    """The job's earlier attempts in all rounds. `retry` counts only those of this round."""
     jobs_file: str
 
 
@@ -36,69 +36,71 @@ class Steps(NamedTuple):
     deliver: Callable[[Job, Mapping[str, Path]], None]
 
 
-def main(call: Call, place: Place) -> int:
+def main(call: Call, folders: JobFolders) -> int:
     report: Dict[str, Any] = {"format": FORMAT, "retry": call.retry, "exit_code": 0, "started": time.time()}
     report["returned"] = []
-    site = report["site"] = node.site_name()
-    starter = node.chirp_contact(place.start) if place.in_pool else []
+    site = report["site"] = site_name()
+    starter = chirp_contact(folders.start) if folders.in_pool else []
     with _recording_failure(report):
-        task = read_body(place.take("task.json"))
-        spec = read_spec(place.take(call.jobs_file), call.job_id, task)
+        task = read_body(folders.take("task.json"))
+        spec = read_spec(folders.take(call.jobs_file), call.job_id, task)
         steps = _steps(task, spec)
-        place.take(sys.argv[0])
+        folders.take(sys.argv[0])
         job = Job(
             task=task,
             spec=spec,
             retry=call.retry,
             round=call.round,
-            sandbox=place.take("sandbox.tar.gz"),
-            folder=place.folder,
-            scratch=place.scratch,
-            found=place.names(),
-            variables=_variables(call, place, task, site),
-            log=Log(place.scratch / "job_out.txt", task["max_log_kb"] * 1024),
+            sandbox=folders.take("sandbox.tar.gz"),
+            folder=folders.folder,
+            scratch=folders.scratch,
+            found=folders.names(),
+            variables=_variables(call, folders, task, site),
+            log=Log(folders.scratch / "job_out.txt", task["max_log_kb"] * 1024),
             report=report,
             returned={},
             written={},
             continuations={},
             earlier={},
         )
-        with saving_log(job.log, place.result):
+        with saving_log(job.log, folders.result):
             _attempt(job, steps)
         try:
-            write_result(place.result, job.log.so_far(), job.returned)
+            write_result(folders.result, job.log.so_far(), job.returned)
         except OSError as error:
             report["returned"] = []
-            _make_room(place)
-            write_result(place.result, job.log.so_far(), {})
+            _free_disk_space(folders)
+            write_result(folders.result, job.log.so_far(), {})
             raise Failure(INTERNAL, f"The job's files cannot be packed: {error}.") from None
-    _write_report(place, {**report, "ended": time.time()})
+    _write_report(folders, {**report, "ended": time.time()})
     code: int = report["exit_code"]
-    node.chirp_exit_code(starter, code)
+    chirp_exit_code(starter, code)
     return (code & 0xFF) or int(code != 0)
 
 
 def _steps(task: Mapping[str, Any], spec: Mapping[str, Any]) -> Steps:
-    """Load only the code that this job needs, and all of it before the wrapper's archive is moved."""
+    """Import only the modules that this job needs. Do it now, because the wrapper's archive is moved next."""
 
     def load(module: str) -> Any:
         return importlib.import_module(f".{module}", __package__)
 
     if spec["command"]:
-        return Steps(load("shell").run_command, hand_back)
+        return Steps(load("shell").run_command, return_outputs)
     run = load("cmssw").run_cmssw if task["cmssw"] else load("script").run_plain
-    return Steps(run, load("stageout").stage_out if task["stageout"] else hand_back)
+    return Steps(run, load("stageout").stage_out if task["stageout"] else return_outputs)
 
 
-def _variables(call: Call, place: Place, task: Mapping[str, Any], site: Optional[str]) -> Dict[str, str]:
+def _variables(
+    call: Call, folders: JobFolders, task: Mapping[str, Any], site: Optional[str]
+) -> Dict[str, str]:
     variables = {
         "CRAB_Id": call.job_id,
         "CRAB_Retry": call.crab_retry,
         "CRAB_Reqname": task["name"],
-        "CRAB_JOB_JSON": place.scratch / DESCRIPTION,
+        "CRAB_JOB_JSON": folders.scratch / DESCRIPTION,
         "FRONTIER_ID": f"CRAB-{task['name']}",
         "SCRAM_ARCH": task["scram_arch"],
-        "BEARER_TOKEN_FILE": node.token_file(task["token"], site, place.start),
+        "BEARER_TOKEN_FILE": token_file(task["token"], site, folders.start),
     }
     return {name: str(value) for name, value in variables.items() if value is not None}
 
@@ -116,29 +118,29 @@ def _attempt(job: Job, steps: Steps) -> None:
     verdict = job.report.get("message", "").partition("\n" + QUOTE_HEADING)[0]
     if job.report["exit_code"] == TERMINATED:
         job.log.note(
-            f"{verdict} The task's status says why, such as for memory or time, and with which code."
+            f"{verdict} The task's status gives the reason, such as memory or time, and the exit code."
         )
     else:
         job.log.note(f"Exit code {job.report['exit_code']}. {verdict}".strip())
 
 
-def _write_report(place: Place, report: Mapping[str, Any]) -> None:
+def _write_report(folders: JobFolders, report: Mapping[str, Any]) -> None:
     def write() -> None:
-        with replacing(place.report) as file:
+        with replacing(folders.report) as file:
             file.write(report_text(report))
 
-    if not place.in_pool:
-        shutil.rmtree(place.scratch, ignore_errors=True)
+    if not folders.in_pool:
+        shutil.rmtree(folders.scratch, ignore_errors=True)
     try:
         write()
     except OSError:
-        _make_room(place)
+        _free_disk_space(folders)
         write()
 
 
-def _make_room(place: Place) -> None:
-    """A full disk is one of the things to report."""
-    for path in place.folder.glob("*"):
+def _free_disk_space(folders: JobFolders) -> None:
+    """Delete the user's files, so that the report and the result can be written on a full disk."""
+    for path in folders.folder.glob("*"):
         if path.name.startswith((RESERVED, "_condor_")):
             continue
         shutil.rmtree(path, ignore_errors=True)
@@ -148,7 +150,7 @@ def _make_room(place: Place) -> None:
 
 @contextlib.contextmanager
 def _recording_failure(report: Dict[str, Any]) -> Iterator[None]:
-    """The first failure is the job's."""
+    """Put an exception's exit code and message into the report, unless an earlier failure is there."""
     try:
         yield
     except Exception as error:

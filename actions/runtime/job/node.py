@@ -1,4 +1,4 @@
-"""What HTCondor gives a job on its node: the site's name, a token, and a line to the job's ad."""
+"""What HTCondor gives a job on its node: the site's name, a token, and Chirp to edit the job's ad."""
 
 import contextlib
 import fnmatch
@@ -11,7 +11,7 @@ from typing import Any, List, Mapping, Optional
 CHIRP_TIMEOUT_S = 20
 
 
-def _named_by(variable: str) -> str:
+def _file_named_by(variable: str) -> str:
     try:
         return Path(os.environ[variable]).read_text(encoding="utf-8", errors="replace")
     except (KeyError, OSError):
@@ -19,7 +19,7 @@ def _named_by(variable: str) -> str:
 
 
 def site_name() -> Optional[str]:
-    ad = _named_by("_CONDOR_MACHINE_AD")
+    ad = _file_named_by("_CONDOR_MACHINE_AD")
     found = re.search(r'^GLIDEIN_CMSSite\s*=\s*"(.*)"\s*$', ad, re.IGNORECASE | re.MULTILINE)
     return found[1] if found else None
 
@@ -37,14 +37,14 @@ def token_file(token: Optional[Mapping[str, Any]], site: Optional[str], start: P
 def chirp_contact(start: Path) -> List[str]:
     """Return the starter's host, port and cookie. They are read early, since a script may remove the file."""
     with contextlib.suppress(OSError):
-        return (_named_by("_CONDOR_CHIRP_CONFIG") or (start / ".chirp.config").read_text()).split()
+        return (_file_named_by("_CONDOR_CHIRP_CONFIG") or (start / ".chirp.config").read_text()).split()
     return []
 
 
 def chirp_exit_code(contact: List[str], code: int) -> None:
-    """Put the whole code in the job's ad, as condor_chirp would; few containers have that program.
+    """Put the full exit code into the job's ad, as condor_chirp would. Few containers have that program.
 
-    It is only for monitoring, so a failure is passed over.
+    Only monitoring reads it, so a failure is ignored.
     """
     with contextlib.suppress(OSError, ValueError):
         host, port, cookie = contact

@@ -89,8 +89,8 @@ def missing_outputs(job: Job, names: Sequence[str]) -> Failure:
     return Failure(NO_OUTPUT, " ".join(problems) + job.log.quote())
 
 
-def hand_back(job: Job, files: Mapping[str, Path]) -> None:
-    """Send files back through the schedd, whose disk all users share."""
+def return_outputs(job: Job, files: Mapping[str, Path]) -> None:
+    """Send files back through the schedd. Their size is limited, because all users share its disk."""
     size_mb = sum(path.stat().st_size for path in files.values()) / MB
     if size_mb > job.task["max_returned_mb"]:
         raise Failure(

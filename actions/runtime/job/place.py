@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import FrozenSet, NamedTuple
 
 RESERVED = ".crab_"
-"""How the names of the wrapper's folder and of the proxy begin."""
+"""The names of the wrapper's folder and of the proxy begin with this."""
 OWN_FOLDER = ".crab_wrapper"
 _EMPTY_ZIP = b"PK\5\6" + bytes(18)
 
 
-class Place(NamedTuple):
+class JobFolders(NamedTuple):
     start: Path
     """The folder that the wrapper was started in."""
     folder: Path
@@ -35,8 +35,11 @@ class Place(NamedTuple):
         return frozenset(os.listdir(self.folder))
 
 
-def prepare(job_id: str, retry: int, *, in_pool: bool) -> Place:
-    """Write the report and the result first of all: HTCondor holds a job that lacks a file to send back."""
+def prepare(job_id: str, retry: int, *, in_pool: bool) -> JobFolders:
+    """Make the folders, and write an empty report and result.
+
+    That comes before all else, because HTCondor holds a job that lacks one of its output files.
+    """
     start = Path.cwd()
     if in_pool:
         folder = start
@@ -51,4 +54,4 @@ def prepare(job_id: str, retry: int, *, in_pool: bool) -> Place:
     report, result = sent / f"report.{job_id}.{retry}.json", sent / f"result.{job_id}.{retry}.zip"
     report.write_bytes(b"")
     result.write_bytes(_EMPTY_ZIP)
-    return Place(start, folder, scratch, report, result)
+    return JobFolders(start, folder, scratch, report, result)

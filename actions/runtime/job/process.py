@@ -63,7 +63,7 @@ def run(
 
 @contextlib.contextmanager
 def measured(job: Job) -> Iterator[None]:
-    """Report what the user's program takes, apart from setting up and staging out."""
+    """Put the time and memory that the block's programs use into the report."""
     started, before = time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN)
     try:
         yield

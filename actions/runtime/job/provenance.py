@@ -9,7 +9,7 @@ from .failure import NO_PSET_HASH, Failure
 from .job import Job
 from .process import run
 
-_PROCESS = re.compile(r"(\s+).*\(([0-9a-f]{32})\)\s*")
+_HISTORY_LINE = re.compile(r"(\s+).*\(([0-9a-f]{32})\)\s*")
 
 
 def add_hashes(job: Job, environment: Mapping[str, str]) -> None:
@@ -44,7 +44,7 @@ def _latest_process(lines: Iterable[str]) -> Optional[str]:
         if line.strip() == "Processing History:":
             break
     by_depth = {}
-    for process in map(_PROCESS.fullmatch, rest):
+    for process in map(_HISTORY_LINE.fullmatch, rest):
         if not process:
             break
         by_depth[len(process[1])] = process[2]

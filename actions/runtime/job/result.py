@@ -18,9 +18,9 @@ SAVE_INTERVAL_S = 1
 SAVED_BYTES_PER_S = 100_000
 """A long log is saved less often."""
 MAX_REPORT_MB = 16
-"""The worker reads no more."""
-_ROOM_BYTES = 1 << 16
-"""For what is added to a report after its files: the message and the times."""
+"""The worker does not read a larger report."""
+_RESERVED_BYTES = 1 << 16
+"""Left free for the message and the times, which are added after the size is checked."""
 
 
 def printable(text: str) -> str:
@@ -45,8 +45,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def check_size(report: Mapping[str, Any]) -> None:
-    """Called before any output leaves the node. A report with a part left out would miscount the work."""
-    size = len(to_json(report)) + _ROOM_BYTES
+    """Fail a job whose report is too large, before any output leaves the node.
+
+    The report is never shortened, because the job's work would then be miscounted.
+    """
+    size = len(to_json(report)) + _RESERVED_BYTES
     if size > MAX_REPORT_MB << 20:
         raise Failure(
             BAD_REPORT,
@@ -56,7 +59,7 @@ def check_size(report: Mapping[str, Any]) -> None:
 
 
 def report_text(report: Mapping[str, Any]) -> bytes:
-    """A job that failed has done no work that counts."""
+    """Return the report as JSON. A failed job's report lists no work, because none of it counts."""
     work = ("inputs", "skipped", "lumis", "outputs") if report["exit_code"] else ()
     return to_json({key: value for key, value in report.items() if key not in work})
 
@@ -73,7 +76,7 @@ def write_result(path: Path, log: bytes, files: Mapping[str, Path]) -> None:
 
 @contextlib.contextmanager
 def saving_log(log: Log, result: Path) -> Iterator[None]:
-    """Keep the result up to date, for a job that is killed outright, as the kernel does for memory."""
+    """Save the log into the result now and then, in case the job gets SIGKILL, as for its memory use."""
     ended = threading.Event()
 
     def keep_saving() -> None:

@@ -17,7 +17,7 @@ _ARCHIVE = re.compile(r"\.(tar|tgz|tbz|tbz2|txz|tar\.\w+)$", re.IGNORECASE)
 
 
 class _LeadsOutside(Failure):
-    """The archive is sound, and its owner's script may unpack it in a way of its own."""
+    """An archive names a path outside the job's folder. The user's script may still unpack it itself."""
 
 
 def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool]) -> List[str]:
@@ -54,9 +54,9 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool])
 
 
 def unpack_archives(job: Job, inputs: Sequence[str], kept: Sequence[str]) -> None:
-    """Unpack the tar files among the inputs, and keep them. None may replace a file in `kept`.
+    """Unpack the tar files among the inputs, and leave them in place. None may replace a file in `kept`.
 
-    One that breaks off fails the job, which would otherwise run on a part of its files.
+    A truncated archive fails the job, which would otherwise run with only a part of its files.
     """
     archives = [name for name in inputs if _ARCHIVE.search(name) and (job.folder / name).is_file()]
     named = {_real(job, PurePosixPath(name)) for name in kept} if archives else set()

@@ -1,4 +1,4 @@
-"""Runs the task's script, however it was saved."""
+"""Runs the task's script, even if it has CRLF line ends, a byte-order mark or no #! line."""
 
 import codecs
 import os
@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 from typing import List, Mapping, Sequence
 
-from .crab_files import offer_crab_files
+from .crab_files import write_crab_files
 from .earlier_files import is_new, note_earlier
 from .failure import BAD_REPORT, CANNOT_EXECUTE, NO_EXECUTABLE, Failure
 from .framework_report import REPORT_NAME, read_framework_report
@@ -18,7 +18,7 @@ from .sandbox import unpack_sandbox
 
 
 def run_plain(job: Job) -> None:
-    """The payload of a task without a CMSSW release."""
+    """Run the script of a task that has no CMSSW release."""
     if not job.task["script"]:
         raise Failure(NO_EXECUTABLE, "The task has neither a script nor a CMSSW release.")
     unpack_sandbox(job)
@@ -29,7 +29,7 @@ def run_plain(job: Job) -> None:
 
 
 def read_own_reports(job: Job) -> None:
-    """Outside a release, a program need write neither."""
+    """Read FrameworkJobReport.xml and progress.json. Without a CMSSW release, both are optional."""
     if is_new(job, job.folder / REPORT_NAME):
         try:
             read_framework_report(job)
@@ -51,7 +51,7 @@ def run_script(job: Job, environment: Mapping[str, str], prefix: Sequence[str] =
     script = job.folder / job.task["script"]
     if not script.is_file():
         raise Failure(NO_EXECUTABLE, f"The script {job.task['script']} is not in the sandbox.")
-    offer_crab_files(job)
+    write_crab_files(job)
     return run_program(job, [*prefix, *launcher(script), job.id, *job.task["script_args"]], environment)
 
 
@@ -76,7 +76,7 @@ def launcher(program: Path) -> List[str]:
 
 
 def _cleaned(program: Path) -> bytes:
-    """Remove what editors add and kernels and shells choke on."""
+    """Remove a byte-order mark, carriage returns, and blank space before #!. Return the new content."""
     saved = program.read_bytes()
     if b"\0" in saved:
         return saved  # a script with an archive at its end

@@ -7,19 +7,19 @@ from .failure import STAGE_OUT, Failure
 from .job import Job
 
 
-class Shelf(NamedTuple):
+class Destination(NamedTuple):
     site: str
     url: str
     lfn: str
-    """Of the job's final folder."""
+    """The LFN of the job's final folder."""
     temporary_lfn: str = ""
     ending: str = ""
-    """Of temporary names. It is this run's alone, even if HTCondor starts one attempt twice."""
+    """The suffix of temporary names. It is unique to this run, even if HTCondor starts one attempt twice."""
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}{self.ending}"
 
-    def whereabouts(self, name: str) -> Dict[str, str]:
+    def location(self, name: str) -> Dict[str, str]:
         final = {"lfn": f"{self.lfn}/{name}", "site": self.site}
         if not self.temporary_lfn:
             return final
@@ -35,12 +35,12 @@ class Shelf(NamedTuple):
         return f"Stored at {self.site} in {self.lfn}/"
 
 
-def shelf_of(job: Job) -> Shelf:
+def destination_of(job: Job) -> Destination:
     target = job.task["stageout"]
     temporary = target["temporary"]
     folder = f"{int(job.id.rpartition('-')[2]) // 1000:04d}"
     if not temporary:
-        return Shelf(target["site"], f"{target['url']}/{folder}", f"{target['lfn']}/{folder}")
+        return Destination(target["site"], f"{target['url']}/{folder}", f"{target['lfn']}/{folder}")
     if job.id in temporary["again"]:
         folder += f"/round{job.round}"
     place = temporary["places"].get(job.report["site"]) or temporary["places"].get("*")
@@ -50,4 +50,4 @@ def shelf_of(job: Job) -> Shelf:
         )
     site, url = place
     final, waiting = f"{target['lfn']}/{folder}", f"{temporary['lfn']}/{folder}"
-    return Shelf(site, f"{url}/{folder}", final, waiting, f".{os.urandom(8).hex()}")
+    return Destination(site, f"{url}/{folder}", final, waiting, f".{os.urandom(8).hex()}")

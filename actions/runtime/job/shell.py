@@ -15,7 +15,7 @@ from .earlier_files import files_in, is_new, note_earlier, was_there
 from .failure import BAD_REPORT, BAD_SANDBOX, CANNOT_EXECUTE, NO_EXECUTABLE, NO_OUTPUT, Failure
 from .framework_report import REPORT_NAME
 from .job import DESCRIPTION, Job
-from .outputs import check_whole, hand_back, missing_outputs
+from .outputs import check_whole, missing_outputs, return_outputs
 from .place import RESERVED
 from .process import BLOCK, failed, measured, run
 from .progress import PROGRESS_NAME
@@ -35,7 +35,8 @@ def run_command(job: Job) -> None:
             read_own_reports(job)
             _check_rest_can_run(job)
     except Failure:
-        # What a failed job wrote often explains the failure, and must not hide it.
+        # Return a failed job's outputs too, since they often explain the failure. An error in collecting them
+        # is only logged, so that it does not hide the first one.
         try:
             _collect(job)
         except Failure as also:
@@ -45,7 +46,10 @@ def run_command(job: Job) -> None:
 
 
 def _check_rest_can_run(job: Job) -> None:
-    """A job for skipped input gets the same command, with fewer files in job.json."""
+    """Fail a job that skipped a file, if its command names a file that it did read.
+
+    The job for the skipped files gets the same command, so it would read that file a second time.
+    """
     command, skipped = job.spec["command"], job.report.get("skipped", [])
     text = " ".join([command["executable"], command["arguments"], *command["environment"].values()])
     read = (name for name in job.spec["files"] if skipped and readable(name) not in skipped)
@@ -57,7 +61,7 @@ def _check_rest_can_run(job: Job) -> None:
 
 
 def _place_inputs(job: Job, inputs: Mapping[str, str]) -> None:
-    """The sandbox serves all jobs of the task; this one gets only its own part."""
+    """Copy this job's inputs out of the sandbox, which holds those of all the task's jobs."""
     if not inputs:
         return
     staging = job.scratch / "sandbox"
@@ -91,7 +95,7 @@ def _execute(job: Job) -> None:
     paths = [job.folder / command["stdout"], job.folder / command["stderr"]]
 
     def outputs() -> List[Path]:
-        """Every background process holds the two streams open."""
+        """Leave out StdOutput and StdError, because every background process holds them open."""
         return [file for path in _all_matches(job) for file in files_in(path) if file not in paths]
 
     with contextlib.ExitStack() as stack:
@@ -147,7 +151,7 @@ def _collect(job: Job) -> None:
     }
     job.report["output_bytes"] = sum(path.stat().st_size for path in files.values())
     if job.spec["keep_outputs"]:
-        hand_back(job, files)
+        return_outputs(job, files)
     if missing:
         raise missing_outputs(job, missing)
     check_whole(job, written)
@@ -184,7 +188,7 @@ def _matches(job: Job, pattern: str) -> List[Path]:
 
 
 def _is_private(parts: Iterable[str]) -> bool:
-    """The job's whole folder may be an output, and it holds credentials and this very archive."""
+    """Whether a path is a credential or the wrapper's. An output can be the job's whole folder."""
     return any(part.startswith((RESERVED, ".condor_creds", ".chirp")) for part in parts)
 
 

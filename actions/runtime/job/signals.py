@@ -9,30 +9,30 @@ from .failure import TERMINATED, Failure
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def _turn_deaf() -> None:
+def _ignore_stop_signals() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 def _stop(number: int, _frame: object) -> None:
-    _turn_deaf()
+    _ignore_stop_signals()
     raise Failure(TERMINATED, f"The job was stopped from outside, by {signal.Signals(number).name}.")
 
 
 @contextlib.contextmanager
 def stoppable() -> Iterator[None]:
-    """A signal ends the work, and after the work nothing interrupts the report."""
+    """In the block, a stop signal raises Failure. Later ones are ignored, so that the report is written."""
     for number in STOP_SIGNALS:
         signal.signal(number, _stop)
     try:
         yield
     finally:
-        _turn_deaf()
+        _ignore_stop_signals()
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold a signal back until a short step has ended, so that it is known whether the step was made."""
+    """Delay stop signals until the block ends, so that the wrapper knows whether a short step was done."""
     came: List[int] = []
     handlers = {number: signal.signal(number, lambda got, _: came.append(got)) for number in STOP_SIGNALS}
     try:

@@ -14,27 +14,30 @@ import sys
 from .place import prepare
 
 JOBS_LIBRARY_PATH = "CRAB_JOBS_LIBRARY_PATH"
-"""Set by the launcher when this Python needs libraries of its own: "=" and the job's path, or empty."""
+"""launcher.sh sets this if it has changed LD_LIBRARY_PATH for the wrapper's Python.
+
+The value is "=" and the job's own LD_LIBRARY_PATH, or empty if the job had none.
+"""
 
 
 def start() -> int:
-    gc.set_threshold(100_000)  # nearly all that is made while starting up is kept
+    gc.set_threshold(100_000)  # start-up makes almost no garbage
     numbers = sys.argv[2:4] + sys.argv[5:]
     if len(sys.argv) not in (5, 6) or not all(number.isdecimal() for number in numbers):
         print(__doc__, file=sys.stderr, flush=True)
         return 2
     job_id, jobs_file = sys.argv[1], sys.argv[4]
     retry, round_, *given = map(int, numbers)
-    place = prepare(job_id, retry, in_pool=bool(given))
+    folders = prepare(job_id, retry, in_pool=bool(given))
     _restore_library_path()
 
     from .main import Call, main
 
-    return main(Call(job_id, retry, round_, given[0] if given else retry, jobs_file), place)
+    return main(Call(job_id, retry, round_, given[0] if given else retry, jobs_file), folders)
 
 
 def _restore_library_path() -> None:
-    """The loader has read the variable already, so this Python keeps its libraries."""
+    """Give the job its own LD_LIBRARY_PATH back. This Python's loader has already read the variable."""
     saved = os.environ.pop(JOBS_LIBRARY_PATH, None)
     if saved:
         os.environ["LD_LIBRARY_PATH"] = saved[1:]

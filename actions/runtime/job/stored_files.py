@@ -8,7 +8,7 @@ from .job import Job
 from .outputs import numbered
 
 
-def described(
+def describe_stored(
     job: Job,
     name: str,
     path: Path,

@@ -1,6 +1,6 @@
-"""Text on a node whose Python knows only ASCII, as 3.6 does without a locale.
+"""Handles text on a node whose Python knows only ASCII, as 3.6 does without a locale.
 
-Inside the wrapper, all text is as the system gives it, so that names and arguments keep their UTF-8 bytes.
+The wrapper keeps all text as os.fsdecode gives it, so that names and arguments keep their UTF-8 bytes.
 """
 
 import json
@@ -18,7 +18,7 @@ def native(text: str) -> str:
 
 
 def readable(text: str) -> str:
-    """Return real Unicode. What is no UTF-8 is spelt out."""
+    """Return valid Unicode. Bytes that are not UTF-8 become backslash escapes."""
     try:
         text = os.fsencode(text).decode(errors="surrogateescape")
     except UnicodeEncodeError:
@@ -27,7 +27,7 @@ def readable(text: str) -> str:
 
 
 def in_unicode(value: Any) -> Any:
-    """Return JSON's kinds of values with all their text readable."""
+    """Apply `readable` to all the text in a JSON value."""
     if isinstance(value, dict):
         return {in_unicode(key): in_unicode(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

@@ -48,10 +48,10 @@ def rename(job: Job, url: str, new_url: str) -> None:
 
 
 def rename_if_there(job: Job, url: str, new_url: str) -> bool:
-    """Return whether there was such a file. A command can show that there was none only by failing."""
+    """Return whether the file existed. A rename command can say that it did not only by failing."""
     if not job.task["stageout"]["command"]:
         return _with_any_login(job, url, functools.partial(webdav.move, url, new_url))
-    job.log.note("The next command fails unless an earlier run has left that file")
+    job.log.note("The next command renames an earlier run's file. It is expected to fail if there is none")
     try:
         rename(job, url, new_url)
     except Passing:
@@ -67,10 +67,14 @@ def remove(job: Job, url: str) -> None:
 
 
 def _with_any_login(job: Job, url: str, act: Callable[[webdav.Client], T]) -> T:
-    """A site that takes no tokens may show it by any error, so any but a full disk leads on to the proxy."""
+    """Try the token, and then the proxy.
+
+    A site that takes no tokens may answer with any error. So the proxy is tried after every failure, except a
+    full disk, the transfer's deadline and a stop signal.
+    """
     target = job.task["stageout"]
     failures = []
-    # They are read anew, since HTCondor renews them while the job runs.
+    # The credentials are read for each request, because HTCondor renews them while the job runs.
     for login in logins(job.environment(), url):
         try:
             return act(webdav.Client(login, target["stall_s"], target["token_domains"]))
@@ -80,7 +84,7 @@ def _with_any_login(job: Job, url: str, act: Callable[[webdav.Client], T]) -> T:
                 raise
             failures.append(type(failure)(failure.code, f"With {login}: {failure}"))
             job.log.note(str(failures[-1]))
-    # The login that has the best chance decides how the job goes on.
+    # Raise the most hopeful failure: a transient one if there is any, and denied access last.
     best = min(
         failures, key=lambda found: (not isinstance(found, Passing), found.code == STAGE_OUT_FORBIDDEN)
     )
@@ -106,5 +110,5 @@ def _call(job: Job, template: Sequence[str], values: Mapping[str, str]) -> None:
                 job.log.write(censored(line.decode(errors="replace"), token).encode())
     if status:
         message = str(failed(job, f"{command[0]} for {values['destination']}", status, STAGE_OUT))
-        lasting = lasting_code(message)
-        raise Failure(lasting, message) if lasting else Passing(STAGE_OUT, message)
+        permanent = lasting_code(message)
+        raise Failure(permanent, message) if permanent else Passing(STAGE_OUT, message)

@@ -13,16 +13,19 @@ from urllib.parse import urljoin, urlsplit
 from .checksums import blocks
 from .exchange import Reply, exchange
 from .failure import STAGE_OUT, STAGE_OUT_FORBIDDEN, STAGE_OUT_TIMEOUT, TOO_MUCH_OUTPUT, Failure
-from .login import Login, censored, holds_token, logins, may_see_token, without_token
+from .login import Login, censored, holds_token, may_see_token, without_token
 from .transfer_errors import Passing, lasting_code
 
 MAX_REDIRECTS = 10
 MAX_EXPLANATION = 200
-CODES = {401: STAGE_OUT_FORBIDDEN, 403: STAGE_OUT_FORBIDDEN, 507: TOO_MUCH_OUTPUT}
-# 404 and 409 tell of a folder that could not be made, or of a file that the door has not seen yet.
-PASSING = {404, 408, 409, 423, 425, 429, *range(500, 600)} - {501, 505}
+EXIT_CODES = {401: STAGE_OUT_FORBIDDEN, 403: STAGE_OUT_FORBIDDEN, 507: TOO_MUCH_OUTPUT}
+# 404 and 409 can mean that a folder could not be made, or that the server has not yet seen a new file.
+TRANSIENT_STATUSES = {404, 408, 409, 423, 425, 429, *range(500, 600)} - {501, 505}
 XROOTD_WANTS_TOKEN = "Unable to renaming to"
-"""XRootD 5.5 looks for the right to a new name only in that name's own query. No other server gets one."""
+"""XRootD 5.5 answers a MOVE with this, unless the token is also in the query of the new name.
+
+Only a server that gives this answer is sent the token in that way.
+"""
 
 
 class Client(NamedTuple):
@@ -31,12 +34,11 @@ class Client(NamedTuple):
     token_domains: Sequence[str] = ()
 
 
-def put(path: Path, url: str, client: Optional[Client] = None) -> bool:
+def put(path: Path, url: str, client: Client) -> bool:
     """Create the folders above `url`, replace what an earlier try left there, and check the copy.
 
     Return whether the server gave a checksum to compare.
     """
-    client = client or Client(logins(os.environ, url)[0])
     _make_folder(client, _parent(url))
     _request(client, "DELETE", url)
     size = path.stat().st_size
@@ -50,8 +52,7 @@ def put(path: Path, url: str, client: Optional[Client] = None) -> bool:
     return _check_copy(client, path, url)
 
 
-def delete(url: str, client: Optional[Client] = None) -> None:
-    client = client or Client(logins(os.environ, url)[0])
+def delete(url: str, client: Client) -> None:
     reply = _request(client, "DELETE", url)
     if reply.status not in (200, 202, 204, 404):
         raise _refusal(client, "DELETE", url, reply)
@@ -108,7 +109,7 @@ def _parent(url: str) -> str:
 
 
 def _make_folder(client: Client, url: str) -> None:
-    """Servers differ in what they say of a folder that exists, so the PUT that follows is the judge."""
+    """Errors are ignored, because servers answer differently if the folder exists. The PUT will show them."""
     if _request(client, "MKCOL", url).status in (404, 409) and urlsplit(_parent(url)).path.strip("/"):
         _make_folder(client, _parent(url))
         _request(client, "MKCOL", url)
@@ -126,7 +127,7 @@ def _request(
     except socket.timeout:
         raise Passing(STAGE_OUT_TIMEOUT, f"{method} {url} stood still for {client.stall_s:g} s.") from None
     except (http.client.InvalidURL, ValueError) as error:
-        # Python's own words would quote the address, and so its signature.
+        # Python's message would quote the URL, which may contain a signature.
         why = str(error) if isinstance(error, ssl.CertificateError) else "it leads to a malformed address"
         raise Failure(STAGE_OUT, f"{method} {url} failed: {why}.") from None
     except (OSError, http.client.HTTPException) as error:
@@ -137,10 +138,10 @@ def _request(
 def _follow_redirects(
     client: Client, method: str, url: str, headers: Mapping[str, str], body: Optional[Path]
 ) -> Reply:
-    """A door redirects to the server with the disk. Once the way has left the site, no token follows."""
+    """A site's front server redirects to a disk server. No token follows a redirect out of the site."""
     token, place, outsider = client.login.token, url, None
     if not re.fullmatch(r"[A-Za-z0-9._~+/=-]*", token):
-        raise Failure(STAGE_OUT_FORBIDDEN, "BEARER_TOKEN or its file holds something that is no token.")
+        raise Failure(STAGE_OUT_FORBIDDEN, "BEARER_TOKEN or its file does not hold a valid token.")
     for _ in range(MAX_REDIRECTS + 1):
         parts = urlsplit(place)
         if token and not outsider and not may_see_token(place, url, client.token_domains):
@@ -161,7 +162,7 @@ def _follow_redirects(
             sent["Destination"] += f"?authz=Bearer%20{token}"
             reply = exchange(method, place, sent, body, tls, client.stall_s)
         if outsider and reply.status in (401, 403):
-            why = f"The token is kept from {outsider}; it needs TLS, and perhaps stageout.token_domains"
+            why = f"The token was not sent to {outsider}. That needs TLS, and perhaps stageout.token_domains"
             return reply._replace(explanation=why)
         if reply.status not in (301, 302, 307, 308) or "Location" not in reply.headers:
             return reply
@@ -197,8 +198,8 @@ def _refusal(client: Client, method: str, url: str, reply: Reply) -> Failure:
     words = "" if words.lstrip().startswith("<") and "</" in words else " ".join(words.split())
     status = f"{reply.status} {http.client.responses.get(reply.status, '')}".strip()
     message = f"{method} {url} got {status}{words and ': '}{words[:MAX_EXPLANATION].rstrip('.')}."
-    # XRootD has the one status 500 for many errors, a full disk among them.
-    code = CODES.get(reply.status) or (lasting_code(words) if reply.status == 500 else None)
+    # XRootD answers 500 for many errors, among them a full disk.
+    code = EXIT_CODES.get(reply.status) or (lasting_code(words) if reply.status == 500 else None)
     if code:
         return Failure(code, message)
-    return (Passing if reply.status in PASSING else Failure)(STAGE_OUT, message)
+    return (Passing if reply.status in TRANSIENT_STATUSES else Failure)(STAGE_OUT, message)

@@ -22,11 +22,11 @@ class Clause:
     own: tuple[str, ...]
     """The attributes that it reads in its own ad, directly or through others."""
     other: tuple[str, ...]
-    """Those that its own ad lacks."""
+    """The attributes that it reads and that its own ad lacks."""
 
 
 class Side:
-    """A job's ad or a slot's, with the conditions that it sets the other."""
+    """A job's ad or a slot's, with the clauses of its Requirements."""
 
     def __init__(self, ad: Any) -> None:
         self.ad = ad
@@ -37,8 +37,12 @@ class Side:
     @cached_property
     def clauses(self) -> list[Clause]:
         return [
-            Clause(text, _names(self.ad.internalRefs, tree), _names(self.ad.externalRefs, tree))
-            for text, tree in zip(self._texts, map(_parsed, self._texts), strict=True)
+            Clause(
+                text,
+                _referenced_names(self.ad.internalRefs, tree),
+                _referenced_names(self.ad.externalRefs, tree),
+            )
+            for text, tree in zip(self._texts, map(_parsed_clause, self._texts), strict=True)
         ]
 
     def failing(self, other: "Side") -> list[Clause]:
@@ -85,20 +89,20 @@ def _terms(text: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=1024)
 def _probe(texts: tuple[str, ...]) -> Any:
-    """One evaluation of this gives a 1 or a 0 for each condition."""
+    """Return an expression whose value has a "1" or a "0" for each condition, so one evaluation tests all."""
     marks = (f'(({text}) && true) is true ? "1" : "0"' for text in texts)
     return classad2.ExprTree(f"strcat({', '.join(marks)})")
 
 
 @lru_cache(maxsize=1024)
-def _parsed(text: str) -> Any:
+def _parsed_clause(text: str) -> Any:
     return classad2.ExprTree(text)
 
 
-def _names(references: Callable[[Any], list[str]], tree: Any) -> tuple[str, ...]:
+def _referenced_names(references: Callable[[Any], list[str]], tree: Any) -> tuple[str, ...]:
     try:
         found = references(tree)
-    except ValueError:  # They run in a circle.
+    except ValueError:  # the references are circular
         return ()
     return tuple(
         dict.fromkeys(re.sub(r"(?i)^(target|my)\.", "", name).partition(".")[0] for name in found if name)

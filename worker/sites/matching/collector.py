@@ -1,8 +1,8 @@
 """Asks a collector for the shapes of its slots. Runs in the gateway's helper process.
 
-A slot's policy (Requirements, START and the expressions behind them) is most of its ad, and is shared by
-thousands. So a policy is fetched once, from a sample, and the collector is asked for only the plain values
-of the slots that have that very policy. The slots that are left over are fetched whole.
+A slot's policy (Requirements, START and the expressions behind them) is most of its ad, and thousands of
+slots share one. So each policy is fetched once, from a sample. For the slots with exactly that policy, only
+the plain values are fetched. The remaining slots are fetched whole.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Makes of submit commands the job ad that condor_submit would; the bindings can do that only at a schedd."""
+"""Builds the job ad that condor_submit would make. The bindings can do that only with a schedd."""
 
 import re
 from collections.abc import Mapping
@@ -114,9 +114,9 @@ def _parsed(text: str) -> Any:
 
 
 def _circular(attributes: Mapping[str, Value]) -> set[str]:
-    """Return, in lower case, the attributes at which references come full circle.
+    """Return, in lower case, the attributes that refer to themselves, directly or through others.
 
-    Refuse A = B + B, B = C + C and so on, whose evaluation would never end, here or on a schedd.
+    Refuse chains such as A = B + B, B = C + C and so on. Their evaluation would not end, here or on a schedd.
     """
     texts = {name.lower(): value.text for name, value in attributes.items() if isinstance(value, Expr)}
     sizes: dict[str, int | None] = {}

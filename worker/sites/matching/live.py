@@ -1,4 +1,4 @@
-"""Judges a job against a shape of live slots, by the Requirements of both, and words what fails."""
+"""Matches a job with a shape of live slots, by the Requirements of both, and explains what fails."""
 
 import re
 from bisect import bisect_left
@@ -19,12 +19,12 @@ _SIZES = {
     "requestdisk": ("disk", "Disk", "KB of disk"),
     "requestgpus": ("gpu", "GPUs", "GPU"),
 }
-# Pools state these limits each in their own way, so the offer is found by trying lower values.
+# Each pool states these limits in its own way, so a slot's limit is found by trying lower values.
 _LIMITS = {
     "maxwalltimemins": ("wall_time", "{} minutes"),
     "required_minimum_microarch": ("architecture", "x86-64-v{}"),
 }
-_WISHES = {
+_REQUESTED_VALUES = {
     "requiregpus": ("gpu", "a GPU with"),
     "desired_opsysmajorvers": ("platform", "operating system version"),
     "required_os": ("platform", "operating system"),
@@ -73,7 +73,7 @@ Misfit = tuple[Clause, Side]
 
 
 def misfits(job: Side, slots: Slots) -> list[Misfit]:
-    """A condition on something that the job does not have yet gets the benefit of the doubt."""
+    """Return the clauses that fail. One that needs an attribute which the job gets later counts as met."""
     return [
         (clause, side)
         for side, other in ((job, slots), (slots, job))
@@ -93,7 +93,7 @@ def explain(job: Side, slots: Slots, failed: Iterable[Misfit], *, site_is_exclud
             _too_small(job, slots, names)
             or _over_limit(job, slots, names, clause, side)
             or _not_offered(job, slots, names, of_slot)
-            or [_in_its_own_words(job, slots, clause, side)]
+            or [_quoting_clause(job, slots, clause, side)]
         )
     return list(dict.fromkeys(reasons))
 
@@ -118,8 +118,8 @@ def _over_limit(job: Side, slots: Slots, names: list[str], clause: Clause, side:
             offered = _highest_that_holds(job, name, asked, slots, clause)
             if offered > 0:
                 rule, form = _LIMITS[name]
-                wish, offer = form.format(asked), form.format(offered)
-                text = f"asks for {wish}; the nearest slot{_at(slots)} offers {offer}"
+                request, offer = form.format(asked), form.format(offered)
+                text = f"asks for {request}; the nearest slot{_at(slots)} offers {offer}"
                 return [Reason(rule, text, shortfall(asked, offered))]
     return []
 
@@ -136,18 +136,20 @@ def _highest_that_holds(job: Side, name: str, asked: int, slots: Slots, clause: 
 
 
 def _not_offered(job: Side, slots: Slots, names: list[str], of_slot: Iterable[str]) -> list[Reason]:
-    wishes = [name for name in names if name in job.ad and name != "requestgpus"]
-    if len(wishes) != 1 or wishes[0] not in _WISHES:
+    requested = [name for name in names if name in job.ad and name != "requestgpus"]
+    if len(requested) != 1 or requested[0] not in _REQUESTED_VALUES:
         return []
-    rule, what = _WISHES[wishes[0]]
+    rule, what = _REQUESTED_VALUES[requested[0]]
     offers = [_shown(slots.ad, name) for name in of_slot if name in slots.ad and name.lower() != "gpus"]
     offer = "; ".join(filter(None, offers)) or "none"
     return [
-        Reason(rule, f"asks for {what} {_shown(job.ad, wishes[0])}; the nearest slot{_at(slots)} has {offer}")
+        Reason(
+            rule, f"asks for {what} {_shown(job.ad, requested[0])}; the nearest slot{_at(slots)} has {offer}"
+        )
     ]
 
 
-def _in_its_own_words(job: Side, slots: Slots, clause: Clause, side: Side) -> Reason:
+def _quoting_clause(job: Side, slots: Slots, clause: Clause, side: Side) -> Reason:
     values = []
     for name in (*clause.own, *clause.other):
         ads = [(side, name in clause.own), (slots if side is job else job, True)]

@@ -1,4 +1,4 @@
-"""Matches each group of like jobs with each shape of slots and each described queue, once."""
+"""Matches each group of similar jobs with each shape of slots and each described queue, once."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ class Verdict(Frozen, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Group:
-    """Jobs that every slot and queue judges alike."""
+    """Jobs that match the same slots and queues."""
 
     profile: Profile
     request: TaskRequest
@@ -97,7 +97,7 @@ class Offers:
         self.is_live = shapes is not None
         self._slots = live.slots_by_site(shapes or ())
         elements = dict(settings.sites.elements)
-        # No pilot will come to the local pool, so a slot that has reported is the whole truth.
+        # The local pool starts no pilots. So once a site has a live slot, its description is not needed.
         elements |= {name: e for name, e in local_elements(settings).items() if e.site not in self._slots}
         self._queues = queues.queues_by_site(elements, settings.sites)
         self._sites = {*self._slots, *self._queues, *known}
@@ -108,7 +108,7 @@ class Offers:
         """Whether a job that fits nothing here can never run."""
 
     def fits_somewhere(self, group: Group) -> bool:
-        """Quicker than `verdicts`: it stops at the first offer that fits, and words no reasons."""
+        """Quicker than `verdicts`: it stops at the first slot or queue that fits, and builds no reasons."""
         choice = group.profile.choice
         sites = self._sites if choice.sites is None else (*choice.sites, UNNAMED)
         return any(
@@ -125,7 +125,8 @@ class Offers:
 
     def verdict(self, group: Group, site: str) -> Verdict:
         if site != UNNAMED and (excluded := group.profile.choice.objections(site)):
-            # Most sites are ruled out by where the data is, and what else they lack is the same for all data.
+            # Most sites are ruled out by the data's location. Their other reasons do not depend on the data,
+            # so they are cached.
             key = (group.apart_from_sites, site)
             if key not in self._other_reasons:
                 self._other_reasons[key] = self._reasons(

@@ -1,4 +1,4 @@
-"""Boils slot ads down to the few shapes that differ in what matching can see."""
+"""Groups slot ads into shapes. The slots of one shape look the same to a job's Requirements."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ UNNAMED = "(no site name)"
 SITE = "GLIDEIN_CMSSite"
 GPU_PROPERTIES = ("Capability", "GlobalMemoryMb", "MaxSupportedVersion")
 SIZES = {name: f"TotalSlot{name}" for name in ("Cpus", "Memory", "Disk", "GPUs")}
-"""What is free just now, to what the slot has in all."""
+"""The attribute for what is free now, to the attribute for the slot's full size."""
 
 # These differ from pilot to pilot, and more is never worse. A shape has the best of its slots' values.
 _GRADED = ("TotalSlotDisk", "GLIDEIN_ToRetire", "GLIDEIN_ToDie")
@@ -37,9 +37,10 @@ class _Group:
 
 
 def shapes_of(ads: Iterable[Any], policy: Mapping[str, Any] | None = None) -> list[Shape]:
-    """Group ClassAds, which are changed on the way. Every call into the bindings counts here.
+    """Group the ads, and modify them in doing so. Calls into the bindings take most of the time here.
 
-    With a `policy`, the ads lack those expressions, which they all share, and state only their full sizes.
+    If `policy` is given, all the slots have those expressions. The ads then leave them out, and have only the
+    slots' full sizes.
     """
     groups: dict[str, _Group] = {}
     alike: dict[str, list[_Group]] = {}
@@ -70,7 +71,7 @@ def _forget_what_is_free(ad: Any) -> None:
 
 
 def _outline(ad: Any) -> str:
-    """Return what tells most shapes apart."""
+    """Return the site, cores and memory, which tell most shapes apart."""
     try:
         site, cores, memory, gpus = _OUTLINE(ad)
     except KeyError:
@@ -94,7 +95,7 @@ def _take_graded(ad: Any) -> list[tuple[str, float]]:
 
 
 def _pool_gpus(ad: Any, count: int) -> None:
-    """Describe the GPUs without serial numbers. Of a busy one, only what all have in common is known."""
+    """Describe the GPUs without serial numbers. Of a busy GPU, the ad has only what all its GPUs share."""
     common = {}
     free = []
     for name in [name for name in ad if name.startswith("GPUs_")]:

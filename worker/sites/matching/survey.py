@@ -17,12 +17,12 @@ def survey(
 ) -> Offers:
     """Return the described queues, with the live slots as they were at most `max_age_s` ago.
 
-    A collector that fails is left alone for a while. Then `Offers.outage` says so, and the slots are the
-    last that were seen, if any.
+    A collector that fails is not asked again for a while. Meanwhile `Offers.outage` has the error, and the
+    slots are the last that were seen, if any.
     """
     settings = services.settings
     collector = groups[0].request.collector or settings.collector
-    heard = _by_collector.setdefault(services, {}).setdefault(
+    cached = _by_collector.setdefault(services, {}).setdefault(
         collector, LastGood(settings.sites.collector_rest_s)
     )
     attributes = tuple(wanted_attributes(groups))
@@ -30,7 +30,7 @@ def survey(
     def ask() -> list[Shape]:
         return services.condor.with_collector(query_shapes, attributes, collector=collector)
 
-    answer, failure = heard.get(attributes, ask, max_age_s)
+    answer, failure = cached.get(attributes, ask, max_age_s)
     if answer and (not failure or answer.is_younger_than(settings.schedds.collector_copy_s)):
         return Offers(settings, answer.value, known, outage=str(failure or ""))
     return Offers(settings, None, known, outage=str(failure))

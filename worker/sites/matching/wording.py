@@ -17,7 +17,7 @@ def nowhere(groups: Sequence[Group], offers: Offers) -> str:
         + by_site({verdict.site: verdict.reasons for verdict in offers.verdicts(group)})
         for group in groups[:MAX_GROUPS]
     ]
-    return "\n".join([*parts, *_others(groups, "Nor does any fit")])
+    return "\n".join([*parts, *_others(groups, "No site fits")])
 
 
 def idle(groups: Sequence[Group], offers: Offers) -> str:
@@ -31,7 +31,7 @@ def by_site(reasons: Mapping[str, Sequence[Reason]]) -> str:
     """Return a line for each explanation, with the sites that come nearest first."""
     sites_by_text: dict[str, list[str]] = {}
     for site, its in sorted(reasons.items(), key=lambda item: (_is_ruled_out(item[1]), distance(item[1]))):
-        # What else is wrong with a site that the job may not use is left to `taskworker match`.
+        # For a site that the site lists exclude, show only that. `taskworker match` shows its other reasons.
         shown = [reason for reason in its if reason.rule in _BY_NAME] or its
         sites_by_text.setdefault("; ".join(reason.text for reason in shown), []).append(site)
     lines = [f"{some_of(sites, 5)}: {text}" for text, sites in sites_by_text.items()]

@@ -16,12 +16,12 @@ SITE = "TARGET.GLIDEIN_CMSSite"
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Requirements:
     """Commands, and the conditions that they add to `requirements`."""
 
     commands: dict[str, Value] = field(default_factory=dict)
     conditions: list[str] = field(default_factory=list)
-    """Our own text. Whatever comes from a user is in an attribute to which they refer."""
+    """Only our own text. A user's values go into attributes, to which the conditions refer."""
 
 
 def gpu_commands(gpu: GpuRequest | None) -> dict[str, Value]:
@@ -58,7 +58,7 @@ def _version(text: str | None, name: str) -> Expr | None:
 
 
 def proven_groups(user: Submitter, groups: Collection[str]) -> frozenset[str]:
-    """Anybody can write any voGroup. It counts if `groups`, which the worker found, has it under a VO."""
+    """Return the user's groups. Anybody can claim a voGroup, so it counts only if it is among `groups`."""
     under_a_vo = {group.split("/", 2)[2] for group in groups if re.match("/[^/]+/", group)}
     claimed = user.group or ""
     return frozenset((*groups, *([claimed] if claimed.strip("/") in under_a_vo else [])))
@@ -73,31 +73,31 @@ def accounting_commands(user: str, groups: Collection[str], settings: SiteSettin
     }
 
 
-def site_wishes(choice: SiteChoice, *, enforce: bool) -> Wishes:
+def site_requirements(choice: SiteChoice, *, enforce: bool) -> Requirements:
     """A CMS pool reads DESIRED_SITES by itself. For any other, `enforce` puts it in the requirements."""
     if choice.sites is None:
-        return pattern_wishes(
+        return pattern_requirements(
             choice.whitelist, [*choice.bans, *(() if choice.whitelist else choice.blacklist)]
         )
     unnamed = "" if choice.whitelist else f"{SITE} is undefined || "
     conditions = [f"{unnamed}stringListMember({SITE}, MY.DESIRED_SITES)"] if enforce else []
-    return Wishes({"MY.DESIRED_SITES": ",".join(choice.sites)}, conditions)
+    return Requirements({"MY.DESIRED_SITES": ",".join(choice.sites)}, conditions)
 
 
-def pattern_wishes(wanted: Collection[str], unwanted: Collection[str]) -> Wishes:
-    wishes = Wishes()
+def pattern_requirements(wanted: Collection[str], unwanted: Collection[str]) -> Requirements:
+    required = Requirements()
     if wanted:
-        wishes.commands["MY.CRAB_WantedSites"] = as_regexp(wanted)
-        wishes.conditions.append(f"regexp(MY.CRAB_WantedSites, {SITE})")
+        required.commands["MY.CRAB_WantedSites"] = as_regexp(wanted)
+        required.conditions.append(f"regexp(MY.CRAB_WantedSites, {SITE})")
     if unwanted:
-        wishes.commands["MY.CRAB_UnwantedSites"] = as_regexp(unwanted)
-        wishes.conditions.append(f"{SITE} is undefined || !regexp(MY.CRAB_UnwantedSites, {SITE})")
-    return wishes
+        required.commands["MY.CRAB_UnwantedSites"] = as_regexp(unwanted)
+        required.conditions.append(f"{SITE} is undefined || !regexp(MY.CRAB_UnwantedSites, {SITE})")
+    return required
 
 
-def queue_wishes(needs: QueueNeeds, cores: int) -> Wishes:
+def queue_requirements(needs: QueueNeeds, cores: int) -> Requirements:
     """Apply the queue rules to slots, which name their queue's properties in Queue* attributes."""
-    wishes = Wishes({"MY.CRAB_CPUTime": needs.cpu_time})
+    required = Requirements({"MY.CRAB_CPUTime": needs.cpu_time})
     for name, offered, wanted, banned in (
         ("GridCEs", "TARGET.QueueGridCE", needs.grid_ces, needs.banned_grid_ces),
         ("Platforms", "TARGET.QueuePlatforms", needs.platforms, needs.banned_platforms),
@@ -105,8 +105,8 @@ def queue_wishes(needs: QueueNeeds, cores: int) -> Wishes:
     ):
         for attribute, values, sign in ((f"DESIRED_{name}", wanted, ""), (f"CRAB_Banned{name}", banned, "!")):
             if values:
-                wishes.commands[f"MY.{attribute}"] = ",".join(values)
-                wishes.conditions.append(
+                required.commands[f"MY.{attribute}"] = ",".join(values)
+                required.conditions.append(
                     f"{offered} is undefined || {sign}stringListsIntersect(MY.{attribute}, {offered})"
                 )
     sizes = [size for tag in needs.tags if (size := size_of_tag(tag))]
@@ -114,22 +114,22 @@ def queue_wishes(needs: QueueNeeds, cores: int) -> Wishes:
         {"WholeNode"} if needs.whole_node else set()
     )
     if tags:
-        wishes.commands["MY.DESIRED_Tags"] = ",".join(sorted(tags))
-        wishes.conditions.append(
+        required.commands["MY.DESIRED_Tags"] = ",".join(sorted(tags))
+        required.conditions.append(
             "TARGET.QueueTags isnt undefined && stringListSubsetMatch(MY.DESIRED_Tags, TARGET.QueueTags)"
         )
     if "GPU" in tags:  # HTCondor hides a slot's GPUs from a job that has not asked for one.
-        wishes.commands.update(gpu_commands(GpuRequest()))
+        required.commands.update(gpu_commands(GpuRequest()))
     for index, resource in enumerate(("Cpus", "Memory")):
         if least := max((size[index] for size in sizes), default=0):
-            wishes.commands[f"MY.DESIRED_Slot{resource}"] = least
-            wishes.conditions.append(f"TARGET.TotalSlot{resource} >= MY.DESIRED_Slot{resource}")
+            required.commands[f"MY.DESIRED_Slot{resource}"] = least
+            required.conditions.append(f"TARGET.TotalSlot{resource} >= MY.DESIRED_Slot{resource}")
     if needs.whole_node:
         # Not TotalSlotCpus: a schedd would then use whatever part of a node it has already claimed.
         node = "TARGET.QueueProcessors ?: TARGET.TotalCpus ?: 0"
-        wishes.commands["request_cpus"] = Expr(f"max({{{cores}, {node}}})")
+        required.commands["request_cpus"] = Expr(f"max({{{cores}, {node}}})")
     elif needs.max_cores and needs.max_cores > cores:
-        wishes.commands["request_cpus"] = Expr(
+        required.commands["request_cpus"] = Expr(
             f"max({{{cores}, min({{{needs.max_cores}, TARGET.Cpus ?: 0}})}})"
         )
-    return wishes
+    return required

@@ -1,4 +1,4 @@
-"""The platform table: from SCRAM_ARCH to ads that a pool can match without parsing any."""
+"""The platform table: turns SCRAM_ARCH into ads that a slot can match without parsing them."""
 
 import re
 from collections.abc import Mapping
@@ -72,7 +72,7 @@ def platform_of(scram_arch: str, settings: SiteSettings) -> Platform:
 
 
 def overridden(platform: Platform, extra: ExtraJdl, settings: SiteSettings) -> tuple[Platform, list[str]]:
-    """Bring the other ads into line with those that the user set, or no slot could meet them all."""
+    """Adapt the platform to the platform ads that the user has set. Otherwise they could contradict ours."""
     warnings = []
     if (wanted := extra.names("REQUIRED_OS")) and wanted != (platform.required_os,):
         systems = (OPERATING_SYSTEMS | settings.operating_systems).values()

@@ -35,7 +35,7 @@ class Profile:
 
     job_ids: list[str]
     commands: dict[str, Value]
-    """All that bears on matching, for the typed writer."""
+    """The submit commands that affect matching."""
     choice: SiteChoice
     demand: Demand
 
@@ -103,7 +103,7 @@ class Placer:
             self._shared |= ads.accounting_commands(request.user.name, self._groups, settings.sites)
 
     def place(self, jobs: Iterable[JobSpec], nodes: Nodes) -> Placement:
-        """Like `place`, but a profile may have no site."""
+        """Like the function `place`, but a profile with no site is returned and not refused."""
         grouped: dict[_Key, list[str]] = {}
         for job in jobs:
             grouped.setdefault((job.sites, nodes[job.id].asked, job.needs), []).append(job.id)
@@ -114,8 +114,8 @@ class Placer:
         self, job_ids: list[str], data: tuple[str, ...] | None, asked: Resources, needs: QueueNeeds | None
     ) -> Profile:
         demand, shaped = self._demand(asked, needs), self._shaped(asked)
-        choice, site_wishes = self._sites(data, asked, demand, {**shaped.bans, **self._bans(demand)})
-        wishes = [site_wishes, *([ads.queue_wishes(needs, asked.cores)] if needs else [])]
+        choice, of_sites = self._sites(data, asked, demand, {**shaped.bans, **self._bans(demand)})
+        required = [of_sites, *([ads.queue_requirements(needs, asked.cores)] if needs else [])]
         commands: dict[str, Value] = {
             "request_memory": asked.memory_mb,
             "request_cpus": asked.cores,
@@ -131,9 +131,9 @@ class Placer:
             if resubmitted is not None and needs is None:
                 commands[f"MY.CRAB_Site{name}"] = resubmitted
         conditions = [Expr("stringListMember(TARGET.Arch, MY.DESIRED_Archs)")] if self._platform.archs else []
-        for wish in wishes:
-            commands |= wish.commands
-            conditions += map(Expr, wish.conditions)
+        for part in required:
+            commands |= part.commands
+            conditions += map(Expr, part.conditions)
         if isinstance(own := self._user_commands.get("requirements"), Expr):
             conditions.append(own)
         # HTCondor ignores letter case in names, so the user's and the shapers' must replace ours.
@@ -157,10 +157,11 @@ class Placer:
 
     def _sites(
         self, data: tuple[str, ...] | None, asked: Resources, demand: Demand, bans: _Bans
-    ) -> tuple[SiteChoice, ads.Wishes]:
+    ) -> tuple[SiteChoice, ads.Requirements]:
         if any(name.lower() == _DESIRED_SITES for name in self._user_commands):
             return self._computed_sites(bans)
-        # With a resubmit, crabserver repeats the task's own lists. Only another list is a new wish.
+        # With a resubmit, crabserver repeats the task's own whitelist. Only a different one replaces
+        # DESIRED_SITES.
         if self._named_sites and asked.whitelist in (None, self._lists.whitelist):
             data, asked = None, self._within_named_sites(asked)
         key = (data, asked.whitelist, asked.blacklist, asked.avoid, *bans.items())
@@ -168,7 +169,7 @@ class Placer:
             check_site_lists(self._services, None, demand.needs.banned_sites)
             self._choices[key] = self.rules.choose(data, asked, bans)
         choice = self._choices[key]
-        return choice, ads.site_wishes(choice, enforce=not self.rules.pool_is_known)
+        return choice, ads.site_requirements(choice, enforce=not self.rules.pool_is_known)
 
     def _within_named_sites(self, asked: Resources) -> Resources:
         """A user's DESIRED_SITES replaces the task's lists. A resubmit's blacklist still takes sites away."""
@@ -180,16 +181,16 @@ class Placer:
             )
         return replace(asked, whitelist=tuple(left), blacklist=())
 
-    def _computed_sites(self, bans: _Bans) -> tuple[SiteChoice, ads.Wishes]:
-        """The site lets DESIRED_SITES be an expression, so only the requirements can keep the bans."""
+    def _computed_sites(self, bans: _Bans) -> tuple[SiteChoice, ads.Requirements]:
+        """DESIRED_SITES is an expression, by the operators' grant. So the bans go into the requirements."""
         choice = self.rules.choose(None, Resources(whitelist=(), blacklist=()), bans)
-        wishes = ads.pattern_wishes((), choice.bans)
+        required = ads.pattern_requirements((), choice.bans)
         if not self.rules.pool_is_known:
-            wishes.conditions.append(f"stringListMember({ads.SITE}, MY.DESIRED_SITES)")
-        return choice, wishes
+            required.conditions.append(f"stringListMember({ads.SITE}, MY.DESIRED_SITES)")
+        return choice, required
 
     def _bans(self, demand: Demand) -> _Bans:
-        """The job's own bans, and the sites whose every queue is closed to it, which no slot would know."""
+        """Return the job's BannedSites, and the sites where `policy` closes every queue to the job."""
         bans: _Bans = dict.fromkeys(
             demand.needs.banned_sites, (Reason("banned_site", "it is in BannedSites"),)
         )

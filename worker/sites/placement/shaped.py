@@ -1,4 +1,4 @@
-"""Asks the shapers for jobs' attributes and bans, and holds their answers to the rules."""
+"""Asks the shaper plugins for jobs' attributes and banned sites, and checks their answers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +16,8 @@ from worker.model.request import TaskRequest
 from worker.sites.placement.site_lists import SITE_ENTRY
 from worker.sites.reasons import Reason
 
-# These decide where jobs go, and must agree with what the placement has worked out.
-_PLACING = ("desired_", "required_", "crab_nownstageout", "crab_jobreleasetimeout")
+# A shaper may not set these: they decide where jobs run, and must agree with the placement.
+_PLACEMENT_ATTRIBUTES = ("desired_", "required_", "crab_nownstageout", "crab_jobreleasetimeout")
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ def shaped_by_hooks(services: Services, request: TaskRequest, asked: Resources) 
             attributes, banned = {**shaper.attributes(request, asked)}, shaper.banned_sites(request, asked)
             sites = [banned] if isinstance(banned, str) else list(banned)
         for name, value in attributes.items():
-            with _blaming(plugin, f"the attribute {name}", settings.contact):
-                if name.lower().startswith(_PLACING):
-                    raise Refuse("it follows from the task. To steer jobs, give resources or banned sites.")
+            with _failing_for_plugin(plugin, f"the attribute {name}", settings.contact):
+                if name.lower().startswith(_PLACEMENT_ATTRIBUTES):
+                    raise Refuse("the task decides it. To steer jobs, give resources or banned sites.")
                 items = value if isinstance(value, list | tuple) else [value]
                 if not all(isinstance(item, Scalar) for item in items):
                     raise Refuse("a value is text, a number, a boolean, an Expr or a list of those.")
@@ -43,16 +43,16 @@ def shaped_by_hooks(services: Services, request: TaskRequest, asked: Resources) 
                 describe({f"MY.{name}": value})
             shape.commands[f"MY.{name}"] = value
         for site in sites:
-            with _blaming(plugin, f"the ban on {site!r}", settings.contact):
+            with _failing_for_plugin(plugin, f"the ban on {site!r}", settings.contact):
                 if not SITE_ENTRY.fullmatch(site):
-                    raise Refuse("it is no site's name or pattern.")
+                    raise Refuse("it is not a site's name or a pattern.")
             shape.bans[site] = (Reason("banned_site", f"the plugin {plugin} keeps these jobs from it"),)
     return shape
 
 
 @contextmanager
-def _blaming(plugin: str, what: str, contact: str) -> Iterator[None]:
-    """The user can do nothing about it, so it is no refusal."""
+def _failing_for_plugin(plugin: str, what: str, contact: str) -> Iterator[None]:
+    """Fail the task and name the plugin. It is not a Refuse, because the user can do nothing about it."""
     try:
         yield
     except (Refuse, TypeError) as error:

@@ -52,7 +52,7 @@ class SiteChoice:
     """The sites of one job, and what rules out the others."""
 
     sites: tuple[str, ...] | None = None
-    """Sorted. None if nobody has told us the pool's sites; then only the patterns below can be applied."""
+    """Sorted. None if the pool's sites are not known; then only the patterns below can be applied."""
     data: tuple[str, ...] | None = None
     whitelist: tuple[str, ...] = ()
     blacklist: tuple[str, ...] = ()
@@ -76,7 +76,7 @@ class SiteChoice:
             if is_listed(site, self.blacklist):
                 reasons.append(Reason("banned_site", "it is in the blacklist"))
         if site in self.avoided:
-            reasons.append(Reason("banned_site", "this job, or most of the task's, failed there"))
+            reasons.append(Reason("banned_site", "this job, or most of the task's jobs, failed there"))
         if not reasons and self.sites is not None and site not in self.sites:
             reasons.append(Reason("site", "it is not in the site catalogue"))
         return reasons
@@ -102,7 +102,7 @@ class SiteRules:
         self.banned = frozenset() if ignored else self._catalog.banned_sites()
         self.warnings: list[str] = []
         self.pool_is_known = self._catalog.complete or services.settings.collector is None
-        """If not, its slots cannot be trusted to read DESIRED_SITES either."""
+        """Whether we know all of the pool's sites. If not, its slots may not read DESIRED_SITES either."""
 
     def choose(
         self,
@@ -173,7 +173,7 @@ class SiteRules:
         ):
             self.warnings.append(
                 f"The local pool has no site {some_of(unknown)}; it has {some_of(self.known)}. "
-                "`taskworker run` passes over the grid's sites."
+                "`taskworker run` ignores the names of grid sites."
             )
 
 
