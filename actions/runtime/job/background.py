@@ -30,8 +30,9 @@ def await_writers(group: int, outputs: Callable[[], Iterable[Path]]) -> None:
             if time.monotonic() > give_up:
                 raise Failure(
                     NO_OUTPUT,
-                    f"A background process was still writing the output {unfinished[0].name}, {WRITERS_WAIT_S} s "
-                    "after the program had ended. Let the program wait for that process, or end it.",
+                    f"A background process was still writing the output {unfinished[0].name}, "
+                    f"{WRITERS_WAIT_S} s after the program had ended. Let the program wait for that process, "
+                    "or end it.",
                 )
             os.killpg(group, signal.SIGCONT)
             time.sleep(WRITERS_POLL_S)
