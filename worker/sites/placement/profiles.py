@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from worker.condor.extra_jdl import ExtraJdl, parse_extra_jdl
 from worker.condor.writer import all_of
 from worker.contracts.actions import Context
+from worker.contracts.services import Services
 from worker.errors import Refuse
 from worker.model.ads import Expr, Value
 from worker.model.base import replace
@@ -20,9 +20,6 @@ from worker.sites.placement.shaped import shaped_by_hooks
 from worker.sites.placement.site_lists import SiteChoice, SiteRules, check_site_lists, is_listed
 from worker.sites.queues import Demand, policy, queues_by_site
 from worker.sites.reasons import Reason, name_jobs, some_of
-
-if TYPE_CHECKING:
-    from worker.contracts.services import Services
 
 _DESIRED_SITES = "my.desired_sites"
 _Bans = dict[str, tuple[Reason, ...]]
@@ -65,7 +62,7 @@ def place(context: Context, plan: Plan, nodes: Nodes) -> Placement:
 class Placer:
     """Works out once what all the jobs of a task share."""
 
-    def __init__(self, services: "Services", request: TaskRequest, groups: Sequence[str]) -> None:
+    def __init__(self, services: Services, request: TaskRequest, groups: Sequence[str]) -> None:
         settings = services.settings
         payload = request.payload
         self._services = services
@@ -200,7 +197,7 @@ class Placer:
         return bans
 
 
-def _named_sites(services: "Services", extra: ExtraJdl) -> tuple[str, ...]:
+def _named_sites(services: Services, extra: ExtraJdl) -> tuple[str, ...]:
     named = extra.names("DESIRED_SITES")
     if not named and isinstance(extra.constant("DESIRED_SITES"), str):
         raise Refuse("Your DESIRED_SITES names no site. Name some, or leave it out.")
