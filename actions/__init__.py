@@ -1,1 +1,1 @@
-"""The links of a chain, and the recurring actions."""
+"""The actions of the chains, and the recurring actions."""

@@ -20,7 +20,7 @@ class DataDiscovery(Action):
         warnings = list(found.warnings)
         if not context.services.offline:
             warnings += catalog.keep(context, found.dataset)
-        # A stored file without sites is one that the task selects and lacks.
+        # Keep a file without sites only if the task selects it. The ledger then names it as missing.
         files = [file for file in found.dataset.files if file.sites != () or file.lfn in found.unusable]
         return Done(
             f"Found {len(files)} input file(s).",

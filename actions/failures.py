@@ -1,14 +1,19 @@
-"""Tells the listeners of jobs that have failed for good."""
+"""Tells the listeners about jobs that have failed and will not be run again."""
 
 from collections.abc import Iterable
 
-from worker.api import Context, JobHistory, JobState
+from worker.contracts.actions import Context
 from worker.contracts.registry import LISTENERS
 from worker.model.events import job_failed
+from worker.model.history import JobHistory
+from worker.model.jobs import JobState
 
 
 def announce_failures(context: Context, jobs: Iterable[JobHistory]) -> None:
-    """Call this before the write that ends the step, so that a crash repeats it. The store drops repeats."""
+    """Tell the listeners about the failed ones among `jobs`. The store drops an event that comes twice.
+
+    Call this before the write that ends the step, so that it is repeated after a crash.
+    """
     if not context.services.hooks(LISTENERS):
         return
     record = context.record

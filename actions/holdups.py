@@ -1,9 +1,10 @@
-"""Shows a task's user what holds it up in a recurring action."""
+"""Shows the user an error that a recurring action meets with their task."""
 
 from contextlib import AbstractContextManager
 
-from worker.api import Change, Services
+from worker.contracts.services import Services
 from worker.engine.each_task import only_this_task
+from worker.model.record import Change
 from worker.model.waiting import Waiting, with_holdup
 
 
@@ -16,7 +17,7 @@ def noting_faults(
     *,
     queue: str | None = None,
 ) -> AbstractContextManager[None]:
-    """As `only_this_task`, and the error is noted where the task's user and the operator see it."""
+    """Like `only_this_task`, and also store the error in the record, where `status` and Flower show it."""
 
     def note(sentence: str) -> None:
         services.store.update(name, lambda record: also(with_holdup(record, kind, sentence)))

@@ -42,7 +42,7 @@ class DagmanKiller(Action):
                 condor.remove(round_.schedd, all_of(jobs_of(record, round_), IS_LIVE), reason)
             except ScheddError:
                 silent.append(round_.schedd)
-        # The periodic look repeats the removal, ends each round when it is gone, and wakes this step.
+        # Each poll repeats the removal. When a round's jobs are gone, the poll ends it and wakes this step.
         if silent:
             raise Wait(
                 f"The kill is pending: {', '.join(silent)} does not answer. It is carried out when it does."
@@ -64,7 +64,10 @@ class DagmanKiller(Action):
 
 
 def _remove_leftovers(context: Context) -> None:
-    """Held rounds, and copies that were never committed. They cannot run, so the kill need not wait."""
+    """Remove the held DAGs of ended rounds, and uncommitted DAGs.
+
+    They cannot run, so do not wait for them.
+    """
     record = context.record
     for schedd in {round_.schedd for round_ in record.rounds if round_.schedd}:
         ended = [
@@ -72,14 +75,14 @@ def _remove_leftovers(context: Context) -> None:
             for r in record.rounds
             if r.schedd == schedd and r.state is RoundState.ENDED and record.kill is Status.KILLED
         ]
-        strays = [all_of(equals(TOKEN, token), NEVER_SPOOLED) for token in record.retired_tokens]
-        if ended or strays:
+        uncommitted = [all_of(equals(TOKEN, token), NEVER_SPOOLED) for token in record.retired_tokens]
+        if ended or uncommitted:
             with suppress(ScheddError):
-                context.services.condor.remove(schedd, all_of(any_of(*ended, *strays), IS_LIVE), KILLED)
+                context.services.condor.remove(schedd, all_of(any_of(*ended, *uncommitted), IS_LIVE), KILLED)
 
 
 def _kill_by_name(context: Context, schedd: str) -> None:
-    """For a task that the front end knows and we do not, such as one from the TaskWorker that we replace."""
+    """Kill a task that only the front end knows, such as one that another TaskWorker submitted."""
     services = context.services
     if schedd not in services.directory.schedds() and services.directory.location(schedd) is None:
         raise Fail(f"The task is at {schedd}, which is not among this service's schedds.")

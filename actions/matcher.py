@@ -1,4 +1,4 @@
-"""SiteMatcher: finds out whether a round's jobs can run anywhere, before a schedd hears of them."""
+"""SiteMatcher: checks that a round's jobs can run somewhere, before they are submitted."""
 
 from worker.api import JOBS, Action, Context, Done, Refuse
 from worker.sites.matching import wording
@@ -16,7 +16,7 @@ class SiteMatcher(Action):
         plan, nodes = context.round_jobs()
         placement = place(context, plan, nodes)
         groups = groups_of(placement.profiles, context.request)
-        offers, stranded = _match(context, groups)
+        offers, unmatched = _match(context, groups)
         warnings = placement.warnings
         if offers.outage:
             context.log.warning("matching without fresh slots", error=offers.outage)
@@ -25,20 +25,23 @@ class SiteMatcher(Action):
                 why = offers.outage or "The collector lists no slot, and no queue is described."
                 warnings = [*warnings, f"It is not known whether the jobs fit any site. {why}"]
             return Done("There is nothing to match the jobs with.", warnings=warnings)
-        if not stranded:
+        if not unmatched:
             return Done(f"Each of {len(nodes)} job(s) fits some site.", warnings=warnings)
-        explanation = wording.nowhere(stranded, offers)
-        # Jobs that a user spelt out one by one stand or fall together, as they do when the file is read.
+        explanation = wording.nowhere(unmatched, offers)
+        # If the user listed the jobs one by one, a single job that fits nowhere refuses the task.
         one_is_too_many = bool(context.request.jobs) and context.round.number == 0
-        if offers.is_complete and (one_is_too_many or len(stranded) == len(groups)):
+        if offers.is_complete and (one_is_too_many or len(unmatched) == len(groups)):
             raise Refuse(explanation, "no_match")
-        count = sum(len(group.job_ids) for group in stranded)
+        count = sum(len(group.job_ids) for group in unmatched)
         warning = "\n".join(filter(None, (f"Jobs may stay idle. {explanation}", offers.outage)))
         return Done(f"{count} of {len(nodes)} job(s) fit no site.", warnings=[*warnings, warning])
 
 
 def _match(context: Context, groups: list[Group]) -> tuple[Offers, list[Group]]:
-    """Slots that were seen a moment ago can pass a job, but only a fresh query can fail it."""
+    """Return the offers, and the groups that fit none. Cached slots are enough to accept a group.
+
+    Before one is rejected, the collector is asked again.
+    """
     services = context.services
     for max_age_s in (services.settings.sites.slots_refresh_s, 0):
         offers = (
@@ -46,7 +49,7 @@ def _match(context: Context, groups: list[Group]) -> tuple[Offers, list[Group]]:
             if services.offline
             else survey(services, groups, max_age_s=max_age_s)
         )
-        stranded = [group for group in groups if not offers.fits_somewhere(group)]
-        if not stranded or services.offline or offers.outage:
+        unmatched = [group for group in groups if not offers.fits_somewhere(group)]
+        if not unmatched or services.offline or offers.outage:
             break
-    return offers, stranded
+    return offers, unmatched

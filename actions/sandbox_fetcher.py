@@ -1,4 +1,4 @@
-"""Copies the user's sandbox from the front end, and holds it to the limits."""
+"""SandboxFetcher: copies the user's sandbox from the front end, and checks it against the limits."""
 
 import tempfile
 from pathlib import Path

@@ -1,6 +1,6 @@
-"""The time by which lives, deletions and due steps are decided: Redis's, which all hosts share.
+"""The time as Redis has it, so that all hosts agree on when a step is due or a task expires.
 
-A process that has no Redis, such as `taskworker plan`, goes by its own host's clock.
+A process that has no Redis, such as `taskworker plan`, uses its own host's clock.
 """
 
 import time
@@ -15,12 +15,12 @@ class _Reading(NamedTuple):
     offset: float
     """Redis's time less the monotonic clock."""
     local_offset: float
-    """Likewise this host's time. It moves when the host's clock is set, and when the host has slept."""
+    """This host's time less the monotonic clock. It jumps when the clock is set, or the host has slept."""
     good_until: float
 
 
 class _Clock:
-    """It has no lock, since a worker forks: `_reading` is only ever replaced as a whole."""
+    """Uses no lock, since a worker forks. `_reading` is only ever replaced as a whole."""
 
     def __init__(self, ask: Callable[[], float | None]) -> None:
         self._ask = ask
@@ -57,7 +57,7 @@ _clock: _Clock | None = None
 
 
 def follow(ask: Callable[[], float | None] | None) -> None:
-    """From now on go by `ask`, which returns None while Redis does not answer."""
+    """From now on take the time from `ask`, which returns None while Redis does not answer."""
     global _clock
     _clock = _Clock(ask) if ask else None
 

@@ -6,12 +6,12 @@ _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
 
 
 def printable(text: str) -> str:
-    """Jobs write much of what we print, and must not be able to steer the terminal."""
+    """Replace control characters, so that text from a job cannot control the user's terminal."""
     return re.sub(_CONTROL, "?", text)
 
 
 def quoted(text: str, most: int | None = None) -> str:
-    """Return a user's text for a message: in quotes, and as it was written but for what cannot be seen."""
+    """Return a user's text in quotes, for a message. Characters that cannot be seen are escaped."""
     if most is not None and len(text) > most:
         return f"{quoted(text[:most])}..."
     mark = '"' if "'" in text and '"' not in text else "'"
@@ -58,7 +58,7 @@ class Wait(TaskWorkerError):
 
 
 class Busy(Wait):
-    """The step had no chance to do its work, so its earlier troubles still count."""
+    """A Wait for a step that could not even try. Its counts of earlier errors are not reset."""
 
 
 class Fail(TaskWorkerError):

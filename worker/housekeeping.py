@@ -18,7 +18,7 @@ from worker.store import workers
 
 TICK_S = 0.1
 FROZEN_S = 120
-"""Code that hangs while it holds the interpreter stops the ticks too. After this long the process ends."""
+"""The process exits after this long without a tick, as when some code hangs while it holds the GIL."""
 
 
 def main(worker_pid: int) -> None:
@@ -50,7 +50,7 @@ def main(worker_pid: int) -> None:
         housekeeper.release()
     finally:
         services.condor.close()
-        os._exit(0)  # runs in progress are safe to cut
+        os._exit(0)  # a recurring action may be cut off at any point
 
 
 if __name__ == "__main__":

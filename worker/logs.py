@@ -17,8 +17,8 @@ _held_lines: ContextVar[list[str] | None] = ContextVar("held_lines", default=Non
 
 
 def get_logger() -> FilteringBoundLogger:
-    """Return the log. A line with `task=name` also goes to that task's own."""
-    if not structlog.is_configured():  # it would print to standard output, amid a command's JSON
+    """Return the logger. A line with `task=name` also goes to that task's own log."""
+    if not structlog.is_configured():  # by default it prints to standard output, amid a command's JSON
         structlog.configure(logger_factory=lambda: structlog.PrintLogger(sys.stderr))
     logger: FilteringBoundLogger = structlog.get_logger()
     return logger

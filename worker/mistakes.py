@@ -34,7 +34,8 @@ class Mistakes:
     def noted(self, about: str | None = None) -> Iterator[None]:
         """Note a Refuse in the block, and go on after it.
 
-        `about` names the key at fault. What later checks say of that key would only follow from this.
+        `about` names the key at fault. Later refusals that mention this key are dropped, as they would only
+        follow from this one.
         """
         try:
             yield

@@ -1,4 +1,4 @@
-"""Reads a task file and runs the offline links on it, with no server."""
+"""Reads a task file, and runs on it the actions that need no server."""
 
 import getpass
 import tempfile
@@ -80,7 +80,7 @@ def read_as_asked(
 def dry_run(
     request: TaskRequest, settings: Settings, artifacts: Artifacts, *, before: str | None = None
 ) -> Context:
-    """Run the offline links of the SUBMIT chain, stopping short of the action named `before`."""
+    """Run the offline actions of the SUBMIT chain, stopping before the action named `before`."""
     return run_offline(request, Services(settings, offline=True), artifacts, before)
 
 

@@ -23,7 +23,7 @@ MAX_VALUES = 2_000_000
 MAX_TOML_KEYS = 100_000
 MAX_WORD = 1000
 
-# A string that is never closed matches too, or each later quote mark would be tried anew.
+# These also match a string that is never closed. Otherwise the search would restart at every later quote.
 _JSON_TEXT = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _TOML_TEXT = re.compile(
     r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}'
@@ -46,7 +46,7 @@ def read_text(path: Path, what: str, limit_mb: int) -> str:
 
 
 def read_utf8(path: Path, what: str, limit_mb: int) -> bytes:
-    """Like `read_text`, for a file so large that it should be in memory only once. Nothing is changed."""
+    """Like `read_text`, but return the bytes unchanged. For a file too large to hold in memory twice."""
     with _reading(path, what, limit_mb):
         with path.open(encoding="utf-8") as text:
             while text.read(MB):
@@ -74,7 +74,7 @@ def check_json(text: str, what: str) -> None:
 
 
 def check_toml(text: str, what: str) -> None:
-    """Like `check_json`. tomllib needs a kilobyte for each part of a key, and more for each further one."""
+    """Like `check_json`, and limit the keys too: tomllib needs a kilobyte or more for each part of a key."""
     outline = _checked_outline(text, _TOML_TEXT, what)
     if _DEEP_KEY.search(outline):
         raise Refuse(f"{what} is over the limit of {MAX_DEPTH} parts in a dotted key.")

@@ -121,7 +121,8 @@ class Services:
             if self.in_worker:
                 check_site_lists(self, whitelist, blacklist)
             elif not is_undecided(settings := deciding()):
-                with suppress(Retry, SettingsError):  # a catalogue that only the workers can ask
+                # the site catalogue may be reachable only from the workers
+                with suppress(Retry, SettingsError):
                     check_site_lists(Services(settings), whitelist, blacklist)
 
         return Commands(self.settings, self.store, self.dispatcher, check_sites, self.room, deciding)

@@ -4,10 +4,9 @@ from fnmatch import fnmatchcase
 
 from actions.dag import names
 from actions.dag.task_ads import for_operators, identity
-from actions.following.kills import as_listed
 from worker.api import Context, Expr, Nodes
 from worker.condor import writer
-from worker.condor.dags import BUNDLE, COLLECTED, KILLED_JOBS, KILLED_JOBS_SENT, TOKEN
+from worker.condor.dags import BUNDLE, COLLECTED, KILLED_JOBS, KILLED_JOBS_SENT, TOKEN, killed_jobs_text
 from worker.condor.extra_jdl import ExtraJdl
 from worker.condor.gateway import HERE
 from worker.condor.vocabulary import DAG_ATTRIBUTES, DAG_LABEL
@@ -88,7 +87,7 @@ def _labels(context: Context, extra: ExtraJdl) -> SubmitCommands:
 def _killed_jobs(context: Context) -> str | None:
     """Return the jobs that the user killed after the round was planned and before it was submitted."""
     killed = from_ranges(context.record.killed_jobs)
-    return (killed and as_listed(killed & context.round_jobs()[1].keys())) or None
+    return (killed and killed_jobs_text(killed & context.round_jobs()[1].keys())) or None
 
 
 def for_submission(description: str, context: Context, token: str, setup: str, *, has_proxy: bool) -> str:

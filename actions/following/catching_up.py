@@ -30,7 +30,7 @@ from worker.store.bundle import ROUND, member_of
 
 
 def is_unknown_to(record: Record, dag: Ad) -> bool:
-    """Whether a DAG has had its files, although the record shows no commit that would have allowed it."""
+    """Whether a DAG has received its files, although the record has no commit for it."""
     token = dag.get(TOKEN)
     if not token or not was_sent(dag) or token in record.disowned_tokens:
         return False
@@ -38,7 +38,10 @@ def is_unknown_to(record: Record, dag: Ad) -> bool:
 
 
 def catch_up(services: Services, record: Record, dags: Iterable[Found]) -> bool:
-    """Return whether the record was behind. If so, the step that was running has lost its lease."""
+    """Add the DAGs that the record lacks.
+
+    Return whether any was; the running step has then lost its lease.
+    """
     behind, oldest_first = False, sorted(dags, key=lambda found: found[1].get("QDate") or 0)
     sent = {dag.get(TOKEN) for _, dag in oldest_first if was_sent(dag)}
     for schedd, dag in oldest_first:
@@ -56,7 +59,10 @@ def catch_up(services: Services, record: Record, dags: Iterable[Found]) -> bool:
 
 
 def _with_stored_jobs(services: Services, record: Record, copy: RoundCopy) -> RoundCopy:
-    """Only a record that `repair` has rebuilt lacks a round whose jobs are stored, with their results."""
+    """Prefer the round's jobs as Redis has them, with their results.
+
+    Redis has the jobs of a round that the record lacks only after `repair` has rebuilt the record.
+    """
     number, stored = copy.round.number, {}
     if number >= len(record.rounds):
         with suppress(Unreadable):
@@ -65,7 +71,7 @@ def _with_stored_jobs(services: Services, record: Record, copy: RoundCopy) -> Ro
 
 
 def copy_of(services: Services, record: Record, dag: Ad) -> RoundCopy | None:
-    """Return None for a DAG that another service has made."""
+    """Return the copy of the round that the DAG's bundle holds, or None if another service made the DAG."""
     if bundle := dag.get(BUNDLE):
         try:
             with services.artifacts.of(record.name).open(str(bundle)) as packed:
@@ -81,13 +87,13 @@ def copy_of(services: Services, record: Record, dag: Ad) -> RoundCopy | None:
 def _with_dag(
     record: Record, copy: RoundCopy, schedd: str, dag: Ad, sent: set[Any], settings: Settings
 ) -> Record | Write:
-    """`sent` has the tokens of all the task's DAGs that are seen to have had their files."""
+    """Add one DAG to the record. `sent` has the tokens of the task's DAGs that have received their files."""
     if not is_unknown_to(record, dag):
         return record
     number, token = copy.round.number, dag[TOKEN]
     own = record.rounds[number] if number < len(record.rounds) else None
     if own and own.state is RoundState.COMMITTED and own.token not in sent:
-        # That commit came to nothing, and the DAG that was found took its place.
+        # The committed DAG never got its files, and the DAG that was found replaced it.
         record = record.with_round(number, state=RoundState.PLANNED, cluster=None)
     elif own and own.cluster is not None:
         doubled = (
@@ -115,7 +121,7 @@ def _with_dag(
 
 def _resumed(record: Record, dag: Ad, settings: Settings) -> Record:
     record = replace(record, status=Status.SUBMITTED)
-    # Only a user's request can have started a round after a kill.
+    # A DAG that is newer than the kill comes from a resubmit, which cancels the kill.
     if record.kill and (dag.get("QDate") or 0) <= (record.killed_at or record.updated) + 1:
         return steps.begin(record, Command.KILL, settings)
     return steps.follow(replace(record.with_failure(None), kill=None), settings)

@@ -8,7 +8,10 @@ from worker.model.jobs import StoppedBy
 
 
 def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str, *, in_doubt: bool) -> Ending:
-    """`errors` is the DAG job's standard error. It is `in_doubt` if its event log was not understood."""
+    """Return what becomes of the jobs that an ended round has left unfinished.
+
+    `errors` is the DAG job's standard error. `in_doubt` says that its event log was not understood.
+    """
     if record.kill or was_killed(dag):
         return Ending(
             JobState.FAILED if record.kill is Status.FAILED else JobState.KILLED, "The task was stopped."
@@ -20,8 +23,8 @@ def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str, *, in_
     is_held = dag["JobStatus"] == JobStatus.HELD
     if is_held and dag.get("ExitCode") == 2 and dag.get("CRAB_FailedNodeLimit") is not None:
         return Ending(JobState.FAILED, "The round was stopped, because most of its jobs so far had failed.")
-    # The DAGs of dd6e964 and 9e53611 have the hold signal SIGUSR1, as has any on which an operator sets it.
-    # On that DAGMan removes its jobs, and the DAG refuses to start when it is released.
+    # With the hold signal SIGUSR1, DAGMan removes its jobs on a hold, and does not start again on release.
+    # The DAGs of dd6e964 and 9e53611 have that signal, and an operator can set it.
     was_paused = dag.get("LastHoldReasonCode") not in (None, HELD_BY_POLICY, SPOOLING)
     if is_held and was_paused and round_.token and not in_doubt and clock.now() < record.expires:
         return Ending(JobState.FAILED, "A hold of its DAG stopped it.", StoppedBy.HOLD)

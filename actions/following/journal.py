@@ -1,4 +1,4 @@
-"""Reads the journal, in which the POST script keeps the judge's answers, from where it was left."""
+"""Reads the new lines of the journal, in which the POST script writes its verdict on each attempt."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,11 +13,11 @@ from actions.runtime.judge import MAX_MESSAGE
 from actions.runtime.postjob import JOURNAL_BYTES
 from worker.api import Attempt, Frozen, replace
 
-FILES_PER_LOOK = 20
-"""A round with more continues at the next look, so that it holds up no other."""
+FILES_PER_POLL = 20
+"""The rest is read at the next poll, so that a large round does not delay the others."""
 FEW_LUMI_RANGES = 10
 
-_VOUCHED = ("retry", "exit_code", "condor_id")
+_SET_BY_POST_SCRIPT = ("retry", "exit_code", "condor_id")
 
 
 class Entry(Frozen, frozen=True):
@@ -29,7 +29,7 @@ class Entry(Frozen, frozen=True):
     attempt: dict[str, Any]
     report_bytes: int = 0
     errors: tuple[str, ...] = ()
-    """What could not be placed in the job's own event log."""
+    """What was not understood in the job's own event log."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Reading:
 
 def read_journal(spool: Spool) -> Reading:
     (number, offset), verdicts = spool.round.journal_at, list[Verdict]()
-    for _ in range(FILES_PER_LOOK):
+    for _ in range(FILES_PER_POLL):
         content = spool.read(names.journal(number))
         verdicts += verdicts_in(content[offset:])
         if len(content) < JOURNAL_BYTES:
@@ -73,13 +73,16 @@ def verdict_of(entry: Entry) -> Verdict:
 
 
 def attempt_of(report: Mapping[str, Any]) -> Attempt:
-    """A job can put anything in its report. What the POST script vouches for is kept in any case."""
+    """Turn a job's report, which may hold anything, into an Attempt.
+
+    If the report is malformed, the fields that the POST script sets are still kept.
+    """
     try:
         own: dict[str, Any] = {**report, "result": None, "report": None, "awaited": {}}
         attempt = msgspec.convert(own, Attempt, str_keys=True)
     except msgspec.ValidationError as error:
-        vouched = {name: report[name] for name in _VOUCHED}
-        return Attempt(**vouched, message=f"The job's report is malformed: {error}"[:MAX_MESSAGE])
+        trusted = {name: report[name] for name in _SET_BY_POST_SCRIPT}
+        return Attempt(**trusted, message=f"The job's report is malformed: {error}"[:MAX_MESSAGE])
     few = sum(1 + len(ranges) for ranges in (attempt.lumis or {}).values()) <= FEW_LUMI_RANGES
     return replace(
         attempt,

@@ -40,7 +40,7 @@ class Ending:
 
 
 def moved(round_: Round, queued: Mapping[str, Ad]) -> set[str]:
-    """Return the jobs that the queue shows otherwise than the record does."""
+    """Return the jobs whose state in the queue differs from that in the record."""
     ids: set[str] = set()
     for state in QUEUED:
         ids |= ids_with(round_, state) ^ {job_id for job_id, ad in queued.items() if _state_in(ad) is state}
@@ -48,7 +48,7 @@ def moved(round_: Round, queued: Mapping[str, Ad]) -> set[str]:
 
 
 def judged(nodes: Nodes, verdicts: Iterable[Verdict], deliveries: tuple[str, ...]) -> Nodes:
-    """A verdict may come twice."""
+    """Return the jobs with the verdicts applied. A verdict that was applied before changes nothing."""
     nodes = dict(nodes)
     for verdict in verdicts:
         node, attempt = nodes.get(verdict.id), verdict.attempt
@@ -79,7 +79,7 @@ def _observed(node: Node, ad: Ad | None, ending: Ending | None, paused: bool) ->
         return node
     if ending:
         return replace(_in_state(node, ending.state, ending.note), stopped_by=ending.stopped_by)
-    # The queue was asked before the journal, so it may show an attempt that has been judged since.
+    # The queue was read before the journal, so it may show an attempt that already has a verdict.
     if ad and all(attempt.condor_id != f"{ad['ClusterId']}.0" for attempt in node.attempts):
         state = _state_in(ad)
         node = replace(node, condor_id=f"{ad['ClusterId']}.0", site=ad.get("MachineAttrGLIDEIN_CMSSite0"))

@@ -1,6 +1,6 @@
 """Copies attempts' reports and results from a spool folder to the artifact store, and checks them.
 
-Only here is a success accepted: when its report has been read, and its result holds what the report lists.
+A success is accepted only here, when its report has been read and its result holds what the report lists.
 """
 
 import re
@@ -23,7 +23,7 @@ STORED = "stored as {}\n"
 """All that a tidied spool folder keeps of a result."""
 
 _STORED = re.compile(STORED.format("([0-9a-f]{64})").encode())
-_SAID_BY_THE_JOB = {*Attempt.__struct_fields__} - {"retry", "condor_id", "result", "report", "awaited"}
+_REPORTED_FIELDS = {*Attempt.__struct_fields__} - {"retry", "condor_id", "result", "report", "awaited"}
 
 Key = tuple[str, int]
 """A job's id, and a retry."""
@@ -60,7 +60,7 @@ def awaited_in(nodes: Nodes) -> Iterator[Awaited]:
 
 
 def collected(spool: Spool, batch: list[Awaited]) -> dict[Key, Attempt]:
-    """Return the attempts with all that the spool folder has of them."""
+    """Fetch the attempts' reports and results, and return the attempts as checked against them."""
     artifacts = spool.services.artifacts.of(spool.record.name)
     arrivals = [_Arrival(item, replace(item.attempt, awaited={})) for item in batch]
     wanted = {arrival.item.result: arrival for arrival in arrivals}
@@ -89,7 +89,7 @@ def with_attempts(nodes: Nodes, attempts: Mapping[Key, Attempt]) -> Nodes:
 
 @dataclass
 class _Arrival:
-    """What has come of one attempt. Until a file has been read, a text says why it cannot be used."""
+    """The files fetched for one attempt. While `report` or `outputs` is a string, it says what is wrong."""
 
     item: Awaited
     attempt: Attempt
@@ -118,13 +118,13 @@ class _Arrival:
         try:
             report = msgspec.json.decode(content, type=JobReport)
             fields = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
-            said = {name: msgspec.json.decode(fields[name]) for name in _SAID_BY_THE_JOB if name in fields}
+            said = {name: msgspec.json.decode(fields[name]) for name in _REPORTED_FIELDS if name in fields}
             exit_code = msgspec.convert({**said, "retry": 0}, Attempt, str_keys=True).exit_code
         except (ValueError, RecursionError) as error:
             self.report = f"its report is malformed: {error}"
             return
-        vouched = {"exit_code": attempt.exit_code, "retry": attempt.retry, "condor_id": attempt.condor_id}
-        full = attempt_of({"ended": attempt.ended, **said, **vouched})
+        trusted = {"exit_code": attempt.exit_code, "retry": attempt.retry, "condor_id": attempt.condor_id}
+        full = attempt_of({"ended": attempt.ended, **said, **trusted})
         self.attempt = replace(full, result=attempt.result, report=artifacts.put(content))
         self.report = f"its report gives the exit code {exit_code}" if exit_code else report
 

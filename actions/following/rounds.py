@@ -1,4 +1,4 @@
-"""Brings one round's record up to date with what its schedd shows. It reads and writes only what changed."""
+"""Updates one round in the record from its schedd. It reads and writes only the jobs that have changed."""
 
 from dataclasses import dataclass, field
 
@@ -36,8 +36,8 @@ from worker.model.waiting import Waiting, with_holdup
 
 
 @dataclass(frozen=True)
-class _Found:
-    """What the spool folder adds to a sighting."""
+class _SpoolReading:
+    """What was read from the round's spool folder."""
 
     journal_at: tuple[int, int]
     verdicts: list[Verdict] = field(default_factory=list)
@@ -48,23 +48,23 @@ class _Found:
     """What was not understood in DAGMan's event log."""
 
 
-def follow_round(services: Services, record: Record, round_: Round, sighting: Sighting) -> None:
+def follow_round(services: Services, record: Record, round_: Round, snapshot: Sighting) -> None:
     if round_.state is RoundState.COMMITTED and not record.kill:
-        # DagmanSubmitter resolves it. If that keeps crashing, it must not take running jobs with it.
-        if sighting.has_started and record.step and record.step.crashes:
-            _take_over(services, record, round_)
+        # DagmanSubmitter resolves a commit. But if it has crashed and the DAG runs, follow the DAG anyway.
+        if snapshot.has_started and record.step and record.step.crashes:
+            _follow_committed(services, record, round_)
         return None
-    if round_.state is not RoundState.STARTED and not sighting.has_started and not record.kill:
-        if _will_never_start(services, round_, sighting.dag):
-            return _hand_back(services, record, round_)
-        if sighting.is_live and not sighting.is_steady:
+    if round_.state is not RoundState.STARTED and not snapshot.has_started and not record.kill:
+        if _will_never_start(services, round_, snapshot.dag):
+            return _return_to_submitter(services, record, round_)
+        if snapshot.is_live and not snapshot.is_steady:
             return None
-    if sighting.is_live and round_.seen == sighting.digest and not _is_due(round_):
+    if snapshot.is_live and round_.seen == snapshot.digest and not _is_due(round_):
         return None
-    found = _read(Spool(services, record, round_), sighting)
-    over = not sighting.is_live and found.complete
+    found = _read_spool(Spool(services, record, round_), snapshot)
+    over = not snapshot.is_live and found.complete
     record = services.dispatcher.update_and_wake(
-        record.name, lambda newest: _taken_in(services, newest, round_, sighting, found), known=record
+        record.name, lambda newest: _updated(services, newest, round_, snapshot, found), known=record
     )
     for warning in _warnings(round_, found):
         get_logger().error(warning, task=record.name, schedd=round_.schedd)
@@ -72,7 +72,7 @@ def follow_round(services: Services, record: Record, round_: Round, sighting: Si
         get_logger().info(f"Round {round_.number} has ended.", task=record.name, jobs=record.counts)
 
 
-def _warnings(round_: Round, found: _Found) -> list[str]:
+def _warnings(round_: Round, found: _SpoolReading) -> list[str]:
     errors = [f"in {names.NODES_LOG}, {error}" for error in found.unplaced]
     errors += [f"in that of job {each.id}, {error}" for each in found.verdicts for error in each.errors]
     if not errors:
@@ -95,8 +95,8 @@ def _will_never_start(services: Services, round_: Round, dag: Ad | None) -> bool
     return awaits_spool(dag) and waited > services.settings.schedds.start_timeout_s
 
 
-def _hand_back(services: Services, record: Record, round_: Round) -> None:
-    """DagmanSubmitter makes sure of it, and submits again."""
+def _return_to_submitter(services: Services, record: Record, round_: Round) -> None:
+    """Return a round whose DAG did not start to DagmanSubmitter, which checks that and submits again."""
 
     def unresolved(record: Record) -> Record:
         if record.rounds[round_.number : round_.number + 1] != (round_,):
@@ -109,7 +109,7 @@ def _hand_back(services: Services, record: Record, round_: Round) -> None:
     services.dispatcher.update_and_wake(record.name, unresolved)
 
 
-def _take_over(services: Services, record: Record, round_: Round) -> None:
+def _follow_committed(services: Services, record: Record, round_: Round) -> None:
     def started(record: Record) -> Record:
         if record.kill or record.rounds[round_.number : round_.number + 1] != (round_,):
             return record
@@ -119,60 +119,62 @@ def _take_over(services: Services, record: Record, round_: Round) -> None:
     services.dispatcher.update_and_wake(record.name, started)
 
 
-def _read(spool: Spool, sighting: Sighting) -> _Found:
-    round_, over = spool.round, not sighting.is_live
-    nothing = _Found(round_.journal_at)
+def _read_spool(spool: Spool, snapshot: Sighting) -> _SpoolReading:
+    round_, over = spool.round, not snapshot.is_live
+    nothing = _SpoolReading(round_.journal_at)
     if not round_.token:
         return nothing
-    if sighting.dag is None:
+    if snapshot.dag is None:
         if over and round_.state is RoundState.STARTED:
-            return _Found(round_.journal_at, from_history(spool, _unfinished(spool, [])))
+            return _SpoolReading(round_.journal_at, from_history(spool, _unfinished(spool, [])))
         return nothing
     due = over or bool(to_be_stopped(spool.record, round_))
-    if not sighting.has_started or not (due or _journal_may_tell(round_, sighting, spool.services.settings)):
+    if not snapshot.has_started or not (
+        due or _journal_may_have_grown(round_, snapshot, spool.services.settings)
+    ):
         return nothing
     if has_layout_1(round_):
-        reading = read_layout_1_journal(spool, sighting.queued, over=over)
+        reading = read_layout_1_journal(spool, snapshot.queued, over=over)
     else:
         reading = read_journal(spool)
     verdicts, errors, unplaced = reading.verdicts, "", list[str]()
-    # The journal is a cache, which may be late or missing. When no more of it is to come, the events decide.
-    if reading.complete and (over or (sighting.paused and not sighting.queued)):
+    # The journal may be late or missing. Once it can no longer grow, judge the rest by the event log.
+    if reading.complete and (over or (snapshot.paused and not snapshot.queued)):
         unfinished = _unfinished(spool, verdicts)
         late, unplaced = from_event_log(spool, unfinished, over=over)
         verdicts = [*verdicts, *late]
         if over and unfinished and not spool.record.kill:
             errors = spool.read(names.DAG_ERRORS).decode(errors="replace").strip()[-MAX_MESSAGE:]
-    return _Found(reading.journal_at, verdicts, reading.complete, errors, unplaced)
+    return _SpoolReading(reading.journal_at, verdicts, reading.complete, errors, unplaced)
 
 
-def _stored(services: Services, name: str, round_: Round, ids: set[str]) -> Nodes:
+def _stored_jobs(services: Services, name: str, round_: Round, ids: set[str]) -> Nodes:
     if round_.ids is None:
         return services.store.nodes(name, [round_.number]).get(round_.number, {})
     return services.store.jobs(name, round_.number, sorted(ids))
 
 
 def _unfinished(spool: Spool, verdicts: list[Verdict]) -> Nodes:
-    nodes = _stored(spool.services, spool.record.name, spool.round, ids_with(spool.round, *UNFINISHED))
+    nodes = _stored_jobs(spool.services, spool.record.name, spool.round, ids_with(spool.round, *UNFINISHED))
     return {job_id: node for job_id, node in judged(nodes, verdicts, ()).items() if not node.state.final}
 
 
-def _journal_may_tell(round_: Round, sighting: Sighting, settings: Settings) -> bool:
+def _journal_may_have_grown(round_: Round, snapshot: Sighting, settings: Settings) -> bool:
     if round_.ids is None:
-        return len(sighting.queued) < round_.size
-    behind = sighting.ended_by_dagman > round_.size - len(ids_with(round_, *UNFINISHED))
-    return behind or JobState.COOLOFF in round_.ids or _is_unaccounted(round_, sighting, settings)
+        return len(snapshot.queued) < round_.size
+    behind = snapshot.ended_by_dagman > round_.size - len(ids_with(round_, *UNFINISHED))
+    return behind or JobState.COOLOFF in round_.ids or _may_miss_a_job(round_, snapshot, settings)
 
 
-def _is_unaccounted(round_: Round, sighting: Sighting, settings: Settings) -> bool:
-    """Whether some job has left the queue without a verdict, or may pass through it between two looks."""
-    idle = sum(ad["JobStatus"] == JobStatus.IDLE for ad in sighting.queued.values())
+def _may_miss_a_job(round_: Round, snapshot: Sighting, settings: Settings) -> bool:
+    """Whether a job has left the queue without a verdict, or may start and end between two polls."""
+    idle = sum(ad["JobStatus"] == JobStatus.IDLE for ad in snapshot.queued.values())
     may_come = JobState.UNSUBMITTED in (round_.ids or ()) and 2 * idle < settings.jobs.max_idle
-    return may_come or not ids_with(round_, *QUEUED) <= sighting.queued.keys()
+    return may_come or not ids_with(round_, *QUEUED) <= snapshot.queued.keys()
 
 
-def _taken_in(
-    services: Services, record: Record, read: Round, sighting: Sighting, found: _Found
+def _updated(
+    services: Services, record: Record, read: Round, snapshot: Sighting, found: _SpoolReading
 ) -> Record | Write:
     number, settings = read.number, services.settings
     round_ = record.rounds[number] if number < len(record.rounds) else None
@@ -182,21 +184,21 @@ def _taken_in(
         or (round_.token, round_.journal_at) != (read.token, read.journal_at)
     ):
         return record
-    over = not sighting.is_live and found.complete
-    ids = ids_with(round_, *UNFINISHED) if over else moved(round_, sighting.queued)
-    before = _stored(services, record.name, round_, ids | {verdict.id for verdict in found.verdicts})
+    over = not snapshot.is_live and found.complete
+    ids = ids_with(round_, *UNFINISHED) if over else moved(round_, snapshot.queued)
+    before = _stored_jobs(services, record.name, round_, ids | {verdict.id for verdict in found.verdicts})
     in_doubt = bool(found.unplaced)
-    ending = ending_of(record, round_, sighting.dag, found.errors, in_doubt=in_doubt) if over else None
+    ending = ending_of(record, round_, snapshot.dag, found.errors, in_doubt=in_doubt) if over else None
     after = judged(before, found.verdicts, round_.deliveries)
-    after = observed(after, sighting.queued, ending, paused=bool(sighting.paused))
+    after = observed(after, snapshot.queued, ending, paused=bool(snapshot.paused))
     changed = with_holdup(with_jobs(record, number, before, after), Waiting.FAULT, "")
     changed = changed.with_round(number, journal_at=found.journal_at).with_warnings(_warnings(round_, found))
     if changed.rounds[number].uncollected and not any(other.uncollected for other in record.rounds):
         changed = replace(changed, collect_at=clock.now())
     if over:
-        changed = _ended(changed, number, sighting, settings)
+        changed = _with_ended_round(changed, number, snapshot, settings)
     else:
-        changed = _going_on(changed, number, sighting, found.complete, settings)
+        changed = _with_live_round(changed, number, snapshot, found.complete, settings)
     if changed == record and after == before:
         return record
     moved_jobs = {job_id: node for job_id, node in after.items() if node != before[job_id]}
@@ -211,33 +213,35 @@ def _taken_in(
     return Write(changed, jobs={number: moved_jobs})
 
 
-def _going_on(record: Record, number: int, sighting: Sighting, complete: bool, settings: Settings) -> Record:
-    round_, paused = record.rounds[number], sighting.paused
+def _with_live_round(
+    record: Record, number: int, snapshot: Sighting, complete: bool, settings: Settings
+) -> Record:
+    round_, paused = record.rounds[number], snapshot.paused
     if bool(paused) != bool(round_.paused):
         news = f"is paused: {paused}" if paused else "is no longer paused."
         record = steps.wake(record.with_event(f"Round {number} {news}"), settings)
-    dagman_runs = sighting.has_started and not paused
-    settled = complete and sighting.is_steady and not record.kill and not to_be_stopped(record, round_)
+    dagman_runs = snapshot.has_started and not paused
+    settled = complete and snapshot.is_steady and not record.kill and not to_be_stopped(record, round_)
     until = record.expires if paused else None
     if dagman_runs and JobState.COOLOFF in (round_.ids or ()):
-        # A short retry may come and go unseen.
+        # A short retry may start and end between two polls, so read the journal again after the delay.
         until = clock.now() + settings.jobs.retry_delay_s
         settled = settled and settings.jobs.retry_delay_s > settings.schedds.look_interval_s
-    if not settled or (dagman_runs and _is_unaccounted(round_, sighting, settings)):
+    if not settled or (dagman_runs and _may_miss_a_job(round_, snapshot, settings)):
         seen, until = "", None
     else:
-        seen = sighting.digest
-    state = RoundState.STARTED if sighting.has_started else round_.state
+        seen = snapshot.digest
+    state = RoundState.STARTED if snapshot.has_started else round_.state
     return record.with_round(number, state=state, paused=paused, seen=seen, seen_until=until)
 
 
-def _ended(record: Record, number: int, sighting: Sighting, settings: Settings) -> Record:
-    has_files = bool(record.rounds[number].token and sighting.dag and sighting.has_started)
+def _with_ended_round(record: Record, number: int, snapshot: Sighting, settings: Settings) -> Record:
+    has_files = bool(record.rounds[number].token and snapshot.dag and snapshot.has_started)
     record = record.with_round(
         number, state=RoundState.ENDED, paused="", seen="", ended_at=clock.now(), logs_awaited=has_files
     ).with_event(f"Round {number} has ended.")
-    if sighting.dag and was_killed(sighting.dag) and not record.kill:
-        killed_at = sighting.dag.get("EnteredCurrentStatus") or 0
+    if snapshot.dag and was_killed(snapshot.dag) and not record.kill:
+        killed_at = snapshot.dag.get("EnteredCurrentStatus") or 0
         sent = (round_.spooled_at for round_ in record.rounds[number + 1 :] if round_.cluster is not None)
         if all(at and at < killed_at for at in sent):  # otherwise the user has since resubmitted
             record = record.with_event("The schedd shows that it was killed.")

@@ -1,4 +1,4 @@
-"""What one look has seen of one round."""
+"""What one poll has seen of one round."""
 
 import hashlib
 from dataclasses import dataclass
@@ -9,7 +9,11 @@ from worker.condor.dags import SEALED, JobStatus, has_a_process, has_started, is
 
 @dataclass(frozen=True)
 class Sighting:
-    """The DAG was asked for before the nodes, and was known to be submitted before both."""
+    """The ads of a round's DAG and its queued jobs.
+
+    The record was read first, then the DAG, then the jobs. So a missing DAG has really left the queue, and a
+    DAG that had ended can have no job that is not listed.
+    """
 
     dag: Ad | None
     queued: dict[str, Ad]
@@ -35,7 +39,7 @@ class Sighting:
 
     @property
     def is_steady(self) -> bool:
-        """Whether it can stay like this for long, with nothing for us to do."""
+        """Whether the DAG is idle, running or paused, and so may stay as it is for a long time."""
         return self.dag is not None and (self.dag["JobStatus"] <= JobStatus.RUNNING or bool(self.paused))
 
     @property

@@ -17,10 +17,10 @@ class Spool:
     record: Record
     round: Round
     deadline_s: float | None = None
-    """For each batch of files. By default that of any other call."""
+    """The time limit for each batch of files. By default it is that of any other call to the schedd."""
 
     def files(self, names: Sequence[str]) -> Iterator[Path]:
-        """Yield those that exist. Each is to be read before the next is asked for."""
+        """Yield the files that exist. Read each before asking for the next, which may delete it."""
         assert self.round.schedd
         dag = dag_of(self.record, self.round)
         deadline_s = self.deadline_s or self.services.settings.schedds.call_deadline_s

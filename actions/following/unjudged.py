@@ -1,4 +1,4 @@
-"""Brings before the judge the attempts that no POST script has, since their DAG stopped first."""
+"""Judges the attempts whose POST script never ran, because their DAG stopped first."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,14 +15,17 @@ GUESSED_BYTES = 256 << 10
 """The size of a result that the journal does not list."""
 CLOCK_SLACK_S = 3600
 UNSEEN_REPORTS = 200
-"""Of the jobs that were never seen in the queue, so many are searched for a report. Misses are slow."""
+"""Reports are sought for at most this many jobs never seen in the queue. Fetching a missing file is slow."""
 
 
 def from_event_log(spool: Spool, unfinished: Nodes, *, over: bool) -> tuple[list[Verdict], list[str]]:
-    """Return verdicts, and what could not be placed. Until the DAG is over, only a success is certain."""
+    """Judge attempts by DAGMan's event log. Return the verdicts, and what was not understood.
+
+    Until the DAG is `over`, only a success is certain, so no other verdict is returned.
+    """
     if not unfinished:
         return [], []
-    attempts, errors = _read(spool)
+    attempts, errors = _read_event_log(spool)
     logged = {events.condor_id for events in attempts}
     seen = {node.condor_id for node in unfinished.values() if node.condor_id}
     errors += [f"job {condor_id} was in the queue, and has no event" for condor_id in sorted(seen - logged)]
@@ -32,18 +35,18 @@ def from_event_log(spool: Spool, unfinished: Nodes, *, over: bool) -> tuple[list
             latest[events.job_id] = events
     latest = {i: events for i, events in latest.items() if not _is_judged(events, unfinished[i])}
     if errors:
-        # An event that was not placed may have been a job's success.
+        # An event that was not understood may have been a job's success.
         latest = {**_without_events(unfinished), **latest, **_successes_in_history(spool, unfinished)}
     certain = {job_id: events for job_id, events in latest.items() if over or _succeeded(events)}
-    return list(_verdicts(spool, unfinished, certain, ask_all=bool(errors))), errors
+    return list(_judge_attempts(spool, unfinished, certain, ask_all=bool(errors))), errors
 
 
 def from_history(spool: Spool, unfinished: Nodes) -> list[Verdict]:
-    """For a DAG that has been forced out of the queue with its spool folder."""
-    return list(_verdicts(spool, unfinished, _successes_in_history(spool, unfinished), ask_all=False))
+    """Find successes in the schedd's history, for a DAG that was forced out and has no spool folder."""
+    return list(_judge_attempts(spool, unfinished, _successes_in_history(spool, unfinished), ask_all=False))
 
 
-def _read(spool: Spool) -> tuple[list[Events], list[str]]:
+def _read_event_log(spool: Spool) -> tuple[list[Events], list[str]]:
     for path in spool.files([names.NODES_LOG]):
         with path.open(encoding="utf-8", errors="replace") as lines:
             attempts, errors = read_events(lines)
@@ -64,7 +67,10 @@ def _is_judged(events: Events, node: Node) -> bool:
 
 
 def _without_events(unfinished: Nodes) -> dict[str, Events]:
-    """DAGMan submits jobs in order, so of those never seen the first are the ones that may have run."""
+    """Return empty events for the jobs that may have run unnoticed.
+
+    DAGMan submits jobs in order, so of those never seen in the queue only the first are taken.
+    """
     unseen = sorted(
         (i for i, node in unfinished.items() if node.state is JobState.UNSUBMITTED), key=job_order
     )
@@ -81,7 +87,7 @@ def _successes_in_history(spool: Spool, unfinished: Nodes) -> dict[str, Events]:
     return {job_id: events for job_id, events in found.items() if job_id in unfinished}
 
 
-def _verdicts(
+def _judge_attempts(
     spool: Spool, nodes: Nodes, attempts: Mapping[str, Events], *, ask_all: bool
 ) -> Iterator[Verdict]:
     """Unless `ask_all`, a job that has not started is taken to have no report."""

@@ -1,1 +1,1 @@
-"""Work that the workers trigger periodically."""
+"""The recurring actions, which each worker's housekeeper runs."""

@@ -1,4 +1,4 @@
-"""Publishes overdue steps again, so that neither a lost message nor a dead worker strands a task."""
+"""Publishes overdue steps again, so that a task goes on after a lost message or a dead worker."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ BATCH = 1000
 BACKLOG = 50
 """With more messages than this in the queue, a step that has not started is probably among them."""
 BACKLOG_PATIENCE = 5
-"""Then it is given this many grace periods, since a second copy would only lengthen the queue."""
+"""Such a step gets this many more grace periods, since a second message would only lengthen the queue."""
 
 
 class Reconcile(RecurringAction):
@@ -55,7 +55,7 @@ def _reconcile(services: Services, name: str, backlog: bool) -> None:
 
 
 def _give_up_on_action(services: Services, before: Record, action: str) -> None:
-    """Celery discards the message for a task that it does not know, so nothing else would notice."""
+    """Handle a step whose action is no longer installed. Celery silently discards its messages."""
     settings = services.settings
     reason = (
         f"The task's chain has the action {action}, which is no longer installed. Contact {settings.contact}."

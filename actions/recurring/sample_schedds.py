@@ -17,5 +17,5 @@ class SampleSchedds(RecurringAction):
 
     def run(self, services: Services, subject: str) -> None:
         history = ScheddHistory(services.redis)
-        for standing in last_known(services):
-            history.add(standing.offer.name, sample_of(standing))
+        for status in last_known(services):
+            history.add(status.offer.name, sample_of(status))

@@ -1,4 +1,4 @@
-"""Removes stray DAGs: copies that were never committed and so can never start, and those of deleted tasks."""
+"""Removes DAGs that were never committed and so can never start, and the DAGs of deleted tasks."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from worker.condor.writer import literal
 from worker.engine.each_task import only_this_task
 from worker.store.deleted import Deletions, UnwantedDags
 
-AT_ONCE = 200
+DELETED_PER_RUN = 200
 
 
 class SweepStrays(RecurringAction):
@@ -32,7 +32,7 @@ class SweepStrays(RecurringAction):
 
 def _sweep(services: Services, schedd: str, name: str, dag: Ad) -> None:
     record = services.store.get(name)
-    # Any other may be between its submit and its spool, or be another service's.
+    # Remove only retired tokens. Any other DAG may be about to get its files, or be another service's.
     if record and dag[TOKEN] in record.retired_tokens:
         services.condor.remove(schedd, all_of(equals(TOKEN, dag[TOKEN]), NEVER_SPOOLED), "Never committed")
         get_logger().info(
@@ -41,16 +41,19 @@ def _sweep(services: Services, schedd: str, name: str, dag: Ad) -> None:
 
 
 def _sweep_deleted(services: Services, schedd: str) -> None:
-    """A task is forgotten once the schedd shows nothing of it. Its spool folders go with its DAGs."""
+    """Remove the DAGs of deleted tasks, which also frees their spool folders.
+
+    A task stays on the schedd's list of deleted tasks until the schedd shows none of its jobs.
+    """
     deletions = Deletions(services.redis)
-    if not (unwanted := deletions.unwanted(schedd, AT_ONCE)):
+    if not (unwanted := deletions.unwanted(schedd, DELETED_PER_RUN)):
         return
     named = Expr(f"member(CRAB_ReqName, {literal([dags.task for dags in unwanted])})")
     ads = services.condor.query(schedd, all_of(named, Expr(f"isString({TOKEN})")), [TOKEN, "CRAB_ReqName"])
     gone = []
     for dags in unwanted:
         with only_this_task(services, dags.task, "The DAGs of this deleted task were not removed"):
-            if tokens := _left(services, dags, ads):
+            if tokens := _tokens_to_remove(services, dags, ads):
                 # An ended DAG would stay until the end of its task's life.
                 services.condor.edit(schedd, with_tokens(tokens), "LeaveJobInQueue", False)
                 services.condor.remove(schedd, with_tokens(tokens), "Its task was deleted")
@@ -59,9 +62,9 @@ def _sweep_deleted(services: Services, schedd: str) -> None:
     deletions.forget(schedd, gone)
 
 
-def _left(services: Services, dags: UnwantedDags, ads: list[Ad]) -> list[str]:
+def _tokens_to_remove(services: Services, dags: UnwantedDags, ads: list[Ad]) -> list[str]:
     tokens = {ad[TOKEN] for ad in ads if ad["CRAB_ReqName"] == dags.task}
     if dags.tokens:
         return sorted(tokens.intersection(dags.tokens))
-    # Asked after the query, so that no DAG of a new task with this name can be among them.
+    # A new task may have this name. Check after the query, so that none of its DAGs is removed.
     return [] if services.store.get(dags.task) else sorted(tokens)

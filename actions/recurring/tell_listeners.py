@@ -1,4 +1,4 @@
-"""Hands events to the listeners. Each has runs of its own, so that it can hold up nothing but itself."""
+"""Hands events to the listeners. Each listener has its own runs, so a slow one delays no other."""
 
 from collections.abc import Sequence
 

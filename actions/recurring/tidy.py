@@ -20,12 +20,12 @@ from worker.model.ads import SubmitCommands
 
 TIDIED, TIDIES = "CRAB_RoundTidied", "CRAB_TidiesSpool"
 SCRIPT, LIST = "tidy.sh", "tidy.txt"
-AT_ONCE = 200
+TIDIED_PER_RUN = 200
 WORTH_A_JOB = MB
 LOG_BYTES = 10_000
-"""A guess, for each attempt."""
+"""The guessed size of an attempt's logs."""
 
-_JOB: SubmitCommands = {
+_TIDY_JOB: SubmitCommands = {
     "universe": "scheduler",
     "initialdir": HERE,
     "executable": f"{HERE}/{SCRIPT}",
@@ -38,6 +38,8 @@ _JOB: SubmitCommands = {
 
 
 class TidySpools(RecurringAction):
+    """HTCondor has no call that deletes a spooled file, so a small job at the schedd does it."""
+
     def period(self, settings: Settings) -> float:
         return settings.engine.cleanup_interval_s
 
@@ -54,22 +56,22 @@ class TidySpools(RecurringAction):
         }
         done = [ad for ad in ads if ad["CRAB_ReqName"] in known and _is_stored(known[ad["CRAB_ReqName"]], ad)]
         lines: list[str] = []
-        for ad in done[:AT_ONCE]:
+        for ad in done[:TIDIED_PER_RUN]:
             with only_this_task(services, ad["CRAB_ReqName"], "Its spool folder was not freed"):
-                lines += _lines(services, known[ad["CRAB_ReqName"]], ad)
+                lines += _tidy_list(services, known[ad["CRAB_ReqName"]], ad)
         if lines:
-            _submit(services, subject, lines)
+            _submit_tidy_job(services, subject, lines)
         if done:
-            tokens = with_tokens([ad[TOKEN] for ad in done[:AT_ONCE]])
+            tokens = with_tokens([ad[TOKEN] for ad in done[:TIDIED_PER_RUN]])
             services.condor.edit(subject, all_of(IS_DAG, tokens), TIDIED, True)
 
 
 def _is_stored(record: Record, dag: Ad) -> bool:
-    """The mark alone does not do, since the record may have been restored from before it."""
+    """Whether the record has the DAG's results. The DAG's mark is not enough, as Redis may be restored."""
     return any(r.token == dag.get(TOKEN) and not r.watched and not r.uncollected for r in record.rounds)
 
 
-def _lines(services: Services, record: Record, dag: Ad) -> Iterator[str]:
+def _tidy_list(services: Services, record: Record, dag: Ad) -> Iterator[str]:
     number = next(round_.number for round_ in record.rounds if round_.token == dag[TOKEN])
     nodes = services.store.nodes(record.name, [number]).get(number, {})
     stored = [
@@ -83,13 +85,14 @@ def _lines(services: Services, record: Record, dag: Ad) -> Iterator[str]:
         )
 
 
-def _submit(services: Services, schedd: str, lines: list[str]) -> None:
-    # Its files never came, or a schedd that restarted just as it ended has started it again without them.
+def _submit_tidy_job(services: Services, schedd: str, lines: list[str]) -> None:
+    # Remove earlier tidying jobs that are held for lack of files. Either the files never came, or the schedd
+    # restarted just as the job ended, and started it again.
     left_over = Expr(f"{TIDIES} =?= true && time() - QDate > 600 && JobStatus == 5")
     services.condor.remove(schedd, left_over, "It has no files")
     with tempfile.TemporaryDirectory(prefix="taskworker-") as folder:
         Path(folder, LIST).write_text("".join(lines), encoding="utf-8")
         Path(folder, SCRIPT).write_bytes(runtime_file(SCRIPT))
         Path(folder, SCRIPT).chmod(0o755)
-        with services.condor.submit(schedd, f"{describe(_JOB)}queue\n", Path(folder)) as submission:
+        with services.condor.submit(schedd, f"{describe(_TIDY_JOB)}queue\n", Path(folder)) as submission:
             submission.spool()

@@ -1,4 +1,4 @@
-"""DagmanResubmitter: the last link. It waits for jobs to end, then starts a round or ends the task."""
+"""DagmanResubmitter: the last action. It waits for jobs to end, then starts a round or ends the task."""
 
 from collections.abc import Collection, Iterable
 
@@ -26,7 +26,7 @@ from worker.api import (
     round_for,
 )
 from worker.engine.admission import check_access
-from worker.engine.automatic_reruns import LEFT_TO_THE_TAIL, Rerun, reruns_for
+from worker.engine.automatic_reruns import STAGES_BEFORE_TAIL, Rerun, reruns_for
 from worker.engine.outcome import fail_lost_jobs, failure_of, with_incomplete_jobs
 from worker.engine.reruns import chosen_by_user, still_wanted
 from worker.model.dataset import some_of
@@ -56,15 +56,15 @@ class DagmanResubmitter(Action):
             return NextRound(f"Round {context.round.number} has yet to be submitted.")
         record = context.record
         jobs = _failed_jobs(context) if _only_failures_matter(record) else context.histories()
-        announce_failures(context, _given_up(jobs, context))
+        announce_failures(context, _without_replacement(jobs, context))
         _warn_of_hung_jobs(context, jobs.values())
         if any(round_.paused for round_ in record.live_rounds):
-            raise _wait_for_jobs()  # whoever holds one of the task's DAGs wants no other
+            raise _wait_for_jobs()  # start no new round while one of the task's DAGs is on hold
         if record.resubmits:
-            _await_room(context)
+            _wait_below_round_limit(context)
             _avoid_failing_sites(context)
             return _users_round(context, jobs)
-        if _may_go_on_unasked(record) and (further := _further_round(context, jobs)):
+        if _may_rerun_automatically(record) and (further := _further_round(context, jobs)):
             _avoid_failing_sites(context)
             return further
         if record.live_rounds or record.files_on_their_way:
@@ -84,13 +84,16 @@ def _wait_for_jobs(seconds: float | None = None) -> Wait:
     return Wait("Following the jobs.", seconds=seconds, code=FOR_JOBS)
 
 
-def _may_go_on_unasked(record: Record) -> bool:
-    """What a recovered task has left undone is its recovery's work."""
+def _may_rerun_automatically(record: Record) -> bool:
+    """Whether automatic rounds are allowed. After `recover` they are not: the recovery has that input."""
     return clock.now() < record.expires and not record.recovered_as
 
 
 def _only_failures_matter(record: Record) -> bool:
-    """Then the other jobs, which may be thousands, are not read."""
+    """Whether the failed jobs are enough to decide what is next.
+
+    The others, maybe thousands, are not read.
+    """
     summed_up = all(r.live or (r.state is RoundState.ENDED and r.ids is not None) for r in record.rounds)
     goes_on = bool(record.live_rounds or record.files_on_their_way)
     return goes_on and summed_up and not record.resubmits and record.rounds[0].stage == "jobs"
@@ -113,7 +116,10 @@ def _warn_of_hung_jobs(context: Context, jobs: Collection[JobHistory]) -> None:
 
 
 def _avoid_failing_sites(context: Context) -> None:
-    """This reads every job, so it is done only before a new round and at the end."""
+    """Note the sites that new rounds should avoid.
+
+    This reads every job, so it is done only before a new round and at the end.
+    """
     sites = failing_sites(context.histories().values())
 
     def avoiding(record: Record) -> Record:
@@ -127,32 +133,34 @@ def _reruns(jobs: Iterable[JobHistory], context: Context) -> dict[str, Rerun]:
     return reruns_for(jobs, context.record, context.request, context.settings)
 
 
-def _await_room(context: Context) -> None:
-    """The end of a round wakes the task."""
+def _wait_below_round_limit(context: Context) -> None:
+    """Wait if the task has as many live DAGs as it may. The end of a round wakes it."""
     if len(context.record.live_rounds) >= (limit := context.settings.jobs.max_live_rounds):
         raise Wait(f"Some jobs wait for a new round until one of the task's {limit} running DAGs has ended.")
 
 
 def _further_round(context: Context, jobs: Jobs) -> Done | None:
-    # A later stage would take over the work of jobs that only a hold has stopped.
+    # Rerun jobs that a hold has stopped first. Otherwise the next stage would take over their input.
     if _reruns((job for job in jobs.values() if job.node.stopped_by is StoppedBy.HOLD), context):
         return _automatic_round(context, jobs)
     return _next_stage(context, jobs) or _automatic_round(context, jobs)
 
 
-def _given_up(jobs: Jobs, context: Context) -> list[JobHistory]:
-    """Until the task ends, a later stage may still take over the work of a probe or processing job."""
+def _without_replacement(jobs: Jobs, context: Context) -> list[JobHistory]:
+    """Return the jobs whose failure would be final: neither a rerun nor a later stage will replace them."""
     reruns = _reruns(jobs.values(), context)
-    return [job for job in jobs.values() if job.round.stage not in LEFT_TO_THE_TAIL and job.id not in reruns]
+    return [
+        job for job in jobs.values() if job.round.stage not in STAGES_BEFORE_TAIL and job.id not in reruns
+    ]
 
 
 def _users_round(context: Context, jobs: Jobs) -> Done:
-    wish = context.record.resubmits[0]
+    request = context.record.resubmits[0]
     try:
         check_access(context.record.user, Command.RESUBMIT, context.settings)
         # An automatic round may have taken some of the jobs since the request was accepted.
-        wish = still_wanted(wish, context.record, jobs)
-        reruns, warnings = chosen_by_user(wish, context.record, jobs, context.settings)
+        request = still_wanted(request, context.record, jobs)
+        reruns, warnings = chosen_by_user(request, context.record, jobs, context.settings)
     except Refuse as refusal:
         return Done(
             "Dropped a resubmit request.",
@@ -161,12 +169,12 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
         )
     reason = "a resubmission was asked for"
     round_, nodes, later, without_work = (
-        round_by_ledger(context, reruns, reason, force=wish.force)
+        round_by_ledger(context, reruns, reason, force=request.force)
         if any(jobs[job_id].once_succeeded for job_id in reruns)
         else round_of(context, jobs, reruns, reason)
     )
-    round_ = replace(round_, sandbox=wish.sandbox or round_.sandbox)
-    left = (replace(wish, job_ids=later),) if later else ()
+    round_ = replace(round_, sandbox=request.sandbox or round_.sandbox)
+    left = (replace(request, job_ids=later),) if later else ()
     taken = sorted(
         {*context.record.resubmits[0].job_ids} - {*reruns} - from_ranges(context.record.killed_jobs)
     )
@@ -212,7 +220,7 @@ def _next_stage(context: Context, jobs: Jobs) -> Done | None:
     if stage.plan is None:
         context.task.update(excuse)
         return None
-    _await_room(context)
+    _wait_below_round_limit(context)
     return NextRound(stage.reason, new_round=round_for(context, stage.plan, stage.reason), change=excuse)
 
 
@@ -220,8 +228,8 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
     reruns = _reruns(jobs.values(), context)
     if not reruns:
         return None
-    _await_room(context)
-    # Others of the same round are likely to fail alike, and can share the DAG.
+    _wait_below_round_limit(context)
+    # Wait a little: other jobs of the round are likely to fail in the same way, and can share the DAG.
     waited = clock.now() - min(jobs[job_id].node.since for job_id in reruns)
     if waited < context.settings.jobs.gather_s and any(jobs[job_id].round.live for job_id in reruns):
         raise Wait("Gathering failed jobs for a new round.", seconds=context.settings.jobs.gather_s - waited)
@@ -231,7 +239,10 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
 
 
 def _round_for_unread_input(context: Context, ledger: Ledger) -> Done | None:
-    """Input that a finished job has skipped is tried once more. A front end's task keeps to its job ids."""
+    """Try once more the input that finished jobs have skipped.
+
+    That takes new job ids, so it is not done for a task from a front end.
+    """
     task = ledger.tasks[0]
     if context.record.origin != LOCAL or clock.now() >= context.record.expires:
         return None

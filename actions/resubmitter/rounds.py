@@ -15,9 +15,9 @@ class Planned(NamedTuple):
     round: Round
     nodes: Nodes
     later: tuple[str, ...]
-    """The jobs of another plan. A round has one plan, so they are left for the next."""
+    """Jobs that belong to another plan. A round has only one plan, so these wait for the next round."""
     without_work: tuple[str, ...] = ()
-    """Those whose input has all gone to other jobs."""
+    """Jobs that are not run, because other jobs now have all their input."""
 
 
 def round_of(context: Context, jobs: Jobs, asked: Mapping[str, Resources], reason: str) -> Planned:
@@ -45,10 +45,10 @@ def round_by_ledger(
     force: bool = False,
     ledger: Ledger | None = None,
 ) -> Planned:
-    """As `round_of`, for jobs that have succeeded, whose work may since have been divided.
+    """Like `round_of`, for jobs that have succeeded before, whose input other jobs may now share.
 
-    What a finished job left unread goes to a new job, at another site if there is one. With `force` the job
-    runs again itself, as a failed one does, but without the input that other jobs have taken over.
+    Input that a finished job left unread goes to a new job, at another site if there is one. A failed job, or
+    with `force` a finished one, runs again itself, without the input that other jobs have taken over.
     """
     ledger = ledger or ledger_of(context.services, context.record.name)
     task = ledger.tasks[0]

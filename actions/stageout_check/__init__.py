@@ -33,11 +33,11 @@ class StageoutCheck(Action):
         writer = writer_for(url, folder, proxy, settings)
         if isinstance(writer, str):
             return Done(f"Writing to {site} was not tested: {writer}.")
-        return _test(context, writer, f"{folder} at {site}")
+        return _test_writing(context, writer, f"{folder} at {site}")
 
 
-def _test(context: Context, writer: Writer, place: str) -> Done:
-    # Always the same name, so that the try after a crash removes what the first has left.
+def _test_writing(context: Context, writer: Writer, place: str) -> Done:
+    # Use the same name at every try, so that a file left by a crash is removed.
     name = f"crab3check_{hashlib.sha256(context.request.name.encode()).hexdigest()[:16]}.tmp"
     with tempfile.NamedTemporaryFile(prefix="taskworker-") as file:
         file.write(b"CRAB wrote this to see whether it can. It may be deleted.\n")
@@ -48,15 +48,15 @@ def _test(context: Context, writer: Writer, place: str) -> Done:
                 writer.remove(name)
             writer.rename(f".{name}", name)
         except Failure as failure:
-            _remove(writer, f".{name}")
-            return _verdict(context, failure, place)
+            _remove_test_file(writer, f".{name}")
+            return _explain_write_failure(context, failure, place)
     warnings = []
-    if problem := _remove(writer, name):
+    if problem := _remove_test_file(writer, name):
         warnings.append(f"The test file {name} may be left in {place}; please delete it. {problem}")
     return Done(f"{context.request.user.name} can write to {place}.", warnings)
 
 
-def _remove(writer: Writer, name: str) -> Failure | None:
+def _remove_test_file(writer: Writer, name: str) -> Failure | None:
     try:
         writer.remove(name)
     except Failure as failure:
@@ -64,7 +64,7 @@ def _remove(writer: Writer, name: str) -> Failure | None:
     return None
 
 
-def _verdict(context: Context, failure: Failure, place: str) -> Done:
+def _explain_write_failure(context: Context, failure: Failure, place: str) -> Done:
     user = context.request.user.name
     if failure.code == STAGE_OUT_FORBIDDEN:
         raise Refuse(

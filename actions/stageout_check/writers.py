@@ -29,10 +29,10 @@ class Writer(Protocol):
 
 
 def writer_for(url: str, folder: str, proxy: Path | None, settings: Settings) -> Writer | str:
-    """Return a writer that shows only the user's proxy, or say why there can be none."""
+    """Return a writer that authenticates only with the user's proxy, or the reason why there is none."""
     stageout = settings.stageout
     authorities = settings.tls.ca or os.environ.get("X509_CERT_DIR") or GRID_AUTHORITIES
-    # Without a proxy, a command might find the worker's own, and a site would refuse where jobs get in.
+    # Without the user's proxy, a command might use the worker's own, or be refused where jobs are not.
     if proxy is None and not url.startswith(("dav://", "http://")):
         return "this TaskWorker has no proxy of the user's"
     login = Login(proxy=str(proxy or ""), authorities=authorities)
@@ -70,7 +70,8 @@ class _WebDav:
         webdav.delete(f"{self._url}/{name}", self._client)
         with suppress(Failure):
             for url in self._new_folders:
-                # Most servers delete a folder with all that is in it, and a job may have stored a file since.
+                # Delete only an empty folder: most servers delete recursively, and a job may have stored a
+                # file.
                 listing = webdav.properties(url, self._client, 1)
                 if listing.status == 207 and len(_ENTRY.findall(listing.explanation)) == 1:
                     webdav.delete(url, self._client)

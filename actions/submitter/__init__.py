@@ -10,8 +10,8 @@ from pathlib import Path
 from actions.dag import names
 from actions.dag.bundle import runtime_file
 from actions.dag.dag_job import for_submission
-from actions.submitter.earlier import adopt_foreign, check_hand_over, resolve_commit, submitted
-from actions.submitter.seating import take_seat
+from actions.submitter.earlier import adopt_foreign, check_recovered_tasks, resolve_commit, submitted
+from actions.submitter.seating import take_dag_slot
 from worker.api import (
     CREDENTIALS,
     DAG,
@@ -42,20 +42,20 @@ class DagmanSubmitter(Action):
         number = context.round.number
         if context.round.state is RoundState.COMMITTED and (recovered := resolve_commit(context, number)):
             return recovered
-        check_hand_over(context)
+        check_recovered_tasks(context)
         token = secrets.token_hex(12)
-        # The token is in the record before it is at any schedd, and the one before it is retired.
-        schedd = take_seat(
+        # Store the new token before any schedd sees it, and retire the previous try's token.
+        schedd = take_dag_slot(
             context, number, lambda record: record.without_token(number).with_round(number, token=token)
         )
         if adopted := adopt_foreign(context, number):
             return adopted
         with tempfile.TemporaryDirectory(prefix="taskworker-") as folder:
-            description = _lay_out(context, number, Path(folder))
+            description = _write_spool_files(context, number, Path(folder))
             return _submit(context, number, schedd, token, description, Path(folder))
 
 
-def _lay_out(context: Context, number: int, folder: Path) -> str:
+def _write_spool_files(context: Context, number: int, folder: Path) -> str:
     """Gather the files to be spooled, and return the DAG job's description."""
     round_, services = context.record.rounds[number], context.services
     if not (round_.bundle and round_.description and round_.schedd and round_.token):
@@ -87,7 +87,7 @@ def _submit(context: Context, number: int, schedd: str, token: str, description:
             context.task.update(lambda record: _commit(record, number, token, cluster, kept))
             submission.spool()
     except (ScheddError, LeaseLost):
-        _withdraw(context, number, schedd, token)
+        _remove_uncommitted(context, number, schedd, token)
         raise
     stats = context.services.stats.success(schedd, cluster, time.monotonic() - started)
     context.log.info("ScheddStats", schedd=schedd, summary=stats.summary)
@@ -104,8 +104,8 @@ def _commit(record: Record, number: int, token: str, cluster: int, description: 
     return record.with_round(number, state=RoundState.COMMITTED, cluster=cluster, description=description)
 
 
-def _withdraw(context: Context, number: int, schedd: str, token: str) -> None:
-    """Take an uncommitted copy out of the queue now, if the schedd lets us; the sweeper does it otherwise."""
+def _remove_uncommitted(context: Context, number: int, schedd: str, token: str) -> None:
+    """Try to remove a DAG that was submitted but not committed. If that fails, SweepStrays removes it."""
     if context.record.rounds[number].state is RoundState.PLANNED:
         with suppress(LeaseLost):
             context.task.update(lambda record: record.without_token(number))

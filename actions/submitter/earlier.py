@@ -1,4 +1,4 @@
-"""DAGs of this task that may exist already: our committed one, and those that the record does not know."""
+"""Checks for existing DAGs of a task before a submission, so that no job runs twice."""
 
 from actions.following.catching_up import catch_up, copy_of
 from actions.following.unjudged import CLOCK_SLACK_S
@@ -23,7 +23,7 @@ from worker.condor.gateway import ScheddError
 from worker.errors import LeaseLost
 from worker.schedds.task_dags import ATTRIBUTES, Found, dags_of_task
 
-ASK_AGAIN_S = 10
+_ASK_SCHEDD_AGAIN_S = 10
 HELD_AGAIN_S = 60
 
 
@@ -33,7 +33,7 @@ def submitted(record: Record, number: int) -> Record:
 
 
 def resolve_commit(context: Context, number: int) -> Done | None:
-    """Adopt the committed DAG, or make sure that it will never run and clear the commit."""
+    """Find out whether a committed DAG got its files. If not, remove it and clear the commit."""
     round_, condor = context.record.rounds[number], context.services.condor
     assert round_.schedd
     ours = jobs_of(context.record, round_)
@@ -47,7 +47,7 @@ def resolve_commit(context: Context, number: int) -> Done | None:
         raise Wait(
             f"Schedd {round_.schedd} does not answer, and only it knows whether the DAG of round {number} "
             f"has started. Nothing is submitted elsewhere until it does. ({error})",
-            seconds=min(ASK_AGAIN_S, context.settings.schedds.look_interval_s),
+            seconds=min(_ASK_SCHEDD_AGAIN_S, context.settings.schedds.look_interval_s),
         ) from None
     if any(
         has_started(ad) or ad["JobStatus"] != JobStatus.REMOVED or ad["CRAB_DAGType"] == "Job" for ad in ads
@@ -75,7 +75,10 @@ def resolve_commit(context: Context, number: int) -> Done | None:
 
 
 def _is_superseded(context: Context, number: int) -> bool:
-    """A record that was behind can learn of a round that reran the jobs, and not of this one's end."""
+    """Whether a later round has some of this round's jobs.
+
+    After a restore, the record can learn of the later round without learning that this one has ended.
+    """
     later = [round_.number for round_ in context.record.rounds[number + 1 :] if round_.cluster is not None]
     if not later:
         return False
@@ -85,7 +88,10 @@ def _is_superseded(context: Context, number: int) -> bool:
 
 
 def adopt_foreign(context: Context, number: int) -> Done | None:
-    """Never double a DAG of this task that the record does not know, such as another TaskWorker's."""
+    """Look for a DAG of this task that the record does not know, such as another TaskWorker's.
+
+    Adopt it, wait for it or fail, but never submit a second DAG beside it.
+    """
     services, record = context.services, context.task.record
     dags = dags_of_task(services, record, context.request.collector, record.rounds[number].schedd)
     if _remove_unsent(context, dags):
@@ -120,30 +126,30 @@ def adopt_foreign(context: Context, number: int) -> Done | None:
     )
 
 
-def check_hand_over(context: Context) -> None:
-    """A recovery's first DAG needs proof that what it was given is still missing.
+def check_recovered_tasks(context: Context) -> None:
+    """Before a recovery's first DAG, check that the input that it was given is still missing.
 
-    After a restore, `recover` may have gone by a record that lacked a round.
+    After a restore, `recover` may have used a record that lacked a round.
     """
-    services, heir = context.services, context.record
-    while heir.recovers and all(round_.cluster is None for round_ in heir.rounds):
-        if (origin := services.store.get(heir.recovers)) is None:
+    services, recovery = context.services, context.record
+    while recovery.recovers and all(round_.cluster is None for round_ in recovery.rounds):
+        if (origin := services.store.get(recovery.recovers)) is None:
             return
         catch_up(services, origin, dags_of_task(services, origin, context.request.collector))
         origin = services.store.require(origin.name)
         for round_ in origin.rounds:
-            was_sent = round_.spooled_at is not None and round_.spooled_at < heir.created
-            if was_sent and (round_.live or (round_.ended_at or 0) > heir.created):
+            was_sent = round_.spooled_at is not None and round_.spooled_at < recovery.created
+            if was_sent and (round_.live or (round_.ended_at or 0) > recovery.created):
                 raise Refuse(
                     f"The record of {origin.name} was behind when it was recovered: its round "
                     f"{round_.number} may do the same work. Nothing was submitted. "
                     "Recover that task again when it has ended."
                 )
-        heir = origin
+        recovery = origin
 
 
 def _remove_unsent(context: Context, dags: list[Found]) -> bool:
-    """Remove our copies that wait for their files. A record that is behind cannot tell if those will come."""
+    """Remove our uncommitted DAGs that wait for their files. A restored record cannot tell if those come."""
     record = context.record
     committed = {round_.token for round_ in record.rounds if round_.cluster is not None}
     unsent = [

@@ -1,4 +1,4 @@
-"""Finds a round a seat at a schedd, or puts its task in the queue for one."""
+"""Gets a round a DAG slot at a schedd, or queues its task for one."""
 
 import re
 from typing import NoReturn
@@ -11,34 +11,34 @@ from worker.schedds.choosing import choose
 from worker.schedds.standing import Fitness, Standing, standings
 
 TRY_AGAIN_S = 120
-"""Admit wakes a task that has got a seat. This catches what it cannot see, such as a new schedd."""
+"""Admit wakes a queued task when it gets a slot. It also retries this often, to notice a new schedd."""
 
 
-def take_seat(context: Context, number: int, also: Change) -> str:
-    """Return the round's schedd. `also` goes into the write that confirms the seat."""
+def take_dag_slot(context: Context, number: int, also: Change) -> str:
+    """Return the schedd at which the round has a DAG slot. `also` goes into the write that takes the slot."""
     round_ = context.record.rounds[number]
-    seat = round_.schedd
-    if seat and seat not in round_.exhausted and not context.services.stats.get(seat).drained:
+    schedd = round_.schedd
+    if schedd and schedd not in round_.exhausted and not context.services.stats.get(schedd).drained:
         context.task.update(also)
-        return seat
+        return schedd
     while True:
-        usable = _usable(context, number)
-        choice = _choice(context, usable)
+        usable = _usable_schedds(context, number)
+        choice = _choose_schedd(context, usable)
         if choice is None:
-            _queue(context, number, usable)
-        standing, reason = choice
+            _queue_for_slot(context, number, usable)
+        candidate, reason = choice
         try:
-            _sit_down(context, number, standing, also)
+            _claim_slot(context, number, candidate, also)
         except NoRoom:
             continue
         others = [
             f"{other.offer.name} is {other.why}" for other in usable if other.fitness is not Fitness.READY
         ]
-        context.log.info(f"Chose {standing.offer.name}: " + "; ".join((reason, *others)) + ".")
-        return standing.offer.name
+        context.log.info(f"Chose {candidate.offer.name}: " + "; ".join((reason, *others)) + ".")
+        return candidate.offer.name
 
 
-def _usable(context: Context, number: int) -> list[Standing]:
+def _usable_schedds(context: Context, number: int) -> list[Standing]:
     """Return the schedds that this round may still go to, whatever their state."""
     request, record = context.request, context.record
     listed = standings(context.services, request.collector)
@@ -46,46 +46,50 @@ def _usable(context: Context, number: int) -> list[Standing]:
     wanted = None if request.schedd in abandoned else request.schedd
     allowed = [s for s in listed if (s.offer.name == wanted if wanted else s.offer.weight > 0)]
     if wanted and listed and not allowed and wanted not in context.settings.schedds.weights:
-        known = ", ".join(standing.offer.name for standing in listed)
+        known = ", ".join(candidate.offer.name for candidate in listed)
         if context.services.directory.location(wanted) is None:
             raise Refuse(f"scheddName {quoted(wanted)} is not among this site's schedds: {known}.")
     exhausted = record.rounds[number].exhausted
-    if exhausted and all(standing.offer.name in exhausted for standing in allowed):
+    if exhausted and all(candidate.offer.name in exhausted for candidate in allowed):
         if abandoned.issuperset(exhausted):
             raise Fail(f"No schedd is left besides {', '.join(exhausted)}, which was given up.")
         raise Fail(_all_failed(context, tuple(name for name in exhausted if name not in abandoned)))
     if not allowed:
         raise Retry(f"The collector does not list {wanted or 'any schedd that may be used'}.")
-    return [standing for standing in allowed if standing.offer.name not in exhausted]
+    return [candidate for candidate in allowed if candidate.offer.name not in exhausted]
 
 
-def _choice(context: Context, usable: list[Standing]) -> tuple[Standing, str] | None:
-    ready = [standing for standing in usable if standing.fitness is Fitness.READY and not standing.queueing]
-    for standing in ready:
-        if standing.offer.name == context.record.schedd and standing.stats.rest_until is None:
-            return standing, "it has the task's earlier round"
-    if all(standing.fitness is Fitness.UNREACHABLE for standing in usable):
-        # Trying uses up attempts, so that the task ends with the errors if no schedd comes back.
-        with_room = [standing for standing in usable if standing.offer.dags < standing.offer.max_dags]
+def _choose_schedd(context: Context, usable: list[Standing]) -> tuple[Standing, str] | None:
+    ready = [
+        candidate for candidate in usable if candidate.fitness is Fitness.READY and not candidate.queueing
+    ]
+    for candidate in ready:
+        if candidate.offer.name == context.record.schedd and candidate.stats.rest_until is None:
+            return candidate, "it has the task's earlier round"
+    if all(candidate.fitness is Fitness.UNREACHABLE for candidate in usable):
+        # Try one anyway. That uses up attempts, so the task fails with the errors if no schedd comes back.
+        with_room = [candidate for candidate in usable if candidate.offer.dags < candidate.offer.max_dags]
         return (with_room[0], "no schedd is known to answer") if with_room else None
     return choose(context.services, ready, context.record.user)
 
 
-def _sit_down(context: Context, number: int, standing: Standing, also: Change) -> None:
-    def sit(record: Record) -> Record:
-        return also(steps.seated(record, number, standing.offer.name))
+def _claim_slot(context: Context, number: int, candidate: Standing, also: Change) -> None:
+    def claim(record: Record) -> Record:
+        return also(steps.seated(record, number, candidate.offer.name))
 
-    last_resort = standing.fitness is Fitness.UNREACHABLE
-    context.task.update(sit, SeatClaim(standing.offer.name, standing.offer.max_dags, from_queue=last_resort))
+    last_resort = candidate.fitness is Fitness.UNREACHABLE
+    context.task.update(
+        claim, SeatClaim(candidate.offer.name, candidate.offer.max_dags, from_queue=last_resort)
+    )
 
 
-def _queue(context: Context, number: int, usable: list[Standing]) -> NoReturn:
+def _queue_for_slot(context: Context, number: int, usable: list[Standing]) -> NoReturn:
     before = context.record.rounds[number].schedd
 
     def join(record: Record) -> Record:
         if record.rounds[number].schedd != before:
-            return record  # Admit has given it a seat meanwhile, and woken it
-        names = tuple(standing.offer.name for standing in usable)
+            return record  # Admit has given it a slot meanwhile, and woken it
+        names = tuple(candidate.offer.name for candidate in usable)
         record = record.without_token(number).with_round(number, schedd=None)
         return replace(record, waiting_for=names, waiting_since=record.waiting_since or clock.now())
 

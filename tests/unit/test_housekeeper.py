@@ -99,7 +99,7 @@ def test_the_lock_of_a_run_that_hangs_passes_to_another_worker(keep, mount):
     first, services = keep(0.3, Work=stuck)
     tick_until(first, lambda: stuck.runs)
     assert services.redis.ttl(keys.recurring("Work", "")) > 300
-    first._duties[0].next_check = float("inf")  # it does not compete for the next run
+    first._scheduled[0].next_check = float("inf")  # it does not compete for the next run
     second, _ = keep(Work=sound)
     tick_until(second, lambda: first.tick() or sound.runs)
 

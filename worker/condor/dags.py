@@ -4,6 +4,7 @@ from enum import IntEnum
 
 from worker.condor.writer import all_of, equals
 from worker.model.ads import Ad, Expr
+from worker.model.jobs import job_order
 from worker.model.record import Record, Round
 
 TOKEN = "CRAB_SubmitToken"
@@ -26,6 +27,7 @@ KILLED_JOBS = "CRAB_KilledJobs"
 """On a DAG: the ids of killed jobs, separated by spaces. DAGMan fails these jobs when it next starts."""
 KILLED_JOBS_SENT = "CRAB_KilledJobsSent"
 """On a DAG: the value that KILLED_JOBS had when DAGMan was last restarted."""
+_MAX_KILLED_JOBS = 10_000
 
 HELD_BY_USER, HELD_BY_POLICY, SPOOLING = 1, 3, 16
 
@@ -65,6 +67,11 @@ def jobs_of(record: Record, round_: Round) -> Expr:
 def dag_of(record: Record, round_: Round) -> Expr:
     # With the cluster id in front, the schedd need not scan its queue.
     return all_of(Expr(f"ClusterId == {round_.cluster}"), jobs_of(record, round_))
+
+
+def killed_jobs_text(ids: set[str]) -> str:
+    """Return the value of KILLED_JOBS. Ids that do not fit into the ad are sent when these have ended."""
+    return " ".join(sorted(ids, key=job_order)[:_MAX_KILLED_JOBS])
 
 
 def has_started(ad: Ad) -> bool:

@@ -1,4 +1,4 @@
-"""What a request may ask for. The same checks serve every way in, and every later round."""
+"""Checks a request against the service's limits, however it was submitted, and again for each new round."""
 
 import math
 from fnmatch import fnmatchcase
@@ -112,7 +112,7 @@ def runtime_for(needs: QueueNeeds, settings: Settings) -> int:
 
 
 def with_own_run_times(request: TaskRequest, settings: Settings) -> TaskRequest:
-    """A JDL job asks for CPU time. Its client may have reckoned with other cores than this site's."""
+    """Work out each JDL job's run time again, since the client may have assumed another speed per core."""
     jobs = (
         replace(job, resources=replace(job.resources, runtime_min=runtime_for(job.needs, settings)))
         if job.needs and job.resources
@@ -134,7 +134,7 @@ def _with_allowed_pool(request: TaskRequest, settings: Settings) -> TaskRequest:
 def with_allowed_collector(request: TaskRequest, settings: Settings) -> TaskRequest:
     if not request.collector:
         return request
-    # crabserver drops the ports. What is contacted is always the site's own spelling.
+    # crabserver drops the port numbers. The worker always contacts the address as the settings give it.
     allowed = [
         collector for collector in (settings.collector, *settings.schedds.other_collectors) if collector
     ]

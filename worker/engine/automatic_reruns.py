@@ -1,4 +1,4 @@
-"""Which failed jobs get a new round without being asked for, and with what."""
+"""Chooses the failed jobs that are run again automatically, and their resources."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from worker.model.record import Record, RoundState
 from worker.model.request import TaskRequest
 from worker.settings import Settings
 
-LEFT_TO_THE_TAIL = ("probe", "processing")
+STAGES_BEFORE_TAIL = ("probe", "processing")
 """The lumis of jobs that fail in these stages go to the tail, and the jobs are not run again."""
 
 
@@ -45,11 +45,11 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
         return Rerun(asked, "their schedd was given up")
     if job.node.stopped_by is StoppedBy.HOLD:
         return Rerun(asked, "their DAG was held and released")
-    if not job.node.attempts or job.round.stage in LEFT_TO_THE_TAIL:
+    if not job.node.attempts or job.round.stage in STAGES_BEFORE_TAIL:
         return None
     last = job.node.attempts[-1]
     if last.exit_code == exit_codes.MEMORY and raise_limits:
-        # In steps of 100 MB, so that jobs which failed alike ask alike.
+        # Round up to 100 MB, so that jobs which failed in the same way ask for the same amount.
         wanted = math.ceil(max(asked.memory_mb, last.memory_mb or 0) * jobs.memory_factor / 100) * 100
         memory = min(wanted, memory_cap(asked.cores, limits, resubmit=True))
         return Rerun(replace(asked, memory_mb=memory), "more memory") if memory > asked.memory_mb else None

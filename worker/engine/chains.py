@@ -1,4 +1,4 @@
-"""Refuses chains that cannot work, by what their actions declare."""
+"""Checks that the actions of each chain are in a possible order, by what each needs and makes."""
 
 from collections.abc import Callable, Iterator
 
@@ -13,25 +13,25 @@ def faults_of(chains: ChainSettings, action_named: Callable[[str], Action]) -> I
         for anchor in sorted(placed.keys() - listed):
             yield f"chains.{side} names {anchor}, which is none of {', '.join(sorted(listed))}."
     for command in Command:
-        links = [(name, action_named(name)) for name in chains.of(command)]
-        yield from _faults(f"the {command.lower()} chain", links, has_jobs=command is Command.RESUBMIT)
+        actions = [(name, action_named(name)) for name in chains.of(command)]
+        yield from _faults(f"the {command.lower()} chain", actions, has_jobs=command is Command.RESUBMIT)
     if chains.of(Command.SUBMIT)[-1] != chains.of(Command.RESUBMIT)[-1]:
         yield "chains.submit and chains.resubmit must end in the same action, which follows the jobs."
 
 
-def _faults(chain: str, links: list[tuple[str, Action]], *, has_jobs: bool) -> Iterator[str]:
-    """An action that declares nothing may do anything, and gets the benefit of the doubt."""
+def _faults(chain: str, actions: list[tuple[str, Action]], *, has_jobs: bool) -> Iterator[str]:
+    """An action that does not declare `makes` is assumed to make whatever later actions need."""
     made = {JOBS} if has_jobs else set()
-    for index, (name, action) in enumerate(links):
-        later = links[index + 1 :]
+    for index, (name, action) in enumerate(actions):
+        later = actions[index + 1 :]
         if action.last and later:
             yield f"In {chain}, {later[0][0]} would never run: {name} must be the last action."
         for need in sorted({*action.needs, *action.uses} - made):
-            if maker := next((other for other, link in later if need in (link.makes or ())), None):
+            if maker := next((other for other, each in later if need in (each.makes or ())), None):
                 yield f"In {chain}, {name} needs {need}, and so must come after {maker}."
-            elif need in action.needs and all(link.makes is not None for _, link in links[:index]):
+            elif need in action.needs and all(each.makes is not None for _, each in actions[:index]):
                 yield f"In {chain}, {name} needs {need}, which no action before it makes."
         made.update(action.makes or ())
-    name, action = links[-1]
-    if action.makes is not None and not any(link.last for _, link in links):
+    name, action = actions[-1]
+    if action.makes is not None and not any(each.last for _, each in actions):
         yield f"{chain.capitalize()} ends in {name}, which cannot end a task."

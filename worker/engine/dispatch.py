@@ -1,4 +1,4 @@
-"""Publishes the step that a record says is due. A lost message costs only time: the reconciler repeats it."""
+"""Sends the Celery message for a task's next step. If a message is lost, Reconcile sends it again."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -49,17 +49,17 @@ class Dispatcher:
     def publish(self, record: Record) -> None:
         """Send the rest of the chain, unless the task has ended or is parked."""
         if record.step and not record.step.actions and self.in_worker:
-            record = self._store.update(record.name, self._with_links, known=record)
+            record = self._store.update(record.name, self._with_actions, known=record)
         step = record.step
         if step is None or step.parked:
             return
         options = {"immutable": True, "priority": PRIORITY[step.command]}
         if step.actions:
-            links = (
+            signatures = (
                 self.app.signature(action, (record.name, step.turn + offset), **options)
                 for offset, action in enumerate(step.actions)
             )
-            message = chain(*links, app=self.app)
+            message = chain(*signatures, app=self.app)
         else:
             message = self.app.signature(START, (record.name,), **options)
         try:
@@ -89,8 +89,8 @@ class Dispatcher:
             queue = self.app.amqp.queues[self.app.conf.task_default_queue]
             return int(queue(connection.default_channel).queue_declare().message_count)
 
-    def _with_links(self, record: Record) -> Record | Write:
-        """A worker's settings decide on the chain, whatever the client's said."""
+    def _with_actions(self, record: Record) -> Record | Write:
+        """Fill in the step's actions. The worker's settings decide them, not the client's."""
         if record.step is None or record.step.actions:
             return record
         command = record.step.command
@@ -101,7 +101,7 @@ class Dispatcher:
             return self._admit(record, request)
         killing = steps.begin(record, command, self._settings, self.links(command, request))
         if request.collector and request.origin == LOCAL and not record.rounds:
-            # The kill may have overtaken the check of this address.
+            # The kill may have come before admission checked the collector's address.
             try:
                 return Write(killing, request=with_allowed_collector(request, self._settings))
             except Refuse:
@@ -109,7 +109,7 @@ class Dispatcher:
         return killing
 
     def _admit(self, record: Record, request: TaskRequest) -> Record | Write:
-        """The limits, the life and the groups that a client wrote were only its forecast."""
+        """Apply the worker's limits, lifetime and groups in place of those that the client assumed."""
         settings, is_new = self._settings, record.requeued is None
         record = replace(
             record,

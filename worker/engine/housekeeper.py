@@ -1,6 +1,6 @@
-"""Runs the recurring actions, in a process that every worker keeps beside its pool.
+"""Runs the recurring actions, in a process that every worker starts beside its Celery pool.
 
-They are not Celery tasks: so they neither wait behind a backlog nor bury the rows in Flower.
+They are not Celery tasks, so they do not wait behind queued steps or fill Flower's list of tasks.
 """
 
 import sys
@@ -25,18 +25,18 @@ from worker.store.connection import trouble
 from worker.store.published import publish
 
 MAX_RUNS = 32
-"""Of one action at once, in one housekeeper."""
+"""The most runs of one action that one housekeeper has at a time."""
 MAX_HUNG = 16
-"""A thread cannot be stopped. With this many that hang, the process must make way for a new one."""
+"""A thread cannot be stopped, so the process is replaced when this many hang."""
 _REPEAT_TROUBLE_S = 10
 
 
 @dataclass
-class _Duty:
+class _ScheduledAction:
     name: str
     action: RecurringAction
     period: float
-    places: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_RUNS))
+    free_runs: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_RUNS))
     starter: threading.Thread | None = None
     """Lists the subjects, and starts a run for each that is due."""
     next_check: float = 0
@@ -46,17 +46,18 @@ class _Duty:
 class _Call:
     """A call of an action's own code: `run` with its lock, or `subjects` with neither subject nor lock."""
 
-    duty: _Duty
+    scheduled: _ScheduledAction
     subject: str | None = None
     lock: Lock | None = None
     started: float = field(default_factory=time.monotonic)
 
 
 class Housekeeper:
-    """A lock in Redis is held during a run and for one period after it, so that workers share the work.
+    """Starts each recurring action when it is due.
 
-    `tick` calls no action's code. Whoever takes a call out of `_calls`, its own thread or the tick that gives
-    up on it, settles it.
+    A lock in Redis is held during a run and for one period after it, so that only one worker does each run.
+    `tick` itself calls no action's code. A call is settled by whoever removes it from `_calls`: its own
+    thread when it returns, or `tick` when it passes its time limit.
     """
 
     def __init__(self, services: Services, worker: str) -> None:
@@ -69,8 +70,8 @@ class Housekeeper:
         self._next: dict[str, float] = {}
         self._last_trouble = ""
         self._released = False
-        self._duties = [
-            _Duty(name, action, period)
+        self._scheduled = [
+            _ScheduledAction(name, action, period)
             for name, action in recurring_actions(services).items()
             if (period := action.period(services.settings))
         ]
@@ -90,10 +91,12 @@ class Housekeeper:
             workers.beat(self._services.redis, self._worker)
         if self._is_due("renewal", self._hold_s / 4):
             self._hold_all(self._hold_s)
-        for duty in self._duties:
-            if time.monotonic() >= duty.next_check and not (duty.starter and duty.starter.is_alive()):
-                duty.next_check = time.monotonic() + min(duty.period / 4, 5)
-                duty.starter = _in_thread(self._start_runs, duty)
+        for scheduled in self._scheduled:
+            if time.monotonic() >= scheduled.next_check and not (
+                scheduled.starter and scheduled.starter.is_alive()
+            ):
+                scheduled.next_check = time.monotonic() + min(scheduled.period / 4, 5)
+                scheduled.starter = _in_thread(self._start_runs, scheduled)
 
     def release(self) -> None:
         """Let another worker take over at once."""
@@ -102,7 +105,7 @@ class Housekeeper:
         workers.leave(self._services.redis, self._worker)
 
     def tell_of(self, error: RedisError) -> None:
-        """Every action meets the same trouble, several times a second."""
+        """Log an error of Redis, but not each time: every action meets it, several times a second."""
         text = trouble(error)
         if self._is_due("trouble", _REPEAT_TROUBLE_S) or text != self._last_trouble:
             self._last_trouble = text
@@ -119,33 +122,35 @@ class Housekeeper:
             if call.lock and thread in self._calls:
                 recurring.hold(call.lock, seconds)
 
-    def _start_runs(self, duty: _Duty) -> None:
-        """Goes through all the subjects before they are listed again, so that the last get their runs too."""
+    def _start_runs(self, scheduled: _ScheduledAction) -> None:
+        """Start a run for every subject that is due before listing them again, so that none is left out."""
         redis = self._services.redis
-        with self._logged(duty):
-            with self._timed(_Call(duty)):
-                subjects = list(duty.action.subjects(self._services))
+        with self._logged(scheduled):
+            with self._timed(_Call(scheduled)):
+                subjects = list(scheduled.action.subjects(self._services))
             if threading.current_thread() in self._hung:
-                return  # its list is old, and another thread has its place
-            running = {call.subject for call in self._calls.copy().values() if call.duty is duty}
-            for subject in recurring.unlocked(redis, duty.name, [s for s in subjects if s not in running]):
-                self._start(duty, subject)
+                return  # the listing passed its time limit, and another thread has taken over
+            running = {call.subject for call in self._calls.copy().values() if call.scheduled is scheduled}
+            for subject in recurring.unlocked(
+                redis, scheduled.name, [s for s in subjects if s not in running]
+            ):
+                self._start(scheduled, subject)
 
-    def _start(self, duty: _Duty, subject: str) -> None:
-        duty.places.acquire()
+    def _start(self, scheduled: _ScheduledAction, subject: str) -> None:
+        scheduled.free_runs.acquire()
         try:
             redis = self._services.redis
-            if not self._released and (lock := recurring.take(redis, duty.name, subject, self._hold_s)):
-                _in_thread(self._run, _Call(duty, subject, lock))
+            if not self._released and (lock := recurring.take(redis, scheduled.name, subject, self._hold_s)):
+                _in_thread(self._run, _Call(scheduled, subject, lock))
                 return
         except BaseException:
-            duty.places.release()
+            scheduled.free_runs.release()
             raise
-        duty.places.release()
+        scheduled.free_runs.release()
 
     def _run(self, call: _Call) -> None:
-        with self._logged(call.duty, subject=call.subject), self._timed(call):
-            call.duty.action.run(self._services, call.subject or "")
+        with self._logged(call.scheduled, subject=call.subject), self._timed(call):
+            call.scheduled.action.run(self._services, call.subject or "")
 
     @contextmanager
     def _timed(self, call: _Call) -> Iterator[None]:
@@ -155,11 +160,11 @@ class Housekeeper:
         finally:
             if self._calls.pop(threading.current_thread(), None):
                 self._settle(call)
-                recurring.note_sound(self._services.redis, call.duty.name, call.subject)
+                recurring.note_sound(self._services.redis, call.scheduled.name, call.subject)
 
     @contextmanager
-    def _logged(self, duty: _Duty, **details: object) -> Iterator[None]:
-        structlog.contextvars.bind_contextvars(action=duty.name)
+    def _logged(self, scheduled: _ScheduledAction, **details: object) -> Iterator[None]:
+        structlog.contextvars.bind_contextvars(action=scheduled.name)
         try:
             yield
         except RedisError as error:
@@ -171,25 +176,25 @@ class Housekeeper:
 
     def _settle(self, call: _Call) -> None:
         if call.lock:
-            call.duty.places.release()
-            recurring.hold(call.lock, call.duty.period)
+            call.scheduled.free_runs.release()
+            recurring.hold(call.lock, call.scheduled.period)
 
     def _give_up(self, thread: threading.Thread, call: _Call) -> None:
-        duty = call.duty
+        scheduled = call.scheduled
         self._hung.append(thread)
         if call.lock is None:
-            duty.starter = None
+            scheduled.starter = None
         frame = sys._current_frames().get(thread.ident or 0)
         logs.get_logger().error(
-            f"{duty.name} has not returned within {self._limit_s:g} s, and will be run again.",
-            action=duty.name,
+            f"{scheduled.name} has not returned within {self._limit_s:g} s, and will be run again.",
+            action=scheduled.name,
             subject=call.subject,
             where="".join(traceback.format_stack(frame, limit=5)) if frame else None,
         )
         self._settle(call)
-        # Long enough to last until the next run has hung too, also on a housekeeper that must start first.
-        remember_s = 2 * (self._limit_s + duty.period) + 60
-        recurring.note_hung(self._services.redis, duty.name, call.subject, remember_s)
+        # Keep the note until the next run could have hung too, even if a new housekeeper must start first.
+        remember_s = 2 * (self._limit_s + scheduled.period) + 60
+        recurring.note_hung(self._services.redis, scheduled.name, call.subject, remember_s)
 
 
 def _in_thread(function: Callable[..., None], *arguments: object) -> threading.Thread:

@@ -1,4 +1,4 @@
-"""The step with which a Celery worker keeps its housekeeper alive."""
+"""The Celery bootstep that starts a worker's housekeeper, and restarts it when it exits."""
 
 import os
 import subprocess
@@ -23,7 +23,7 @@ class KeepHousekeeper(bootsteps.StartStopStep):  # type: ignore[misc]
     def _keep_alive(self) -> None:
         if self._process is None or self._process.poll() is not None:
             command = [sys.executable, "-P", "-m", "worker.housekeeping", str(os.getpid())]
-            # glibc would give each of its threads a heap, and each heap would grow to the size of a look.
+            # glibc would give each thread a heap of its own, and each would grow to what a poll needs.
             environment = {"MALLOC_ARENA_MAX": "1", **os.environ}
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
 

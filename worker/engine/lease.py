@@ -1,4 +1,4 @@
-"""A step's exclusive, renewed hold on its task."""
+"""The lease that lets only one process at a time run a task's step."""
 
 import os
 import threading
@@ -23,7 +23,10 @@ EARLY_S = 0.25
 
 
 class Lease:
-    """Safety rests on the lease's number, which every write shows. Time only decides when it passes on."""
+    """Every write checks the lease's number, so a process that has lost the lease can change nothing.
+
+    The lease's time only decides when another process may take it.
+    """
 
     def __init__(self, store: TaskStore, lease_s: float, claimed: Record, log_lines: list[str]) -> None:
         self._store = store
@@ -75,7 +78,7 @@ class Lease:
         also: Sequence[RedisCommand] = (),
     ) -> Record:
         lines = list(self._log_lines)
-        self.record = self._fenced(
+        self.record = self._update_if_held(
             lambda record: Write(change(record), nodes or {}, log=lines, seat=seat, also=also)
         )
         del self._log_lines[: len(lines)]
@@ -97,10 +100,10 @@ class Lease:
             return replace(record, step=replace(record.step, lease_until=until, overdue=until))
 
         if time.monotonic() - self._renewed_at >= self._lease_s / 8:
-            self._fenced(extend)
+            self._update_if_held(extend)
             self._renewed_at = time.monotonic()
 
-    def _fenced(self, change: Callable[[Record], Record | Write]) -> Record:
+    def _update_if_held(self, change: Callable[[Record], Record | Write]) -> Record:
         def if_still_ours(record: Record) -> Record | Write:
             if record.lease != self._claimed.lease or not record.step or record.step.lease_until is None:
                 raise LeaseLost("the task has passed to another step")
@@ -111,7 +114,10 @@ class Lease:
 
 @cache
 def _renewed_leases(_process: int, lease_s: float) -> set[Lease]:
-    """One thread serves all the steps of a process, since a short step would feel the start of its own."""
+    """Return the leases that this process keeps renewing.
+
+    One thread renews them all, since starting a thread for each would slow short steps down.
+    """
     held: set[Lease] = set()
 
     def keep_renewing() -> None:

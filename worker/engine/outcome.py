@@ -46,7 +46,7 @@ def _data_failure(ledger: Ledger) -> str | None:
 
 
 def remedy(ledger: Ledger) -> str:
-    """Say what to type about the first thing that keeps the data from being whole."""
+    """Return what the user can do about the first problem with the task's data."""
     if running := next((task.record.name for task in ledger.tasks if not task.record.ended), None):
         return "" if ledger.complete else f"{running} has not ended."
     if ledger.complete:
@@ -83,9 +83,10 @@ def with_incomplete_jobs(record: Record, ledger: Ledger) -> Record:
 
 
 def take_stock(services: Services, ledger: Ledger, gone: Mapping[str, str] | None = None) -> Ledger:
-    """Bring the record of a ledger's first task in line with it. Return the ledger as it then is.
+    """Update the record of the ledger's first task to agree with the ledger. Return the new ledger.
 
-    Finished jobs fail if their report or result is lost, or if `gone` says what became of their outputs.
+    A finished job is marked as failed if its report or result is lost, or if it is in `gone`, which says for
+    each job what became of its outputs.
     """
     name = ledger.tasks[0].record.name
     if reasons := {**ledger.tasks[0].lost, **(gone or {})}:
@@ -108,7 +109,7 @@ def take_stock(services: Services, ledger: Ledger, gone: Mapping[str, str] | Non
 
 
 def fail_lost_jobs(services: Services, task: Evidence, reasons: Mapping[str, str]) -> None:
-    """A job that has run again since `task` was read is left alone."""
+    """Mark finished jobs as failed, unless they have run again since `task` was read."""
     seen = {job_id: task.jobs[job_id] for job_id in reasons}
 
     def failing(record: Record) -> Write:

@@ -1,4 +1,4 @@
-"""Which jobs a user's request stops, or reruns and with what."""
+"""Applies a user's request to kill or resubmit jobs."""
 
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -28,28 +28,31 @@ def can_be_rerun(job: JobHistory) -> bool:
 
 
 def with_unread_input(record: Record) -> set[str]:
-    """Return the finished jobs whose unread input a resubmit tries again. A front end keeps its job ids."""
+    """Return the finished jobs whose unread input a resubmit tries again.
+
+    That takes new job ids, so it is not done for a task from a front end.
+    """
     return from_ranges(record.incomplete_jobs) if record.origin == LOCAL else set()
 
 
-def still_wanted(wish: ResubmitRequest, record: Record, jobs: Mapping[str, JobHistory]) -> ResubmitRequest:
+def still_wanted(request: ResubmitRequest, record: Record, jobs: Mapping[str, JobHistory]) -> ResubmitRequest:
     """Return an accepted request without the jobs that have been killed or rerun since."""
     killed, unread = from_ranges(record.killed_jobs), with_unread_input(record)
-    ids = tuple(job_id for job_id in wish.job_ids if job_id not in killed)
-    if wish.job_ids and not ids:
+    ids = tuple(job_id for job_id in request.job_ids if job_id not in killed)
+    if request.job_ids and not ids:
         raise Refuse("Its jobs have been killed since.")
-    ready = tuple(i for i in ids if not _obstacle(jobs[i], also_finished=wish.force or i in unread))
-    return replace(wish, job_ids=ready or ids)
+    ready = tuple(i for i in ids if not _obstacle(jobs[i], also_finished=request.force or i in unread))
+    return replace(request, job_ids=ready or ids)
 
 
 def with_own_jobs(
-    wish: ResubmitRequest, record: Record, jobs: Mapping[str, JobHistory]
+    request: ResubmitRequest, record: Record, jobs: Mapping[str, JobHistory]
 ) -> ResubmitRequest | None:
-    """Return a request to a recovered task if it is only for jobs that have once succeeded."""
+    """For a task that has been recovered: return the request if all its jobs have succeeded before."""
     own = {job.id for job in jobs.values() if job.once_succeeded} - {*record.excused}
     wanted = {job.id for job in jobs.values() if can_be_rerun(job)} | with_unread_input(record)
-    ids = wish.job_ids or tuple(job_id for job_id in jobs if job_id in own and job_id in wanted)
-    return replace(wish, job_ids=ids) if ids and own.issuperset(ids) else None
+    ids = request.job_ids or tuple(job_id for job_id in jobs if job_id in own and job_id in wanted)
+    return replace(request, job_ids=ids) if ids and own.issuperset(ids) else None
 
 
 def unfinished(jobs: Mapping[str, JobHistory]) -> set[str]:
@@ -57,16 +60,16 @@ def unfinished(jobs: Mapping[str, JobHistory]) -> set[str]:
 
 
 def chosen_by_user(
-    wish: ResubmitRequest,
+    request: ResubmitRequest,
     record: Record,
     jobs: Mapping[str, JobHistory],
     settings: Settings,
     already_asked: Collection[str] = (),
 ) -> tuple[dict[str, Resources], list[str]]:
     """Return the jobs with their new resources, and warnings. All of the request is granted, or none."""
-    if wish.force and not wish.job_ids:
+    if request.force and not request.job_ids:
         raise Refuse("--force runs finished jobs again, and so needs --jobids to say which.")
-    if wish.force and record.origin != LOCAL:
+    if request.force and record.origin != LOCAL:
         raise Refuse(f"--force is not for a task from {record.origin}, which has recorded its jobs' files.")
     excused, unread = set(record.excused), with_unread_input(record)
 
@@ -79,16 +82,16 @@ def chosen_by_user(
             return "has handed its work to a later stage"
         if jobs[job_id].state is JobState.FINISHED and jobs[job_id].round.stage == "probe":
             return "is a probe, which keeps no output"
-        return _obstacle(jobs[job_id], also_finished=wish.force or job_id in unread)
+        return _obstacle(jobs[job_id], also_finished=request.force or job_id in unread)
 
-    if blocked := [f"job {job_id} {why}" for job_id in wish.job_ids if (why := obstacle(job_id))]:
+    if blocked := [f"job {job_id} {why}" for job_id in request.job_ids if (why := obstacle(job_id))]:
         raise Refuse(f"Nothing was resubmitted: {'; '.join(blocked[:10])}.")
-    chosen = wish.job_ids or [job_id for job_id in jobs if not obstacle(job_id)]
+    chosen = request.job_ids or [job_id for job_id in jobs if not obstacle(job_id)]
     if not chosen:
         raise Refuse("There is nothing to resubmit: the task has no failed job that could run again.")
 
     fields = ("memory_mb", "runtime_min", "priority", "whitelist", "blacklist")
-    changes = {field: value for field in fields if (value := getattr(wish, field)) is not None}
+    changes = {field: value for field in fields if (value := getattr(request, field)) is not None}
 
     @cache
     def granted(before: Resources) -> tuple[Resources, list[str]]:
@@ -100,18 +103,18 @@ def chosen_by_user(
 
 
 def with_wish(
-    record: Record, wish: ResubmitRequest, jobs: Mapping[str, JobHistory], settings: Settings
+    record: Record, request: ResubmitRequest, jobs: Mapping[str, JobHistory], settings: Settings
 ) -> Record:
-    """Accept a resubmit request, or raise Refuse. What a kill has stopped and it does not name stays so."""
+    """Add a resubmit request to the record, or raise Refuse. Killed jobs that it leaves out stay killed."""
     killed = from_ranges(record.killed_jobs) | (unfinished(jobs) if record.kill else set())
     has_nothing_to_rerun = unfinished(jobs) <= {*record.excused} and not with_unread_input(record)
-    if record.kill and jobs and wish == ResubmitRequest() and has_nothing_to_rerun:
+    if record.kill and jobs and request == ResubmitRequest() and has_nothing_to_rerun:
         return record.with_event("The task was asked to go on.")
     asked_for = {job_id for earlier in record.resubmits for job_id in earlier.job_ids} - killed
-    reruns, warnings = chosen_by_user(wish, record, jobs, settings, asked_for)
+    reruns, warnings = chosen_by_user(request, record, jobs, settings, asked_for)
     return replace(
         record.with_warnings(warnings).with_event(f"A resubmission of {len(reruns)} job(s) was asked for."),
-        resubmits=(*record.resubmits, replace(wish, job_ids=tuple(reruns))),
+        resubmits=(*record.resubmits, replace(request, job_ids=tuple(reruns))),
         killed_jobs=as_ranges(killed - reruns.keys() - {*record.excused}),
     )
 
@@ -119,9 +122,9 @@ def with_wish(
 def with_killed(
     record: Record, job_ids: Collection[str], jobs: Mapping[str, JobHistory], *, transfers: bool
 ) -> Record:
-    """Jobs that have succeeded are passed over, as one may do at any moment.
+    """Mark jobs as killed. One that has succeeded is skipped, since it may have done so a moment ago.
 
-    With `transfers`, those whose files wait for a delivery are not, and lose their outputs.
+    With `transfers`, a job whose files still wait for a delivery is killed too, and loses its outputs.
     """
     if unknown := [job_id for job_id in job_ids if job_id not in jobs]:
         raise Refuse(f"Nothing was killed. The task has no job {some_of(unknown)}.")

@@ -1,6 +1,7 @@
-"""What Celery's events, and so Flower's rows, say of a step.
+"""Sets the state in which Flower shows each step.
 
-To Celery, whatever returns has succeeded. Here a step that refuses, fails or kills a task has not.
+Celery calls every task that returns a success. A step that refuses, fails or kills a CRAB task is shown as
+such instead.
 """
 
 import re
@@ -55,7 +56,7 @@ def _last_lines(store: TaskStore, record: Record) -> str:
 
 
 def with_refusal(store: TaskStore, answer: str) -> str:
-    """A front end that has stored a refusal may answer with no more than the task's name."""
+    """Add the reason to a front end's answer, if that is only the name of a task that it has refused."""
     with suppress(Fail):
         record = store.get(answer) if TASK_NAME.fullmatch(str(answer)) else None
         if record and record.status is Status.SUBMITREFUSED:

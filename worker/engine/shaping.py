@@ -24,7 +24,7 @@ def run_action(action: Action, context: Context) -> Done:
         return done
     round_, nodes = done.new_round
     if any(earlier.plan == round_.plan for earlier in context.record.rounds):
-        return done  # these jobs ran before, and ask for what they have been raised to
+        return done  # these jobs ran before, and keep the resources that their rerun was given
     warnings = list(done.warnings)
     shaped = {asked: _shaped(context, asked, warnings) for asked in {node.asked for node in nodes.values()}}
     nodes = {job_id: replace(node, asked=shaped[node.asked]) for job_id, node in nodes.items()}
@@ -41,7 +41,7 @@ def _shaped(context: Context, asked: Resources, warnings: list[str]) -> Resource
         try:
             wanted = convert(msgspec.to_builtins(wanted), Resources)
             cores = min(wanted.cores, limits.max_cores)
-            # What the jobs had already was within the limits, which are higher after the first round.
+            # The jobs may keep the memory that they had, since the limit is higher after the first round.
             most_mb = max(memory_cap(cores, limits, resubmit=False), asked.memory_mb * (cores >= asked.cores))
             within = replace(
                 wanted,

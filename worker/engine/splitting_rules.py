@@ -1,4 +1,4 @@
-"""What a request must say before it can be split. Needs no data."""
+"""Checks a request's splitting parameters, before any data is looked up."""
 
 from worker.contracts.data import catalog_name
 from worker.contracts.registry import SPLITTERS

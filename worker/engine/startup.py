@@ -16,7 +16,7 @@ from worker.settings import Settings
 
 
 def check_plugins(services: Services) -> None:
-    """Raise SettingsError unless all that the settings name, or that a task could ask for, can be used."""
+    """Raise SettingsError unless every plugin that the settings or a task can name loads."""
     settings = services.settings
     chains, data = settings.chains, settings.data
     _check_tables(settings)
@@ -47,11 +47,11 @@ def check_plugins(services: Services) -> None:
 
 
 def recurring_actions(services: Services) -> dict[str, RecurringAction]:
-    """Return those that the settings list, and the essential ones that they have left out."""
+    """Return the recurring actions that the settings list, and any essential one that they leave out."""
     chains, kind = services.settings.chains, registry.RECURRING
     actions = {name: services.plugin(kind, name) for name in (*chains.recurring, *chains.also_recurring)}
     for name in kind.entries().keys() - actions.keys():
-        with suppress(SettingsError):  # one that is broken and not asked for harms nobody
+        with suppress(SettingsError):  # a broken plugin that the settings do not list is ignored
             action = kind.load(name)
             if vars(action).get("essential") and not any(isinstance(a, action) for a in actions.values()):
                 actions[name] = services.plugin(kind, name)

@@ -12,14 +12,14 @@ KEEP_ASKING_S = 60
 
 
 def begin(record: Record, command: Command, settings: Settings, actions: tuple[str, ...] = ()) -> Record:
-    """Make a new step due. Whichever step was running or under way is stale from now on."""
+    """Make a new step due. The step that was running or queued before can no longer write."""
     turn = record.turns + 1
     step = Step(command=command, turn=turn, actions=actions, overdue=clock.now() + settings.engine.grace_s)
     return replace(record, step=step, turns=turn, note="")
 
 
 def follow(record: Record, settings: Settings) -> Record:
-    """Go to the last link, which follows the jobs and decides on further rounds."""
+    """Go to the chain's last action, which waits for the jobs and decides on further rounds."""
     return begin(record, Command.RESUBMIT, settings, settings.chains.resubmit[-1:])
 
 
@@ -36,25 +36,25 @@ def wake(record: Record, settings: Settings) -> Record:
 
 
 def wake_for_files(record: Record, settings: Settings) -> Record:
-    """Some jobs' files have arrived. That matters if they were the last, or if a later stage goes by them."""
+    """Wake the task when files have arrived, if they were the last or a later stage depends on them."""
     matters = not record.files_on_their_way or record.rounds[0].stage != "jobs"
     return wake(record, settings) if matters and not record.ended else record
 
 
 def repeat(record: Record, settings: Settings) -> Record:
-    """Run the present link once more, because something happened while it ran."""
+    """Run the present action again, because the task was woken while it ran."""
     assert record.step
     step = replace(_recovered(record.step), turn=record.turns + 1, parked=True)
     return wake(replace(record, step=step, turns=step.turn), settings)
 
 
 def _recovered(step: Step) -> Step:
-    """A step can last for weeks. Only troubles in a row count against it."""
+    """Reset the step's counts of errors. It can last for weeks, so only errors in a row count."""
     return replace(step, lease_until=None, attempt=0, schedd_attempts=0, crashes=0, stalled=False)
 
 
 def stall(record: Record, reason: str) -> Record:
-    """Try again for as long as it takes. Giving up would remove healthy jobs, or leave them unfollowed."""
+    """Retry every minute, without limit. Giving up would remove healthy jobs, or stop following them."""
     parked = park(record, f"{reason} No job is harmed; this is tried again every minute.", KEEP_ASKING_S)
     assert parked.step
     return replace(parked, step=replace(parked.step, stalled=True))
@@ -84,7 +84,7 @@ def retry_in(
 
 
 def seated(record: Record, number: int, schedd: str) -> Record:
-    """Give a round its seat, and take the task out of the queues. The write needs a SeatClaim."""
+    """Give a round a DAG slot at a schedd, and take the task out of the queues. Write it with a SeatClaim."""
     return replace(record.with_round(number, schedd=schedd, tries=0), waiting_for=(), waiting_since=None)
 
 
@@ -94,14 +94,17 @@ def with_schedd_error(record: Record, schedd: str, error: str) -> Record:
 
 
 def end(record: Record, status: Status) -> Record:
-    """A task that ended FAILED may be resubmitted, so only a real kill stays in force."""
+    """End the task. `kill` is cleared if it ends as FAILED, since then no user asked for the kill."""
     kill = None if status is Status.FAILED else record.kill
     ended = replace(record, status=status, step=None, kill=kill, note="", idle_reason="", resubmits=())
     return with_holdup(ended, Waiting.FAULT, "").with_event(f"The task is {status}.")
 
 
 def stop(record: Record, ending: Status, settings: Settings) -> Record:
-    """Switch to the KILL chain. No commit can follow: the step that would make it has lost its lease."""
+    """Switch to the KILL chain.
+
+    No DAG can be committed afterwards, since the running step loses its lease.
+    """
     stopped = replace(cancel_planned(record, "The task was stopped."), kill=ending, resubmits=())
     return begin(replace(stopped, killed_at=clock.now()), Command.KILL, settings)
 
@@ -115,7 +118,7 @@ def cancel_planned(record: Record, reason: str) -> Record:
 
 
 def give_up(record: Record, reason: str, settings: Settings, *, refused: bool = False) -> Record:
-    """The present step cannot be done. A task never ends while one of its rounds may be live."""
+    """Handle a step that cannot be done. A task never ends while one of its rounds may be live."""
     assert record.step
     failed = record.with_event(reason).with_failure(reason)
     if record.step.command is Command.KILL:

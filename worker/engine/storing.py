@@ -1,4 +1,4 @@
-"""What a user is told when a new task cannot be stored, or may not have been."""
+"""Explains to the user why a new task was not stored, or may not have been."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,10 +18,10 @@ _DISCARD_AFTER_S = 60
 
 @contextmanager
 def storing(services: Services, name: str) -> Iterator[None]:
-    """Around the writing of a task's files and record."""
+    """Wrap the writing of a new task's files and record. On a failure, discard the files."""
     room = Room(services.redis, services.settings)
     room.check()
-    with suppress(OSError):  # the first write will tell of it
+    with suppress(OSError):  # the first write reports the same error
         if store_space(services.artifacts, services.settings).full:
             raise room.refusal(ARTIFACTS)
     try:

@@ -22,7 +22,7 @@ _OPTIONS = {
 
 
 def register(app: Any, services: Services) -> None:
-    def link(task: Any, name: str, turn: int) -> str:
+    def step(task: Any, name: str, turn: int) -> str:
         services.condor.rationed = True
         try:
             outcome = run_link(services, task.name, name, turn)
@@ -49,7 +49,7 @@ def register(app: Any, services: Services) -> None:
             return of_ending(services.store, after, started)
         return started
 
-    # Also those that the settings no longer list, since a task under way may still have them in its chain.
+    # Register every installed action: a running task's chain may have one that the settings no longer list.
     for action in ACTIONS.entries():
-        app.task(link, name=action, bind=True, max_retries=None, **_OPTIONS)
+        app.task(step, name=action, bind=True, max_retries=None, **_OPTIONS)
     app.task(start, name=START, **_OPTIONS)

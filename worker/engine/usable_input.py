@@ -19,14 +19,14 @@ _NOWHERE = "that can run nowhere"
 def usable_input(context: Context, found: Found) -> Found:
     """Refuse a task that selects input which no job can read, unless it has Data.partialDataset.
 
-    In the answer every such file has no sites, and `unusable` has those that the task selects.
+    In the result, every unreadable file has no sites. `unusable` lists those of them that the task selects.
     """
     data, files = context.request.data, found.dataset.files
     if not files:
         raise Refuse("The task has no jobs: its input has no files.", "no_jobs")
     if repeated := [name for name, times in Counter(file.lfn for file in files).items() if times > 1]:
         raise Refuse(f"The catalogue lists files more than once: {some_of(repeated, 3)}.")
-    closed = _closed_places(SiteRules(context.services, context.request), files)
+    closed = _unusable_site_lists(SiteRules(context.services, context.request), files)
     why = {file.lfn: _NOWHERE for file in files if file.sites in closed} | dict(found.unusable)
     if not why:
         return found
@@ -52,8 +52,8 @@ def usable_input(context: Context, found: Found) -> Found:
     )
 
 
-def _closed_places(rules: SiteRules, files: list[DataFile]) -> dict[tuple[str, ...] | None, set[str]]:
-    """Return each of the files' lists of sites in which a job could use none, with the reasons."""
+def _unusable_site_lists(rules: SiteRules, files: list[DataFile]) -> dict[tuple[str, ...] | None, set[str]]:
+    """Return the files' site lists in which no site can run the jobs, each with the reasons."""
     closed: dict[tuple[str, ...] | None, set[str]] = {}
     for sites in {file.sites for file in files if file.sites is not None}:
         if not sites:
@@ -66,7 +66,7 @@ def _closed_places(rules: SiteRules, files: list[DataFile]) -> dict[tuple[str, .
 def _count_is_filled(
     data: DataRequest, selection: Selection, rest: list[DataFile], lacking: list[DataFile]
 ) -> bool:
-    """Whether totalUnits asks for a number that the `rest` has, in whole lumis. Any such input will do."""
+    """Whether the readable files, `rest`, have enough whole lumis to fill a totalUnits that is a count."""
     if data.total_units < 1:
         return False
     lumis = union(selection.of(file.lumis) for file in rest)

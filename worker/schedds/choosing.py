@@ -9,11 +9,14 @@ from worker.schedds.standing import Standing
 
 
 def choose(services: Services, ready: Sequence[Standing], user: str) -> tuple[Standing, str] | None:
-    """Return a schedd and the reason; None if the only ones are being probed by other tasks."""
+    """Return a schedd and why it was chosen.
+
+    Return None if every candidate has just rested, and another task is already probing it.
+    """
     picker = services.plugin(PICKERS, services.settings.schedds.picker)
-    left = {standing.offer.name: standing for standing in ready}
+    left = {candidate.offer.name: candidate for candidate in ready}
     while left:
-        choice = picker.pick([standing.offer for standing in left.values()], user)
+        choice = picker.pick([candidate.offer for candidate in left.values()], user)
         if choice.name not in left:
             raise Fail(f"The schedd picker chose {choice.name!r}, which was not on offer.")
         chosen = left.pop(choice.name)

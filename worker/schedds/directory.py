@@ -1,4 +1,4 @@
-"""What the collectors say of the schedds. A copy in Redis outlives an outage."""
+"""The schedds' ads from the collectors. A copy in Redis is used while a collector is down."""
 
 from typing import cast
 
@@ -37,7 +37,7 @@ class Directory:
         """Return the ads of the schedds that we may use. Raises Retry if no recent answer can be had."""
         listing = self.copy(collector)
         now = clock.now()
-        # ReadCollectors normally does the asking, so that a silent collector holds up no step.
+        # ReadCollectors normally refreshes the copy, so that no step waits for a silent collector.
         patience = self._settings.collector_refresh_s + 2 * self._settings.call_deadline_s
         if listing is None or not listing.ads or now - listing.asked > patience:
             listing = self.refresh(collector)

@@ -1,4 +1,4 @@
-"""The schedds as Redis has them. Neither a collector nor a schedd is asked, so neither can hold this up."""
+"""The schedds' state from Redis alone, so that a silent collector or schedd cannot delay the caller."""
 
 from dataclasses import replace
 
@@ -10,7 +10,10 @@ from worker.store.schedd_history import Sample
 
 
 def last_known(services: Services) -> list[Standing]:
-    """Return those that a collector lists, that have our DAGs, or that the settings name."""
+    """Return every schedd that a collector lists, that has our DAGs, or that the settings name.
+
+    This reads only Redis, so a silent collector or schedd cannot delay it.
+    """
     settings = services.settings.schedds
     ads: dict[str, Ad] = {name: {} for name in (*services.store.watched_schedds(), *settings.weights)}
     for copy in map(services.directory.copy, (None, *settings.other_collectors)):
@@ -21,20 +24,20 @@ def last_known(services: Services) -> list[Standing]:
     ]
 
 
-def sample_of(standing: Standing) -> Sample:
+def sample_of(status: Standing) -> Sample:
     def jobs(state: str) -> int:
-        count = standing.offer.ad.get(f"Total{state}Jobs")
+        count = status.offer.ad.get(f"Total{state}Jobs")
         return count if isinstance(count, int) else 0
 
     return Sample(
         time=clock.now(),
-        state=standing.why,
-        ready=standing.fitness is Fitness.READY,
-        reachable=standing.fitness is not Fitness.UNREACHABLE,
-        dags=standing.offer.dags,
-        waiting=standing.queueing,
+        state=status.why,
+        ready=status.fitness is Fitness.READY,
+        reachable=status.fitness is not Fitness.UNREACHABLE,
+        dags=status.offer.dags,
+        waiting=status.queueing,
         running=jobs("Running"),
         idle=jobs("Idle"),
         held=jobs("Held"),
-        failures=standing.stats.failures,
+        failures=status.stats.failures,
     )

@@ -25,7 +25,11 @@ ATTRIBUTES = (
 def dags_of_task(
     services: Services, record: Record, collector: str | None, own: str | None = None
 ) -> list[Found]:
-    """Ask all the schedds that answer. `own` must, and so must those that the record may be behind."""
+    """Return the task's DAGs at every schedd that answers.
+
+    Raise Retry if the schedd `own` does not answer. Raise Wait if one does not that may have a DAG which the
+    record lacks.
+    """
     dags, silent = ask_schedds(services, record.name, collector, own, abandoned_by(record))
     if silent:
         raise Wait(awaiting(silent), seconds=min(ASK_AGAIN_S, services.settings.schedds.look_interval_s))
@@ -39,7 +43,7 @@ def ask_schedds(
     own: str | None = None,
     given_up: Collection[str] = (),
 ) -> tuple[list[Found], set[str]]:
-    """Return the task's DAGs, and the schedds that have not answered and may have one that it lacks."""
+    """Return the task's DAGs, and the silent schedds that may have a DAG which the record lacks."""
     in_doubt = Restarts(services.redis).in_doubt(name, known_schedds(services).difference(given_up))
     listed = services.stats.get_many(sorted({*services.directory.schedds(collector), *in_doubt}))
     others = [schedd for schedd, stats in listed.items() if not stats.unreachable and schedd != own]
@@ -58,14 +62,14 @@ def ask_schedds(
 
 
 def known_schedds(services: Services) -> set[str]:
-    """Also those that the collector has forgotten, unless the settings have dropped them."""
+    """Return every schedd that is listed or has had a DAG of ours, unless the settings now exclude it."""
     used, named = Restarts(services.redis).used_schedds(), services.settings.schedds.weights
     ours = used & named.keys() if named else used
     return {*ours, *services.directory.listed(), *services.store.watched_schedds()}
 
 
 def silent_schedds(services: Services, schedds: Collection[str]) -> set[str]:
-    """Go by the workers' looks, and ask nobody."""
+    """Return the schedds that did not answer their last poll, or are not polled. This reads only Redis."""
     looked_at = {*services.directory.listed(), *services.store.watched_schedds()}
     stats = services.stats.get_many(sorted(schedds))
     return {schedd for schedd in schedds if stats[schedd].unreachable or schedd not in looked_at}
