@@ -17,12 +17,8 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 
-# Python would spend a third of the collection's time searching the modules for cycles, and go on doing so.
-gc.set_threshold(50_000)
-
-
-def pytest_collection_finish():
-    gc.freeze()
+# By default Python spends a third of the collection's time searching the modules for cycles.
+gc.set_threshold(5000, 20, 100)
 
 
 def pytest_collection_modifyitems(config, items):
