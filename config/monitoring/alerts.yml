@@ -1,5 +1,6 @@
 # The runbook in docs/operations.md has a row for each alert.
-# Exporters of one service repeat each other, so their values are never added up. Give each service its own job.
+# Every exporter reports the whole service, so the rules take a maximum or minimum over exporters, not a sum.
+# Give each service its own Prometheus job.
 groups:
   - name: taskworker
     rules:
@@ -100,7 +101,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "crabserver has yet to hear of changes to {{ $value }} tasks."
+          summary: "Changes to {{ $value }} tasks have not been reported to crabserver."
 
       - alert: TaskWorkerListenerBehind
         expr: max by (job, listener) (taskworker_undelivered_events) > 0
@@ -128,14 +129,14 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Room is short ({{ $labels.store }}). New work will soon be refused."
+          summary: "Free space is low ({{ $labels.store }}). New work will soon be refused."
 
       - alert: TaskWorkerStorageFull
         expr: max by (job, store) (taskworker_storage_full) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "There is no room ({{ $labels.store }}). New work is refused."
+          summary: "No space is left ({{ $labels.store }}). New work is refused."
 
       - alert: TaskWorkerActionHangs
         expr: max by (job, action) (taskworker_hung_runs) > 0
@@ -151,7 +152,7 @@ groups:
         annotations:
           summary: "{{ $value }} tasks are held up by a fault of this service."
 
-      # Without retries and deliveries: a busy service always has some, so they have rules of their own.
+      # Leaves out tasks that wait for a retry or a delivery. A busy service always has some, so they have rules of their own.
       - alert: TaskWorkerTasksHeldUp
         expr: max by (job, waiting_for) (taskworker_waiting_tasks{waiting_for=~"kill|release|results|schedd"}) > 0
         for: 30m

@@ -1,4 +1,4 @@
-"""/etc/taskworker/flowerconfig.py: Flower with a login. A login can send the workers any message."""
+"""/etc/taskworker/flowerconfig.py: Flower with a login. Whoever logs in can send the workers any message."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ if not basic_auth or not all(login.partition(":")[2] for login in basic_auth):
 # Reach it through SSH or an HTTPS proxy. On any other address, also set certfile and keyfile.
 address = "127.0.0.1"
 
-# True takes away Kill, Resubmit, Drain, Revoke and all else that changes something.
+# True removes Kill, Resubmit, Drain, Revoke and every other control that changes something.
 read_only = False
 
 # Rows are kept in memory, and saved every five minutes and at a stop.

@@ -51,7 +51,7 @@ def next_commands(view: TaskView, situation: Situation) -> Iterator[str]:
         yield f"up{show}" if situation.stack_is_stopped else f"status {name} --wait"
     elif any(job.state is JobState.FINISHED for job in view.jobs.values()):
         # getoutput fetches a task with its recoveries. Fetching a recovery elsewhere would double its data.
-        first = view.first_task
+        first = name if situation.out else view.first_task  # after `run`, Redis may have stopped
         out = situation.out or Path("results", request_name(first))
         yield f"getoutput {first} --out {shlex.quote(str(out))}"
 

@@ -27,21 +27,23 @@ STATUSES = click.Choice([status.value for status in Status], case_sensitive=Fals
 
 @dataclass(frozen=True)
 class Chosen:
+    """The tasks that a command line asks for: by name, by user or by status."""
+
     typed: tuple[str, ...]
     user: str | None
     statuses: tuple[str, ...]
 
     @property
     def many(self) -> bool:
-        """By what was typed, so that a script knows the shape of the JSON beforehand."""
+        """Whether the JSON is a list. That depends only on what was typed, so a script can rely on it."""
         return len(self.typed) != 1
 
     def names(
         self, client: Client, fits: Callable[[Record], bool] = lambda _: True, *, own: bool = False
     ) -> list[str]:
-        """Of a user's tasks, only those that `fits` are taken, unless statuses are given.
+        """Return the full names. With --user alone, `fits` chooses among that user's tasks.
 
-        One that cannot be read may fit, so it is taken, and the command says that it failed.
+        --status replaces `fits`. An unreadable task is always included, so that the command reports it.
         """
         store = client.services.store
         if self.typed:
@@ -128,6 +130,8 @@ def confirm(what: str, *, yes: bool) -> None:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of a command for one task: its JSON and its exit status."""
+
     value: Any = None
     """What the client returned."""
     json: object = None
@@ -138,7 +142,10 @@ Act = Callable[[str], Outcome]
 
 
 def for_each(names: Sequence[str], act: Act, then: Act | None = None, *, many: bool, as_json: bool) -> None:
-    """End with the worst exit status. `then` comes after `act` is done for all, and its outcome counts."""
+    """Call `act` for each task, and exit with the worst status.
+
+    After that, `then` is called for each task for which `act` succeeded. Its outcome replaces that of `act`.
+    """
 
     def tried(step: Act, name: str) -> Outcome:
         try:
@@ -164,7 +171,7 @@ def for_each(names: Sequence[str], act: Act, then: Act | None = None, *, many: b
 
 
 def keep(*values: object) -> None:
-    """Hand results to a caller in the same process, who has put a list into the context."""
+    """Hand the results to crabCommand, which has put a list for them into click's context."""
     if (kept := click.get_current_context().find_object(list)) is not None:
         kept.extend(values)
 

@@ -11,7 +11,7 @@ from worker.settings.loading import load_settings
 from worker.sites.reasons import name_jobs, some_of
 
 if TYPE_CHECKING:
-    from worker.cli.match_report import Outcome, Report
+    from worker.cli.match_report import JobsMatch, MatchReport
 
 MAX_OUTCOMES = 10
 
@@ -24,7 +24,7 @@ def match(file: Path, as_json: bool) -> None:
 
     Nothing is submitted. The exit status is 2 if some job fits no site.
     """
-    from worker.cli.match_report import report
+    from worker.cli.match_report import report  # `taskworker --help` has no use for HTCondor's bindings
 
     found = report(file, load_settings())
     if as_json:
@@ -39,7 +39,7 @@ def match(file: Path, as_json: bool) -> None:
         raise click.exceptions.Exit(2)
 
 
-def _as_dict(outcome: "Outcome") -> dict[str, object]:
+def _as_dict(outcome: "JobsMatch") -> dict[str, object]:
     sites = [
         {
             "site": verdict.site,
@@ -53,7 +53,7 @@ def _as_dict(outcome: "Outcome") -> dict[str, object]:
     return {"jobs": outcome.job_ids, "fits": outcome.fits, "sites": sites}
 
 
-def _lines(found: "Report") -> Iterator[str]:
+def _lines(found: "MatchReport") -> Iterator[str]:
     if not found.live:
         yield "No live slots were seen, so only the queue descriptions were used.\n"
     for outcome in found.outcomes[:MAX_OUTCOMES]:

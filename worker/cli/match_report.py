@@ -16,7 +16,7 @@ from worker.sites.matching.survey import survey
 from worker.sites.placement.profiles import Placer
 
 
-class Outcome(Frozen, frozen=True, kw_only=True):
+class JobsMatch(Frozen, frozen=True, kw_only=True):
     """Jobs that fit the same sites, and fail to fit the others for the same reasons."""
 
     job_ids: list[str]
@@ -27,8 +27,8 @@ class Outcome(Frozen, frozen=True, kw_only=True):
         return any(verdict.fits for verdict in self.verdicts)
 
 
-class Report(Frozen, frozen=True, kw_only=True):
-    outcomes: list[Outcome]
+class MatchReport(Frozen, frozen=True, kw_only=True):
+    outcomes: list[JobsMatch]
     live: bool
     """Whether the collector's slots were seen."""
     warnings: list[str]
@@ -40,7 +40,7 @@ class Report(Frozen, frozen=True, kw_only=True):
         return self.refusal is None and all(outcome.fits for outcome in self.outcomes)
 
 
-def report(file: Path, settings: Settings) -> Report:
+def report(file: Path, settings: Settings) -> MatchReport:
     """Match a task file with the queue descriptions and, if a collector is named, its slots."""
     services = Services(settings)
     with scratch_artifacts() as (artifacts, _), closing(services.condor):
@@ -55,7 +55,7 @@ def report(file: Path, settings: Settings) -> Report:
         return replace(_of_round(context, services), refusal=refusal)
 
 
-def _of_round(context: Context, services: Services) -> Report:
+def _of_round(context: Context, services: Services) -> MatchReport:
     plan, nodes = context.round_jobs()
     placer = Placer(context.services, context.request, context.record.groups)
     placement = placer.place(plan.jobs, nodes)
@@ -69,17 +69,17 @@ def _of_round(context: Context, services: Services) -> Report:
         if offers.is_empty:
             raise Retry(offers.outage)
         warnings.append(f"Only the queue descriptions were used. {offers.outage}")
-    return Report(
+    return MatchReport(
         outcomes=outcomes(groups, offers), live=offers.is_live, warnings=list(dict.fromkeys(warnings))
     )
 
 
-def outcomes(groups: Sequence[Group], offers: Offers) -> list[Outcome]:
+def outcomes(groups: Sequence[Group], offers: Offers) -> list[JobsMatch]:
     """Group the jobs by their verdicts. Those that fit nowhere come first."""
     job_ids: dict[tuple[Verdict, ...], list[str]] = {}
     for group in groups:
         job_ids.setdefault(tuple(offers.verdicts(group)), []).extend(group.job_ids)
     found = [
-        Outcome(job_ids=sorted(ids, key=job_order), verdicts=verdicts) for verdicts, ids in job_ids.items()
+        JobsMatch(job_ids=sorted(ids, key=job_order), verdicts=verdicts) for verdicts, ids in job_ids.items()
     ]
     return sorted(found, key=lambda outcome: outcome.fits)

@@ -35,14 +35,14 @@ class Output:
     """Where it is at the storage site, or "artifact store" for a file that `getoutput` fetches."""
     size: int | None
     adler32: str | None
-    """Both are None only for a file that a job of format 1 wrote to a storage site."""
+    """`size` and `adler32` are None only for a file that a job of format 1 wrote to a storage site."""
     events: int | None
-    """Those in the file if cmsRun says, otherwise those that the job says it has read."""
+    """The events in the file if cmsRun reports them, otherwise the events that the job has read."""
     lumis: LumiRanges
     inputs: list[str]
     """The files that it was made from."""
     version: int
-    """Of the user's files: 1 as submitted, and one more for each change that was sent since."""
+    """The version of the user's script and files: 1 as submitted, and one more for each --send-files."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Outputs:
 
 
 def family_of(services: Services, name: str) -> tuple[Ledger, Ledger]:
-    """Return the ledger of the first task of which this is a recovery, and the part from this task on."""
+    """Return two ledgers: from the first task of this one's chain of recoveries on, and from this task on."""
     whole = ledger_of(services, first_task(services.store, services.store.require(name)))
     names = [task.record.name for task in whole.tasks]
     if name not in names:  # the recovery has been refused meanwhile
@@ -131,7 +131,7 @@ def outputs_of(services: Services, name: str, *, verify: bool = False) -> Output
         try:
             outputs += _listed(services, family, attempt, places[attempt.task])
         except DamagedResult as error:
-            problems.append(f"The result of job {_called(attempt)} is lost or damaged: {error}.")
+            problems.append(f"The result of job {_job_label(attempt)} is lost or damaged: {error}.")
             is_damaged = True
     verdict = verdict_and_remedy(ledger)
     if is_damaged:
@@ -159,7 +159,7 @@ def _listed(services: Services, family: Ledger, attempt: Accepted, stored: Store
 
 
 def _returned(services: Services, attempt: Accepted) -> list[ReturnedFile]:
-    """Up to format 2, a report did not list them."""
+    """Return the files that came back through the schedd. Up to format 2, only the archive lists them."""
     if attempt.report.returned is not None or not attempt.attempt.result:
         return list(attempt.report.returned or ())
     found = stored_contents(services.artifacts.of(attempt.task.record.name), attempt.attempt.result)
@@ -176,9 +176,10 @@ def _missing(ledger: Ledger) -> list[Missing]:
 
 
 def _verify(services: Services, name: str) -> tuple[list[str], bool]:
-    """Fail each job of which an output is gone. Return what was found, and whether such a job still counts.
+    """Fail each job with a lost output. Return the problems, and whether the ledger still counts such a job.
 
-    That is so in a front end's task: crabserver keeps the first checksum of a file, so no job can replace it.
+    Jobs of a front end's task are not failed: crabserver keeps a file's first checksum, so a rerun would not
+    match it.
     """
     problems: list[str] = []
     ledger, still_counts = ledger_of(services, name), False
@@ -188,7 +189,7 @@ def _verify(services: Services, name: str) -> tuple[list[str], bool]:
             for job_id, attempt in task.accepted.items():
                 if why := _why_gone(services, attempt) or _why_gone_from_storage(attempt, stored, problems):
                     gone[job_id] = why
-                    problems.append(f"Job {_called(attempt)}{' now counts as failed' * is_local}: {why}.")
+                    problems.append(f"Job {_job_label(attempt)}{' now counts as failed' * is_local}: {why}.")
         take_stock(services, ledger.from_task(index), gone if is_local else {})
         still_counts |= bool(gone) and not is_local
     return problems, still_counts
@@ -205,7 +206,7 @@ def _why_gone(services: Services, attempt: Accepted) -> str | None:
 
 
 def _why_gone_from_storage(attempt: Accepted, stored: StoredOutputs, problems: list[str]) -> str | None:
-    """A file of which the site cannot tell is added to `problems`."""
+    """A file that cannot be checked is added to `problems`, and does not count as gone."""
     for file in stored_files(attempt):
         checked = stored.check(file)
         if checked.presence is Presence.UNKNOWN:
@@ -213,9 +214,9 @@ def _why_gone_from_storage(attempt: Accepted, stored: StoredOutputs, problems: l
         elif checked.presence is not Presence.PRESENT:
             return f"its output {file.lfn} is {checked.presence}: {checked.reason}"
     if stored_names(attempt) and not stored_files(attempt):
-        problems.append(f"The outputs of job {_called(attempt)} have no checksum to be checked against.")
+        problems.append(f"The outputs of job {_job_label(attempt)} have no checksum to be checked against.")
     return None
 
 
-def _called(attempt: Accepted) -> str:
+def _job_label(attempt: Accepted) -> str:
     return f"{attempt.job.id} of {attempt.task.record.name}"

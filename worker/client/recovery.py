@@ -28,7 +28,7 @@ from worker.store.sandbox import sandbox_of
 def recover(
     services: Services,
     view: TaskView,
-    wish: ResubmitRequest,
+    changes: ResubmitRequest,
     warn: Callable[[str], None],
     *,
     units_per_job: int | None,
@@ -43,13 +43,13 @@ def recover(
     settings = judging_settings(services.settings, may_start_a_worker=False)
     with scratch_artifacts() as (artifacts, folder):
         folder.mkdir(exist_ok=True)
-        mended = mended_sandbox(services, record, artifacts, warn, send=send_files)
+        repacked = mended_sandbox(services, record, artifacts, warn, send=send_files)
         request = replace(
-            _as_wished(request, wish, units_per_job),
+            _with_changes(request, changes, units_per_job),
             name=task_name(record.user, stem + RECOVERY_SUFFIX, clock.now()),
-            sandbox=mended or sandbox_of(request, record),
+            sandbox=repacked or sandbox_of(request, record),
             remote_sandbox=None,
-            # A front end's is where the old task ran, not where its user wanted it.
+            # In a front end's task, `schedd` is where the task ran, and not a choice of its user.
             schedd=request.schedd if request.origin == LOCAL else None,
             origin=LOCAL,
             dry_run=False,
@@ -57,7 +57,7 @@ def recover(
         )
         files = [Path(folder, ref) for ref in (request.sandbox, request.data.catalog, request.dataset) if ref]
         for file in files:
-            if file.name != mended:
+            if file.name != repacked:
                 stored.get_file(file.name, file)
         for warning in foreseen_warnings(request, settings, artifacts):
             warn(warning)
@@ -90,21 +90,19 @@ def _what_is_missing(ledger: Ledger, view: TaskView, warn: Callable[[str], None]
     if task.specs and not ledger.missing:
         raise Refuse("There is nothing to recover: the task has done all its work.", "nothing_missing")
     if ids := ",".join(job_id for job_id in ledger.owed(task) if task.may_have_stored(job_id)):
-        danger = (
-            f"Job(s) {ids} may have left outputs at the storage site, beside which a recovery's would stand."
-        )
+        danger = f"Job(s) {ids} may have left outputs at the storage site. A recovery would double that data."
         if not view.has_expired:
             raise Refuse(f"{danger} `taskworker resubmit {name} --jobids {ids}` replaces them.")
         warn(f"{danger} `taskworker outputs {name}` lists the files that count.")
     return request_for_missing(ledger)
 
 
-def _as_wished(request: TaskRequest, wish: ResubmitRequest, units_per_job: int | None) -> TaskRequest:
+def _with_changes(request: TaskRequest, changes: ResubmitRequest, units_per_job: int | None) -> TaskRequest:
     if units_per_job is not None and request.jobs:
         raise Refuse("These jobs keep their numbers and their work, so unitsPerJob cannot be changed.")
     asked, sites = (
-        _given(wish, "memory_mb", "runtime_min", "priority"),
-        _given(wish, "whitelist", "blacklist"),
+        _given(changes, "memory_mb", "runtime_min", "priority"),
+        _given(changes, "whitelist", "blacklist"),
     )
     return replace(
         request,
@@ -118,5 +116,5 @@ def _as_wished(request: TaskRequest, wish: ResubmitRequest, units_per_job: int |
     )
 
 
-def _given(wish: ResubmitRequest, *fields: str) -> Mapping[str, Any]:
-    return {field: value for field in fields if (value := getattr(wish, field)) is not None}
+def _given(changes: ResubmitRequest, *fields: str) -> Mapping[str, Any]:
+    return {field: value for field in fields if (value := getattr(changes, field)) is not None}

@@ -39,7 +39,7 @@ class Presence(StrEnum):
 
 
 @dataclass(frozen=True)
-class Checked:
+class FileCheck:
     presence: Presence
     reason: str = ""
     """Words to follow a colon; empty for a file that is present."""
@@ -71,7 +71,7 @@ class StoredOutputs:
         except _CannotTell:
             return output.lfn
 
-    def check(self, output: OutputFile) -> Checked:
+    def check(self, output: OutputFile) -> FileCheck:
         """Ask the site for the file's size and checksum. If it gives no checksum, the file is read."""
         try:
             url = self._url(output)
@@ -81,7 +81,7 @@ class StoredOutputs:
                 raise _CannotTell("the site is not reached by WebDAV")
             return self._check_at_site(re.sub("^dav", "http", url), output)
         except _CannotTell as why:
-            return Checked(Presence.UNKNOWN, str(why))
+            return FileCheck(Presence.UNKNOWN, str(why))
 
     def _url(self, output: OutputFile) -> str:
         """The LFN comes from the job's report, which is not trusted: it must lie within the task's folder."""
@@ -99,7 +99,7 @@ class StoredOutputs:
             raise _CannotTell(str(error).rstrip(".")) from None
         return f"{self._urls[folder]}/{name}"
 
-    def _check_at_site(self, url: str, output: OutputFile) -> Checked:
+    def _check_at_site(self, url: str, output: OutputFile) -> FileCheck:
         if self._outage:
             raise _CannotTell(self._outage)
         try:
@@ -113,14 +113,14 @@ class StoredOutputs:
         except httpx.InvalidURL:
             raise _CannotTell("the site redirects to a malformed address") from None
 
-    def _ask_about(self, url: str, output: OutputFile) -> Checked:
+    def _ask_about(self, url: str, output: OutputFile) -> FileCheck:
         reply = self._send("HEAD", url, {"Want-Digest": "adler32"})
         if reply.status_code != 200:
             # A server without checksums may refuse Want-Digest, and servers differ in the status they use.
             reply = self._send("HEAD", url)
         if reply.status_code == 404:
             self._require_a_folder_above(url, output)
-            return Checked(Presence.GONE, "the site has no such file")
+            return FileCheck(Presence.GONE, "the site has no such file")
         self._require(reply, 200)
         length = reply.headers.get("Content-Length", "")
         size = int(length) if length.isdecimal() else output.size
@@ -198,14 +198,14 @@ def _folders_above(output: OutputFile) -> list[PurePosixPath]:
     return list(PurePosixPath(output.lfn).parents)[:-2]
 
 
-def _check_in_folder(path: Path, output: OutputFile) -> Checked:
+def _check_in_folder(path: Path, output: OutputFile) -> FileCheck:
     """For a site that is a folder, written by stageout.command."""
     try:
         with path.open("rb") as file:
             return _compared(output, *_measured(iter(lambda: file.read(_BLOCK), b"")))
     except FileNotFoundError:
         if any(folder.is_dir() for folder in path.parents[: len(_folders_above(output))]):
-            return Checked(Presence.GONE, "there is no such file")
+            return FileCheck(Presence.GONE, "there is no such file")
         raise _CannotTell("this machine has none of the folders above it") from None
     except OSError as error:
         raise _CannotTell(f"it cannot be read: {error.strerror}") from None
@@ -218,9 +218,9 @@ def _measured(blocks: Iterable[bytes]) -> tuple[int, int]:
     return size, adler32
 
 
-def _compared(output: OutputFile, size: int, adler32: int) -> Checked:
+def _compared(output: OutputFile, size: int, adler32: int) -> FileCheck:
     if size != output.size:
-        return Checked(Presence.CHANGED, f"it has {size} bytes, and the job wrote {output.size}")
+        return FileCheck(Presence.CHANGED, f"it has {size} bytes, and the job wrote {output.size}")
     if f"{adler32:08x}" != output.adler32:
-        return Checked(Presence.CHANGED, f"its Adler-32 is {adler32:08x}, not that of what the job wrote")
-    return Checked(Presence.PRESENT)
+        return FileCheck(Presence.CHANGED, f"its Adler-32 is {adler32:08x}, not that of what the job wrote")
+    return FileCheck(Presence.PRESENT)

@@ -41,7 +41,7 @@ class TaskView:
 
     @cached_property
     def ledger(self) -> "Ledger | None":
-        """That of the task and its recoveries, read when first asked for. None while it has no jobs."""
+        """The ledger of the task and its recoveries, read on first use. None while the task has no jobs."""
         from worker.store.ledger import ledger_of, ran_elsewhere
 
         has_one = self.jobs and not ran_elsewhere(self.record)
@@ -74,7 +74,7 @@ class TaskView:
 
     @property
     def first_task(self) -> str:
-        """The task of which this is a recovery, perhaps through others; or else its own name."""
+        """For a recovery, the name of the task that was first submitted. Otherwise the task's own name."""
         return first_task(self._services.store, self.record) if self._services else self.record.name
 
     @property
@@ -88,7 +88,7 @@ class TaskView:
 
     @property
     def failed(self) -> list[JobHistory]:
-        """The failed jobs, but for those whose work a later stage has taken over."""
+        """The failed jobs, except those whose work a later stage has taken over."""
         excused = set(self.record.excused)
         return [job for job in self.jobs.values() if job.state is JobState.FAILED and job.id not in excused]
 
@@ -99,12 +99,13 @@ class TaskView:
         if record.kill and not record.ended:
             return []
         unread = with_unread_input(record)
-        jobs = (job for job in self.jobs.values() if job.id not in self._spoken_for)
+        jobs = (job for job in self.jobs.values() if job.id not in self._replaced_or_resubmitted)
         return [job for job in jobs if can_be_rerun(job) or job.id in unread]
 
     @cached_property
-    def _spoken_for(self) -> set[str]:
-        asked = {job_id for wish in self.record.resubmits for job_id in wish.job_ids}
+    def _replaced_or_resubmitted(self) -> set[str]:
+        """The jobs that later jobs have replaced, or whose resubmission is already pending."""
+        asked = {job_id for request in self.record.resubmits for job_id in request.job_ids}
         return {*self.record.excused, *(asked - from_ranges(self.record.killed_jobs))}
 
     @property
@@ -128,7 +129,7 @@ class TaskView:
 
     @property
     def is_staged(self) -> bool:
-        """Whether it is split as it goes, as with Automatic splitting."""
+        """Whether its jobs are made in stages, as with Automatic splitting."""
         return any(round_.stage != "jobs" for round_ in self.record.rounds)
 
 

@@ -1,6 +1,9 @@
 """What `status` tells a user to do, and whether that works."""
 
+from pathlib import Path
+
 from worker.api import ResubmitRequest, Status, replace
+from worker.cli.advice import Situation, next_commands
 from worker.engine import steps
 
 MEMORY, TIME = 50660, 50664
@@ -60,3 +63,10 @@ def test_no_resubmit_is_advised_for_a_task_that_is_being_stopped(desk):
     desk.store.update(name, lambda record: replace(record, status=Status.SUBMITTED))
     desk("kill", name)
     assert [words[0] for words in desk("status", name).advice] == ["getlog", "status"]
+
+
+def test_the_advice_of_run_needs_no_redis_since_its_stack_has_stopped(desk, monkeypatch):
+    view = desk.client.status(desk.play(desk.submit("how_to_recover"), 0))
+    monkeypatch.setattr(type(desk.store), "names", None)
+    advice = next_commands(view, Situation(stack_is_stopped=True, out=Path("out")))
+    assert list(advice) == [f"getoutput {view.record.name} --out out"]
