@@ -7,9 +7,10 @@ from typing import Any
 from celery import signals
 
 from worker import logs
-from worker.engine import enqueue, patches, tasks
+from worker.engine import enqueue, patches
 from worker.engine.keep_housekeeper import KeepHousekeeper
 from worker.engine.startup import check_plugins
+from worker.engine.tasks import register_steps
 from worker.errors import TaskWorkerError
 from worker.monitoring import flower
 from worker.services import Services
@@ -25,7 +26,7 @@ except TaskWorkerError as error:
 app.set_default()
 flower.set_defaults(app, services.settings)
 app.steps["worker"].add(KeepHousekeeper)
-tasks.register(app, services)
+register_steps(app, services)
 enqueue.register(app, lambda: services)
 patches.survive_redis_restarts()
 

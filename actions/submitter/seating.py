@@ -96,10 +96,8 @@ def _queue_for_slot(context: Context, number: int, usable: list[Standing]) -> No
     if clock.now() > context.record.expires:
         raise Fail(f"No schedd had room during the task's life. Contact {context.settings.contact}.")
     context.task.update(join)
-    reasons = (
-        f"{s.offer.name} is {'serving tasks that came earlier' if s.fitness is Fitness.READY else s.why}"
-        for s in usable
-    )
+    busy = "serving tasks that came earlier"
+    reasons = (f"{s.offer.name} is {busy if s.fitness is Fitness.READY else s.why}" for s in usable)
     raise Wait(f"Waiting for room at a schedd: {'; '.join(reasons)}.", seconds=TRY_AGAIN_S)
 
 

@@ -21,7 +21,7 @@ _OPTIONS = {
 }
 
 
-def register(app: Any, services: Services) -> None:
+def register_steps(app: Any, services: Services) -> None:
     def step(task: Any, name: str, turn: int) -> str:
         services.condor.rationed = True
         try:
