@@ -127,6 +127,17 @@ def test_declared_settings_are_typed_set_by_variables_and_checked(tmp_path, vari
     assert said in result.stdout + result.stderr
 
 
+def test_a_variable_overrides_a_plugins_key_in_whatever_letter_case_the_file_has_it(tmp_path):
+    (tmp_path / "settings.toml").write_text(
+        '[plugins.mine]\nLabel = "file"\n[plugins.mine.Inner]\nKEY = "file"'
+    )
+    variables = {"TASKWORKER_PLUGINS__MINE__LABEL": "a", "TASKWORKER_PLUGINS__MINE__INNER__KEY": "b"}
+    settings = load_settings(
+        variables | {"TASKWORKER_CONFIG": str(tmp_path / "settings.toml")}, with_stack=False
+    )
+    assert settings.plugins == {"mine": {"Label": "a", "Inner": {"KEY": "b"}}}
+
+
 def test_our_plugins_keep_their_tables_and_take_any_address_from_a_variable():
     variables = {"TASKWORKER_DATA__RUCIO_URL": "https://rucio.test", "TASKWORKER_JDL__DEFAULT_PRIORITY": "3"}
     settings = load_settings(variables, with_stack=False)

@@ -24,7 +24,8 @@ Table = dict[str, Any]
 
 def load_settings(environment: Mapping[str, str] = os.environ, *, with_stack: bool = True) -> Settings:
     try:
-        named = merge(_from_file(environment.get(CONFIG_VARIABLE)), _from_variables(environment))
+        in_file = _from_file(environment.get(CONFIG_VARIABLE))
+        named = merge(in_file, _from_variables(environment, in_file))
         settings = convert(named, Settings)
         if with_stack and (provided := running_stack(settings.home_path)):
             return convert(merge(provided, named), Settings)
@@ -68,7 +69,7 @@ def _from_file(name: str | None) -> Table:
     return table
 
 
-def _from_variables(environment: Mapping[str, str]) -> Table:
+def _from_variables(environment: Mapping[str, str], in_file: Table) -> Table:
     """TASKWORKER_LIMITS__MAX_JOBS=50 sets limits.max_jobs. Values other than text are JSON."""
     table: Table = {}
     for variable, text in environment.items():
@@ -85,10 +86,18 @@ def _from_variables(environment: Mapping[str, str]) -> Table:
                 value = json.loads(text)
             except ValueError:
                 raise Refuse(f"{variable} must be JSON, such as 5, true or [30, 60].") from None
-        for part in reversed(path):
+        for part in reversed(_spelt_as_in(in_file, path) if path[0] == "plugins" else path):
             value = {part: value}
         table = merge(table, value)
     return table
+
+
+def _spelt_as_in(table: object, path: list[str]) -> list[str]:
+    """A third party's keys keep the file's letter case. A variable must use the same, to override them."""
+    if not (path and isinstance(table, dict)):
+        return path
+    key = next((key for key in table if key.lower() == path[0]), path[0])
+    return [key, *_spelt_as_in(table.get(key), path[1:])]
 
 
 def _kind_at(path: list[str]) -> Any:
