@@ -29,6 +29,7 @@ app.steps["worker"].add(KeepHousekeeper)
 register_steps(app, services)
 enqueue.register(app, lambda: services)
 patches.survive_redis_restarts()
+patches.keep_messages_in_a_full_redis()
 
 
 def _set_up_logging(loglevel: int | None = None, **_: Any) -> None:

@@ -6,23 +6,24 @@ from worker.api import Ad, Expr, Record, RoundState, Services, all_of, get_logge
 from worker.condor.dags import COLLECTED, COLLECTED_AS, IS_DAG, IS_LIVE, TOKEN, JobStatus, is_paused, was_sent
 from worker.condor.writer import literal
 from worker.schedds.task_dags import note_compared
-from worker.store.bookkeeping import Bookkeeping, UnknownDag
+from worker.store.restarts import Restarts
+from worker.store.unknown_dags import UnknownDag, note_unknown_dags
 
 MARKED_AT_ONCE = 500
 
 
 def account_for(services: Services, schedd: str, strangers: list[Ad], highest_mark: int) -> None:
     """`highest_mark` is that of all the DAGs that the look has seen, or that earlier ones accounted for."""
-    books = Bookkeeping(services.redis)
+    restarts = Restarts(services.redis)
     sent = [ad for ad in strangers if ad.get(TOKEN) and was_sent(ad)]
     names = {str(ad.get("CRAB_ReqName")) for ad in sent}
     records = {record.name: record for record in services.store.get_many(names)}
     known = [(records[name], ad) for ad in sent if (name := str(ad.get("CRAB_ReqName"))) in records]
-    books.note_behind({record.name for record, ad in known if is_unknown_to(record, ad)})
+    restarts.note_behind({record.name for record, ad in known if is_unknown_to(record, ad)})
     note_compared(services, schedd)
     if missing := names - records.keys():
         missing -= services.store.unreadable().keys()
-        _report(books, schedd, [ad for ad in sent if str(ad.get("CRAB_ReqName")) in missing])
+        _report(services, schedd, [ad for ad in sent if str(ad.get("CRAB_ReqName")) in missing])
     if disowned := [ad[TOKEN] for r, ad in known if ad[TOKEN] in r.disowned_tokens and _may_run(ad)]:
         services.condor.remove(schedd, all_of(with_tokens(disowned), IS_LIVE), "Its round was given up")
     done = [(record, ad) for record, ad in known if _is_done_with(record, ad) and not ad.get(COLLECTED)]
@@ -32,8 +33,8 @@ def account_for(services: Services, schedd: str, strangers: list[Ad], highest_ma
         dags = all_of(IS_DAG, with_tokens([ad[TOKEN] for _, ad in done]))
         services.condor.edit(schedd, dags, COLLECTED_AS, highest_mark)
         services.condor.edit(schedd, dags, COLLECTED, True)
-    if highest_mark > books.collected_up_to(schedd):
-        books.note_collected_up_to(schedd, highest_mark)
+    if highest_mark > restarts.collected_up_to(schedd):
+        restarts.note_collected_up_to(schedd, highest_mark)
 
 
 def with_tokens(tokens: list[str]) -> Expr:
@@ -55,8 +56,8 @@ def _is_done_with(record: Record, dag: Ad) -> bool:
     )
 
 
-def _report(books: Bookkeeping, schedd: str, ads: list[Ad]) -> None:
+def _report(services: Services, schedd: str, ads: list[Ad]) -> None:
     """They may be another service's, so they are left alone."""
     dags = [UnknownDag(schedd, ad["ClusterId"], str(ad.get("CRAB_ReqName")), _may_run(ad)) for ad in ads]
-    for dag in books.note_unknown_dags(dags):
+    for dag in note_unknown_dags(services.redis, dags):
         get_logger().warning("A DAG's task has no record.", schedd=schedd, cluster=dag.cluster, of=dag.task)

@@ -2,7 +2,9 @@
 
 import math
 from collections import deque
+from typing import Any
 
+from worker import clock
 from worker.api import Record, RecurringAction, RoundState, Services, Settings, get_logger
 from worker.contracts.store import NoRoom, SeatClaim, Write
 from worker.engine import steps
@@ -10,7 +12,6 @@ from worker.engine.each_task import only_this_task
 from worker.schedds.choosing import choose
 from worker.schedds.standing import Fitness, Standing, standings
 from worker.store import keys
-from worker.store.bookkeeping import Bookkeeping
 
 
 class Admit(RecurringAction):
@@ -35,8 +36,8 @@ def _admit(services: Services, collector: str | None) -> None:
     lines: dict[str, deque[Record]] = {}
     for record in sorted(services.store.get_many(names), key=lambda record: record.waiting_since or 0):
         lines.setdefault(record.user, deque()).append(record)
-    books = Bookkeeping(services.redis)
-    last_seated = books.last_seated()
+    redis: Any = services.redis
+    last_seated = {user.decode(): at for user, at in redis.zrange(keys.LAST_SEATED, 0, -1, withscores=True)}
     users = deque(sorted(lines, key=lambda user: last_seated.get(user, 0)))
     while users and ready:
         user, seated = users.popleft(), False
@@ -46,7 +47,7 @@ def _admit(services: Services, collector: str | None) -> None:
             with only_this_task(services, waiting.name, "It could not be given its place at a schedd"):
                 seated = _seat(services, waiting, ready)
         if seated:
-            books.note_seated(user)
+            redis.zadd(keys.LAST_SEATED, {user: clock.now()})
             ready = _ready(services, collector)
         if lines[user]:
             users.append(user)

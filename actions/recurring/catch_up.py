@@ -5,7 +5,7 @@ from actions.holdups import noting_faults
 from worker.api import RecurringAction, Services, Settings
 from worker.model.waiting import Waiting
 from worker.schedds.task_dags import abandoned_by, ask_schedds
-from worker.store.bookkeeping import Bookkeeping
+from worker.store.restarts import Restarts
 
 AT_ONCE = 200
 
@@ -19,8 +19,8 @@ class CatchUp(RecurringAction):
         return min(settings.schedds.look_interval_s, 2)
 
     def run(self, services: Services, subject: str) -> None:
-        books = Bookkeeping(services.redis)
-        for name in books.behind(AT_ONCE):
+        restarts = Restarts(services.redis)
+        for name in restarts.behind(AT_ONCE):
             with noting_faults(services, name, Waiting.FAULT, "The record is behind its schedds"):
                 if record := services.store.get(name):
                     collector = services.store.request(name).collector
@@ -28,4 +28,4 @@ class CatchUp(RecurringAction):
                     catch_up(services, record, dags)
                     if silent:  # they may have more
                         continue
-                books.forget_behind(name)
+                restarts.forget_behind(name)

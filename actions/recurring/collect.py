@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 from actions.dag import names
 from actions.dag.dag_job import COLLECTING_S
@@ -32,7 +33,6 @@ from worker.model.progress import ids_with, with_jobs
 from worker.model.record import UNCOLLECTED
 from worker.model.waiting import Waiting, with_holdup
 from worker.store import keys
-from worker.store.bookkeeping import Bookkeeping
 
 RUNS_PER_SCHEDD = 4
 LOOK_AHEAD = 1000
@@ -53,7 +53,7 @@ class CollectResults(RecurringAction):
         return min(settings.schedds.look_interval_s, 2) / 4
 
     def subjects(self, services: Services) -> Sequence[str]:
-        Bookkeeping(services.redis).merge_collecting_queues()
+        _merge_queues(services.redis)
         due = services.store.up_to(keys.TO_COLLECT, clock.now(), LOOK_AHEAD)
         records = {record.name: record for record in services.store.get_many(due)}
         by_schedd = defaultdict(list)
@@ -70,7 +70,7 @@ class CollectResults(RecurringAction):
 
         records = services.store.get_many([subject])
         if not records:
-            return Bookkeeping(services.redis).put_off(subject)
+            return services.store.put_off(subject, keys.TO_COLLECT)
         with noting_faults(
             services, subject, Waiting.RESULTS, "Results cannot be copied from the schedd yet", later
         ):
@@ -161,3 +161,10 @@ def _with_results(
     has_failed = any(node.state is not before[job_id].state for job_id, node in after.items())
     wake = steps.wake if has_failed and not record.ended else steps.wake_for_files
     return Write(wake(record, services.settings), jobs={number: after})
+
+
+def _merge_queues(redis: Any) -> None:
+    """Move the tasks that format 2 kept in a second queue to the only one."""
+    for name, due in redis.zrange(keys.TO_COLLECT_SLOWLY, 0, -1, withscores=True):
+        redis.zadd(keys.TO_COLLECT, {name: due}, nx=True)
+        redis.zrem(keys.TO_COLLECT_SLOWLY, name)

@@ -30,7 +30,6 @@ from worker.model.read_only import read_only
 from worker.model.record import UNDELIVERED
 from worker.model.waiting import Waiting, with_holdup
 from worker.store import keys
-from worker.store.bookkeeping import Bookkeeping
 from worker.store.ledger import accepted_report
 
 AT_ONCE = 6
@@ -54,7 +53,7 @@ class Deliver(RecurringAction):
     def run(self, services: Services, subject: str) -> None:
         records = services.store.get_many([subject])
         if not records:
-            return Bookkeeping(services.redis).put_off(subject)
+            return services.store.put_off(subject, keys.TO_DELIVER)
         pause_s = 3 * services.settings.schedds.look_interval_s
         # First of all, so that a task whose plugin hangs stands before no other.
         record = services.store.update(subject, partial(replace, deliver_at=clock.now() + pause_s))

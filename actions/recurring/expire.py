@@ -5,7 +5,8 @@ from itertools import islice
 from worker.api import RecurringAction, Retry, Services, Settings, get_logger
 from worker.engine.each_task import only_this_task
 from worker.engine.purging import Purger
-from worker.store.bookkeeping import Bookkeeping
+from worker.model.base import DAY
+from worker.store import keys
 
 BATCH = 1000
 
@@ -25,7 +26,7 @@ class Expire(RecurringAction):
         purger.make_room_in_redis()
         try:
             try:
-                daily = Bookkeeping(services.redis).claim_orphan_search()
+                daily = bool(services.redis.set(keys.ORPHANS_SOUGHT, 1, nx=True, ex=DAY))
                 if daily:
                     purger.discard_orphans(max(keep_days, 1))
                 purger.delete_files()

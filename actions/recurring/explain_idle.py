@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from worker import clock
 from worker.api import (
@@ -25,7 +25,7 @@ from worker.sites.matching import wording
 from worker.sites.matching.matcher import groups_of
 from worker.sites.matching.survey import survey
 from worker.sites.placement.profiles import Placer, Profile
-from worker.store.bookkeeping import Bookkeeping
+from worker.store import keys
 
 _NOT_EXPLAINED = "Its idle jobs were not explained"
 
@@ -55,15 +55,17 @@ class ExplainIdleJobs(RecurringAction):
         return settings.sites.explain_interval_s
 
     def run(self, services: Services, subject: str) -> None:
-        books = Bookkeeping(services.redis)
-        explained = books.explained()
+        redis: Any = services.redis
+        # These may still hold an `idle_reason`, even if they have ended.
+        explained = {name.decode() for name in redis.smembers(keys.EXPLAINED)}
         seen: dict[str, _Seen] = {}
         # Only tasks that have running jobs: one whose jobs fit no slot keeps nobody waiting.
         served: dict[_Queue, list[_Place]] = defaultdict(list)
 
         def look(name: str) -> None:
             if not (found := services.store.get_many([name])):
-                return books.forget_explained(name)
+                redis.srem(keys.EXPLAINED, name)
+                return
             record = found[0]
             idle = _idle(services, record)
             places = dict(sorted(_places(record, idle), key=lambda item: item[1], reverse=True))
@@ -75,11 +77,11 @@ class ExplainIdleJobs(RecurringAction):
             behind = (_behind(place, served[queue]) for queue, place in seen[name].places.items())
             reason = "\n".join(filter(None, (seen[name].no_slot, next(filter(None, behind), ""))))
             if reason:
-                books.note_explained(name)
+                redis.sadd(keys.EXPLAINED, name)
             if reason != seen[name].shown:
                 services.store.update(name, partial(replace, idle_reason=reason))
             if name in explained and not reason:
-                books.forget_explained(name)
+                redis.srem(keys.EXPLAINED, name)
 
         names = {*services.store.names(status=Status.SUBMITTED), *explained}
         for_each_task(services, names, look, _NOT_EXPLAINED)

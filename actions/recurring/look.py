@@ -32,7 +32,7 @@ from worker.condor import dags
 from worker.condor.dags import COLLECTED, COLLECTED_AS, SEALED, TOKEN, JobStatus
 from worker.condor.gateway import ScheddError
 from worker.model.waiting import Waiting
-from worker.store.bookkeeping import Bookkeeping
+from worker.store.restarts import Restarts
 
 AT_ONCE = 100
 
@@ -75,7 +75,7 @@ class LookAtSchedds(RecurringAction):
 
     def run(self, services: Services, subject: str) -> None:
         # Read before the queries: a DAG that was submitted after them must not be taken for missing.
-        known_mark = Bookkeeping(services.redis).collected_up_to(subject)
+        known_mark = Restarts(services.redis).collected_up_to(subject)
         rounds = _watched(services, subject)
         tokens = {round_.token for _, round_ in rounds}
         adopted = [record.name for record, round_ in rounds if not round_.token]

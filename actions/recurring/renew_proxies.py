@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from worker import clock
 from worker.api import (
@@ -24,7 +25,7 @@ from worker.api import (
 )
 from worker.condor.dags import IS_DAG, IS_LIVE, TOKEN
 from worker.engine.each_task import for_each_task, only_this_task
-from worker.store.bookkeeping import Bookkeeping
+from worker.store import keys
 
 EXPIRY = "x509UserProxyExpiration"
 WARNING = "The proxy of this task could not be renewed"
@@ -75,7 +76,8 @@ def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
     with_proxy = all_of(IS_DAG, IS_LIVE, Expr(f"{EXPIRY} =!= undefined"))
     ads = services.condor.query(schedd, with_proxy, ["ClusterId", TOKEN, EXPIRY])
     in_ad = {(ad["ClusterId"], ad.get(TOKEN)): ad[EXPIRY] for ad in ads}
-    books, due = Bookkeeping(services.redis), defaultdict(list)
+    redis: Any = services.redis
+    due = defaultdict(list)
 
     def gather(name: str) -> None:
         record = services.store.require(name)
@@ -90,7 +92,8 @@ def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
                 continue
             # The ad is blind to VOMS attributes, which may end sooner. A submission vouches for min_hours.
             vouched = (round_.spooled_at or record.created) + settings.min_hours * 3600
-            expires = min(chain_ends, books.proxy_end(record, round_.number) or vouched)
+            renewed_until = redis.get(keys.proxy(record.name, round_.number))
+            expires = min(chain_ends, float(renewed_until or vouched))
             if expires < clock.now() + settings.renew_below_hours * 3600:
                 due[services.store.request(record.name).user].append(
                     _Dag(record, round_.number, round_.cluster, expires)
@@ -112,7 +115,8 @@ def _hand_over(services: Services, schedd: str, dag: _Dag, fresh: Credential) ->
     except Retry as error:
         log.warning(f"The new proxy did not reach cluster {dag.cluster}: {error}")
         return
-    Bookkeeping(services.redis).note_proxy_end(dag.task, dag.round, fresh.expires or dag.task.expires)
+    ends = fresh.expires or dag.task.expires
+    services.redis.set(keys.proxy(dag.task.name, dag.round), ends, exat=int(dag.task.expires) + 1)
     _set_warning(services, dag.task.name, "")
     log.info(f"Gave cluster {dag.cluster} at {schedd} a new proxy.")
 

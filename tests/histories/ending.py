@@ -4,7 +4,7 @@ from tests.histories.ads import BY_USER, HELD, SPOOLING
 from tests.histories.ledger import FULL_SPOOL, LOSSES
 from tests.histories.story import DAY, HOUR
 from worker.api import JobState, RoundState, Status
-from worker.store.bookkeeping import Bookkeeping
+from worker.store.unknown_dags import unknown_dags
 
 MOST_ROUNDS_OF_WORK = 120
 SHORT_S = 35
@@ -109,7 +109,7 @@ def _leaves_nothing(world):
     world.faults.clear()
     world.happen("recur", "LookAtSchedds")
     world.happen("recur", "SweepStrays")
-    reported = {dag.task for dag in Bookkeeping(world.redis).unknown_dags()}
+    reported = {dag.task for dag in unknown_dags(world.redis)}
     for dag in world.dags:
         if dag.task.name not in world.checks.records:
             require(

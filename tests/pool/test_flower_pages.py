@@ -32,8 +32,8 @@ from worker.settings.loading import load_settings
 from worker.stack.children import Child, free_port
 from worker.stack.redis_server import RedisServer
 from worker.store import keys, workers
-from worker.store.bookkeeping import Bookkeeping, UnknownDag
 from worker.store.schedd_history import SAMPLE_S, Sample, ScheddHistory
+from worker.store.unknown_dags import UnknownDag, note_unknown_dags
 
 HOSTILE = (
     """</pre></p>"'><img src=x onerror="window.ran=1"><script>window.ran=1</script> {{7*7}} &amp; l'été"""
@@ -177,7 +177,7 @@ def test_what_needs_an_operator_is_named(services, zoe):
     task(services, name_of("undying"), Status.KILLFAILED)
     for n in range(services.settings.schedds.rest_after):
         services.stats.failure(TWO, "no", f"task{n}")
-    Bookkeeping(services.redis).note_unknown_dags([UnknownDag(ONE, 9, "forgotten", True)])
+    note_unknown_dags(services.redis, [UnknownDag(ONE, 9, "forgotten", True)])
     services.redis.set(keys.collector(None), dump(replace(services.directory.copy(None), answered=0)))
 
     verdict = zoe.open("/crab").text("#verdict.warn")

@@ -10,7 +10,7 @@ from tests.support.gate import Gate
 from tests.support.waiting import eventually
 from worker.api import Expr
 from worker.model.waiting import Waiting, waiting_for
-from worker.store.bookkeeping import Bookkeeping
+from worker.store.unknown_dags import unknown_dags
 
 OUTPUT = {"outputFiles": ["out.txt"]}
 WRITE = "echo $1 > out.txt"
@@ -128,4 +128,4 @@ def test_a_restored_redis_catches_up_before_it_acts(deploy, pool):
     assert [successes(pool, name) for name in names] == [Counter(ids) for ids in ("12", "1", "", "1")]
     assert [len(pool.dags(name)) for name in names] == [2, 1, 1, 1]
     assert [outputs(service, name) for name in (failed, running, new)] == [[1, 2], [1], [1]]
-    assert forgotten in {dag.task for dag in Bookkeeping(service.services.redis).unknown_dags()}
+    assert forgotten in {dag.task for dag in unknown_dags(service.services.redis)}

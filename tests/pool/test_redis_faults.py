@@ -95,7 +95,8 @@ def test_a_worker_starts_kills_and_frees_room_while_redis_and_the_store_are_full
 
         service.kill_worker(service.workers[0])
         plain = Redis.from_url(service.redis.url)
-        plain.config_set("maxmemory", 100_000)
+        plain.setrange("ballast", 100 << 20, "x")
+        plain.config_set("maxmemory", int(plain.info("memory")["used_memory"] / 0.93))
         assert "is full" in service.cli("submit", service.task(), check=2).stderr
         report = service.cli("doctor", check=1).stdout
         assert (

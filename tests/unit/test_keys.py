@@ -2,22 +2,20 @@
 
 import ast
 import re
-import time
 
 import pytest
 
 from plugins.crabserver.store import Sent, Store
 from tests.support.service import ROOT
 from tests.support.source import modules, strings
-from worker.api import Record, Settings, SettingsError, key_prefix
+from worker.api import Settings, SettingsError, key_prefix
 from worker.services import Services
-from worker.store.bookkeeping import Bookkeeping
 
 KEYS = "worker/store/keys.py"
 PREFIXES = {"plugins/crabserver/store.py": "crabserver", "plugins/data/tape/claims.py": "tape_recall"}
 PLUGIN_STORES = sorted(PREFIXES)
 SOURCE = dict(modules())
-PATTERNS = {text for text in strings(SOURCE[KEYS]) if re.match(r"tw:\w", text)}
+PATTERNS = {re.sub(r"<\w+>", "{}", text) for text in strings(SOURCE[KEYS]) if re.match(r"tw:\w", text)}
 
 
 def test_keys_are_spelt_in_one_module_and_a_plugins_own_in_one_of_its_own():
@@ -27,22 +25,18 @@ def test_keys_are_spelt_in_one_module_and_a_plugins_own_in_one_of_its_own():
     )
 
 
-def test_actions_and_plugins_only_hand_the_connection_to_a_store():
+def test_a_plugin_uses_redis_only_in_its_store():
     def uses_redis(module):
-        nodes = list(ast.walk(module))
-        stores = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) in allowed]
-        handed = {argument for store in stores for argument in store.args}
         return any(
-            (isinstance(node, ast.Attribute) and node.attr == "redis" and node not in handed)
+            (isinstance(node, ast.Attribute) and node.attr == "redis")
             or (
                 isinstance(node, ast.Import | ast.ImportFrom)
                 and re.search(r" redis\b(?! import RedisError$)", ast.unparse(node))
             )
-            for node in nodes
+            for node in ast.walk(module)
         )
 
-    allowed = ("Bookkeeping", "Deletions", "EventQueue", "ScheddHistory")
-    assert [path for path, module in modules("actions", "plugins") if uses_redis(module)] == PLUGIN_STORES
+    assert [path for path, module in modules("plugins") if uses_redis(module)] == PLUGIN_STORES
 
 
 def test_the_manual_lists_every_key_and_no_other():
@@ -64,22 +58,9 @@ def test_no_plugin_gets_a_prefix_under_which_we_keep_keys():
             key_prefix(name)
 
 
-def test_the_small_stores_write_what_a_released_worker_reads(redis_url):
+def test_crabservers_store_writes_what_a_released_worker_reads(redis_url):
     services = Services(Settings(redis_url=redis_url))
-    books, store, redis = Bookkeeping(services.redis), Store(services), services.redis
-    record = Record(name="t", user="alice", created=0, expires=time.time() + 1000)
-
-    books.note_seated("alice")
-    books.note_explained("t")
-    assert books.proxy_end(record, 2) is None
-    books.note_proxy_end(record, 2, 12.5)
-    assert [books.claim_orphan_search(), books.claim_orphan_search()] == [True, False]
-    assert (list(books.last_seated()), books.explained(), books.proxy_end(record, 2)) == (
-        ["alice"],
-        {"t"},
-        12.5,
-    )
-
+    store, redis = Store(services), services.redis
     for flag in (store.recovered, store.rest_is_down, store.cache_is_down):
         assert not flag.is_set()
         flag.set()
@@ -88,10 +69,6 @@ def test_the_small_stores_write_what_a_released_worker_reads(redis_url):
     with store.row_lock("t") as renew, store.row_lock("t") as second:
         assert renew and second is None
         assert {key.decode(): redis.type(key).decode() for key in redis.scan_iter()} == {
-            "tw:last-turn": "zset",
-            "tw:idle-explained": "set",
-            "tw:proxy:t:2": "string",
-            "tw:orphans-sought": "string",
             "tw:crabserver:recovered": "string",
             "tw:crabserver:down:rest": "string",
             "tw:crabserver:down:cache": "string",

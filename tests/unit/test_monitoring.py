@@ -24,9 +24,9 @@ from worker.schedds.directory import Listing
 from worker.services import Services
 from worker.settings import Settings
 from worker.store import keys, timings
-from worker.store.bookkeeping import Bookkeeping, UnknownDag
 from worker.store.events import EventQueue
 from worker.store.tasks import Write
+from worker.store.unknown_dags import UnknownDag, note_unknown_dags
 
 MONITORING = CONFIG / "monitoring"
 METRIC = re.compile(r"taskworker_[a-z_]+")
@@ -102,7 +102,7 @@ def test_what_holds_tasks_up_is_counted_and_doctor_names_them(services):
     services.redis.hset(keys.task("1:damaged"), "record", b"{")
     services.store.get_many(["1:damaged"])
     dags = [UnknownDag("one", 7, "1:lost", True), UnknownDag("two", 8, "1:over", False)]
-    Bookkeeping(services.redis).note_unknown_dags(dags)
+    note_unknown_dags(services.redis, dags)
 
     values, found = scrape(services.settings), findings()
     for kind in waits:

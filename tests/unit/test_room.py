@@ -9,7 +9,6 @@ import time
 
 import pytest
 from redis import Redis, RedisError
-from redis.exceptions import OutOfMemoryError
 
 from actions.recurring.expire import Expire
 from tests.support.metrics import scrape
@@ -26,11 +25,10 @@ from worker.model.request import ResubmitRequest
 from worker.model.states import Status
 from worker.monitoring.redis_checks import check_redis
 from worker.services import Services
-from worker.settings import Settings
 from worker.stack.children import Child, free_port
 from worker.store import keys
 from worker.store.artifacts import open_store
-from worker.store.connection import connect, trouble
+from worker.store.connection import trouble
 from worker.store.room import Room
 
 
@@ -71,10 +69,7 @@ def test_a_nearly_full_redis_refuses_new_work_and_nothing_else(tmp_path, redis_u
     assert services.commands.refuse("1:told", "alice", "crabserver", "Full.").status is Status.SUBMITREFUSED
     assert finding(services, "room").verdict == "failed"
 
-    services.redis.config_set("maxmemory", 1)
     assert services.commands.kill("1:running").kill is Status.KILLED
-    with pytest.raises(Refuse, match="Full"):  # not even refusals may pile up now
-        services.commands.refuse("1:untold", "alice", "crabserver", "Full.")
     values = scrape(services.settings)
     assert (values["redis_up",], values["storage_full", "redis"], values["queued_messages",]) == (1, 1, 2)
 
@@ -90,35 +85,6 @@ def test_a_redis_that_can_lose_tasks_is_alerted_and_one_that_evicts_them_gets_no
         services.commands.submit(request("1:new"))
     services.redis.config_set("maxmemory-policy", "noeviction")
     services.commands.submit(request("1:new"))
-
-
-def test_writes_that_pass_the_limit_answer_as_they_do_below_it(redis_url):
-    def answers(redis):
-        redis.flushall()
-        script = redis.register_script("return redis.call('INCR', KEYS[1])")
-        together = redis.pipeline().zadd("z", {"a": 1.5}).zrange("z", 0, -1, withscores=True).hgetall("h")
-        return [
-            *(redis.set("s", b"\xff", nx=True, px=10**6), redis.set("s", 2, nx=True), redis.get("s")),
-            *(redis.hset("h", mapping={"a": 1}), redis.hincrbyfloat("h", "a", 0.5), script(["n"])),
-            *(redis.xgroup_create("x", "g", mkstream=True), redis.xadd("x", {"a": 1}, id="1-1")),
-            *(redis.lock("lock", 100).acquire(blocking=False), together.get("none").llen("none").execute()),
-        ]
-
-    ours, plain = connect(Settings(redis_url=redis_url)), Redis.from_url(redis_url)
-    expected = answers(plain)
-    plain.config_set("maxmemory", 1)
-    with pytest.raises(OutOfMemoryError):
-        plain.set("s", 1)
-    assert answers(ours) == expected
-
-
-def test_a_redis_that_hides_its_memory_is_still_found_full(tmp_path, redis_url):
-    services, _ = service(tmp_path, redis_url)
-    services.redis.execute_command("ACL", "SETUSER", "default", "-info")
-    services.commands.submit(request("1:fits"))
-    services.redis.config_set("maxmemory", 1)
-    with pytest.raises(Refuse, match="Redis is full"):
-        services.commands.submit(request("1:new"))
 
 
 def test_if_allowed_redis_is_emptied_oldest_first_and_only_of_what_may_go(tmp_path, redis_url):
@@ -140,7 +106,7 @@ def test_if_allowed_redis_is_emptied_oldest_first_and_only_of_what_may_go(tmp_pa
     assert len(left()) == 4
     leave_free(services.redis, 0.1)
     assert left() == {"1:d6", "1:d8", "1:d20"}
-    services.redis.config_set("maxmemory", 1)
+    services.store.update("1:running", lambda record: replace(record, counts={"idle": 10**6}))
     assert left() == {"1:d6"}
     allowed = replace(services.settings, storage=replace(services.settings.storage, min_keep_days=0))
     assert left(Services(allowed)) == set()
@@ -197,7 +163,6 @@ def test_purge_deletes_only_what_it_has_listed(tmp_path, redis_url):
     add(services, "1:old", 10)
     add(services, "1:bobs", 9, user="bob")
     add(services, "1:fresh")
-    services.redis.config_set("maxmemory", 1)
 
     def purge(*arguments):
         return json.loads(run_cli("purge", "--json", *arguments, env=env).stdout)["tasks"]
@@ -357,7 +322,8 @@ def test_by_default_no_task_is_deleted_for_room(disk, tmp_path, redis_url):
     services, _ = service(tmp_path, redis_url, artifacts_url=str(disk))
     add(services, "1:old", 39, file_mb=1)
     (disk / "unrelated").write_bytes(bytes(37 * MB))
-    services.redis.config_set("maxmemory", 1)
+    services.redis.set("ballast", bytes(30 * MB))
+    leave_free(services.redis, 0.05)
     with pytest.raises(StoreFull):
         services.artifacts.of("1:old").put(bytes(5 * MB))
     Expire().run(services, "")

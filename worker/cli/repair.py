@@ -21,9 +21,9 @@ from worker.model.states import Command, Status
 from worker.schedds.task_dags import ask_schedds
 from worker.services import Services
 from worker.settings.loading import load_settings
-from worker.store.bookkeeping import Bookkeeping
 from worker.store.bundle import ROUND, member_of
 from worker.store.repair import can_read, put_back_copies, readable_jobs, replace_record
+from worker.store.restarts import Restarts
 
 _MOST_ROUNDS = 200
 """How many round numbers are searched for jobs when the record, which lists the rounds, is lost."""
@@ -110,7 +110,7 @@ def _as_planned(services: Services, request: TaskRequest, round_: Round) -> Node
 
 def _rebuild_and_kill(services: Services, request: TaskRequest) -> None:
     name = request.name
-    Bookkeeping(services.redis).note_behind([name])
+    Restarts(services.redis).note_behind([name])
     dags, silent = ask_schedds(services, name, request.collector)
     if silent:
         raise Refuse(

@@ -18,7 +18,6 @@ START = "taskworker.start"
 
 
 def make_app(settings: Settings) -> Any:
-    patches.work_on_a_full_redis()
     app = Celery("taskworker", set_as_current=False, loader=_NoConfigModule)
     app.conf.finalize()
     app.conf.update(

@@ -102,8 +102,6 @@ class Commands:
         """Keep the refusal of a task that could not be accepted, so that its front end hears of it."""
         if not TASK_NAME.fullmatch(name):
             raise Refuse(f"{quoted(name)} is not a task name.")
-        if self._room.in_redis().free == 0:
-            raise Refuse(reason, "no_room")
         request = TaskRequest(name=name, user=Submitter(name=user), origin=origin)
         record = new_record(request, self._settings).with_event(reason).with_failure(reason)
         return self._create(also(steps.end(record, Status.SUBMITREFUSED)), request)

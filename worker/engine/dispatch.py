@@ -10,7 +10,7 @@ from redis import RedisError
 
 from worker.contracts.actions import Action
 from worker.contracts.store import TaskStore, Write
-from worker.engine import steps
+from worker.engine import patches, steps
 from worker.engine.admission import admitted, with_allowed_collector, with_own_run_times
 from worker.engine.app import START, make_app
 from worker.errors import Refuse
@@ -86,8 +86,7 @@ class Dispatcher:
     def backlog(self) -> int:
         """Return the number of messages that wait for a worker."""
         with self.app.connection_for_read() as connection:
-            queue = self.app.amqp.queues[self.app.conf.task_default_queue]
-            return int(queue(connection.default_channel).queue_declare().message_count)
+            return patches.queue_length(connection.default_channel, self.app.conf.task_default_queue)
 
     def _with_actions(self, record: Record) -> Record | Write:
         """Fill in the step's actions. The worker's settings decide them, not the client's."""

@@ -10,7 +10,6 @@ from redis import RedisError
 from worker.contracts.services import Services
 from worker.errors import TaskWorkerError
 from worker.logs import get_logger
-from worker.store.bookkeeping import Bookkeeping
 from worker.store.connection import is_wrong_type
 
 _LOG_AGAIN_S = 600
@@ -54,7 +53,7 @@ def only_this_task(
         if _is_first(_logged(int(time.monotonic() // _LOG_AGAIN_S)), (name, sentence)):
             get_logger().warning(sentence, task=name, exc_info=is_bug)
         if queue:
-            Bookkeeping(services.redis).put_off(name, queue)
+            services.store.put_off(name, queue)
         if note:
             with only_this_task(services, name, "The fault cannot be noted on its task"):
                 note(sentence)

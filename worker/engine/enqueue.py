@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 from celery import Celery
+from celery.exceptions import Reject
 from redis import RedisError
 
 from worker.contracts.registry import FRONTENDS
@@ -44,7 +45,10 @@ def register(app: Celery, get_services: Callable[[], Services]) -> None:
             return f"refused: {refusal}"
         except (Retry, RedisError) as error:
             problem = Retry(trouble(error) if isinstance(error, RedisError) else str(error))
-            raise task.retry(exc=problem, countdown=_RETRY_S, **_HIDDEN) from None
+            try:
+                raise task.retry(exc=problem, countdown=_RETRY_S, **_HIDDEN) from None
+            except Reject:  # Redis refused the new message, and Celery would drop the old one too
+                raise Reject(str(problem), requeue=True) from None
 
     app.task(enqueue, name=ENQUEUE, bind=True, shared=False, max_retries=None, Request=DiscreetRequest)
 

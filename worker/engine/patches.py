@@ -2,14 +2,35 @@
 
 from typing import Any
 
-from kombu.transport.redis import Channel, SentinelChannel
+from kombu.transport.redis import Channel, QoS, SentinelChannel
+from kombu.utils.json import dumps
+from redis import ResponseError
 
-from worker.store.overdraft import OverdraftRedis
+_PUT_BACK = "#!lua flags=allow-oom\nreturn redis.call('RPUSH', KEYS[1], ARGV[1])"
 
 
-def work_on_a_full_redis() -> None:
-    """Or no kill could be sent, and a worker would lose each message that it took and could not note."""
-    Channel._get_client = lambda _: OverdraftRedis
+def keep_messages_in_a_full_redis() -> None:
+    """kombu takes a message off its queue, and then stores it as unacknowledged.
+
+    A Redis at its `maxmemory` refuses the second step, which would lose a task that a front end has pushed.
+    So the message goes back into its queue, which takes no more memory than it did before.
+    """
+    unpatched = QoS.append
+
+    def append(qos: Any, message: Any, delivery_tag: str) -> None:
+        try:
+            unpatched(qos, message, delivery_tag)
+        except ResponseError:
+            with qos.channel.conn_or_acquire() as redis:
+                redis.eval(_PUT_BACK, 1, message.delivery_info["routing_key"], dumps(message._raw))
+            raise
+
+    QoS.append = append
+
+
+def queue_length(channel: Any, queue: str) -> int:
+    """kombu counts within a transaction, which a Redis at its `maxmemory` refuses."""
+    return sum(channel.client.llen(channel._q_for_pri(queue, step)) for step in channel.priority_steps)
 
 
 def log_in_behind_sentinels() -> None:

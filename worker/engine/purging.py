@@ -113,7 +113,7 @@ class Purger:
     def delete_files(self) -> None:
         """Those of deleted records, and of submissions that were refused half way."""
         for name in self._room.discarded():
-            if not self._room.has_record(name):
+            if not self._services.store.exists(name):
                 self._room.discard(
                     name
                 )  # to the back, so that files which cannot be deleted hold up no others

@@ -23,6 +23,7 @@ from worker.model.jobs import Nodes
 from worker.model.record import Change, Record
 from worker.model.states import Command
 from worker.store.connection import trouble
+from worker.store.room import Room
 from worker.store.timings import counted
 
 
@@ -83,16 +84,17 @@ class _Link:
             context = Context(
                 request, self._lease, self._services.artifacts.of(name), self._services, self._log
             )
-            return self._done(run_action(self._services.plugin(ACTIONS, self._action), context), context)
+            done = run_action(self._services.plugin(ACTIONS, self._action), context)
+            if done.new_round and not self._may_store(jobs := len(done.new_round[1])):
+                return self._wait_for_room(f"Redis has too little memory left for {jobs:,} more job(s).")
+            return self._done(done, context)
         except Busy as busy:
             return self._put_off(busy)
         except Wait as wait:
             return self._wait(str(wait), wait.seconds, wait.code)
         except Retry as error:
             if isinstance(error, StoreFull) and clock.now() < self._lease.record.expires:
-                # Room takes longer to make than the retries last.
-                seconds = min(steps.KEEP_ASKING_S, self._settings.engine.cleanup_interval_s)
-                return self._wait(f"{self._action} waits for room. {error}", seconds)
+                return self._wait_for_room(str(error))
             return self._retry(error, passing=True)
         except TaskWorkerError as error:
             return self._give_up(error)
@@ -101,6 +103,16 @@ class _Link:
         except Exception as error:
             self._log.exception("Unexpected error")
             return self._retry(Retry(f"Unexpected {type(error).__name__}: {error}"), passing=False)
+
+    def _may_store(self, jobs: int) -> bool:
+        """At the end of its life a task waits no longer: it starts no more jobs, and has to end."""
+        has_expired = clock.now() >= self._lease.record.expires
+        return has_expired or Room(self._services.redis, self._settings).fits(jobs)
+
+    def _wait_for_room(self, why: str) -> Outcome:
+        """Not a retry, since an operator takes longer to make room than the retries last."""
+        seconds = min(steps.KEEP_ASKING_S, self._settings.engine.cleanup_interval_s)
+        return self._wait(f"{self._action} waits for room. {why}", seconds)
 
     def _finish(self, outcome: str, change: Change, nodes: Mapping[int, Nodes] | None = None) -> Record:
         timing = counted(self._action, outcome, time.monotonic() - self._started)

@@ -22,11 +22,11 @@ from worker.monitoring.replica_checks import wants_replica
 from worker.monitoring.task_checks import undelivered_s, waiting_tasks
 from worker.services import Services
 from worker.store import keys, recurring, timings, workers
-from worker.store.bookkeeping import Bookkeeping
 from worker.store.connection import trouble
 from worker.store.events import EventQueue
 from worker.store.replicas import replicas_online
 from worker.store.room import Room
+from worker.store.unknown_dags import unknown_dags
 
 _SCHEDD_GAUGES: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "reachable": ("Whether it answered the last periodic query.", lambda stats: not stats.unreachable),
@@ -78,7 +78,7 @@ def _held_up(services: Services) -> Iterator[Metric]:
     meaning = "Tasks whose stored data cannot be read."
     yield _gauge("unreadable_tasks", meaning, len(services.store.unreadable()))
     unknown = Counter(dict.fromkeys(services.directory.listed(), 0))
-    unknown.update(dag.schedd for dag in Bookkeeping(services.redis).unknown_dags() if dag.live)
+    unknown.update(dag.schedd for dag in unknown_dags(services.redis) if dag.live)
     yield _gauges("unknown_dags", "Live DAGs of tasks that Redis does not know.", "schedd", unknown)
     chains = services.settings.chains
     hung = dict.fromkeys((*chains.recurring, *chains.also_recurring), 0)

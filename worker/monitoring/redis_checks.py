@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from redis import AuthenticationError, RedisError, ResponseError
+from redis.exceptions import OutOfMemoryError
 from redis.sentinel import MasterNotFoundError
 
 from worker.contracts.findings import Finding, failed, ok, skipped, warning
@@ -29,6 +30,12 @@ def check_redis(services: Services) -> Iterator[Finding]:
     try:
         redis: Any = services.redis
         redis.set(keys.DOCTOR, 1, ex=60)  # a replica, or a Redis with a full disk, still answers PING
+    except OutOfMemoryError as error:
+        remedy = "Raise maxmemory with CONFIG SET. Until then no task moves on, and none can be killed."
+        yield failed("redis", trouble(error), remedy)
+        yield _room(services)
+        yield from (skipped(check, "It needs Redis.") for check in ("persistence", "workers", "tasks"))
+        return
     except (TaskWorkerError, RedisError, OSError) as error:
         yield _unusable(services, error)
         if isinstance(error, RedisError):
@@ -118,9 +125,13 @@ def _persistence(redis: Any) -> Finding:
 
 
 def _room(services: Services) -> Finding:
-    spaces = Room(services.redis, services.settings).spaces()
+    room = Room(services.redis, services.settings)
+    spaces = room.spaces()
     detail = " ".join(_in_words(_STORES[store], space) for store, space in spaces.items())
     if not any(space.low for space in spaces.values()):
+        if room.memory() is None:
+            problem = "Redis forbids INFO, so new work is not refused before Redis is full."
+            return warning("room", problem, "Allow INFO in Redis's access rules.")
         return ok("room", detail)
     more = {REDIS: "raise maxmemory", ARTIFACTS: "enlarge the artifact store"}
     ways = " and ".join(more[store] for store, space in spaces.items() if space.low)

@@ -8,7 +8,7 @@ from worker.model.base import DAY
 from worker.model.waiting import Waiting, waiting_for
 from worker.services import Services
 from worker.store import keys, recurring
-from worker.store.bookkeeping import Bookkeeping
+from worker.store.unknown_dags import unknown_dags
 
 _NAMED = 10
 _PAGE = 500
@@ -104,7 +104,7 @@ def _unreadable(services: Services) -> Iterator[Finding]:
 
 
 def _unknown_dags(services: Services) -> Iterator[Finding]:
-    dags = Bookkeeping(services.redis).unknown_dags()
+    dags = unknown_dags(services.redis)
     if live := [f"{dag.task} (cluster {dag.cluster} at {dag.schedd})" for dag in dags if dag.live]:
         detail = f"{len(live)} DAG(s) run for tasks that Redis does not know: {_some(live)}."
         remedy = "Nobody fetches their outputs. Tell their users, and let them finish or remove them."

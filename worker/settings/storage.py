@@ -11,7 +11,8 @@ class StorageSettings(Section, frozen=True):
     """Free space in Redis and in the artifact store, and Redis's replicas."""
 
     redis_reserve_percent: Annotated[float, msgspec.Meta(ge=0, le=45)] = 10
-    """New work is refused while less than this share of Redis's `maxmemory` is free."""
+    """New work is refused while less than this share of Redis's `maxmemory` is free. The memory that
+    unfinished jobs are expected to take counts as used."""
     artifacts_reserve_mb: NonNegative = 1000
     """New work is refused while the artifact store has less than this free, or a tenth of its file system if
     that is less."""

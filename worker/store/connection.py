@@ -13,7 +13,6 @@ from redis.sentinel import MasterNotFoundError
 from worker import clock
 from worker.errors import Fail, SettingsError
 from worker.settings import Settings
-from worker.store.overdraft import OverdraftRedis
 from worker.store.replicas import Unreplicated
 from worker.store.sentinel import SharedSentinels, sentinel_url
 
@@ -64,12 +63,10 @@ def _client(settings: Settings) -> Redis:
     }
     if watched := sentinel_url(url):
         sentinels: Any = SharedSentinels(watched.sentinels, sentinel_kwargs=watched.sentinel_options)
-        master: Redis = sentinels.master_for(
-            watched.master_name, OverdraftRedis, **options, **watched.server_options
-        )
+        master: Redis = sentinels.master_for(watched.master_name, Redis, **options, **watched.server_options)
         return master
     try:
-        redis = OverdraftRedis.from_url(url, **options)
+        redis = Redis.from_url(url, **options)
         pool = redis.connection_pool
         pool.connection_class(**pool.connection_kwargs)  # checks the URL's options, without connecting
     except TypeError as error:

@@ -1,21 +1,19 @@
-"""The name of every Redis key of ours, and the indexes that follow from a record.
+"""The name of every Redis key of ours, and the declaration of each index.
 
-docs/architecture.md says what each holds.
+docs/architecture.md says what each key holds. Its table of the indexes is generated from INDEXES.
 """
 
 import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from worker.errors import SettingsError
+from worker.model.jobs import JobState
 from worker.model.record import Record
-from worker.model.request import LOCAL
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
 
-ALL = "tw:all"
-DUE = "tw:due"
-ENDED = "tw:ended"
 OUTBOX = "tw:outbox"
-WAITING = "tw:waiting"
 SCHEDDS = "tw:schedds"
 LOCATIONS = "tw:locations"
 EVENTS = "tw:events"
@@ -27,17 +25,13 @@ LAST_SEATED = "tw:last-turn"
 EXPLAINED = "tw:idle-explained"
 ORPHANS_SOUGHT = "tw:orphans-sought"
 DOCTOR = "tw:doctor"
-HELD_UP = "tw:held-up"
-TO_COLLECT = "tw:to-collect"
 TO_COLLECT_SLOWLY = "tw:to-collect-slowly"
 """Format 2 had this second queue. CollectResults moves its tasks to the first."""
-TO_DELIVER = "tw:to-deliver"
 UNREADABLE = "tw:unreadable"
 BEHIND = "tw:behind"
 COLLECTED_UP_TO = "tw:collected-up-to"
 UNKNOWN_DAGS = "tw:unknown-dags"
 CONFIRMED = "tw:confirmed"
-NOTHING = "tw:nothing"
 ARTIFACT_SPACE = "tw:artifact-space"
 REFUSED_SIZES = "tw:refused-sizes"
 DISCARDED = "tw:discarded"
@@ -46,10 +40,10 @@ COMPARED = "tw:compared"
 FOLDERS = "tw:folders"
 
 _OUR_PREFIXES = (
-    *("history", "timeline"),
-    *("deleted", "unwanted", "recovers", "task", "copy", "log", "proxy", "user", "status", "collector"),
-    *("recurring", "watched", "seats", "queue", "stats", "timings", "jobs"),
+    *("task", "copy", "jobs", "log", "proxy", "deleted", "unwanted"),
+    *("collector", "recurring", "stats", "history", "timeline", "timings"),
 )
+"""Besides those of the indexes."""
 
 
 def task(name: str) -> str:
@@ -84,36 +78,12 @@ def unwanted(schedd: str) -> str:
     return f"tw:unwanted:{schedd}"
 
 
-def recovers(name: str) -> str:
-    return f"tw:recovers:{name}"
-
-
-def of_user(user: str) -> str:
-    return f"tw:user:{user}"
-
-
-def in_status(status: str) -> str:
-    return f"tw:status:{status}"
-
-
 def collector(name: str | None) -> str:
     return f"tw:collector:{name}"
 
 
 def recurring(action: str, subject: str) -> str:
     return f"tw:recurring:{action}:{subject}"
-
-
-def watched(schedd: str) -> str:
-    return f"tw:watched:{schedd}"
-
-
-def seats(schedd: str) -> str:
-    return f"tw:seats:{schedd}"
-
-
-def queue(schedd: str) -> str:
-    return f"tw:queue:{schedd}"
 
 
 def stats(schedd: str) -> str:
@@ -130,42 +100,113 @@ def timeline(schedd: str) -> str:
 
 def key_prefix(plugin: str) -> str:
     """Return what a plugin's own Redis keys must begin with. Give it the plugin's entry-point name."""
-    if not re.fullmatch(r"[\w.-]+", plugin) or plugin in _OUR_PREFIXES:
+    is_ours = plugin in _OUR_PREFIXES or any(index.key.startswith(f"tw:{plugin}:") for index in INDEXES)
+    if is_ours or not re.fullmatch(r"[\w.-]+", plugin):
         raise SettingsError(f"A plugin cannot keep Redis keys under the name {plugin!r}. Choose another.")
     return f"tw:{plugin}:"
 
 
+@dataclass(frozen=True)
+class Index:
+    """A sorted set that is derived from the records, and is changed in the same write as they are."""
+
+    key: str
+    """Ends in a placeholder such as <schedd> if there is one set for each value."""
+    lists: str
+    entries: Callable[[Record], Iterable[tuple[str, str, float]]]
+    """Returns (value of the placeholder, member, score) for each of a record's entries."""
+
+    def __call__(self, value: str) -> str:
+        """Return the key with this value in its placeholder."""
+        start, placeholder, _ = self.key.partition("<")
+        return start + value if placeholder else start
+
+
+INDEXES: list[Index] = []
+
+
 def indexes(record: Record | None) -> dict[tuple[str, str], float]:
-    """Return (sorted set, member) with its score for every index that lists the record."""
+    """Return the score of each (key, member) under which a record is listed."""
     if record is None:
         return {}
-    name = record.name
-    entries = {(key, name): record.created for key in (ALL, of_user(record.user), in_status(record.status))}
-    if record.requeued and record.status in (Status.NEW, Status.QUEUED):
-        entries[in_status(record.status), name] = record.requeued
-    if record.step and record.step.overdue is not None:
-        entries[DUE, name] = record.step.overdue
-    if record.ended and not record.live_rounds and not record.files_on_their_way:
-        entries[ENDED, name] = record.updated
-    if record.recovered_as:
-        entries[recovers(record.recovered_as), name] = record.updated
-    for key in map(queue, record.waiting_for):
-        entries[key, name] = entries[WAITING, name] = record.waiting_since or 0
-    for round_ in record.rounds:
-        if round_.schedd is None:
-            continue
-        if round_.live or round_.unsent:
-            entries[seats(round_.schedd), f"{name}/{round_.number}"] = 0
-        if round_.watched:
-            entries[watched(round_.schedd), name] = 0
-        if round_.uncollected:
-            entries[TO_COLLECT, name] = record.collect_at
-        if round_.undelivered:
-            entries[TO_DELIVER, name] = record.deliver_at
-    if waiting_for(record):
-        entries[HELD_UP, name] = record.created
-    return entries
+    return {
+        (index(value), member): score for index in INDEXES for value, member, score in index.entries(record)
+    }
 
 
-def is_reported(record: Record) -> bool:
-    return record.origin != LOCAL
+def _index_family(
+    key: str, lists: str, entries: Callable[[Record], Iterable[tuple[str, str, float]]]
+) -> Index:
+    """Declare one set for each value of the key's placeholder."""
+    INDEXES.append(index := Index(key, lists, entries))
+    return index
+
+
+def _index(key: str, lists: str, score: Callable[[Record], float | None]) -> str:
+    """Declare one set of tasks' names. A score of None leaves the task out."""
+    return _index_family(key, lists, lambda r: () if (at := score(r)) is None else [("", r.name, at)]).key
+
+
+def _in_status_since(record: Record) -> float:
+    is_waiting = record.status in (Status.NEW, Status.QUEUED)
+    return record.requeued if is_waiting and record.requeued else record.created
+
+
+def _unfinished_jobs(record: Record) -> int:
+    return sum(record.counts.get(state, 0) for state in JobState if not state.final)
+
+
+ALL = _index("tw:all", "Tasks, by age", lambda r: r.created)
+of_user = _index_family("tw:user:<user>", "A user's tasks, by age", lambda r: [(r.user, r.name, r.created)])
+in_status = _index_family(
+    "tw:status:<status>",
+    "Tasks in this status, by age. The age of a NEW or QUEUED task counts from its last restart",
+    lambda r: [(r.status, r.name, _in_status_since(r))],
+)
+DUE = _index("tw:due", "Tasks, by when their step is overdue", lambda r: r.step.overdue if r.step else None)
+UNFINISHED = _index(
+    "tw:unfinished",
+    "Tasks that have not ended, by their number of unfinished jobs, for which memory is kept",
+    lambda r: None if r.ended else _unfinished_jobs(r),
+)
+ENDED = _index(
+    "tw:ended",
+    "Tasks that can expire, by their last change",
+    lambda r: r.updated if r.ended and not r.live_rounds and not r.files_on_their_way else None,
+)
+WAITING = _index(
+    "tw:waiting",
+    "Tasks that wait for a DAG slot at any schedd, by the start of the wait",
+    lambda r: (r.waiting_since or 0) if r.waiting_for else None,
+)
+queue = _index_family(
+    "tw:queue:<schedd>",
+    "Tasks that wait for a DAG slot at this schedd, by the start of the wait",
+    lambda r: [(schedd, r.name, r.waiting_since or 0) for schedd in r.waiting_for],
+)
+seats = _index_family(
+    "tw:seats:<schedd>",
+    "Rounds that hold a DAG slot at this schedd, as `<name>/<round>`",
+    lambda r: [(x.schedd, f"{r.name}/{x.number}", 0) for x in r.rounds if x.schedd and (x.live or x.unsent)],
+)
+watched = _index_family(
+    "tw:watched:<schedd>",
+    "Tasks that may have a DAG at this schedd",
+    lambda r: [(x.schedd, r.name, 0) for x in r.rounds if x.schedd and x.watched],
+)
+TO_COLLECT = _index(
+    "tw:to-collect",
+    "Tasks with results to copy from a schedd, by when that is due. "
+    "Those that format 2 kept in `tw:to-collect-slowly` are moved here",
+    lambda r: r.collect_at if any(x.schedd and x.uncollected for x in r.rounds) else None,
+)
+TO_DELIVER = _index(
+    "tw:to-deliver",
+    "Tasks with files for a delivery plugin, by when that is due",
+    lambda r: r.deliver_at if any(x.schedd and x.undelivered for x in r.rounds) else None,
+)
+HELD_UP = _index(
+    "tw:held-up",
+    "Tasks that wait for something other than their jobs, by age",
+    lambda r: r.created if waiting_for(r) else None,
+)

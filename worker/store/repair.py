@@ -1,7 +1,7 @@
 """What `repair` and `purge --unreadable` do in Redis. Each function can be repeated after a crash."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -70,16 +70,13 @@ def readable_jobs(client: Any, name: str, number: int) -> Nodes:
 def replace_record(
     redis: Redis, store: TaskStore, name: str, fresh: Callable[[float | None], Record]
 ) -> Record:
-    """`fresh` makes the new record from the task's time of creation.
-
-    The indexes that listed the old one cannot be worked out from it, so all are searched.
-    """
+    """Store what `fresh` makes of the task's time of creation, in place of a damaged record."""
     client: Any = redis
     revision = client.hget(keys.task(name), "revision") or b"0"
     if not revision.isdigit():
         client.hset(keys.task(name), "revision", revision := b"0")
     record = fresh(client.zscore(keys.ALL, name))
-    _unlist(client, name)
+    _unlist(client, name, keep=keys.ALL)  # a repair that is cut short needs the time of creation again
     replaced = store.create(Write(record), over_revision=int(revision))
     if replaced is None:
         raise Refuse(f"{name} has changed meanwhile. Try again.")
@@ -89,8 +86,7 @@ def replace_record(
 def delete_unreadable(client: Any, name: str, also: Sequence[RedisCommand]) -> None:
     """For a task that is beyond repair."""
     _unlist(client, name)
-    for index in (keys.ALL, keys.OUTBOX, *client.scan_iter(match=keys.of_user("*"), count=1000)):
-        client.zrem(index, name)
+    client.zrem(keys.OUTBOX, name)
     start = keys.jobs(name, 0).removesuffix("0")
     rounds = [key for key in client.scan_iter(match=f"{start}*", count=1000) if key[len(start) :].isdigit()]
     together = client.pipeline().delete(*rounds, keys.log(name), *keys.copies(name), keys.task(name))
@@ -100,15 +96,11 @@ def delete_unreadable(client: Any, name: str, also: Sequence[RedisCommand]) -> N
     client.srem(keys.UNREADABLE, name)
 
 
-def _unlist(client: Any, name: str) -> None:
-    for index in _indexes(client):
-        members = [member for member, _ in client.zscan_iter(index, match=f"{name}*")]
-        if own := [member for member in members if member[len(name) : len(name) + 1] in (b"", b"/", b" ")]:
-            client.zrem(index, *own)
-
-
-def _indexes(client: Any) -> Iterator[str | bytes]:
-    yield from (keys.DUE, keys.ENDED, keys.WAITING, keys.HELD_UP)
-    yield from (keys.TO_COLLECT, keys.TO_DELIVER)
-    for family in (keys.in_status, keys.queue, keys.seats, keys.watched, keys.recovers):
-        yield from client.scan_iter(match=family("*"), count=1000)
+def _unlist(client: Any, name: str, keep: str | None = None) -> None:
+    """Which indexes list a task cannot be told from a damaged record, so all of them are searched."""
+    for index in keys.INDEXES:
+        for key in client.scan_iter(match=index("*"), count=1000) if "<" in index.key else [index.key]:
+            members = [member for member, _ in client.zscan_iter(key, match=f"{name}*")]
+            own = [member for member in members if member.decode().partition("/")[0] == name]
+            if own and key != keep:
+                client.zrem(key, *own)

@@ -5,7 +5,7 @@ behind each schedd, until a look at that schedd has compared its DAGs with the r
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from redis import Redis, ResponseError
@@ -30,6 +30,24 @@ class Restarts:
 
     def used_schedds(self) -> set[str]:
         return {name.decode() for name in self._redis.smembers(keys.SCHEDDS)}
+
+    def collected_up_to(self, schedd: str) -> int:
+        """Return the highest sequence number of a collected DAG that this Redis knows of."""
+        return int(self._redis.hget(keys.COLLECTED_UP_TO, schedd) or 0)
+
+    def note_collected_up_to(self, schedd: str, number: int) -> None:
+        self._redis.hset(keys.COLLECTED_UP_TO, schedd, number)
+
+    def behind(self, limit: int) -> list[str]:
+        """Return some of the tasks that have a DAG which their record lacks."""
+        return [name.decode() for name in self._redis.srandmember(keys.BEHIND, limit)]
+
+    def note_behind(self, tasks: Collection[str]) -> None:
+        if tasks:
+            self._redis.sadd(keys.BEHIND, *tasks)
+
+    def forget_behind(self, task: str) -> None:
+        self._redis.srem(keys.BEHIND, task)
 
     def is_behind(self, task: str) -> bool:
         return bool(self._redis.sismember(keys.BEHIND, task))

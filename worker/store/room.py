@@ -1,10 +1,13 @@
-"""How much room Redis and the artifact store have. New work is refused before either is quite full."""
+"""The free space in Redis and in the artifact store. New work is refused before either is full.
+
+A Redis at its `maxmemory` refuses every write, even a kill. So the memory that unfinished jobs will take
+is counted as used from the start, and a reserve is kept on top of that.
+"""
 
 from contextlib import suppress
 from typing import Any
 
 from redis import Redis, RedisError, ResponseError
-from redis.exceptions import OutOfMemoryError
 
 from worker import clock
 from worker.errors import Refuse
@@ -16,6 +19,18 @@ REDIS, ARTIFACTS = "redis", "artifacts"
 _IN_WORDS = {REDIS: "Redis", ARTIFACTS: "artifact store"}
 _MEASURE_LASTS_S = 900
 
+TASK_BYTES, JOB_BYTES = 10_000, 1000
+"""What a task and each of its jobs are expected to add to Redis before they end.
+
+A job takes 0.7 kB with one attempt and 1.3 kB with two, so this allows for a retry of every second job.
+"""
+
+_SUM_OF_SCORES = """
+local entries, sum = redis.call('ZRANGE', KEYS[1], 0, -1, 'WITHSCORES'), 0
+for at = 2, #entries, 2 do sum = sum + entries[at] end
+return {#entries / 2, sum}
+"""
+
 
 class Space(Frozen, frozen=True, kw_only=True):
     free: int | None = None
@@ -23,7 +38,7 @@ class Space(Frozen, frozen=True, kw_only=True):
     low: bool = False
     """Less than twice the reserve is free, so the operator is alerted."""
     full: bool = False
-    """New work is refused."""
+    """Less than the reserve is free, so new work is refused."""
 
     @classmethod
     def of(cls, free: int, reserve: float) -> "Space":
@@ -31,7 +46,7 @@ class Space(Frozen, frozen=True, kw_only=True):
 
 
 class Room:
-    """Reads only Redis, so that an artifact store that hangs holds up no request."""
+    """Reads only Redis, so that an artifact store that hangs delays no request."""
 
     def __init__(self, redis: Redis, settings: Settings) -> None:
         self._redis: Any = redis
@@ -39,10 +54,10 @@ class Room:
 
     def check(self) -> None:
         """Raise Refuse if there is no room for new work."""
-        for store, space in self.spaces().items():
+        memory = self.memory() or {}
+        for store, space in self._spaces(memory).items():
             if space.full:
                 raise self.refusal(store)
-        memory = self._memory() or {}
         if memory.get("maxmemory") and (policy := memory.get("maxmemory_policy", "")).startswith("allkeys"):
             raise Refuse(
                 "The service takes no new work, since its Redis deletes tasks when memory is short: "
@@ -50,39 +65,48 @@ class Room:
                 "no_room",
             )
 
+    def fits(self, jobs: int) -> bool:
+        """Whether Redis has memory for a new round. A task that was accepted may use half of the reserve."""
+        memory = self.memory() or {}
+        free = self._in_redis(memory).free
+        return free is None or free - jobs * JOB_BYTES >= self._reserve(memory) / 2
+
     def refusal(self, store: str) -> Refuse:
         return Refuse(
-            f"The service's {_IN_WORDS[store]} is full, so it takes no new work at present. Tasks under way "
-            f"can still be killed. Try again later, or contact {self._settings.contact}.",
+            f"The service's {_IN_WORDS[store]} is full, so it takes no new work at present. "
+            f"Try again later, or contact {self._settings.contact}.",
             "no_room",
         )
 
     def spaces(self) -> dict[str, Space]:
-        return {REDIS: self.in_redis(), ARTIFACTS: self.in_artifacts()}
+        return self._spaces(self.memory() or {})
 
-    def _memory(self) -> dict[str, Any] | None:
+    def _spaces(self, memory: dict[str, Any]) -> dict[str, Space]:
+        return {REDIS: self._in_redis(memory), ARTIFACTS: self.in_artifacts()}
+
+    def memory(self) -> dict[str, Any] | None:
+        """Return Redis's `INFO memory`, or None if its access rules forbid that command."""
         try:
             return dict(self._redis.info("memory"))
-        except ResponseError:  # its access rules hide it
+        except ResponseError:
             return None
 
     def in_redis(self) -> Space:
-        if (memory := self._memory()) is None:
-            return self._tried()
-        if not (limit := memory.get("maxmemory")):
-            return Space()
-        free = limit - memory["used_memory"] + memory.get("mem_not_counted_for_evict", 0)
-        return Space.of(max(free, 0), limit * self._settings.storage.redis_reserve_percent / 100)
+        return self._in_redis(self.memory() or {})
 
-    def _tried(self) -> Space:
-        try:
-            self._redis.within_limit("SET", keys.DOCTOR, 1, "EX", 60)
-        except OutOfMemoryError:
-            return Space.of(0, 0)
-        return Space()
+    def _in_redis(self, memory: dict[str, Any]) -> Space:
+        if not memory.get("maxmemory"):
+            return Space()
+        tasks, jobs = self._redis.eval(_SUM_OF_SCORES, 1, keys.UNFINISHED)
+        used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
+        free = memory["maxmemory"] - used - tasks * TASK_BYTES - jobs * JOB_BYTES
+        return Space.of(max(free, 0), self._reserve(memory))
+
+    def _reserve(self, memory: dict[str, Any]) -> float:
+        return float(memory["maxmemory"] * self._settings.storage.redis_reserve_percent / 100)
 
     def in_artifacts(self) -> Space:
-        """As a worker last measured it."""
+        """Return the artifact store's space, as a worker last measured it."""
         stored = self._redis.get(keys.ARTIFACT_SPACE)
         return load(stored, Space) if stored else Space()
 
@@ -91,7 +115,7 @@ class Room:
         self._redis.set(keys.ARTIFACT_SPACE, dump(space), ex=int(lasts_s))
 
     def note_refused(self, size: int) -> None:
-        """The artifact store had no room for a file. Where its limit is hidden, only this tells of it."""
+        """Record that the artifact store refused a file. On S3 or under a quota, that is the only sign."""
         with suppress(RedisError):
             self._redis.zadd(keys.REFUSED_SIZES, {size: size})
             self._redis.zremrangebyrank(keys.REFUSED_SIZES, 0, -101)
@@ -101,15 +125,11 @@ class Room:
         return [int(size) for size, _ in self._redis.zpopmax(keys.REFUSED_SIZES, 1000)]
 
     def discard(self, task: str, after_s: float = 0) -> None:
-        """Have a task's artifacts deleted, unless it has a record by then."""
+        """Queue a task's artifacts for deletion. They are kept if the task has a record by then."""
         self._redis.zadd(keys.DISCARDED, {task: clock.now() + after_s})
 
     def discarded(self) -> list[str]:
         return [name.decode() for name in self._redis.zrangebyscore(keys.DISCARDED, "-inf", clock.now())]
-
-    def has_record(self, task: str) -> bool:
-        """Also one that cannot be read."""
-        return bool(self._redis.exists(keys.task(task)))
 
     def forget_discarded(self, task: str) -> None:
         self._redis.zrem(keys.DISCARDED, task)

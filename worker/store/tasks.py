@@ -17,7 +17,7 @@ from worker.model.history import count_states, job_histories
 from worker.model.jobs import Node, Nodes, job_order
 from worker.model.progress import counted_alike
 from worker.model.record import Record
-from worker.model.request import TaskRequest
+from worker.model.request import LOCAL, TaskRequest
 from worker.model.states import Status, check_move
 from worker.settings.storage import StorageSettings
 from worker.store import folders, keys
@@ -29,6 +29,7 @@ from worker.store.replicas import Replicas, carries_guarantee
 T = TypeVar("T")
 
 MAX_LOG_LINES = 5000
+_PUT_OFF_S = 20
 
 # KEYS: a task, then some of its rounds. ARGV: fields of the task. Unlike MULTI, this works in a full Redis.
 _READ = """
@@ -63,6 +64,15 @@ return 1
 _ANNOUNCE_ONCE = """
 if redis.call('EXISTS', KEYS[1]) == 1 and redis.call('HSETNX', KEYS[1], 'announced:' .. ARGV[1], 1) == 1 then
     redis.call('XADD', KEYS[2], '*', 'event', ARGV[2])
+end
+"""
+
+# KEYS: a task, and a queue. ARGV: the task's name, and when it is next due.
+_PUT_OFF = """
+if redis.call('EXISTS', KEYS[1]) == 1 then
+    redis.call('ZADD', KEYS[2], 'XX', ARGV[2], ARGV[1])
+else
+    redis.call('ZREM', KEYS[2], ARGV[1])
 end
 """
 
@@ -309,7 +319,7 @@ class TaskStore:
         ]
         if new.schedd and new.schedd != (old and old.schedd):
             commands.append(("SADD", keys.SCHEDDS, new.schedd))
-        if keys.is_reported(new):
+        if new.origin != LOCAL:
             commands.append(("ZADD", keys.OUTBOX, "NX", new.updated, new.name))
         commands += [("XADD", keys.EVENTS, "*", "event", dump(event)) for event in events_between(old, new)]
         commands += (*_log_commands(new.name, write.log), *write.also)
@@ -378,6 +388,10 @@ class TaskStore:
     def up_to(self, index: str, score: float, limit: int) -> list[str]:
         """Return the first members of an index in worker.store.keys."""
         return _decoded(self._redis.zrangebyscore(index, "-inf", score, start=0, num=limit))
+
+    def put_off(self, name: str, queue: str) -> None:
+        """Move a task that cannot be served behind the others that are due, or remove it if it is gone."""
+        self._redis.eval(_PUT_OFF, 2, keys.task(name), queue, name, clock.now() + _PUT_OFF_S)
 
     def sizes(self, indexes: Sequence[str]) -> list[int]:
         pipeline = self._redis.pipeline(transaction=False)

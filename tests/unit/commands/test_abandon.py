@@ -4,7 +4,6 @@ from worker.api import RoundState, Status, replace
 from worker.engine import steps
 from worker.model.waiting import FOR_JOBS
 from worker.store import keys
-from worker.store.bookkeeping import Bookkeeping
 from worker.store.restarts import Restarts
 
 
@@ -55,7 +54,7 @@ def test_a_schedd_is_in_doubt_from_a_start_of_redis_until_a_look(desk):
     restarts.note_compared("one")
     assert restarts.in_doubt("old", both) == {"two"}
 
-    Bookkeeping(redis).note_behind(["old"])
+    Restarts(redis).note_behind(["old"])
     restarts.note_abandoned("two")
     assert restarts.in_doubt("old", both) == {"one"}
     restarts.note_compared("two")

@@ -17,8 +17,8 @@ from worker.schedds.last_known import last_known, sample_of
 from worker.schedds.standing import Fitness, Standing
 from worker.services import Services
 from worker.store import keys, workers
-from worker.store.bookkeeping import Bookkeeping
 from worker.store.schedd_history import Sample, ScheddHistory
+from worker.store.unknown_dags import unknown_dags
 
 LATEST = 5
 LATE_S = 120
@@ -115,7 +115,7 @@ def _of_schedds(services: Services, standings: list[Standing]) -> Iterator[tuple
     listing = services.directory.copy(None)
     if listing and clock.now() - listing.answered > services.settings.schedds.collector_refresh_s + LATE_S:
         yield WARN, f"The collector last listed the schedds {wording.ago(listing.answered)}."
-    if unknown := sum(dag.live for dag in Bookkeeping(services.redis).unknown_dags()):
+    if unknown := sum(dag.live for dag in unknown_dags(services.redis)):
         yield WARN, f"The schedds run {several(unknown, 'DAG')} whose task has no record."
     states = [f"{s.offer.name} is {s.why}" for s in standings if s.fitness is not Fitness.READY]
     if not standings:
