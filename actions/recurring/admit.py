@@ -1,4 +1,4 @@
-"""Gives free seats to the tasks that wait for one. The user who was seated longest ago is first."""
+"""Gives free DAG slots to queued tasks. The user who last got one longest ago is served first."""
 
 import math
 from collections import deque
@@ -30,40 +30,40 @@ def _admit(services: Services, collector: str | None) -> None:
     ready = _ready(services, collector)
     names = {
         name
-        for standing in ready
-        for name in services.store.up_to(keys.queue(standing.offer.name), math.inf, -1)
+        for candidate in ready
+        for name in services.store.up_to(keys.queue(candidate.offer.name), math.inf, -1)
     }
-    lines: dict[str, deque[Record]] = {}
+    by_user: dict[str, deque[Record]] = {}
     for record in sorted(services.store.get_many(names), key=lambda record: record.waiting_since or 0):
-        lines.setdefault(record.user, deque()).append(record)
+        by_user.setdefault(record.user, deque()).append(record)
     redis: Any = services.redis
     last_seated = {user.decode(): at for user, at in redis.zrange(keys.LAST_SEATED, 0, -1, withscores=True)}
-    users = deque(sorted(lines, key=lambda user: last_seated.get(user, 0)))
+    users = deque(sorted(by_user, key=lambda user: last_seated.get(user, 0)))
     while users and ready:
         user, seated = users.popleft(), False
-        # A task that wants another schedd does not cost its user the seat.
-        while lines[user] and not seated:
-            waiting = lines[user].popleft()
+        # If a task needs another schedd, try the same user's next task.
+        while by_user[user] and not seated:
+            waiting = by_user[user].popleft()
             with only_this_task(services, waiting.name, "It could not be given its place at a schedd"):
-                seated = _seat(services, waiting, ready)
+                seated = _give_slot(services, waiting, ready)
         if seated:
             redis.zadd(keys.LAST_SEATED, {user: clock.now()})
             ready = _ready(services, collector)
-        if lines[user]:
+        if by_user[user]:
             users.append(user)
 
 
 def _ready(services: Services, collector: str | None) -> list[Standing]:
-    return [standing for standing in standings(services, collector) if standing.fitness is Fitness.READY]
+    return [candidate for candidate in standings(services, collector) if candidate.fitness is Fitness.READY]
 
 
-def _seat(services: Services, waiting: Record, ready: list[Standing]) -> bool:
+def _give_slot(services: Services, waiting: Record, ready: list[Standing]) -> bool:
     choice = choose(services, [s for s in ready if s.offer.name in waiting.waiting_for], waiting.user)
     if choice is None:
         return False
     offer, reason = choice[0].offer, choice[1]
 
-    def sit(record: Record) -> Record | Write:
+    def claim(record: Record) -> Record | Write:
         round_ = next((round_ for round_ in record.rounds if round_.state is RoundState.PLANNED), None)
         if round_ is None or round_.schedd or offer.name not in record.waiting_for:
             return record
@@ -73,7 +73,7 @@ def _seat(services: Services, waiting: Record, ready: list[Standing]) -> bool:
         )
 
     try:
-        record = services.dispatcher.update_and_wake(waiting.name, sit)
+        record = services.dispatcher.update_and_wake(waiting.name, claim)
     except NoRoom:
         return False
     get_logger().info(f"There is room now. Chose {offer.name}: {reason}.", task=record.name)

@@ -1,4 +1,4 @@
-"""Corrects the records that a look has found to be behind."""
+"""Corrects the records that a poll has found to lack a DAG."""
 
 from actions.following.catching_up import catch_up
 from actions.holdups import noting_faults
@@ -7,11 +7,14 @@ from worker.model.waiting import Waiting
 from worker.schedds.task_dags import abandoned_by, ask_schedds
 from worker.store.restarts import Restarts
 
-AT_ONCE = 200
+TASKS_PER_RUN = 200
 
 
 class CatchUp(RecurringAction):
-    """Apart from the look, because it reads the artifact store."""
+    """Corrects the records that a poll has found to lack a DAG.
+
+    The poll does not do this itself, because it would then depend on the artifact store.
+    """
 
     essential = True
 
@@ -20,12 +23,12 @@ class CatchUp(RecurringAction):
 
     def run(self, services: Services, subject: str) -> None:
         restarts = Restarts(services.redis)
-        for name in restarts.behind(AT_ONCE):
+        for name in restarts.behind(TASKS_PER_RUN):
             with noting_faults(services, name, Waiting.FAULT, "The record is behind its schedds"):
                 if record := services.store.get(name):
                     collector = services.store.request(name).collector
                     dags, silent = ask_schedds(services, name, collector, given_up=abandoned_by(record))
                     catch_up(services, record, dags)
-                    if silent:  # they may have more
+                    if silent:  # a silent schedd may have more DAGs, so try again
                         continue
                 restarts.forget_behind(name)

@@ -1,4 +1,4 @@
-"""Brings results from the schedds into the artifact store, task by task and apart from the look."""
+"""Copies results from the schedds to the artifact store, task by task and separately from the poll."""
 
 import random
 from collections import defaultdict
@@ -36,16 +36,16 @@ from worker.store import keys
 
 RUNS_PER_SCHEDD = 4
 LOOK_AHEAD = 1000
-"""Of the tasks that are due, so that those of one schedd do not hide the others."""
+"""How many due tasks are listed. It is large, so that one schedd's tasks do not hide the others'."""
 JOBS_PER_RUN = 100
 QUICK_BYTES, MOST_BYTES = 8 * MB, 256 * MB
 SMALL_ROUND = 1000
-"""DAGMan's log of a larger one is not quick to fetch."""
-MAX_STRAIN = 4
+"""With more jobs than this, fetching DAGMan's log gets the longer time limit."""
+MAX_TIMEOUTS_COUNTED = 4
 
 
 class CollectResults(RecurringAction):
-    """A task that has had its run goes to the end of the queue, so a large one holds up no other for long."""
+    """After each run a task goes to the back of the queue, so a large one does not block the others."""
 
     essential = True
 
@@ -74,7 +74,7 @@ class CollectResults(RecurringAction):
         with noting_faults(
             services, subject, Waiting.RESULTS, "Results cannot be copied from the schedd yet", later
         ):
-            # At random, since the schedd of one round may be away.
+            # Choose a round at random, so that a silent schedd does not block the task's other rounds.
             if rounds := [round_ for round_ in records[0].rounds if round_.uncollected]:
                 _collect(services, records[0], random.choice(rounds))
 
@@ -99,25 +99,25 @@ def _collect(services: Services, record: Record, round_: Round) -> None:
             logs = {path.name: artifacts.put_file(path) for path in spool.files(kept)}
     except Retry as error:
         if isinstance(error, ScheddError) and error.timed_out:
-            services.store.update(record.name, _strained)
-        if why := _why_hopeless(spool, error):
+            services.store.update(record.name, _count_timeout)
+        if why := _why_lost(spool, error):
             attempts, logs = given_up(awaited, why) | attempts, {}
         elif not attempts:
             raise
     services.dispatcher.update_and_wake(record.name, partial(_with_results, services, round_, attempts, logs))
 
 
-def _deadline_s(settings: Settings, strain: int, is_large: bool) -> float:
-    """After each timeout less is asked for, and more time is given, within the time limit of a run."""
+def _deadline_s(settings: Settings, timeouts: int, is_large: bool) -> float:
+    """Return the time limit of a fetch. It doubles with each timeout, up to what a run is allowed."""
     schedds = settings.schedds
-    if not (strain or is_large):
+    if not (timeouts or is_large):
         return schedds.call_deadline_s
     longest = max(schedds.transfer_deadline_s, 0.8 * settings.engine.recurring_time_limit_s)
-    return min(schedds.transfer_deadline_s * (1 << strain), longest)
+    return min(schedds.transfer_deadline_s * (1 << timeouts), longest)
 
 
-def _strained(record: Record) -> Record:
-    return replace(record, collect_strain=min(record.collect_strain + 1, MAX_STRAIN))
+def _count_timeout(record: Record) -> Record:
+    return replace(record, collect_strain=min(record.collect_strain + 1, MAX_TIMEOUTS_COUNTED))
 
 
 def _within(awaited: list[Awaited], limit: int) -> list[Awaited]:
@@ -125,7 +125,7 @@ def _within(awaited: list[Awaited], limit: int) -> list[Awaited]:
     return awaited[: max(1, sum(total <= limit for total in totals))]
 
 
-def _why_hopeless(spool: Spool, error: Retry) -> str | None:
+def _why_lost(spool: Spool, error: Retry) -> str | None:
     record, round_ = spool.record, spool.round
     assert round_.schedd
     if clock.now() > record.expires + COLLECTING_S:

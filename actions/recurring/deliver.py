@@ -55,7 +55,7 @@ class Deliver(RecurringAction):
         if not records:
             return services.store.put_off(subject, keys.TO_DELIVER)
         pause_s = 3 * services.settings.schedds.look_interval_s
-        # First of all, so that a task whose plugin hangs stands before no other.
+        # Postpone the task first, so that it blocks no other if its plugin hangs.
         record = services.store.update(subject, partial(replace, deliver_at=clock.now() + pause_s))
         with noting_faults(services, subject, Waiting.DELIVERY, "The jobs' files cannot be delivered yet"):
             _deliver(services, record)
@@ -78,7 +78,7 @@ def _deliver(services: Services, record: Record) -> None:
                     next_at = min(next_at, node.deliver_at)
                     notes += [node.note] if node.note else []
 
-    def rested(record: Record) -> Record:
+    def rescheduled(record: Record) -> Record:
         came_since = any(
             ids_with(r, UNDELIVERED).difference(waiting.get(r.number, ())) for r in record.rounds
         )
@@ -86,7 +86,7 @@ def _deliver(services: Services, record: Record) -> None:
         due = clock.now() if came_since or _given_up(record) != given_up else next_at
         return replace(with_holdup(record, Waiting.DELIVERY, note), deliver_at=due)
 
-    services.store.update(name, rested)
+    services.store.update(name, rescheduled)
 
 
 def _given_up(record: Record) -> list[str]:
@@ -94,7 +94,7 @@ def _given_up(record: Record) -> list[str]:
 
 
 def _batch(services: Services, name: str, number: int, ids: list[str]) -> Nodes:
-    """Take these jobs through as many deliveries as are ready for them, and return them as they then are."""
+    """Pass these jobs to each of their deliveries that is due, and return their new state."""
     record = services.store.require(name)
     given_up = from_ranges(record.rounds[number].transfers_given_up)
     for plugin in record.rounds[number].deliveries:

@@ -1,4 +1,4 @@
-"""Deletes the records and artifacts of tasks that ended long ago, and measures the room that is left."""
+"""Deletes the records and artifacts of tasks that ended long ago, and measures the free space."""
 
 from itertools import islice
 
@@ -8,7 +8,7 @@ from worker.engine.purging import Purger
 from worker.model.base import DAY
 from worker.store import keys
 
-BATCH = 1000
+EXPIRED_PER_RUN = 1000
 
 
 class Expire(RecurringAction):
@@ -16,22 +16,22 @@ class Expire(RecurringAction):
         return settings.engine.cleanup_interval_s
 
     def run(self, services: Services, subject: str) -> None:
-        purger, keep_days = Purger(services), services.settings.engine.keep_days
-        # Redis first, so that it gets its room also while the artifact store is down.
+        cleanup, keep_days = Purger(services), services.settings.engine.keep_days
+        # Delete from Redis first, so that its memory is freed even while the artifact store is down.
         why = f"it had expired, {keep_days:g} days after its last change"
-        for chain in islice(purger.ended(keep_days), BATCH):
+        for chain in islice(cleanup.ended(keep_days), EXPIRED_PER_RUN):
             with only_this_task(services, chain[0].name, "It has expired, and was not deleted"):
-                for name in purger.delete(chain, why):
+                for name in cleanup.delete(chain, why):
                     get_logger().info("Deleted an expired task.", expired=name)
-        purger.make_room_in_redis()
+        cleanup.make_room_in_redis()
         try:
             try:
                 daily = bool(services.redis.set(keys.ORPHANS_SOUGHT, 1, nx=True, ex=DAY))
                 if daily:
-                    purger.discard_orphans(max(keep_days, 1))
-                purger.delete_files()
+                    cleanup.discard_orphans(max(keep_days, 1))
+                cleanup.delete_files()
                 services.artifacts.remove_partial_files(everywhere=daily)
             finally:
-                purger.make_room_in_store()
+                cleanup.make_room_in_store()
         except OSError as error:
             raise Retry(f"The artifact store failed: {error}") from error

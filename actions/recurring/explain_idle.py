@@ -1,4 +1,4 @@
-"""ExplainIdleJobs: tells `status` why jobs have been idle for long, and which task they stand behind."""
+"""ExplainIdleJobs: works out why jobs have been idle for long, and which other task they wait behind."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,8 +30,8 @@ from worker.store import keys
 _NOT_EXPLAINED = "Its idle jobs were not explained"
 
 
-class _Place(NamedTuple):
-    """Of a task's first idle job. A schedd starts one user's jobs in this order."""
+class _Position(NamedTuple):
+    """The position of a task's first idle job. A schedd starts one user's jobs in this order."""
 
     negated_priority: int
     since: float
@@ -43,11 +43,11 @@ _Queue = tuple[str, str | None]
 
 
 class _Seen(NamedTuple):
-    """All that is kept of a task, or the process would keep the memory that all the live records took."""
+    """What is kept of each task during a run. Whole records would make the process grow for good."""
 
     shown: str
     no_slot: str
-    places: dict[_Queue, _Place]
+    positions: dict[_Queue, _Position]
 
 
 class ExplainIdleJobs(RecurringAction):
@@ -59,22 +59,22 @@ class ExplainIdleJobs(RecurringAction):
         # These may still hold an `idle_reason`, even if they have ended.
         explained = {name.decode() for name in redis.smembers(keys.EXPLAINED)}
         seen: dict[str, _Seen] = {}
-        # Only tasks that have running jobs: one whose jobs fit no slot keeps nobody waiting.
-        served: dict[_Queue, list[_Place]] = defaultdict(list)
+        # Lists only tasks with running jobs. A task whose jobs fit no slot delays nobody.
+        served: dict[_Queue, list[_Position]] = defaultdict(list)
 
-        def look(name: str) -> None:
+        def inspect(name: str) -> None:
             if not (found := services.store.get_many([name])):
                 redis.srem(keys.EXPLAINED, name)
                 return
             record = found[0]
             idle = _idle(services, record)
-            places = dict(sorted(_places(record, idle), key=lambda item: item[1], reverse=True))
-            seen[name] = _Seen(record.idle_reason, _no_slot(services, record, idle), places)
-            for queue, place in places.items() if record.counts.get(JobState.RUNNING) else ():
-                served[queue].append(place)
+            positions = dict(sorted(_positions(record, idle), key=lambda item: item[1], reverse=True))
+            seen[name] = _Seen(record.idle_reason, _no_slot(services, record, idle), positions)
+            for queue, position in positions.items() if record.counts.get(JobState.RUNNING) else ():
+                served[queue].append(position)
 
         def explain(name: str) -> None:
-            behind = (_behind(place, served[queue]) for queue, place in seen[name].places.items())
+            behind = (_behind(position, served[queue]) for queue, position in seen[name].positions.items())
             reason = "\n".join(filter(None, (seen[name].no_slot, next(filter(None, behind), ""))))
             if reason:
                 redis.sadd(keys.EXPLAINED, name)
@@ -84,17 +84,17 @@ class ExplainIdleJobs(RecurringAction):
                 redis.srem(keys.EXPLAINED, name)
 
         names = {*services.store.names(status=Status.SUBMITTED), *explained}
-        for_each_task(services, names, look, _NOT_EXPLAINED)
+        for_each_task(services, names, inspect, _NOT_EXPLAINED)
         for_each_task(services, seen, explain, _NOT_EXPLAINED)
 
 
-def _places(record: Record, idle: dict[int, Nodes]) -> Iterator[tuple[_Queue, _Place]]:
+def _positions(record: Record, idle: dict[int, Nodes]) -> Iterator[tuple[_Queue, _Position]]:
     for number, nodes in idle.items():
-        first = min(_Place(-node.asked.priority, node.since, record.name) for node in nodes.values())
+        first = min(_Position(-node.asked.priority, node.since, record.name) for node in nodes.values())
         yield (record.user, record.rounds[number].schedd), first
 
 
-def _behind(own: _Place, served: list[_Place]) -> str:
+def _behind(own: _Position, served: list[_Position]) -> str:
     first = min(served, default=own)
     if first >= own:
         return ""
@@ -140,6 +140,6 @@ def _idle(services: Services, record: Record) -> dict[int, Nodes]:
 
 
 def _maybe_idle(services: Services, name: str, round_: Round) -> Nodes:
-    if round_.ids is None:  # no look has summed it up yet
+    if round_.ids is None:  # no poll has followed the round yet
         return services.store.nodes(name, [round_.number]).get(round_.number, {})
     return services.store.jobs(name, round_.number, ids_with(round_, JobState.IDLE))

@@ -1,4 +1,4 @@
-"""The periodic look: two queries per schedd bring the states of all our jobs there into the store."""
+"""The poll: two queries to each schedd bring the states of all our jobs there into Redis."""
 
 import random
 from collections import defaultdict
@@ -10,7 +10,7 @@ from actions.following.kills import stop_killed_jobs
 from actions.following.nodes import NOT_YET_GONE
 from actions.following.rounds import follow_round
 from actions.following.sighting import Sighting
-from actions.following.strangers import account_for, with_tokens
+from actions.following.strangers import handle_unknown_dags, with_tokens
 from actions.holdups import noting_faults
 from worker import clock
 from worker.api import (
@@ -34,7 +34,7 @@ from worker.condor.gateway import ScheddError
 from worker.model.waiting import Waiting
 from worker.store.restarts import Restarts
 
-AT_ONCE = 100
+DAGS_PER_CALL = 100
 
 _COMMON = (TOKEN, "CRAB_ReqName", "ClusterId", "JobStatus", "HoldReason", "EnteredCurrentStatus")
 _OF_DAGS = (
@@ -50,7 +50,7 @@ Seen = tuple[Record, Round, Sighting]
 
 @dataclass(frozen=True)
 class _Queue:
-    """By token. An adopted DAG that has none goes by its cluster, and its nodes by their task."""
+    """The ads by submit token. An adopted DAG without one is keyed by cluster, and its jobs by task name."""
 
     dags: dict[object, Ad]
     nodes: dict[str, dict[str, Ad]]
@@ -79,17 +79,17 @@ class LookAtSchedds(RecurringAction):
         rounds = _watched(services, subject)
         tokens = {round_.token for _, round_ in rounds}
         adopted = [record.name for record, round_ in rounds if not round_.token]
-        queue = _ask(services, subject, adopted, known_mark, {token for token in tokens if token})
+        queue = _query_queue(services, subject, adopted, known_mark, {token for token in tokens if token})
         seen = [(record, round_, queue.of_round(record, round_)) for record, round_ in rounds]
         _enforce(services, subject, seen)
-        random.shuffle(seen)  # a round that is slow to read must not always stand before the same others
-        for record, round_, sighting in sorted(seen, key=lambda one: not one[0].kill):
+        random.shuffle(seen)  # so that a round that is slow to read does not always delay the same others
+        for record, round_, snapshot in sorted(seen, key=lambda one: not one[0].kill):
             with noting_faults(
                 services, record.name, Waiting.FAULT, f"Round {round_.number} cannot be followed"
             ):
-                _follow(services, record, round_, sighting)
+                _follow(services, record, round_, snapshot)
         highest_mark = max((known_mark, *(ad.get(COLLECTED_AS) or 0 for ad in queue.dags.values())))
-        account_for(
+        handle_unknown_dags(
             services, subject, [ad for key, ad in queue.dags.items() if key not in tokens], highest_mark
         )
 
@@ -103,7 +103,9 @@ def _watched(services: Services, schedd: str) -> list[Watched]:
     ]
 
 
-def _ask(services: Services, schedd: str, adopted: list[str], known_mark: int, tokens: set[str]) -> _Queue:
+def _query_queue(
+    services: Services, schedd: str, adopted: list[str], known_mark: int, tokens: set[str]
+) -> _Queue:
     condor = services.condor
     ours = any_of(Expr(f"{TOKEN} =!= undefined"), *(equals("CRAB_ReqName", name) for name in adopted))
     unaccounted = Expr(f"({COLLECTED} =!= true || {COLLECTED_AS} > {known_mark})")
@@ -114,7 +116,7 @@ def _ask(services: Services, schedd: str, adopted: list[str], known_mark: int, t
             services.stats.set_reachable(schedd)
             get_logger().info("The schedd answers again.", schedd=schedd)
         if missing := sorted(tokens.difference(ad.get(TOKEN) for ad in dag_ads)):
-            # A record that is behind may still wait for a DAG that has been collected.
+            # A restored record may still have a live round whose DAG is marked as collected.
             dag_ads += condor.query(schedd, all_of(dags.IS_DAG, with_tokens(missing)), _OF_DAGS)
         node_ads = condor.query(schedd, all_of(dags.IS_NODE, ours, NOT_YET_GONE), _OF_NODES)
     except ScheddError as error:
@@ -128,41 +130,41 @@ def _ask(services: Services, schedd: str, adopted: list[str], known_mark: int, t
 
 
 def _enforce(services: Services, schedd: str, seen: list[Seen]) -> None:
-    """Seal the DAGs that have ended, and remove what must not run on. The next look sees the outcome."""
+    """Mark the DAGs that have ended, and remove jobs that must not run on. The next poll sees the result."""
     ended: list[Expr] = []
     unwanted: dict[str, list[Expr]] = {dags.KILLED: [], "Its round is over": []}
-    for record, round_, sighting in seen:
+    for record, round_, snapshot in seen:
         dag, into = (
-            sighting.dag,
+            snapshot.dag,
             unwanted[dags.KILLED if record.kill is Status.KILLED else "Its round is over"],
         )
         stopped = dag is None or dag["JobStatus"] in (JobStatus.REMOVED, JobStatus.COMPLETED)
-        nodes_left = any(ad["JobStatus"] != JobStatus.REMOVED for ad in sighting.queued.values())
+        nodes_left = any(ad["JobStatus"] != JobStatus.REMOVED for ad in snapshot.queued.values())
         if record.kill or round_.state is RoundState.ABANDONED:
             if nodes_left or not stopped:
                 into.append(dags.jobs_of(record, round_))
         elif (
             dag and dag["JobStatus"] == JobStatus.HELD and not dag.get(SEALED) and not dags.awaits_spool(dag)
         ):
-            if not sighting.paused or clock.now() >= record.expires:
+            if not snapshot.paused or clock.now() >= record.expires:
                 ended.append(dags.dag_of(record, round_))
-        elif nodes_left and not sighting.dag_is_live and round_.state is not RoundState.COMMITTED:
+        elif nodes_left and not snapshot.dag_is_live and round_.state is not RoundState.COMMITTED:
             into.append(all_of(dags.jobs_of(record, round_), dags.IS_NODE))
     for reason, jobs in unwanted.items():
-        for start in range(0, len(jobs), AT_ONCE):
-            with _passing_over_refusals(schedd):
+        for start in range(0, len(jobs), DAGS_PER_CALL):
+            with _ignoring_refusals(schedd):
                 services.condor.remove(
-                    schedd, all_of(any_of(*jobs[start : start + AT_ONCE]), dags.IS_LIVE), reason
+                    schedd, all_of(any_of(*jobs[start : start + DAGS_PER_CALL]), dags.IS_LIVE), reason
                 )
-    for start in range(0, len(ended), AT_ONCE):
-        with _passing_over_refusals(schedd):
-            held = all_of(any_of(*ended[start : start + AT_ONCE]), Expr("JobStatus == 5"))
+    for start in range(0, len(ended), DAGS_PER_CALL):
+        with _ignoring_refusals(schedd):
+            held = all_of(any_of(*ended[start : start + DAGS_PER_CALL]), Expr("JobStatus == 5"))
             services.condor.edit(schedd, held, SEALED, True)
 
 
 @contextmanager
-def _passing_over_refusals(schedd: str) -> Iterator[None]:
-    """One DAG that we may not touch, such as an adopted one, must not keep the others from being followed."""
+def _ignoring_refusals(schedd: str) -> Iterator[None]:
+    """Log a refused edit or removal, as of an adopted DAG, so that the other DAGs are still followed."""
     try:
         yield
     except ScheddError as error:
@@ -171,11 +173,11 @@ def _passing_over_refusals(schedd: str) -> Iterator[None]:
         get_logger().warning(str(error), schedd=schedd)
 
 
-def _follow(services: Services, record: Record, round_: Round, sighting: Sighting) -> None:
+def _follow(services: Services, record: Record, round_: Round, snapshot: Sighting) -> None:
     if round_.live:
-        stop_killed_jobs(services, record, round_, sighting)
-        follow_round(services, record, round_, sighting)
-    elif not sighting.is_live:
+        stop_killed_jobs(services, record, round_, snapshot)
+        follow_round(services, record, round_, snapshot)
+    elif not snapshot.is_live:
         removed = f"The abandoned DAG of round {round_.number} is gone from {round_.schedd}."
 
         def swept(record: Record) -> Record:

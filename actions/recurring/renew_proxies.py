@@ -58,7 +58,7 @@ class RenewProxies(RecurringAction):
                 with only_this_task(services, dag.task.name, WARNING):
                     fresh = fresh or _fetched(credentials.renew, user)
                     if isinstance(fresh, Credential):
-                        _hand_over(services, subject, dag, fresh)
+                        _send_proxy(services, subject, dag, fresh)
                     else:
                         _warn(services, dag, str(fresh))
 
@@ -71,7 +71,7 @@ def _fetched(renew: Callable[[Submitter], Credential], user: Submitter) -> Crede
 
 
 def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
-    """Return the DAGs that need a proxy, gathered so that each identity costs one fetch."""
+    """Return the DAGs that need a new proxy, by user, so that each user's proxy is fetched once."""
     settings = services.settings.credentials
     with_proxy = all_of(IS_DAG, IS_LIVE, Expr(f"{EXPIRY} =!= undefined"))
     ads = services.condor.query(schedd, with_proxy, ["ClusterId", TOKEN, EXPIRY])
@@ -90,10 +90,11 @@ def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
                 or not chain_ends
             ):
                 continue
-            # The ad is blind to VOMS attributes, which may end sooner. A submission vouches for min_hours.
-            vouched = (round_.spooled_at or record.created) + settings.min_hours * 3600
+            # The ad gives the certificate's end, but the VOMS attributes may end sooner. At submission they
+            # were good for at least min_hours.
+            guaranteed = (round_.spooled_at or record.created) + settings.min_hours * 3600
             renewed_until = redis.get(keys.proxy(record.name, round_.number))
-            expires = min(chain_ends, float(renewed_until or vouched))
+            expires = min(chain_ends, float(renewed_until or guaranteed))
             if expires < clock.now() + settings.renew_below_hours * 3600:
                 due[services.store.request(record.name).user].append(
                     _Dag(record, round_.number, round_.cluster, expires)
@@ -103,7 +104,7 @@ def _due(services: Services, schedd: str) -> dict[Submitter, list[_Dag]]:
     return due
 
 
-def _hand_over(services: Services, schedd: str, dag: _Dag, fresh: Credential) -> None:
+def _send_proxy(services: Services, schedd: str, dag: _Dag, fresh: Credential) -> None:
     if fresh.proxy is None:
         return
     if fresh.expires is not None and fresh.expires < dag.expires + MIN_GAIN_S:
@@ -130,7 +131,7 @@ def _warn(services: Services, dag: _Dag, cause: str) -> None:
 
 
 def _set_warning(services: Services, name: str, warning: str) -> None:
-    """A task has at most one warning of this kind."""
+    """Replace the task's warning about its proxy. An empty `warning` removes it."""
 
     def change(record: Record) -> Record:
         others = tuple(text for text in record.warnings if text != record.proxy_warning)

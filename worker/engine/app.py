@@ -32,11 +32,12 @@ def make_app(settings: Settings) -> Any:
         },
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
-        # A Redis that refuses a command, as a master does that has been replaced, must not end the worker.
+        # The worker must survive a Redis that refuses a command, as a replaced master does.
         broker_channel_error_retry=True,
         accept_content=["json"],
         task_ignore_result=True,
-        # For taskworker.enqueue, whose message is the only copy. A repeated link is dropped at its claim.
+        # A taskworker.enqueue message is the task's only copy, so it must outlive a crash. A step's message
+        # that comes twice does no harm: the second cannot take the lease.
         task_acks_late=True,
         task_reject_on_worker_lost=True,
         task_time_limit=settings.engine.step_time_limit_s,
@@ -49,19 +50,23 @@ def make_app(settings: Settings) -> Any:
     )
     if watched := sentinel_url(settings.redis_url):
         _through_sentinels(app, watched)
-    object.__setattr__(app.conf, "__class__", _WithoutVariables)
+    object.__setattr__(app.conf, "__class__", _IgnoringEnvironment)
     return app
 
 
 class _NoConfigModule(AppLoader):  # type: ignore[misc]
-    """CELERY_CONFIG_MODULE may be set for another program, whose queues are not ours."""
+    """Ignores CELERY_CONFIG_MODULE, which may be set for another program."""
 
     def read_configuration(self, env: str = "") -> None:
         return None
 
 
-class _WithoutVariables(CeleryConfiguration):  # type: ignore[misc]
-    """Celery prefers BROKER_URL and its like to what it is given, and records and messages would part."""
+class _IgnoringEnvironment(CeleryConfiguration):  # type: ignore[misc]
+    """Ignores BROKER_URL and similar environment variables.
+
+    Celery prefers them to its configuration, and would then send messages to another Redis than the one with
+    the records.
+    """
 
     @property
     def broker_url(self) -> str:
@@ -71,8 +76,8 @@ class _WithoutVariables(CeleryConfiguration):  # type: ignore[misc]
     result_backend = None
 
 
-class _Unshown(UserDict[str, Any]):
-    """A worker tells its transport's options to whoever inspects it, and Flower puts them on a page."""
+class _HiddenOptions(UserDict[str, Any]):
+    """Hides passwords: a worker reports its transport options to `celery inspect`, and Flower shows them."""
 
     def __json__(self) -> str:
         return "********"
@@ -86,8 +91,8 @@ def _through_sentinels(app: Any, watched: SentinelUrl) -> None:
     app.conf.broker_use_ssl = watched.tls or False
     app.conf.broker_transport_options.update(
         master_name=watched.master_name,
-        login=_Unshown(watched.login),
-        sentinel_kwargs=_Unshown(watched.sentinel_options),
+        login=_HiddenOptions(watched.login),
+        sentinel_kwargs=_HiddenOptions(watched.sentinel_options),
     )
 
 

@@ -1,4 +1,4 @@
-"""What users and front ends can ask for. Each request is one durable write, then a wake-up call."""
+"""The commands that users and front ends can give. Each writes to the record once, then wakes the task."""
 
 from collections.abc import Callable, Sequence
 
@@ -37,7 +37,10 @@ def new_record(request: TaskRequest, settings: Settings) -> Record:
 
 
 class Commands:
-    """All raise Refuse. `also` is applied in the same write, and may raise to call the request off."""
+    """Every command may raise Refuse.
+
+    `also` is a further change that goes into the same write. It may raise to cancel the command.
+    """
 
     def __init__(
         self,
@@ -56,26 +59,26 @@ class Commands:
 
     @property
     def _settings(self) -> Settings:
-        """The workers' settings, which a client asks for anew each time."""
+        """The workers' settings. A client reads them from Redis each time."""
         return self._deciding()
 
     def submit(
         self, request: TaskRequest, also: Change = _unchanged, recovers: Record | None = None
     ) -> Record:
-        """The request's artifacts must be in the store already.
+        """Store a new task and start it. The request's artifacts must be in the store already.
 
-        `recovers` is the ended task whose undone work this one takes over, as it was seen to work that out.
+        For a recovery, `recovers` is the ended task's record as it was when the missing input was worked out.
         """
         settings, dispatcher = self._settings, self._dispatcher
         checked = admitted(request, settings)
         self._room.check()
-        # A client leaves the request as it was asked for, and the worker that starts the chain admits it.
-        stored, links = (
+        # A client stores the request unchanged. The worker that starts the chain applies the limits.
+        stored, actions = (
             (checked, dispatcher.links(Command.SUBMIT, checked)) if dispatcher.in_worker else (request, ())
         )
         record = new_record(checked, settings).with_event("The task was accepted.")
         record = replace(record, recovers=recovers.name if recovers else None)
-        record = also(steps.begin(record, Command.SUBMIT, settings, links))
+        record = also(steps.begin(record, Command.SUBMIT, settings, actions))
         record = self._accept(record, stored, recovers)
         dispatcher.publish(record)
         return record
@@ -83,23 +86,24 @@ class Commands:
     def _accept(self, record: Record, request: TaskRequest, recovers: Record | None) -> Record:
         while not self._store.exists(record.name):
             try:
-                recovered = recovers and self._handed_over(recovers, record.name)
+                recovered = recovers and self._mark_recovered(recovers, record.name)
                 if stored := self._store.accept(record, request, recovered):
                     return stored
             except FolderTaken:
-                if not self._store.exists(record.name):  # otherwise the same request has overtaken this one
+                # If the task exists now, another copy of this request was stored first.
+                if not self._store.exists(record.name):
                     raise
         raise NameTaken(record.name)
 
-    def _handed_over(self, seen: Record, heir: str) -> Record:
+    def _mark_recovered(self, seen: Record, recovery: str) -> Record:
         record = self._store.require(seen.name)
         if not record.ended or record.turns != seen.turns:
             raise Refuse("The task has been resubmitted or killed meanwhile. Nothing was recovered.")
         self.require_own_work(record)
-        return replace(record, recovered_as=heir).with_event(f"What is missing goes to {heir}.")
+        return replace(record, recovered_as=recovery).with_event(f"What is missing goes to {recovery}.")
 
     def refuse(self, name: str, user: str, origin: str, reason: str, also: Change = _unchanged) -> Record:
-        """Keep the refusal of a task that could not be accepted, so that its front end hears of it."""
+        """Store a task as SUBMITREFUSED, so that the refusal is reported to its front end."""
         if not TASK_NAME.fullmatch(name):
             raise Refuse(f"{quoted(name)} is not a task name.")
         request = TaskRequest(name=name, user=Submitter(name=user), origin=origin)
@@ -107,22 +111,22 @@ class Commands:
         return self._create(also(steps.end(record, Status.SUBMITREFUSED)), request)
 
     def resubmit(self, name: str, wish: ResubmitRequest, also: Change = _unchanged) -> Record:
-        """The jobs that are to run again are in the last item of the returned record's `resubmits`.
+        """Ask for jobs to be run again. The last of the returned record's `resubmits` lists them.
 
-        It has none if the task was killed with no job left unfinished, and merely goes on.
+        `resubmits` is empty if the task was killed with no unfinished job. The task then just continues.
         """
 
         def ask(record: Record) -> Record:
             record = also(record)
             self._require_resubmittable(record)
             jobs = self._jobs(record)
-            # What the recovery was not given stays this task's. Its plan says what that is.
-            heir = self._store.get(record.recovered_as) if record.recovered_as else None
-            has_plan = heir and heir.rounds and has_taken_over(heir)
+            # Once its recovery has a plan, this task may still rerun jobs whose input is not in it.
+            recovery_task = self._store.get(record.recovered_as) if record.recovered_as else None
+            has_plan = recovery_task and recovery_task.rounds and has_taken_over(recovery_task)
             own = with_own_jobs(wish, record, jobs) if has_plan else None
             if own is None:
                 self.require_own_work(record)
-            self._require_life(record)
+            self._require_unexpired(record)
             self._room.check()
             record = with_wish(record, own or wish, jobs, self._settings)
             self._check_sites(wish.whitelist or (), wish.blacklist or ())
@@ -143,13 +147,13 @@ class Commands:
         if record.kill and not record.proceeded and self._store.request(record.name).dry_run:
             raise Refuse("The task is a dry run that was KILLED; submit a new one.")
 
-    def _require_life(self, record: Record) -> None:
+    def _require_unexpired(self, record: Record) -> None:
         if clock.now() >= record.expires:
             raise Refuse("The task has reached the end of its life; submit a new one.")
         self._store.check_own_folder(record.name)
 
     def kill(self, name: str, also: Change = _unchanged) -> Record:
-        """Accepted in every state. A task that has ended with nothing left to run keeps its status."""
+        """Kill a task in any status. One that has ended with nothing left to run keeps its status."""
 
         def ask(record: Record) -> Record:
             record = also(record)
@@ -166,20 +170,21 @@ class Commands:
     def kill_jobs(
         self, name: str, job_ids: Sequence[str], also: Change = _unchanged, *, transfers: bool = False
     ) -> Record:
-        """Stop these jobs, wherever they stand. Nothing but a resubmit starts them again."""
+        """Kill these jobs, whatever their state. Only a resubmit starts them again."""
 
         def ask(record: Record) -> Record:
             record = also(record)
             check_access(record.user, Command.KILL, self._settings)
             record = with_killed(record, job_ids, self._jobs(record), transfers=transfers)
-            for round_ in record.live_rounds:  # a quiet round would be passed over
+            # Make the next poll handle the round, even if its queue has not changed.
+            for round_ in record.live_rounds:
                 record = record.with_round(round_.number, seen="")
             return steps.wake(record, self._settings)
 
         return self._dispatcher.update_and_wake(name, ask)
 
     def kill_unknown(self, request: TaskRequest, also: Change = _unchanged) -> Record:
-        """Kill a task that only its front end knows. Its jobs are sought by name at `request.schedd`."""
+        """Kill a task that only its front end knows. Its jobs are found by name at `request.schedd`."""
         if not TASK_NAME.fullmatch(request.name):
             raise Refuse(f"{quoted(request.name)} is not a task name.")
         check_access(request.user.name, Command.KILL, self._settings)
@@ -245,13 +250,13 @@ class Commands:
         return self._dispatcher.update_and_wake(name, ask)
 
     def require_own_work(self, record: Record) -> None:
-        """Otherwise two tasks would do the same work."""
+        """Refuse if the task has been recovered, since both tasks would then read the same input."""
         if not record.recovered_as:
             return
-        heir = self._store.get(record.recovered_as)
-        if heir is None or has_taken_over(heir):
+        recovery_task = self._store.get(record.recovered_as)
+        if recovery_task is None or has_taken_over(recovery_task):
             raise Refuse(
-                f"What this task has left undone has gone to {record.recovered_as}. "
+                f"This task was already recovered as {record.recovered_as}. "
                 "Resubmit or recover that one instead.",
                 "recovered",
             )
@@ -264,7 +269,7 @@ class Commands:
         if record.status is not status or not record.ended:
             raise Refuse(f"{rule}; this task is {record.status}.")
         self.require_own_work(record)
-        self._require_life(record)
+        self._require_unexpired(record)
         self._room.check()
 
     def _create(self, record: Record, request: TaskRequest) -> Record:

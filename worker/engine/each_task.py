@@ -1,4 +1,4 @@
-"""Keeps one task's fault to that task, in recurring actions that work on many."""
+"""Keeps an error in one task from stopping a recurring action's work on the others."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -38,10 +38,10 @@ def only_this_task(
     queue: str | None = None,
     note: Callable[[str], object] | None = None,
 ) -> Iterator[None]:
-    """An error ends the block and is logged as "`what`: error". Only trouble with Redis itself is raised.
+    """Catch an error in the block, and log it as "`what`: error". Only errors of Redis itself are raised.
 
-    `queue` is the sorted set that lists the task by when it is due. The task is put off there, so that it
-    does not stand before all others. `note` gets the logged sentence, to show it to the task's user.
+    `queue` is a sorted set of tasks by due time. After an error the task is postponed there, so that it does
+    not block the tasks behind it. `note` is called with the logged message, to show it to the user.
     """
     try:
         yield
@@ -61,7 +61,7 @@ def only_this_task(
 
 @lru_cache(maxsize=1)
 def _logged(_period: int) -> set[tuple[str, str]]:
-    """An action meets the same fault in every run, which can be several times a second."""
+    """The errors logged in this period. An action can meet the same one several times a second."""
     return set()
 
 

@@ -1,4 +1,4 @@
-"""The one place that reaches into kombu."""
+"""Every patch to kombu's internals."""
 
 from typing import Any
 
@@ -34,7 +34,10 @@ def queue_length(channel: Any, queue: str) -> int:
 
 
 def log_in_behind_sentinels() -> None:
-    """By the transport option `login`. Of several URLs, Celery hides only the first one's password."""
+    """Pass Redis's password in the transport option `login`, not in the sentinels' URLs.
+
+    Celery logs the URLs, and hides the password only in the first.
+    """
 
     def parameters(channel: Any, asynchronous: bool = False) -> Any:
         login = channel.connection.client.transport_options.get("login", {})

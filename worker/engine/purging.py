@@ -1,4 +1,4 @@
-"""Deleting ended tasks: when they expire, when an operator asks, and for room if the settings allow it."""
+"""Deletes ended tasks: when they expire, when an operator asks, or to free space if the settings allow."""
 
 import tempfile
 import time
@@ -25,7 +25,7 @@ from worker.store.room import Room, Space
 
 _PAGE = 100
 _SMALL_FILE = 1 << 20
-"""A store that refuses this much is full, whatever it says of its room."""
+"""A store that refuses a file of this size is full, whatever free space it reports."""
 
 
 def store_space(artifacts: ArtifactStore, settings: Settings) -> Space:
@@ -38,12 +38,12 @@ def _reserve(artifacts: ArtifactStore, settings: Settings) -> float:
     return min(wanted, capacity.total / 10) if capacity else wanted
 
 
-def _may_return(record: Record) -> bool:
+def _may_have_a_dag(record: Record) -> bool:
     return bool(record.disowned_tokens) or any(round_.watched for round_ in record.rounds)
 
 
 class Purger:
-    """A record goes first and its artifacts and DAGs later, so no task is ever shown without its files."""
+    """Deletes a task's record before its artifacts and DAGs, so no task is ever shown without its files."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -51,7 +51,7 @@ class Purger:
         self._room = Room(services.redis, services.settings)
 
     def ended(self, days_ago: float) -> Iterator[list[Record]]:
-        """Yield each task with its recoveries, if all had ended by then and have not changed since."""
+        """Yield each task with its recoveries, if all have ended and none has changed for `days_ago`."""
         store, cutoff = self._services.store, self._cutoff(days_ago)
         names, seen = store.up_to(keys.ENDED, cutoff, -1), set[str]()
         for start in range(0, len(names), _PAGE):
@@ -65,23 +65,24 @@ class Purger:
                     yield chain
 
     def _cutoff(self, days_ago: float) -> float:
-        """A task is old only if Redis and this host both say so: one wrong clock must delete nothing."""
+        """Use the earlier of Redis's and this host's clock, so that one wrong clock deletes nothing."""
         now = time_at(self._services.redis)
         return min(now, time.time()) - days_ago * DAY if days_ago else now
 
     def dispensable(self, days_ago: float) -> Iterator[list[Record]]:
-        """Likewise, without those of which the service still needs a record."""
+        """Like `ended`, but leave out tasks that are yet to be reported to a front end, or may have a DAG."""
         services = self._services
         reported = any(services.plugin(FRONTENDS, name).empties_outbox() for name in FRONTENDS.entries())
         unreported = set(services.store.up_to(keys.OUTBOX, float("inf"), -1) if reported else ())
         for chain in self.ended(days_ago):
-            if not any(record.name in unreported or _may_return(record) for record in chain):
+            if not any(record.name in unreported or _may_have_a_dag(record) for record in chain):
                 yield chain
 
     def delete(self, chain: Sequence[Record], why: str) -> list[str]:
-        """Return the names of those deleted. It stops at a task that has changed meanwhile.
+        """Return the names of the deleted tasks. Stop at a task that has changed since it was read.
 
-        The first task goes first: without its recovery, it could be asked to do that work again.
+        A task is deleted before its recovery. Otherwise it could be resubmitted and repeat the recovery's
+        work.
         """
         deleted = []
         for record in chain:
@@ -106,29 +107,28 @@ class Purger:
         """Artifacts are stored before their record, so a crash can leave them behind."""
         artifacts, cutoff = self._services.artifacts, self._cutoff(days_ago)
         for name in set(artifacts.tasks()) - set(self._services.store.names()):
-            # The colon is in every task's name, and spares other folders that somebody keeps in the store.
+            # Every task's name has a colon. Other folders that somebody keeps in the store are spared.
             if TASK_NAME.fullmatch(name) and ":" in name and artifacts.last_write(name) < cutoff:
                 self._room.discard(name)
 
     def delete_files(self) -> None:
-        """Those of deleted records, and of submissions that were refused half way."""
+        """Delete the artifacts of deleted tasks, and of submissions that were refused half way."""
         for name in self._room.discarded():
             if not self._services.store.exists(name):
-                self._room.discard(
-                    name
-                )  # to the back, so that files which cannot be deleted hold up no others
+                # Move it to the back of the queue first, so that a failure here blocks no other task.
+                self._room.discard(name)
                 self._services.artifacts.delete(name)
             self._room.forget_discarded(name)
 
     def make_room_in_redis(self) -> None:
         if not self._room.in_redis().low:
             return
-        for chain in self._early():
+        for chain in self._deletable_early():
             self._delete_early(chain, "Redis")
             if not self._room.in_redis().low:
                 return
 
-    def _early(self) -> Iterable[list[Record]]:
+    def _deletable_early(self) -> Iterable[list[Record]]:
         days = self._settings.storage.min_keep_days
         return () if days is None else self.dispensable(days)
 
@@ -140,7 +140,7 @@ class Purger:
         return deleted
 
     def make_room_in_store(self) -> None:
-        """Also tells everybody how much room is left."""
+        """Delete tasks early if the settings allow it, then record the store's free space in Redis."""
         artifacts = self._services.artifacts
         reserve, capacity = _reserve(artifacts, self._settings), artifacts.capacity()
         refused = self._room.take_refused() or [_SMALL_FILE] * self._room.in_artifacts().low
@@ -148,7 +148,7 @@ class Purger:
         wanted = max((size for size in refused if not capacity or size < capacity.total - reserve), default=0)
         free = capacity.free if capacity else 0
         missing = 2 * reserve - free if capacity else 0
-        if wanted and not self._takes(wanted):
+        if wanted and not self._accepts_file_of(wanted):
             missing = max(missing, wanted + reserve - (free if free < wanted else 0))
         lacking = missing > 0 and self._free(missing) < missing
         space = self.measure(probe=bool(refused))
@@ -156,17 +156,17 @@ class Purger:
 
     def measure(self, *, probe: bool) -> Space:
         space = store_space(self._services.artifacts, self._settings)
-        if probe and not space.full and not self._takes(_SMALL_FILE):
+        if probe and not space.full and not self._accepts_file_of(_SMALL_FILE):
             return Space(low=True, full=True)
         return space
 
     def note_room(self) -> None:
-        """After an operator has made some."""
+        """Record the store's free space in Redis, after an operator has deleted something."""
         self._room.note_in_artifacts(self.measure(probe=self._room.in_artifacts().full))
 
     def _free(self, missing: float) -> int:
         freed = 0
-        for chain in self._early():
+        for chain in self._deletable_early():
             sizes = {record.name: self._services.artifacts.size(record.name) for record in chain}
             freed += sum(sizes[name] for name in self._delete_early(chain, "artifact store"))
             self.delete_files()
@@ -174,7 +174,7 @@ class Purger:
                 break
         return freed
 
-    def _takes(self, size: int) -> bool:
+    def _accepts_file_of(self, size: int) -> bool:
         artifacts, name = self._services.artifacts, f"probe-{uuid4().hex}"
         self._room.discard(name, after_s=3600)  # in case of a crash
         try:

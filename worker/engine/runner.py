@@ -1,4 +1,4 @@
-"""Runs one link of a chain, and writes down how it went. Knows nothing of Celery."""
+"""Runs one action of a chain, and writes the outcome to the record. It does not use Celery."""
 
 import time
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ from worker.store.timings import counted
 class Outcome:
     text: str
     next_link: bool = False
-    """The rest of the chain in the message is still right."""
+    """Whether Celery should go on with the chain that the message holds."""
     retry_in: float | None = None
     error: TaskWorkerError | None = None
     ended: Record | None = None
@@ -44,7 +44,7 @@ def run_link(services: Services, action: str, name: str, turn: int) -> Outcome:
         try:
             lease = Lease.claim(services.store, services.settings.engine.lease_s, name, action, turn, lines)
             with lease.renewed():
-                return _Link(services, action, lease).run_unless_redis_fails()
+                return _StepRun(services, action, lease).run_unless_redis_fails()
         except LeaseLost as lost:
             get_logger().debug("Dropped a message", why=str(lost))
             return Outcome(f"dropped: {lost}")
@@ -53,7 +53,7 @@ def run_link(services: Services, action: str, name: str, turn: int) -> Outcome:
                 services.store.append_log(name, lines)
 
 
-class _Link:
+class _StepRun:
     def __init__(self, services: Services, action: str, lease: Lease) -> None:
         assert lease.record.step
         self._services = services
@@ -77,7 +77,7 @@ class _Link:
     def _run(self) -> Outcome:
         if self._step.crashes >= self._settings.engine.max_crashes:
             crashed = f"{self._action} was started {self._step.crashes} times, and each time its worker died."
-            return self._worn_out(crashed)
+            return self._out_of_attempts(crashed)
         name = self._lease.record.name
         try:
             request = self._services.store.request(name)
@@ -95,14 +95,14 @@ class _Link:
         except Retry as error:
             if isinstance(error, StoreFull) and clock.now() < self._lease.record.expires:
                 return self._wait_for_room(str(error))
-            return self._retry(error, passing=True)
+            return self._retry(error, transient=True)
         except TaskWorkerError as error:
             return self._give_up(error)
         except (LeaseLost, RedisError):
             raise
         except Exception as error:
             self._log.exception("Unexpected error")
-            return self._retry(Retry(f"Unexpected {type(error).__name__}: {error}"), passing=False)
+            return self._retry(Retry(f"Unexpected {type(error).__name__}: {error}"), transient=False)
 
     def _may_store(self, jobs: int) -> bool:
         """At the end of its life a task waits no longer: it starts no more jobs, and has to end."""
@@ -129,8 +129,8 @@ class _Link:
             if next_link:
                 return steps.begin(record, self._step.command, self._settings, self._step.actions[1:])
             if isinstance(done, NextRound):
-                links = self._services.dispatcher.links(Command.RESUBMIT, context.request)
-                return steps.begin(record, Command.RESUBMIT, self._settings, links)
+                actions = self._services.dispatcher.links(Command.RESUBMIT, context.request)
+                return steps.begin(record, Command.RESUBMIT, self._settings, actions)
             if not isinstance(done, End):
                 return steps.follow(record, self._settings)
             if record.live_rounds:
@@ -165,13 +165,13 @@ class _Link:
         def parked(record: Record) -> Record:
             record = steps.park(record, str(busy), busy.seconds, busy.code)
             assert record.step
-            troubles = {name: getattr(self._step, name) for name in ("attempt", "schedd_attempts", "crashes")}
-            return replace(record, step=replace(record.step, **troubles))
+            counters = {name: getattr(self._step, name) for name in ("attempt", "schedd_attempts", "crashes")}
+            return replace(record, step=replace(record.step, **counters))
 
         self._finish("wait", parked)
         return Outcome(f"waiting: {busy}")
 
-    def _retry(self, error: Retry, *, passing: bool) -> Outcome:
+    def _retry(self, error: Retry, *, transient: bool) -> Outcome:
         policy = self._settings.retry_policy(self._action)
         round_ = self._lease.record.unsent_round
         if (
@@ -188,13 +188,13 @@ class _Link:
             self._finish("retry", lambda record: steps.retry_in(record, seconds, note, self._settings))
             return Outcome(str(error), retry_in=seconds, error=error)
         following = steps.is_following(self._lease.record, self._settings)
-        if passing and (following or self._step.command is Command.KILL):
-            # Giving up would leave jobs that nobody follows.
+        if transient and (following or self._step.command is Command.KILL):
+            # Never give up here: that would leave running jobs that nobody follows.
             return self._wait(f"{self._action} keeps trying: {error}", steps.KEEP_ASKING_S)
         last = str(error).rstrip(".")
-        return self._worn_out(f"{self._action} failed {attempt + 1} time(s). The last error: {last}.")
+        return self._out_of_attempts(f"{self._action} failed {attempt + 1} time(s). The last error: {last}.")
 
-    def _worn_out(self, how: str) -> Outcome:
+    def _out_of_attempts(self, how: str) -> Outcome:
         error = Fail(f"{how} Contact {self._settings.contact}.")
         if self._step.command is not Command.KILL and not steps.is_following(
             self._lease.record, self._settings

@@ -120,7 +120,7 @@ def test_the_hand_over_outlasts_the_recovery(desk):
         later = desk.store.get(old).updated + 3600
         patch.setattr("worker.clock.now", lambda: later)
         for verb in ("resubmit", "recover"):
-            assert f"has gone to {new}" in desk(verb, old, status=2).err
+            assert f"already recovered as {new}" in desk(verb, old, status=2).err
 
 
 @pytest.mark.parametrize(("status", "verb"), [(Status.SUBMITFAILED, "restart"), (Status.UPLOADED, "proceed")])

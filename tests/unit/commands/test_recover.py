@@ -37,7 +37,7 @@ def test_lumis_that_are_missing_are_split_anew(desk, overrides):
         request.sandbox
     )
     for verb in ("recover", "resubmit"):
-        assert f"has gone to {new}" in desk(verb, old, status=2).err
+        assert f"already recovered as {new}" in desk(verb, old, status=2).err
     assert len(desk.client.tasks()) == 2
 
 

@@ -45,7 +45,7 @@ def test_a_repaired_task_is_as_it_was(desk, damage):
         assert what_decides(desk, name) == before
         assert "needs no repair" in desk("repair", name, "--yes", status=2).err
     assert (desk.store.get(new).recovers, desk.store.get(killed).kill) == (old, Status.KILLED)
-    assert f"has gone to {new}" in desk("resubmit", old, status=2).err
+    assert f"already recovered as {new}" in desk("resubmit", old, status=2).err
 
 
 def test_without_the_copy_a_task_is_killed_and_keeps_its_relatives(desk, no_schedds):
@@ -61,7 +61,7 @@ def test_without_the_copy_a_task_is_killed_and_keeps_its_relatives(desk, no_sche
     lose_record_and_copy(desk, old)
     desk("repair", old, "--yes")
     desk.store.update(old, lambda record: replace(record, status=Status.KILLED, step=None))
-    assert f"has gone to {new}" in desk("resubmit", old, status=2).err
+    assert f"already recovered as {new}" in desk("resubmit", old, status=2).err
 
 
 @pytest.mark.parametrize("recovered", [False, True])
