@@ -14,7 +14,7 @@ RedisCommand = tuple[str | bytes | float, ...]
 
 
 class NoRoom(Exception):
-    """The seat that a write claimed has been taken."""
+    """The write claimed a DAG slot at a schedd, and none is free."""
 
 
 class UnknownTask(Refuse):
@@ -34,12 +34,12 @@ class Unreadable(Fail):
 
 @dataclass(frozen=True)
 class SeatClaim:
-    """Makes a write depend on room at a schedd."""
+    """Makes a write succeed only if the task gets a DAG slot at a schedd."""
 
     schedd: str
     limit: int
     from_queue: bool = False
-    """Otherwise the claim also fails while other tasks are queueing there."""
+    """Whether the task has queued for the slot. If not, the claim fails while other tasks queue there."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class Write:
     log: Sequence[str] = ()
     seat: SeatClaim | None = None
     also: Sequence[RedisCommand] = ()
-    """Sent along, so that they cost no further write to disk."""
+    """Further Redis commands for the same transaction, so that they cost no extra write to disk."""
     jobs: Mapping[int, Nodes] = field(default_factory=dict)
-    """Only those that have changed, by round."""
+    """Single jobs that have changed, by round."""
     corrects: bool = False
-    """The stored record was behind the schedds, so any status may follow it."""
+    """Whether the stored record is older than what the schedds show. Then any change of status is allowed."""
 
 
 class TaskStore(Protocol):
@@ -69,10 +69,10 @@ class TaskStore(Protocol):
 
     def require(self, name: str) -> Record: ...
     def get_many(self, names: Iterable[str]) -> list[Record]:
-        """Leaves out those that are not known, or cannot be read."""
+        """Return the records of these tasks, without those that are unknown or cannot be read."""
 
     def unreadable(self) -> dict[str, str]:
-        """Return the tasks that were found to be so, with the reason."""
+        """Return the tasks whose stored data was found unreadable, with the reason."""
 
     def request(self, name: str) -> TaskRequest:
         """Return the task as it was accepted."""
