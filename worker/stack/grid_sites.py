@@ -9,7 +9,10 @@ from worker.stack.slots import LOCAL_SITES
 
 
 def without_grid_sites(request: TaskRequest) -> TaskRequest:
-    """CRAB demands a whitelist with userInputFiles, so such a task names sites that are not here."""
+    """Drop the grid's sites from a task's site lists, so that `run` can try it on the local pool.
+
+    CRAB demands a whitelist with userInputFiles, so even a task with local files often names such sites.
+    """
     from worker.condor.extra_jdl import desired_sites  # loads the bindings
 
     sites = request.sites
@@ -33,5 +36,5 @@ def without_grid_sites(request: TaskRequest) -> TaskRequest:
 
 
 def _is_elsewhere(entry: str) -> bool:
-    """A name like the local ones is a slip, and is refused as one."""
+    """A name with _XX_, as the local sites have, is kept, so that a typing mistake in it is refused."""
     return "_xx_" not in entry.lower() and not any(fnmatchcase(site.name, entry) for site in LOCAL_SITES)
