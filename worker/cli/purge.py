@@ -23,9 +23,9 @@ USUAL_DAYS = 7
     "days",
     type=click.FloatRange(min=0),
     metavar="DAYS",
-    help="Those that ended so long ago.  [default: storage.min_keep_days or else 7; 0 with NAMES]",
+    help="Only tasks that ended this long ago.  [default: storage.min_keep_days or else 7; 0 with NAMES]",
 )
-@click.option("--user", help="Only this user's.")
+@click.option("--user", help="Only this user's tasks.")
 @click.option(
     "--unreadable", is_flag=True, help="NAMES are tasks that cannot be read. Their jobs are removed."
 )
@@ -34,9 +34,9 @@ USUAL_DAYS = 7
 def purge(
     names: tuple[str, ...], days: float | None, user: str | None, unreadable: bool, yes: bool, as_json: bool
 ) -> None:
-    """Delete ended tasks with their outputs before they expire: those named, or all of an age.
+    """Delete ended tasks and their outputs before they expire, by name or by age.
 
-    A task and its recoveries go together. A worker then removes their DAGs from the schedds.
+    A task and its recoveries are deleted together. A worker then removes their DAGs from the schedds.
     """
     services = Services(load_settings())
     purger = Purger(services)
@@ -58,7 +58,7 @@ def purge(
         outcome = "were deleted" if yes else "would be deleted with their outputs. Add --yes to do that"
         say("\n".join([*chosen, f"{len(chosen)} task(s) {outcome}."]))
         if not chosen:
-            say("--older-than 0 takes in all tasks that have ended.")
+            say("--older-than 0 selects all tasks that have ended.")
     if yes:
         try:
             purger.delete_files()
@@ -102,7 +102,7 @@ def _why_kept(services: Services, name: str, names: tuple[str, ...]) -> str:
     if record.files_on_their_way:
         return "has outputs that are still on their way"
     return (
-        "is left out by --older-than or --user, or its front end has yet to hear of its end, "
+        "is left out by --older-than or --user, or its end has not been reported to its front end, "
         "or it has a DAG at an abandoned schedd"
     )
 
