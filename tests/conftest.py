@@ -2,6 +2,7 @@
 
 import gc
 import os
+from itertools import cycle, groupby, islice
 
 import pytest
 from hypothesis import settings as hypothesis_settings
@@ -22,13 +23,23 @@ gc.set_threshold(5000, 20, 100)
 
 
 def pytest_collection_modifyitems(config, items):
-    """xdist gives each process a stretch of the list. Each starts with its share of the long pool tests."""
-    count = getattr(config, "workerinput", {}).get("workercount", 1)
-    ordered = sorted(items, key=lambda item: item.path.parent.name != "pool")
-    on_a_pool = sum(item.path.parent.name == "pool" for item in items)
-    long, short = ordered[:on_a_pool], ordered[on_a_pool:]
-    ends = [len(short) * n // count for n in range(count + 1)]
-    items[:] = [item for n in range(count) for item in (*long[n::count], *short[ends[n] : ends[n + 1]])]
+    """xdist gives each process an equal stretch of the list. Each starts with its share of the pool tests."""
+    shares = [[] for _ in range(getattr(config, "workerinput", {}).get("workercount", 1))]
+    long = [item for item in items if item.path.parent.name == "pool"]
+    short = (item for item in items if item.path.parent.name != "pool")
+    for share, (_, together) in zip(cycle(shares), groupby(long, _sharing_servers)):
+        share.extend(together)
+    dealt = []
+    for number, share in enumerate(shares):
+        length = (len(items) - len(dealt)) // (len(shares) - number)
+        dealt += [*share, *islice(short, max(0, length - len(share)))]
+    items[:] = dealt
+
+
+def _sharing_servers(item):
+    """Tests that share a browser, say, go to one process, or each process would start its own."""
+    scopes = {fixtures[-1].scope for fixtures in item._fixtureinfo.name2fixturedefs.values()}
+    return item.path if scopes & {"module", "class"} else item
 
 
 @pytest.fixture(scope="session", autouse=True)
