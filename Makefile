@@ -5,10 +5,12 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint config/constraints.txt
 # Where PYTHONDONTWRITEBYTECODE is set, as in many containers, every process would compile the source anew.
 COMPILE := $(BIN)/python -m compileall -q
+# pytest keeps the test modules that it has rewritten only if it may write bytecode.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --dist worksteal -p no:anyio
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
 TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
-.PHONY: run up test lint chaos conformance bench bench-large install install-dev clean
+.PHONY: run up quick test lint chaos conformance bench bench-large install install-dev clean
 
 run: install
 	$(BIN)/taskworker run config/examples/dimuon/task.toml --out results/dimuon
@@ -20,7 +22,11 @@ up: install
 
 # Many tests wait for a pool, so it takes six processes to keep two cores busy.
 test: install-dev
-	$(BIN)/pytest --numprocesses 6 --dist worksteal $(TESTS)
+	$(PYTEST) --numprocesses 6 $(TESTS)
+
+# Without the tests that need a pool or Rucio, and those that are marked as slow.
+quick: lint
+	$(PYTEST) --numprocesses 3 -m 'not slow' tests/unit
 
 lint: install-dev
 	$(BIN)/ruff check
@@ -57,7 +63,6 @@ install: .venv/installed
 
 install-dev: install .venv/installed-dev $(BIN)/promtool
 	@config/install-packages $(TEST_PACKAGES)
-	@$(COMPILE) tests/support
 	@$(BIN)/python -m tests.support.xrootd
 	@$(BIN)/python -m tests.support.rucio
 

@@ -22,6 +22,16 @@ hypothesis_settings.load_profile("seeded")
 gc.set_threshold(5000, 20, 100)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make quick`")
+
+
+def pytest_itemcollected(item):
+    if "rucio_root" in item.fixturenames:
+        item.add_marker("slow")
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """xdist gives each process an equal stretch of the list. Each starts with its share of the pool tests."""
     shares = [[] for _ in range(getattr(config, "workerinput", {}).get("workercount", 1))]

@@ -9,6 +9,8 @@ import pytest
 from tests.support.desk import Desk
 from tests.support.service import clean_environment, write_task
 
+pytestmark = pytest.mark.slow
+
 VARIABLES = [
     f"{prefix}{name}"
     for prefix in ("", "CELERY_")

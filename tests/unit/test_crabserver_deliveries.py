@@ -39,6 +39,8 @@ from worker.model.progress import with_jobs
 from worker.model.work import Input
 from worker.store.bundle import pack
 
+pytestmark = pytest.mark.slow
+
 pytest_plugins = ["tests.support.crabserver.fixtures"]
 
 SITE, HASH = "T2_XX_Store", "5a" * 16

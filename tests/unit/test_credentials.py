@@ -14,6 +14,8 @@ from worker.contracts.registry import CREDENTIALS
 from worker.errors import Refuse, Retry, SettingsError
 from worker.model.request import Submitter
 
+pytestmark = pytest.mark.slow
+
 HOUR = 3600
 
 

@@ -12,6 +12,8 @@ from worker.monitoring.flower_login import USER, own_password, password_file
 from worker.settings import Settings
 from worker.stack.children import Child, free_port
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_DATA = ("/", "/healthcheck", "/static/x", "/login", "/logout", "x")
 OURS = ("", "/tasks", "/task/x", "/task/x/log", "/task/x/log/1/0")
 

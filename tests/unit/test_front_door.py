@@ -116,6 +116,7 @@ class Mine(PluginSettings, frozen=True):
         ({"MINES__LABEL": "x"}, "no plugin reads [plugins.mines]. Did you mean mine?"),
     ],
 )
+@pytest.mark.slow
 def test_declared_settings_are_typed_set_by_variables_and_checked(tmp_path, variables, said):
     code = (
         "import mine, worker.services as s, worker.settings.loading as l, worker.engine.startup as e\n"

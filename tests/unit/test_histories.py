@@ -41,6 +41,7 @@ def go(world, *events):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.slow
 def test_drawn_histories_keep_the_guarantees(server, seed):
     tally = explore(server, 20, seed)
     assert tally["histories"] >= 20 and tally["tasks COMPLETED"] and tally["job runs"] > 40

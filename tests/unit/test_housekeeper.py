@@ -26,6 +26,8 @@ from worker.stack.children import Child
 from worker.store import keys, recurring
 from worker.store.connection import connect
 
+pytestmark = pytest.mark.slow
+
 
 class Scripted(RecurringAction):
     def __init__(self, run=lambda subject: None, subjects=lambda: [""], period=0.05):

@@ -22,6 +22,8 @@ from worker.settings.core import LimitSettings
 from worker.settings.loading import load_settings
 from worker.store.sandbox_size import check_sandbox
 
+pytestmark = pytest.mark.slow
+
 FULL = 19 * MB
 RECORD = json.loads((ROOT / "tests/data/records/lumibased_mask_site_lists.json").read_text())
 JDL = "Executable = x;\n"

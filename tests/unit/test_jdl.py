@@ -396,6 +396,7 @@ def test_fuzzing_gives_jobs_or_a_refusal_with_its_place(tmp_path):
 )
 @pytest.mark.parametrize("start", ["", "A = ", "A = {", "Parameters = 2; A = x"])
 @pytest.mark.timeout(120)
+@pytest.mark.slow
 def test_long_runs_of_one_thing_do_not_hang_the_parser(tmp_path, start, piece):
     try:
         assert read_jdl(tmp_path, f"Executable = x; {start}{piece * (100_000 // len(piece))}").jobs

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -11,6 +12,8 @@ from tests.support.task_files import HEAD, read
 from worker.engine.admission import admitted
 from worker.model.base import replace
 from worker.settings import Settings
+
+pytestmark = pytest.mark.slow
 
 WORD = st.from_regex(r"[A-Za-z][A-Za-z0-9_]{0,7}", fullmatch=True)
 SITES = st.lists(st.sampled_from(["T2_CH_CERN", "T2_US_*", "T3_XX_Local"]), max_size=2)

@@ -10,6 +10,8 @@ from tests.support.cmsenv import cmsenv, write_files
 from tests.support.task_files import read, sandbox_of, write_config
 from worker.errors import Refuse
 
+pytestmark = pytest.mark.slow
+
 PSET = """
 import sys
 import FWCore.ParameterSet.Config as cms

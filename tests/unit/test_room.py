@@ -131,6 +131,7 @@ def test_full_away_and_a_wrong_password_are_told_apart(tmp_path, redis_url):
         plain.config_set(setting, 0)
 
 
+@pytest.mark.slow
 def test_a_worker_outlasts_a_redis_that_refuses_its_writes(tmp_path, redis_url):
     services, env = service(tmp_path, redis_url, engine={"processes": 1})
     services.commands.submit(request("1:a"))

@@ -80,6 +80,7 @@ def verdicts(services):
     return {finding.check: finding.verdict for finding in check_redis(services)}
 
 
+@pytest.mark.slow
 def test_a_write_is_confirmed_in_doubt_or_refused_and_outlives_the_master(tmp_path):
     with Sentinels(tmp_path / "redis", db=2) as redis:
         services, _ = service(tmp_path, redis.url)

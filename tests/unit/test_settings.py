@@ -73,6 +73,7 @@ def test_plugins_are_checked(settings, message):
         ("Mine = json:JSONDecoder", "not a complete Action"),
     ],
 )
+@pytest.mark.slow
 def test_a_worker_does_not_start_with_a_broken_plugin(tmp_path, entry, message):
     info = tmp_path / "other-1.dist-info"
     info.mkdir()

@@ -188,6 +188,7 @@ def test_a_shown_home_keeps_its_secrets_even_when_they_are_replaced(tmp_path, mo
             node_for(Shown(folders=(folder,)), settings)
 
 
+@pytest.mark.slow
 def test_an_environment_brings_its_editable_installs_and_no_more(tmp_path, monkeypatch):
     """The environment is made in the project's own folder, from the Python that runs the tests."""
     project = tmp_path / "project"

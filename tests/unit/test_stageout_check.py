@@ -13,6 +13,8 @@ from tests.support.xrootd import xrootd_site
 from worker.api import OutputRequest, Refuse, Submitter
 from worker.stack.children import free_port
 
+pytestmark = pytest.mark.slow
+
 ALICE = Submitter(name="alice", dn="/DC=test/CN=alice")
 
 

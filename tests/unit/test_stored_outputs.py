@@ -12,6 +12,8 @@ from worker.api import FileKind, OutputFile, OutputRequest, replace
 from worker.client.stored_outputs import Presence, StoredOutputs
 from worker.stack.children import free_port
 
+pytestmark = pytest.mark.slow
+
 FILE = OutputFile(kind=FileKind.OTHER, lfn=f"{FOLDER}/0000/b_7", size=7, adler32="0b510287", site=SITE)
 
 

@@ -14,6 +14,8 @@ from tests.support.service import clean_environment, run_cli
 from worker.stack.children import free_port
 from worker.store import keys
 
+pytestmark = pytest.mark.slow
+
 SECRET = "a secret of the proxy and us"
 ALICE, READER = "/DC=test/CN=alice", "/DC=test/CN=publisher"
 

@@ -10,6 +10,8 @@ from worker.errors import Refuse
 from worker.model.jobs import JobSpec
 from worker.model.request import DataRequest
 
+pytestmark = pytest.mark.slow
+
 RELEASE, ARCH = "CMSSW_14_0_7", "el9_amd64_gcc12"
 SERVICES = {f"process.{name}": ["Service", name] for name in ("CPU", "Timing", "SimpleMemoryCheck")}
 

@@ -16,6 +16,8 @@ from worker.model.jobs import JobSpec
 from worker.model.reported_files import report_fault
 from worker.model.request import OutputRequest
 
+pytestmark = pytest.mark.slow
+
 RELEASE, ARCH, HASH = "CMSSW_14_0_7", "el9_amd64_gcc12", "5a" * 16
 JOB = JobSpec(id="1007", files=("/store/a.root", "/store/b.root"), lumis={5: [(1, 9)]})
 REPORT = """<FrameworkJobReport>{process}

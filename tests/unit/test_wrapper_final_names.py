@@ -11,6 +11,8 @@ from tests.support.stageout import slot as slot
 from tests.support.waiting import eventually
 from tests.support.webdav import scripted_door, stored_files, webdav_server
 
+pytestmark = pytest.mark.slow
+
 EARLIER = "echo old > a.root; echo older > b"
 
 

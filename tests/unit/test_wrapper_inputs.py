@@ -12,6 +12,8 @@ from tests.support.wrapper import Slot, request_for
 from worker.model.job_report import InputFile, ReturnedFile
 from worker.model.jobs import JobSpec
 
+pytestmark = pytest.mark.slow
+
 RELEASE, ARCH = "CMSSW_14_0_7", "el9_amd64_gcc12"
 A, B = "/store/d/a.root", "file:/data/\u00e9.root"
 READ_A = f"<InputFile><PFN>root://door//cms{A}</PFN><EventsRead>9</EventsRead></InputFile>"

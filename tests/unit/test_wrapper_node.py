@@ -16,6 +16,8 @@ from tests.support.waiting import eventually
 from tests.support.wrapper import SEVEN, TASK, Slot, request_for, tar_of
 from worker.model.jobs import JobSpec
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def slot(tmp_path):

@@ -18,6 +18,8 @@ from worker.model.lfn import task_folder
 from worker.model.reported_files import report_fault
 from worker.model.request import OutputRequest
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = ROOT / "tests/data/root_files"
 WHOLE = (SAMPLES / "closed.root").read_bytes()
 

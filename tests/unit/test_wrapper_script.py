@@ -19,6 +19,8 @@ from tests.support.wrapper import SEVEN, TASK, Slot, context_for, request_for, t
 from worker.errors import Refuse
 from worker.model.jobs import JobSpec, Resources
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def slot(tmp_path):

@@ -8,6 +8,8 @@ import pytest
 from tests.support.wrapper import Slot, request_for, tar_of
 from worker.model.jobs import JobSpec, ShellCommand
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path):

@@ -15,6 +15,8 @@ from tests.support.wrapper import Slot, context_for, request_for, task_file
 from worker.errors import Refuse, Retry
 from worker.model.request import DataRequest, OutputRequest
 
+pytestmark = pytest.mark.slow
+
 
 def test_outputs_and_logs_arrive_under_crabs_names_with_the_users_proxy(slot, disk, tmp_path):
     authority = Authority(tmp_path / "ca")

@@ -12,6 +12,8 @@ from tests.support.stageout import slot as slot
 from tests.support.webdav import scripted_door, stored_files, webdav_server
 from tests.support.xrootd import xrootd_site
 
+pytestmark = pytest.mark.slow
+
 LARGE_AND_EMPTY = "head -c 30000000 /dev/urandom > a.root; sha256sum a.root; touch b"
 
 

@@ -5,8 +5,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.cmsenv import write_files
 from tests.support.service import ROOT, run_cli
+
+pytestmark = pytest.mark.slow
 
 SUBMIT = """
 import copy, json, sys

@@ -15,6 +15,8 @@ from worker.errors import Refuse
 from worker.model import lumis as algebra
 from worker.model.jobs import JobState
 
+pytestmark = pytest.mark.slow
+
 quick = settings(max_examples=100)
 
 runs = st.sampled_from(["1", "2", "10"])
