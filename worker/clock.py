@@ -63,5 +63,5 @@ def follow(ask: Callable[[], float | None] | None) -> None:
 
 
 def now() -> float:
-    """Asks Redis only once a minute, and after this host's clock has jumped."""
+    """Return Redis's time in Unix seconds. Redis is asked once a minute, and when this host's clock jumps."""
     return _clock.now() if _clock else time.time()

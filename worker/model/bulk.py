@@ -36,7 +36,7 @@ def _skip_the_new_objects() -> None:
 
 
 def _catch_up() -> None:
-    """A skip takes any garbage along, and resets the counts by which the collector would come for it."""
+    """Collect now and then: each skip also moves garbage to the oldest generation, where it would stay."""
     global _skips
     if _skips >= SKIPS_BEFORE_COLLECTING:
         _skips = 0

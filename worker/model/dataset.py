@@ -18,7 +18,7 @@ class DataFile(Frozen, frozen=True, kw_only=True, gc=False):
     sites: tuple[str, ...] | None = None
     """Sorted processing sites. None if it can be read anywhere; empty if no job can read it."""
     lumis: LumiRanges = {}
-    """Tidy, in order of run, and with no empty run."""
+    """Sorted and merged ranges, in order of run, with no empty run."""
     parents: tuple[str, ...] = ()
     """Files to read beside it: its parents, or the secondary dataset's files with the same lumis."""
 
@@ -33,7 +33,7 @@ class Dataset(Frozen, frozen=True, kw_only=True):
     lumis_known: bool = True
     """False if the catalogue did not look for lumis. Otherwise a file without any has none."""
     in_given_order: bool = False
-    """Whether a count of files takes the first in this list, and not the first by name."""
+    """Whether totalUnits takes the first files of this list, instead of the first by name."""
     secondary_lumis: dict[str, LumiRanges] = {}
     """The lumis of the secondary dataset's files. A job gets only those that share a lumi with it."""
 

@@ -1,4 +1,4 @@
-"""What listeners hear of."""
+"""The events that listener plugins receive."""
 
 from collections.abc import Iterator
 from enum import StrEnum
@@ -18,9 +18,9 @@ class EventKind(StrEnum):
     ROUND_STARTED = "round_started"
     """Its DAG is at a schedd, with its files."""
     JOB_FAILED = "job_failed"
-    """For good: only a user's resubmission would run it again."""
+    """The job has no retry left. Only a resubmission runs it again."""
     TASK_ENDED = "task_ended"
-    """Again after each resubmission, and when a dry run stops."""
+    """Sent again when a resubmitted task ends, and also when a dry run stops."""
 
 
 class TaskEvent(Frozen, frozen=True, kw_only=True, omit_defaults=False):
@@ -33,7 +33,7 @@ class TaskEvent(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     user: str
     origin: str
     status: Status
-    """The task's, at that time."""
+    """The task's status at that time."""
     reason: str | None = None
     """Why the task or the job failed, or why the round was started."""
     round: int | None = None
@@ -48,7 +48,7 @@ _SENT = (RoundState.SPOOLED, RoundState.STARTED)
 
 
 def events_between(old: Record | None, new: Record) -> Iterator[TaskEvent]:
-    """They follow from the record, so that no way of changing it can leave one out."""
+    """Derive the events from a change of the record, so that no code that changes it can forget one."""
     if old is None and not new.ended and not new.kill:
         yield _event(new, EventKind.TASK_ACCEPTED, "")
     before = old.rounds if old else ()

@@ -1,4 +1,4 @@
-"""Finds the sites that fail jobs of a task which succeed elsewhere."""
+"""Finds the sites at which a task's jobs fail, although they succeed elsewhere."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,13 +9,13 @@ from worker.model.jobs import JobState
 
 MIN_FAILED, MIN_SUCCEEDED = 3, 2
 GOOD_SHARE = 0.75
-"""Of the jobs at other sites. A program that fails half the time must not make half the sites look bad."""
+"""The share of jobs that must succeed at the other sites. Otherwise the program itself may be at fault."""
 MAX_SITES = 10
 _NOT_THE_SITES_FAULT = (exit_codes.MEMORY, exit_codes.DISK, exit_codes.IDLE, exit_codes.OTHER_REMOVAL)
 
 
 def failing_sites(jobs: Iterable[JobHistory]) -> tuple[str, ...]:
-    """A job counts once at each site, by its last attempt there, so that its retries weigh nothing."""
+    """A job counts once at each site, by its last attempt there, so that retries do not add up."""
     failed: Counter[str] = Counter()
     succeeded: Counter[str] = Counter()
     for job in jobs:

@@ -41,7 +41,7 @@ def place_of(name: str) -> Place:
 def each_once(names: Iterable[str], what: str) -> tuple[list[str], list[str]]:
     """Return the first name of each file, and the names that repeat one.
 
-    Raises Refuse for two names of which only their servers know whether they are one file.
+    Raise Refuse if two names may or may not be one file, such as the same path at two servers.
     """
     first: dict[Place, str] = {}
     repeats = []

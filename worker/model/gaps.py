@@ -1,4 +1,4 @@
-"""Turns work that is not covered into jobs."""
+"""Makes jobs for input that no accepted attempt has read."""
 
 from collections.abc import Mapping
 from itertools import count
@@ -10,7 +10,7 @@ from worker.model.work import Work
 
 
 def jobs_for(task: Evidence, work: Mapping[str, Work], keeping_ids: set[str]) -> list[tuple[str, JobSpec]]:
-    """Return jobs that do this work of some of a task's jobs, each with the id of the job that had it.
+    """Return (old job id, new job) for the missing work, which `work` has by the id of the old job.
 
     A job in `keeping_ids` runs again itself, so that its new output takes the old one's place. The work of
     any other goes to a job with a new id, whose output stands beside the old one.
@@ -24,13 +24,13 @@ def jobs_for(task: Evidence, work: Mapping[str, Work], keeping_ids: set[str]) ->
             if index or job_id not in keeping_ids:
                 new_id = f"{stage}{dash}{next(numbers[stage])}"
                 spec = replace(spec, id=new_id, rest_of=old.rest_of or job_id)
-            # A job that stopped early would leave yet another rest.
+            # Without ramp_down_s, or this job too could stop early and leave input unread.
             planned.append((job_id, replace(spec, ramp_down_s=None)))
     return planned
 
 
 def highest_numbers(task: Evidence) -> dict[str, int]:
-    """By the stage in a job's id. Programs take their seeds from the id, so none is used for two jobs."""
+    """Return the highest job number of each stage. No id is used twice: programs take seeds from it."""
     highest = {"": task.request.ids_above}
     for job_id in task.jobs:
         stage, _, number = job_id.rpartition("-")

@@ -42,7 +42,7 @@ class JobHistory:
 
     @property
     def last_asked(self) -> Resources:
-        """What a further round builds on. A round that was never started does not count."""
+        """The resources that a further round starts from. A round that never started does not count."""
         started = [node for round_, node in self.parts if round_.state is not RoundState.CANCELLED]
         return (started[-1] if started else self.node).asked
 
@@ -53,14 +53,14 @@ class JobHistory:
 
     @property
     def has_succeeded(self) -> bool:
-        """Also while its files are on their way."""
+        """True also while its files are still being transferred."""
         attempts = self.node.attempts
         on_their_way = self.state is JobState.TRANSFERRING and bool(attempts) and not attempts[-1].exit_code
         return self.state is JobState.FINISHED or on_their_way
 
     @property
     def once_succeeded(self) -> bool:
-        """Whether any attempt has, even if its result was lost or the job was run again."""
+        """Whether any attempt succeeded, even if its result was lost or the job was run again."""
         return any(attempt.exit_code in (0, exit_codes.RESULT_LOST) for attempt in self.attempts)
 
     def hung(self, cpu_share: float) -> bool:
@@ -91,13 +91,13 @@ def count_states(jobs: Mapping[str, JobHistory]) -> dict[str, int]:
 
 
 def shown_state(node: Node) -> JobState:
-    """A job that has succeeded is not called finished before its files are where they belong."""
+    """A job that has succeeded is shown as transferring until its files have arrived."""
     on_their_way = node.state is JobState.FINISHED and (node.deliveries or node.uncollected)
     return JobState.TRANSFERRING if on_their_way else node.state
 
 
 def _as_shown(round_: Round, node: Node, is_killed: bool) -> Node:
-    """A round that was given up takes its unfinished jobs with it."""
+    """The unfinished jobs of a cancelled or abandoned round are shown as failed, or as killed."""
     if shown_state(node) is not node.state:
         return replace(node, state=shown_state(node))
     if round_.state not in (RoundState.CANCELLED, RoundState.ABANDONED) or node.state.final:

@@ -16,7 +16,7 @@ class InputFile(Frozen, frozen=True, kw_only=True):
 
 
 class FileKind(StrEnum):
-    """Which of the task's lists names an output, or that it is the job's packed log."""
+    """The kind of an output: which of the task's lists names it, or LOG for the job's packed log."""
 
     EDM = "edm"
     TFILE = "tfile"
@@ -75,7 +75,7 @@ class JobReport(Frozen, frozen=True, kw_only=True):
     outputs: tuple[OutputFile, ...] = ()
     """Those at a storage site."""
     returned: tuple[ReturnedFile, ...] | None = None
-    """Those that came back through the schedd. None in the reports of jobs that `9e53611` submitted."""
+    """Those that came back through the schedd. None in reports from before release 0.2.0."""
     skipped: tuple[str, ...] = ()
     """The input files that the job was given and did not read, named as in its JobSpec."""
 

@@ -56,9 +56,9 @@ class JobSpec(Frozen, frozen=True, kw_only=True, gc=False):
     """After this many seconds the job should finish its current lumi and report what it has done."""
     keep_outputs: bool = True
     retries: int | None = None
-    """Automatic retries, where not the site's usual number."""
+    """The number of automatic retries, if it differs from the service's setting."""
     resources: Resources | None = None
-    """Where not the task's own."""
+    """What the job asks for, if that differs from the task's resources."""
     command: ShellCommand | None = None
     needs: QueueNeeds | None = None
     rest_of: str | None = None
@@ -112,7 +112,7 @@ class Attempt(Frozen, frozen=True, kw_only=True):
     events: int | None = None
     output_bytes: int | None = None
     lumis: LumiRanges | None = None
-    """The lumis that the job says it finished, if they are few. `report_of` has them in any case."""
+    """The lumis that the job says it finished, if they are few. Otherwise they are only in `report`."""
     result: ArtifactRef | None = None
     """A zip file with the folders outputs/ and logs/."""
     report: ArtifactRef | None = None
@@ -146,7 +146,7 @@ class Node(Frozen, frozen=True, kw_only=True):
     """Why it is held, or why it ended without an attempt that says so."""
     stopped_by: StoppedBy | None = None
     deliveries: tuple[str, ...] = ()
-    """The plugins that have yet to deal with its files, in order."""
+    """The delivery plugins that have yet to handle its files, in order."""
     deliver_at: float = 0
     """When the first of them is to be asked again."""
 

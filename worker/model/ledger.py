@@ -25,7 +25,7 @@ from worker.model.work import Input, Work
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """All that is stored of one task and bears on its data."""
+    """What is stored about one task that the ledger is derived from."""
 
     record: Record
     request: TaskRequest
@@ -34,14 +34,15 @@ class Evidence:
     specs: Mapping[str, JobSpec]
     """What each job was given in its latest round. Probe jobs keep no output, and are left out."""
     first_specs: Mapping[str, JobSpec]
-    """What each was given at first. That is more if it ran again after others had done part of its work."""
+    """What each job was given in its first round. A rerun gets less if others have done part of it."""
     probe_specs: Mapping[str, JobSpec]
     reports: Mapping[str, JobReport]
-    """Of the finished jobs."""
+    """The reports of the finished jobs."""
     lost: Mapping[str, str]
-    """The finished jobs that cannot be counted, such as for want of a report or result, with the reason."""
+    """The finished jobs that cannot be counted, with the reason, such as a lost report."""
 
     def given(self, job_id: str) -> Work:
+        """Return the work that a job was given in its latest round."""
         return self.input.given(self.specs[job_id])
 
     def first_round(self, job_id: str) -> int:
@@ -64,6 +65,7 @@ class Evidence:
 
     @cached_property
     def accepted(self) -> dict[str, "Accepted"]:
+        """The attempts whose outputs count, by job id."""
         return self._finished(self.specs)
 
     @cached_property
@@ -72,7 +74,7 @@ class Evidence:
         return self._finished(self.probe_specs)
 
     def without_unnamed_gaps(self) -> "Evidence":
-        """Count as lost each job that has left input unread, if nobody knows which. Only a rerun mends it."""
+        """Count a job as lost if it left input unread and does not say which. It has to run again."""
         gaps = {
             job_id: f"its progress.json counts {one.attempt.events} of at least {one.events_expected} events "
             "in its input. Name the `lumis` that it has read or the files that it has `skipped`; or count "
@@ -119,8 +121,8 @@ class Accepted:
     def has_unnamed_gap(self) -> bool:
         """Whether its progress.json counts too few events, and does not say which lumis it has read.
 
-        A framework report is not held to its count, since NanoAOD tools count after their preselection.
-        Nor are jobs of format 2, which list no returned files: they were free to count after a filter.
+        The count in a framework report is not checked, since NanoAOD tools count after their preselection.
+        Nor is that of a format 2 job, known by its lack of `returned`: it could count after a filter.
         The wrapper itself checks the count of generated events.
         """
         if self.report.lumis is not None or self.report.returned is None or works.GENERATED in self.read:
@@ -129,9 +131,9 @@ class Accepted:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether it lacks credit for a file of which its report says nothing, while listing others.
+        """Whether its report lists some input files and leaves out others, which so count as unread.
 
-        It may have read that file all the same: a script that runs cmsRun for each keeps the last report.
+        It may have read them even so: a script that runs cmsRun once a file keeps only the last report.
         """
         named = {*self.report.skipped, *(file.lfn for file in self.report.inputs)}
         unread = self.task.input.given(self.spec).keys() - self.read.keys()
@@ -158,18 +160,22 @@ class Ledger:
 
     @cached_property
     def accepted(self) -> list[Accepted]:
+        """The attempts whose outputs count, of all the tasks."""
         return [attempt for task in self.tasks for attempt in task.accepted.values()]
 
     @cached_property
     def selected(self) -> Work:
+        """All the input that the tasks are to process."""
         return works.total(task.selected for task in self.tasks)
 
     @cached_property
     def covered(self) -> Work:
+        """The input that accepted attempts have read."""
         return works.total(attempt.read for attempt in self.accepted)
 
     @cached_property
     def missing(self) -> Work:
+        """The selected input that no accepted attempt has read."""
         return works.without(self.selected, self.covered)
 
     @cached_property
@@ -189,7 +195,7 @@ class Ledger:
 
     @cached_property
     def left_out(self) -> Work:
-        """The part of `missing` that no site has, and that the user does without by Data.partialDataset."""
+        """The part of `missing` that no site has, and that Data.partialDataset allows to leave out."""
         files = {
             file.lfn: file.sites == () and task.request.data.partial_dataset
             for task in self.tasks
@@ -212,7 +218,7 @@ class Ledger:
         return dict(reversed(owed.items()))
 
     def shares(self, task: Evidence) -> dict[str, Work]:
-        """Return what each job is to read if it runs again: its work, but for what others have taken over."""
+        """Return what each job is to read if it runs again: its work, less what later jobs were given."""
         taken, shares = self._recovered(task), {}
         for _, ids in groupby(reversed(task.in_planned_order), task.first_round):
             given = {job_id: task.given(job_id) for job_id in ids}
@@ -256,7 +262,7 @@ class Ledger:
 
 
 def amount(work: Work) -> str:
-    """Return such as "12 lumi(s) of 3 file(s)"."""
+    """Return a text such as "12 lumi(s) of 3 file(s)"."""
     lumis, files, jobs = count(works.lumis_of(work)), len(works.files_of(work)), len(_jobs_of(work))
     parts = [f"the work of {jobs:,} job(s)"] * bool(jobs) + [f"{lumis:,} lumi(s)"] * bool(lumis)
     return " of ".join([*parts, f"{files:,} file(s)"] if files and not jobs else parts)

@@ -9,6 +9,7 @@ from worker.errors import Refuse, quoted
 from worker.model.request import TaskRequest
 
 MAX_LENGTH = 500
+"""The most characters that an LFN may have."""
 _AREA = re.compile(r"/store/(user|group|local)/[^/]")
 _RUCIO_AREA = re.compile(r"/store/(user|group)/rucio(/|$)")
 _PART = re.compile(r"(?!\.+$)[A-Za-z0-9._-]+")
@@ -26,7 +27,10 @@ def through_rucio(request: TaskRequest) -> bool:
 
 
 def rucio_destination(request: TaskRequest) -> str:
-    """Rucio reads a name as an expression, and a copy at a _Temp node has not arrived anywhere."""
+    """Return storageSite as the name of an RSE, or raise Refuse.
+
+    Rucio would read other text as an RSE expression, and a _Temp RSE is no final destination.
+    """
     site = request.output.destination or ""
     if not re.fullmatch(r"T[0-9]_[\w-]{1,100}", site, re.ASCII) or site.endswith("_Temp"):
         raise Refuse(f"storageSite {quoted(site)} is not the name of a storage site, such as T2_CH_CERN.")
@@ -73,7 +77,7 @@ def task_folder(request: TaskRequest, outputs: Sequence[str]) -> str:
 
 
 def temporary_folder(request: TaskRequest) -> str:
-    """Return the folder in /store/temp/user that stands for the task's own."""
+    """Return the task's folder in /store/temp/user."""
     user = request.user
     _check_parts([("The login", user.name)])
     identity = ",".join(filter(None, (user.dn or user.name, user.group, user.role)))
@@ -85,8 +89,8 @@ def temporary_folder(request: TaskRequest) -> str:
 def job_folder(job_id: str, again_in: int = 0) -> str:
     """Return a job's folder within the task's.
 
-    Rucio never gives a name to a second file, so a job that it may know writes to a folder named after the
-    round `again_in`.
+    Rucio never reuses a file name. So a job whose files Rucio may know already writes to a subfolder when
+    it runs again, which is named after the round `again_in`.
     """
     thousand = f"{int(job_id.rpartition('-')[2]) // 1000:04d}"
     return f"{thousand}/round{again_in}" if again_in else thousand
@@ -122,7 +126,7 @@ def _stored_outputs(request: TaskRequest) -> list[str]:
 
 
 def _numbered(name: str, job_id: str) -> str:
-    """As in the wrapper, which shares no code with the worker."""
+    """Put the job's id into a file name. The job wrapper has its own copy of this rule."""
     folder, file = posixpath.split(name)
     stem, dot, suffix = file.rpartition(".")
     return posixpath.join(folder, f"{stem}_{job_id}.{suffix}" if dot else f"{file}_{job_id}")

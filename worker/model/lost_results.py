@@ -14,5 +14,5 @@ def lost(attempt: Attempt, why: str) -> Attempt:
 
 
 def failed_node(node: Node) -> Node:
-    """Its files are neither transferred, recorded nor published."""
+    """Mark a job as failed. Its files are then not transferred, recorded or published."""
     return replace(node, state=JobState.FAILED, since=clock.now(), deliveries=(), deliver_at=0)

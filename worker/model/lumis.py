@@ -13,15 +13,16 @@ from worker.errors import Refuse, quoted
 from worker.model.base import LumiRanges
 
 Range = tuple[int, int]
+"""(first, last), both included."""
 
 MAX_NUMBER = 2**32 - 1
-"""Of a run or a lumi."""
+"""The highest number of a run or a lumi."""
 MAX_RANGES = 1_000_000
-"""In one text with commas."""
+"""The most ranges in one comma-separated text."""
 WHOLE_RUN = (1, 0xFFFFFFF)
 """How CRAB spells all lumis of a run."""
 EVENTS_PER_LUMI = 100
-"""In generated lumis, unless the task says otherwise."""
+"""The events in each generated lumi, unless the task says otherwise."""
 
 _MASK_EXAMPLE = '{"380001": [[1, 120], [135, 135]]}'
 _first = itemgetter(0)
@@ -46,6 +47,7 @@ def ranges_of(numbers: Collection[int]) -> list[Range]:
 
 
 def tidy(ranges: Iterable[Range]) -> list[Range]:
+    """Return the ranges sorted, with those that overlap or touch merged."""
     merged: list[Range] = []
     end = -2
     for pair in sorted(ranges):
@@ -68,7 +70,7 @@ def union(parts: Iterable[LumiRanges]) -> LumiRanges:
 
 
 def intersection(lumis: LumiRanges, other: LumiRanges) -> LumiRanges:
-    """Both must be tidy. The work grows with the size of the first."""
+    """Return the lumis that are in both, which must be tidy. The time grows with the size of the first."""
     common = {}
     for run, ranges in lumis.items():
         allowed = other.get(run)
@@ -96,6 +98,7 @@ def intersection(lumis: LumiRanges, other: LumiRanges) -> LumiRanges:
 
 
 def difference(lumis: LumiRanges, other: LumiRanges) -> LumiRanges:
+    """Return the lumis that are not in `other`. Both must be tidy."""
     return intersection(lumis, {run: _gaps(other.get(run, [])) for run in lumis})
 
 
@@ -119,6 +122,7 @@ def _gaps(ranges: list[Range]) -> list[Range]:
 
 
 def count(lumis: LumiRanges) -> int:
+    """Return the number of lumis. The ranges must not overlap."""
     total = 0
     for ranges in lumis.values():
         for first, last in ranges:

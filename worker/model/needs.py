@@ -12,7 +12,7 @@ class QueueNeeds(Frozen, frozen=True, kw_only=True):
     platforms: tuple[str, ...] = ()
     job_types: tuple[str, ...] = ()
     banned_sites: tuple[str, ...] = ()
-    """Unlike a blacklist, these beat the whitelist."""
+    """Unlike a blacklist, these are banned even if the whitelist names them."""
     banned_grid_ces: tuple[str, ...] = ()
     banned_platforms: tuple[str, ...] = ()
     banned_job_types: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ from worker.model.job_report import FileKind, OutputFile
 from worker.model.request import TaskRequest
 
 NO_HASH = "0" * 32
+"""Ends a dataset's name in place of the hash of a CMSSW configuration."""
 
 
 def dataset_of(request: TaskRequest, file: OutputFile) -> str | None:
@@ -18,4 +19,5 @@ def dataset_of(request: TaskRequest, file: OutputFile) -> str | None:
 
 
 def tag_of(request: TaskRequest) -> str:
+    """Return the task's outputDatasetTag, without the hash at its end."""
     return (request.output.publish_name or "crab-").rpartition("-")[0]

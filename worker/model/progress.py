@@ -1,4 +1,4 @@
-"""Keeps a round's summary in step with its jobs, so that nobody need read them all to find a few."""
+"""Keeps `Round.ids` and `Record.counts` up to date, so that finding a few jobs needs no read of all."""
 
 from collections import Counter, defaultdict
 
@@ -43,7 +43,7 @@ def _tags(node: Node) -> set[str]:
 
 
 def with_jobs(record: Record, number: int, before: Nodes, after: Nodes) -> Record:
-    """Account for a change to some jobs of a round. The first time, `before` must hold all of them."""
+    """Update the record for a change to some jobs of a round. At first, `before` must hold them all."""
     round_ = record.rounds[number]
     first_time = round_.ids is None
     added: dict[str, set[str]] = defaultdict(set)

@@ -1,4 +1,4 @@
-"""Records are frozen, but their tables and lists are not. This makes those refuse a change too."""
+"""Records are frozen, but their dicts and lists are not. This makes those read-only for plugins."""
 
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 _PLAIN = frozenset((str, int, float, bool, type(None)))
 _LONG = 100
-"""A longer tuple is one of names or jobs. Walking it would cost more than the step that reads it."""
+"""Longer tuples hold names or jobs, and are left as they are: copying them would slow each step."""
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:

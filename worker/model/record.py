@@ -1,4 +1,4 @@
-"""The record of a task: the one truth about where it stands."""
+"""The record of a task, which is the only authority on its state."""
 
 from collections.abc import Callable, Iterable
 from enum import StrEnum
@@ -13,7 +13,7 @@ from worker.model.states import Command, Status
 MAX_EVENTS = 200
 MAX_WARNINGS = 50
 UNCOLLECTED, UNDELIVERED = "uncollected", "undelivered"
-"""In `Round.ids`: jobs whose result is only at the schedd, and those that then wait for a delivery."""
+"""In `Round.ids`: jobs whose result is only at the schedd, and jobs that wait for a delivery plugin."""
 
 
 class RoundState(StrEnum):
@@ -22,15 +22,15 @@ class RoundState(StrEnum):
     PLANNED = "planned"
     """Its jobs are chosen. No DAG of it can start."""
     COMMITTED = "committed"
-    """One DAG is named as the round's. Only its schedd knows whether it has its files."""
+    """One submitted DAG is recorded as the round's. Only the schedd knows whether it was spooled."""
     SPOOLED = "spooled"
     STARTED = "started"
-    """A look at the schedd has seen DAGMan start."""
+    """A poll of the schedd has seen DAGMan start."""
     ENDED = "ended"
     CANCELLED = "cancelled"
     """It never ran, and never will."""
     ABANDONED = "abandoned"
-    """An operator gave up on its schedd. Removed if the schedd answers again."""
+    """An operator gave up on its schedd. If that schedd answers again, the DAG is removed."""
 
 
 class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -48,9 +48,9 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     spool: dict[str, ArtifactRef] = {}
     """DAGMan's own files, copied when the round ended."""
     schedd: str | None = None
-    """Where it has a seat. Before the commit this can still change."""
+    """The schedd at which it holds a DAG slot. This can change until the commit."""
     exhausted: tuple[str, ...] = ()
-    """Schedds whose tries are used up."""
+    """The schedds at which its submission has failed too often."""
     token: str | None = None
     cluster: int | None = None
     adopted: bool = False
@@ -58,7 +58,7 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Failed tries at its present schedd."""
     spooled_at: float | None = None
     seen: str = ""
-    """A digest of what the last look saw, so that the next can skip a quiet round."""
+    """A digest of what the last poll saw, so that the next poll can skip an unchanged round."""
     swept: bool = False
     """Of an abandoned round: its schedd has answered, and its DAG is gone."""
     layout: int = 1
@@ -66,18 +66,18 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     deliveries: tuple[str, ...] = ()
     """The plugins that get the files of its jobs, in order."""
     paused: str = ""
-    """Why its DAG is held, while a release would continue it."""
+    """The hold reason of its DAG, if condor_release would continue the round."""
     ids: dict[str, str] | None = None
-    """Its jobs as ranges, by state, but for the finished ones. None until it is first followed."""
+    """For each state except finished, the ids of its jobs as ranges. None before the first poll."""
     journal_at: tuple[int, int] = (0, 0)
-    """The file of the journal, and the byte in it, up to which it has been taken in."""
+    """How far the journal has been read: the number of a file, and an offset in it."""
     seen_until: float | None = None
-    """When it is due for a closer look, even if its schedd shows no change."""
+    """When the round is next examined, even if its schedd shows no change."""
     ended_at: float | None = None
     logs_awaited: bool = False
     """It has ended, and DAGMan's own files have yet to be copied."""
     sandbox: ArtifactRef | None = None
-    """The one that its jobs get, if the user has sent another since the task was submitted."""
+    """The sandbox of its jobs, if the user has sent a new one since the task was submitted."""
     transfers_given_up: str = ""
     """As ranges: jobs that have succeeded, and whose user no longer waits for their files."""
 
@@ -106,27 +106,27 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Step(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The link of a chain that is to run next, or is running."""
+    """The action of a chain that is running, or is to run next."""
 
     command: Command
     turn: int
-    """Grows with every link. A message with another number is stale."""
+    """The step number. It grows with every action, and a message with another number is dropped."""
     actions: tuple[str, ...] = ()
-    """This link and those after it. Empty until a worker has read them from its settings."""
+    """This action and those after it. Empty until a worker has read them from its settings."""
     attempt: int = 0
     schedd_attempts: int = 0
-    """Those of them that a schedd is to blame for. The round counts them, schedd by schedd."""
+    """The attempts that failed because of a schedd. The round has its own limit for these."""
     crashes: int = 0
     due: float = 0
     parked: bool = False
-    """Waiting, with no message under way."""
+    """The step waits, and no Celery message exists for it."""
     overdue: float | None = None
     """When the reconciler is to publish it again."""
     deferrals: int = 0
-    """How often the reconciler has held back because of a backlog."""
+    """How often the reconciler has put off publishing it, because messages were still queued."""
     lease_until: float | None = None
     stalled: bool = False
-    """Parked by a fault of ours, since giving up would harm jobs that may be running."""
+    """The step keeps failing, but is tried again because giving up would harm running jobs."""
     wait_code: str = ""
     """The `code` of the Wait that parked it. The record's `note` has the message."""
 
@@ -137,7 +137,7 @@ class Event(Frozen, frozen=True, array_like=True):
 
 
 class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The one truth about where a task stands."""
+    """The state of a task. Nothing else decides what happens to the task next."""
 
     _format = Format(3, {2: record_with_codes})
 
@@ -167,7 +167,7 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     rounds: tuple[Round, ...] = ()
     retired_tokens: tuple[str, ...] = ()
     waiting_for: tuple[str, ...] = ()
-    """The schedds at which it queues for a seat."""
+    """The schedds at which it waits for a DAG slot."""
     waiting_since: float | None = None
     schedd_errors: dict[str, tuple[str, ...]] = {}
     artifacts: dict[str, ArtifactRef] = {}
@@ -177,15 +177,15 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     excused: tuple[str, ...] = ()
     """Jobs whose failure does not count, because a later stage has taken over their work."""
     killed_jobs: str = ""
-    """As ranges: the jobs that a kill has stopped or is to stop, and that no resubmit has asked for since."""
+    """As ranges: the jobs that were killed, or are being killed, and have not been resubmitted since."""
     incomplete_jobs: str = ""
-    """As ranges: the finished jobs that left some of their input unread, which no other job has since."""
+    """As ranges: the finished jobs that left input unread, which no other job has been given since."""
     avoided_sites: tuple[str, ...] = ()
-    """They have failed most of the task's jobs. New rounds leave them out as long as another remains."""
+    """Sites at which most of the task's jobs failed. New rounds avoid them if a job has another site."""
     recovered_as: str | None = None
-    """The task that has taken over what this one has left undone."""
+    """The recovery task that was given this task's missing input."""
     recovers: str | None = None
-    """The task whose undone work this one has taken over."""
+    """In a recovery: the task whose missing input it was given."""
     note: str = ""
     """What the task is waiting for."""
     idle_reason: str = ""
@@ -201,9 +201,9 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The front end's own notes."""
     killed_at: float | None = None
     disowned_tokens: tuple[str, ...] = ()
-    """Of DAGs that may have started, and that no round stands for. They are removed on sight."""
+    """Tokens of DAGs that may have started but belong to no round. A poll removes those DAGs."""
     holdups: dict[str, str] = {}
-    """What goes wrong or is awaited outside its step, by kind."""
+    """Why the task waits outside its step, such as for its results to be copied. By kind of wait."""
     collect_at: float = 0
     """When its results are next to be fetched."""
     collect_strain: int = 0
@@ -229,7 +229,7 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def sent_sandbox(self) -> ArtifactRef | None:
-        """The last that its user has sent with a resubmission."""
+        """The latest sandbox that the user has sent with a resubmission."""
         return next((round_.sandbox for round_ in reversed(self.rounds) if round_.sandbox), None)
 
     @property
@@ -237,7 +237,7 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return next((r.schedd for r in reversed(self.rounds) if r.cluster is not None), None)
 
     def rounds_left_at(self, schedd: str) -> list[Round]:
-        """Those that are live there, or whose files are only there."""
+        """Return the rounds that are live at a schedd, or that have files which are only there."""
         return [r for r in self.rounds if r.schedd == schedd and (r.live or r.uncollected)]
 
     def with_round(self, number: int, **changes: Any) -> "Record":
@@ -255,7 +255,7 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return replace(self, failure=failure, jobs_failed=jobs_failed)
 
     def without_token(self, number: int) -> "Record":
-        """Retire a round's token, so that a DAG which bears it is swept away."""
+        """Retire a round's token, so that SweepStrays removes any DAG that has it."""
         token = self.rounds[number].token
         if token is None:
             return self
@@ -264,4 +264,4 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 Change = Callable[[Record], Record]
-"""Applied to the newest record, perhaps several times, so it has no side effects."""
+"""It may be applied several times, each time to the newest record, so it must have no side effects."""

@@ -15,7 +15,7 @@ from worker.model.work import Work
 
 
 def request_for_missing(ledger: Ledger) -> TaskRequest:
-    """The input is looked up and split anew where a mask and a list of files can say what is missing."""
+    """Describe what is missing by a lumi mask and a list of files if possible, or else list the jobs."""
     task = ledger.tasks[0]
     request = task.request
     if not task.specs or (works.GENERATED in ledger.missing and not task.accepted):
@@ -25,7 +25,7 @@ def request_for_missing(ledger: Ledger) -> TaskRequest:
         named = {*data.user_files}
         if {s: lumis for s, lumis in selected.items() if not named or s.file in named} == ledger.missing:
             return replace(request, data=data)
-    if not (jobs := _spelt_out(ledger, task)):
+    if not (jobs := _listed_jobs(ledger, task)):
         raise Refuse(f"No job can read what is missing: {described(ledger.missing)}.")
     return replace(
         request,
@@ -49,8 +49,8 @@ def _selections(task: Evidence, missing: Work) -> Iterator[DataRequest]:
         yield replace(data, lumi_mask=mask, run_ranges=(), user_files=files)
 
 
-def _spelt_out(ledger: Ledger, task: Evidence) -> tuple[JobSpec, ...]:
-    """Split anew, generating jobs would count from 1 again, and repeat the seeds of finished ones."""
+def _listed_jobs(ledger: Ledger, task: Evidence) -> tuple[JobSpec, ...]:
+    """Keep the job numbers: after a new split, PrivateMC jobs would repeat the seeds of finished ones."""
     owed = ledger.owed(task)
     planned = [replace(spec, retries=None) for _, spec in jobs_for(task, owed, owed.keys() - task.accepted)]
     number = max([highest_numbers(task)[""], *(int(spec.id) for spec in planned if spec.id.isdecimal())])

@@ -1,4 +1,4 @@
-"""Which files a job's report may list. A consumer asks here before it registers any."""
+"""Which files a job's report may list. Plugins check this before they register any."""
 
 import posixpath
 import re
@@ -11,11 +11,11 @@ from worker.model.lfn import MAX_LENGTH, first_file, job_files, job_folder, task
 from worker.model.request import Payload, TaskRequest
 
 MAX_EVENTS = 10**11 - 1
-"""Of one file. CMS's databases hold no more."""
+"""The most events in one file that CMS's databases can store."""
 
 
 def keepers_artifact(round_: int) -> str:
-    """The key in `record.artifacts` of a table from where a job runs to where it leaves files for Rucio."""
+    """Return the key in `record.artifacts` of a round's map from execution site to temporary site."""
     return f"temporary_sites.{round_}"
 
 
@@ -54,7 +54,10 @@ def report_fault(request: TaskRequest, job_id: str, report: JobReport) -> str | 
 
 
 def name_in_folder(request: TaskRequest, job_id: str, lfn: str) -> str:
-    """Return nothing for a file elsewhere. A job that is run again may have a subfolder for its round."""
+    """Return a file's name within its job's folder, or "" if the LFN lies elsewhere.
+
+    The subfolder that a rerun may have for its round is left out.
+    """
     try:
         folder = f"{task_folder(request, ())}/{job_folder(job_id)}/"
     except Refuse:

@@ -134,9 +134,9 @@ class TaskRequest(Frozen, frozen=True, kw_only=True):
     sites: SiteRequest = SiteRequest()
     output: OutputRequest = OutputRequest()
     jobs: tuple[JobSpec, ...] = ()
-    """Jobs that the format spelt out. Such a task needs neither discovery nor a splitting algorithm."""
+    """Jobs that the task lists itself, as a JDL file does. It then needs no discovery and no splitting."""
     dataset: ArtifactRef | None = None
-    """In a recovery whose jobs are spelt out: the Dataset that their files are from."""
+    """In a recovery that lists its jobs: the Dataset that their files are from."""
     ids_above: int = 0
     """In a recovery: the tasks before it have used the job ids up to this one."""
     ads: dict[str, AdValue] = {}
@@ -169,9 +169,9 @@ class ResubmitRequest(Frozen, frozen=True, kw_only=True):
     whitelist: tuple[str, ...] | None = None
     blacklist: tuple[str, ...] | None = None
     force: bool = False
-    """Whether the finished ones among `job_ids` run again too."""
+    """Whether jobs in `job_ids` run again even if they have finished."""
     sandbox: ArtifactRef | None = None
-    """The user's mended files, for these jobs and all later rounds."""
+    """The user's corrected files, for these jobs and all later rounds."""
 
 
 def task_name(user: str, request_name: str, now: float) -> str:

@@ -1,4 +1,4 @@
-"""What a round's bundle says of the round, so that a record which has lost it can take it up again."""
+"""The copy of a round in its bundle. After a restore of Redis, the round is rebuilt from it."""
 
 from worker.model.base import ArtifactRef, Format, Frozen
 from worker.model.jobs import Nodes

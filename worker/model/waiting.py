@@ -14,27 +14,27 @@ FOR_JOBS = "jobs"
 
 class Waiting(StrEnum):
     ROOM = "room"
-    """At a schedd."""
+    """Every schedd that it may use has its full number of DAGs."""
     RETRY = "retry"
     """An action has failed, and runs again."""
     ACTION = "action"
-    """An action has said that it is too early."""
+    """An action has raised Wait."""
     KILL = "kill"
     RELEASE = "release"
     """Somebody holds its DAG."""
     SCHEDD = "schedd"
-    """One that has its DAG does not answer."""
+    """A schedd that has one of its DAGs does not answer."""
     RESULTS = "results"
-    """They cannot be copied from the schedd to the artifact store."""
+    """Results cannot be copied from the schedd to the artifact store."""
     DELIVERY = "delivery"
     FAULT = "fault"
-    """Of this service. The jobs run on."""
+    """This service has a fault. The jobs keep running."""
 
 
 def waiting_for(
     record: Record, unreachable: Mapping[str, str] = MappingProxyType({})
 ) -> list[tuple[Waiting, str]]:
-    """Return each kind of thing with a sentence for the user. `unreachable` has errors by schedd."""
+    """Return each of a task's waits with a sentence for the user. `unreachable` has errors by schedd."""
     found = []
     if (step := record.step) and record.note and step.wait_code != FOR_JOBS and (step.parked or step.due):
         if step.stalled:
@@ -56,7 +56,7 @@ def waiting_for(
 
 
 def with_holdup(record: Record, kind: Waiting, sentence: str) -> Record:
-    """Note what holds up a task outside its step. An empty sentence takes the note away."""
+    """Store why a task waits outside its step. An empty sentence removes the reason."""
     if record.holdups.get(kind, "") == sentence:
         return record
     others = {other: text for other, text in record.holdups.items() if other != kind}

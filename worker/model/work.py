@@ -25,8 +25,10 @@ class Source(NamedTuple):
 
 
 Work = dict[Source, LumiRanges]
+"""Some of a task's input: for each source, the lumis that are meant."""
 
 GENERATED = Source()
+"""The source of the events that a PrivateMC task generates."""
 WHOLE: LumiRanges = {-1: [(0, 0)]}
 """Stands for all of a source whose lumis are not known. No run has this number."""
 _PLACEHOLDER: LumiRanges = {1: [(1, 1)]}
@@ -34,18 +36,20 @@ _PLACEHOLDER: LumiRanges = {1: [(1, 1)]}
 
 
 def total(parts: Iterable[Work]) -> Work:
+    """Return all that is in any of the parts."""
     return {
         source: each[0] if len(each) == 1 else sets.union(each) for source, each in _by_source(parts).items()
     }
 
 
 def without(work: Work, other: Work) -> Work:
+    """Return the part of `work` that is not in `other`."""
     left = ((s, sets.difference(lumis, other[s]) if s in other else lumis) for s, lumis in work.items())
     return {source: lumis for source, lumis in left if lumis}
 
 
 def common(work: Work, other: Work) -> Work:
-    """The time grows with the size of the first."""
+    """Return what is in both. The time grows with the size of the first."""
     both = ((s, sets.intersection(lumis, other[s])) for s, lumis in work.items() if s in other)
     return {source: lumis for source, lumis in both if lumis}
 
@@ -57,10 +61,12 @@ def repeated(parts: Iterable[Work]) -> Work:
 
 
 def lumis_of(work: Work) -> LumiRanges:
+    """Return the lumis of all sources together, as far as they are known."""
     return sets.union(lumis for lumis in work.values() if lumis != WHOLE)
 
 
 def files_of(work: Work) -> list[str]:
+    """Return the sorted names of the input files."""
     return sorted({source.file for source in work if source.file})
 
 
@@ -73,7 +79,7 @@ def _by_source(parts: Iterable[Work]) -> dict[Source, list[LumiRanges]]:
 
 
 class Input:
-    """A task's input, which says what the files and masks of its jobs stand for."""
+    """A task's input. It translates the files and lumi masks of jobs into Work, and back."""
 
     def __init__(self, request: TaskRequest, dataset: Dataset | None) -> None:
         self._request = request
@@ -108,6 +114,7 @@ class Input:
         return WHOLE if may_hold_data or file.sites == () or not self.dataset.lumis_known else {}
 
     def given(self, spec: JobSpec) -> Work:
+        """Return the work that a job is to do."""
         if spec.first_run is not None and spec.first_lumi is not None and spec.events:
             last = spec.first_lumi + (spec.events - 1) // self._events_per_lumi
             return {GENERATED: {spec.first_run: [(spec.first_lumi, last)]}}
@@ -126,8 +133,8 @@ class Input:
             unread |= {*spec.files} - listed.keys()
         opened = {source: lumis for source, lumis in given.items() if source.file not in unread}
         said = sets.union([report.lumis or {}])
-        has_word = sets.intersection(lumis_of(given), said) if said else not events
-        if report.lumis is None or is_trial or not has_word:
+        report_names_lumis = sets.intersection(lumis_of(given), said) if said else not events
+        if report.lumis is None or is_trial or not report_names_lumis:
             return opened
 
         if not (said or spec.lumis or events is None):  # it has read nothing, and no mask explains that

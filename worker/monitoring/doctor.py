@@ -53,7 +53,7 @@ def examine() -> Iterator[Finding]:
             try:
                 yield from check(services)
             except Exception as error:  # a plugin's own code can raise anything
-                remedy = "Mend what failed above and try again. If nothing did, report this as a bug."
+                remedy = "Fix what failed above and try again. If nothing did, report this as a bug."
                 yield failed(name, f"The check broke off: {type(error).__name__}: {error}", remedy)
     finally:
         services.condor.close()
@@ -73,7 +73,7 @@ def _settings(settings: Settings, file: str | None) -> Finding:
             and any(spelling.encode() in Path(file).read_bytes() for spelling in spellings)
         ):
             problem = f"{file} holds Redis's password, and every user of this host can read it."
-            return warning("settings", problem, "Close it with chmod, or use TASKWORKER_REDIS_URL.")
+            return warning("settings", problem, "Restrict it with chmod, or use TASKWORKER_REDIS_URL.")
     return ok("settings", f"Read from {file}.")
 
 

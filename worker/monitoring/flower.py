@@ -62,7 +62,7 @@ def in_words(row: Any) -> Any:
 
 
 def _as_shown(row: Any) -> Any:
-    """Put all that there is to read into one column, which has the room to show it whole."""
+    """Move the error into the Result column, which is wide enough to show all of it."""
     row = in_words(row)
     if row.state in ("FAILURE", "RETRY"):
         row.result, row.exception = row.exception, None

@@ -12,7 +12,7 @@ USER = "taskworker"
 
 
 def password_file(settings: Settings) -> Path:
-    """It lies in the home, which no job can see."""
+    """The file is in the home folder, which no job can see."""
     return settings.home_path / "flower" / "password"
 
 

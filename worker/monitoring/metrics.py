@@ -1,4 +1,4 @@
-"""Prometheus metrics. Each scrape reads Redis and nothing else, so one exporter speaks for all workers."""
+"""Prometheus metrics. Each scrape reads Redis and nothing else, so one exporter covers all workers."""
 
 import sys
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Checks of the collectors and the schedds. They need no Redis, and put nothing in a queue."""
+"""Checks of the collectors and the schedds. They need no Redis, and submit nothing."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -53,7 +53,7 @@ def _listing(collector: str, listed: int, ours: int) -> Finding:
 
 def _schedd(services: Services, collector: str, ad: Ad) -> Finding:
     check = f"schedd {ad['Name']}"
-    get_it_running = f"See that it runs, and that this host can reach it. Its address is {ad['MyAddress']}."
+    get_it_running = f"Check that it runs, and that this host can reach it. Its address is {ad['MyAddress']}."
     try:
         identity, problem = services.condor.with_collector(_may_write, ad["MyAddress"], collector=collector)
     except Retry:
@@ -64,12 +64,12 @@ def _schedd(services: Services, collector: str, ad: Ad) -> Finding:
         remedy = f"Put {_TOKEN}, for an identity that is in the schedd's ALLOW_WRITE. Its SchedLog says more."
         return failed(check, f"We may not submit: {problem}", remedy)
     if ad.get("IsOK") is False:
-        return warning(check, "It advertises IsOK = false, so it gets no DAGs.", "See to its load.")
+        return warning(check, "It advertises IsOK = false, so it gets no DAGs.", "Check its load.")
     return ok(check, f"We may submit, as {identity}.")
 
 
 def _may_write(_collector: Any, address: str) -> tuple[str, str | None]:
-    """Runs in the gateway's helper. Return who the schedd takes us for, and what is wrong."""
+    """Runs in the gateway's helper. Return our identity at the schedd, and what is wrong."""
     import htcondor2
 
     try:

@@ -63,7 +63,7 @@ def _unusable(services: Services, error: Exception) -> Finding:
         )
         return failed("redis", error, remedy)
     if isinstance(error, MasterNotFoundError):
-        remedy = "Mend what the check of the Sentinels finds."
+        remedy = "Fix what the check `sentinels` reports."
     elif isinstance(error, AuthenticationError):
         remedy = "Put Redis's password in redis_url, percent-encoded: rediss://:PASSWORD@HOST:PORT/0."
     elif "CERTIFICATE_REQUIRED" in str(error):
@@ -71,7 +71,7 @@ def _unusable(services: Services, error: Exception) -> Finding:
     elif "CERTIFICATE" in str(error):
         remedy = "Use the host name in Redis's certificate, and add ?ssl_ca_certs=FILE to redis_url."
     elif isinstance(error, ResponseError):
-        remedy = "Redis takes no writes. Name the primary, and see to its disk, memory and access rules."
+        remedy = "Redis takes no writes. Name the primary, and check its disk, memory and access rules."
     else:
         remedy = (
             "Start Redis, or correct the host and port in redis_url. "
@@ -105,7 +105,7 @@ def _connection(services: Services) -> Finding:
 
 
 def unsafe_settings(redis: Any) -> dict[str, str] | None:
-    """Return those under which Redis can lose a task; None if it hides them."""
+    """Return the settings under which Redis can lose a task; None if it forbids CONFIG GET."""
     try:
         config = {name: redis.config_get(name).get(name) for name in _DURABLE}
     except ResponseError:
@@ -116,7 +116,7 @@ def unsafe_settings(redis: Any) -> dict[str, str] | None:
 def _persistence(redis: Any) -> Finding:
     if (wrong := unsafe_settings(redis)) is None:
         wanted = ", ".join(f"`{name} {value}`" for name, value in _DURABLE.items())
-        return warning("persistence", "Redis does not show its configuration.", f"See that it has {wanted}.")
+        return warning("persistence", "Redis does not show its configuration.", f"Give it {wanted}.")
     if wrong:
         present = ", ".join(f"{name} is {value}" for name, value in wrong.items())
         lines = " and ".join(f"`{name} {_DURABLE[name]}`" for name in wrong)

@@ -34,7 +34,7 @@ def check_sentinels(redis: Any) -> Iterator[Finding]:
     elif any(opinion.sentinels < known for opinion in heard):
         remedy = "Give all the same password, and see that they reach each other."
         yield warning(
-            "sentinels", "They do not all know of each other, so they may replace no master.", remedy
+            "sentinels", "They do not all know of each other, so a failover may not happen.", remedy
         )
     else:
         yield ok("sentinels", f"All {len(heard)} name {masters[0]} as the master.")
@@ -43,14 +43,14 @@ def check_sentinels(redis: Any) -> Iterator[Finding]:
 def _fault(opinion: Opinion) -> str:
     if isinstance(opinion.error, AuthenticationError):
         return f"{spelt(opinion.sentinel)} refuses the sentinel_password in redis_url, or wants one."
-    return f"{spelt(opinion.sentinel)}: {str(opinion.error or 'It holds the master to be down').rstrip('.')}."
+    return f"{spelt(opinion.sentinel)}: {str(opinion.error or 'It considers the master down').rstrip('.')}."
 
 
 def check_replicas(services: Services) -> Iterator[Finding]:
     online = replicas_online(services.redis)
     if not online and not wants_replica(services):
         return
-    remedy = "Start a replica, or mend its connection to the master: see its log, and its masterauth."
+    remedy = "Start a replica, or fix its connection to the master: see its log, and its masterauth."
     try:
         Replicas(services.redis, services.settings.storage).confirm()
     except Unreplicated as error:

@@ -1,34 +1,38 @@
-"""What holds tasks up, for `doctor` and the metrics alike. It reads only Redis."""
+"""Finds the tasks that wait or are stuck, for `doctor` and the metrics. It reads only Redis."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from worker import clock
 from worker.contracts.findings import Finding, failed, ok, warning
 from worker.model.base import DAY
+from worker.model.dataset import some_of
 from worker.model.waiting import Waiting, waiting_for
 from worker.services import Services
 from worker.store import keys, recurring
 from worker.store.unknown_dags import unknown_dags
 
-_NAMED = 10
 _PAGE = 500
 _OVERDUE_S = 30
 _REMEDIES = {
-    Waiting.RETRY: "Mend the service that the error names.",
-    Waiting.KILL: "If this lasts, see to the schedd: `taskworker schedds`.",
+    Waiting.RETRY: "Fix the service that the error names.",
+    Waiting.KILL: "If this lasts, check the schedd with `taskworker schedds`.",
     Waiting.RELEASE: "Release the DAGs with condor_release when their jobs may go on, or kill the tasks.",
     Waiting.SCHEDD: "Bring the schedd back, or give it up with `taskworker abandon`.",
-    Waiting.RESULTS: "See to the artifact store and the schedd. The results stay at the schedd meanwhile.",
+    Waiting.RESULTS: "Check the artifact store and the schedd. The results stay at the schedd meanwhile.",
     Waiting.FAULT: "The workers' logs have the error. No job is harmed, and it is tried every minute.",
 }
-"""Waiting for room at a schedd, for a delivery, or as an action has asked, is a part of ordinary work."""
+"""The other waits are normal: for a DAG slot, for a delivery, or because an action raised Wait."""
+
+
+def unreachable_schedds(services: Services) -> dict[str, str]:
+    """Return the error of each schedd that has a DAG of ours and does not answer."""
+    stats = services.stats.get_many(services.store.watched_schedds())
+    return {schedd: one.unreachable for schedd, one in stats.items() if one.unreachable}
 
 
 def waiting_tasks(services: Services) -> dict[Waiting, dict[str, str]]:
-    """Return, for each kind of thing, the tasks that wait for it with their sentences."""
-    store = services.store
-    stats = services.stats.get_many(store.watched_schedds())
-    unreachable = {schedd: one.unreachable for schedd, one in stats.items() if one.unreachable}
+    """Return the waiting tasks by kind of wait, each with its sentence."""
+    store, unreachable = services.store, unreachable_schedds(services)
     stranded = store.get_many({name for schedd in unreachable for name in store.watched(schedd)})
     found: dict[Waiting, dict[str, str]] = {kind: {} for kind in Waiting}
     for record in (*store.held_up(), *stranded):
@@ -57,7 +61,7 @@ def _recurring(services: Services) -> Finding:
         return ok("recurring", "No recurring action hangs.")
     limit_s = services.settings.engine.recurring_time_limit_s
     named = "; ".join(
-        f"{action} ({_some(subjects)})" if any(subjects) else action
+        f"{action} ({some_of([*filter(None, subjects)])})" if any(subjects) else action
         for action, subjects in sorted(hung.items())
     )
     remedy = (
@@ -68,7 +72,7 @@ def _recurring(services: Services) -> Finding:
 
 def _overdue(services: Services) -> Iterator[Finding]:
     if names := services.store.up_to(keys.DUE, clock.now() - _OVERDUE_S, 1000):
-        detail = f"The steps of {len(names)} task(s) are over {_OVERDUE_S} s overdue: {_some(names)}."
+        detail = f"The steps of {len(names)} task(s) are over {_OVERDUE_S} s overdue: {some_of(names)}."
         remedy = "Read the workers' logs."
         yield warning("steps", detail, remedy)
 
@@ -77,7 +81,7 @@ def _waiting(services: Services) -> Iterator[Finding]:
     for kind, tasks in waiting_tasks(services).items():
         if tasks:
             check, first = f"waiting for {kind}", min(tasks)
-            detail = f"{len(tasks)} task(s): {_some(tasks)}. The first says: {tasks[first]}"
+            detail = f"{len(tasks)} task(s): {some_of(tasks)}. The first says: {tasks[first]}"
             if kind not in _REMEDIES:
                 yield ok(check, detail)
             else:
@@ -86,7 +90,7 @@ def _waiting(services: Services) -> Iterator[Finding]:
 
 def _late(services: Services) -> Iterator[Finding]:
     if late := [name for name, seconds in undelivered_s(services).items() if seconds > DAY]:
-        detail = f"{len(late)} task(s) have waited over a day since their jobs ended: {_some(late)}."
+        detail = f"{len(late)} task(s) have waited over a day since their jobs ended: {some_of(late)}."
         yield warning("deliveries", detail, "`taskworker status NAME` says which service they wait for.")
 
 
@@ -95,7 +99,7 @@ def _unreadable(services: Services) -> Iterator[Finding]:
     for start in range(0, len(names), _PAGE):  # nobody else reads a task that has ended
         services.store.get_many(names[start : start + _PAGE])
     if errors := services.store.unreadable():
-        detail = f"{len(errors)} task(s) cannot be read: {_some(errors)}. {errors[min(errors)]}"
+        detail = f"{len(errors)} task(s) cannot be read: {some_of(errors)}. {errors[min(errors)]}"
         remedy = (
             "Upgrade the workers if a newer release wrote them. Otherwise `taskworker repair NAME`, "
             "and if that is refused, `taskworker purge --unreadable NAME --yes`."
@@ -106,14 +110,9 @@ def _unreadable(services: Services) -> Iterator[Finding]:
 def _unknown_dags(services: Services) -> Iterator[Finding]:
     dags = unknown_dags(services.redis)
     if live := [f"{dag.task} (cluster {dag.cluster} at {dag.schedd})" for dag in dags if dag.live]:
-        detail = f"{len(live)} DAG(s) run for tasks that Redis does not know: {_some(live)}."
+        detail = f"{len(live)} DAG(s) run for tasks that Redis does not know: {some_of(live)}."
         remedy = "Nobody fetches their outputs. Tell their users, and let them finish or remove them."
         yield warning("unknown DAGs", detail, remedy)
     elif dags:
-        tasks = _some({dag.task for dag in dags})
+        tasks = some_of({dag.task for dag in dags})
         yield ok("unknown DAGs", f"None runs. In the last week, ended ones were seen of {tasks}.")
-
-
-def _some(names: Collection[str]) -> str:
-    shown = ", ".join(sorted(filter(None, names))[:_NAMED])
-    return f"{shown} and {len(names) - _NAMED} more" if len(names) > _NAMED else shown

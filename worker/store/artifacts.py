@@ -15,7 +15,7 @@ from worker import clock
 from worker.contracts.artifacts import ArtifactStore, Capacity
 
 ABANDONED_S = 600
-"""A partial file that has not grown for this long has lost its writer. If not, that write fails."""
+"""A partial file that has not grown for this long is deleted. If its writer lives, the write fails."""
 _PARTIAL = ".partial-"
 
 
@@ -40,12 +40,12 @@ class FolderStore(ArtifactStore):
         except BaseException:
             Path(partial).unlink(missing_ok=True)
             raise
-        # Or Redis could name a file that a loss of power has taken.
+        # Otherwise, after a power cut, a record could refer to a file that is gone.
         for changed in (folder, self.root):
             _sync_folder(changed)
 
     def _check_room(self, content: IO[bytes]) -> None:
-        """A file that cannot fit must not take the last of the room from others while it tries."""
+        """Refuse a file that cannot fit at once, so that it does not fill the disk for other writers."""
         if content.seekable() and (capacity := self.capacity()):
             start = content.tell()
             size = content.seek(0, os.SEEK_END) - start
@@ -63,7 +63,7 @@ class FolderStore(ArtifactStore):
         return (self.root / task).stat().st_mtime
 
     def delete(self, task: str) -> None:
-        shutil.rmtree(self.root / task, ignore_errors=True)  # another worker may be at it too
+        shutil.rmtree(self.root / task, ignore_errors=True)  # another worker may be deleting it too
         with suppress(FileNotFoundError):
             shutil.rmtree(self.root / task)
 

@@ -1,4 +1,4 @@
-"""A round's bundle: the archive that its DAG unpacks. What others read in it is named here."""
+"""A round's bundle: the archive that its DAG unpacks, and the names of the files in it."""
 
 import gzip
 import tarfile
@@ -8,7 +8,7 @@ from typing import IO
 
 BUNDLE = "bundle.tar.gz"
 DESCRIPTION = "DAGJob.jdl"
-"""What `Round.bundle` and `Round.description` are called as files."""
+"""The file names of `Round.bundle` and `Round.description`."""
 
 WRAPPER = "wrapper.pyz"
 TASK = "task.json"

@@ -1,4 +1,4 @@
-"""The connection to Redis, and words for what can be wrong with it."""
+"""The connection to Redis, and messages for its errors."""
 
 import re
 from functools import partial
@@ -33,14 +33,14 @@ def redis_url(settings: Settings) -> str:
 
 
 def connect(settings: Settings) -> Redis:
-    """From here on, the process goes by this Redis's clock."""
+    """Return a client. From now on, `clock.now` in this process gives that Redis's time."""
     redis = _client(settings)
     clock.follow(partial(_time_unless_away, redis))
     return redis
 
 
 def time_at(redis: Any) -> float:
-    """Ask Redis itself, for a decision that cannot be undone."""
+    """Ask Redis for its time. Use this instead of `clock.now` for a decision that cannot be undone."""
     seconds, microseconds = redis.time()
     return float(seconds + microseconds / 1e6)
 
@@ -58,7 +58,7 @@ def _client(settings: Settings) -> Redis:
         "socket_timeout": 15,
         "socket_connect_timeout": 5,
         "max_connections": _MAX_CONNECTIONS,
-        # A write whose reply was lost must not be sent again behind the caller's back.
+        # A write whose reply was lost must not be repeated without the caller knowing.
         "retry": Retry(NoBackoff(), 0),
     }
     if watched := sentinel_url(url):

@@ -1,4 +1,4 @@
-"""What outlasts a deleted task: a note for its user, and the DAGs that its schedds have yet to remove."""
+"""What is kept of a deleted task: a note for its user, and the DAGs that are yet to be removed."""
 
 import re
 import time
@@ -52,7 +52,7 @@ class Deletions:
         self._redis: Any = redis
 
     def of(self, name: str) -> Deletion | None:
-        """Only for a name that has no record, since a front end can use a name again."""
+        """Call this only for a name that has no record, since a front end can use a name again."""
         stored = self._redis.get(keys.deleted(name))
         when, _, why = (stored or b"").decode(errors="replace").partition(" ")
         return Deletion(float(when), name, why) if when.isdecimal() else None

@@ -13,7 +13,7 @@ from worker.store.recoveries import with_recoveries
 
 
 def last_change(chain: Sequence[Record]) -> float:
-    """Infinite until all have ended, and their files have arrived."""
+    """Return when the last of these tasks changed; infinity until all have ended and have their files."""
     return max(keys.indexes(record).get((keys.ENDED, record.name), math.inf) for record in chain)
 
 

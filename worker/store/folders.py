@@ -1,4 +1,4 @@
-"""The folders at storage sites that tasks have claimed. A claim outlasts its task, as the files do."""
+"""The folders at storage sites that tasks have claimed. A claim stays when its task is deleted."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,9 +13,9 @@ from worker.model.request import TaskRequest
 from worker.store import keys
 
 _COMPLETE = "complete"
-"""Among the claims once those of tasks from before there were claims have been added."""
+"""A member of the set once the folders of earlier releases' tasks have been added to it."""
 _SHARED = "shared "
-"""Before a folder that several of those tasks have."""
+"""The prefix of a member whose folder several of those tasks share."""
 _AT_ONCE = 1000
 
 
@@ -27,7 +27,7 @@ def folder_of(request: TaskRequest) -> str | None:
 
 
 def claim(redis: Any, folder: str) -> tuple[RedisCommand, int]:
-    """Return the command that claims a folder, and the number of claims for as long as it may be sent.
+    """Return the command that claims a folder, and the number of claims that its write must expect.
 
     The site does not count, since two sites can name one storage, and DBS knows a file by its LFN alone.
     """
@@ -46,7 +46,7 @@ def claim(redis: Any, folder: str) -> tuple[RedisCommand, int]:
 
 
 def add_earlier_claims(redis: Any, requests: Iterable[TaskRequest]) -> None:
-    """`requests` are those of the stored tasks that may have files. They are read only the first time."""
+    """Claim the folders of the tasks that earlier releases stored. `requests` is read only once ever."""
     if redis.zscore(keys.FOLDERS, _COMPLETE) is not None:
         return
     folders = sorted(filter(None, map(folder_of, requests)))

@@ -14,7 +14,7 @@ _PER_COMMAND = 1000
 
 
 def in_one_value(number: int) -> str:
-    """Return the task's field in which format 1 has all of a round's jobs, until they are next written."""
+    """Return the field of the task's hash in which format 1 stored all of a round's jobs."""
     return f"nodes:{number}"
 
 

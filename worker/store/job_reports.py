@@ -10,7 +10,7 @@ from worker.model.jobs import Attempt
 
 @in_bulk()
 def report_of(artifacts: Artifacts, attempt: Attempt) -> JobReport:
-    """Return all that an attempt has reported beyond the fields of `Attempt`."""
+    """Return an attempt's report. If none is stored, it has only the lumis that `Attempt` has."""
     if attempt.report is None:
         return JobReport(lumis=attempt.lumis)
     return msgspec.json.decode(artifacts.get(attempt.report), type=JobReport)

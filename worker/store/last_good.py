@@ -1,4 +1,4 @@
-"""Keeps what a service last answered, to spare it calls and to bridge its outages."""
+"""Caches an outside service's last answers, to save calls and to go on while it is down."""
 
 import math
 import time
@@ -24,7 +24,7 @@ class Answer(Generic[T]):
 
 
 class LastGood(Generic[T]):
-    """What one process has heard from one service. After a failure, nothing is asked for `pause_s`."""
+    """One process's cache of one service. After a failure, the service is not called for `pause_s`."""
 
     def __init__(self, pause_s: float, failures: tuple[type[TaskWorkerError], ...] = (Retry,)) -> None:
         self.answers: dict[Hashable, Answer[T]] = {}

@@ -15,14 +15,14 @@ _latest: list[tuple[Settings, bytes, Settings]] = []
 
 
 def publish(redis: Redis, settings: Settings) -> None:
-    """They stay when the workers stop. Of workers that disagree, the last to write counts."""
+    """The limits stay in Redis when the workers stop. If workers disagree, the last to write wins."""
     content = dump(published(settings))
     if redis.get(keys.LIMITS) != content:
         redis.set(keys.LIMITS, content)
 
 
 def workers_settings(redis: Redis, own: Settings) -> Settings:
-    """Return `own` with what the workers have published in its place, or else `undecided`."""
+    """Return `own` with the workers' limits in it. If they have published none, the limits are unknown."""
     if content := cast(bytes | None, redis.get(keys.LIMITS)):
         with suppress(ValueError, Fail):  # damaged, or from a later release
             return _adopted(own, content)
@@ -30,7 +30,7 @@ def workers_settings(redis: Redis, own: Settings) -> Settings:
 
 
 def _adopted(own: Settings, content: bytes) -> Settings:
-    """A script that submits many tasks asks again and again. Settings hold tables, so they have no hash."""
+    """Cache the last result for scripts that submit many tasks. lru_cache cannot hash Settings."""
     for known_own, known_content, settings in _latest:
         if known_own is own and known_content == content:
             return settings

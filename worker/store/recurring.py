@@ -1,4 +1,4 @@
-"""The locks of recurring actions, and the note of those that hang."""
+"""The locks of recurring actions, and the list of runs that hang."""
 
 from collections.abc import Sequence
 from contextlib import suppress

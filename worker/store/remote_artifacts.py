@@ -22,10 +22,10 @@ IN_MEMORY_BYTES = 8 << 20
 _S3 = ("s3://", "s3a://")
 _DELETES_AT_ONCE = 8
 ABANDONED_S = 3600
-"""An upload that began this long ago has lost its writer. If not, that write fails."""
+"""An upload that began this long ago is deleted. If its writer lives, the write fails."""
 _PARTIAL = ".partial-"
 _NO_ROOM = re.compile("QuotaExceeded|InsufficientCapacity|StorageFull")
-"""In the error codes of Ceph and MinIO."""
+"""Matches the error codes with which Ceph and MinIO say that they are full."""
 
 
 def file_system(url: str, setting: str) -> tuple[Any, str]:
@@ -41,14 +41,14 @@ def file_system(url: str, setting: str) -> tuple[Any, str]:
 
 
 def _plain_s3_requests() -> dict[str, str]:
-    """Since 1.36, botocore adds checksums that older Ceph gateways reject. Its own variables still count."""
+    """Leave out the checksums of botocore 1.36, which older Ceph rejects. AWS_* variables override this."""
     options = ("request_checksum_calculation", "response_checksum_validation")
     return {option: "when_required" for option in options if f"AWS_{option.upper()}" not in os.environ}
 
 
 @contextmanager
 def as_os_errors() -> Iterator[None]:
-    """Each back end has errors of its own."""
+    """Turn the errors of any fsspec back end into OSError."""
     try:
         yield
     except (OSError, TaskWorkerError):
@@ -87,7 +87,7 @@ class RemoteStore(ArtifactStore):
     @contextmanager
     def _writing(self, task: str, ref: str) -> Iterator[tuple[Any, str]]:
         if self._url.startswith(_S3):  # an object appears whole or not at all
-            with _telling_of_quotas(), self._reaching(task, ref) as place:
+            with _quota_errors_as_edquot(), self._reaching(task, ref) as place:
                 yield place
             return
         with self._reaching() as (system, root):
@@ -143,7 +143,7 @@ class RemoteStore(ArtifactStore):
 
 
 def _abort_uploads(system: Any, root: str, cutoff: float) -> None:
-    """The parts of a large file whose upload was never finished are in no listing, yet take room."""
+    """Abort unfinished multipart uploads, which take space but appear in no listing."""
     bucket, _, prefix = root.partition("/")
     with suppress(PermissionError):  # these two rights are granted apart from the others
         found = system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix and f"{prefix}/")
@@ -161,13 +161,13 @@ def _local_copy(head: bytes, rest: IO[bytes]) -> Iterator[str]:
             with open(copy.name, "wb") as file:
                 file.write(head)
                 shutil.copyfileobj(rest, file)
-        except OSError as error:  # without its number, or it would read as if the store were full
+        except OSError as error:  # without errno, or ENOSPC would mean that the store is full
             raise OSError(f"no copy can be made in this host's temporary folder: {error}") from error
         yield copy.name
 
 
 @contextmanager
-def _telling_of_quotas() -> Iterator[None]:
+def _quota_errors_as_edquot() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -58,7 +58,7 @@ def _refuse_newer(client: Any, name: str) -> None:
 
 
 def readable_jobs(client: Any, name: str, number: int) -> Nodes:
-    """Return what is left of a round's jobs."""
+    """Return those of a round's jobs that can still be read."""
     jobs = {}
     with suppress(ResponseError):
         for job_id, data in client.hgetall(keys.jobs(name, number)).items():
@@ -84,7 +84,7 @@ def replace_record(
 
 
 def delete_unreadable(client: Any, name: str, also: Sequence[RedisCommand]) -> None:
-    """For a task that is beyond repair."""
+    """Delete a task that cannot be repaired."""
     _unlist(client, name)
     client.zrem(keys.OUTBOX, name)
     start = keys.jobs(name, 0).removesuffix("0")

@@ -1,4 +1,4 @@
-"""The writes on which a guarantee rests wait for a replica, so that a failover cannot undo them.
+"""Makes the writes that a guarantee depends on wait for a replica, so that no failover undoes them.
 
 Replication keeps the order of writes, so a confirmed write confirms all before it.
 """
@@ -27,15 +27,15 @@ class NoReplica(Unreplicated):
 
 
 class Unconfirmed(Unreplicated):
-    """The write may be on the master, and may or may not outlive it."""
+    """The write may be on the master, and may be lost in a failover."""
 
 
 def carries_guarantee(old: Record | None, new: Record) -> bool:
-    return old is None or _promises(old) != _promises(new)
+    return old is None or _guaranteed_part(old) != _guaranteed_part(new)
 
 
-def _promises(record: Record) -> object:
-    """A user's requests, each round's token, commit and end, and the task's end."""
+def _guaranteed_part(record: Record) -> object:
+    """Return what must not be undone: users' requests, each round's token, commit and end, the task's end."""
     rounds = [
         (round_.number, round_.token, round_.cluster, "live" if round_.live else round_.state)
         for round_ in record.rounds
@@ -47,7 +47,7 @@ def _promises(record: Record) -> object:
 def replicas_online(redis: Any) -> int:
     try:
         state = redis.info("replication")
-    except ResponseError:  # its access rules hide it; these have at least confirmed something
+    except ResponseError:  # INFO is forbidden, so count the replicas that answer WAIT
         return int(redis.wait(0, 1))
     return sum(isinstance(one, dict) and one.get("state") == "online" for one in state.values())
 
@@ -61,12 +61,12 @@ class Replicas:
         self._redis: Any = redis
         self._settings = settings
         self._silent: set[Address] = set()
-        """A Sentinel often goes with the lost server's host, and must not cost each write a timeout."""
+        """Sentinels that did not answer. They are asked last, or each write would wait for their timeout."""
 
     def confirmed(self, write: Callable[[Redis], T]) -> T:
         """Call `write` with a client, and return once a replica has what it wrote.
 
-        WAIT speaks only for its own connection, so the client has just one.
+        WAIT covers only the writes of its own connection, so the client has just one.
         """
         wait_s = self._settings.replica_wait_s
         with self._redis.client() as master:
@@ -93,7 +93,7 @@ class Replicas:
             )
 
     def _sentinels_agree(self, connection: Any) -> bool:
-        """A master that is cut off sees no replica either, while the others are replacing it."""
+        """Ask the Sentinels, since a master that is cut off and being replaced also sees no replica."""
         agreeing, known = 0, len(self._redis.connection_pool.sentinel_manager.sentinels)
         for opinion in opinions(self._redis, last=self._silent):
             (self._silent.add if opinion.error else self._silent.discard)(opinion.sentinel)

@@ -1,7 +1,7 @@
-"""Which schedds may have a DAG that a record lacks.
+"""Tracks which records may be behind their schedds after a restore of Redis.
 
-A restore cannot be told from any other start of Redis. So a task that is older than the latest start may be
-behind each schedd, until a look at that schedd has compared its DAGs with the records.
+A restore looks like any other start of Redis. So for a task that is older than the latest start, each schedd
+may have a DAG that the record lacks, until a poll has compared that schedd's DAGs with the records.
 """
 
 import math
@@ -19,13 +19,13 @@ class Restarts:
         self._redis: Any = redis
 
     def note_compared(self, schedd: str) -> None:
-        """Each task that this schedd shows to be behind has been noted as such."""
+        """Call this after `note_behind` for all tasks that are behind this schedd."""
         noted = float(self._redis.hget(keys.COMPARED, schedd) or 0)
         if not self._started() < noted < math.inf:
             self._redis.hset(keys.COMPARED, schedd, clock.now())
 
     def note_abandoned(self, schedd: str) -> None:
-        """No task waits for it, until it has answered again."""
+        """Let no task wait for this schedd, until it answers again."""
         self._redis.hset(keys.COMPARED, schedd, "inf")
 
     def used_schedds(self) -> set[str]:
@@ -53,9 +53,9 @@ class Restarts:
         return bool(self._redis.sismember(keys.BEHIND, task))
 
     def in_doubt(self, task: str, schedds: Iterable[str]) -> set[str]:
-        """Return those of these schedds that must answer before the task may go by its record."""
+        """Return those of these schedds that must answer before the task's record can be trusted."""
         started, created = self._started(), self._redis.zscore(keys.ALL, task) or 0
-        # In this order, since a look notes the tasks first and then its schedd.
+        # In this order, since a poll notes the tasks first and then its schedd.
         compared = {name.decode(): float(at) for name, at in self._redis.hgetall(keys.COMPARED).items()}
         if self.is_behind(task):
             return {schedd for schedd in schedds if compared.get(schedd) != math.inf}
@@ -64,6 +64,6 @@ class Restarts:
     def _started(self) -> float:
         try:
             server = self._redis.info("server")
-        except ResponseError:  # its access rules hide it
+        except ResponseError:  # its access rules forbid INFO
             return 0
         return float(server["server_time_usec"] // 10**6 - server["uptime_in_seconds"])

@@ -17,7 +17,7 @@ from worker.reading import MB
 
 OUTPUTS, LOGS = "outputs", "logs"
 MAIN_LOG = "job_out.txt"
-"""Among the LOGS."""
+"""The job's own log, in the folder LOGS."""
 
 Chunks = Iterator[bytes]
 """A file's content, a MB at a time."""
@@ -44,7 +44,7 @@ def files_in(packed: IO[bytes], folder: str) -> Iterator[tuple[str, Chunks]]:
         wanted = _members(archive, folder)
         for name, member in wanted.items():
             yield name, _chunks(archive, member)
-        # Damage to a name in the index would hide its file. Opening one compares its two names.
+        # A damaged name in the index would hide its file. open() compares it with the name in the header.
         for member in {*archive.infolist()} - {*wanted.values()}:
             archive.open(member).close()
 
@@ -103,7 +103,7 @@ def _members(archive: zipfile.ZipFile, folder: str) -> dict[str, zipfile.ZipInfo
 
 @contextmanager
 def noticing_loss() -> Iterator[None]:
-    """Tell the loss of one artifact from an outage of the store, which stays a Retry."""
+    """Raise DamagedResult if one artifact is lost. An outage of the whole store stays a Retry."""
     try:
         yield
     except Retry as error:
@@ -124,6 +124,6 @@ def _chunks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Chunks:
 def _noticing_damage() -> Iterator[None]:
     try:
         yield
-    # zipfile meets a password or an unknown method with a RuntimeError.
+    # zipfile raises RuntimeError for an encrypted file or an unknown method.
     except (*_UNPACKING_ERRORS, RuntimeError, ValueError, OverflowError, OSError) as error:
         raise DamagedResult(str(error) or "it is cut short") from None

@@ -1,4 +1,4 @@
-"""Holds a sandbox to the limits by the headers of its members. Nothing is unpacked to disk."""
+"""Checks a sandbox against the limits by reading its members' headers. Nothing is unpacked to disk."""
 
 import bz2
 import gzip
@@ -17,7 +17,7 @@ from worker.settings.core import LimitSettings
 
 MAX_HEADER_KB = 64
 ARCHIVE = re.compile(r"\.(tar|tgz|tbz|tbz2|txz|tar\.\w+)$", re.IGNORECASE)
-"""The inputs that a job unpacks in their turn."""
+"""The input files that a job unpacks too."""
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -76,7 +76,7 @@ def _count(packed: Any, tally: Tally, *, with_inner: bool) -> None:
     with suppress(*_DAMAGE):
         start = packed.peek(8)
         opener = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
-        stream: Any = _Rationed(opener(packed) if opener else packed)
+        stream: Any = _HeaderLimit(opener(packed) if opener else packed)
         with tarfile.open(fileobj=stream, mode="r:") as tar:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]
@@ -87,8 +87,8 @@ def _count(packed: Any, tally: Tally, *, with_inner: bool) -> None:
                 stream.left = MAX_HEADER_KB * 1024
 
 
-class _Rationed:
-    """tarfile reads a member's headers into memory, however long they claim to be."""
+class _HeaderLimit:
+    """Limits the size of a member's headers, which tarfile would read into memory however long they are."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream

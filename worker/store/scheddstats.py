@@ -1,4 +1,4 @@
-"""How each schedd has been doing, shared by all workers."""
+"""ScheddStats: each schedd's submissions and failures, shared by all workers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ RECENT = 50
 _FORMAT = format_of(Stats)
 
 # ARGV: success (1 or 0), now, seconds or task, cluster or error, failures that rest it, rest time, format.
-# One task's failures alone never rest a schedd: the fault may be the task's, and others would pay for it.
+# One task's failures alone never rest a schedd: the fault may be the task's, and others would wait.
 _COUNT_TRY = f"""
 local key, good = KEYS[1], ARGV[1] == '1'
 local recent = (redis.call('HGET', key, 'recent') or '') .. (good and '+' or '-')

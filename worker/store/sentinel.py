@@ -15,7 +15,7 @@ from worker.errors import SettingsError
 FORM = "redis+sentinel://:PASSWORD@HOST:PORT,HOST:PORT/MASTER_NAME/0"
 DEFAULT_PORT = 26379
 TIMEOUT_S = 2
-"""For one Sentinel, after which the next is asked."""
+"""How long one Sentinel may take, before the next is asked."""
 
 _URL = re.compile(
     r"(?P<scheme>rediss?)\+sentinel://(?:(?P<user>[^:/?#]*)(?::(?P<password>[^/?#]*))?@)?"
@@ -91,7 +91,7 @@ def spelt(address: Address) -> str:
 class SharedSentinels(Sentinel):
     """redis-py moves the Sentinel that has answered to the front, by a swap in its list.
 
-    Two threads that do so at once put one Sentinel in the place of another, for good. So each gets a copy.
+    Two threads that swap at once can drop a Sentinel from the list for good, so each works on a copy.
     """
 
     def discover_master(self, service_name: str) -> Any:
@@ -109,11 +109,11 @@ class Opinion:
     sentinel: Address
     error: RedisError | None = None
     master: Address | None = None
-    """None while it holds the master to be down, or is replacing it."""
+    """None while it considers the master down, or is replacing it."""
     replicas: int = 0
-    """Those that it sees following the master."""
+    """The replicas that it sees following the master."""
     sentinels: int = 0
-    """All that it knows of, with itself."""
+    """The Sentinels that it knows of, itself included."""
 
 
 def opinions(redis: Any, last: Container[Address] = ()) -> Iterator[Opinion]:

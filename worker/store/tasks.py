@@ -38,8 +38,8 @@ for at = 2, #KEYS do reply[at] = redis.call('HGETALL', KEYS[at]) end
 return reply
 """
 
-# KEYS: a schedd's seats and queue, if a seat is claimed. ARGV: seat limit, then commands, each preceded by
-# its length. The first are conditions: EXPECT, a reply, and the command that must give it.
+# KEYS: a schedd's DAG slots and its queue, if a slot is claimed. ARGV: the number of slots, then commands,
+# each preceded by its length. The first are conditions: EXPECT, a reply, and the command that must give it.
 _COMPARE_AND_SET = """
 local at = 2
 while ARGV[at + 1] == 'EXPECT' do
@@ -91,7 +91,7 @@ class TaskStore:
             return self._record(name, *self._redis.hmget(keys.task(name), "record", "revision"))
 
     def exists(self, name: str) -> bool:
-        """Also if it cannot be read."""
+        """Whether the task has a record, even one that cannot be read."""
         return bool(self._redis.exists(keys.task(name)))
 
     def require(self, name: str) -> Record:
@@ -212,13 +212,13 @@ class TaskStore:
         return found
 
     def create(self, write: Write, *, over_revision: int = 0) -> Record | None:
-        """Store a new task. Return None if its name is taken, unless by a record of that revision."""
+        """Store a new task. Return None if its name is taken by a record of another revision."""
         return self._write(None, write, over_revision)
 
     def accept(self, record: Record, request: TaskRequest, recovered: Record | None = None) -> Record | None:
         """In one write, store a new task, claim its folder, and change the task that it recovers.
 
-        `recovered` is that task as it is to be, with the revision that it was read at. Return None if the
+        `recovered` is the new record of that task, with the revision that it was read at. Return None if the
         name is taken, or if something has changed meanwhile. Raise Refuse if the folder is another task's.
         """
         expected: list[RedisCommand] = []
@@ -236,12 +236,12 @@ class TaskStore:
         return self._write(None, Write(record, request=request, also=also), expected=expected)
 
     def check_folder(self, request: TaskRequest) -> None:
-        """Raise what `accept` would at present."""
+        """Raise Refuse if `accept` would refuse the folder now."""
         if folder := folders.folder_of(request):
             folders.claim(self._redis, folder)
 
     def check_own_folder(self, name: str) -> None:
-        """Raise Refuse for a task that an earlier release let share its folder."""
+        """Raise Refuse if an earlier release let this task share its folder with another."""
         if folder := folders.folder_of(self.request(name)):
             self._add_earlier_claims()
             folders.check_is_not_shared(self._redis, folder)
@@ -261,7 +261,7 @@ class TaskStore:
     ) -> Record:
         """Apply `change` to the newest record until the write goes through.
 
-        Returning the record itself writes nothing. `known` spares the first read.
+        Returning the record itself writes nothing. Passing `known` saves the first read.
         """
         while True:
             old = known or self.require(name)
@@ -296,7 +296,7 @@ class TaskStore:
         return new if written else None
 
     def _commands(self, old: Record | None, write: Write, revision: int) -> tuple[Record, list[RedisCommand]]:
-        """Record and request are written twice, so that `repair` loses nothing but the timeline."""
+        """Record and request also get a copy, from which `repair` restores all but the timeline."""
         new = replace(write.record, revision=revision + 1, updated=clock.now())
         if old and not write.corrects:
             check_move(old.status, new.status)
@@ -329,7 +329,10 @@ class TaskStore:
         self._replicas.confirm()
 
     def _are_in_a_later_round(self, write: Write) -> bool:
-        """Only that one counts. A record that was behind can learn of it before it hears of the earlier."""
+        """Whether a changed job is also in a later round, whose state is the one that is counted.
+
+        After a restore, a record can get the later round before it gets the earlier round's results.
+        """
         return any(
             self.jobs(write.record.name, later.number, jobs)
             for number, jobs in write.jobs.items()
@@ -362,7 +365,7 @@ class TaskStore:
         return bool(outcome)
 
     def announce(self, events: Sequence[TaskEvent]) -> None:
-        """Queue events for the listeners, but for those that were queued before."""
+        """Queue events for the listeners, leaving out those that were queued before."""
         pipeline = self._redis.pipeline(transaction=False)
         for event in events:
             own_id = event.id.removeprefix(event.task)

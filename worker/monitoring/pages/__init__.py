@@ -1,1 +1,1 @@
-"""Pages about CRAB tasks inside Flower. They are built from the store, and know nothing of its rows."""
+"""Pages about CRAB tasks inside Flower. They read Redis, and none of Flower's own data."""

@@ -1,4 +1,4 @@
-"""What every page shares: Flower's login, work off its event loop, and plain words for trouble."""
+"""What every page shares: Flower's login, threads for blocking calls, and error pages."""
 
 import asyncio
 from base64 import b64decode
@@ -27,7 +27,7 @@ _POLICY = (
 
 
 class Trouble(HTTPError):
-    """Ends a request with a plain page."""
+    """Ends a request with an error page."""
 
     def __init__(self, status: int, heading: str, text: object) -> None:
         super().__init__(status)
@@ -106,7 +106,7 @@ class Control(Page):
         try:
             # Flower's check of the origin also stops another port of this host, which shares our cookies.
             super().check_xsrf_cookie()
-            # With a password it asks for no token, and would let through a browser that names no origin.
+            # With basic auth Flower asks for no token, and accepts a browser that sends no Origin.
             RequestHandler.check_xsrf_cookie(self)
         except HTTPError:
             text = "The request did not come from this Flower's own page. Reload that, and try again."

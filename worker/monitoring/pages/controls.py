@@ -1,4 +1,4 @@
-"""What an operator can ask for. Commands alone decide what is allowed."""
+"""The buttons: kill, resubmit, drain and resume. `Commands` decides what is allowed."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -49,7 +49,7 @@ def set_drained(services: Services, schedd: str, operator: str, drained: bool) -
     ScheddHistory(services.redis).note(schedd, text)
 
 
-class _Rehearsal:
+class _DryDispatcher:
     """A dispatcher that works out what a request would change, and neither writes nor sends it."""
 
     in_worker = False
@@ -77,7 +77,7 @@ class _Rehearsal:
 def offered(services: Services, record: Record) -> set[str]:
     """Return the requests that would be accepted now, and would change something."""
     room = Room(services.redis, services.settings)
-    commands = Commands(services.settings, services.store, _Rehearsal(record), lambda *_: None, room)
+    commands = Commands(services.settings, services.store, _DryDispatcher(record), lambda *_: None, room)
     requests: dict[str, Callable[[str], Record]] = {
         "kill": commands.kill,
         "resubmit": lambda name: commands.resubmit(name, ResubmitRequest()),

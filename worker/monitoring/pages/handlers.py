@@ -1,4 +1,4 @@
-"""One class for each address."""
+"""The request handlers, one for each URL."""
 
 import re
 

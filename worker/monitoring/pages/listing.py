@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.monitoring.pages.paging import Paged, paged
-from worker.monitoring.pages.waits import all_waits, label, unreachable_schedds, waits_of
+from worker.monitoring.pages.waits import all_waits, label, waits_of
+from worker.monitoring.task_checks import unreachable_schedds
 from worker.services import Services
 from worker.store import keys
 
 
 @dataclass(frozen=True)
 class Search:
-    """The fields are those of the page's address."""
+    """The fields are the page's query parameters."""
 
     q: str = ""
     """Words that must all be in the name."""
@@ -63,7 +64,7 @@ def listing(services: Services, search: Search, page: int) -> Listing:
 
 
 def _matching(services: Services, search: Search) -> tuple[list[str], dict[Status, int]]:
-    """Also return how many tasks each status would show, with the rest of the search."""
+    """Return the matching names, and for each status how many tasks match the other filters."""
     names = _in_any_status(services, search)
     is_narrowed = search != Search(status=search.status)
     members = {

@@ -24,7 +24,7 @@ def job_log(services: Services, name: str, job_id: str, number: str, lines: int 
     record = services.store.require(name)
     nodes = {r.number: services.store.jobs(name, r.number, [job_id]) for r in record.rounds}
     job = job_histories(record, nodes).get(job_id)
-    attempts = [attempt for _, node in job.parts for attempt in node.attempts] if job else []
+    attempts = job.attempts if job else []
     if number not in map(str, range(len(attempts))):
         raise Refuse(f"The task has no attempt {number[:20]} of a job {job_id[:20]}.")
     try:

@@ -53,9 +53,9 @@ class _Templates(BaseLoader):
 
 
 def mount(settings: Settings) -> None:
-    # Services of their own: as with the command line, the worker's settings decide on chains.
+    # The pages are a client, like the command line: the workers' settings decide on the chains.
     pages = {"services": Services(settings), "threads": ThreadPoolExecutor(4)}
-    # An artifact store that hangs then holds up no page.
+    # Logs get their own threads, so that an artifact store that hangs blocks no other page.
     logs = pages | {"threads": ThreadPoolExecutor(2)}
     static = _HERE / "static"
     flower.urls.handlers[:0] = [

@@ -1,4 +1,4 @@
-"""Is the service well?"""
+"""The overview page: the service's problems, its waiting and failed tasks, and its schedds."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from worker.store.unknown_dags import unknown_dags
 
 LATEST = 5
 LATE_S = 120
-"""How long a step may be overdue, or the collector quiet beyond its period, before it is worth a word."""
+"""How late a step or the collector's answer may be before the page warns of it."""
 _NEEDS_AN_OPERATOR = (Waiting.FAULT, Waiting.RELEASE, Waiting.RESULTS)
 
 
@@ -36,7 +36,7 @@ class Schedd:
 
 @dataclass(frozen=True)
 class Queue:
-    """The tasks that wait for one kind of thing."""
+    """The tasks that have one kind of wait."""
 
     kind: str
     label: str
@@ -95,7 +95,7 @@ def overview(services: Services) -> Overview:
 
 
 def _latest(services: Services, statuses: list[Status]) -> list[Record]:
-    """An old task can fail today, so those that ended last count beside those that came last."""
+    """Return the latest failures. An old task can fail today, so look by end as well as by submission."""
     redis: Any = services.redis
     names: set[str] = set()
     for status in statuses:

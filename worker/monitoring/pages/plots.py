@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from worker.model.base import DAY
-from worker.monitoring.pages.wording import BAD, GOOD, WARN, clock, several
+from worker.monitoring.pages.wording import BAD, GOOD, WARN, several, utc
 from worker.store.schedd_history import SAMPLE_S, Sample
 
 # Between samples further apart, no worker was alive, and nothing is drawn.
@@ -48,9 +48,7 @@ def day_of(samples: Sequence[Sample]) -> Day:
         runs[-1].append(sample)
     end = samples[-1].time
     failures = [
-        Mark(
-            _x(sample.time, end), 0, BAD, f"{several(more, 'submission')} failed before {clock(sample.time)}"
-        )
+        Mark(_x(sample.time, end), 0, BAD, f"{several(more, 'submission')} failed before {utc(sample.time)}")
         for before, sample in pairwise(samples)
         if (more := sample.failures - before.failures) > 0
     ]
@@ -86,6 +84,6 @@ def _states(run: list[Sample], end: float) -> list[Mark]:
     marks = []
     for first, after in pairwise([*starts, run[-1]]):
         width = max(round((after.time - first.time) / DAY * 100, 2), 0.5)
-        text = f"{first.state}, from {clock(first.time)}"
+        text = f"{first.state}, from {utc(first.time)}"
         marks.append(Mark(min(_x(first.time, end), 100 - width), width, schedd_tone(first), text))
     return marks

@@ -1,4 +1,4 @@
-"""One task. However many jobs it has, its page holds their sums and one page of them."""
+"""A task's page: the totals of its jobs, and one page of the jobs themselves."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from worker.model.history import JobHistory, job_histories
 from worker.model.jobs import Attempt, JobState
 from worker.model.record import Record
 from worker.monitoring.pages.paging import Paged, paged
-from worker.monitoring.pages.waits import label, unreachable_schedds, waits_of
+from worker.monitoring.pages.waits import label, waits_of
 from worker.monitoring.pages.wording import HANDED_ON
+from worker.monitoring.task_checks import unreachable_schedds
 from worker.services import Services
 
 MAX_CAUSES = 10
@@ -18,7 +19,7 @@ MAX_CAUSES = 10
 
 @dataclass(frozen=True)
 class JobFilter:
-    """The fields are those of the page's address."""
+    """The fields are the page's query parameters."""
 
     state: str = ""
     cause: str = ""
@@ -36,7 +37,7 @@ class Job:
 
     @property
     def attempts(self) -> list[Attempt]:
-        return [attempt for _, node in self.history.parts for attempt in node.attempts]
+        return self.history.attempts
 
     @property
     def cause(self) -> str:
@@ -53,7 +54,7 @@ class Job:
 
     @property
     def last_lines(self) -> str:
-        """Those that the job quoted in its message, if any."""
+        """The last lines of its log, if the job quoted them in its message."""
         node = self.history.node
         return node.attempts[-1].message.strip().partition("\n")[2] if node.attempts and not node.note else ""
 

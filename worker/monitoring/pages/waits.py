@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.model.waiting import Waiting, waiting_for
+from worker.monitoring.task_checks import unreachable_schedds
 from worker.services import Services
 
 WORKER = "worker"
@@ -19,7 +20,7 @@ LABELS: dict[str, str] = {
     Waiting.SCHEDD: "A schedd that does not answer",
     Waiting.RESULTS: "Results to be fetched",
     Waiting.DELIVERY: "Outputs to be delivered",
-    Waiting.FAULT: "A fault of ours to be mended",
+    Waiting.FAULT: "A fault of this service to be fixed",
 }
 
 
@@ -27,13 +28,8 @@ def label(kind: str) -> str:
     return LABELS.get(kind, kind.capitalize())
 
 
-def unreachable_schedds(services: Services) -> dict[str, str]:
-    stats = services.stats.get_many(services.store.watched_schedds())
-    return {name: error for name in stats if (error := stats[name].unreachable)}
-
-
 def waits_of(record: Record, unreachable: Mapping[str, str]) -> list[tuple[str, str]]:
-    """Return each kind of thing with a sentence."""
+    """Return the kind of each of a task's waits, with a sentence."""
     found: list[tuple[str, str]] = list(waiting_for(record, unreachable))
     if not found and record.status is Status.NEW:
         return [(WORKER, "No worker has begun on the task yet.")]

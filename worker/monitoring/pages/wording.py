@@ -11,7 +11,7 @@ from worker.model.states import Status
 GOOD, BUSY, WARN, BAD, OVER = "good", "busy", "warn", "bad", "over"
 """Tones, which are classes in the style sheet."""
 HANDED_ON = "handed on"
-"""Of a failed job whose work a later stage has taken over."""
+"""The state shown for a failed job whose work a later stage has taken over."""
 
 _TONES = {
     Status.COMPLETED: GOOD,
@@ -37,7 +37,7 @@ def several(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def clock(when: float) -> str:
+def utc(when: float) -> str:
     """In UTC, like Flower's rows and the task's log."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(when))
 
