@@ -74,3 +74,10 @@ def test_a_class_can_be_moved_and_renamed_without_a_change_of_format():
     assert dump(old([])) == b'{"format":3,"body":{"parts":[]}}'
     assert load(dump(old([])), new) == new([])
     assert digest(old) == digest(new) != digest(record("Old", "here", default=1))
+
+
+@pytest.mark.parametrize("body", [b"5", b"[]", b'{"step": 1}', b'{"failure": 1}', b'{"warnings": [1]}'])
+@pytest.mark.parametrize("kind", [Record, Node])
+def test_damaged_data_of_an_earlier_format_gives_the_same_error_as_any_other(kind, body):
+    with pytest.raises(msgspec.DecodeError):
+        load(b'{"format": 2, "body": %s}' % body, kind)

@@ -67,5 +67,8 @@ def load(data: bytes, kind: type[T]) -> T:
     envelope = msgspec.json.decode(data, type=_Envelope[msgspec.Raw])
     body: bytes | msgspec.Raw = envelope.body
     for migrate in format_of(kind).migrations_from(envelope.format):
-        body = msgspec.json.encode(migrate(msgspec.json.decode(body)))
+        try:
+            body = msgspec.json.encode(migrate(msgspec.json.decode(body)))
+        except (AttributeError, TypeError, KeyError) as error:
+            raise msgspec.ValidationError(f"it is not in format {envelope.format}: {error}") from None
     return msgspec.json.decode(body, type=kind)
