@@ -10,24 +10,21 @@ from typing import Any
 import msgspec
 
 from actions.dag import names
-from actions.dag.bundle import SHARD, NodeVars, dag_file, schedd_scripts
+from actions.dag.ads import block_file, block_numbers, failed_node_limit
 from actions.dag.dag_job import dag_job
-from actions.dag.job_ads import block_file, block_numbers
+from actions.dag.files import SHARD, NodeVars, dag_file, schedd_scripts, wrapper_archive
 from actions.dag.node_job import job_submit
-from actions.dag.task_ads import failed_node_limit
-from actions.payload.archive import wrapper_archive
-from actions.payload.description import task_description
+from actions.dag.task_json import task_description
 from worker import clock
 from worker.api import DAG, JOBS, Action, Context, Done, Nodes, Plan, Refuse, dump, replace
 from worker.condor.extra_jdl import ExtraJdl
 from worker.condor.writer import describe, literal
 from worker.contracts.registry import DELIVERIES
 from worker.model.jobs import job_order
-from worker.model.round_copy import RoundCopy
-from worker.sites.placement.profiles import Placement, place
+from worker.model.record import RoundCopy
+from worker.sites.profiles import Placement, place
 from worker.store.bundle import ROUND, Member, fragment, pack
-from worker.store.sandbox import sandbox_of
-from worker.store.sandbox_size import check_sandbox
+from worker.store.sandbox import check_sandbox, sandbox_of
 
 LUMI_MASK = "lumi_mask.json"
 

@@ -2,8 +2,7 @@
 
 from contextlib import suppress
 
-from actions.failures import announce_failures
-from actions.following.catching_up import catch_up
+from actions.following.catch_up import catch_up
 from worker import clock
 from worker.api import (
     LOCAL,
@@ -21,6 +20,7 @@ from worker.api import (
 )
 from worker.condor.dags import HAS_A_PROCESS, IS_LIVE, KILLED, NEVER_SPOOLED, TOKEN, jobs_of
 from worker.condor.gateway import ScheddError
+from worker.engine.outcome import announce_failures
 from worker.errors import LeaseLost
 from worker.schedds.task_dags import dags_of_task
 

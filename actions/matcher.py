@@ -1,10 +1,9 @@
 """SiteMatcher: checks that a round's jobs can run somewhere, before they are submitted."""
 
 from worker.api import JOBS, Action, Context, Done, Refuse
-from worker.sites.matching import wording
-from worker.sites.matching.matcher import Group, Offers, groups_of
-from worker.sites.matching.survey import survey
-from worker.sites.placement.profiles import place
+from worker.sites import matcher
+from worker.sites.matcher import Group, Offers, groups_of, survey
+from worker.sites.profiles import place
 
 
 class SiteMatcher(Action):
@@ -27,7 +26,7 @@ class SiteMatcher(Action):
             return Done("There is nothing to match the jobs with.", warnings=warnings)
         if not unmatched:
             return Done(f"Each of {len(nodes)} job(s) fits some site.", warnings=warnings)
-        explanation = wording.nowhere(unmatched, offers)
+        explanation = matcher.nowhere(unmatched, offers)
         # If the user listed the jobs one by one, a single job that fits nowhere refuses the task.
         one_is_too_many = bool(context.request.jobs) and context.round.number == 0
         if offers.is_complete and (one_is_too_many or len(unmatched) == len(groups)):

@@ -17,7 +17,7 @@ from worker.api import (
     in_bulk,
     round_for,
 )
-from worker.engine.splitting_rules import chosen_splitter
+from worker.engine.admission import chosen_splitter
 
 
 class Splitter(Action):

@@ -1,7 +1,12 @@
-"""Gives the front end the files of a round, and stops a dry run before anything is submitted."""
+"""Uploader: gives the task's front end the files of a round, and stops a dry run before the submission."""
 
-from actions.front_end import front_end_of
-from worker.api import DAG, LOCAL, Action, Context, Done, End, Settings, Status, TaskRequest
+from worker.api import DAG, LOCAL, Action, Context, Done, End, FrontEnd, Settings, Status, TaskRequest
+from worker.contracts.registry import FRONTENDS
+
+
+def front_end_of(context: Context) -> FrontEnd | None:
+    origin = context.request.origin
+    return None if origin == LOCAL else context.services.plugin(FRONTENDS, origin)
 
 
 class Uploader(Action):

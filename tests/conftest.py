@@ -12,7 +12,7 @@ from tests.support.rucio.running import RucioServer
 from tests.support.rucio.tenant import Root, Tenant
 from tests.support.service import clean_environment
 from worker import clock
-from worker.stack.redis_server import RedisServer
+from worker.stack.children import RedisServer
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")

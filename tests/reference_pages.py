@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from plugins.formats.crab_schema import CrabFile
+from plugins.formats.crab.schema import CrabFile
 from tests.api_page import sections
 from worker.cli.reference import tables
 from worker.settings import Settings
@@ -32,7 +32,7 @@ TASK_KEYS_HEAD = f"""\
 A [task file](task-files.md) is a `crabConfig.py`, or TOML or JSON with the same keys, in any letter case.
 `taskworker plan FILE` checks one without any server.
 
-This page is generated from `plugins/formats/crab_schema.py` by `{COMMAND}`.
+This page is generated from `plugins/formats/crab/schema.py` by `{COMMAND}`.
 """
 
 API_HEAD = f"""\

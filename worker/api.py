@@ -13,11 +13,10 @@ if TYPE_CHECKING:
     from worker import clock
     from worker.cli.multicrab.calls import crabCommand
     from worker.client.client import Client
-    from worker.client.fetching import Fetched
+    from worker.client.fetch import Fetched
     from worker.client.local import local_client
     from worker.client.outputs import Missing, Output, Outputs
-    from worker.client.usage import Usage
-    from worker.client.view import TaskView
+    from worker.client.view import TaskView, Usage
     from worker.condor.writer import all_of, any_of, equals
     from worker.contracts.actions import (
         DAG,
@@ -32,31 +31,35 @@ if TYPE_CHECKING:
         RecurringAction,
         round_for,
     )
-    from worker.contracts.artifacts import Artifacts
-    from worker.contracts.base import Plugin
-    from worker.contracts.commands import Commands, NameTaken
-    from worker.contracts.credentials import Credential, Credentials
-    from worker.contracts.data import DataCatalog, Found
-    from worker.contracts.deliveries import Delivery, Lost, Pending, Succeeded
-    from worker.contracts.findings import Finding, Verdict
-    from worker.contracts.formats import TaskFile, TaskFormat
+    from worker.contracts.base import Finding, Plugin, Verdict
+    from worker.contracts.condor import Gateway
     from worker.contracts.frontend import FrontEnd, WebFile, WebPlace
-    from worker.contracts.hooks import JobShaper, Listener
-    from worker.contracts.picking import Choice, Offer, ScheddPicker
+    from worker.contracts.hooks import Delivery, JobShaper, Listener, Lost, Pending, Succeeded
+    from worker.contracts.plugins import (
+        Choice,
+        Credential,
+        Credentials,
+        DataCatalog,
+        Found,
+        Offer,
+        ScheddPicker,
+        SiteCatalog,
+        Split,
+        SplittingAlgorithm,
+        Stage,
+        TaskFile,
+        TaskFormat,
+        check_job_count,
+    )
     from worker.contracts.registry import CREDENTIALS, DATA_CATALOGS, SITE_CATALOGS, SPLITTERS
-    from worker.contracts.schedds import Gateway
-    from worker.contracts.services import Services
-    from worker.contracts.sites import SiteCatalog
-    from worker.contracts.splitting import Split, SplittingAlgorithm, Stage, check_job_count
-    from worker.contracts.store import TaskStore, Unreadable
-    from worker.engine.admission import admitted, runtime_for
-    from worker.engine.automatic_reruns import reruns_for
+    from worker.contracts.services import Commands, NameTaken, Services
+    from worker.contracts.storage import Artifacts, TaskStore, Unreadable
+    from worker.engine.admission import admitted, chosen_splitter, runtime_for
     from worker.engine.each_task import only_this_task
-    from worker.engine.splitting_rules import chosen_splitter
+    from worker.engine.reruns import reruns_for
     from worker.engine.usable_input import usable_input
-    from worker.errors import Fail, Refuse, Retry, SettingsError, TaskWorkerError, Wait, quoted
+    from worker.errors import Fail, Mistakes, Refuse, Retry, SettingsError, TaskWorkerError, Wait, quoted
     from worker.logs import get_logger
-    from worker.mistakes import Mistakes
     from worker.model import file_names, lumis, outputs, work
     from worker.model.ads import Ad, Expr, Value
     from worker.model.base import DAY, Frozen, LumiRanges, dump, load, replace
@@ -64,11 +67,20 @@ if TYPE_CHECKING:
     from worker.model.dataset import DATASET, DataFile, Dataset, some_of
     from worker.model.events import EventKind, TaskEvent
     from worker.model.history import JobHistory, job_histories
-    from worker.model.id_ranges import from_ranges
     from worker.model.job_report import FileKind, InputFile, JobReport, OutputFile
-    from worker.model.jobs import Attempt, JobSpec, JobState, Node, Nodes, Plan, Resources, ShellCommand
+    from worker.model.jobs import (
+        Attempt,
+        JobSpec,
+        JobState,
+        Node,
+        Nodes,
+        Plan,
+        QueueNeeds,
+        Resources,
+        ShellCommand,
+        from_ranges,
+    )
     from worker.model.ledger import Evidence, Ledger
-    from worker.model.needs import QueueNeeds
     from worker.model.record import Change, Record, Round, RoundState
     from worker.model.request import (
         LOCAL,
@@ -99,21 +111,19 @@ if TYPE_CHECKING:
     )
     from worker.settings import Settings
     from worker.settings.base import Count, HttpsUrl, NonNegative, PluginSettings, Positive, Seconds, Section
-    from worker.settings.choices import CatalogChoice, CredentialChoice
+    from worker.settings.core import CatalogChoice, CredentialChoice
     from worker.settings.https import connection_fault, https_client
     from worker.settings.published import is_undecided
     from worker.settings.sites import NAME, Name
-    from worker.sites.local_sites import local_elements
-    from worker.sites.placement.site_lists import SiteRules, check_site_lists
+    from worker.sites.queues import local_elements
+    from worker.sites.site_lists import SiteRules, check_site_lists
     from worker.store.bundle import files_to_run_a_job, pack_into
-    from worker.store.job_reports import report_of
     from worker.store.keys import key_prefix
     from worker.store.last_good import LastGood
     from worker.store.ledger import evidence_of, input_of, ledger_of
     from worker.store.remote_artifacts import file_system
-    from worker.store.results import DamagedResult, result_files
-    from worker.store.sandbox import pack_sandbox
-    from worker.store.sandbox_size import check_sandbox
+    from worker.store.results import DamagedResult, report_of, result_files
+    from worker.store.sandbox import check_sandbox, pack_sandbox
 else:
 
     def __getattr__(name: str) -> object:

@@ -7,8 +7,9 @@ from typing import Any
 from celery import signals
 
 from worker import logs
-from worker.engine import enqueue, patches
-from worker.engine.keep_housekeeper import KeepHousekeeper
+from worker.engine import app as patches
+from worker.engine import tasks
+from worker.engine.housekeeper import KeepHousekeeper
 from worker.engine.startup import check_plugins
 from worker.engine.tasks import register_steps
 from worker.errors import TaskWorkerError
@@ -27,7 +28,7 @@ app.set_default()
 flower.set_defaults(app, services.settings)
 app.steps["worker"].add(KeepHousekeeper)
 register_steps(app, services)
-enqueue.register(app, lambda: services)
+tasks.register(app, lambda: services)
 patches.survive_redis_restarts()
 patches.keep_messages_in_a_full_redis()
 

@@ -40,9 +40,9 @@ def main(worker_pid: int) -> None:
         try:
             housekeeper.tick()
         except RedisError as error:
-            housekeeper.tell_of(error)
+            housekeeper.log_redis_error(error)
             time.sleep(1)
-        if housekeeper.clogged:
+        if housekeeper.too_many_hung:
             logs.get_logger().error("Too many recurring actions hang. Their process is replaced.")
             break
         time.sleep(TICK_S)

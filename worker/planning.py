@@ -10,13 +10,12 @@ import structlog
 
 from worker import clock
 from worker.contracts.actions import Context
-from worker.contracts.artifacts import Artifacts
-from worker.contracts.formats import TaskFile
+from worker.contracts.plugins import TaskFile
 from worker.contracts.registry import ACTIONS, FORMATS
-from worker.contracts.store import SeatClaim
+from worker.contracts.storage import Artifacts, DagSlot
 from worker.engine.admission import admitted
 from worker.engine.commands import new_record
-from worker.engine.shaping import run_action
+from worker.engine.runner import run_action
 from worker.errors import Refuse
 from worker.model.jobs import Nodes
 from worker.model.record import Change, Record
@@ -33,7 +32,7 @@ class _TaskInMemory:
         self.record = record
         self.rounds: dict[int, Nodes] = {}
 
-    def update(self, change: Change, seat: SeatClaim | None = None) -> Record:
+    def update(self, change: Change, seat: DagSlot | None = None) -> Record:
         self.record = change(self.record)
         return self.record
 

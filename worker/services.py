@@ -6,21 +6,20 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from worker.errors import Fail, Retry, SettingsError
-from worker.model.read_only import read_only
+from worker.model.base import read_only
 from worker.settings import Settings
 
 if TYPE_CHECKING:
     from redis import Redis
 
     from worker.condor.gateway import Gateway
-    from worker.contracts.artifacts import ArtifactStore
-    from worker.contracts.entry_points import Kind
-    from worker.contracts.services import CanBeUnused
+    from worker.contracts.services import CanBeUnused, Kind
+    from worker.contracts.storage import ArtifactStore
     from worker.engine.commands import Commands
     from worker.engine.dispatch import Dispatcher
     from worker.schedds.directory import Directory
-    from worker.store.room import Room
-    from worker.store.scheddstats import ScheddStats
+    from worker.store.schedds import ScheddStats
+    from worker.store.space import FreeSpace
     from worker.store.tasks import TaskStore
 
 T = TypeVar("T")
@@ -68,7 +67,7 @@ class Services:
 
     @cached_property
     def stats(self) -> "ScheddStats":
-        from worker.store.scheddstats import ScheddStats
+        from worker.store.schedds import ScheddStats
 
         return ScheddStats(self.redis, self.settings.schedds)
 
@@ -82,10 +81,10 @@ class Services:
         return store
 
     @cached_property
-    def room(self) -> "Room":
-        from worker.store.room import Room
+    def room(self) -> "FreeSpace":
+        from worker.store.space import FreeSpace
 
-        return Room(self.redis, self.settings)
+        return FreeSpace(self.redis, self.settings)
 
     @cached_property
     def condor(self) -> "Gateway":
@@ -110,13 +109,13 @@ class Services:
     def commands(self) -> "Commands":
         from worker.engine.commands import Commands
         from worker.settings.published import is_undecided
-        from worker.store.published import workers_settings
+        from worker.store.workers import workers_settings
 
         def deciding() -> Settings:
             return self.settings if self.in_worker else workers_settings(self.redis, self.settings)
 
         def check_sites(whitelist: Sequence[str], blacklist: Sequence[str]) -> None:
-            from worker.sites.placement.site_lists import check_site_lists  # slow, and seldom needed
+            from worker.sites.site_lists import check_site_lists  # slow, and seldom needed
 
             if self.in_worker:
                 check_site_lists(self, whitelist, blacklist)

@@ -7,15 +7,14 @@ from types import SimpleNamespace
 from typing import IO, Any, TypeVar
 
 from worker.contracts.actions import Action, Context, Done
-from worker.contracts.artifacts import ArtifactStore
 from worker.contracts.base import Plugin
-from worker.contracts.entry_points import Kind
 from worker.contracts.frontend import FrontEnd
 from worker.contracts.hooks import Hook
-from worker.contracts.services import H
+from worker.contracts.services import H, Kind
+from worker.contracts.storage import ArtifactStore
 from worker.engine.admission import admitted
 from worker.engine.commands import new_record
-from worker.engine.shaping import run_action
+from worker.engine.runner import run_action
 from worker.model.ads import Ad
 from worker.model.base import replace
 from worker.model.events import EventKind, TaskEvent
@@ -26,8 +25,8 @@ from worker.planning import run_offline
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
-from worker.sites.matching.job_ad import job_ad
-from worker.sites.placement.profiles import place
+from worker.sites.job_ad import job_ad
+from worker.sites.profiles import place
 
 __all__ = ["Trial"]
 

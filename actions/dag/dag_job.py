@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 
 from actions.dag import names
-from actions.dag.task_ads import for_operators, identity
+from actions.dag.ads import for_operators, identity
 from worker.api import Context, Expr, Nodes
 from worker.condor import writer
 from worker.condor.dags import BUNDLE, COLLECTED, KILLED_JOBS, KILLED_JOBS_SENT, TOKEN, killed_jobs_text
@@ -13,7 +13,7 @@ from worker.condor.vocabulary import DAG_ATTRIBUTES, DAG_LABEL
 from worker.condor.writer import describe
 from worker.model.ads import SubmitCommands
 from worker.model.base import DAY
-from worker.model.id_ranges import from_ranges
+from worker.model.jobs import from_ranges
 
 COLLECTING_S = 7 * DAY
 """How long a DAG may stay in the queue after its task's lifetime, so that its results can be copied."""

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from actions.dag import names
-from actions.dag.job_ads import CRAB_RETRY, job_ads
-from actions.dag.task_ads import for_jobs
-from actions.runtime.job.place import OWN_FOLDER
+from actions.dag.ads import CRAB_RETRY, for_jobs, job_ads
+from actions.runtime.job.folders import OWN_FOLDER
 from worker.api import Context, Expr, any_of
 from worker.condor.dags import TOKEN
 from worker.condor.writer import describe

@@ -7,11 +7,11 @@ import re
 from collections.abc import Container
 
 from actions.dag import names
-from actions.following.journal import Reading, verdicts_in
+from actions.following.attempts import Reading, verdicts_in
 from actions.following.spool import Spool
 from worker.api import Ad, Record, Round, Services
 from worker.condor.dags import TOKEN
-from worker.model.round_copy import RoundCopy
+from worker.model.record import RoundCopy
 
 _NODE_FAILED = 6
 _NODE_STATUS = re.compile(r'Node = "Job([\d-]+)";\s*NodeStatus = (\d+);')

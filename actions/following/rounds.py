@@ -1,20 +1,29 @@
-"""Updates one round in the record from its schedd. It reads and writes only the jobs that have changed."""
+"""Updates one round in the record from its schedd, and stops the jobs that its user has killed.
+
+Only the jobs that have changed are read and written.
+"""
 
 from dataclasses import dataclass, field
 
 from actions.dag import names
-from actions.following.endings import ending_of, was_killed
-from actions.following.journal import Verdict, read_journal
-from actions.following.kills import to_be_stopped
+from actions.following.attempts import Verdict, from_event_log, from_history, read_journal
+from actions.following.job_states import (
+    QUEUED,
+    UNFINISHED,
+    QueueSnapshot,
+    ending_of,
+    judged,
+    moved,
+    observed,
+    was_killed,
+)
 from actions.following.layout1 import has_layout_1, read_layout_1_journal
-from actions.following.nodes import QUEUED, UNFINISHED, judged, moved, observed
-from actions.following.sighting import Sighting
 from actions.following.spool import Spool
-from actions.following.unjudged import from_event_log, from_history
-from actions.runtime.judge import MAX_MESSAGE
+from actions.runtime.judge import KILLED_BY_USER, MAX_MESSAGE
 from worker import clock
 from worker.api import (
     Ad,
+    Expr,
     JobState,
     Nodes,
     Record,
@@ -23,16 +32,28 @@ from worker.api import (
     Services,
     Settings,
     Status,
+    all_of,
     get_logger,
     job_histories,
     replace,
 )
-from worker.condor.dags import JobStatus, awaits_spool
-from worker.contracts.store import Write
+from worker.condor.dags import (
+    IS_LIVE,
+    IS_NODE,
+    KILLED_JOBS,
+    KILLED_JOBS_SENT,
+    JobStatus,
+    awaits_spool,
+    dag_of,
+    jobs_of,
+    killed_jobs_text,
+)
+from worker.condor.writer import literal
+from worker.contracts.storage import Write
 from worker.engine import steps
-from worker.model.history import count_states
-from worker.model.progress import ids_with, with_jobs
-from worker.model.waiting import Waiting, with_holdup
+from worker.model.history import count_states, ids_with, with_jobs
+from worker.model.jobs import from_ranges
+from worker.model.waiting import Waiting, with_wait_reason
 
 
 @dataclass(frozen=True)
@@ -48,7 +69,7 @@ class _SpoolReading:
     """What was not understood in DAGMan's event log."""
 
 
-def follow_round(services: Services, record: Record, round_: Round, snapshot: Sighting) -> None:
+def follow_round(services: Services, record: Record, round_: Round, snapshot: QueueSnapshot) -> None:
     if round_.state is RoundState.COMMITTED and not record.kill:
         # DagmanSubmitter resolves a commit. But if it has crashed and the DAG runs, follow the DAG anyway.
         if snapshot.has_started and record.step and record.step.crashes:
@@ -119,7 +140,7 @@ def _follow_committed(services: Services, record: Record, round_: Round) -> None
     services.dispatcher.update_and_wake(record.name, started)
 
 
-def _read_spool(spool: Spool, snapshot: Sighting) -> _SpoolReading:
+def _read_spool(spool: Spool, snapshot: QueueSnapshot) -> _SpoolReading:
     round_, over = spool.round, not snapshot.is_live
     nothing = _SpoolReading(round_.journal_at)
     if not round_.token:
@@ -159,14 +180,14 @@ def _unfinished(spool: Spool, verdicts: list[Verdict]) -> Nodes:
     return {job_id: node for job_id, node in judged(nodes, verdicts, ()).items() if not node.state.final}
 
 
-def _journal_may_have_grown(round_: Round, snapshot: Sighting, settings: Settings) -> bool:
+def _journal_may_have_grown(round_: Round, snapshot: QueueSnapshot, settings: Settings) -> bool:
     if round_.ids is None:
         return len(snapshot.queued) < round_.size
     behind = snapshot.ended_by_dagman > round_.size - len(ids_with(round_, *UNFINISHED))
     return behind or JobState.COOLOFF in round_.ids or _may_miss_a_job(round_, snapshot, settings)
 
 
-def _may_miss_a_job(round_: Round, snapshot: Sighting, settings: Settings) -> bool:
+def _may_miss_a_job(round_: Round, snapshot: QueueSnapshot, settings: Settings) -> bool:
     """Whether a job has left the queue without a verdict, or may start and end between two polls."""
     idle = sum(ad["JobStatus"] == JobStatus.IDLE for ad in snapshot.queued.values())
     may_come = JobState.UNSUBMITTED in (round_.ids or ()) and 2 * idle < settings.jobs.max_idle
@@ -174,7 +195,7 @@ def _may_miss_a_job(round_: Round, snapshot: Sighting, settings: Settings) -> bo
 
 
 def _updated(
-    services: Services, record: Record, read: Round, snapshot: Sighting, found: _SpoolReading
+    services: Services, record: Record, read: Round, snapshot: QueueSnapshot, found: _SpoolReading
 ) -> Record | Write:
     number, settings = read.number, services.settings
     round_ = record.rounds[number] if number < len(record.rounds) else None
@@ -191,7 +212,7 @@ def _updated(
     ending = ending_of(record, round_, snapshot.dag, found.errors, in_doubt=in_doubt) if over else None
     after = judged(before, found.verdicts, round_.deliveries)
     after = observed(after, snapshot.queued, ending, paused=bool(snapshot.paused))
-    changed = with_holdup(with_jobs(record, number, before, after), Waiting.FAULT, "")
+    changed = with_wait_reason(with_jobs(record, number, before, after), Waiting.FAULT, "")
     changed = changed.with_round(number, journal_at=found.journal_at).with_warnings(_warnings(round_, found))
     if changed.rounds[number].uncollected and not any(other.uncollected for other in record.rounds):
         changed = replace(changed, collect_at=clock.now())
@@ -214,7 +235,7 @@ def _updated(
 
 
 def _with_live_round(
-    record: Record, number: int, snapshot: Sighting, complete: bool, settings: Settings
+    record: Record, number: int, snapshot: QueueSnapshot, complete: bool, settings: Settings
 ) -> Record:
     round_, paused = record.rounds[number], snapshot.paused
     if bool(paused) != bool(round_.paused):
@@ -235,7 +256,7 @@ def _with_live_round(
     return record.with_round(number, state=state, paused=paused, seen=seen, seen_until=until)
 
 
-def _with_ended_round(record: Record, number: int, snapshot: Sighting, settings: Settings) -> Record:
+def _with_ended_round(record: Record, number: int, snapshot: QueueSnapshot, settings: Settings) -> Record:
     has_files = bool(record.rounds[number].token and snapshot.dag and snapshot.has_started)
     record = record.with_round(
         number, state=RoundState.ENDED, paused="", seen="", ended_at=clock.now(), logs_awaited=has_files
@@ -247,3 +268,31 @@ def _with_ended_round(record: Record, number: int, snapshot: Sighting, settings:
             record = record.with_event("The schedd shows that it was killed.")
             return replace(steps.stop(record, Status.KILLED, settings), killed_at=killed_at or None)
     return steps.wake(record, settings)
+
+
+def to_be_stopped(record: Record, round_: Round) -> set[str]:
+    return from_ranges(record.killed_jobs) & ids_with(round_, *UNFINISHED) if record.killed_jobs else set()
+
+
+def stop_killed_jobs(services: Services, record: Record, round_: Round, snapshot: QueueSnapshot) -> None:
+    """Stop the jobs that the user has killed. This is safe to repeat; the journal shows when they end.
+
+    A job in the queue is removed. For one that is not, the ids go into the DAG's ad and DAGMan is restarted,
+    because it reads them only when it starts. Its other jobs keep running meanwhile.
+    """
+    if record.kill or not (killed := to_be_stopped(record, round_)):
+        return
+    assert round_.schedd
+    condor, schedd, listed = services.condor, round_.schedd, killed_jobs_text(killed)
+    queued = [i for i in listed.split() if i in snapshot.queued]
+    if any(snapshot.queued[i]["JobStatus"] != JobStatus.REMOVED for i in queued):
+        these = Expr(f"member(CRAB_Id, {literal(queued)})")
+        condor.remove(schedd, all_of(jobs_of(record, round_), IS_NODE, IS_LIVE, these), KILLED_BY_USER)
+    if snapshot.dag is None or has_layout_1(round_):
+        return
+    waiting = ids_with(round_, JobState.UNSUBMITTED, JobState.COOLOFF) - snapshot.queued.keys()
+    if waiting.intersection(listed.split()) - set(str(snapshot.dag.get(KILLED_JOBS_SENT)).split()):
+        dag = dag_of(record, round_)
+        condor.edit(schedd, dag, KILLED_JOBS, listed)
+        condor.restart(schedd, all_of(dag, Expr("JobStatus == 2")))
+        condor.edit(schedd, dag, KILLED_JOBS_SENT, listed)

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from plugins.crabserver.cache import CacheOutage
-from plugins.crabserver.cursor import Cursor
-from plugins.crabserver.missing import missing_input_warning
-from plugins.crabserver.rest import MAX_WARNINGS, Row, fit
+from plugins.crabserver.clients import MAX_WARNINGS, CacheOutage, Row, fit
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.status_cache import dag_status
-from plugins.crabserver.web_folder import folder_url
+from plugins.crabserver.store import Cursor
+from plugins.crabserver.web_folder import folder_url, missing_input_warning
 from worker.api import Command, Frozen, Record, Round, RoundState, Status
 
 MORE_WARNINGS = "There are more warnings than crabserver can keep. The task's log has them all."

@@ -12,12 +12,11 @@ from contextlib import suppress
 from functools import cache
 
 from plugins.crabserver import file_rows
-from plugins.crabserver.cursor import CRABSERVER, cursor_of
-from plugins.crabserver.link import clients_of
-from plugins.crabserver.rest import Duplicate, Outage, Rejected, UnclearServerError, fit
+from plugins.crabserver.clients import Duplicate, Outage, Rejected, UnclearServerError, clients_of, fit
 from plugins.crabserver.runtime_files import UNREAD, unread_files, upload_runtime_files
 from plugins.crabserver.settings import CrabserverSettings
-from plugins.rucio_outputs.rules import noted_rules
+from plugins.crabserver.store import CRABSERVER, cursor_of
+from plugins.rucio_outputs.catalogue import noted_rules
 from worker.api import (
     Delivery,
     FileKind,

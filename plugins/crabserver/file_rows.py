@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 
-from plugins.crabserver.rest import Parameters
+from plugins.crabserver.clients import Parameters
 from worker.api import (
     FileKind,
     InputFile,
@@ -64,7 +64,7 @@ def inputs_of(job: Succeeded, given: work.Work, read: work.Work) -> Sequence[Inp
             events = sum(file.events for file in own)
             files.append(InputFile(lfn=source.file, events=events, lumis=lumis.difference(done, unfinished)))
     if not files:
-        # `crab report` breaks on a finished job work.without a row.
+        # `crab report` breaks on a finished job without a row.
         has_input = any(source.file for source in given)
         return [InputFile(lfn=_input_name(""))] if has_input and not job.report.outputs else []
     # Totals that are known only for the whole job go to its first file. The client just adds them up.

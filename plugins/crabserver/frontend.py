@@ -5,16 +5,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from plugins.crabserver.cache import CacheOutage, copy_sandbox
-from plugins.crabserver.cursor import cursor_of, with_cursor
+from plugins.crabserver.clients import (
+    CacheOutage,
+    Outage,
+    Rejected,
+    UnclearServerError,
+    clients_of,
+    copy_sandbox,
+)
 from plugins.crabserver.fields import read_heading
 from plugins.crabserver.file_rows import check_split
 from plugins.crabserver.intake import Pushed, take
-from plugins.crabserver.link import clients_of
 from plugins.crabserver.poll import claim_work
-from plugins.crabserver.rest import Outage, Rejected, UnclearServerError
 from plugins.crabserver.runtime_files import upload_runtime_files
 from plugins.crabserver.settings import CrabserverSettings
+from plugins.crabserver.store import cursor_of, with_cursor
 from plugins.crabserver.web_folder import folder_url, web_file
 from worker.api import (
     Context,

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from plugins.crabserver.cursor import CRABSERVER, Cursor, cursor_of, with_cursor
 from plugins.crabserver.fields import Heading, Submission, read_heading, read_part
 from plugins.crabserver.settings import CrabserverSettings
+from plugins.crabserver.store import CRABSERVER, Cursor, cursor_of, with_cursor
 from plugins.crabserver.translate import resubmit_request, task_request
 from worker.api import (
     Change,

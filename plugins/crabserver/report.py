@@ -1,7 +1,8 @@
-"""Updates crabserver's row of each task that has changed.
+"""Updates crabserver's row of each task that has changed, and uploads the task's log.
 
 The outbox holds only the tasks' names. Each report is worked out from the record and the row when it is sent,
-so a late or repeated report never holds old values.
+so a late or repeated report never holds old values. Logs have a queue of their own, so that an outage of the
+cache delays no status.
 """
 
 import hashlib
@@ -9,15 +10,14 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from typing import Any
 
 from plugins.crabserver.answers import Call, answer_to, calls_for, facts_of, failure, waits_for_tape
-from plugins.crabserver.cursor import CRABSERVER, cursor_of, with_cursor
-from plugins.crabserver.link import clients_of
-from plugins.crabserver.rest import Outage, Rejected, Row, UnclearServerError, UnknownTask
+from plugins.crabserver.clients import Outage, Rejected, Row, UnclearServerError, UnknownTask, clients_of
 from plugins.crabserver.settings import CrabserverSettings
-from plugins.crabserver.store import Store
-from plugins.crabserver.task_logs import queue_log, upload_next_log
+from plugins.crabserver.store import CRABSERVER, LOGS, Store, cursor_of, with_cursor
+from plugins.crabserver.web_folder import full_log
 from worker.api import (
     Command,
     Record,
@@ -222,3 +222,43 @@ class Reporter:
     def _remember(self, **changes: Any) -> None:
         self._sent = replace(self._sent, **changes)
         self._own_store.note_sent(self._name, self._sent)
+
+
+_AFTER_AN_UNCLEAR_ERROR_S = 600
+
+
+def queue_log(services: Services, name: str, *, urgent: bool) -> None:
+    wait = 0 if urgent else services.settings.of(CrabserverSettings).log_interval_s
+    Store(services).queue_log(name, wait, unless_queued=not urgent)
+
+
+def upload_next_log(services: Services) -> bool:
+    """Upload one log that is due. Return false if none is due, or the cache is down."""
+    own_store = Store(services)
+    due = own_store.next_log()
+    if not due or own_store.cache_is_down.is_set():
+        return False
+    name, since = due
+    with only_this_task(services, name, "Its log was not uploaded", queue=LOGS):
+        return _upload(services, name, since)
+    return True
+
+
+def _upload(services: Services, name: str, since: float) -> bool:
+    own_store = Store(services)
+    try:
+        if record := services.store.get(name):
+            clients_of(services).cache.upload(name, "twlog", BytesIO(full_log(services, record)))
+    except Outage as error:
+        get_logger().warning("Logs are delayed", error=str(error))
+        own_store.cache_is_down.set()
+        own_store.queue_log(name, 0)
+        return False
+    except UnclearServerError as error:
+        get_logger().error("A log could not be uploaded", of=name, error=str(error))
+        own_store.queue_log(name, _AFTER_AN_UNCLEAR_ERROR_S)
+        return True
+    except Rejected as error:
+        get_logger().error("crabserver will never take a log", of=name, error=str(error))
+    own_store.settle_log(name, since)
+    return True

@@ -7,7 +7,7 @@ from io import BytesIO
 
 from msgspec.json import encode
 
-from plugins.crabserver.link import clients_of
+from plugins.crabserver.clients import clients_of
 from worker.api import (
     DATASET,
     Artifacts,

@@ -1,14 +1,40 @@
-"""Turns crabserver's task record into a TaskRequest or a ResubmitRequest."""
+"""Turns crabserver's task record, also one in a file, into a TaskRequest or a ResubmitRequest."""
 
 import ast
+import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from plugins.crabserver.cursor import CRABSERVER
-from plugins.crabserver.fields import UNIT_FIELDS, Resubmission, Submission, read_part, unknown_fields
+from plugins.crabserver.clients import sandbox_too_large
+from plugins.crabserver.fields import (
+    UNIT_FIELDS,
+    Resubmission,
+    Submission,
+    read_heading,
+    read_part,
+    unknown_fields,
+)
+from plugins.crabserver.store import CRABSERVER
 from plugins.formats.crab.request import JOB_TYPES, Prepared, request_of
-from plugins.formats.crab_schema import Accelerator, CrabFile, Data, Debug, General, JobType, Site, User
-from worker.api import Mistakes, Refuse, ResubmitRequest, Submitter, TaskRequest, lumis, quoted, replace
+from plugins.formats.crab.schema import Accelerator, CrabFile, Data, Debug, General, JobType, Site, User
+from worker.api import (
+    LOCAL,
+    MB,
+    Command,
+    Mistakes,
+    Refuse,
+    ResubmitRequest,
+    Submitter,
+    TaskFile,
+    TaskFormat,
+    TaskRequest,
+    check_json,
+    check_sandbox,
+    lumis,
+    quoted,
+    replace,
+)
 
 
 def task_request(row: dict[str, Any], *, can_publish: bool = False) -> TaskRequest:
@@ -156,3 +182,52 @@ def _ignored_fields(task: Submission, unknown: list[str]) -> Iterator[str]:
             yield f"tm_split_args.{option} is ignored: a job may span files and runs."
     if unknown:
         yield f"This TaskWorker does not know these fields, and ignores them: {', '.join(unknown)[:500]}."
+
+
+_RECORD_KEY = re.compile(r'"tm_task(name|_command)"\s*:', re.IGNORECASE)
+
+
+class RecordFormat(TaskFormat):
+    """Reads a task record from a file, and its sandbox from beside it. crabserver never hears of the task."""
+
+    def recognises(self, file: TaskFile) -> bool:
+        return file.text.lstrip().startswith("{") and bool(_RECORD_KEY.search(file.text))
+
+    def read(self, file: TaskFile) -> TaskRequest:
+        check_json(file.text, str(file.path))
+        try:
+            row = json.loads(file.text)
+        except (ValueError, RecursionError) as error:
+            raise Refuse(f"{file.path} is not valid JSON: {error}.") from None
+        heading = read_heading(row)
+        command = heading.command()
+        if command is not Command.SUBMIT:
+            options = _as_options(resubmit_request(row)) if command is Command.RESUBMIT else ""
+            raise Refuse(
+                f"This record is a {command} command, and describes no new task. "
+                f"It means: taskworker {command.lower()} {heading.tm_taskname}{options}"
+            )
+        request = task_request(row)
+        local = replace(request, origin=LOCAL, remote_sandbox=None)
+        if request.remote_sandbox is None:
+            return local
+        sandbox = file.path.with_name(request.remote_sandbox)
+        if not sandbox.is_file():
+            warning = f"The jobs have no sandbox: there is no {sandbox.name} beside the record."
+            return replace(local, warnings=(*local.warnings, warning))
+        if sandbox.stat().st_size > self.settings.limits.max_sandbox_mb * MB:
+            raise sandbox_too_large(self.settings.limits.max_sandbox_mb)
+        check_sandbox(sandbox, self.settings.limits)
+        return replace(local, sandbox=file.artifacts.put_file(sandbox))
+
+
+def _as_options(request: ResubmitRequest) -> str:
+    options = {
+        "jobids": ",".join(request.job_ids) or None,
+        "maxmemory": request.memory_mb,
+        "maxjobruntime": request.runtime_min,
+        "priority": request.priority,
+        "sitewhitelist": request.whitelist and repr(",".join(request.whitelist)),
+        "siteblacklist": request.blacklist and repr(",".join(request.blacklist)),
+    }
+    return "".join(f" --{name} {value}" for name, value in options.items() if value not in (None, ()))

@@ -1,21 +1,19 @@
-"""A task's web folder, made from the store whenever it is asked for, so that it is never out of date."""
+"""A task's web folder, made from the store at each request, so that it is never out of date.
+
+Besides the jobs' states and logs, it has the log of automatic splitting, from which `crab status` quotes, and
+the list of missing input, which `crab` cannot work out from the jobs' states.
+"""
 
 import dataclasses
 import html
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
-from plugins.crabserver.cursor import CRABSERVER
-from plugins.crabserver.missing import MISSING_LIST, missing_list
-from plugins.crabserver.probe_log import (
-    LINKED_SPLITTING_LOGS,
-    QUOTED_SPLITTING_LOG,
-    SPLITTING_FOLDER,
-    probe_log,
-)
 from plugins.crabserver.status_cache import attempts_of, status_cache
+from plugins.crabserver.store import CRABSERVER
 from worker.api import (
     TASK_NAME,
     Artifacts,
@@ -27,8 +25,10 @@ from worker.api import (
     WebFile,
     clock,
     job_histories,
+    ledger_of,
     reruns_for,
     result_files,
+    work,
 )
 
 STATUS_CACHE = "status_cache.pkl"
@@ -127,3 +127,55 @@ def _index(task: str, jobs: Mapping[str, JobHistory]) -> str:
     return (
         f"<!DOCTYPE html>\n<title>{title}</title>\n<h1>{title}</h1>\n<ul>\n" + "\n".join(items) + "\n</ul>\n"
     )
+
+
+MISSING_LIST = "missing.txt"
+
+
+def missing_input_warning(record: Record, folder_url: str | None) -> str:
+    listed = f" {folder_url}/{MISSING_LIST} lists what is missing." if folder_url else ""
+    return (
+        f"Finished job(s) {record.incomplete_jobs[:200]} did not read all their input, and `crab resubmit` "
+        f"will not run them again.{listed} `crab recover` takes their lumis only if the task is split by "
+        "lumi. Files can be the Data.userInputFiles of a new task."
+    )
+
+
+def missing_list(services: Services, name: str) -> bytes:
+    ledger = ledger_of(services, name)
+    lines = (
+        f"{source.file or source.job or 'generated'} {'all' if lumis == work.WHOLE else json.dumps(lumis)}"
+        for source, lumis in sorted(ledger.missing.items())
+    )
+    return "\n".join([ledger.verdict(), *lines, ""]).encode(errors="replace")
+
+
+SPLITTING_FOLDER = "AutomaticSplitting"
+QUOTED_SPLITTING_LOG = f"{SPLITTING_FOLDER}/DagLog0.txt"
+LINKED_SPLITTING_LOGS = ("AutomaticSplitting_Log0.txt", SPLITTING_FOLDER, f"{SPLITTING_FOLDER}/")
+
+
+def probe_log(record: Record, jobs: Mapping[str, JobHistory], name: str) -> bytes | None:
+    """Return the log. `crab status` prints lines 2, 5 and 6 of QUOTED_SPLITTING_LOG, from the word PreDAG
+    on."""
+    probes = [job for job in jobs.values() if job.round.stage == "probe"]
+    stages = {round_.plan: round_ for round_ in reversed(record.rounds) if round_.stage != "probe"}
+    later = [f"{round_.size} {round_.stage} job(s): {round_.reason}" for round_ in reversed(stages.values())]
+    if not probes or (name == QUOTED_SPLITTING_LOG and not (later or record.ended)):
+        return None
+    finished = [job.last_attempt for job in probes if job.state is JobState.FINISHED and job.last_attempt]
+    events, seconds = sum(a.events or 0 for a in finished), sum(a.wall_s or 0 for a in finished)
+    head = [
+        record.name,
+        f"{len(finished)} of {len(probes)} probe job(s) have finished",
+        "Their logs are job_out.<id>.<attempt>.txt in the task's folder",
+        "",
+        f"They processed {events:,} event(s) in {seconds:.0f} s",
+        later[0] if later else "No jobs have been sized from them",
+    ]
+    lines = [f"PreDAG {' '.join(line.split())}" if line else "" for line in head] + later[1:]
+    for job in probes:
+        failed = job.last_attempt if job.state is JobState.FAILED else None
+        why = f" with exit code {failed.exit_code}: {failed.message}" if failed else ""
+        lines.append(f"\nJob {job.id}: {job.state}{why} {job.node.note}".rstrip())
+    return "\n".join([*lines, ""]).encode(errors="replace")

@@ -11,11 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from plugins.credentials.old_voms import add_identified_proxy
-from plugins.credentials.proxy import lasts, read_proxy, shortfall
-from plugins.credentials.settings import CredentialSettings
-from plugins.credentials.tools import call, complaint
-from plugins.credentials.voms_errors import voms_error
+from plugins.credentials.proxy import call, complaint, lasts, read_proxy, shortfall
+from plugins.credentials.voms import add_identified_proxy, voms_error
+from plugins.settings import CredentialSettings
 from worker.api import Credential, Credentials, Fail, Refuse, Retry, SettingsError, Submitter, quoted
 
 if TYPE_CHECKING:

@@ -1,14 +1,49 @@
-"""Reads a proxy file, and checks that jobs can use it."""
+"""Reads a proxy file and checks that jobs can use it. The plugin `file` needs no more than that."""
 
+import os
 import re
+import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from plugins.credentials.tools import call, complaint
-from worker.api import Credential, Fail, Refuse, Settings
+from plugins.settings import CredentialSettings
+from worker.api import Credential, Credentials, Fail, Refuse, Retry, Settings, Submitter, quoted
+
+
+def call(command: Sequence[str], settings: Settings, **identity: str) -> subprocess.CompletedProcess[str]:
+    """Run a tool with the X509_USER_* variables in `identity`. It never sees those of the worker."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("X509_USER_")}
+    if settings.tls.ca and Path(settings.tls.ca).is_dir():
+        environment["X509_CERT_DIR"] = settings.tls.ca
+    if voms_folder := settings.of(CredentialSettings).voms_folder:
+        environment["X509_VOMS_DIR"] = voms_folder
+    timeout_s = settings.of(CredentialSettings).timeout_s
+    try:
+        return subprocess.run(
+            command,
+            env=environment | identity,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout_s,
+            # Without a terminal, a tool that wants a pass phrase fails and does not wait for one.
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise Retry(f"{command[0]} got no answer within {timeout_s:g} s.") from None
+    except OSError as error:
+        raise Fail(f"This TaskWorker cannot run {command[0]}: {error.strerror}.") from None
+
+
+def complaint(result: subprocess.CompletedProcess[str]) -> str:
+    """Return what a tool said, in one line and without the dots that show its progress."""
+    return " ".join(re.sub(r"[.+*]{4,}", "", result.stderr or result.stdout).split())[:400].rstrip(".")
+
 
 _PROXY_INFO = "1.3.6.1.5.5.7.1.14"
 _VOMS_ATTRIBUTES = "1.3.6.1.4.1.8005.100.100.5"
@@ -77,3 +112,33 @@ def _voms_attributes(path: Path, settings: Settings) -> tuple[tuple[str, ...], i
         raise Fail(f"This TaskWorker cannot read a proxy's VOMS attributes: {complaint(result)}.")
     groups = (re.sub("/(Role|Capability)=[^/]*", "", line) for line in lines if line.startswith("/"))
     return tuple(dict.fromkeys(groups)), min(seconds)
+
+
+class ProxyFile(Credentials):
+    """Reads proxies that users, or a cron job of the site, keep up to date on every worker's host."""
+
+    def obtain(self, user: Submitter) -> Credential:
+        return self._valid_for(user, self.settings.of(CredentialSettings).min_hours)
+
+    def renew(self, user: Submitter) -> Credential:
+        return self._valid_for(user, 0)
+
+    def _valid_for(self, user: Submitter, hours: float) -> Credential:
+        settings = self.settings.of(CredentialSettings)
+        pattern = settings.proxy_file or ""
+        if not re.fullmatch(r"\w[\w.@-]*", user.name):
+            raise Refuse(f"The login {quoted(user.name)} cannot be part of a proxy file's name.")
+        path = Path(pattern.replace("{user}", user.name)).expanduser().absolute()
+        remedy = f"Make one with `voms-proxy-init -rfc -valid {settings.min_hours + 24:.0f}:00 -out {path}`."
+        dn = (user.dn or settings.subjects.get(user.name)) if "{user}" in pattern else None
+        try:
+            if not path.is_file():
+                raise Refuse(f"{user.name} has no proxy. {remedy}", "no_proxy")
+            if path.stat().st_mode & 0o077:
+                raise Refuse(f"Others have access to the proxy {path}; give it mode 600.", "bad_proxy")
+            credential = read_proxy(path, self.settings, user.name, dn)
+        except OSError as error:
+            raise Refuse(f"The proxy {path} cannot be read: {error.strerror}.", "no_proxy") from None
+        if not lasts(credential, hours):
+            raise Refuse(f"The proxy of {user.name} {shortfall(credential, hours)}. {remedy}", "short_proxy")
+        return credential

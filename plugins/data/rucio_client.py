@@ -11,9 +11,8 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from plugins.data.settings import DataSettings
-from plugins.data.web import Chunks, Reader, WebService, line_items
-from plugins.data.web_errors import ErrorReply, NotAuthenticated
+from plugins.data.web import Chunks, ErrorReply, NotAuthenticated, Reader, WebService, line_items
+from plugins.settings import DataSettings
 from worker.api import Retry, SettingsError
 
 T = TypeVar("T")

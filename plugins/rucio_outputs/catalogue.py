@@ -1,13 +1,69 @@
-"""What we read and write in Rucio's catalogue. Each call takes many files, and may be repeated."""
+"""Reads and writes Rucio's catalogue as the owner of a task's outputs. Every call is safe to repeat."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 
+import httpx
 import msgspec
 
-from plugins.data.rucio_client import Did, ignoring, segment
-from plugins.rucio_outputs.session import Session
-from worker.api import OutputFile, Retry
+from plugins.data.rucio_client import Did, RucioClient, ignoring, segment
+from plugins.data.web import NotAuthenticated
+from plugins.rucio_outputs.names import owner_of
+from plugins.settings import DataSettings
+from worker.api import (
+    CREDENTIALS,
+    Frozen,
+    OutputFile,
+    Record,
+    Refuse,
+    Retry,
+    Services,
+    Settings,
+    TaskRequest,
+    https_client,
+    replace,
+)
+
+
+@dataclass(frozen=True)
+class Session:
+    rucio: RucioClient
+    scope: str
+    http: httpx.Client
+    """A client that authenticates with the user's proxy."""
+
+
+def is_set_up(settings: Settings) -> bool:
+    return bool(settings.of(DataSettings).rucio_url) and settings.stageout.has_storage
+
+
+@contextmanager
+def session_for(services: Services, request: TaskRequest) -> Iterator[Session]:
+    """Log in with the user's own proxy, so that Rucio decides whether they may use a group's account."""
+    settings, user = services.settings, request.user
+    data, owner = settings.of(DataSettings), owner_of(request)
+    proxy = services.plugin(CREDENTIALS, settings.credentials.plugin).renew(user).proxy
+    if proxy is None:
+        raise Refuse(
+            f"Transfers by Rucio need a proxy of {user.name}, and this TaskWorker has none. Choose an "
+            f"outLFNDirBase outside the rucio area, or write to {settings.contact}.",
+            "no_proxy",
+        )
+    with https_client(
+        replace(settings.tls, certificate=str(proxy), key=None), data.request_deadline_s
+    ) as http:
+        try:
+            rucio = RucioClient(http, data, owner.account)
+        except NotAuthenticated:
+            raise Refuse(
+                f"Rucio does not let {user.name} use the account {owner.account}, to which outLFNDirBase "
+                "belongs. Ask that account's manager to add your certificate, or choose another folder.",
+                "cannot_write",
+            ) from None
+        yield Session(rucio, owner.scope, http)
+
 
 FILES_PER_CALL = 500
 
@@ -126,3 +182,50 @@ def _path(session: Session, name: str) -> str:
 
 def _dids(session: Session, names: Iterable[str]) -> list[Did]:
     return [Did(session.scope, name) for name in names]
+
+
+ARTIFACT = "rucio_rules"
+
+
+class Noted(Frozen, frozen=True):
+    rule: str
+    round: int
+    """The latest round whose jobs have used the rule."""
+
+
+def noted_rules(services: Services, record: Record) -> dict[str, Noted]:
+    """Return the rule that was made for each of the task's containers."""
+    ref = record.artifacts.get(ARTIFACT)
+    return services.artifacts.of(record.name).load(ref, dict[str, Noted]) if ref else {}
+
+
+class OutputRules:
+    """The rules for a task's outputs. An artifact of the task lists them, so that none is made twice."""
+
+    def __init__(self, services: Services, session: Session, task: str, destination: str) -> None:
+        self._services, self._session, self._task, self._destination = services, session, task, destination
+        self._noted = noted_rules(services, services.store.require(task))
+
+    def of(self, container: str, round_: int) -> Rule | None:
+        """Return the container's rule, and create it for a round's first files.
+
+        Returns None if somebody has deleted the rule since. Only a later round creates it again.
+        """
+        rule = find_rule(self._session, container, self._destination)
+        if container in self._noted and self._noted[container].round >= round_:
+            return rule
+        rule = rule or make_rule(self._session, container, self._destination)
+        self._note(container, Noted(rule.id, round_))
+        return rule
+
+    def _note(self, container: str, noted: Noted) -> None:
+        is_new = container not in self._noted or self._noted[container].rule != noted.rule
+        self._noted[container] = noted
+        ref = self._services.artifacts.of(self._task).save(self._noted)
+        event = f"The Rucio rule {noted.rule} keeps {self._session.scope}:{container} at {self._destination}."
+
+        def change(record: Record) -> Record:
+            record = replace(record, artifacts={**record.artifacts, ARTIFACT: ref})
+            return record.with_event(event) if is_new else record
+
+        self._services.store.update(self._task, change)

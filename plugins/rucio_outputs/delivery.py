@@ -1,30 +1,33 @@
 """The delivery that has Rucio copy each job's files from temporary storage to the task's destination."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from plugins.data.web_errors import ErrorReply
-from plugins.rucio_outputs.batch import Batch, Verdicts
-from plugins.rucio_outputs.claims import registration_fault
-from plugins.rucio_outputs.closing import close_blocks
-from plugins.rucio_outputs.names import transfer_container
-from plugins.rucio_outputs.progress import RESUBMIT
-from plugins.rucio_outputs.rules import OutputRules
-from plugins.rucio_outputs.session import is_set_up, session_for
+from plugins.data.web import ErrorReply
+from plugins.rucio_outputs import catalogue, names
+from plugins.rucio_outputs.catalogue import OutputRules, Session, is_set_up, noted_rules, session_for
+from plugins.rucio_outputs.names import final_lfns, first_lfn, transfer_container
+from plugins.rucio_outputs.transfers import RESUBMIT, Batch, Verdicts
 from worker.api import (
     DAY,
     Delivery,
+    EventKind,
     JobState,
+    Listener,
     Lost,
     Pending,
     Plan,
     Record,
     Refuse,
+    Services,
     Succeeded,
+    TaskEvent,
     TaskRequest,
     clock,
     from_ranges,
     outputs,
+    quoted,
 )
 
 
@@ -43,7 +46,7 @@ class RucioTransfers(Delivery):
         groups = defaultdict(list)
         artifacts = self.services.artifacts.of(record.name)
         storage_of = {
-            number: artifacts.load(record.artifacts[outputs.keepers_artifact(number)], dict[str, str])
+            number: artifacts.load(record.artifacts[outputs.temporary_sites_artifact(number)], dict[str, str])
             for number in {job.round for job in jobs}
         }
         for job in self._storing(record, jobs):
@@ -107,3 +110,52 @@ class RucioTransfers(Delivery):
         if clock.now() > min(ended + settings.transfer_days * DAY, record.expires):
             return Lost(f"The job's files did not arrive in time. {RESUBMIT} Last status: {verdict.note}")
         return Pending(verdict.note, settings.transfer_interval_s)
+
+
+def registration_fault(request: TaskRequest, job: Succeeded, storage_of: Mapping[str, str]) -> str | None:
+    """Return why the job's files must not be registered, or None. The URL in its report is never used.
+
+    `storage_of` gives the temporary storage site for each site where a job may have run.
+    """
+    if fault := outputs.report_fault(request, job.id, job.report):
+        return fault
+    files = job.report.outputs
+    firsts = {first_lfn(request, job.id, file.lfn) for file in files}
+    whole = firsts <= {file.lfn for file in files}
+    if not whole or firsts not in [final_lfns(request, job.id, again) for again in (0, job.round)]:
+        return "The job's report does not list the files that the job was to store."
+    final, temporary = outputs.task_folder(request, ()), outputs.temporary_folder(request)
+    temporary_site = storage_of.get(job.attempt.site or "*") or storage_of.get("*")
+    for file in files:
+        own, _, ending = (file.temporary_lfn or "").rpartition(".")
+        if own != temporary + file.lfn.removeprefix(final) or not re.fullmatch("[0-9a-f]{16}", ending):
+            return f"The job's report puts {file.lfn} outside its place in the task's temporary folder."
+        if file.site != temporary_site:
+            return (
+                f"The job's report puts {file.lfn} at {quoted(file.site, 100)}, "
+                "which is not its site's storage."
+            )
+    return None
+
+
+class CloseBlocks(Listener):
+    """Closes a task's blocks when it has ended. A later round has blocks of its own."""
+
+    def in_use(self) -> bool:
+        return is_set_up(self.settings)
+
+    def hear(self, event: TaskEvent) -> None:
+        record = self.services.store.get(event.task) if event.kind == EventKind.TASK_ENDED else None
+        if not record or not record.ended or not noted_rules(self.services, record):
+            return
+        # After a kill, some files may still be in transfer. RucioTransfers closes the blocks after those.
+        if not record.counts.get(JobState.TRANSFERRING):
+            with session_for(self.services, self.services.store.request(record.name)) as session:
+                close_blocks(self.services, session, record)
+
+
+def close_blocks(services: Services, session: Session, record: Record) -> None:
+    for container in noted_rules(services, record):
+        for block in catalogue.contents(session, container):
+            if names.round_of(block, record.name) in range(len(record.rounds)):
+                catalogue.close(session, block)

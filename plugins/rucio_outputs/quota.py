@@ -5,8 +5,8 @@ import math
 import msgspec
 
 from plugins.data.rucio_client import ignoring, segment
-from plugins.data.web_errors import ErrorReply
-from plugins.rucio_outputs.session import Session, is_set_up, session_for
+from plugins.data.web import ErrorReply
+from plugins.rucio_outputs.catalogue import Session, is_set_up, session_for
 from worker.api import Action, Context, Done, Refuse, Retry, Settings, TaskRequest, outputs, quoted
 
 GIB = 2**30

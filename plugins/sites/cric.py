@@ -10,9 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from plugins.data.endpoints import Endpoint, finding
-from plugins.data.web import Chunks, WebService, list_items
-from plugins.sites.settings import CricSettings
+from plugins.data.web import Chunks, Endpoint, WebService, finding, list_items
+from plugins.settings import CricSettings
 from worker.api import (
     Fail,
     Finding,

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from plugins.data.settings import DataSettings
+from plugins.settings import DataSettings
 from plugins.splitting.common import plan_of, reachable, selected_lumis, site_groups
-from plugins.splitting.file_based import jobs_of_files
-from plugins.splitting.lumi_based import LumiSequence
+from plugins.splitting.files_and_events import jobs_of_files
+from plugins.splitting.lumis import LumiSequence
 from worker.api import (
     DATASET,
     Context,

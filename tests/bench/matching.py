@@ -17,10 +17,10 @@ from worker.model.request import Payload, Submitter, TaskRequest
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.sites import SiteSettings
-from worker.sites.matching.collector import query_shapes
-from worker.sites.matching.job_ad import job_ad
-from worker.sites.matching.matcher import Offers, groups_of, wanted_attributes
-from worker.sites.placement.profiles import Placer
+from worker.sites.job_ad import job_ad
+from worker.sites.matcher import Offers, groups_of, wanted_attributes
+from worker.sites.profiles import Placer
+from worker.sites.slots import query_shapes
 from worker.stack.slots import START
 
 JOBS = 10_000

@@ -18,7 +18,7 @@ from tests.support.waiting import eventually
 from worker.settings import Settings
 from worker.stack.daemons import system_with_daemons
 from worker.stack.local import LOCAL_POOL_SETTINGS
-from worker.stack.node import Shown, node_for
+from worker.stack.node import ShownPaths, node_for
 
 USUAL = Settings()
 NODE = """executable = job.sh
@@ -38,7 +38,7 @@ exec condor_dagman -f -l . -Dag bare.dag -Lockfile bare.lock -AutoRescue 0 -Supp
 def deployment():
     """The pool is that of `taskworker run`."""
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        pool = RealPool(Path(folder, "pool"), node=node_for(Shown(), USUAL))
+        pool = RealPool(Path(folder, "pool"), node=node_for(ShownPaths(), USUAL))
         engine = {name: getattr(USUAL.engine, name) for name in ("processes", "cleanup_interval_s")}
         schedds = LOCAL_POOL_SETTINGS["schedds"] | {"weights": {ONE: 1}}
         service = Service(Path(folder, "service"), pool, {"engine": engine, "schedds": schedds})

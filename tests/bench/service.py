@@ -14,14 +14,14 @@ from unittest.mock import patch
 
 from celery import chain
 
-from actions.recurring.look import LookAtSchedds
+from actions.following.poll import LookAtSchedds
 from actions.recurring.reconcile import Reconcile
 from tests.bench.parts import cpu_by_part, shares
 from tests.bench.table import at_least, at_most, row
 from tests.support.pool import ONE, RealPool
 from tests.support.service import Service
 from tests.support.waiting import eventually
-from worker.client.submitting import Checked, enqueue
+from worker.client.submit import Checked, enqueue
 from worker.client.view import task_json, view_of
 from worker.condor.processes import Helper
 from worker.model.base import replace

@@ -28,7 +28,7 @@ def _report_or_silence(artifacts, attempt, unpatched=ledger.accepted_report):
 
 
 _LOSS_IS_SUCCESS = {
-    "actions.following.results._Arrival.checked": lambda arrival: arrival.attempt,
+    "actions.following.collect._Arrival.checked": lambda arrival: arrival.attempt,
     "worker.store.ledger.accepted_report": _report_or_silence,
 }
 OLD_FAULTS = {

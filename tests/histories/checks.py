@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from actions.dag.dag_job import COLLECTING_S
 from worker.api import JobState, RoundState, Status, job_histories
 from worker.model.history import count_states
-from worker.model.id_ranges import from_ranges
+from worker.model.jobs import from_ranges
 from worker.model.record import UNCOLLECTED, UNDELIVERED
 from worker.store import keys
 
-_NOT_INDEXES = (keys.LAST_SEATED, keys.UNKNOWN_DAGS, keys.FOLDERS, keys.DISCARDED)
+_NOT_INDEXES = (keys.LAST_DAG_SLOT, keys.UNKNOWN_DAGS, keys.FOLDERS, keys.DISCARDED)
 
 
 class Checks:

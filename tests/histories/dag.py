@@ -22,7 +22,7 @@ from tests.histories.ads import (
 )
 from tests.histories.node import Node
 from worker.api import JobSpec
-from worker.condor.dags import SEALED, TOKEN
+from worker.condor.dags import ROUND_ENDED, TOKEN
 
 _READ = (names.DAG, "Job.submit", "policy.json", "jobs.0.json", names.TASK)
 REFUSAL = "This round has ended and does not run again."
@@ -52,7 +52,7 @@ class Dag(Job):
     @property
     def may_go_on(self):
         """Whether DAGMan runs, or would after at most a release."""
-        startable = self.status not in (REMOVED, COMPLETED) and not self.values.get(SEALED)
+        startable = self.status not in (REMOVED, COMPLETED) and not self.values.get(ROUND_ENDED)
         return self.has_process or (self.has_files and startable and not self.has_rescue_file)
 
     def startable(self):
@@ -117,7 +117,7 @@ class Dag(Job):
 
     def _start(self):
         self.enter(RUNNING, NumJobStarts=self.values["NumJobStarts"] + 1, CurrentHosts=1)
-        if self.has_rescue_file or self.values.get(SEALED):
+        if self.has_rescue_file or self.values.get(ROUND_ENDED):
             self.write(names.DAG_ERRORS, REFUSAL)
             return self._exit(1)
         self.story.tell(self, "DAGMan starts")

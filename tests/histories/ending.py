@@ -4,7 +4,7 @@ from tests.histories.ads import BY_USER, HELD, SPOOLING
 from tests.histories.ledger import FULL_SPOOL, LOSSES
 from tests.histories.story import DAY, HOUR
 from worker.api import JobState, RoundState, Status
-from worker.store.unknown_dags import unknown_dags
+from worker.store.restarts import unknown_dags
 
 MOST_ROUNDS_OF_WORK = 120
 SHORT_S = 35

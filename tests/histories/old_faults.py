@@ -26,7 +26,7 @@ def errors_share_one_count():
 
 def an_exit_with_0_is_enough():
     """Collection stores whatever has arrived, and checks nothing."""
-    return patch("actions.following.results._Arrival._fault", lambda _: None)
+    return patch("actions.following.collect._Arrival._fault", lambda _: None)
 
 
 def skipped_input_counts_as_read():

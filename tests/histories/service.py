@@ -13,11 +13,11 @@ from redis import RedisError
 
 from tests.histories.schedd import gateway
 from tests.histories.wrapper import DOOR, STORAGE
-from worker.contracts.deliveries import Delivery, Pending
+from worker.contracts.hooks import Delivery, Pending
 from worker.contracts.registry import DELIVERIES, RECURRING
 from worker.engine.app import START
 from worker.engine.lease import Lease
-from worker.engine.runner import run_link
+from worker.engine.runner import run_step
 from worker.errors import TaskWorkerError
 from worker.reading import convert
 from worker.services import Services
@@ -156,12 +156,12 @@ class Service:
             self._world.step_has_ended(self._faults.runs[-1], outcome)
             if outcome.retry_in is not None:
                 self.broker.send(links, outcome.retry_in)
-            elif outcome.next_link and links[1:]:
+            elif outcome.next_action and links[1:]:
                 self.broker.send(links[1:])
 
     def _run(self, link):
         try:
-            return run_link(self.worker, link.action, *link.arguments)
+            return run_step(self.worker, link.action, *link.arguments)
         finally:
             run = self._faults.runs[-1]
             if self._world.ledger.tasks[run.task].unknown:

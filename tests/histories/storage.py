@@ -10,7 +10,7 @@ from redis import ConnectionError, Redis, RedisError, ResponseError, TimeoutErro
 from redis.client import Pipeline
 from redis.connection import UnixDomainSocketConnection
 
-from worker.contracts.artifacts import ArtifactStore
+from worker.contracts.storage import ArtifactStore
 from worker.stack.children import Child
 
 _COPY = """

@@ -21,11 +21,11 @@ from tests.histories.wrapper import OUTPUT, STORAGE, event_name
 from worker.api import JobState, ResubmitRequest, RoundState, Status, replace
 from worker.cli.repair import rebuild
 from worker.client.recovery import recover
-from worker.client.submitting import Checked, enqueue
+from worker.client.submit import Checked, enqueue
 from worker.client.view import view_of
 from worker.condor.dags import KILLED
-from worker.contracts.commands import FolderTaken
-from worker.engine.purging import Purger
+from worker.contracts.services import FolderTaken
+from worker.engine.cleanup import Cleanup
 from worker.model.request import DataRequest, OutputRequest, Payload, Submitter, TaskRequest, task_name
 from worker.store import keys
 
@@ -295,7 +295,7 @@ class World:
             self.service.command("abandon", name, schedd)
 
     def purge(self, number):
-        purger = Purger(self.service.client)
+        purger = Cleanup(self.service.client)
 
         def do():
             for chain in _pick(purger.dispensable(0), number):

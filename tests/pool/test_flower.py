@@ -20,7 +20,7 @@ from worker.model.request import Submitter
 from worker.model.states import Status
 from worker.settings.loading import running_stack
 from worker.stack.children import Child, free_port
-from worker.store.schedd_history import ScheddHistory
+from worker.store.schedds import ScheddHistory
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 

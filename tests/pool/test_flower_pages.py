@@ -14,7 +14,7 @@ import psutil
 import pytest
 from tornado.web import create_signed_value
 
-from actions.recurring.sample_schedds import SampleSchedds
+from actions.recurring.schedds import SampleSchedds
 from tests.support import made_up
 from tests.support.flower import COMMAND, Operator, chromium, start_flower
 from tests.support.made_up import ONE, TWO, job, name_of, task
@@ -22,18 +22,17 @@ from tests.support.production import unit_command
 from tests.support.service import clean_environment, run_cli
 from tests.support.waiting import eventually
 from worker.engine import steps
-from worker.engine.purging import Purger
+from worker.engine.cleanup import Cleanup
 from worker.model.base import DAY, dump, replace
 from worker.model.record import Event
 from worker.model.states import Status
-from worker.model.waiting import Waiting, with_holdup
+from worker.model.waiting import Waiting, with_wait_reason
 from worker.services import Services
 from worker.settings.loading import load_settings
-from worker.stack.children import Child, free_port
-from worker.stack.redis_server import RedisServer
+from worker.stack.children import Child, RedisServer, free_port
 from worker.store import keys, workers
-from worker.store.schedd_history import SAMPLE_S, Sample, ScheddHistory
-from worker.store.unknown_dags import UnknownDag, note_unknown_dags
+from worker.store.restarts import UnknownDag, note_unknown_dags
+from worker.store.schedds import SAMPLE_S, Sample, ScheddHistory
 
 HOSTILE = (
     """</pre></p>"'><img src=x onerror="window.ran=1"><script>window.ran=1</script> {{7*7}} &amp; l'été"""
@@ -129,7 +128,7 @@ def test_flower_opens_on_the_true_numbers_and_is_not_well_with_all_schedds_drain
     assert tiles(zoe) == Counter(entry["status"] for entry in listed)
     assert zoe.text("#verdict h1") == "The service is well"
     assert zoe.text("#workers") == "2 workers alive · 0 steps queued · 2 of 2 schedds ready"
-    assert zoe.text("#waiting .spread").split("\n") == ["Room at a schedd", "5 tasks"]
+    assert zoe.text("#waiting .spread").split("\n") == ["FreeSpace at a schedd", "5 tasks"]
     assert services.stats.get(ONE).summary in zoe.text(f"[data-schedd='{ONE}']")
     assert "did not answer in 30 s" in zoe.text(f"[data-schedd='{TWO}']")
     assert zoe.texts(".app-nav:not(.app-nav-secondary) a") == [
@@ -170,7 +169,9 @@ def test_what_needs_an_operator_is_named(services, zoe):
     )
     services.store.update(paused, lambda record: record.with_round(0, paused="by root"))
     services.store.update(stalled, lambda record: steps.stall(record, "A plugin crashes."))
-    services.store.update(stalled, lambda record: with_holdup(record, Waiting.RESULTS, "The store is away."))
+    services.store.update(
+        stalled, lambda record: with_wait_reason(record, Waiting.RESULTS, "The store is away.")
+    )
     services.store.update(stranded, lambda record: record.with_round(0, schedd="gone.test"))
     services.stats.set_unreachable("gone.test", "no route", silent=False)
     task(services, name_of("late"), Status.NEW, step=replace(made_up.PARKED, parked=False, overdue=1))
@@ -450,7 +451,7 @@ def test_what_cannot_be_read_gets_a_plain_page_and_hides_nothing_else(services, 
         f"/crab/task/{sound}/log/1/1": 409,
     }
     assert {path: zoe.http.get(path).status_code for path in statuses} == statuses
-    Purger(services).delete([services.store.require(sound)], "an operator purged it")
+    Cleanup(services).delete([services.store.require(sound)], "an operator purged it")
     assert "an operator purged it" in zoe.open(f"/crab/task/{sound}").text("#trouble")
 
 

@@ -10,7 +10,7 @@ from tests.support.gate import Gate
 from tests.support.waiting import eventually
 from worker.api import Expr
 from worker.model.waiting import Waiting, waiting_for
-from worker.store.unknown_dags import unknown_dags
+from worker.store.restarts import unknown_dags
 
 OUTPUT = {"outputFiles": ["out.txt"]}
 WRITE = "echo $1 > out.txt"

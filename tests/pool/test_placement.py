@@ -13,9 +13,8 @@ from tests.support.slots import advertise, counted_query, empty_collector, whole
 from worker.model.base import replace
 from worker.services import Services
 from worker.settings.sites import SiteSettings
-from worker.sites.matching.collector import FEW
-from worker.sites.matching.matcher import groups_of
-from worker.sites.matching.survey import survey
+from worker.sites.matcher import groups_of, survey
+from worker.sites.slots import FEW
 from worker.stack.slots import LOCAL_SITES
 
 

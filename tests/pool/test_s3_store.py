@@ -8,13 +8,13 @@ import time
 
 import pytest
 
-from actions.recurring.expire import Expire
-from plugins.crabserver.cache import copy_sandbox
+from actions.recurring.cleanup import Expire
+from plugins.crabserver.clients import copy_sandbox
 from tests.support.certificates import Authority
 from tests.support.pool import ONE, TWO
 from tests.support.s3 import S3Server, old_gateway
 from tests.support.stored_tasks import MB, add, request, service
-from worker.contracts.artifacts import StoreFull
+from worker.contracts.storage import StoreFull
 from worker.errors import Refuse, Retry, SettingsError
 from worker.stack.children import free_port
 from worker.store import remote_artifacts

@@ -5,15 +5,14 @@ import json
 import msgspec
 import structlog
 
-from actions.discovery import DataDiscovery
+from actions.inputs import DataDiscovery
 from actions.splitter import Splitter
 from worker.contracts.actions import Context, Done, round_for
 from worker.contracts.registry import SPLITTERS
 from worker.model.base import replace
 from worker.model.dataset import DATASET, Dataset
 from worker.model.jobs import Attempt, JobState, Plan
-from worker.model.ledger import Ledger
-from worker.model.lumi_report import lumi_report
+from worker.model.ledger import Ledger, lumi_report
 from worker.model.record import Record
 from worker.model.request import DataRequest, Payload, SiteRequest, Submitter, TaskRequest
 from worker.services import Services

@@ -16,12 +16,12 @@ from unittest.mock import patch
 from tests.support.service import write_task
 from worker.api import Attempt, Client, JobState, RoundState, Status, job_histories, replace
 from worker.cli.main import main
-from worker.contracts.store import Write
+from worker.contracts.storage import Write
 from worker.engine import steps
 from worker.engine.admission import admitted
 from worker.model.history import count_states
 from worker.planning import dry_run
-from worker.store.published import publish
+from worker.store.workers import publish
 
 
 @dataclass

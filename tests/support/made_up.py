@@ -4,8 +4,8 @@ import io
 import time
 import zipfile
 
-from worker.contracts.schedds import Listing
-from worker.contracts.store import Write
+from worker.contracts.condor import Listing
+from worker.contracts.storage import Write
 from worker.model.base import DAY, dump, replace
 from worker.model.jobs import Attempt, JobState, Node, Resources
 from worker.model.record import Event, Record, Round, RoundState, Step

@@ -10,9 +10,9 @@ from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
-from worker.sites.matching.matcher import Offers, groups_of
-from worker.sites.matching.shapes import shapes_of
-from worker.sites.placement.profiles import Placer
+from worker.sites.matcher import Offers, groups_of
+from worker.sites.profiles import Placer
+from worker.sites.slots import shapes_of
 from worker.stack.slots import START
 
 SITES = ["T1_XX_Big", "T2_XX_A", "T2_XX_B", "T2_US_C", "T3_US_D"]

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from tests.support import forks
 from tests.support.waiting import eventually
-from worker.client.submitting import Checked, enqueue
+from worker.client.submit import Checked, enqueue
 from worker.client.view import task_json, view_of
 from worker.model.base import replace
 from worker.planning import read_task, scratch_artifacts
 from worker.services import Services
 from worker.settings.loading import load_settings, merge
+from worker.stack.children import RedisServer
 from worker.stack.local import LOCAL_POOL_SETTINGS
-from worker.stack.redis_server import RedisServer
 from worker.store import workers
 
 ROOT = Path(__file__).parents[2]

@@ -11,8 +11,7 @@ import htcondor2
 from tests.support.waiting import eventually
 from worker.settings import Settings
 from worker.settings.core import ScheddSettings
-from worker.sites.matching.collector import PROJECTION, WHOLE_SLOTS, query_shapes
-from worker.sites.matching.shapes import shapes_of
+from worker.sites.slots import PROJECTION, WHOLE_SLOTS, query_shapes, shapes_of
 from worker.stack.pool import Pool
 
 

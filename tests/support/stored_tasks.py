@@ -4,7 +4,7 @@ import random
 import time
 
 from tests.support.service import as_variables, clean_environment
-from worker.contracts.store import Write
+from worker.contracts.storage import Write
 from worker.model.base import DAY, dump, replace
 from worker.model.record import Record, Step
 from worker.model.request import Submitter, TaskRequest

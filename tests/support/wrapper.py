@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import msgspec
 
-from actions.payload.archive import wrapper_archive
-from actions.payload.description import task_description
+from actions.dag.files import wrapper_archive
+from actions.dag.task_json import task_description
 from tests.support.old_python import old_python_folder
 from worker.contracts.actions import Context
 from worker.model.base import dump

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from actions.recurring.expire import Expire
+from actions.recurring.cleanup import Expire
 from tests.support.service import write_task
 from tests.support.stored_tasks import add, service
 from worker import clock

@@ -9,7 +9,7 @@ from threading import Thread
 
 import pytest
 
-from plugins.formats.crab_schema import RENAMED, CrabFile
+from plugins.formats.crab.schema import RENAMED, CrabFile
 from tests.support.cmsenv import write_files
 from tests.support.service import ROOT, clean_environment, run_cli, write_task
 from tests.support.task_files import HEAD, read, sandbox_of, write_config

@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from actions.recurring.deliver import Deliver
+from actions.following.deliver import Deliver
 from plugins.crabserver import deliveries, runtime_files
-from plugins.crabserver.cursor import with_cursor
 from plugins.crabserver.deliveries import FileRecords, Publication
 from plugins.crabserver.file_rows import check_split
-from plugins.rucio_outputs.rules import ARTIFACT, Noted
+from plugins.crabserver.store import with_cursor
+from plugins.rucio_outputs.catalogue import ARTIFACT, Noted
 from tests.support.crabserver.client import unpack_runtime_files
 from tests.support.crabserver.desk import Desk, record_named
 from tests.support.crabserver.rules import RestError, execution_error
@@ -34,8 +34,8 @@ from worker.api import (
     Succeeded,
     replace,
 )
-from worker.contracts.store import Write
-from worker.model.progress import with_jobs
+from worker.contracts.storage import Write
+from worker.model.history import with_jobs
 from worker.model.work import Input
 from worker.store.bundle import pack
 

@@ -9,14 +9,15 @@ from pathlib import Path
 import httpx
 import pytest
 
+from actions.inputs import SandboxFetcher
 from actions.resubmitter import _end
-from actions.sandbox_fetcher import SandboxFetcher
 from actions.uploader import Uploader
-from plugins.crabserver import cache, local_run, rest
+from plugins.crabserver import clients, local_run
+from plugins.crabserver import clients as cache
 from plugins.crabserver.answers import facts_of
-from plugins.crabserver.cursor import Cursor
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.status_cache import status_cache
+from plugins.crabserver.store import Cursor
 from plugins.crabserver.translate import task_request
 from tests.support.crabserver import sample
 from tests.support.crabserver.client import unpack_runtime_files
@@ -129,18 +130,18 @@ def test_a_failure_becomes_a_warning_unless_the_client_lists_its_jobs():
 @pytest.mark.parametrize(
     ("status", "of_the_api", "if_it_signs", "of_the_cache"),
     [
-        (400, rest.Rejected, rest.Rejected, rest.UnclearServerError),
-        (403, rest.UnclearServerError, rest.UnclearServerError, rest.UnclearServerError),
-        (408, rest.Outage, rest.Outage, rest.UnclearServerError),
-        (429, rest.Outage, rest.Outage, cache.CacheOutage),
-        (500, rest.Outage, rest.UnclearServerError, cache.CacheOutage),
-        (503, rest.Outage, rest.Outage, cache.CacheOutage),
+        (400, clients.Rejected, clients.Rejected, clients.UnclearServerError),
+        (403, clients.UnclearServerError, clients.UnclearServerError, clients.UnclearServerError),
+        (408, clients.Outage, clients.Outage, clients.UnclearServerError),
+        (429, clients.Outage, clients.Outage, cache.CacheOutage),
+        (500, clients.Outage, clients.UnclearServerError, cache.CacheOutage),
+        (503, clients.Outage, clients.Outage, cache.CacheOutage),
     ],
 )
 def test_what_a_status_means(status, of_the_api, if_it_signs, of_the_cache):
-    assert type(rest._error_for("a call", httpx.Response(status))) is of_the_api
+    assert type(clients._error_for("a call", httpx.Response(status))) is of_the_api
     signed = httpx.Response(status, headers={"X-REST-Status": "403"})
-    assert type(rest._error_for("a call", signed)) is if_it_signs
+    assert type(clients._error_for("a call", signed)) is if_it_signs
     with pytest.raises(of_the_cache):
         cache._check(httpx.Response(status), "a call")
 

@@ -8,7 +8,7 @@ from plugins.crabserver.answers import WAITING
 from tests.support.crabserver.desk import SCHEDD, Desk, record_named
 from tests.support.crabserver.server import HangUp
 from worker.api import Attempt, JobState, Node, Resources, Round, RoundState, Status, replace
-from worker.contracts.store import Write
+from worker.contracts.storage import Write
 
 pytest_plugins = ["tests.support.crabserver.fixtures"]
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from actions.credentials import CredentialCheck
+from actions.checks import CredentialCheck
 from tests.support.certificates import Identity
 from tests.support.myproxy import iam_error, running_grid
 from tests.support.wrapper import context_for, request_for

@@ -11,8 +11,8 @@ import classad2
 import htcondor2
 import pytest
 
-from actions.following.journal import verdicts_in
-from actions.payload.description import task_description
+from actions.dag.task_json import task_description
+from actions.following.attempts import verdicts_in
 from actions.runtime import postjob
 from tests.support.service import write_task
 from tests.support.wrapper import context_for, request_for

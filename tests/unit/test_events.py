@@ -6,11 +6,11 @@ import time
 import pytest
 from structlog.testing import capture_logs
 
-from actions.recurring.tell_listeners import TellListeners
-from plugins.webhook.listener import Webhook
+from actions.recurring.listeners import TellListeners
+from plugins.webhook import Webhook
 from tests.support.webhook import webhook_server
 from worker.api import EventKind, Retry, Settings, Submitter, TaskRequest, convert
-from worker.client import listeners
+from worker.client import local
 from worker.client.client import print_warning
 from worker.services import Services
 from worker.store import keys
@@ -116,11 +116,11 @@ def test_run_waits_for_the_listeners_and_names_one_that_stays_behind(redis_url, 
         convert({"redis_url": redis_url, "webhook": {"url": "http://127.0.0.1:9/"}}, Settings)
     )
     services.commands.refuse("t:1", "tester", "local", "no")
-    monkeypatch.setattr(listeners, "PATIENCE_S", 0.2)
-    listeners.await_listeners(services, print_warning)
+    monkeypatch.setattr(local, "PATIENCE_S", 0.2)
+    local.await_listeners(services, print_warning)
     assert "events have not reached webhook" in capsys.readouterr().err
     queue = EventQueue(services.redis)
     for position, _ in list(queue.due("webhook", 1000)):
         queue.settle("webhook", position)
-    listeners.await_listeners(services, print_warning)
+    local.await_listeners(services, print_warning)
     assert capsys.readouterr().err == ""

@@ -6,15 +6,15 @@ from unittest.mock import patch
 
 import pytest
 
-from actions.recurring.expire import Expire
+from actions.recurring.cleanup import Expire
 from tests.support.service import run_cli
 from tests.support.stored_tasks import STEP, add, service
 from worker.errors import Refuse, Retry
 from worker.model.base import DAY, replace
 from worker.model.states import Status
 from worker.store import keys
-from worker.store.expiry import outputs_expire
-from worker.store.published import publish
+from worker.store.recoveries import outputs_expire
+from worker.store.workers import publish
 
 FIRST, SECOND, THIRD = CHAIN = ("1:first", "1:second", "1:third")
 

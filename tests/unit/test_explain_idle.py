@@ -3,13 +3,13 @@
 import time
 from unittest.mock import patch
 
-from actions.recurring import explain_idle
+from actions.recurring import idle_jobs
 from tests.support import made_up
 from tests.support.desk import Desk
 from worker.api import JobState, Node, Resources, RoundState, Status, replace
-from worker.contracts.store import Write
+from worker.contracts.storage import Write
 from worker.engine import steps
-from worker.model.progress import with_jobs
+from worker.model.history import with_jobs
 from worker.store import keys
 
 
@@ -33,9 +33,9 @@ def test_only_the_idle_jobs_are_read_and_a_damaged_task_is_passed_over(tmp_path,
 
     with (
         patch.object(desk.store, "_loaded", wraps=desk.store._loaded) as loaded,
-        patch.object(explain_idle, "survey", wraps=explain_idle.survey) as surveyed,
+        patch.object(idle_jobs, "survey", wraps=idle_jobs.survey) as surveyed,
     ):
-        explain_idle.ExplainIdleJobs().run(desk.services, "")
+        idle_jobs.ExplainIdleJobs().run(desk.services, "")
     assert [call.args[1] for call in loaded.call_args_list].count("jobs") == 2
     assert [group.job_ids for group in surveyed.call_args.args[1]] == [["7", "9"]]
 
@@ -53,7 +53,7 @@ def test_a_task_behind_another_of_its_user_says_so_at_once_and_until_it_is_first
         return name
 
     def said():
-        explain_idle.ExplainIdleJobs().run(desk.services, "")
+        idle_jobs.ExplainIdleJobs().run(desk.services, "")
         records = desk.store.get_many(desk.store.names())
         return {record.name: record.idle_reason for record in records if record.idle_reason}
 

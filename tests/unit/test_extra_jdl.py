@@ -17,7 +17,7 @@ from worker.model.request import OutputRequest, Payload, SiteRequest, Submitter
 from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
 from worker.settings import Settings
-from worker.settings.extra_jdl import ExtraJdlSettings
+from worker.settings.core import ExtraJdlSettings
 
 EL8 = Payload(scram_arch="el8_amd64_gcc12")
 ACCOUNTED = ("+CRAB_HC=True", "accounting_group=highprio", "accounting_group_user=cmsdataops")

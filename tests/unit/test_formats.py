@@ -6,15 +6,14 @@ import json
 import msgspec
 import pytest
 
-from worker.contracts.schedds import Listing, Stats
+from worker.contracts.condor import Listing, Stats
 from worker.model.base import Format, Frozen, dump, format_of, load
 from worker.model.dataset import Dataset
 from worker.model.events import TaskEvent
 from worker.model.jobs import Node, Plan
-from worker.model.record import Record
+from worker.model.record import Record, RoundCopy
 from worker.model.request import TaskRequest
-from worker.model.round_copy import RoundCopy
-from worker.store.schedd_history import Sample
+from worker.store.schedds import Sample
 
 STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample)
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}

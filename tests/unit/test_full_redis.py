@@ -10,9 +10,9 @@ from tests.support.metrics import scrape
 from tests.support.stored_tasks import MB, STEP, add, request, service
 from worker.contracts.actions import Action, Done
 from worker.contracts.registry import ACTIONS
-from worker.contracts.store import Write
-from worker.engine import enqueue, steps
-from worker.engine.runner import run_link
+from worker.contracts.storage import Write
+from worker.engine import steps, tasks
+from worker.engine.runner import run_step
 from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.jobs import Attempt, JobState, Node, Resources
@@ -21,7 +21,7 @@ from worker.model.states import Command, Status
 from worker.monitoring.redis_checks import check_redis
 from worker.stack.children import Child
 from worker.store import keys, workers
-from worker.store.room import JOB_BYTES
+from worker.store.space import JOB_BYTES
 
 REF = "0" * 64
 PUSHED = [f"260101_120000:alice_crab_{letter}" for letter in "abc"]
@@ -79,7 +79,7 @@ def test_a_round_that_does_not_fit_waits_until_it_does(tmp_path, redis_url):
     def run_with(maxmemory_mb):
         services.redis.config_set("maxmemory", maxmemory_mb * MB)
         woken = services.store.update("1:a", lambda record: steps.wake(record, services.settings))
-        run_link(services, "Plans", "1:a", woken.step.turn)
+        run_step(services, "Plans", "1:a", woken.step.turn)
         return services.store.require("1:a")
 
     waiting = run_with(9)
@@ -108,12 +108,12 @@ def test_a_worker_loses_no_pushed_task_while_redis_is_at_maxmemory(tmp_path, red
     app, command = services.dispatcher.app, [sys.executable, "-m", "celery", "-A", "worker", "worker"]
     worker = Child("The worker", [*command, "--without-mingle", "--without-gossip"], tmp_path / "log", env)
     try:
-        app.send_task(enqueue.ENQUEUE, [row(PUSHED[0])])
+        app.send_task(tasks.ENQUEUE, [row(PUSHED[0])])
         worker.wait_until(lambda: services.store.exists(PUSHED[0]) and workers.alive(services.redis))
         worker.wait_until(lambda: any(client["cmd"] == "brpop" for client in services.redis.client_list()))
         worker.process.send_signal(signal.SIGSTOP)
         for name in PUSHED[1:]:
-            app.send_task(enqueue.ENQUEUE, [row(name)])
+            app.send_task(tasks.ENQUEUE, [row(name)])
         services.redis.config_set("maxmemory", 1)
         worker.process.send_signal(signal.SIGCONT)
         worker.wait_until(lambda: "consumer: " in worker.log.read_text())
@@ -126,8 +126,8 @@ def test_a_worker_loses_no_pushed_task_while_redis_is_at_maxmemory(tmp_path, red
 
 def test_a_pushed_task_that_can_be_neither_stored_nor_sent_again_keeps_its_message(tmp_path, redis_url):
     services, _ = service(tmp_path, redis_url)
-    enqueue.register(services.dispatcher.app, lambda: services)
-    task = services.dispatcher.app.tasks[enqueue.ENQUEUE]
+    tasks.register(services.dispatcher.app, lambda: services)
+    task = services.dispatcher.app.tasks[tasks.ENQUEUE]
     services.redis.config_set("maxmemory", 1)
     task.push_request(id="1", args=[row(PUSHED[0])], kwargs={}, called_directly=False)
     with pytest.raises(Reject) as caught:

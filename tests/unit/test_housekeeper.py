@@ -23,7 +23,7 @@ from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
 from worker.stack.children import Child
-from worker.store import keys, recurring
+from worker.store import keys, workers
 from worker.store.connection import connect
 
 pytestmark = pytest.mark.slow
@@ -92,7 +92,7 @@ def test_an_action_that_hangs_is_named_and_run_again_and_holds_up_no_other(keep,
     assert ("Stuck (disk7)" if where == "run" else "Stuck") in finding.detail
 
     mount.set()
-    tick_until(keeper, lambda: stuck.runs["disk7"] and not recurring.hung(services.redis))
+    tick_until(keeper, lambda: stuck.runs["disk7"] and not workers.hung(services.redis))
     assert next(check_tasks(services)).verdict == "ok"
 
 
@@ -111,7 +111,7 @@ def test_threads_are_bounded_and_every_subject_gets_its_run(keep, mount):
     slow, other = Scripted(lambda _: mount.wait(), lambda: names), Scripted()
     keeper, _ = keep(Slow=slow, Other=other)
     tick_until(keeper, lambda: len(slow.runs) >= MAX_RUNS and other.runs[""] >= 5)
-    assert len(slow.runs) == MAX_RUNS and not keeper.clogged
+    assert len(slow.runs) == MAX_RUNS and not keeper.too_many_hung
     mount.set()
     tick_until(keeper, lambda: len(slow.runs) == len(names))
 
@@ -132,12 +132,12 @@ def test_the_log_says_what_is_wrong_with_redis_and_does_not_repeat_itself(keep, 
         stranger.ping()
     with capture_logs() as lines:
         for _ in range(3):
-            keeper.tell_of(caught.value)
+            keeper.log_redis_error(caught.value)
     assert [line["event"] for line in lines] == ["Redis refuses the password in redis_url, or wants one."]
 
 
 def test_short_lived_subjects_leave_nothing_behind(keep):
-    class Passing(Scripted):
+    class TransientError(Scripted):
         listed = done = 0
         wanted = 0
 
@@ -159,8 +159,8 @@ def test_short_lived_subjects_leave_nothing_behind(keep):
         )
         return sum(trace.size for trace in ours.traces)
 
-    action, counting = Passing(), threading.Lock()
-    keeper, services = keep(Passing=action)
+    action, counting = TransientError(), threading.Lock()
+    keeper, services = keep(TransientError=action)
     tracemalloc.start()
     try:
         before = memory_after(100)
@@ -209,7 +209,7 @@ def test_a_process_in_which_too_many_threads_hang_makes_way(redis_url, tmp_path)
     log = log_of_process(tmp_path, redis_url, "Hangs")
     assert log.count("Hangs has not returned") >= MAX_HUNG and "mine.py" in log
     assert "Their process is replaced" in log
-    assert len(recurring.hung(Services(Settings(redis_url=redis_url)).redis)["Hangs"]) == 6
+    assert len(workers.hung(Services(Settings(redis_url=redis_url)).redis)["Hangs"]) == 6
 
 
 def test_a_process_that_an_action_has_frozen_ends_and_says_where(redis_url, tmp_path):

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from tests.support.service import ROOT, write_task
 from tests.support.task_files import read, refusal_by, write_config
 from worker.api import MB, Refuse
-from worker.engine.enqueue import _as_object
+from worker.engine.tasks import _as_object
 from worker.reading import MAX_DEPTH, check_json, check_toml
 from worker.settings.core import LimitSettings
 from worker.settings.loading import load_settings
-from worker.store.sandbox_size import check_sandbox
+from worker.store.sandbox import check_sandbox
 
 pytestmark = pytest.mark.slow
 

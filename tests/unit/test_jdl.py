@@ -16,7 +16,7 @@ from plugins.formats.jdl.syntax import parse
 from tests.support.placing import planned, read_jdl, settings_with
 from tests.support.service import EXAMPLES
 from tests.vectors import parametric
-from worker.contracts.formats import TaskFile
+from worker.contracts.plugins import TaskFile
 from worker.errors import Refuse
 from worker.model.jobs import Resources
 from worker.model.request import Submitter

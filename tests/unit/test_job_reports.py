@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from actions.following.journal import verdicts_in
-from actions.following.results import Awaited, collected
+from actions.following.attempts import verdicts_in
+from actions.following.collect import Awaited, collected
 from actions.runtime import postjob
 from tests.support.desk import packed, returned
 from worker.errors import printable
@@ -17,8 +17,7 @@ from worker.model.base import dump
 from worker.model.jobs import Attempt
 from worker.services import Services
 from worker.settings import Settings
-from worker.store.job_reports import report_of
-from worker.store.results import result_files
+from worker.store.results import report_of, result_files
 
 POLICY = {"retry_exit_codes": [8001], "failed_node_limit": None, "retry_delay_s": 0}
 LOG_ONLY = packed({"logs/job_out.txt": ""})

@@ -11,9 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from actions.dag import names
-from actions.dag.bundle import schedd_scripts
-from actions.following.journal import verdicts_in
-from actions.following.unjudged import from_event_log
+from actions.dag.files import schedd_scripts
+from actions.following.attempts import from_event_log, verdicts_in
 from actions.runtime.judge import KILLED_BY_USER, REMOVED, Policy, judge, read_events
 from tests.support.old_python import old_python_folder
 from tests.support.service import ROOT

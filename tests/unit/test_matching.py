@@ -13,16 +13,15 @@ from tests.support.service import clean_environment, run_cli, write_task
 from tests.vectors import matching
 from worker.cli.match_report import report
 from worker.errors import Refuse
-from worker.model.jobs import JobSpec, Node, Resources
-from worker.model.needs import QueueNeeds
+from worker.model.jobs import JobSpec, Node, QueueNeeds, Resources
 from worker.model.request import GpuRequest, Payload, SiteRequest
 from worker.services import Services
 from worker.settings import Settings
-from worker.sites.matching import wording
-from worker.sites.matching.job_ad import job_ad
-from worker.sites.matching.matcher import Offers, groups_of
-from worker.sites.matching.shapes import UNNAMED, shapes_of
-from worker.sites.placement.profiles import Placer
+from worker.sites import matcher
+from worker.sites.job_ad import job_ad
+from worker.sites.matcher import Offers, groups_of
+from worker.sites.profiles import Placer
+from worker.sites.slots import UNNAMED, shapes_of
 
 VECTORS = [
     json.loads(line) for line in Path(matching.__file__).with_suffix(".jsonl").read_text().splitlines()
@@ -214,11 +213,11 @@ def test_a_described_queue_stands_in_for_pilots_that_have_yet_to_start():
         "asks for 9000 MB; queue ce.a/q has 8000",
     ]
     [group] = groups_of(placed(None, settings, memory_mb=4000).profiles, request_with())
-    assert wording.idle([group], Offers(settings, shapes_of([slot(memory=3000)]))) == (
+    assert matcher.idle([group], Offers(settings, shapes_of([slot(memory=3000)]))) == (
         "No live slot fits job 1. A pilot has yet to start in a queue that does: ce.a/q.\n"
         "  T2_XX_A: asks for 4000 MB; the largest slot at T2_XX_A has 3000"
     )
-    assert "are busy" in wording.idle([group], Offers(settings, shapes_of([slot()])))
+    assert "are busy" in matcher.idle([group], Offers(settings, shapes_of([slot()])))
 
 
 def test_slots_that_differ_only_in_use_and_age_are_one_shape():

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from actions.recurring.renew_proxies import _set_warning
-from worker.contracts.store import Write
+from actions.recurring.proxies import _set_warning
+from worker.contracts.storage import Write
 from worker.engine import steps
-from worker.engine.automatic_reruns import rerun_for
+from worker.engine.reruns import rerun_for
 from worker.model.base import load
 from worker.model.history import JobHistory
 from worker.model.jobs import Node

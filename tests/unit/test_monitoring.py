@@ -23,10 +23,10 @@ from worker.monitoring.task_checks import check_tasks
 from worker.schedds.directory import Listing
 from worker.services import Services
 from worker.settings import Settings
-from worker.store import keys, timings
+from worker.store import keys, workers
 from worker.store.events import EventQueue
+from worker.store.restarts import UnknownDag, note_unknown_dags
 from worker.store.tasks import Write
-from worker.store.unknown_dags import UnknownDag, note_unknown_dags
 
 MONITORING = CONFIG / "monitoring"
 METRIC = re.compile(r"taskworker_[a-z_]+")
@@ -141,7 +141,7 @@ def test_events_are_counted_until_their_listener_has_dealt_with_them(services):
 
 def test_steps_and_schedd_statistics_are_summed(services):
     for step in (("Splitter", "done", 0.01), ("Splitter", "retry", 0.3), ("Splitter", "done", 4000)):
-        for command in timings.counted(*step):
+        for command in workers.counted(*step):
             services.redis.execute_command(*command)
     services.stats.success("one", 7, 0.25)
     services.stats.set_drained("one", True)

@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 
 from plugins.pickers import CapacityPicker, MemoryPicker
-from worker.contracts.picking import Offer
-from worker.schedds.standing import Fitness, _fitness
+from worker.contracts.plugins import Offer
+from worker.schedds.availability import Availability, _availability
 from worker.services import Services
 from worker.settings import Settings
-from worker.store.scheddstats import Stats
+from worker.store.schedds import Stats
 
 FREE = {
     **{"DetectedMemory": 1000, "TotalFreeMemoryMB": 1000, "MaxJobsRunning": 100, "TotalRunningJobs": 0},
@@ -58,5 +58,5 @@ def test_memory_weights_and_sparse_ads():
     ],
 )
 def test_unfit_schedds_are_not_on_offer(schedd, stats, why):
-    fitness, reason = _fitness(schedd, stats)
-    assert fitness is not Fitness.READY and reason.startswith(why)
+    availability, reason = _availability(schedd, stats)
+    assert availability is not Availability.READY and reason.startswith(why)

@@ -5,13 +5,12 @@ import pytest
 from tests.support.placing import SITES, placed, request_with, settings_with
 from worker.condor.writer import Expr, describe
 from worker.errors import Refuse
-from worker.model.jobs import JobSpec, Node, Resources
-from worker.model.needs import QueueNeeds
+from worker.model.jobs import JobSpec, Node, QueueNeeds, Resources
 from worker.model.request import DataRequest, GpuRequest, Payload, SiteRequest, Submitter
 from worker.services import Services
 from worker.settings import Settings
-from worker.sites.placement.profiles import Placer
-from worker.sites.placement.site_lists import check_site_lists
+from worker.sites.profiles import Placer
+from worker.sites.site_lists import check_site_lists
 
 
 def commands(*arguments, **options):

@@ -8,7 +8,7 @@ from actions.runtime.job.result import write_result
 from plugins.crabserver import web_folder
 from tests.support.service import clean_environment, run_cli
 from worker.api import MB, Attempt, JobState, Node, Record, Resources, Round, Settings, Status, TaskRequest
-from worker.contracts.store import Write
+from worker.contracts.storage import Write
 from worker.model.jobs import JobSpec, Plan
 from worker.model.request import Submitter
 from worker.services import Services

@@ -10,13 +10,12 @@ import time
 import pytest
 from redis import Redis, RedisError
 
-from actions.recurring.expire import Expire
+from actions.recurring.cleanup import Expire
 from tests.support.metrics import scrape
 from tests.support.service import run_cli, write_task
 from tests.support.small_disk import small_disk
 from tests.support.stored_tasks import MB, STEP, add, request, service
-from worker.contracts.artifacts import StoreFull
-from worker.contracts.store import Write
+from worker.contracts.storage import StoreFull, Write
 from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.jobs import Node, Resources
@@ -29,7 +28,7 @@ from worker.stack.children import Child, free_port
 from worker.store import keys
 from worker.store.artifacts import open_store
 from worker.store.connection import trouble
-from worker.store.room import Room
+from worker.store.space import FreeSpace
 
 
 def finding(services, check):
@@ -315,7 +314,7 @@ def test_a_full_store_refuses_new_tasks_says_so_and_is_emptied(disk, tmp_path, r
             services.artifacts.of("1:new").put(bytes(size_mb * MB))
         Expire().run(services, "")
         assert sorted(services.artifacts.tasks()) == left
-        Room(services.redis, services.settings).check()
+        FreeSpace(services.redis, services.settings).check()
     services.artifacts.of("1:new").put(bytes(20 * MB))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.made_up import name_of, task
 from worker.api import Settings, Status, TaskWorkerError
-from worker.engine.rows import of_ending, with_refusal
+from worker.engine.tasks import of_ending, with_refusal
 from worker.services import Services
 
 

@@ -9,8 +9,7 @@ from collections import Counter
 import httpx
 import pytest
 
-from plugins.rucio_outputs.closing import CloseBlocks
-from plugins.rucio_outputs.delivery import RucioTransfers
+from plugins.rucio_outputs.delivery import CloseBlocks, RucioTransfers
 from plugins.rucio_outputs.quota import RucioQuotaCheck
 from tests.support.rucio_outputs import GIB, Grid
 from tests.support.webdav import stored_files, webdav_server
@@ -35,7 +34,7 @@ from worker.api import (
     convert,
     replace,
 )
-from worker.contracts.store import Write
+from worker.contracts.storage import Write
 from worker.planning import dry_run
 from worker.services import Services
 from worker.stack.children import free_port

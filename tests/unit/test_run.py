@@ -7,12 +7,12 @@ import pytest
 
 from tests.support.cmsenv import write_files
 from tests.support.task_files import write_config
-from worker.client.output_folder import move_earlier_run_aside, note_run
-from worker.client.submitting import check
+from worker.client.fetch import move_earlier_run_aside, note_run
+from worker.client.submit import check
 from worker.planning import scratch_artifacts
 from worker.reading import convert
 from worker.settings import Settings
-from worker.stack.unseen import unseen_warnings
+from worker.stack.path_warnings import warnings_about_paths
 
 
 def checked(path, **settings):
@@ -53,7 +53,7 @@ config.Data.userInputFiles = ["../data/a.root"]
 def test_a_release_is_shown_or_its_absence_is_named(tmp_path):
     config = write_config(tmp_path, "config.JobType.cmsswRelease = 'CMSSW_14_0_7'")
     stageout = {"cms_setup": [str(tmp_path / "cms/cmsset_default.sh")]}
-    [warning] = unseen_warnings(
+    [warning] = warnings_about_paths(
         checked(config, stageout=stageout).paths, Settings(home=str(tmp_path / "home"))
     )
     assert "stageout.cms_setup" in warning

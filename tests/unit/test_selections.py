@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.cmsenv import write_files
 from tests.support.task_files import read, write_config
-from worker.client.submitting import read_with_paths
+from worker.client.submit import read_with_paths
 from worker.errors import Refuse
 from worker.model.jobs import Plan
 from worker.planning import dry_run, scratch_artifacts

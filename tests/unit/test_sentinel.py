@@ -21,7 +21,7 @@ from worker.monitoring.redis_checks import check_redis
 from worker.settings import Settings
 from worker.store.connection import connect
 from worker.store.replicas import NoReplica, Unconfirmed, carries_guarantee
-from worker.store.sentinel import opinions, sentinel_url
+from worker.store.sentinel import sentinel_replies, sentinel_url
 
 
 def test_the_url_names_sentinels_master_logins_and_trust():
@@ -140,5 +140,5 @@ def test_threads_that_seek_the_master_at_once_lose_no_sentinel(tmp_path):
 
         second.sentinel_masters = overtaken
         seek()
-        asked = [opinion.sentinel[1] for opinion in opinions(redis)]
+        asked = [opinion.sentinel[1] for opinion in sentinel_replies(redis)]
         assert asked == [servers.sentinels[number].port for number in (1, 0, 2)]

@@ -10,17 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from plugins.credentials.settings import CredentialSettings
+from plugins.settings import CredentialSettings
 from tests.support.files import write_files
 from tests.support.service import clean_environment, run_cli, write_task
-from worker.client.submitting import read_with_paths
+from worker.client.submit import read_with_paths
 from worker.errors import Refuse
 from worker.planning import scratch_artifacts
 from worker.settings import Settings
 from worker.settings.core import CertificateSettings
 from worker.stack.daemons import system_with_daemons
-from worker.stack.node import Shown, node_for
-from worker.stack.view import FEW_MOUNTS, MAX_MOUNTS, view_of
+from worker.stack.job_view import FEW_MOUNTS, MAX_MOUNTS, view_of
+from worker.stack.node import ShownPaths, node_for
 
 HOST_ENVIRONMENT = dict(os.environ)
 
@@ -137,7 +137,7 @@ def test_a_task_is_shown_its_files_but_never_the_whole_home(tmp_path):
         tmp_path.parent,
         Path("/"),
     )
-    view = node_for(Shown(named=named), Settings()).view
+    view = node_for(ShownPaths(named=named), Settings()).view
     assert files_seen(view, tmp_path) == {"named", "to_disk", "to_home", "disk/real"}
     assert subprocess.call(sandbox(view, "cat", roundabout)) == 0
     assert view.sees(roundabout) and not any(view.sees(tmp_path / name) for name in ("diary", "to_home"))
@@ -172,7 +172,7 @@ def test_a_shown_home_keeps_its_secrets_even_when_they_are_replaced(tmp_path, mo
         tls=CertificateSettings(certificate="tls/key", key="tls/key"),
         credentials=CredentialSettings(proxy_file="~/proxies/{user}.pem"),
     )
-    view = node_for(Shown(folders=(tmp_path,)), settings).view
+    view = node_for(ShownPaths(folders=(tmp_path,)), settings).view
     assert view.sees(tmp_path / "data") and not any(
         view.sees(tmp_path / name) for name in ("state", *secrets)
     )
@@ -185,7 +185,7 @@ def test_a_shown_home_keeps_its_secrets_even_when_they_are_replaced(tmp_path, mo
         assert set(job.communicate("\n")[0].split()) == {"./data/a", "./tls/README"}
     for folder in (Path("/"), Path("/tmp"), Path("/proc/self"), tmp_path / "state"):
         with pytest.raises(Refuse, match=f"--show {folder}: jobs"):
-            node_for(Shown(folders=(folder,)), settings)
+            node_for(ShownPaths(folders=(folder,)), settings)
 
 
 @pytest.mark.slow
@@ -214,17 +214,17 @@ def test_an_environment_brings_its_editable_installs_and_no_more(tmp_path, monke
     write_files({site / "two-1.dist-info/direct_url.json": json.dumps(origin)})
     monkeypatch.setenv("VIRTUAL_ENV", str(project))
 
-    view = node_for(Shown(), Settings()).view
+    view = node_for(ShownPaths(), Settings()).view
     assert subprocess.call(sandbox(view, project / "bin/python", "-Ic", "import one, ssl")) == 0
     seen = files_seen(view, tmp_path)
     assert "two/two.py" in seen and not seen & {"project/notes", "one/.env"}
 
     with pytest.raises(Refuse, match="TASKWORKER_HOME"):
-        node_for(Shown(), Settings(home=str(project)))
+        node_for(ShownPaths(), Settings(home=str(project)))
     (project / "bin/python").unlink()
     (project / "bin/python").write_text("")
     with pytest.raises(Refuse, match="does not run"):
-        node_for(Shown(), Settings())
+        node_for(ShownPaths(), Settings())
 
 
 def test_a_conda_base_is_shown_without_its_other_environments_and_settings(tmp_path, monkeypatch):
@@ -235,6 +235,6 @@ def test_a_conda_base_is_shown_without_its_other_environments_and_settings(tmp_p
     shutil.copy(python, base / "bin/python")
     (base / "lib" / python.name).symlink_to(Path("/usr/lib", python.name))
     monkeypatch.setenv("CONDA_PREFIX", str(base))
-    node = node_for(Shown(), Settings())
+    node = node_for(ShownPaths(), Settings())
     assert node.python.variables == {"CONDA_PREFIX": str(base)}
     assert files_seen(node.view, base) == {*names[:4], "bin/python", f"lib/{python.name}"}

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from actions.stageout_check import StageoutCheck
+from actions.checks import StageoutCheck
 from tests.support.stageout import SITE
 from tests.support.stageout import commands as folder_commands
 from tests.support.webdav import scripted_door, stored_files, webdav_server

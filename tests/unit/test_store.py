@@ -11,11 +11,11 @@ from actions.recurring.reconcile import Reconcile
 from tests.support.service import ROOT
 from tests.support.waiting import eventually
 from worker.contracts.actions import Action, Done, End
-from worker.contracts.artifacts import StoreFull
 from worker.contracts.registry import ACTIONS
+from worker.contracts.storage import StoreFull
 from worker.engine import steps
 from worker.engine.lease import Lease
-from worker.engine.runner import run_link
+from worker.engine.runner import run_step
 from worker.errors import Busy, Fail, LeaseLost, Refuse, Retry, Wait
 from worker.model.base import Format, dump, load, replace
 from worker.model.jobs import Plan
@@ -27,7 +27,7 @@ from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
 from worker.store import keys
-from worker.store.tasks import NoRoom, SeatClaim, Write
+from worker.store.tasks import DagSlot, NoRoom, Write
 
 REF = "0" * 64
 
@@ -50,7 +50,7 @@ def run(services, behaviour):
             return behaviour(context)
 
     services._plugins[ACTIONS.group, "Probe"] = Probe()
-    return run_link(services, "Probe", "t", services.store.get("t").step.turn)
+    return run_step(services, "Probe", "t", services.store.get("t").step.turn)
 
 
 def raising(error):
@@ -105,7 +105,7 @@ def test_a_lease_is_renewed_while_its_step_runs(services):
             time.sleep(0.05)
         return Done("slow")
 
-    assert run(services, slow).next_link
+    assert run(services, slow).next_action
     assert services.store.get("t").step.actions == ("Next",)
 
 
@@ -127,7 +127,7 @@ def test_seats_are_never_oversold(services):
         seated = (Round(number=0, plan=REF, size=1, schedd="s"),)
         try:
             return services.store.update(
-                f"t{number}", lambda r: Write(replace(r, rounds=seated), seat=SeatClaim("s", 3))
+                f"t{number}", lambda r: Write(replace(r, rounds=seated), seat=DagSlot("s", 3))
             )
         except NoRoom:
             return None
@@ -245,7 +245,7 @@ def test_troubles_with_good_runs_between_them_do_not_add_up(services):
         run(services, raising(Retry("away")))
         run(services, raising(Wait("too early")))
         wake(services)
-    assert run(services, lambda _: Done("at last")).next_link
+    assert run(services, lambda _: Done("at last")).next_action
 
 
 def test_errors_of_schedds_use_up_no_attempt_of_another_kind(services):

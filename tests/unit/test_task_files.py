@@ -17,7 +17,7 @@ from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
-from worker.store.published import publish
+from worker.store.workers import publish
 
 DIMUON = EXAMPLES / "dimuon/task.toml"
 

@@ -37,7 +37,7 @@ def helps(command: click.Command):
     ("text", "found"),
     [
         ("It is left alone until it answers a look.", ["look"]),
-        ("Waiting for its turn; no seats; Standing; news", ["turn", "seats", "Standing", "news"]),
+        ("Waiting for its turn; no seats; Standing; news", ["turn", "seats", "ScheddStatus", "news"]),
         ("The next link made a sighting", ["link", "sighting"]),
         ("A mask looks like this. Raise schedds.look_interval_s. Round 1 of the task has a symlink.", []),
     ],

@@ -14,7 +14,7 @@ from worker.model.base import DAY, dump
 from worker.services import Services
 from worker.settings.published import is_undecided
 from worker.store import keys
-from worker.store.published import publish, workers_settings
+from worker.store.workers import publish, workers_settings
 
 ME = getpass.getuser()
 GENEROUS = {

@@ -13,7 +13,7 @@ from tests.support.webdav import webdav_server
 from tests.support.wrapper import Slot, request_for
 from worker.model.job_report import FileKind, InputFile, JobReport
 from worker.model.jobs import JobSpec
-from worker.model.reported_files import report_fault
+from worker.model.outputs import report_fault
 from worker.model.request import OutputRequest
 
 pytestmark = pytest.mark.slow

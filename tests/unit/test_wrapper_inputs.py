@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from actions.runtime.job.inputs import GivenFiles
+from actions.runtime.job.report import GivenFiles
 from tests.support.cmssw import configuration, install_release
 from tests.support.wrapper import Slot, request_for
 from worker.model.job_report import InputFile, ReturnedFile

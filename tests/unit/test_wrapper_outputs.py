@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 import uproot
 
-from actions.runtime.job.root_files import damage
+from actions.runtime.job.outputs import damage
 from tests.support.service import ROOT
 from tests.support.wrapper import Slot, request_for, tar_of
 from worker.model.job_report import FileKind, JobReport, OutputFile
 from worker.model.jobs import JobSpec, ShellCommand
-from worker.model.lfn import task_folder
-from worker.model.reported_files import report_fault
+from worker.model.outputs import report_fault, task_folder
 from worker.model.request import OutputRequest
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from actions.payload.archive import wrapper_archive
+from actions.dag.files import wrapper_archive
 from actions.runtime.job.outputs import numbered
 from tests.support.waiting import eventually
 from tests.support.wrapper import SEVEN, TASK, Slot, context_for, request_for, tar_of, task_file

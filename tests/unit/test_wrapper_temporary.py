@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from actions.payload.description import task_description
+from actions.dag.task_json import task_description
 from tests.support.stageout import SCRIPT
 from tests.support.webdav import stored_files, webdav_server
 from tests.support.wrapper import Slot, context_for, request_for

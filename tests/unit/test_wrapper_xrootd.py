@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from actions.runtime.job.login import may_see_token
+from actions.runtime.job.webdav import may_see_token
 from tests.support.stageout import BOTH, FOLDER, all_words, retries
 from tests.support.stageout import slot as slot
 from tests.support.webdav import scripted_door, stored_files, webdav_server

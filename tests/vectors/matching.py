@@ -4,17 +4,16 @@ DIRAC's precheck and matcher (9.1.22, and older releases where `origin` says so)
 """
 
 from plugins.formats.jdl.jobs import Job, job_spec
-from plugins.formats.jdl.names import describe
-from plugins.formats.jdl.syntax import parse
-from plugins.formats.settings import JdlSettings
+from plugins.formats.jdl.syntax import describe, parse
+from plugins.settings import JdlSettings
 from worker.errors import Refuse
 from worker.model.jobs import Node
 from worker.model.request import Submitter, TaskRequest
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.sites import ComputingElement, Queue, SiteSettings
-from worker.sites.matching.matcher import Offers, groups_of
-from worker.sites.placement.profiles import Placer
+from worker.sites.matcher import Offers, groups_of
+from worker.sites.profiles import Placer
 
 
 def result(case: dict) -> object:

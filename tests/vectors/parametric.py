@@ -1,10 +1,9 @@
 """Passes a case of parametric.jsonl through the JDL format. DIRAC 9.1.22 produced the expected results."""
 
 from plugins.formats.jdl.jobs import Job, job_spec
-from plugins.formats.jdl.names import describe
 from plugins.formats.jdl.parametric import expand
-from plugins.formats.jdl.syntax import parse
-from plugins.formats.settings import JdlSettings
+from plugins.formats.jdl.syntax import describe, parse
+from plugins.settings import JdlSettings
 from worker.errors import Refuse
 from worker.settings import Settings
 

@@ -13,7 +13,7 @@ from functools import cache
 from tests.support.datasets import OfflineTask, expanded, offline_services
 from worker.errors import Refuse
 from worker.model.lumis import parse_mask
-from worker.sites.placement.site_lists import SiteRules
+from worker.sites.site_lists import SiteRules
 
 
 def result(case: dict) -> object:

@@ -8,10 +8,17 @@ from typing import Any
 
 import click
 
-from worker.cli.acting import acting, wait_option
-from worker.cli.common import json_option, listed, note, say, show_option
-from worker.cli.many import Chosen, Outcome, for_each, takes_tasks, yes_option
-from worker.cli.spelling import Lenient, passed_over, refused
+from worker.cli.common import (
+    CrabStyleCommand,
+    ignored_flags,
+    json_option,
+    listed,
+    note,
+    refused,
+    say,
+    show_option,
+)
+from worker.cli.many import ChosenTasks, Outcome, acting, for_each, takes_tasks, wait_option, yes_option
 from worker.client.client import Client
 from worker.client.names import job_ids
 from worker.client.view import task_json
@@ -50,14 +57,14 @@ def _has_failures(record: Record) -> bool:
     return running or record.status in (Status.FAILED, Status.SUBMITFAILED)
 
 
-@click.command(cls=Lenient)
+@click.command(cls=CrabStyleCommand)
 @takes_tasks
 @click.option("--jobids", help="Such as 2,7-9.  [default: all failed and killed jobs]")
 @_takes_job_options
 @refused("--publication", "resubmit only runs jobs again.", is_flag=True)
 @click.option("--force", is_flag=True, help="Run the finished ones among --jobids again too.")
 def resubmit(
-    chosen: Chosen,
+    chosen: ChosenTasks,
     jobids: str | None,
     wait: bool,
     yes: bool,
@@ -88,15 +95,15 @@ def resubmit(
         for_each(at.names, act, then, many=chosen.many, as_json=as_json)
 
 
-@click.command(cls=Lenient)
+@click.command(cls=CrabStyleCommand)
 @takes_tasks
 @click.option("--unitsperjob", "units_per_job", type=int, help="The new task's Data.unitsPerJob.")
 @_takes_job_options
 @click.option("--strategy", type=click.Choice(["notFinished"]), hidden=True, expose_value=False)
-@passed_over("--destinstance")
-@passed_over("--forcekill", is_flag=True)
+@ignored_flags("--destinstance")
+@ignored_flags("--forcekill", is_flag=True)
 def recover(
-    chosen: Chosen, wait: bool, yes: bool, folders: tuple[Path, ...], as_json: bool, **job_options: Any
+    chosen: ChosenTasks, wait: bool, yes: bool, folders: tuple[Path, ...], as_json: bool, **job_options: Any
 ) -> None:
     """Submit the work that an ended task has not done as a new task, and print the new name."""
     new_names = {}
@@ -118,7 +125,7 @@ def recover(
         for_each(at.names, act, then, many=chosen.many, as_json=as_json)
 
 
-@click.command(cls=Lenient)
+@click.command(cls=CrabStyleCommand)
 @takes_tasks
 @click.option("--jobids", help="Stop only these jobs, such as 2,7-9.")
 @click.option("--transfers", is_flag=True, help="With --jobids: also give up outputs that wait for Rucio.")
@@ -127,7 +134,7 @@ def recover(
 @yes_option
 @json_option
 def kill(
-    chosen: Chosen,
+    chosen: ChosenTasks,
     jobids: str | None,
     transfers: bool,
     reason: str | None,

@@ -1,9 +1,12 @@
-"""Commands that take several tasks: choosing them, asking first, and going on when one fails."""
+"""Commands that take several tasks: choosing them, asking first, and going on when one fails.
+
+If the local stack has stopped, a command that changes tasks starts it and waits for them.
+"""
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,11 +14,20 @@ from typing import Any
 
 import click
 
-from worker.cli.common import note, print_json, table
-from worker.cli.spelling import passed_over
-from worker.cli.views import summary_rows
+from worker.cli.common import (
+    exit_status,
+    ignored_flags,
+    note,
+    print_json,
+    reading,
+    say,
+    stack_is_stopped,
+    table,
+)
+from worker.cli.task_text import BRIEF, AdviceContext, summary_rows, task_lines
 from worker.client.client import Client
-from worker.contracts.store import Unreadable
+from worker.client.view import task_json
+from worker.contracts.storage import Unreadable
 from worker.errors import Refuse, SettingsError, TaskWorkerError
 from worker.model.record import Record
 from worker.model.states import Status
@@ -26,7 +38,7 @@ STATUSES = click.Choice([status.value for status in Status], case_sensitive=Fals
 
 
 @dataclass(frozen=True)
-class Chosen:
+class ChosenTasks:
     """The tasks that a command line asks for: by name, by user or by status."""
 
     typed: tuple[str, ...]
@@ -72,7 +84,7 @@ class Chosen:
 
     def folder(self, out: Path | None, name: str, client: Client) -> Path:
         """Return where a task's files go. As under CRAB, a project folder has a place for them."""
-        from worker.client.fetching import own_folder
+        from worker.client.fetch import own_folder
 
         if out is None and (project := self.project_folder(name, client)):
             return project / "results"
@@ -98,7 +110,7 @@ def takes_tasks(function: Callable[..., None]) -> Callable[..., None]:
         metavar="STATUS",
         help="Only tasks in this status.",
     )
-    @passed_over("--instance", "--proxy", "--voRole", "--voGroup")
+    @ignored_flags("--instance", "--proxy", "--voRole", "--voGroup")
     @functools.wraps(function)
     def command(
         names: tuple[str, ...],
@@ -109,12 +121,12 @@ def takes_tasks(function: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         if not (names or more or user):
             raise click.UsageError("Name a task, or give --user. `taskworker list` shows the names.")
-        function(Chosen((*names, *more), user, statuses), **rest)
+        function(ChosenTasks((*names, *more), user, statuses), **rest)
 
     return command
 
 
-def ask_first(verb: str, chosen: Chosen, names: Sequence[str], client: Client, *, yes: bool) -> None:
+def ask_first(verb: str, chosen: ChosenTasks, names: Sequence[str], client: Client, *, yes: bool) -> None:
     if chosen.many and names:
         rows = summary_rows(client.services.store.get_many(names))
         confirm(f"This will {verb} {len(names)} task(s):\n{table(rows)}", yes=yes)
@@ -178,3 +190,49 @@ def keep(*values: object) -> None:
 
 def status_for(error: TaskWorkerError) -> int:
     return 2 if isinstance(error, Refuse | SettingsError) else 1
+
+
+wait_option = click.option(
+    "--wait", is_flag=True, help="Return when the task has ended, with its exit status."
+)
+
+
+@dataclass(frozen=True)
+class Acting:
+    client: Client
+    names: list[str]
+    situation: AdviceContext
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether this command started the stack, which then stops when the command ends."""
+        return self.situation.stack_is_stopped
+
+    def outcome(self, name: str, *, wait: bool, as_json: bool, tell: Callable[[str], None] = say) -> Outcome:
+        view = self.client.wait(name) if wait else self.client.status(name)
+        if wait and not as_json:
+            tell("\n".join(task_lines(view, BRIEF, self.situation)))
+        return Outcome(name, as_json and task_json(view), exit_status(view.record) if wait else 0)
+
+
+@contextmanager
+def acting(
+    verb: str, chosen: ChosenTasks, fits: Callable[[Record], bool], *, yes: bool, shown: tuple[Path, ...] = ()
+) -> Iterator[Acting]:
+    stopped = stack_is_stopped()
+    with reading(quietly=True) as client:
+        names = chosen.names(client, fits, own=True)
+        ask_first(verb, chosen, names, client, yes=yes)
+        if not (stopped and names):
+            if shown:
+                note("Warning: --show has no effect, since this command does not start the pool.")
+            yield Acting(client, names, AdviceContext())
+            return
+        from worker.stack.task_paths import inputs_of
+
+        inputs = inputs_of(client.services, names)
+    from worker.client.local import local_client
+
+    note("Starting the local stack, until the work is done.")
+    with local_client(shown, inputs) as client:
+        yield Acting(client, names, AdviceContext(stack_is_stopped=True, shown=shown))

@@ -11,9 +11,8 @@ from worker.model.jobs import job_order
 from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.services import Services
 from worker.settings import Settings
-from worker.sites.matching.matcher import Group, Offers, Verdict, groups_of
-from worker.sites.matching.survey import survey
-from worker.sites.placement.profiles import Placer
+from worker.sites.matcher import Group, Offers, Verdict, groups_of, survey
+from worker.sites.profiles import Placer
 
 
 class JobsMatch(Frozen, frozen=True, kw_only=True):

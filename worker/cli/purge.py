@@ -5,8 +5,8 @@ import math
 import click
 
 from worker.cli.common import json_option, print_json, say
-from worker.contracts.store import Unreadable
-from worker.engine.purging import Purger
+from worker.contracts.storage import Unreadable
+from worker.engine.cleanup import Cleanup
 from worker.errors import Fail, Refuse
 from worker.model.record import Record
 from worker.services import Services
@@ -39,7 +39,7 @@ def purge(
     A task and its recoveries are deleted together. A worker then removes their DAGs from the schedds.
     """
     services = Services(load_settings())
-    purger = Purger(services)
+    purger = Cleanup(services)
     if unreadable:
         if not names or days is not None or user:
             raise Refuse(
@@ -62,7 +62,7 @@ def purge(
     if yes:
         try:
             purger.delete_files()
-            purger.note_room()
+            purger.note_free_space()
         except OSError as error:
             raise Fail(f"The artifact store failed, so a worker deletes the files later: {error}") from None
 
@@ -77,7 +77,7 @@ def _ended(
         raise Refuse("--older-than must be a number of days.")
     chosen = [
         chain
-        for chain in Purger(services).dispensable(days)
+        for chain in Cleanup(services).dispensable(days)
         if all(user in (None, record.user) and (not names or record.name in names) for record in chain)
     ]
     if kept := sorted(set(names) - {record.name for chain in chosen for record in chain}):

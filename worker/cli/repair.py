@@ -7,16 +7,15 @@ import click
 from worker import clock
 from worker.cli.common import say
 from worker.client.names import request_name
-from worker.contracts.store import Unreadable, Write
+from worker.contracts.storage import Unreadable, Write
 from worker.engine import steps
 from worker.engine.commands import new_record
 from worker.errors import Refuse
 from worker.model.base import load, replace
+from worker.model.history import with_jobs
 from worker.model.jobs import JobState, Node, Nodes, Plan
-from worker.model.progress import with_jobs
-from worker.model.record import Record, Round, RoundState
+from worker.model.record import Record, Round, RoundCopy, RoundState
 from worker.model.request import TaskRequest
-from worker.model.round_copy import RoundCopy
 from worker.model.states import Command, Status
 from worker.schedds.task_dags import ask_schedds
 from worker.services import Services

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import click
 
-from worker.cli.common import FOLDER, json_option, note, reading, say
-from worker.cli.many import Chosen, Outcome, for_each, takes_tasks
-from worker.cli.spelling import Lenient
-from worker.client.fetching import own_folder
+from worker.cli.common import FOLDER, CrabStyleCommand, json_option, note, reading, say
+from worker.cli.many import ChosenTasks, Outcome, for_each, takes_tasks
+from worker.client.fetch import own_folder
 from worker.errors import Refuse
-from worker.model.lumi_report import LumiReport
+from worker.model.ledger import LumiReport
 from worker.model.lumis import count
 from worker.model.request import TASK_NAME
 
@@ -19,7 +18,7 @@ PROCESSED, MISSING, MISSING_FILES = "processedLumis.json", "missingLumis.json", 
 OWNER = ".report_of"
 
 
-@click.command(cls=Lenient)
+@click.command(cls=CrabStyleCommand)
 @takes_tasks
 @click.option("--out", "--outputdir", type=FOLDER, help="The folder to write to. By default the current one.")
 @click.option(
@@ -28,7 +27,7 @@ OWNER = ".report_of"
     help="With failed, only the work of failed jobs counts as missing.",
 )
 @json_option
-def report(chosen: Chosen, out: Path | None, recovery: str | None, as_json: bool) -> None:
+def report(chosen: ChosenTasks, out: Path | None, recovery: str | None, as_json: bool) -> None:
     """Write the processed and the missing lumis as mask files.
 
     The mask of the missing lumis can be the lumiMask of a task that does the rest.

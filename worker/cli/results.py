@@ -1,21 +1,32 @@
-"""`taskworker getoutput` and `getlog`."""
+"""`taskworker getoutput`, `getlog` and `outputs`."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from worker.cli.common import json_option, listed, note, reading, require_running_stack, say
-from worker.cli.many import Chosen, Outcome, for_each, takes_tasks
-from worker.cli.spelling import Lenient, passed_over
+from worker.cli.common import (
+    CrabStyleCommand,
+    ignored_flags,
+    json_option,
+    listed,
+    note,
+    reading,
+    require_running_stack,
+    say,
+    table,
+)
+from worker.cli.many import ChosenTasks, Outcome, for_each, takes_tasks
 from worker.client.client import Client
-from worker.client.fetching import Fetched
+from worker.client.fetch import Fetched
 from worker.client.logs import job_log
 from worker.client.names import job_ids
-from worker.client.outputs import chosen_attempts, stored_names
+from worker.client.outputs import Outputs, chosen_attempts, stored_names
 from worker.client.view import TaskView
 from worker.errors import Fail, Refuse, Retry, printable
 from worker.model.jobs import JobState
+from worker.model.lumis import count
 from worker.store.ledger import ledger_of
 
 JOBS_PRINTED = 10
@@ -32,7 +43,7 @@ def _fetch_options(out_help: str) -> Callable[[Callable[..., None]], Callable[..
     def add(function: Callable[..., None]) -> Callable[..., None]:
         folder = click.Path(file_okay=False)
         for option in (
-            passed_over("--parallel", "--wait", "--checksum", "--command"),
+            ignored_flags("--parallel", "--wait", "--checksum", "--command"),
             click.option("--quantity", metavar="N|all", help="Only the first N jobs that have ended."),
             click.option("--jobids", help="Only these jobs, such as 2,7-9."),
             click.option("--out", "--outputpath", type=folder, callback=_local_folder, help=out_help),
@@ -52,14 +63,14 @@ def _wanted(view: TaskView, jobids: str | None, quantity: str | None, *, outputs
     return tuple(ended[: int(quantity)])
 
 
-@click.command(cls=Lenient)
+@click.command(cls=CrabStyleCommand)
 @takes_tasks
 @_fetch_options("Folder for the outputs.  [default: .]")
 @click.option("--dump", is_flag=True, help="Fetch nothing; print the LFNs of files at a storage site.")
 @click.option("--xrootd", is_flag=True, help="As --dump, but print XRootD URLs.")
 @json_option
 def getoutput(
-    chosen: Chosen,
+    chosen: ChosenTasks,
     out: Path | None,
     jobids: str | None,
     quantity: str | None,
@@ -129,12 +140,14 @@ def _outcome(name: str, fetched: Fetched) -> Outcome:
     return Outcome(fetched, json, int(bool(fetched.damaged or fetched.changed)))
 
 
-@click.command(cls=Lenient)
+@click.command(cls=CrabStyleCommand)
 @takes_tasks
 @_fetch_options("Write all logs, and DAGMan's files, to this folder.")
 @click.option("--follow", "-f", is_flag=True, help="Print one job's log as it grows, until the job ends.")
 @click.option("--short", is_flag=True, hidden=True, expose_value=False)
-def getlog(chosen: Chosen, out: Path | None, jobids: str | None, quantity: str | None, follow: bool) -> None:
+def getlog(
+    chosen: ChosenTasks, out: Path | None, jobids: str | None, quantity: str | None, follow: bool
+) -> None:
     """Print a task's log and its jobs' logs, also of jobs that are running."""
     if follow and (out or chosen.many):
         raise Refuse("--follow prints one job of one task, and writes to no folder.")
@@ -197,3 +210,46 @@ def _follow(client: Client, view: TaskView, ids: tuple[str, ...]) -> Outcome:
         click.echo(printable(piece), nl=False)
     note(f"--- Job {choice[0]}: {client.status(name).jobs[choice[0]].state}")
     return Outcome()
+
+
+@click.command(cls=CrabStyleCommand)
+@takes_tasks
+@click.option("--verify", is_flag=True, help="Check each output. A job whose output is gone becomes failed.")
+@json_option
+def outputs(chosen: ChosenTasks, verify: bool, as_json: bool) -> None:
+    """List the outputs of a task and its recoveries, and say whether the data is whole.
+
+    The exit status is 1 if it is not.
+    """
+    with reading() as client:
+
+        def act(name: str) -> Outcome:
+            found = client.outputs(name, verify=verify)
+            for problem in found.problems:
+                note(f"Warning: {problem}")
+            if not as_json:
+                say("\n".join([*[f"=== {name}"] * chosen.many, *_lines(found, name)]))
+            is_sound = found.complete and not found.problems
+            return Outcome(found, as_json and {"name": name, **asdict(found)}, int(not is_sound))
+
+        names = chosen.first_tasks(client, lambda record: bool(record.counts))
+        for_each(names, act, many=chosen.many, as_json=as_json)
+
+
+def _lines(found: Outputs, name: str) -> list[str]:
+    rows = [
+        [
+            file.job + ("" if file.task == name else f" of {file.task}"),
+            file.name,
+            "" if file.size is None else f"{file.size:,}",
+            file.adler32 or "",
+            "" if file.events is None else f"{file.events:,}",
+            f"{count(file.lumis):,}" if file.lumis else "",
+            str(len(file.inputs) or ""),
+            str(file.version),
+            file.location,
+        ]
+        for file in found.outputs
+    ]
+    head = ["Job", "Name", "Bytes", "Adler-32", "Events", "Lumis", "Inputs", "Version", "Location"]
+    return [table([head, *rows]) if rows else "There is no accepted output.", "", found.verdict]

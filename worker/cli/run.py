@@ -9,9 +9,9 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from worker.cli.advice import Situation
 from worker.cli.common import (
     FOLDER,
+    CrabStyleCommand,
     exit_status,
     file_argument,
     json_option,
@@ -21,15 +21,14 @@ from worker.cli.common import (
     show_option,
     stack_is_stopped,
 )
-from worker.cli.spelling import Lenient
 from worker.cli.submit import only_overrides, overrides_argument
+from worker.cli.task_text import BRIEF, AdviceContext, task_lines
 from worker.cli.up import warn_if_not_shown
-from worker.cli.views import BRIEF, task_lines
 from worker.client.client import Client
+from worker.client.fetch import move_earlier_run_aside, note_run
 from worker.client.local import local_client
 from worker.client.names import request_name
-from worker.client.output_folder import move_earlier_run_aside, note_run
-from worker.client.submitting import check
+from worker.client.submit import check
 from worker.client.view import task_json
 from worker.errors import printable
 from worker.model.record import Record
@@ -39,7 +38,7 @@ from worker.settings.loading import load_settings
 KILL_PATIENCE_S = 6
 
 
-@click.command(cls=Lenient)
+@click.command(cls=CrabStyleCommand)
 @file_argument
 @overrides_argument
 @click.option("--out", type=FOLDER, help="Folder for the outputs.  [default: results/<request name>]")
@@ -75,7 +74,7 @@ def run(
         print_json(task_json(view))
     else:
         stopped = stack_is_stopped()
-        situation = Situation(stopped, folders if stopped else (), out)
+        situation = AdviceContext(stopped, folders if stopped else (), out)
         say("\n".join(task_lines(view, BRIEF, situation, with_verdict=False)))
     note(f"\n{len(outputs.files)} output file(s) are in {outputs.folder}, and the logs in {logs.folder}.")
     is_sound = not (outputs.damaged or outputs.changed)

@@ -8,10 +8,10 @@ import msgspec
 from worker.cli.common import clock, json_option, note, print_json, say, table
 from worker.client.client import Client
 from worker.errors import Refuse, quoted
-from worker.schedds.standing import Standing, standings
+from worker.schedds.availability import ScheddStatus, schedd_statuses
 from worker.services import Services
 from worker.settings.published import is_undecided
-from worker.store.published import workers_settings
+from worker.store.workers import workers_settings
 
 
 @click.group(invoke_without_command=True)
@@ -29,7 +29,7 @@ def schedds(context: click.Context, as_json: bool) -> None:
         listing = services.directory.refresh(collector)
         if listing.asked - listing.answered > 1:
             note(f"Warning: the collector does not answer. Its view is from {clock(listing.answered)}.")
-        found += standings(services, collector)
+        found += schedd_statuses(services, collector)
     unlisted = sorted(set(services.store.watched_schedds()) - {standing.offer.name for standing in found})
     for name in unlisted:
         note(f"Warning: {name} has our tasks, but the collector does not list it.")
@@ -57,14 +57,14 @@ def _as_the_workers() -> Services:
     return Services(workers_settings(own.redis, own.settings))
 
 
-def _as_json(standing: Standing) -> dict[str, Any]:
+def _as_json(standing: ScheddStatus) -> dict[str, Any]:
     offer = standing.offer
     head = {"name": offer.name, "state": standing.why, "weight": offer.weight, "waiting": standing.queueing}
     stats = msgspec.structs.asdict(standing.stats)
     return head | {"dags": offer.dags, "max_dags": offer.max_dags, **stats, "collector": dict(offer.ad)}
 
 
-def _row(standing: Standing) -> list[str]:
+def _row(standing: ScheddStatus) -> list[str]:
     offer = standing.offer
     jobs = [str(offer.ad.get(f"Total{state}Jobs", "?")) for state in ("Running", "Idle", "Held")]
     ours = [f"{offer.weight:g}", f"{offer.dags}/{offer.max_dags}", str(standing.queueing)]

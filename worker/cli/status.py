@@ -5,9 +5,10 @@ from datetime import datetime
 import click
 
 from worker import clock
-from worker.cli.advice import Situation
 from worker.cli.common import (
+    CrabStyleCommand,
     exit_status,
+    ignored_flags,
     json_option,
     note,
     print_json,
@@ -17,16 +18,14 @@ from worker.cli.common import (
     stack_is_stopped,
     table,
 )
-from worker.cli.job_tables import ORDERS
-from worker.cli.many import STATUSES, Chosen, Outcome, for_each, keep, takes_tasks
-from worker.cli.spelling import Lenient, passed_over
-from worker.cli.views import Detail, summary_rows, task_lines
+from worker.cli.many import STATUSES, ChosenTasks, Outcome, for_each, keep, takes_tasks
+from worker.cli.task_text import ORDERS, AdviceContext, Detail, summary_rows, task_lines
 from worker.client.names import job_ids
 from worker.client.view import summary_json, task_json
 from worker.model.base import DAY
 
 
-@click.command(cls=Lenient)
+@click.command(cls=CrabStyleCommand)
 @takes_tasks
 @click.option("--wait", is_flag=True, help="Return when the task has ended, with its exit status.")
 @click.option("--long", is_flag=True, help="Show every attempt, and the task's timeline.")
@@ -36,7 +35,7 @@ from worker.model.base import DAY
 @click.option("--verboseErrors", "verbose", is_flag=True, help="Show every failure, with its whole message.")
 @json_option
 def status(
-    chosen: Chosen,
+    chosen: ChosenTasks,
     wait: bool,
     long: bool,
     jobids: str | None,
@@ -46,7 +45,7 @@ def status(
     as_json: bool,
 ) -> None:
     """Show how tasks are doing."""
-    situation = Situation(stack_is_stopped())
+    situation = AdviceContext(stack_is_stopped())
     with reading() as client:
 
         def act(name: str) -> Outcome:
@@ -63,7 +62,7 @@ def status(
         for_each(chosen.names(client), act, many=chosen.many, as_json=as_json)
 
 
-@click.command("list", cls=Lenient)
+@click.command("list", cls=CrabStyleCommand)
 @click.argument("parts", nargs=-1)
 @click.option("--user", help="Only this user's tasks.")
 @click.option(
@@ -79,7 +78,7 @@ def status(
 )
 @click.option("--fromdate", type=click.DateTime(["%Y-%m-%d"]), help="Only tasks submitted since this day.")
 @click.option("--limit", type=click.IntRange(0, 2**31), default=50, show_default=True, help="0 shows all.")
-@passed_over("--instance", "--proxy")
+@ignored_flags("--instance", "--proxy")
 @json_option
 def list_tasks(
     parts: tuple[str, ...],

@@ -12,21 +12,28 @@ import click
 import msgspec
 from redis import RedisError
 
-from worker.cli.acting import Acting, wait_option
-from worker.cli.advice import Situation
-from worker.cli.common import FOLDER, file_argument, json_option, note, print_json, say, table
-from worker.cli.many import Outcome, confirm, for_each, yes_option
-from worker.cli.spelling import Lenient, passed_over
+from worker.cli.common import (
+    FOLDER,
+    CrabStyleCommand,
+    file_argument,
+    ignored_flags,
+    json_option,
+    note,
+    print_json,
+    say,
+    table,
+)
+from worker.cli.many import Acting, Outcome, confirm, for_each, wait_option, yes_option
+from worker.cli.task_text import AdviceContext
 from worker.client.client import Client
-from worker.client.submitting import Checked, Overrides, check, read_with_paths
+from worker.client.submit import Checked, Overrides, check, read_with_paths
 from worker.contracts.actions import Context
-from worker.errors import Fail, Refuse
-from worker.mistakes import Mistakes
+from worker.errors import Fail, Mistakes, Refuse
 from worker.model.jobs import JobSpec
 from worker.planning import dry_run, scratch_artifacts
 from worker.settings import Settings
 from worker.settings.loading import load_settings
-from worker.stack.unseen import unseen_warnings
+from worker.stack.path_warnings import warnings_about_paths
 from worker.store.bundle import DESCRIPTION
 from worker.store.connection import trouble
 
@@ -54,14 +61,14 @@ def only_overrides(words: Sequence[str]) -> dict[str, str]:
     return overrides
 
 
-@click.command(cls=Lenient)
+@click.command(cls=CrabStyleCommand)
 @click.argument("words", nargs=-1, metavar="[FILE]... [Section.key=VALUE]...")
 @click.option("--config", "-c", "configs", multiple=True, hidden=True)
 @click.option("--dryrun", is_flag=True, help="Submit nothing; show the jobs, as plan does.")
 @click.option("--voRole", "role", hidden=True)
 @click.option("--voGroup", "group", hidden=True)
 @click.option("--skip-estimates", is_flag=True, hidden=True, expose_value=False)
-@passed_over("--instance", "--proxy")
+@ignored_flags("--instance", "--proxy")
 @wait_option
 @yes_option
 @json_option
@@ -99,7 +106,7 @@ def submit(
                 f"This will submit {len(tasks)} tasks:{rows}",
                 yes=yes or not (sys.stdin and sys.stdin.isatty()),
             )
-        at, names = Acting(client, [], Situation()), {}
+        at, names = Acting(client, [], AdviceContext()), {}
         # The same file may be named twice.
         labels = [f"{task} ({n})" if tasks.count(task) > 1 else str(task) for n, task in enumerate(tasks, 1)]
 
@@ -142,7 +149,7 @@ def _check_all(
     return checked
 
 
-@click.command(cls=Lenient)
+@click.command(cls=CrabStyleCommand)
 @file_argument
 @overrides_argument
 @click.option("--out", type=FOLDER, help="Write the files that would be sent to this folder.")
@@ -162,7 +169,7 @@ def _planned(task: object, overrides: Overrides, out: Path | None, *, as_json: b
         made, _ = context.round_jobs()
         if out:
             _write_files(context, out)
-    warnings = [*context.record.warnings, *unseen_warnings(paths, settings)]
+    warnings = [*context.record.warnings, *warnings_about_paths(paths, settings)]
     if as_json:
         jobs = [msgspec.structs.asdict(job) for job in made.jobs]
         head = {"name": context.record.name, "stage": made.stage, "summary": made.summary}

@@ -17,7 +17,7 @@ from worker.settings import Settings
 from worker.settings.loading import load_settings
 from worker.stack.children import free_port, write_private
 from worker.stack.local import Stack, announce, own_stack
-from worker.stack.node import Shown, seen_on_stack
+from worker.stack.node import ShownPaths, view_of_running_stack
 
 
 @click.command()
@@ -29,7 +29,7 @@ def up(folders: tuple[Path, ...] = ()) -> None:
     """
     settings = load_settings(with_stack=False)
     # Flower comes before the worker, or it would miss the steps of the tasks that are resumed.
-    with suppress(KeyboardInterrupt), own_stack(settings, Shown(folders), _start_flower) as stack:
+    with suppress(KeyboardInterrupt), own_stack(settings, ShownPaths(folders), _start_flower) as stack:
         warn_if_not_shown(folders, stack.settings)
         env_file = announce(stack)
         say(f"Ready. For celery and the HTCondor bindings: . {env_file}")
@@ -40,7 +40,7 @@ def up(folders: tuple[Path, ...] = ()) -> None:
 
 
 def warn_if_not_shown(folders: tuple[Path, ...], settings: Settings) -> None:
-    seen = seen_on_stack(settings)
+    seen = view_of_running_stack(settings)
     for folder in folders:
         if not (seen and seen.view.sees(folder)):
             note(f"Warning: --show {folder} has no effect, since this command did not start the pool.")

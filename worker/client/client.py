@@ -4,12 +4,13 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from redis import ConnectionError as RedisAway
+
 from worker.client import names
-from worker.client.following import changes
 from worker.client.names import JobIds
 from worker.client.view import TaskView, view_of
 from worker.errors import Refuse, printable
@@ -22,12 +23,13 @@ from worker.services import Services
 from worker.settings import Settings
 from worker.settings.loading import load_settings
 from worker.store import workers
+from worker.store.tasks import TaskStore
 
 if TYPE_CHECKING:
-    from worker.client.fetching import Fetched
+    from worker.client.fetch import Fetched
     from worker.client.outputs import Outputs
-    from worker.client.submitting import Checked
-    from worker.model.lumi_report import LumiReport
+    from worker.client.submit import Checked
+    from worker.model.ledger import LumiReport
 
 NO_WORKER = "No worker is alive, so tasks do not move on, and their states may be out of date."
 
@@ -89,7 +91,7 @@ class Client:
 
         `overrides` replace the task's own values, as in `{"Data.unitsPerJob": 5}`.
         """
-        from worker.client.submitting import check
+        from worker.client.submit import check
         from worker.planning import scratch_artifacts
 
         with scratch_artifacts() as (artifacts, folder):
@@ -97,10 +99,10 @@ class Client:
 
     def enqueue(self, checked: "Checked") -> str:
         """Enqueue a task that has been checked. The commands use this to check several files first."""
-        from worker.client.submitting import enqueue
-        from worker.stack.unseen import unseen_warnings
+        from worker.client.submit import enqueue
+        from worker.stack.path_warnings import warnings_about_paths
 
-        for warning in (*checked.warnings, *unseen_warnings(checked.paths, self.services.settings)):
+        for warning in (*checked.warnings, *warnings_about_paths(checked.paths, self.services.settings)):
             self.warn(warning)
         record = enqueue(self.services, checked)
         if others := names.namesakes(self.services.store, record):
@@ -165,12 +167,12 @@ class Client:
         `job_ids` run again. `send_files` sends the task's script and input files as they now are on disk.
         A task that never got as far as running starts again from the beginning.
         """
-        from worker.client.mending import mended_sandbox
-        from worker.engine.outcome import take_stock
+        from worker.client.changed_files import repacked_sandbox
+        from worker.engine.outcome import update_from_ledger
 
         view = self.status(self.find(task, own=True))
         if view.record.ended and view.ledger:
-            take_stock(self.services, view.ledger)
+            update_from_ledger(self.services, view.ledger)
             view = view_of(self.services, view.record.name)
         before, commands = view.record, self.services.commands
         request = _resubmit_request(
@@ -184,7 +186,7 @@ class Client:
             commands.restart(before.name)
             return ()
         stored = self.services.artifacts.of(before.name)
-        sandbox = mended_sandbox(self.services, before, stored, self.warn, send=send_files)
+        sandbox = repacked_sandbox(self.services, before, stored, self.warn, send=send_files)
         record = commands.resubmit(before.name, replace(request, force=force, sandbox=sandbox))
         for warning in record.warnings:
             if warning not in before.warnings:
@@ -247,7 +249,7 @@ class Client:
 
         With `apart` they go to a folder of the task's own within `out`, unless they are in `out` already.
         """
-        from worker.client.output_folder import save_outputs
+        from worker.client.fetch import save_outputs
 
         name = self.find(task)
         ids = () if job_ids is None else names.job_ids(job_ids, view_of(self.services, name))
@@ -256,7 +258,7 @@ class Client:
 
     def fetch_logs(self, task: PathName, out: PathName = ".", job_ids: JobIds = None) -> "Fetched":
         """Write the task's log, DAGMan's files, each attempt's log, and the logs of running `job_ids`."""
-        from worker.client.fetching import save_logs, save_running_log
+        from worker.client.fetch import save_logs, save_running_log
 
         view = self.status(task)
         ids = names.job_ids(job_ids, view)
@@ -300,7 +302,7 @@ class Client:
 
     def report(self, task: PathName, *, only_failed: bool = False) -> "LumiReport":
         """Return the `processed` and the `missing` lumis as masks, the `missing_files` and the `events`."""
-        from worker.model.lumi_report import lumi_report
+        from worker.model.ledger import lumi_report
         from worker.store.ledger import ledger_of
 
         return lumi_report(ledger_of(self.services, self.find(task)), only_failed=only_failed)
@@ -328,3 +330,33 @@ def _resubmit_request(
         whitelist=white,
         blacklist=black,
     )
+
+
+POLL_S = 0.25
+REDIS_PATIENCE_S = 60
+
+
+def changes(
+    store: TaskStore,
+    names: Sequence[str],
+    between_polls: Callable[[], None],
+    is_over: Callable[[Record], bool],
+) -> Iterator[Record]:
+    """Yield each record when it changes. If the caller resubmits a task that has ended, follow it further."""
+    revisions = dict.fromkeys(names, -1)
+    last_answer = time.monotonic()
+    while revisions:
+        try:
+            for name, revision in list(revisions.items()):
+                record, last_answer = store.require(name), time.monotonic()
+                if record.revision != revision:
+                    revisions[name] = record.revision
+                    yield record
+                if is_over(record) and is_over(store.require(name)):
+                    del revisions[name]
+            if revisions:
+                between_polls()
+        except RedisAway:
+            if time.monotonic() - last_answer > REDIS_PATIENCE_S:
+                raise
+        time.sleep(POLL_S if revisions else 0)

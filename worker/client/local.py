@@ -1,14 +1,17 @@
-"""A Client that starts a local stack, and stops it afterwards."""
+"""A Client that starts a local stack, and stops it once the listeners have got all events."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from worker.client.client import Client, PathName, print_warning
-from worker.client.listeners import await_listeners
+from worker.contracts.registry import LISTENERS
+from worker.services import Services
 from worker.settings.loading import load_settings
 from worker.stack.local import any_stack
-from worker.stack.node import Shown
+from worker.stack.node import ShownPaths
+from worker.store.events import EventQueue
 
 
 @contextmanager
@@ -21,9 +24,22 @@ def local_client(
 
     Jobs on a pool that it starts may read the folders in `show`, and the files in `inputs`.
     """
-    shown = Shown(tuple(Path(path).absolute() for path in show), tuple(inputs))
+    shown = ShownPaths(tuple(Path(path).absolute() for path in show), tuple(inputs))
     with any_stack(load_settings(with_stack=False), shown) as stack, Client(stack.settings, warn) as client:
         client.each_poll = stack.supervise
         yield client
         if stack.children:
             await_listeners(client.services, warn)
+
+
+PATIENCE_S = 10
+
+
+def await_listeners(services: Services, warn: Callable[[str], None]) -> None:
+    listeners, queue = services.hooks(LISTENERS), EventQueue(services.redis)
+    queue.enrol(listeners)
+    give_up = time.monotonic() + PATIENCE_S
+    while behind := [name for name, count in queue.owed().items() if count and name in listeners]:
+        if time.monotonic() > give_up:
+            return warn(f"Some events have not reached {', '.join(behind)}. The next start delivers them.")
+        time.sleep(0.1)

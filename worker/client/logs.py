@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from io import BytesIO
 from itertools import islice
 
-from worker.client.fetching import damage_of
+from worker.client.fetch import damage_of
 from worker.client.view import TaskView, view_of
 from worker.errors import Fail, Retry
 from worker.model.history import JobHistory

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from worker.client.view import TaskView
-from worker.contracts.store import UnknownTask
+from worker.contracts.storage import UnknownTask
 from worker.errors import Refuse, quoted
 from worker.model.dataset import some_of
 from worker.model.jobs import job_order

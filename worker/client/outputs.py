@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from worker.client.stored_outputs import Presence, StoredOutputs
-from worker.engine.outcome import remedy, take_stock
+from worker.engine.outcome import remedy, update_from_ledger
 from worker.model import work as works
 from worker.model.base import LumiRanges
 from worker.model.job_report import FileKind, OutputFile, ReturnedFile
@@ -190,7 +190,7 @@ def _verify(services: Services, name: str) -> tuple[list[str], bool]:
                 if why := _why_gone(services, attempt) or _why_gone_from_storage(attempt, stored, problems):
                     gone[job_id] = why
                     problems.append(f"Job {_job_label(attempt)}{' now counts as failed' * is_local}: {why}.")
-        take_stock(services, ledger.from_task(index), gone if is_local else {})
+        update_from_ledger(services, ledger.from_task(index), gone if is_local else {})
         still_counts |= bool(gone) and not is_local
     return problems, still_counts
 

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from worker import clock
-from worker.client.early_checks import foreseen_warnings, judging_settings
-from worker.client.mending import mended_sandbox
+from worker.client.changed_files import repacked_sandbox
 from worker.client.names import request_name
 from worker.client.outputs import verdict_and_remedy
-from worker.client.submitting import Checked, enqueue
+from worker.client.submit import Checked, enqueue, expected_warnings, settings_for_checks
 from worker.client.view import TaskView
-from worker.engine.outcome import take_stock
+from worker.engine.outcome import update_from_ledger
 from worker.errors import Refuse
 from worker.model.base import replace
+from worker.model.gaps import request_for_missing
 from worker.model.ledger import Ledger
-from worker.model.recovery import request_for_missing
 from worker.model.request import LOCAL, ResubmitRequest, TaskRequest, task_name
 from worker.model.states import Status
 from worker.planning import scratch_artifacts
@@ -37,13 +36,13 @@ def recover(
     """Return the new task's name."""
     record, stored = view.record, services.artifacts.of(view.record.name)
     _check_can_be_recovered(view)
-    services.commands.require_own_work(record)
-    request = _what_is_missing(take_stock(services, ledger_of(services, record.name)), view, warn)
+    services.commands.require_not_recovered(record)
+    request = _what_is_missing(update_from_ledger(services, ledger_of(services, record.name)), view, warn)
     stem = request_name(record.name)[: 100 - len(RECOVERY_SUFFIX)]
-    settings = judging_settings(services.settings, may_start_a_worker=False)
+    settings = settings_for_checks(services.settings, may_start_a_worker=False)
     with scratch_artifacts() as (artifacts, folder):
         folder.mkdir(exist_ok=True)
-        repacked = mended_sandbox(services, record, artifacts, warn, send=send_files)
+        repacked = repacked_sandbox(services, record, artifacts, warn, send=send_files)
         request = replace(
             _with_changes(request, changes, units_per_job),
             name=task_name(record.user, stem + RECOVERY_SUFFIX, clock.now()),
@@ -59,7 +58,7 @@ def recover(
         for file in files:
             if file.name != repacked:
                 stored.get_file(file.name, file)
-        for warning in foreseen_warnings(request, settings, artifacts):
+        for warning in expected_warnings(request, settings, artifacts):
             warn(warning)
         return enqueue(services, Checked(request, files), record).name
 

@@ -17,7 +17,7 @@ from worker.contracts.registry import CREDENTIALS
 from worker.errors import Fail, Refuse, Retry, SettingsError
 from worker.model.base import replace
 from worker.model.job_report import OutputFile
-from worker.model.lfn import task_folder
+from worker.model.outputs import task_folder
 from worker.model.request import TaskRequest
 from worker.services import Services
 from worker.settings.https import connection_fault, https_client

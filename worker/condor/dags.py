@@ -9,7 +9,7 @@ from worker.model.record import Record, Round
 
 TOKEN = "CRAB_SubmitToken"
 """On a DAG and its nodes. Each token is submitted once."""
-SEALED = "CRAB_RoundEnded"
+ROUND_ENDED = "CRAB_RoundEnded"
 """Once true, the DAG cannot start again."""
 COLLECTED = "CRAB_RoundCollected"
 """Once true, the poll leaves the DAG out."""
@@ -84,7 +84,7 @@ def awaits_spool(ad: Ad) -> bool:
 
 def is_paused(ad: Ad) -> bool:
     """Whether a DAG is on hold and has not ended, so that a release would continue it."""
-    ended = ad.get(SEALED) or ad.get("HoldReasonCode") in (HELD_BY_POLICY, SPOOLING)
+    ended = ad.get(ROUND_ENDED) or ad.get("HoldReasonCode") in (HELD_BY_POLICY, SPOOLING)
     return ad["JobStatus"] == JobStatus.HELD and not ended
 
 

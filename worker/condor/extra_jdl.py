@@ -13,14 +13,13 @@ import classad2
 
 from worker.condor import vocabulary
 from worker.condor.writer import describe, literal
-from worker.errors import Refuse, quoted
-from worker.mistakes import Mistakes
+from worker.errors import Mistakes, Refuse, quoted
 from worker.model.ads import Expr, Value
 from worker.model.base import replace
 from worker.model.jobs import Resources
 from worker.model.request import TaskRequest
 from worker.settings import Settings
-from worker.settings.extra_jdl import ExtraJdlSettings
+from worker.settings.core import ExtraJdlSettings
 
 MAX_LINES = 200
 MAX_LINE = 4000

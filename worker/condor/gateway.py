@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from worker.condor.processes import CallFailed, Helper, Helpers
 from worker.condor.writer import literal
-from worker.contracts.schedds import ScheddStats, Submission
+from worker.contracts.condor import ScheddStats, Submission
 from worker.errors import Busy, Fail, Retry
 from worker.model.ads import Ad, Expr, Value
 from worker.settings import Settings

@@ -5,14 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
-from worker.contracts.artifacts import Artifacts
 from worker.contracts.services import Services
-from worker.contracts.store import SeatClaim
+from worker.contracts.storage import Artifacts, DagSlot
 from worker.errors import Fail
-from worker.model.base import replace
+from worker.model.base import read_only, replace
 from worker.model.history import JobHistory, job_histories
 from worker.model.jobs import Node, Nodes, Plan
-from worker.model.read_only import read_only
 from worker.model.record import Change, Record, Round
 from worker.model.request import TaskRequest
 from worker.model.states import Status
@@ -37,7 +35,7 @@ class TaskHandle(Protocol):
     @property
     def record(self) -> Record: ...
 
-    def update(self, change: Change, seat: SeatClaim | None = None) -> Record:
+    def update(self, change: Change, seat: DagSlot | None = None) -> Record:
         """Write a change now. Raises LeaseLost if another step has taken the task over."""
 
     def nodes(self, numbers: Sequence[int]) -> dict[int, Nodes]: ...

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from worker.contracts.actions import Context, Done
-from worker.contracts.base import Plugin
-from worker.contracts.findings import Finding, failed, ok
+from worker.contracts.base import Finding, Plugin, failed, ok
 from worker.errors import TaskWorkerError
 from worker.model.ads import Value
 from worker.model.record import Record

@@ -1,15 +1,19 @@
-"""Hooks: plugins that take part in every task as soon as they are installed."""
+"""Job shapers, listeners and deliveries: the plugins that are used as soon as they are installed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import ClassVar
 
 from worker.contracts.base import Plugin
 from worker.errors import Retry, TaskWorkerError
 from worker.logs import get_logger
 from worker.model.ads import Value
 from worker.model.events import TaskEvent
-from worker.model.jobs import Resources
+from worker.model.job_report import JobReport
+from worker.model.jobs import Attempt, Resources
+from worker.model.record import Record
 from worker.model.request import TaskRequest
 
 
@@ -56,3 +60,56 @@ def naming_plugin(name: str) -> Iterator[None]:
     except Exception as error:
         get_logger().exception("Unexpected error", plugin=name)
         raise Retry(f"The plugin {name} failed: {type(error).__name__}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Succeeded:
+    """A job whose attempt has exited with 0, and whose result is in the artifact store."""
+
+    id: str
+    round: int
+    attempt: Attempt
+    report: JobReport
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The job's delivery is under way. Users read the note."""
+
+    note: str
+    seconds: float = 60
+    """When to ask again."""
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The job's files will never arrive. It is shown as failed, and its user may resubmit it."""
+
+    reason: str
+
+
+class Delivery(Hook, ABC):
+    """Does something with the files of each job that has succeeded, such as registering them.
+
+    The job is `transferring` until every delivery that applies is done with it, and its task does not end
+    before that.
+    """
+
+    order: ClassVar[int] = 50
+    """Deliveries get a job one after the other, lowest order first."""
+    moves_files: ClassVar[bool] = False
+    """Whether it takes files from temporary storage to their destination. A task that needs this is refused
+    unless such a delivery applies."""
+
+    @abstractmethod
+    def applies(self, request: TaskRequest) -> bool:
+        """Whether the task needs this delivery. It is asked when a round's DAG is built."""
+
+    @abstractmethod
+    def deliver(
+        self, record: Record, request: TaskRequest, jobs: Sequence[Succeeded]
+    ) -> Mapping[str, Pending | Lost]:
+        """Deliver the jobs' files. Return, by id, the jobs that are pending or lost; the others are done.
+
+        After an exception or a crash, it is called again with all these jobs.
+        """

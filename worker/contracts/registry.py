@@ -4,18 +4,19 @@ import difflib
 from collections.abc import Iterator
 
 from worker.contracts.actions import Action, RecurringAction
-from worker.contracts.credentials import Credentials
-from worker.contracts.data import DataCatalog
-from worker.contracts.deliveries import Delivery
-from worker.contracts.entry_points import Kind, installed_entry_points
-from worker.contracts.formats import TaskFormat
 from worker.contracts.frontend import FrontEnd
-from worker.contracts.hooks import JobShaper, Listener
-from worker.contracts.picking import ScheddPicker
-from worker.contracts.sites import SiteCatalog
-from worker.contracts.splitting import SplittingAlgorithm
+from worker.contracts.hooks import Delivery, JobShaper, Listener
+from worker.contracts.plugins import (
+    Credentials,
+    DataCatalog,
+    ScheddPicker,
+    SiteCatalog,
+    SplittingAlgorithm,
+    TaskFormat,
+)
+from worker.contracts.services import Kind, installed_entry_points
 from worker.settings.base import PluginSettings
-from worker.settings.declared import GROUP as SETTINGS_GROUP
+from worker.settings.whole import GROUP as SETTINGS_GROUP
 
 
 def mistyped_groups() -> Iterator[str]:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from worker import clock
-from worker.contracts.commands import Dispatcher, FolderTaken, NameTaken
-from worker.contracts.store import Write
+from worker.contracts.services import Dispatcher, FolderTaken, NameTaken
+from worker.contracts.storage import Write
 from worker.engine import steps
 from worker.engine.admission import admitted, check_access
-from worker.engine.reruns import with_killed, with_own_jobs, with_wish
+from worker.engine.reruns import with_killed, with_own_jobs, with_resubmit_request
 from worker.errors import Refuse, quoted
 from worker.model.base import DAY, replace
 from worker.model.history import JobHistory, job_histories
@@ -16,7 +16,7 @@ from worker.model.request import LOCAL, TASK_NAME, ResubmitRequest, Submitter, T
 from worker.model.states import MOVES, Command, Status
 from worker.settings import Settings
 from worker.store.recoveries import has_taken_over
-from worker.store.room import Room
+from worker.store.space import FreeSpace
 from worker.store.tasks import TaskStore
 
 
@@ -48,7 +48,7 @@ class Commands:
         store: TaskStore,
         dispatcher: Dispatcher,
         check_sites: Callable[[Sequence[str], Sequence[str]], None],
-        room: Room,
+        room: FreeSpace,
         deciding: Callable[[], Settings] | None = None,
     ) -> None:
         self._deciding = deciding or (lambda: settings)
@@ -99,7 +99,7 @@ class Commands:
         record = self._store.require(seen.name)
         if not record.ended or record.turns != seen.turns:
             raise Refuse("The task has been resubmitted or killed meanwhile. Nothing was recovered.")
-        self.require_own_work(record)
+        self.require_not_recovered(record)
         return replace(record, recovered_as=recovery).with_event(f"What is missing goes to {recovery}.")
 
     def refuse(self, name: str, user: str, origin: str, reason: str, also: Change = _unchanged) -> Record:
@@ -125,10 +125,10 @@ class Commands:
             has_plan = recovery_task and recovery_task.rounds and has_taken_over(recovery_task)
             own = with_own_jobs(wish, record, jobs) if has_plan else None
             if own is None:
-                self.require_own_work(record)
+                self.require_not_recovered(record)
             self._require_unexpired(record)
             self._room.check()
-            record = with_wish(record, own or wish, jobs, self._settings)
+            record = with_resubmit_request(record, own or wish, jobs, self._settings)
             self._check_sites(wish.whitelist or (), wish.blacklist or ())
             record = replace(record.with_failure(None), status=Status.SUBMITTED, kill=None, killed_at=None)
             record = record if own else replace(record, recovered_as=None)
@@ -249,7 +249,7 @@ class Commands:
 
         return self._dispatcher.update_and_wake(name, ask)
 
-    def require_own_work(self, record: Record) -> None:
+    def require_not_recovered(self, record: Record) -> None:
         """Refuse if the task has been recovered, since both tasks would then read the same input."""
         if not record.recovered_as:
             return
@@ -268,7 +268,7 @@ class Commands:
         check_access(record.user, Command.SUBMIT, self._settings)
         if record.status is not status or not record.ended:
             raise Refuse(f"{rule}; this task is {record.status}.")
-        self.require_own_work(record)
+        self.require_not_recovered(record)
         self._require_unexpired(record)
         self._room.check()
 

@@ -9,8 +9,9 @@ from kombu.exceptions import OperationalError
 from redis import RedisError
 
 from worker.contracts.actions import Action
-from worker.contracts.store import TaskStore, Write
-from worker.engine import patches, steps
+from worker.contracts.storage import TaskStore, Write
+from worker.engine import app as patches
+from worker.engine import steps
 from worker.engine.admission import admitted, with_allowed_collector, with_own_run_times
 from worker.engine.app import START, make_app
 from worker.errors import Refuse

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 
 from redis import RedisError
@@ -10,6 +10,8 @@ from redis import RedisError
 from worker.contracts.services import Services
 from worker.errors import TaskWorkerError
 from worker.logs import get_logger
+from worker.model.record import Change
+from worker.model.waiting import Waiting, with_wait_reason
 from worker.store.connection import is_wrong_type
 
 _LOG_AGAIN_S = 600
@@ -69,3 +71,20 @@ def _is_first(seen: set[tuple[str, str]], fault: tuple[str, str]) -> bool:
     is_first = fault not in seen
     seen.add(fault)
     return is_first
+
+
+def record_errors(
+    services: Services,
+    name: str,
+    kind: Waiting,
+    what: str,
+    also: Change = lambda record: record,
+    *,
+    queue: str | None = None,
+) -> AbstractContextManager[None]:
+    """Like `only_this_task`, and also store the error in the record, where `status` and Flower show it."""
+
+    def note(sentence: str) -> None:
+        services.store.update(name, lambda record: also(with_wait_reason(record, kind, sentence)))
+
+    return only_this_task(services, name, what, queue=queue, note=note)

@@ -1,8 +1,10 @@
-"""Runs the recurring actions, in a process that every worker starts beside its Celery pool.
+"""Runs the recurring actions, in a process that every worker keeps alive beside its Celery pool.
 
 They are not Celery tasks, so they do not wait behind queued steps or fill Flower's list of tasks.
 """
 
+import os
+import subprocess
 import sys
 import threading
 import time
@@ -10,8 +12,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import structlog
+from celery import bootsteps
 from redis import RedisError
 from redis.lock import Lock
 
@@ -20,9 +24,9 @@ from worker.contracts.actions import RecurringAction
 from worker.contracts.services import Services
 from worker.engine.startup import recurring_actions
 from worker.errors import TaskWorkerError
-from worker.store import recurring, workers
+from worker.store import workers
 from worker.store.connection import trouble
-from worker.store.published import publish
+from worker.store.workers import publish
 
 MAX_RUNS = 32
 """The most runs of one action that one housekeeper has at a time."""
@@ -77,7 +81,7 @@ class Housekeeper:
         ]
 
     @property
-    def clogged(self) -> bool:
+    def too_many_hung(self) -> bool:
         self._hung = [thread for thread in self._hung if thread.is_alive()]
         return len(self._hung) >= MAX_HUNG
 
@@ -104,7 +108,7 @@ class Housekeeper:
         self._hold_all(0)
         workers.leave(self._services.redis, self._worker)
 
-    def tell_of(self, error: RedisError) -> None:
+    def log_redis_error(self, error: RedisError) -> None:
         """Log an error of Redis, but not each time: every action meets it, several times a second."""
         text = trouble(error)
         if self._is_due("trouble", _REPEAT_TROUBLE_S) or text != self._last_trouble:
@@ -120,7 +124,7 @@ class Housekeeper:
     def _hold_all(self, seconds: float) -> None:
         for thread, call in self._calls.copy().items():
             if call.lock and thread in self._calls:
-                recurring.hold(call.lock, seconds)
+                workers.hold(call.lock, seconds)
 
     def _start_runs(self, scheduled: _ScheduledAction) -> None:
         """Start a run for every subject that is due before listing them again, so that none is left out."""
@@ -131,16 +135,14 @@ class Housekeeper:
             if threading.current_thread() in self._hung:
                 return  # the listing passed its time limit, and another thread has taken over
             running = {call.subject for call in self._calls.copy().values() if call.scheduled is scheduled}
-            for subject in recurring.unlocked(
-                redis, scheduled.name, [s for s in subjects if s not in running]
-            ):
+            for subject in workers.unlocked(redis, scheduled.name, [s for s in subjects if s not in running]):
                 self._start(scheduled, subject)
 
     def _start(self, scheduled: _ScheduledAction, subject: str) -> None:
         scheduled.free_runs.acquire()
         try:
             redis = self._services.redis
-            if not self._released and (lock := recurring.take(redis, scheduled.name, subject, self._hold_s)):
+            if not self._released and (lock := workers.take(redis, scheduled.name, subject, self._hold_s)):
                 _in_thread(self._run, _Call(scheduled, subject, lock))
                 return
         except BaseException:
@@ -160,7 +162,7 @@ class Housekeeper:
         finally:
             if self._calls.pop(threading.current_thread(), None):
                 self._settle(call)
-                recurring.note_sound(self._services.redis, call.scheduled.name, call.subject)
+                workers.forget_hung(self._services.redis, call.scheduled.name, call.subject)
 
     @contextmanager
     def _logged(self, scheduled: _ScheduledAction, **details: object) -> Iterator[None]:
@@ -168,7 +170,7 @@ class Housekeeper:
         try:
             yield
         except RedisError as error:
-            self.tell_of(error)
+            self.log_redis_error(error)
         except TaskWorkerError as error:
             logs.get_logger().warning(str(error), **details)
         except (Exception, SystemExit):
@@ -177,7 +179,7 @@ class Housekeeper:
     def _settle(self, call: _Call) -> None:
         if call.lock:
             call.scheduled.free_runs.release()
-            recurring.hold(call.lock, call.scheduled.period)
+            workers.hold(call.lock, call.scheduled.period)
 
     def _give_up(self, thread: threading.Thread, call: _Call) -> None:
         scheduled = call.scheduled
@@ -194,10 +196,42 @@ class Housekeeper:
         self._settle(call)
         # Keep the note until the next run could have hung too, even if a new housekeeper must start first.
         remember_s = 2 * (self._limit_s + scheduled.period) + 60
-        recurring.note_hung(self._services.redis, scheduled.name, call.subject, remember_s)
+        workers.note_hung(self._services.redis, scheduled.name, call.subject, remember_s)
 
 
 def _in_thread(function: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=function, args=arguments, daemon=True)
     thread.start()
     return thread
+
+
+class KeepHousekeeper(bootsteps.StartStopStep):  # type: ignore[misc]
+    requires = ("celery.worker.components:Timer", "celery.worker.components:Pool")
+
+    def __init__(self, parent: Any, **options: Any) -> None:
+        super().__init__(parent, **options)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._timer: Any = None
+
+    def start(self, parent: Any) -> None:
+        self._keep_alive()
+        self._timer = parent.timer.call_repeatedly(2, self._keep_alive)
+
+    def _keep_alive(self) -> None:
+        if self._process is None or self._process.poll() is not None:
+            command = [sys.executable, "-P", "-m", "worker.housekeeping", str(os.getpid())]
+            # glibc would give each thread a heap of its own, and each would grow to what a poll needs.
+            environment = {"MALLOC_ARENA_MAX": "1", **os.environ}
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
+
+    def stop(self, parent: Any) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._process:
+            self._process.terminate()
+            try:
+                self._process.wait(5)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+
+    terminate = stop

@@ -10,7 +10,7 @@ from functools import cache
 from redis import RedisError
 
 from worker import clock
-from worker.contracts.store import RedisCommand, SeatClaim, TaskStore, UnknownTask, Write
+from worker.contracts.storage import DagSlot, RedisCommand, TaskStore, UnknownTask, Write
 from worker.errors import LeaseLost
 from worker.logs import get_logger
 from worker.model.base import replace
@@ -73,7 +73,7 @@ class Lease:
     def update(
         self,
         change: Change,
-        seat: SeatClaim | None = None,
+        seat: DagSlot | None = None,
         nodes: Mapping[int, Nodes] | None = None,
         also: Sequence[RedisCommand] = (),
     ) -> Record:

@@ -1,21 +1,21 @@
-"""Whether a task that has run to its end is COMPLETED or FAILED, by its ledger."""
+"""Decides by the ledger whether a task is COMPLETED or FAILED, and tells the listeners about failed jobs."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from worker import clock
+from worker.contracts.actions import Context
+from worker.contracts.registry import LISTENERS
 from worker.contracts.services import Services
-from worker.contracts.store import Write
+from worker.contracts.storage import Write
 from worker.engine import steps
 from worker.model import work as works
 from worker.model.base import replace
 from worker.model.dataset import some_of
-from worker.model.history import JobHistory
-from worker.model.id_ranges import as_ranges
-from worker.model.jobs import JobState, Node
+from worker.model.events import job_failed
+from worker.model.history import JobHistory, with_jobs
+from worker.model.jobs import JobState, Node, as_ranges, failed_node, lost
 from worker.model.ledger import Evidence, Ledger
-from worker.model.lost_results import failed_node, lost
-from worker.model.progress import with_jobs
 from worker.model.record import Record
 from worker.model.request import LOCAL
 from worker.model.states import Status
@@ -58,7 +58,7 @@ def remedy(ledger: Ledger) -> str:
 def _remedy(ledger: Ledger) -> str:
     for task in ledger.tasks:
         name, is_local = task.record.name, task.record.origin == LOCAL
-        if ids := ",".join(ledger.straying(task)):
+        if ids := ",".join(ledger.jobs_beyond_their_mask(task)):
             again = f", then type `taskworker resubmit {name} --force --send-files --jobids {ids}`"
             return f"Make the program read only its job's lumis{again * is_local}."
         if not is_local and ledger.missing:
@@ -82,7 +82,7 @@ def with_incomplete_jobs(record: Record, ledger: Ledger) -> Record:
     return replace(record, incomplete_jobs=as_ranges(ledger.owed(task).keys() & task.accepted.keys()))
 
 
-def take_stock(services: Services, ledger: Ledger, gone: Mapping[str, str] | None = None) -> Ledger:
+def update_from_ledger(services: Services, ledger: Ledger, gone: Mapping[str, str] | None = None) -> Ledger:
     """Update the record of the ledger's first task to agree with the ledger. Return the new ledger.
 
     A finished job is marked as failed if its report or result is lost, or if it is in `gone`, which says for
@@ -135,3 +135,16 @@ def _without_result(node: Node, why: str) -> Node:
     if not node.attempts:
         return failed_node(replace(node, note=f"The job finished, but {why}."))
     return failed_node(replace(node, attempts=(*node.attempts[:-1], lost(node.attempts[-1], why))))
+
+
+def announce_failures(context: Context, jobs: Iterable[JobHistory]) -> None:
+    """Tell the listeners about the failed ones among `jobs`. The store drops an event that comes twice.
+
+    Call this before the write that ends the step, so that it is repeated after a crash.
+    """
+    if not context.services.hooks(LISTENERS):
+        return
+    record = context.record
+    excused = set(record.excused)
+    failed = (job for job in jobs if job.state is JobState.FAILED and job.id not in excused)
+    context.services.store.announce([job_failed(record, job) for job in failed])

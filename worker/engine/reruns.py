@@ -1,17 +1,19 @@
-"""Applies a user's request to kill or resubmit jobs."""
+"""Which jobs a user's request kills or reruns, which are rerun automatically, and with what resources."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache
 
-from worker.engine.admission import limited
+from worker.engine.admission import limited, memory_cap
 from worker.errors import Refuse
+from worker.model import exit_codes
 from worker.model.base import replace
 from worker.model.dataset import some_of
 from worker.model.history import JobHistory
-from worker.model.id_ranges import as_ranges, from_ranges
-from worker.model.jobs import JobState, Resources
-from worker.model.record import Record
-from worker.model.request import LOCAL, ResubmitRequest
+from worker.model.jobs import JobState, Resources, StoppedBy, as_ranges, from_ranges
+from worker.model.record import Record, RoundState
+from worker.model.request import LOCAL, ResubmitRequest, TaskRequest
 from worker.settings import Settings
 
 
@@ -102,7 +104,7 @@ def chosen_by_user(
     return {job_id: asked for job_id, (asked, _) in grants.items()}, warnings
 
 
-def with_wish(
+def with_resubmit_request(
     record: Record, request: ResubmitRequest, jobs: Mapping[str, JobHistory], settings: Settings
 ) -> Record:
     """Add a resubmit request to the record, or raise Refuse. Killed jobs that it leaves out stay killed."""
@@ -139,3 +141,53 @@ def with_killed(
             record = replace(record.with_round(round_.number, transfers_given_up=given_up), deliver_at=0)
             record = record.with_event(f"The user gave up the transfers of job(s) {some_of(own)}.")
     return replace(record, killed_jobs=as_ranges(before | new | waiting))
+
+
+STAGES_BEFORE_TAIL = ("probe", "processing")
+"""The lumis of jobs that fail in these stages go to the tail, and the jobs are not run again."""
+
+
+@dataclass(frozen=True)
+class Rerun:
+    asked: Resources
+    why: str
+
+
+def reruns_for(
+    jobs: Iterable[JobHistory], record: Record, request: TaskRequest, settings: Settings
+) -> dict[str, Rerun]:
+    """Return, by id, the failed jobs that will get a new round without their user asking for it."""
+    left_alone = {*record.excused, *from_ranges(record.killed_jobs)}
+    return {
+        job.id: rerun
+        for job in jobs
+        if job.id not in left_alone and (rerun := rerun_for(job, settings, raise_limits=request.raise_limits))
+    }
+
+
+def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True) -> Rerun | None:
+    if job.state is not JobState.FAILED:
+        return None
+    asked, jobs, limits = job.node.asked, settings.jobs, settings.limits
+    is_lost = bool(job.node.attempts) and job.node.attempts[-1].exit_code == exit_codes.RESULT_LOST
+    if job.node.stopped_by is StoppedBy.ABANDON or (is_lost and job.round.state is RoundState.ABANDONED):
+        return Rerun(asked, "their schedd was given up")
+    if job.node.stopped_by is StoppedBy.HOLD:
+        return Rerun(asked, "their DAG was held and released")
+    if not job.node.attempts or job.round.stage in STAGES_BEFORE_TAIL:
+        return None
+    last = job.node.attempts[-1]
+    if last.exit_code == exit_codes.MEMORY and raise_limits:
+        # Round up to 100 MB, so that jobs which failed in the same way ask for the same amount.
+        wanted = math.ceil(max(asked.memory_mb, last.memory_mb or 0) * jobs.memory_factor / 100) * 100
+        memory = min(wanted, memory_cap(asked.cores, limits, resubmit=True))
+        return Rerun(replace(asked, memory_mb=memory), "more memory") if memory > asked.memory_mb else None
+    if last.exit_code == exit_codes.WALL_TIME and raise_limits and not job.hung(jobs.hung_below):
+        minutes = min(math.ceil(asked.runtime_min * jobs.runtime_factor), limits.max_runtime_min)
+        return (
+            Rerun(replace(asked, runtime_min=minutes), "more time") if minutes > asked.runtime_min else None
+        )
+    codes = jobs.other_site_exit_codes
+    if last.exit_code in (*codes, *(code % 256 for code in codes)) and len(asked.avoid) < jobs.retries:
+        return Rerun(replace(asked, avoid=(*asked.avoid, last.site or "unknown")), "another site")
+    return None

@@ -1,36 +1,91 @@
-"""Runs one action of a chain, and writes the outcome to the record. It does not use Celery."""
+"""Runs one action of a chain, and writes the outcome to the record. It does not use Celery.
 
+The shaper plugins set the resources of any jobs that the action has planned.
+"""
+
+import dataclasses
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+import msgspec
 import structlog
 from redis import RedisError
 
 from worker import clock
-from worker.contracts.actions import Context, Done, End, NextRound
-from worker.contracts.artifacts import StoreFull
-from worker.contracts.registry import ACTIONS
+from worker.contracts.actions import Action, Context, Done, End, NextRound
+from worker.contracts.hooks import naming_plugin
+from worker.contracts.registry import ACTIONS, SHAPERS
 from worker.contracts.services import Services
+from worker.contracts.storage import StoreFull
 from worker.engine import steps
+from worker.engine.admission import limited, memory_cap
 from worker.engine.lease import Lease
-from worker.engine.shaping import run_action
 from worker.errors import Busy, Fail, LeaseLost, Refuse, Retry, TaskWorkerError, Wait
 from worker.logs import get_logger, holding_task_lines
 from worker.model.base import replace
-from worker.model.jobs import Nodes
+from worker.model.jobs import Nodes, Resources
 from worker.model.record import Change, Record
 from worker.model.states import Command
+from worker.reading import convert
 from worker.store.connection import trouble
-from worker.store.room import Room
-from worker.store.timings import counted
+from worker.store.space import FreeSpace
+from worker.store.workers import counted
+
+
+def run_action(action: Action, context: Context) -> Done:
+    done = action.run(context)
+    if not isinstance(done, Done):
+        raise Fail(
+            f"{type(action).__name__}.run must return Done, not {done!r}. Contact {context.settings.contact}."
+        )
+    if not done.new_round or not context.services.hooks(SHAPERS):
+        return done
+    round_, nodes = done.new_round
+    if any(earlier.plan == round_.plan for earlier in context.record.rounds):
+        return done  # these jobs ran before, and keep the resources that their rerun was given
+    warnings = list(done.warnings)
+    shaped = {asked: _shaped(context, asked, warnings) for asked in {node.asked for node in nodes.values()}}
+    nodes = {job_id: replace(node, asked=shaped[node.asked]) for job_id, node in nodes.items()}
+    return dataclasses.replace(done, new_round=(round_, nodes), warnings=warnings)
+
+
+def _shaped(context: Context, asked: Resources, warnings: list[str]) -> Resources:
+    limits = context.settings.limits
+    for name, shaper in context.services.hooks(SHAPERS).items():
+        with naming_plugin(name):
+            wanted = shaper.resources(context.request, asked)
+        if wanted is asked:
+            continue
+        try:
+            wanted = convert(msgspec.to_builtins(wanted), Resources)
+            cores = min(wanted.cores, limits.max_cores)
+            # The jobs may keep the memory that they had, since the limit is higher after the first round.
+            most_mb = max(memory_cap(cores, limits, resubmit=False), asked.memory_mb * (cores >= asked.cores))
+            within = replace(
+                wanted,
+                cores=cores,
+                memory_mb=min(wanted.memory_mb, most_mb),
+                runtime_min=min(wanted.runtime_min, limits.max_runtime_min),
+            )
+            asked, _ = limited(within, limits, resubmit=True)
+        except (Refuse, TypeError) as error:
+            raise Fail(
+                f"The plugin {name} gave the jobs resources that cannot be used: {error} "
+                f"Contact {context.settings.contact}."
+            ) from None
+        if within != wanted:
+            warnings.append(
+                f"The plugin {name} asked for more than the limits allow, so jobs get the limits."
+            )
+    return asked
 
 
 @dataclass(frozen=True)
 class Outcome:
     text: str
-    next_link: bool = False
+    next_action: bool = False
     """Whether Celery should go on with the chain that the message holds."""
     retry_in: float | None = None
     error: TaskWorkerError | None = None
@@ -38,7 +93,7 @@ class Outcome:
     """The record, if the action did its work and that ended the task."""
 
 
-def run_link(services: Services, action: str, name: str, turn: int) -> Outcome:
+def run_step(services: Services, action: str, name: str, turn: int) -> Outcome:
     bound = structlog.contextvars.bound_contextvars(task=name, action=action, attempt=None)
     with bound, holding_task_lines() as lines:
         try:
@@ -107,7 +162,7 @@ class _StepRun:
     def _may_store(self, jobs: int) -> bool:
         """At the end of its life a task waits no longer: it starts no more jobs, and has to end."""
         has_expired = clock.now() >= self._lease.record.expires
-        return has_expired or Room(self._services.redis, self._settings).fits(jobs)
+        return has_expired or FreeSpace(self._services.redis, self._settings).fits(jobs)
 
     def _wait_for_room(self, why: str) -> Outcome:
         """Not a retry, since an operator takes longer to make room than the retries last."""
@@ -122,11 +177,11 @@ class _StepRun:
         for warning in done.warnings:
             self._log.warning(warning)
         self._log.info(done.summary)
-        next_link = not isinstance(done, End | NextRound) and len(self._step.actions) > 1
+        next_action = not isinstance(done, End | NextRound) and len(self._step.actions) > 1
 
         def advance(record: Record) -> Record:
             record = done.applied_to(record).with_event(f"{self._action}: {done.summary}")
-            if next_link:
+            if next_action:
                 return steps.begin(record, self._step.command, self._settings, self._step.actions[1:])
             if isinstance(done, NextRound):
                 actions = self._services.dispatcher.links(Command.RESUBMIT, context.request)
@@ -143,9 +198,9 @@ class _StepRun:
 
         nodes = {done.new_round[0].number: done.new_round[1]} if done.new_round else None
         record = self._finish("done", advance, nodes)
-        if not next_link:
+        if not next_action:
             self._services.dispatcher.publish(record)
-        return Outcome(done.summary, next_link=next_link, ended=record if record.ended else None)
+        return Outcome(done.summary, next_action=next_action, ended=record if record.ended else None)
 
     def _wait(self, note: str, seconds: float | None, code: str = "") -> Outcome:
         if note != self._lease.record.note:

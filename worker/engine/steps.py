@@ -4,7 +4,7 @@ from worker import clock
 from worker.model.base import replace
 from worker.model.record import Record, RoundState, Step
 from worker.model.states import Command, Status
-from worker.model.waiting import Waiting, with_holdup
+from worker.model.waiting import Waiting, with_wait_reason
 from worker.settings import Settings
 
 MAX_ERRORS_KEPT = 20
@@ -84,7 +84,7 @@ def retry_in(
 
 
 def seated(record: Record, number: int, schedd: str) -> Record:
-    """Give a round a DAG slot at a schedd, and take the task out of the queues. Write it with a SeatClaim."""
+    """Give a round a DAG slot at a schedd, and take the task out of the queues. Write it with a DagSlot."""
     return replace(record.with_round(number, schedd=schedd, tries=0), waiting_for=(), waiting_since=None)
 
 
@@ -97,7 +97,7 @@ def end(record: Record, status: Status) -> Record:
     """End the task. `kill` is cleared if it ends as FAILED, since then no user asked for the kill."""
     kill = None if status is Status.FAILED else record.kill
     ended = replace(record, status=status, step=None, kill=kill, note="", idle_reason="", resubmits=())
-    return with_holdup(ended, Waiting.FAULT, "").with_event(f"The task is {status}.")
+    return with_wait_reason(ended, Waiting.FAULT, "").with_event(f"The task is {status}.")
 
 
 def stop(record: Record, ending: Status, settings: Settings) -> Record:

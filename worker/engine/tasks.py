@@ -1,17 +1,80 @@
-"""The Celery tasks: one for each action, and the one that starts a chain."""
+"""The Celery tasks: one for each action, `taskworker.start`, and `taskworker.enqueue` for front ends.
 
+Celery calls every task that returns a success. `RowRequest` changes the events, so that Flower shows a step
+that waits, or that refuses, fails or kills a CRAB task, as such.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+import msgspec
+from celery import Celery
+from celery.exceptions import Reject
+from celery.worker.request import Request
 from redis import RedisError
 
-from worker.contracts.registry import ACTIONS
+from worker.contracts.registry import ACTIONS, FRONTENDS
 from worker.contracts.services import Services
+from worker.contracts.storage import TaskStore
 from worker.engine.app import START
-from worker.engine.rows import RowRequest, of_ending
-from worker.engine.runner import run_link
-from worker.errors import TaskWorkerError
+from worker.engine.runner import run_step
+from worker.errors import Fail, Refuse, Retry, SettingsError, TaskWorkerError
 from worker.logs import get_logger
+from worker.model.record import Record
+from worker.model.request import TASK_NAME
+from worker.model.states import Status
+from worker.reading import check_json
 from worker.store.connection import trouble
+
+_NO_SUCCESS = re.compile(r"'(waiting|dropped|killed): ")
+_REFUSAL = re.compile(rf"'(({TASK_NAME.pattern}: )?refused: .*)'", re.DOTALL)
+_EXPLAINED = ("TaskWorkerError(", "Retry(")
+
+
+class RowRequest(Request):  # type: ignore[misc]
+    """Flower shows an event that it does not know, such as task-killed, as a state of that name."""
+
+    def send_event(self, type: str, **fields: Any) -> None:
+        result = str(fields.get("result", ""))
+        if state := _NO_SUCCESS.match(result):
+            type, fields["result"] = f"task-{state[1]}", f"'{result[state.end() :]}"
+        elif refusal := _REFUSAL.fullmatch(result):
+            type, fields["exception"] = "task-failed", repr(TaskWorkerError(refusal[1].replace("\\'", "'")))
+        if fields.get("exception", "").startswith(_EXPLAINED):
+            fields["traceback"] = None
+        super().send_event(type, **fields)
+
+
+def of_ending(store: TaskStore, record: Record, summary: str) -> str:
+    """Return the result of the step that ended a task, or raise if the task has failed."""
+    if record.status is Status.KILLED:
+        return f"killed: The task is {record.status}. {summary}"
+    if record.failure and record.status is not Status.COMPLETED:
+        raise TaskWorkerError(f"The task is {record.status}. {record.failure}{_last_lines(store, record)}")
+    return summary
+
+
+def _last_lines(store: TaskStore, record: Record) -> str:
+    """Return the rest of the message whose first line the task's failure quotes."""
+    with suppress(Fail):
+        for nodes in reversed(store.nodes(record.name, range(len(record.rounds))).values()):
+            for attempt in (node.attempts[-1] for node in nodes.values() if node.attempts):
+                first, _, rest = attempt.message.strip().partition("\n")
+                if attempt.exit_code and rest and first in (record.failure or ""):
+                    return f"\n{rest}"
+    return ""
+
+
+def with_refusal(store: TaskStore, answer: str) -> str:
+    """Add the reason to a front end's answer, if that is only the name of a task that it has refused."""
+    with suppress(Fail):
+        record = store.get(answer) if TASK_NAME.fullmatch(str(answer)) else None
+        if record and record.status is Status.SUBMITREFUSED:
+            return f"{answer}: refused: {record.failure}"
+    return answer
+
 
 _OPTIONS = {
     "throws": (TaskWorkerError,),
@@ -25,7 +88,7 @@ def register_steps(app: Any, services: Services) -> None:
     def step(task: Any, name: str, turn: int) -> str:
         services.condor.rationed = True
         try:
-            outcome = run_link(services, task.name, name, turn)
+            outcome = run_step(services, task.name, name, turn)
         except RedisError as error:  # no bug, so no traceback; the step will be published again
             get_logger().warning(trouble(error), task=name, action=task.name)
             raise TaskWorkerError(trouble(error)) from None
@@ -33,7 +96,7 @@ def register_steps(app: Any, services: Services) -> None:
             raise task.retry(exc=TaskWorkerError(outcome.text), countdown=outcome.retry_in)
         if outcome.error:
             raise TaskWorkerError(outcome.text)
-        if not outcome.next_link:
+        if not outcome.next_action:
             task.request.chain = None
         return of_ending(services.store, outcome.ended, outcome.text) if outcome.ended else outcome.text
 
@@ -53,3 +116,50 @@ def register_steps(app: Any, services: Services) -> None:
     for action in ACTIONS.entries():
         app.task(step, name=action, bind=True, max_retries=None, **_OPTIONS)
     app.task(start, name=START, **_OPTIONS)
+
+
+ENQUEUE = "taskworker.enqueue"
+_HIDDEN = {"argsrepr": "(<task record>,)", "kwargsrepr": "{}"}
+_RETRY_S = 5
+
+
+class DiscreetRequest(RowRequest):
+    """Keeps the record out of events, logs and `celery inspect`, whatever the sender put in the headers."""
+
+    def __init__(self, message: Any, *args: Any, headers: Any = None, **kwargs: Any) -> None:
+        (message.headers if headers is None else headers).update(_HIDDEN)
+        message.headers.update(_HIDDEN)
+        super().__init__(message, *args, headers=headers, **kwargs)
+
+    def info(self, safe: bool = False) -> Any:
+        return super().info(safe=True)
+
+
+def register(app: Celery, get_services: Callable[[], Services]) -> None:
+    def enqueue(task: Any, record: object, request_id: object = None, front_end: object = None) -> str:
+        try:
+            services = get_services()
+            receiver = services.plugin(FRONTENDS, str(front_end or services.settings.front_end))
+            answer = receiver.receive(_as_object(record), None if request_id is None else str(request_id))
+            return with_refusal(services.store, answer)
+        except (Refuse, SettingsError) as refusal:
+            get_logger().warning("A pushed record was refused", reason=str(refusal))
+            return f"refused: {refusal}"
+        except (Retry, RedisError) as error:
+            problem = Retry(trouble(error) if isinstance(error, RedisError) else str(error))
+            try:
+                raise task.retry(exc=problem, countdown=_RETRY_S, **_HIDDEN) from None
+            except Reject:  # Redis refused the new message, and Celery would drop the old one too
+                raise Reject(str(problem), requeue=True) from None
+
+    app.task(enqueue, name=ENQUEUE, bind=True, shared=False, max_retries=None, Request=DiscreetRequest)
+
+
+def _as_object(record: object) -> dict[str, Any]:
+    try:
+        if isinstance(record, str):
+            check_json(record, "The task record")
+            return msgspec.json.decode(record, type=dict[str, Any])
+        return msgspec.convert(record, dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise Refuse(f"The task record is not a JSON object: {error}.") from None

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from worker.contracts.actions import Context
-from worker.contracts.data import Found
+from worker.contracts.plugins import Found
 from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.dataset import DataFile, some_of
 from worker.model.lumis import Selection, count, intersection, union
 from worker.model.request import DataRequest
-from worker.sites.placement.site_lists import SiteRules
+from worker.sites.site_lists import SiteRules
 
 _REASONS_SHOWN = 5
 _NOWHERE = "that can run nowhere"

@@ -1,14 +1,25 @@
-"""A task's jobs across its rounds."""
+"""A task's jobs across its rounds, and what follows from them: the counts and id sets in the record, and the
+sites at which the jobs fail.
+"""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from worker.model import exit_codes
 from worker.model.base import replace
-from worker.model.id_ranges import from_ranges
-from worker.model.jobs import Attempt, JobState, Node, Nodes, Resources, StoppedBy, job_order
-from worker.model.record import Record, Round, RoundState
+from worker.model.jobs import (
+    Attempt,
+    JobState,
+    Node,
+    Nodes,
+    Resources,
+    StoppedBy,
+    as_ranges,
+    from_ranges,
+    job_order,
+)
+from worker.model.record import UNCOLLECTED, UNDELIVERED, Record, Round, RoundState
 from worker.model.states import Status
 
 
@@ -106,4 +117,91 @@ def _as_shown(round_: Round, node: Node, is_killed: bool) -> Node:
     stopped_by = StoppedBy.ABANDON if round_.state is RoundState.ABANDONED else None
     return Node(
         asked=node.asked, state=state, attempts=node.attempts, note=round_.reason, stopped_by=stopped_by
+    )
+
+
+def ids_with(round_: Round, *tags: str) -> set[str]:
+    """Return the jobs that are in one of these states, or are UNCOLLECTED or UNDELIVERED."""
+    return set().union(*(from_ranges((round_.ids or {}).get(tag, "")) for tag in tags))
+
+
+def status_in_words(record: Record) -> str:
+    if record.kill and not record.ended:
+        return f"{record.status} (kill pending)"
+    killed, going = from_ranges(record.killed_jobs), [state for state in JobState if not state.final]
+    pending = killed and any(killed & ids_with(round_, *going) for round_ in record.live_rounds)
+    return record.status + " (job kill pending)" * bool(pending)
+
+
+def counted_alike(old: Record, new: Record) -> bool:
+    """Whether the same jobs give the same counts under both records."""
+
+    def what_decides(record: Record) -> object:
+        given_up = [round_.state in (RoundState.CANCELLED, RoundState.ABANDONED) for round_ in record.rounds]
+        return given_up, record.status is Status.KILLED, any(given_up) and record.kill
+
+    return what_decides(old) == what_decides(new)
+
+
+def _tags(node: Node) -> set[str]:
+    tags = set() if node.state is JobState.FINISHED else {node.state.value}
+    if node.uncollected:
+        tags.add(UNCOLLECTED)
+    elif node.deliveries:
+        tags.add(UNDELIVERED)
+    return tags
+
+
+def with_jobs(record: Record, number: int, before: Nodes, after: Nodes) -> Record:
+    """Update the record for a change to some jobs of a round. At first, `before` must hold them all."""
+    round_ = record.rounds[number]
+    first_time = round_.ids is None
+    added: dict[str, set[str]] = defaultdict(set)
+    dropped: dict[str, set[str]] = defaultdict(set)
+    counts = Counter(record.counts)
+    for job_id, old in before.items():
+        new = after.get(job_id, old)
+        old_tags, new_tags = set() if first_time else _tags(old), _tags(new)
+        for tag in new_tags - old_tags:
+            added[tag].add(job_id)
+        for tag in old_tags - new_tags:
+            dropped[tag].add(job_id)
+        counts[shown_state(old).value] -= 1
+        counts[shown_state(new).value] += 1
+    ids = dict(round_.ids or {})
+    for tag in {*added, *dropped}:
+        ids[tag] = as_ranges((ids_with(round_, tag) | added[tag]) - dropped[tag])
+    record = record.with_round(number, ids={tag: text for tag, text in sorted(ids.items()) if text})
+    return replace(record, counts=dict(+counts))
+
+
+MIN_FAILED, MIN_SUCCEEDED = 3, 2
+GOOD_SHARE = 0.75
+"""The share of jobs that must succeed at the other sites. Otherwise the program itself may be at fault."""
+MAX_SITES = 10
+_NOT_THE_SITES_FAULT = (exit_codes.MEMORY, exit_codes.DISK, exit_codes.IDLE, exit_codes.OTHER_REMOVAL)
+
+
+def failing_sites(jobs: Iterable[JobHistory]) -> tuple[str, ...]:
+    """A job counts once at each site, by its last attempt there, so that retries do not add up."""
+    failed: Counter[str] = Counter()
+    succeeded: Counter[str] = Counter()
+    for job in jobs:
+        went_well = {
+            attempt.site: attempt.exit_code == 0
+            for _, node in job.parts
+            for attempt in (node.attempts[:-1] if node.state is JobState.KILLED else node.attempts)
+            if attempt.site and attempt.exit_code not in _NOT_THE_SITES_FAULT
+        }
+        for site, well in went_well.items():
+            (succeeded if well else failed)[site] += 1
+    suspects = [site for site, n in failed.most_common(MAX_SITES) if n >= MIN_FAILED and n > succeeded[site]]
+    good, bad = (sum(n for site, n in tally.items() if site not in suspects) for tally in (succeeded, failed))
+    return tuple(sorted(suspects)) if good >= max(MIN_SUCCEEDED, GOOD_SHARE * (good + bad)) else ()
+
+
+def failing_site_warning(site: str) -> str:
+    return (
+        f"{site} has failed most of this task's jobs that ran there, while they succeed elsewhere. "
+        "Further rounds, also those of a resubmit, avoid it as long as a job has another site."
     )

@@ -1,10 +1,32 @@
-"""A job: what it must do, what it asks for, and how its attempts went."""
+"""A job: what it must do, what it asks for, and how its attempts went. Also sets of job ids, as ranges."""
 
+from collections.abc import Iterable
 from enum import StrEnum
+from itertools import groupby
 
-from worker.model.base import ArtifactRef, Format, Frozen, LumiRanges
+from worker import clock
+from worker.model import exit_codes
+from worker.model.base import ArtifactRef, Format, Frozen, LumiRanges, replace
 from worker.model.migrations import node_with_codes
-from worker.model.needs import QueueNeeds
+
+
+class QueueNeeds(Frozen, frozen=True, kw_only=True):
+    """Hashable, with sorted lists, so that jobs with the same needs are matched once."""
+
+    cpu_time: int = 86400
+    """Seconds, normalised to HEPSPEC06."""
+    grid_ces: tuple[str, ...] = ()
+    platforms: tuple[str, ...] = ()
+    job_types: tuple[str, ...] = ()
+    banned_sites: tuple[str, ...] = ()
+    """Unlike a blacklist, these are banned even if the whitelist names them."""
+    banned_grid_ces: tuple[str, ...] = ()
+    banned_platforms: tuple[str, ...] = ()
+    banned_job_types: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    whole_node: bool = False
+    max_cores: int | None = None
+    """The job takes up to this many cores if a slot has them free."""
 
 
 class Resources(Frozen, frozen=True, kw_only=True):
@@ -163,3 +185,41 @@ def job_order(job_id: str) -> tuple[int, ...]:
     """Sort key: probes, then numbered jobs, then tails."""
     stage, _, number = job_id.rpartition("-")
     return (1, int(number)) if not stage else (int(stage) * 2, int(number))
+
+
+def as_ranges(ids: Iterable[str]) -> str:
+    ranges = []
+    numbered = enumerate(sorted(ids, key=job_order))
+    for _, run in groupby(numbered, lambda item: _run_of(*item)):
+        first, *rest = (job_id for _, job_id in run)
+        ranges.append(f"{first}:{rest[-1].rpartition('-')[2]}" if rest else first)
+    return ",".join(ranges)
+
+
+def _run_of(index: int, job_id: str) -> object:
+    stage, _, number = job_id.rpartition("-")
+    return job_id if number.startswith("0") else (stage, int(number) - index)
+
+
+def from_ranges(text: str) -> set[str]:
+    """Return the job ids in a text such as "1:40,45", the form in which a record holds them."""
+    ids = set()
+    for part in filter(None, text.split(",")):
+        first, _, last = part.partition(":")
+        stage, dash, number = first.rpartition("-")
+        ids.add(first)
+        ids.update(f"{stage}{dash}{later}" for later in range(int(number) + 1, int(last or 0) + 1))
+    return ids
+
+
+_MAX_MESSAGE = 500
+
+
+def lost(attempt: Attempt, why: str) -> Attempt:
+    message = f"The job exited with 0, but {why}."[:_MAX_MESSAGE]
+    return replace(attempt, exit_code=exit_codes.RESULT_LOST, message=message)
+
+
+def failed_node(node: Node) -> Node:
+    """Mark a job as failed. Its files are then not transferred, recorded or published."""
+    return replace(node, state=JobState.FAILED, since=clock.now(), deliveries=(), deliver_at=0)

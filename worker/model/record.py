@@ -6,6 +6,7 @@ from typing import Any
 
 from worker import clock
 from worker.model.base import ArtifactRef, Format, Frozen, replace
+from worker.model.jobs import Nodes
 from worker.model.migrations import record_with_codes
 from worker.model.request import LOCAL, ResubmitRequest
 from worker.model.states import Command, Status
@@ -265,3 +266,13 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 Change = Callable[[Record], Record]
 """It may be applied several times, each time to the newest record, so it must have no side effects."""
+
+
+class RoundCopy(Frozen, frozen=True, kw_only=True):
+    _format = Format(2)
+
+    round: Round
+    nodes: Nodes
+    artifacts: dict[str, ArtifactRef] = {}
+    groups: tuple[str, ...] = ()
+    excused: tuple[str, ...] = ()

@@ -55,7 +55,7 @@ def waiting_for(
     return found + [(Waiting(kind), sentence) for kind, sentence in record.holdups.items()]
 
 
-def with_holdup(record: Record, kind: Waiting, sentence: str) -> Record:
+def with_wait_reason(record: Record, kind: Waiting, sentence: str) -> Record:
     """Store why a task waits outside its step. An empty sentence removes the reason."""
     if record.holdups.get(kind, "") == sentence:
         return record

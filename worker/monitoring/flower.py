@@ -8,7 +8,7 @@ from typing import Any
 
 from kombu.utils.url import parse_url
 
-from worker.engine.enqueue import ENQUEUE
+from worker.engine.tasks import ENQUEUE
 from worker.model.request import TASK_NAME
 from worker.monitoring.flower_login import require_login
 from worker.settings import Settings
@@ -28,7 +28,7 @@ def set_defaults(app: Any, settings: Settings) -> None:
     import flower.command
     from flower.options import default_options as options
 
-    from worker.monitoring.pages.mounting import mount
+    from worker.monitoring.pages.routes import mount
 
     extract_settings = flower.command.extract_settings
 
@@ -44,7 +44,7 @@ def set_defaults(app: Any, settings: Settings) -> None:
     options.format_task = _as_shown
     options.purge_offline_workers = 3600
     if watched := sentinel_url(settings.redis_url):
-        from worker.monitoring.flower_sentinel import ask_every_sentinel
+        from worker.monitoring.pages.routes import ask_every_sentinel
 
         ask_every_sentinel(watched)
     else:  # its broker page does not read TLS options from the URL

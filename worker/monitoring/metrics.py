@@ -13,20 +13,19 @@ from prometheus_client.utils import floatToGoString
 from redis import RedisError
 
 from worker import clock
+from worker.contracts.condor import Stats
 from worker.contracts.registry import FRONTENDS
-from worker.contracts.schedds import Stats
 from worker.logs import get_logger
 from worker.model.states import Status
-from worker.monitoring.redis_checks import unsafe_settings
-from worker.monitoring.replica_checks import wants_replica
+from worker.monitoring.redis_checks import unsafe_settings, wants_replica
 from worker.monitoring.task_checks import undelivered_s, waiting_tasks
 from worker.services import Services
-from worker.store import keys, recurring, timings, workers
+from worker.store import keys, workers
 from worker.store.connection import trouble
 from worker.store.events import EventQueue
 from worker.store.replicas import replicas_online
-from worker.store.room import Room
-from worker.store.unknown_dags import unknown_dags
+from worker.store.restarts import unknown_dags
+from worker.store.space import FreeSpace
 
 _SCHEDD_GAUGES: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "reachable": ("Whether it answered the last periodic query.", lambda stats: not stats.unreachable),
@@ -82,12 +81,12 @@ def _held_up(services: Services) -> Iterator[Metric]:
     yield _gauges("unknown_dags", "Live DAGs of tasks that Redis does not know.", "schedd", unknown)
     chains = services.settings.chains
     hung = dict.fromkeys((*chains.recurring, *chains.also_recurring), 0)
-    hung |= {action: len(subjects) for action, subjects in recurring.hung(services.redis).items()}
+    hung |= {action: len(subjects) for action, subjects in workers.hung(services.redis).items()}
     yield _gauges("hung_runs", "Runs of a recurring action that passed the time limit.", "action", hung)
 
 
 def _storage(services: Services) -> Iterator[Metric]:
-    spaces = Room(services.redis, services.settings).spaces()
+    spaces = FreeSpace(services.redis, services.settings).spaces()
     free = {store: space.free for store, space in spaces.items() if space.free is not None}
     yield _gauges("storage_free_bytes", "Room that is left, where the limit is known.", "store", free)
     low = {store: space.low for store, space in spaces.items()}
@@ -110,14 +109,14 @@ def _engine(services: Services) -> Iterator[Metric]:
 def _actions(services: Services) -> Iterator[Metric]:
     chains = services.settings.chains
     # Series that start at zero let rate() see their first step.
-    actions = {name: timings.Timings() for name in (*chains.submit, *chains.resubmit, *chains.kill)}
+    actions = {name: workers.Timings() for name in (*chains.submit, *chains.resubmit, *chains.kill)}
     steps = CounterMetricFamily("taskworker_steps", "Steps, by how they ended.", labels=["action", "outcome"])
     seconds = HistogramMetricFamily("taskworker_action_seconds", "The time of one step.", labels=["action"])
-    for name, timed in sorted((actions | timings.by_action(services.redis)).items()):
-        for outcome in timings.OUTCOMES:
+    for name, timed in sorted((actions | workers.by_action(services.redis)).items()):
+        for outcome in workers.OUTCOMES:
             steps.add_metric([name, outcome], timed.outcomes[outcome])
-        counts = accumulate(timed.buckets[bound] for bound in timings.BUCKETS_S)
-        bounds = map(floatToGoString, timings.BUCKETS_S)
+        counts = accumulate(timed.buckets[bound] for bound in workers.BUCKETS_S)
+        bounds = map(floatToGoString, workers.BUCKETS_S)
         seconds.add_metric([name], list(zip(bounds, counts, strict=True)), timed.total_s)
     yield from (steps, seconds)
 

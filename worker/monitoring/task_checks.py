@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from worker import clock
-from worker.contracts.findings import Finding, failed, ok, warning
+from worker.contracts.base import Finding, failed, ok, warning
 from worker.model.base import DAY
 from worker.model.dataset import some_of
 from worker.model.waiting import Waiting, waiting_for
 from worker.services import Services
-from worker.store import keys, recurring
-from worker.store.unknown_dags import unknown_dags
+from worker.store import keys, workers
+from worker.store.restarts import unknown_dags
 
 _PAGE = 500
 _OVERDUE_S = 30
@@ -56,7 +56,7 @@ def check_tasks(services: Services) -> Iterator[Finding]:
 
 
 def _recurring(services: Services) -> Finding:
-    hung = recurring.hung(services.redis)
+    hung = workers.hung(services.redis)
     if not hung:
         return ok("recurring", "No recurring action hangs.")
     limit_s = services.settings.engine.recurring_time_limit_s

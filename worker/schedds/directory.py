@@ -5,7 +5,7 @@ from typing import cast
 from redis import Redis
 
 from worker import clock
-from worker.contracts.schedds import Gateway, Listing
+from worker.contracts.condor import Gateway, Listing
 from worker.errors import Retry
 from worker.model.ads import Ad
 from worker.model.base import dump, load, replace

@@ -1,6 +1,7 @@
-"""Settings of the engine, the schedds and the jobs."""
+"""The engine's tables of settings, apart from `[sites]` and `[stageout]`."""
 
-from typing import Annotated
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -231,3 +232,114 @@ class CertificateSettings(Section, frozen=True):
     ca: str | None = None
     """A file or hashed folder of trusted authorities; by default the system's. For crabserver's S3 cache and
     the global blacklist, the system's are always trusted too."""
+
+
+class Grant(Section, frozen=True):
+    """Commands and attributes beyond the allow-lists, which some users may set to any value."""
+
+    users: tuple[str, ...]
+    """Logins, with * for any text."""
+    commands: tuple[str, ...] = ()
+    """Submit commands."""
+    attributes: tuple[str, ...] = ()
+    """Job attributes."""
+
+
+class ExtraJdlSettings(Section, frozen=True):
+    """What this site adds to the allow-lists for `[Ads]` and `extraJDL`."""
+
+    commands: tuple[str, ...] = ()
+    """Submit commands."""
+    attributes: tuple[str, ...] = ()
+    """Job attributes that have a meaning to HTCondor or CRAB."""
+    functions: tuple[str, ...] = ()
+    """ClassAd functions."""
+    grants: dict[str, Grant] = {}
+    """Additions for named users only, each under a name of your choice."""
+    dag_attributes: tuple[str, ...] = ()
+    """The task attributes that are also put on its DAG job under their own names; * stands for any text. The
+    DAG job runs on the schedd, so it gets all others as CRAB_Label_<name>."""
+
+    def for_user(self, login: str) -> "ExtraJdlSettings":
+        """Return the lists with this user's grants added."""
+        own = [grant for grant in self.grants.values() if any(fnmatchcase(login, u) for u in grant.users)]
+        return ExtraJdlSettings(
+            commands=(*self.commands, *(name for grant in own for name in grant.commands)),
+            attributes=(*self.attributes, *(name for grant in own for name in grant.attributes)),
+            functions=self.functions,
+        )
+
+
+class HookSettings(Section, frozen=True):
+    """Job shapers, listeners and deliveries. All that are installed are used."""
+
+    disabled: tuple[str, ...] = ()
+    """The shapers, listeners and deliveries to switch off, by name."""
+    interval_s: Seconds = 1
+    """How often listeners are given new events."""
+    retry_s: Seconds = 30
+    """The pause before an event is sent again to a listener that failed on it."""
+    keep_days: Seconds = 7
+    """An event on which a listener keeps failing is dropped after this long, and written to the log."""
+
+
+class StorageSettings(Section, frozen=True):
+    """Free space in Redis and in the artifact store, and Redis's replicas."""
+
+    redis_reserve_percent: Annotated[float, msgspec.Meta(ge=0, le=45)] = 10
+    """New work is refused while less than this share of Redis's `maxmemory` is free. The memory that
+    unfinished jobs are expected to take counts as used."""
+    artifacts_reserve_mb: NonNegative = 1000
+    """New work is refused while the artifact store has less than this free, or a tenth of its file system if
+    that is less."""
+    min_keep_days: NonNegative | None = None
+    """Lets tasks be deleted before they expire, even if nobody has fetched their outputs. While less than
+    twice a reserve is free, tasks that ended more than this many days ago are deleted, oldest first. By
+    default none is."""
+    without_replica: Literal["continue", "stop"] = "continue"
+    """What happens while Redis's master has no replica: the service goes on, or it takes no request and
+    starts no DAG until one is back."""
+    replica_wait_s: Annotated[float, msgspec.Meta(ge=0.01, le=10)] = 5
+    """How long a write on which a guarantee rests waits for a replica to confirm it."""
+
+
+Port = Annotated[int, msgspec.Meta(gt=0, lt=65536)]
+
+
+class MonitoringSettings(Section, frozen=True):
+    """Flower and metrics."""
+
+    flower_port: Port | None = None
+    """Flower's port. By default `up` picks a free one and keeps it, and `celery -A worker flower` uses
+    5555."""
+    metrics_address: str = "127.0.0.1"
+    """The address on which `taskworker metrics` listens. It asks for no login."""
+    metrics_port: Port = 9808
+    """The port on which it listens."""
+
+
+class CatalogChoice(Section, frozen=True):
+    """The keys of `[data]` that the engine reads."""
+
+    catalog: str = "dbs"
+    """The data catalogue plugin that looks up `inputDataset`."""
+    file_catalog: str = "local"
+    """The plugin that reads `Data.catalog`."""
+    list_catalog: str = "user_files"
+    """The plugin for a task that gives only `userInputFiles`."""
+
+
+class CredentialChoice(Section, frozen=True):
+    """The keys of `[credentials]` that the engine reads."""
+
+    plugin: str = "none"
+    """The credentials plugin: none, file or myproxy."""
+    min_hours: NonNegative = 120
+    """A DAG is submitted only with a proxy that lasts this long."""
+    renew_below_hours: NonNegative = 48
+    """A running DAG whose proxy has less left is given a new one."""
+    renew_interval_s: Seconds = 3600
+    """How often DAGs are checked for that."""
+    siteconf: str | None = None
+    """A copy of SITECONF. If a site's GlideinConfig/local-users.txt lists a user, that site is among the
+    user's groups."""

@@ -13,7 +13,7 @@ import msgspec
 from worker.errors import Refuse, SettingsError
 from worker.reading import MAX_DEPTH, check_json, check_toml, convert, fields_of, match_keys, read_text
 from worker.settings import Settings
-from worker.settings.declared import declared_table
+from worker.settings.whole import declared_table
 
 PREFIX = "TASKWORKER_"
 CONFIG_VARIABLE = "TASKWORKER_CONFIG"

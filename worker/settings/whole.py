@@ -1,29 +1,61 @@
-"""All the settings, as one record."""
+"""All the settings as one record, with the tables that plugins declare."""
 
+from contextlib import suppress
+from importlib.metadata import distribution, entry_points
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
+
+import msgspec
 
 from worker.errors import Refuse, SettingsError
 from worker.reading import convert
 from worker.settings.base import Count, NonNegative, PluginSettings, Section
-from worker.settings.choices import CatalogChoice, CredentialChoice
 from worker.settings.core import (
     AccessSettings,
+    CatalogChoice,
     CertificateSettings,
     ChainSettings,
+    CredentialChoice,
     EngineSettings,
+    ExtraJdlSettings,
+    HookSettings,
     JobSettings,
     LimitSettings,
+    MonitoringSettings,
     RetryPolicy,
     ScheddSettings,
+    StorageSettings,
 )
-from worker.settings.declared import with_shipped_tables
-from worker.settings.extra_jdl import ExtraJdlSettings
-from worker.settings.hooks import HookSettings
-from worker.settings.monitoring import MonitoringSettings
 from worker.settings.sites import SiteSettings
 from worker.settings.stageout import StageOutSettings
-from worker.settings.storage import StorageSettings
+
+GROUP = "taskworker.settings"
+S = TypeVar("S", bound=Section)
+
+
+def with_shipped_tables(core: type[S]) -> type[S]:
+    """Add a field to Settings for each plugin that we ship, so that its table is at the top level.
+
+    The field makes every command check the table's keys. Code reads it with `settings.of`. Only our own entry
+    points are loaded, because every command waits for this.
+    """
+    points = distribution("crab-taskworker").entry_points.select(group=GROUP)
+    fields = [(point.name, kind := point.load(), kind()) for point in points]
+    namespace = {"__doc__": core.__doc__}
+    whole = msgspec.defstruct(
+        core.__name__, fields, bases=(core,), module=core.__module__, namespace=namespace
+    )
+    return cast(type[S], whole)
+
+
+def declared_table(name: str) -> object:
+    """Return the class of `[plugins.<name>]`, if an installed plugin declares one that can be loaded."""
+    for point in entry_points(group=GROUP):
+        if point.name.lower() == name:
+            with suppress(Exception):  # a worker reports it when it checks its plugins
+                return point.load()
+    return None
+
 
 P = TypeVar("P", bound=PluginSettings)
 

@@ -1,10 +1,17 @@
-"""Judges a job against the queue descriptions in the settings, by DIRAC's rules."""
+"""Matches a job with queue descriptions, by DIRAC's rules.
+
+The descriptions are in the settings. Those of the local pool come through an entry point, so that a service
+with another pool never loads the local pool's code.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import distribution
 
-from worker.model.needs import QueueNeeds
+from worker.model.jobs import QueueNeeds
+from worker.settings import Settings
 from worker.settings.sites import ComputingElement, Limits, SiteSettings
 from worker.sites.reasons import Reason, shortfall, some_of
 
@@ -184,3 +191,15 @@ def policy(demand: Demand, queue: DescribedQueue) -> Iterator[Reason]:
     ]
     if closed:
         yield Reason("running_limit", f"the running limit is 0 for {some_of(closed)}")
+
+
+def local_elements(settings: Settings) -> dict[str, ComputingElement]:
+    """Return the local pool's computing elements, in the form of `sites.elements`; none for another pool."""
+    return _described() if settings.uses_local_pool else {}
+
+
+@cache
+def _described() -> dict[str, ComputingElement]:
+    [point] = distribution("crab-taskworker").entry_points.select(group="taskworker.local_sites")
+    described: dict[str, ComputingElement] = point.load()()
+    return described

@@ -1,7 +1,12 @@
-"""Child processes that cannot outlive us."""
+"""Child processes that cannot outlive us, among them a private Redis.
+
+That Redis listens on loopback, has a password, and puts every write on disk before it acknowledges it.
+"""
 
 import ctypes
 import os
+import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,6 +14,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from redis import Redis, RedisError
 
 from worker.errors import Fail
 
@@ -98,3 +105,28 @@ class Child:
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
         self.process.wait()
+
+
+class RedisServer(Child):
+    def __init__(self, folder: Path) -> None:
+        program = shutil.which("redis-server") or shutil.which("valkey-server")
+        if program is None:
+            raise Fail("redis-server is not installed. Run `apt-get install redis-server`, or set redis_url.")
+        folder.mkdir(parents=True, exist_ok=True)
+        port, password = free_port(), secrets.token_hex(16)
+        write_private(
+            folder / "redis.conf",
+            f'bind 127.0.0.1\nport {port}\nrequirepass {password}\nsave ""\n'
+            "appendonly yes\nappendfsync always\nmaxmemory-policy noeviction\n",
+        )
+        self.url = f"redis://:{password}@127.0.0.1:{port}/0"
+        super().__init__(
+            "Redis", [program, str(folder / "redis.conf"), "--dir", str(folder)], folder / "redis.log"
+        )
+
+    def answers(self) -> bool:
+        try:
+            with Redis.from_url(self.url, retry=None) as redis:
+                return bool(redis.ping())
+        except RedisError:
+            return False

@@ -19,15 +19,14 @@ from worker.errors import Fail
 from worker.model.base import replace
 from worker.settings import Settings
 from worker.settings.loading import CONFIG_VARIABLE, STACK_FILE, load_settings, running_stack
-from worker.stack.children import START_DEADLINE_S, Child, write_private
-from worker.stack.node import Shown, last_shown, node_for, publish
-from worker.stack.redis_server import RedisServer
+from worker.stack.children import START_DEADLINE_S, Child, RedisServer, write_private
+from worker.stack.node import ShownPaths, last_shown, node_for, publish
 from worker.store import keys, workers
 from worker.store.connection import connect
 
 C = TypeVar("C", bound=Child)
 
-NOTHING = Shown()
+NOTHING = ShownPaths()
 LOCAL_POOL_SETTINGS: dict[str, Any] = {
     "sites": {"local_pool": True, "explain_interval_s": 10},
     "schedds": {"look_interval_s": 0.4, "collector_refresh_s": 2},
@@ -67,7 +66,7 @@ class Stack:
 
 @contextmanager
 def own_stack(
-    settings: Settings, shown: Shown = NOTHING, before_worker: Callable[[Stack], None] | None = None
+    settings: Settings, shown: ShownPaths = NOTHING, before_worker: Callable[[Stack], None] | None = None
 ) -> Iterator[Stack]:
     """Start a stack for `up`. `settings` must not include those of a running stack.
 
@@ -83,7 +82,7 @@ def own_stack(
 
 
 @contextmanager
-def any_stack(settings: Settings, shown: Shown = NOTHING) -> Iterator[Stack]:
+def any_stack(settings: Settings, shown: ShownPaths = NOTHING) -> Iterator[Stack]:
     """For `run`: use the service that is there, or else start one."""
     if settings.redis_url and workers.alive(connect(settings)):
         yield Stack(load_settings())
@@ -170,10 +169,10 @@ def _home_lock(settings: Settings) -> Iterator[IO[str] | None]:
         yield lock
 
 
-def _with_unfinished(shown: Shown, settings: Settings) -> Shown:
+def _with_unfinished(shown: ShownPaths, settings: Settings) -> ShownPaths:
     """Add the paths that unfinished tasks could see, since the stack resumes those tasks."""
     from worker.services import Services
-    from worker.stack.resumed import inputs_of, unfinished_tasks
+    from worker.stack.task_paths import inputs_of, unfinished_tasks
 
     services = Services(settings)
     if not (names := unfinished_tasks(services)):
@@ -181,12 +180,12 @@ def _with_unfinished(shown: Shown, settings: Settings) -> Shown:
     again = [folder for folder in last_shown(settings) if folder not in shown.folders]
     for folder in again:
         print(f"Jobs still see {folder}, since tasks that could see it have not ended.", file=sys.stderr)
-    return Shown((*shown.folders, *again), (*shown.named, *inputs_of(services, names)))
+    return ShownPaths((*shown.folders, *again), (*shown.named, *inputs_of(services, names)))
 
 
 @contextmanager
 def _started(
-    settings: Settings, shown: Shown, before_worker: Callable[[Stack], None] | None = None
+    settings: Settings, shown: ShownPaths, before_worker: Callable[[Stack], None] | None = None
 ) -> Iterator[Stack]:
     from worker.engine.startup import check_plugins
     from worker.services import Services

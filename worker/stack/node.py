@@ -1,6 +1,7 @@
 """The execute node of `run` and `up`: this machine's programs, and the user's Python and files.
 
 The programs are this machine's, not the pool's, because the user's Python and packages are built on them.
+Secrets and the service's own files stay hidden, even within a folder that jobs are shown.
 """
 
 import json
@@ -10,14 +11,50 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
 
+from worker.contracts.registry import SETTINGS
 from worker.errors import Refuse
 from worker.settings import Settings
-from worker.settings.loading import running_stack
+from worker.settings.loading import CONFIG_VARIABLE, running_stack
 from worker.stack.children import write_private
-from worker.stack.hidden import hidden_paths
+from worker.stack.job_view import Mount, View, is_jobs_own, is_too_wide, is_within, view_of
 from worker.stack.user_python import UserPython, user_python
-from worker.stack.view import Mount, View, is_jobs_own, is_too_wide, is_within, view_of
+
+_VARIABLES = (
+    CONFIG_VARIABLE,
+    "CONDOR_CONFIG",
+    "X509_USER_PROXY",
+    "X509_USER_CERT",
+    "X509_USER_KEY",
+    "BEARER_TOKEN_FILE",
+    "AWS_SHARED_CREDENTIALS_FILE",
+)
+_USUAL = ("~/.globus", "~/.condor", "~/.aws", "~/.ssh", "~/.gnupg", "/etc/condor", "/etc/grid-security")
+
+
+def hidden_paths(settings: Settings) -> set[Path]:
+    """Return real paths. Some may not exist yet."""
+    usual = (*_USUAL, Settings().home, f"/tmp/x509up_u{os.getuid()}", f"/tmp/bt_u{os.getuid()}")
+    names = [
+        settings.home,
+        settings.condor_config,
+        settings.tls.certificate,
+        settings.tls.key,
+        *(name for table in SETTINGS.entries() for name in settings.of(SETTINGS.load(table)).private_files()),
+        *_redis_files(settings.redis_url or ""),
+        (settings.artifacts_url or "").removeprefix("file://"),
+        *map(os.environ.get, _VARIABLES),
+        *(name for name in usual if os.path.exists(os.path.expanduser(name))),
+    ]
+    return {Path(os.path.realpath(os.path.expanduser(name))) for name in names if name and "://" not in name}
+
+
+def _redis_files(url: str) -> list[str]:
+    parts = urlsplit(url)
+    socket = [unquote(parts.path)] if parts.scheme == "unix" else []
+    return socket + parse_qs(parts.query).get("ssl_keyfile", [])
+
 
 ROOT = "/node"
 """The folder in the pool's sandbox that becomes a job's root folder."""
@@ -34,7 +71,7 @@ _SYSTEM_PYTHON = Path("/usr/bin/python3")
 
 
 @dataclass(frozen=True)
-class Shown:
+class ShownPaths:
     """The paths that the user's own command lets jobs read. A task sent to a worker cannot add any."""
 
     folders: tuple[Path, ...] = ()
@@ -94,7 +131,7 @@ class Seen:
     python: Path
 
 
-def node_for(shown: Shown, settings: Settings) -> Node:
+def node_for(shown: ShownPaths, settings: Settings) -> Node:
     hidden = hidden_paths(settings)
     _check(shown.folders, hidden)
     python = user_python()
@@ -117,7 +154,7 @@ def _check(folders: Iterable[Path], hidden: set[Path]) -> None:
             raise Refuse(f"--show {folder}: jobs may not see the service's own files, or credentials.")
 
 
-def publish(node: Node, shown: Shown, home: Path) -> None:
+def publish(node: Node, shown: ShownPaths, home: Path) -> None:
     mounts = [(str(path), *astuple(mount)) for path, mount in node.view.mounts.items()]
     told = {"mounts": mounts, "python": str(node.python.program), "shown": list(map(str, shown.folders))}
     write_private(home / SEEN_FILE, json.dumps(told))
@@ -133,7 +170,7 @@ def last_shown(settings: Settings) -> list[Path]:
     return [path for path in folders if path.exists() and not is_within(path.resolve(), hidden)]
 
 
-def seen_on_stack(settings: Settings) -> Seen | None:
+def view_of_running_stack(settings: Settings) -> Seen | None:
     """Return None unless the settings' pool is that of a running stack."""
     provided = running_stack(settings.home_path) or {}
     if not settings.collector or provided.get("collector") != settings.collector:

@@ -1,7 +1,11 @@
-"""Finds the paths on this machine that a task names. Only for the user's own commands, never a worker."""
+"""Finds the paths on this machine that a task names, also for stored tasks that a new stack resumes.
+
+Only the user's own commands use this, never a worker.
+"""
 
 import codecs
 import dataclasses
+import getpass
 import glob
 import json
 import os
@@ -14,14 +18,18 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from worker.contracts.artifacts import Artifacts
+from worker.contracts.storage import Artifacts
+from worker.engine.each_task import only_this_task
 from worker.model.base import replace
 from worker.model.file_names import FILE_PREFIX
-from worker.model.request import TaskRequest
-from worker.stack.view import is_too_wide
+from worker.model.request import LOCAL, TaskRequest
+from worker.services import Services
+from worker.stack.job_view import is_too_wide
+from worker.store import keys
 
 MAX_ENTRIES_SEARCHED = 20_000
 
@@ -155,3 +163,26 @@ def _symlinks_in(folder: Path) -> Iterator[Path]:
     for path in islice(entries, MAX_ENTRIES_SEARCHED):
         if os.path.islink(path) and os.path.exists(path):
             yield path
+
+
+def unfinished_tasks(services: Services) -> list[str]:
+    names: Any = services.redis.zdiff([keys.ALL, keys.ENDED])
+    return [name.decode() for name in names]
+
+
+def inputs_of(services: Services, names: list[str]) -> list[Path]:
+    """Return the local files that `run` showed to the jobs of these tasks.
+
+    Only the caller's own tasks from the command line count. No other task may choose what jobs can read.
+    """
+    found: list[Path] = []
+    for name in names:
+        with only_this_task(services, name, "The task's input files cannot be shown to its jobs"):
+            request = services.store.request(name)
+            if (request.origin, request.user.name) != (LOCAL, getpass.getuser()):
+                continue
+            paths = with_local_paths(request, Path(), services.artifacts.of(name), anchor=False)[1]
+            if request.payload.release:
+                paths = with_cmssw(paths, services.settings.stageout.cms_setup)
+            found += paths.found
+    return found

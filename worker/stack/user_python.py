@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from worker.errors import Refuse
-from worker.stack.view import is_within
+from worker.stack.job_view import is_within
 
 PROBE_DEADLINE_S = 120
 

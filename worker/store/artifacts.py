@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from worker import clock
-from worker.contracts.artifacts import ArtifactStore, Capacity
+from worker.contracts.storage import ArtifactStore, Capacity
 
 ABANDONED_S = 600
 """A partial file that has not grown for this long is deleted. If its writer lives, the write fails."""

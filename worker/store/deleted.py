@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from redis import Redis
 
 from worker import clock
-from worker.contracts.store import RedisCommand
+from worker.contracts.storage import RedisCommand
 from worker.model.base import DAY
 from worker.store import keys
 
@@ -35,7 +35,9 @@ class UnwantedDags(NamedTuple):
         return " ".join((self.task, *self.tokens))
 
 
-def remains_of(name: str, why: str, schedds: Iterable[str], tokens: Collection[str]) -> list[RedisCommand]:
+def deletion_commands(
+    name: str, why: str, schedds: Iterable[str], tokens: Collection[str]
+) -> list[RedisCommand]:
     """Return the writes that go with the deletion of a record."""
     commands: list[RedisCommand] = [
         ("SET", keys.deleted(name), f"{clock.now():.0f} {why}", "EX", KEPT_S),

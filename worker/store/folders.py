@@ -5,10 +5,10 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from worker.contracts.commands import FolderTaken
-from worker.contracts.store import RedisCommand
+from worker.contracts.services import FolderTaken
+from worker.contracts.storage import RedisCommand
 from worker.errors import Refuse
-from worker.model.lfn import stores_files, task_folder
+from worker.model.outputs import stores_files, task_folder
 from worker.model.request import TaskRequest
 from worker.store import keys
 

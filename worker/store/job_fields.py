@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from worker.contracts.store import RedisCommand, Write
+from worker.contracts.storage import RedisCommand, Write
 from worker.model.base import dump
 from worker.model.jobs import Nodes
 from worker.model.record import Record

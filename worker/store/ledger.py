@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from worker.contracts.artifacts import Artifacts
 from worker.contracts.services import Services
+from worker.contracts.storage import Artifacts
 from worker.errors import Refuse
 from worker.model.bulk import in_bulk
 from worker.model.dataset import DATASET, Dataset
@@ -17,9 +17,8 @@ from worker.model.ledger import Evidence, Ledger
 from worker.model.record import Record
 from worker.model.request import TaskRequest
 from worker.model.work import Input
-from worker.store.job_reports import report_of
 from worker.store.recoveries import has_taken_over, recoveries_of
-from worker.store.results import DamagedResult, noticing_loss
+from worker.store.results import DamagedResult, noticing_loss, report_of
 
 _READERS = 8
 """A remote artifact store takes far longer to answer than a report takes to parse."""

@@ -1,13 +1,18 @@
-"""Follows the links between a task and its recoveries: `recovered_as` forwards, and `recovers` backwards.
+"""A task and its recoveries, linked by `recovered_as` forwards and by `recovers` backwards.
 
-The functions that read the store raise Unreadable.
+Their outputs are one result, so they expire together. Following a link may raise Unreadable.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
-from worker.contracts.store import TaskStore
+from worker.contracts.services import Services
+from worker.contracts.storage import TaskStore, Unreadable
+from worker.model.base import DAY
 from worker.model.record import Record
 from worker.model.states import Status
+from worker.store import keys
+from worker.store.workers import workers_settings
 
 RECOVERY_SUFFIX = "_recover"
 
@@ -53,3 +58,20 @@ def _recovered_task(store: TaskStore, recovery: Record) -> Record | None:
     else:
         return None
     return next((task for task in candidates if task and task.recovered_as == recovery.name), None)
+
+
+def last_change(chain: Sequence[Record]) -> float:
+    """Return when the last of these tasks changed; infinity until all have ended and have their files."""
+    return max(keys.indexes(record).get((keys.ENDED, record.name), math.inf) for record in chain)
+
+
+def outputs_expire(services: Services, record: Record) -> float | None:
+    """Return when the workers will delete a task with its outputs; None while no date is set."""
+    if not record.ended:
+        return None
+    try:
+        changed = last_change(with_recoveries(services.store, record))
+    except Unreadable:
+        return None
+    keep_days = workers_settings(services.redis, services.settings).engine.keep_days
+    return changed + keep_days * DAY if math.isfinite(changed + keep_days) else None

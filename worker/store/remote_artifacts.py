@@ -15,7 +15,7 @@ from uuid import uuid4
 import fsspec
 
 from worker import clock
-from worker.contracts.artifacts import ArtifactStore
+from worker.contracts.storage import ArtifactStore
 from worker.errors import SettingsError, TaskWorkerError
 
 IN_MEMORY_BYTES = 8 << 20

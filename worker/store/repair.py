@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from redis import Redis, ResponseError
 
-from worker.contracts.store import RedisCommand, UnknownTask, Unreadable, Write
+from worker.contracts.storage import RedisCommand, UnknownTask, Unreadable, Write
 from worker.errors import Fail, Refuse
 from worker.model.base import format_of, load
 from worker.model.jobs import Node, Nodes

@@ -11,9 +11,9 @@ from redis import ConnectionError, Redis, ResponseError, TimeoutError
 from redis.sentinel import SentinelConnectionPool
 
 from worker.model.record import Record
-from worker.settings.storage import StorageSettings
+from worker.settings.core import StorageSettings
 from worker.store import keys
-from worker.store.sentinel import Address, opinions
+from worker.store.sentinel import Address, sentinel_replies
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ class Replicas:
     def _sentinels_agree(self, connection: Any) -> bool:
         """Ask the Sentinels, since a master that is cut off and being replaced also sees no replica."""
         agreeing, known = 0, len(self._redis.connection_pool.sentinel_manager.sentinels)
-        for opinion in opinions(self._redis, last=self._silent):
+        for opinion in sentinel_replies(self._redis, last=self._silent):
             (self._silent.add if opinion.error else self._silent.discard)(opinion.sentinel)
             agreeing += opinion.master == (connection.host, connection.port) and not opinion.replicas
             known = max(known, opinion.sentinels)

@@ -1,4 +1,4 @@
-"""Reads the archive that an attempt sent back. The job made it, so it may be broken or name any path."""
+"""Reads an attempt's report and archive. The job made them, so they may be broken or name any path."""
 
 import errno
 import lzma
@@ -10,9 +10,13 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import IO
 
-from worker.contracts.artifacts import Artifacts
+import msgspec
+
+from worker.contracts.storage import Artifacts
 from worker.errors import Retry
+from worker.model.bulk import in_bulk
 from worker.model.job_report import JobReport
+from worker.model.jobs import Attempt
 from worker.reading import MB
 
 OUTPUTS, LOGS = "outputs", "logs"
@@ -127,3 +131,11 @@ def _noticing_damage() -> Iterator[None]:
     # zipfile raises RuntimeError for an encrypted file or an unknown method.
     except (*_UNPACKING_ERRORS, RuntimeError, ValueError, OverflowError, OSError) as error:
         raise DamagedResult(str(error) or "it is cut short") from None
+
+
+@in_bulk()
+def report_of(artifacts: Artifacts, attempt: Attempt) -> JobReport:
+    """Return an attempt's report. If none is stored, it has only the lumis that `Attempt` has."""
+    if attempt.report is None:
+        return JobReport(lumis=attempt.lumis)
+    return msgspec.json.decode(artifacts.get(attempt.report), type=JobReport)

@@ -103,7 +103,7 @@ class SharedSentinels(Sentinel):
 
 
 @dataclass(frozen=True)
-class Opinion:
+class SentinelReply:
     """What one Sentinel says."""
 
     sentinel: Address
@@ -116,7 +116,7 @@ class Opinion:
     """The Sentinels that it knows of, itself included."""
 
 
-def opinions(redis: Any, last: Container[Address] = ()) -> Iterator[Opinion]:
+def sentinel_replies(redis: Any, last: Container[Address] = ()) -> Iterator[SentinelReply]:
     """Ask the Sentinels of a client that goes through them, one by one."""
     pool = redis.connection_pool
     sentinels = {_address(sentinel): sentinel for sentinel in list(pool.sentinel_manager.sentinels)}
@@ -129,16 +129,16 @@ def _address(sentinel: Any) -> Address:
     return options["host"], options["port"]
 
 
-def _ask(sentinel: Any, address: Address, master_name: str) -> Opinion:
+def _ask(sentinel: Any, address: Address, master_name: str) -> SentinelReply:
     try:
         master = sentinel.sentinel_masters().get(master_name)
         if master is None:
-            return Opinion(address, RedisError(f"It watches no master named {master_name}."))
+            return SentinelReply(address, RedisError(f"It watches no master named {master_name}."))
         replicas = sentinel.sentinel_slaves(master_name)
     except RedisError as error:
-        return Opinion(address, error)
+        return SentinelReply(address, error)
     settled = not (master["is_sdown"] or master["is_odown"] or "failover_in_progress" in master["flags"])
-    return Opinion(
+    return SentinelReply(
         address,
         master=(master["ip"], master["port"]) if settled else None,
         replicas=sum(not one["is_sdown"] and one["master-link-status"] == "ok" for one in replicas),

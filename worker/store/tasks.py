@@ -9,17 +9,16 @@ from typing import Any, TypeVar
 from redis import Redis, RedisError, ResponseError
 
 from worker import clock
-from worker.contracts.store import NoRoom, RedisCommand, SeatClaim, UnknownTask, Unreadable, Write
+from worker.contracts.storage import DagSlot, NoRoom, RedisCommand, UnknownTask, Unreadable, Write
 from worker.errors import Fail
 from worker.model.base import dump, load, replace
 from worker.model.events import TaskEvent, events_between
-from worker.model.history import count_states, job_histories
+from worker.model.history import count_states, counted_alike, job_histories
 from worker.model.jobs import Node, Nodes, job_order
-from worker.model.progress import counted_alike
 from worker.model.record import Record
 from worker.model.request import LOCAL, TaskRequest
 from worker.model.states import Status, check_move
-from worker.settings.storage import StorageSettings
+from worker.settings.core import StorageSettings
 from worker.store import folders, keys
 from worker.store.connection import is_wrong_type
 from worker.store.deleted import Deletions
@@ -350,7 +349,7 @@ class TaskStore:
         name: str,
         revision: int,
         commands: list[RedisCommand],
-        seat: SeatClaim | None = None,
+        seat: DagSlot | None = None,
         client: Redis | None = None,
     ) -> bool:
         guarded, commands = [], [_at_revision(name, revision), *commands]

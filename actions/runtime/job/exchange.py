@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Mapping, NamedTuple, Optional
 from urllib.parse import urlsplit
 
-from .checksums import blocks
+from .outputs import blocks
 
 CONTINUE_WAIT_S = 3
 EXPLANATION_WAIT_S = 2

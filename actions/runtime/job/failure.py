@@ -1,4 +1,12 @@
-"""How a job fails. The numbers are the ones that CMS users know from CRAB and WMCore."""
+"""How a job fails: its exit codes, which transfer errors are transient, and what a stop signal does.
+
+The exit codes are the ones that CMS users know from CRAB and WMCore.
+"""
+
+import contextlib
+import re
+import signal
+from typing import Iterator, List, Optional
 
 CMS_EXCEPTION = 8001
 NO_RELEASE = 10034
@@ -24,3 +32,57 @@ class Failure(Exception):
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+# What servers and copy commands say of permanent errors. Each phrase has a space, so no LFN can match it.
+_PERMANENT = {
+    TOO_MUCH_OUTPUT: r"quota exceeded|no space left|not have enough space|pools are full|(http|code) 507\b",
+    STAGE_OUT_FORBIDDEN: r"permission (denied|refused)|operation not permitted|(http|code) 40[13]\b",
+}
+
+
+class TransientError(Failure):
+    """The transfer is worth another try."""
+
+
+def permanent_error_code(text: str) -> Optional[int]:
+    """Return the job's exit code if the text describes a permanent error, else None."""
+    return next((code for code, words in _PERMANENT.items() if re.search(words, text, re.IGNORECASE)), None)
+
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def _ignore_stop_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _stop(number: int, _frame: object) -> None:
+    _ignore_stop_signals()
+    raise Failure(TERMINATED, f"The job was stopped from outside, by {signal.Signals(number).name}.")
+
+
+@contextlib.contextmanager
+def stoppable() -> Iterator[None]:
+    """In the block, a stop signal raises Failure. Later ones are ignored, so that the report is written."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, _stop)
+    try:
+        yield
+    finally:
+        _ignore_stop_signals()
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Delay stop signals until the block ends, so that the wrapper knows whether a short step was done."""
+    came: List[int] = []
+    handlers = {number: signal.signal(number, lambda got, _: came.append(got)) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if came:
+            _stop(came[0], None)

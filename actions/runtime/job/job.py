@@ -1,12 +1,13 @@
-"""What the wrapper knows of its job, and what it has learnt while running it."""
+"""What the wrapper knows of its job, such as which files were there before the user's program ran."""
 
+import contextlib
 import os
+import time
 from pathlib import Path
-from typing import Any, Dict, FrozenSet, NamedTuple, Tuple
+from typing import Any, Dict, FrozenSet, Iterable, List, NamedTuple, Tuple
 
 from .failure import INTERNAL, Failure
-from .log import Log
-from .text import from_json, to_json
+from .log import Log, from_json, to_json
 
 FORMAT = 1
 DESCRIPTION = "job.json"
@@ -82,3 +83,43 @@ def read_spec(jobs_file: Path, job_id: str, task: Dict[str, Any]) -> Dict[str, A
         if spec[name] is not None:
             spec[name] = {**defaults, **spec[name]}
     return spec
+
+
+TICK_NS = 2 * 10**9
+"""The coarsest resolution of file times in any file system."""
+
+
+def note_earlier(job: Job, paths: Iterable[Path]) -> None:
+    """Note the state of these files, just before the program starts. A folder stands for all its files."""
+    for top in paths:
+        if top.is_dir():
+            job.earlier[_real_path(top)] = ()
+        for path in files_in(top):
+            found, past = path.stat(), int(time.time() * 1e9) - TICK_NS
+            # Backdate a recent file. Otherwise its mtime might not change if the program rewrote it at once.
+            if found.st_mtime_ns > past and job.folder.resolve() in path.resolve().parents:
+                with contextlib.suppress(OSError):
+                    os.utime(str(path), ns=(found.st_atime_ns, past))
+            job.earlier[_real_path(path)] = _stamp(path)
+
+
+def files_in(top: Path) -> List[Path]:
+    return [path for path in (top.rglob("*") if top.is_dir() else [top]) if path.is_file()]
+
+
+def was_there(job: Job, path: Path) -> bool:
+    return _real_path(path) in job.earlier
+
+
+def is_new(job: Job, path: Path) -> bool:
+    """Whether this is a file that the program has made or changed."""
+    return path.is_file() and job.earlier.get(_real_path(path)) != _stamp(path)
+
+
+def _real_path(path: Path) -> Path:
+    return path.parent.resolve() / path.name
+
+
+def _stamp(path: Path) -> Tuple[int, ...]:
+    found = path.stat()
+    return found.st_ino, found.st_mtime_ns, found.st_size

@@ -1,21 +1,23 @@
-"""Runs one job, and turns whatever happens into its report and its result."""
+"""Runs one job with what HTCondor provides on the node, and writes its report and result whatever happens."""
 
 import contextlib
+import fnmatch
 import importlib
+import os
+import re
 import shutil
+import socket
 import sys
 import time
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Optional
+from typing import Any, Callable, Dict, Iterator, List, Mapping, NamedTuple, Optional
 
-from .failure import INTERNAL, TERMINATED, Failure
+from .failure import INTERNAL, TERMINATED, Failure, stoppable
+from .folders import RESERVED, JobFolders
 from .job import DESCRIPTION, FORMAT, Job, read_body, read_spec
 from .log import QUOTE_HEADING, Log
-from .node import chirp_contact, chirp_exit_code, site_name, token_file
 from .outputs import declared_outputs, return_outputs
-from .place import RESERVED, JobFolders
 from .result import check_size, printable, replacing, report_text, saving_log, write_result
-from .signals import stoppable
 
 MAX_MESSAGE = 2000
 
@@ -160,3 +162,49 @@ def _recording_failure(report: Dict[str, Any]) -> Iterator[None]:
             error = Failure(INTERNAL, f"The job wrapper failed: {type(error).__name__}: {error}")
         if not report["exit_code"]:
             report.update(exit_code=error.code, message=printable(str(error))[:MAX_MESSAGE])
+
+
+CHIRP_TIMEOUT_S = 20
+
+
+def _file_named_by(variable: str) -> str:
+    try:
+        return Path(os.environ[variable]).read_text(encoding="utf-8", errors="replace")
+    except (KeyError, OSError):
+        return ""
+
+
+def site_name() -> Optional[str]:
+    ad = _file_named_by("_CONDOR_MACHINE_AD")
+    found = re.search(r'^GLIDEIN_CMSSite\s*=\s*"(.*)"\s*$', ad, re.IGNORECASE | re.MULTILINE)
+    return found[1] if found else None
+
+
+def token_file(token: Optional[Mapping[str, Any]], site: Optional[str], start: Path) -> Optional[Path]:
+    """Return the schedd's token, if it has come and this site is to use it."""
+    if not token or not any(fnmatch.fnmatchcase(site or "", pattern) for pattern in token["sites"]):
+        return None
+    # In a container the variable may still name the folder as it is outside.
+    folders = filter(None, (os.environ.get("_CONDOR_CREDS"), str(start / ".condor_creds")))
+    paths = (Path(folder, f"{token['service']}.use") for folder in folders)
+    return next((path for path in paths if os.path.isfile(path) and path.stat().st_size), None)
+
+
+def chirp_contact(start: Path) -> List[str]:
+    """Return the starter's host, port and cookie. They are read early, since a script may remove the file."""
+    with contextlib.suppress(OSError):
+        return (_file_named_by("_CONDOR_CHIRP_CONFIG") or (start / ".chirp.config").read_text()).split()
+    return []
+
+
+def chirp_exit_code(contact: List[str], code: int) -> None:
+    """Put the full exit code into the job's ad, as condor_chirp would. Few containers have that program.
+
+    Only monitoring reads it, so a failure is ignored.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        host, port, cookie = contact
+        with socket.create_connection((host, int(port)), CHIRP_TIMEOUT_S) as starter:
+            for request in (f"cookie {cookie}", f"set_job_attr_delayed Chirp_CRAB3_Job_ExitCode {code}"):
+                starter.sendall(f"{request}\n".encode())
+                starter.recv(64)

@@ -1,17 +1,19 @@
-"""Finds the declared outputs, and gives them CRAB's names."""
+"""Finds the declared outputs, checks that they are complete, and gives them CRAB's names and checksums.
+
+Of a ROOT file only the header is read, as TFile does when it opens one.
+"""
 
 import os
 import posixpath
 import re
+import struct
+import zlib
 from pathlib import Path
-from typing import Any, Collection, Dict, Mapping, Sequence
+from typing import IO, Any, Collection, Dict, Iterator, Mapping, Optional, Sequence, Tuple
 
-from .checksums import checksums, unreadable
-from .earlier_files import is_new
-from .failure import NO_OUTPUT, TOO_MUCH_OUTPUT, Failure
-from .job import DESCRIPTION, Job
+from .failure import INTERNAL, NO_OUTPUT, TOO_MUCH_OUTPUT, Failure
+from .job import DESCRIPTION, Job, is_new
 from .result import check_size, printable, replacing
-from .root_files import damage
 
 MB = 1024 * 1024
 CRABS_LOG = "cmsRun-stdout.log"
@@ -111,3 +113,78 @@ def _returned(name: str, path: Path, written: Mapping[str, Any]) -> Dict[str, An
     """Return the fields of a ReturnedFile."""
     facts = {**written, **checksums(path), "name": printable(name)}
     return {key: facts[key] for key in ("name", "size", "adler32", "events", "lumis") if key in facts}
+
+
+BLOCK = 1 << 20
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            yield from iter(lambda: file.read(BLOCK), b"")
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: Path, error: OSError) -> Failure:
+    return Failure(INTERNAL, f"The output {path.name} cannot be read: {error.strerror}.")
+
+
+def checksums(path: Path) -> Dict[str, Any]:
+    """POSIX's cksum is zlib's CRC-32 with all bits in the other order, over the content and its length."""
+    adler32, crc, size = 1, 0xFFFFFFFF, 0
+    for block in blocks(path):
+        adler32 = zlib.adler32(block, adler32)
+        crc = zlib.crc32(block.translate(_MIRRORED), crc)
+        size += len(block)
+    crc = zlib.crc32(size.to_bytes((size.bit_length() + 7) // 8, "little").translate(_MIRRORED), crc)
+    return {"size": size, "adler32": f"{adler32:08x}", "cksum": int(f"{crc:032b}"[::-1], 2)}
+
+
+ROOT_MAGIC = b"root\0"
+"""The NUL is the first byte of the version. It tells a ROOT file from a text that begins with "root"."""
+LARGE_FILE, LARGE_RECORD = 1_000_000, 1000
+"""Added to the version of a header, and of a directory or key, whose positions take 8 bytes."""
+
+
+def damage(path: Path) -> Optional[str]:
+    """Return what is wrong with an incomplete ROOT file, and None for any other file, whatever its name."""
+    with path.open("rb") as file:
+        start = file.read(len(ROOT_MAGIC))
+        if start != ROOT_MAGIC:
+            is_cut = start and ROOT_MAGIC.startswith(start) and path.suffix == ".root"
+            return "was cut short within its header" if is_cut else None
+        size = os.fstat(file.fileno()).st_size
+        try:
+            version, begin = _unpack_at(file, 4, ">ii")
+            end, seek_free, name_bytes = _unpack_at(file, 12, ">qq8xi" if version >= LARGE_FILE else ">ii8xi")
+            if end > size:
+                return f"was cut short: it has {size} of its {end} bytes"
+            (version,) = _unpack_at(file, begin + name_bytes, ">h")
+            (seek_keys,) = _unpack_at(
+                file, begin + name_bytes, ">34xq" if version > LARGE_RECORD else ">26xi"
+            )
+        except struct.error:
+            return "was cut short within its header"
+        # Closing writes the list of keys and that of free segments, and then notes where they are.
+        if not (begin < seek_keys < size and begin < seek_free < size):
+            return "was never closed"
+        if _has_basket_at(file, end):
+            return "was never closed after its last entries"
+    return None
+
+
+def _has_basket_at(file: IO[bytes], position: int) -> bool:
+    """A closed file may be longer than its header says, but only by records that were deleted."""
+    try:
+        length, version = _unpack_at(file, position, ">ih")
+        own, _, kind = _unpack_at(file, position + 18, ">qq8s" if version > LARGE_RECORD else ">ii8s")
+    except struct.error:
+        return False
+    return bool(length > 0 and own == position and kind == b"\7TBasket")
+
+
+def _unpack_at(file: IO[bytes], position: int, form: str) -> Tuple[Any, ...]:
+    file.seek(max(position, 0))
+    return struct.unpack(form, file.read(struct.calcsize(form)))

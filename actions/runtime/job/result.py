@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import IO, Any, Iterator, Mapping
 
 from .failure import BAD_REPORT, Failure
-from .log import Log
-from .text import readable, to_json
+from .log import Log, readable, to_json
 
 LOG = "logs/job_out.txt"
 SAVE_INTERVAL_S = 1

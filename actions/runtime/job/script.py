@@ -6,15 +6,11 @@ import stat
 from pathlib import Path
 from typing import List, Mapping, Sequence
 
-from .crab_files import write_crab_files
-from .earlier_files import is_new, note_earlier
 from .failure import BAD_REPORT, CANNOT_EXECUTE, NO_EXECUTABLE, Failure
-from .framework_report import REPORT_NAME, read_framework_report
-from .inputs import list_inputs
-from .job import Job
+from .job import Job, is_new, note_earlier
 from .process import failed, measured, run
-from .progress import PROGRESS_NAME, read_progress
-from .sandbox import unpack_sandbox
+from .report import PROGRESS_NAME, REPORT_NAME, list_inputs, read_framework_report, read_progress
+from .sandbox import unpack_sandbox, write_crab_files
 
 
 def run_plain(job: Job) -> None:

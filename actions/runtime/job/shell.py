@@ -11,18 +11,16 @@ import tarfile
 from pathlib import Path, PurePosixPath
 from typing import Dict, Iterable, List, Mapping, Optional
 
-from .earlier_files import files_in, is_new, note_earlier, was_there
 from .failure import BAD_REPORT, BAD_SANDBOX, CANNOT_EXECUTE, NO_EXECUTABLE, NO_OUTPUT, Failure
-from .framework_report import REPORT_NAME
-from .job import DESCRIPTION, Job
+from .folders import RESERVED
+from .job import DESCRIPTION, Job, files_in, is_new, note_earlier, was_there
+from .log import readable, shell_line
 from .outputs import check_whole, missing_outputs, return_outputs
-from .place import RESERVED
 from .process import BLOCK, failed, measured, run
-from .progress import PROGRESS_NAME
+from .report import PROGRESS_NAME, REPORT_NAME
 from .result import printable
 from .sandbox import unpack, unpack_archives
 from .script import launcher, read_own_reports
-from .text import readable, shell_line
 
 
 def run_command(job: Job) -> None:

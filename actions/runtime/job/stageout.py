@@ -1,4 +1,7 @@
-"""Stores a job's outputs at a site: either all of them or none. They replace those of any earlier run."""
+"""Stores a job's outputs at the destination, or in temporary storage from where Rucio takes them.
+
+Either all of them are stored or none. They replace those of any earlier run.
+"""
 
 import contextlib
 import functools
@@ -7,18 +10,61 @@ import signal
 import tarfile
 import time
 from pathlib import Path
-from typing import Callable, Dict, Iterator, Mapping, Sequence
+from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from . import transport
-from .failure import STAGE_OUT_TIMEOUT, TERMINATED, Failure
-from .framework_report import REPORT_NAME
+from .failure import STAGE_OUT, STAGE_OUT_TIMEOUT, TERMINATED, Failure, TransientError, uninterrupted
 from .job import Job
-from .outputs import continuation, numbered
+from .outputs import checksums, continuation, numbered
+from .report import REPORT_NAME
 from .result import check_size
-from .shelf import Destination, destination_of
-from .signals import uninterrupted
-from .stored_files import describe_stored
-from .transfer_errors import Passing
+
+
+class Destination(NamedTuple):
+    site: str
+    url: str
+    lfn: str
+    """The LFN of the job's final folder."""
+    temporary_lfn: str = ""
+    ending: str = ""
+    """The suffix of temporary names. It is unique to this run, even if HTCondor starts one attempt twice."""
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url}/{name}{self.ending}"
+
+    def location(self, name: str) -> Dict[str, str]:
+        final = {"lfn": f"{self.lfn}/{name}", "site": self.site}
+        if not self.temporary_lfn:
+            return final
+        return {
+            **final,
+            "temporary_lfn": f"{self.temporary_lfn}/{name}{self.ending}",
+            "pfn": self.url_of(name),
+        }
+
+    def __str__(self) -> str:
+        if self.temporary_lfn:
+            return f"Left at {self.site} for Rucio, which takes them to {self.lfn}/"
+        return f"Stored at {self.site} in {self.lfn}/"
+
+
+def destination_of(job: Job) -> Destination:
+    target = job.task["stageout"]
+    temporary = target["temporary"]
+    folder = f"{int(job.id.rpartition('-')[2]) // 1000:04d}"
+    if not temporary:
+        return Destination(target["site"], f"{target['url']}/{folder}", f"{target['lfn']}/{folder}")
+    if job.id in temporary["again"]:
+        folder += f"/round{job.round}"
+    place = temporary["places"].get(job.report["site"]) or temporary["places"].get("*")
+    if not place:
+        raise Failure(
+            STAGE_OUT, f"No temporary storage is known for jobs at {job.report['site']}. Blacklist that site."
+        )
+    site, url = place
+    final, waiting = f"{target['lfn']}/{folder}", f"{temporary['lfn']}/{folder}"
+    return Destination(site, f"{url}/{folder}", final, waiting, f".{os.urandom(8).hex()}")
+
 
 CLEANUP_S = 60
 CLEANUP_WHEN_STOPPED_S = 3
@@ -138,7 +184,7 @@ def _with_retries(job: Job, url: str, act: Callable[[], None]) -> None:
             with _deadline(target["timeout_s"], url):
                 act()
             return
-        except Passing as error:
+        except TransientError as error:
             if not retries_left:
                 raise
             job.log.note(f"Trying again in {target['retry_pause_s']:g} s: {str(error).splitlines()[0]}")
@@ -166,3 +212,27 @@ def _packed_logs(job: Job) -> Path:
         for path in filter(Path.is_file, (output, job.folder / REPORT_NAME)):
             tar.add(str(path), f"{path.stem}-{job.id}{path.suffix}")
     return archive
+
+
+def describe_stored(
+    job: Job,
+    name: str,
+    path: Path,
+    *,
+    lfn: str,
+    site: str,
+    temporary_lfn: Optional[str] = None,
+    pfn: Optional[str] = None,
+) -> Dict[str, Any]:
+    """Return the fields of an OutputFile. `name` has the job's id in it; `site` is where the file now is."""
+    declared = {
+        numbered(output, job.id): output for output in [*job.task["outputs"], *job.continuations]
+    }.get(name)
+    return {
+        **job.written.get(declared or "", {}),
+        "kind": job.kind_of(declared) if declared else "log",
+        "lfn": lfn,
+        **checksums(path),
+        "site": site,
+        **({"temporary_lfn": temporary_lfn, "pfn": pfn} if temporary_lfn else {}),
+    }

@@ -11,7 +11,7 @@ import gc
 import os
 import sys
 
-from .place import prepare
+from .folders import prepare
 
 JOBS_LIBRARY_PATH = "CRAB_JOBS_LIBRARY_PATH"
 """launcher.sh sets this if it has changed LD_LIBRARY_PATH for the wrapper's Python.

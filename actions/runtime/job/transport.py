@@ -16,11 +16,12 @@ from .failure import (
     TERMINATED,
     TOO_MUCH_OUTPUT,
     Failure,
+    TransientError,
+    permanent_error_code,
 )
 from .job import Job
-from .login import censored, find_token, logins
 from .process import failed, run
-from .transfer_errors import Passing, lasting_code
+from .webdav import censored, find_token, logins
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ def rename(job: Job, url: str, new_url: str) -> None:
     if job.task["stageout"]["command"]:
         _call(job, command, {"source": url, "destination": new_url})
     elif not _with_any_login(job, url, functools.partial(webdav.move, url, new_url)):
-        raise Passing(STAGE_OUT, f"{url} is gone, and cannot be renamed.")
+        raise TransientError(STAGE_OUT, f"{url} is gone, and cannot be renamed.")
 
 
 def rename_if_there(job: Job, url: str, new_url: str) -> bool:
@@ -54,7 +55,7 @@ def rename_if_there(job: Job, url: str, new_url: str) -> bool:
     job.log.note("The next command renames an earlier run's file. It is expected to fail if there is none")
     try:
         rename(job, url, new_url)
-    except Passing:
+    except TransientError:
         return False
     return True
 
@@ -79,14 +80,14 @@ def _with_any_login(job: Job, url: str, act: Callable[[webdav.Client], T]) -> T:
         try:
             return act(webdav.Client(login, target["stall_s"], target["token_domains"]))
         except Failure as failure:
-            out_of_time = failure.code == STAGE_OUT_TIMEOUT and not isinstance(failure, Passing)
+            out_of_time = failure.code == STAGE_OUT_TIMEOUT and not isinstance(failure, TransientError)
             if out_of_time or failure.code in (TERMINATED, TOO_MUCH_OUTPUT):
                 raise
             failures.append(type(failure)(failure.code, f"With {login}: {failure}"))
             job.log.note(str(failures[-1]))
     # Raise the most hopeful failure: a transient one if there is any, and denied access last.
     best = min(
-        failures, key=lambda found: (not isinstance(found, Passing), found.code == STAGE_OUT_FORBIDDEN)
+        failures, key=lambda found: (not isinstance(found, TransientError), found.code == STAGE_OUT_FORBIDDEN)
     )
     raise type(best)(best.code, " ".join(map(str, failures)))
 
@@ -110,5 +111,5 @@ def _call(job: Job, template: Sequence[str], values: Mapping[str, str]) -> None:
                 job.log.write(censored(line.decode(errors="replace"), token).encode())
     if status:
         message = str(failed(job, f"{command[0]} for {values['destination']}", status, STAGE_OUT))
-        permanent = lasting_code(message)
-        raise Failure(permanent, message) if permanent else Passing(STAGE_OUT, message)
+        permanent = permanent_error_code(message)
+        raise Failure(permanent, message) if permanent else TransientError(STAGE_OUT, message)

@@ -1,4 +1,4 @@
-"""Writes to grid storage over WebDAV."""
+"""Writes to grid storage over WebDAV, and decides which hosts get the job's token or proxy."""
 
 import http.client
 import os
@@ -7,14 +7,86 @@ import socket
 import ssl
 import zlib
 from pathlib import Path
-from typing import Mapping, NamedTuple, Optional, Sequence
-from urllib.parse import urljoin, urlsplit
+from typing import List, Mapping, NamedTuple, Optional, Sequence
+from urllib.parse import unquote, urljoin, urlsplit
 
-from .checksums import blocks
 from .exchange import Reply, exchange
-from .failure import STAGE_OUT, STAGE_OUT_FORBIDDEN, STAGE_OUT_TIMEOUT, TOO_MUCH_OUTPUT, Failure
-from .login import Login, censored, holds_token, may_see_token, without_token
-from .transfer_errors import Passing, lasting_code
+from .failure import (
+    STAGE_OUT,
+    STAGE_OUT_FORBIDDEN,
+    STAGE_OUT_TIMEOUT,
+    TOO_MUCH_OUTPUT,
+    Failure,
+    TransientError,
+    permanent_error_code,
+)
+from .outputs import blocks
+
+GRID_AUTHORITIES = "/etc/grid-security/certificates"
+
+
+class Login(NamedTuple):
+    """A token, a proxy or neither. Never both, since a server judges a request by only one of them."""
+
+    token: str = ""
+    proxy: str = ""
+    authorities: str = GRID_AUTHORITIES
+
+    def __repr__(self) -> str:
+        return "the token" if self.token else "the proxy" if self.proxy else "no credentials"
+
+
+def logins(environment: Mapping[str, str], url: str) -> List[Login]:
+    """Return the logins to try, in order. Without TLS no credential is sent."""
+    nobody = Login(authorities=environment.get("X509_CERT_DIR") or GRID_AUTHORITIES)
+    if not url.startswith(("davs:", "https:")):
+        return [nobody]
+    token, proxy = find_token(environment), environment.get("X509_USER_PROXY", "")
+    found = [nobody._replace(token=token), nobody._replace(proxy=proxy)]
+    return [login for login in found if login != nobody] or [nobody]
+
+
+def find_token(environment: Mapping[str, str]) -> str:
+    """Follow the first two steps of WLCG's token discovery. The others look in folders that users share."""
+    token = environment.get("BEARER_TOKEN", "").strip()
+    if token or not environment.get("BEARER_TOKEN_FILE"):
+        return token
+    try:
+        return Path(environment["BEARER_TOKEN_FILE"]).read_bytes().decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def may_see_token(url: str, endpoint: str, domains: Sequence[str] = ()) -> bool:
+    """Whether `url` has TLS, and is on the endpoint's host or in one of `domains`.
+
+    The endpoint's own domain is not enough: se.ac.uk shares its domain with every British university.
+    """
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    in_domain = any(f".{host}".endswith(f".{domain.lower()}") for domain in domains)
+    return parts.scheme == "https" and (host == urlsplit(endpoint).hostname or in_domain)
+
+
+def holds_token(url: str, token: str) -> bool:
+    return bool(token) and token in unquote(unquote(url))
+
+
+def without_token(url: str, token: str) -> str:
+    """Take the token out of a URL's query. XRootD copies it into every redirect, wherever that leads."""
+    parts = urlsplit(url)
+    kept = [field for field in parts.query.split("&") if not holds_token(field, token)]
+    return parts._replace(query="&".join(kept)).geturl()
+
+
+def censored(text: str, token: str) -> str:
+    """Hide the token, and also the queries of URLs, where a server puts the signature of a redirect."""
+    if token:
+        text = text.replace(token, "<token>")
+    text = re.sub(r"\?[\w.&%-]+=\S*", "?<hidden>", text)
+    # A copy command may have traded the token for another, and a server may quote only a part of it.
+    return re.sub(r"(?i:bearer(?: |%20))[\w.~+/=%-]{20,}|\beyJ[\w.-]{10,}", "<token>", text)
+
 
 MAX_REDIRECTS = 10
 MAX_EXPLANATION = 200
@@ -92,11 +164,11 @@ def _check_copy(client: Client, path: Path, url: str) -> bool:
         raise _refusal(client, "HEAD", url, stored)
     size, length = path.stat().st_size, stored.headers.get("Content-Length", "").strip()
     if length.isdecimal() and int(length) != size:
-        raise Passing(STAGE_OUT, f"{url} has {length} bytes in place of {size}.")
+        raise TransientError(STAGE_OUT, f"{url} has {length} bytes in place of {size}.")
     digests = ",".join(stored.headers.get_all("Digest", []))
     digest = re.search(r"adler32=([0-9a-f]{1,8})\s*(,|$)", digests, re.IGNORECASE)
     if digest and int(digest[1], 16) != _adler32(path):
-        raise Passing(STAGE_OUT, f"{url} does not have the checksum of the file that was sent.")
+        raise TransientError(STAGE_OUT, f"{url} does not have the checksum of the file that was sent.")
     if not (digest or length.isdecimal()):
         raise Failure(
             STAGE_OUT, f"{url} cannot be checked: the site gives neither its size nor its checksum."
@@ -125,14 +197,18 @@ def _request(
     try:
         return _follow_redirects(client, method, re.sub("^dav", "http", url), headers or {}, body)
     except socket.timeout:
-        raise Passing(STAGE_OUT_TIMEOUT, f"{method} {url} stood still for {client.stall_s:g} s.") from None
+        raise TransientError(
+            STAGE_OUT_TIMEOUT, f"{method} {url} stood still for {client.stall_s:g} s."
+        ) from None
     except (http.client.InvalidURL, ValueError) as error:
         # Python's message would quote the URL, which may contain a signature.
         why = str(error) if isinstance(error, ssl.CertificateError) else "it leads to a malformed address"
         raise Failure(STAGE_OUT, f"{method} {url} failed: {why}.") from None
     except (OSError, http.client.HTTPException) as error:
         distrust = re.search("CERTIFICATE|UNKNOWN_CA", getattr(error, "reason", None) or "")
-        raise (Failure if distrust else Passing)(STAGE_OUT, f"{method} {url} failed: {error}.") from None
+        raise (Failure if distrust else TransientError)(
+            STAGE_OUT, f"{method} {url} failed: {error}."
+        ) from None
 
 
 def _follow_redirects(
@@ -167,7 +243,7 @@ def _follow_redirects(
         if reply.status not in (301, 302, 307, 308) or "Location" not in reply.headers:
             return reply
         place = re.sub("^dav", "http", urljoin(place, reply.headers["Location"]))
-    raise Passing(STAGE_OUT, f"{method} {url} was redirected more than {MAX_REDIRECTS} times.")
+    raise TransientError(STAGE_OUT, f"{method} {url} was redirected more than {MAX_REDIRECTS} times.")
 
 
 def _tls(login: Login) -> ssl.SSLContext:
@@ -199,7 +275,7 @@ def _refusal(client: Client, method: str, url: str, reply: Reply) -> Failure:
     status = f"{reply.status} {http.client.responses.get(reply.status, '')}".strip()
     message = f"{method} {url} got {status}{words and ': '}{words[:MAX_EXPLANATION].rstrip('.')}."
     # XRootD answers 500 for many errors, among them a full disk.
-    code = EXIT_CODES.get(reply.status) or (lasting_code(words) if reply.status == 500 else None)
+    code = EXIT_CODES.get(reply.status) or (permanent_error_code(words) if reply.status == 500 else None)
     if code:
         return Failure(code, message)
-    return (Passing if reply.status in TRANSIENT_STATUSES else Failure)(STAGE_OUT, message)
+    return (TransientError if reply.status in TRANSIENT_STATUSES else Failure)(STAGE_OUT, message)

@@ -1,16 +1,15 @@
-"""Which input may be recalled."""
+"""Decides which input may be recalled, and to which disks."""
 
 from collections.abc import Mapping
 
 import msgspec
 
-from plugins.data.input_rules import InputRules, Rule, RuleKey
-from plugins.data.on_disk import OR_PARTIAL_DATASET, only_on_tape, tape_sentence
-from plugins.data.rucio import Copies
-from plugins.data.rucio_client import ignoring, segment
-from plugins.data.settings import DataSettings, RecallSettings
-from plugins.data.web_errors import NotFound
-from worker.api import DataRequest, Found, Frozen, Refuse
+from plugins.data.rucio import OR_PARTIAL_DATASET, Copies, only_on_tape, tape_sentence
+from plugins.data.rucio_client import RucioClient, ignoring, segment
+from plugins.data.rules import InputRules, Rule, RuleKey
+from plugins.data.web import NotFound, for_each
+from plugins.settings import DataSettings, RecallSettings
+from worker.api import SITE_CATALOGS, Context, DataRequest, Fail, Found, Frozen, Refuse, SiteRules, some_of
 
 ACTIVITY = "Analysis TapeRecall"
 TB = 10**12
@@ -134,3 +133,62 @@ def check_user(rules: InputRules, needed: RecallRequest, key: RuleKey, settings:
             f"{remedy} fewer blocks with Data.inputBlocks.",
             "recall_quota",
         )
+
+
+class _Node(msgspec.Struct):
+    rse: str
+
+
+class _Usage(msgspec.Struct):
+    used: float | None = None
+
+
+def destinations(rucio: RucioClient, needed: RecallRequest, context: Context) -> str:
+    """Return Rucio's expression for the storage nodes to which this task's input may be recalled.
+
+    They are large disks on the tape's side of the Atlantic, which the task's jobs can read.
+    """
+    settings = context.settings.of(DataSettings)
+    expression = settings.recall.destinations + _region(needed, settings.recall)
+    nodes = _large_nodes(rucio, expression, settings)
+    if not nodes:
+        raise Fail(
+            f"{needed.situation}, and there is no disk to recall to: Rucio has no large enough storage node "
+            f"in {expression} (the settings data.recall). Contact {context.settings.contact}."
+        )
+    usable = nodes if context.request.data.ignore_locality else _readable(nodes, context)
+    if not usable:
+        raise Refuse(
+            f"{needed.situation}. They could be recalled only to {some_of(nodes)}, where no job of this "
+            "task may run. Change Site.whitelist or Site.blacklist, or set Data.ignoreLocality = true.",
+            "on_tape",
+        )
+    return "|".join(usable)
+
+
+def _region(needed: RecallRequest, settings: RecallSettings) -> str:
+    tapes = [tape for tape in needed.tapes if tape not in settings.spare_tapes] or needed.tapes
+    if len(tapes) != 1:
+        return ""
+    return settings.from_us_tape if "_US_" in tapes[0] else settings.from_other_tape
+
+
+def _large_nodes(rucio: RucioClient, expression: str, settings: DataSettings) -> list[str]:
+    def is_large(node: str) -> bool:
+        least = settings.recall.min_node_tb * TB
+        if not least:
+            return True
+        usages = rucio.rows(f"rses/{segment(node)}/usage", _Usage, source="static")
+        return any((usage.used or 0) > least for usage in usages)
+
+    named: set[str] = set()
+    with ignoring("InvalidRSEExpression"):  # Rucio also raises this if the expression matches no node.
+        named = {node.rse for node in rucio.rows("rses/", _Node, expression=expression)}
+    nodes = sorted(named.difference(settings.recall.avoided, settings.ignored_storage))
+    return [node for node, large in for_each(is_large, nodes, settings.concurrent_requests).items() if large]
+
+
+def _readable(nodes: list[str], context: Context) -> list[str]:
+    readers = context.services.plugin(SITE_CATALOGS, context.settings.sites.catalog).storage_map()
+    rules = SiteRules(context.services, context.request)
+    return [n for n in nodes if readers.get(n) and rules.choose(tuple(sorted(readers[n]))).sites != ()]

@@ -1,17 +1,23 @@
-"""Takes a task through a recall: store its claim, create the Rucio rule, and wait until the data is there."""
+"""Takes a task through a recall, and tells its user how far that has got."""
 
 import math
+import time
 from collections.abc import Callable
 
-from plugins.data.input_rules import InputRules, Rule, RuleKey, rules_as, task_container
 from plugins.data.rucio_client import Did
-from plugins.data.settings import DataSettings
-from plugins.data.tape.claims import Claim, Claims, ClaimsLocked
-from plugins.data.tape.destinations import destinations
-from plugins.data.tape.policy import ACTIVITY, DELETED_S, OnTape, RecallRequest, check_user, size_text
-from plugins.data.tape.progress import describe_rule, partial_dataset_advice, utc_time, why_rule_is_gone
-from plugins.data.tape.release import release
-from plugins.data.web_errors import ErrorReply
+from plugins.data.rules import InputRules, Rule, RuleKey, rules_as, task_container
+from plugins.data.tape.claims import Claim, Claims, ClaimsLocked, release
+from plugins.data.tape.policy import (
+    ACTIVITY,
+    DELETED_S,
+    OnTape,
+    RecallRequest,
+    check_user,
+    destinations,
+    size_text,
+)
+from plugins.data.web import ErrorReply, one_line
+from plugins.settings import DataSettings
 from worker.api import DAY, Context, Fail, Found, Retry, Status, Wait, clock, replace
 
 _SPARE_DAYS = 7
@@ -201,3 +207,57 @@ class _Recall:
 
 def _finite(moment: float) -> float | None:
     return None if math.isinf(moment) else moment
+
+
+_ADVISE_AFTER_S = 7 * DAY
+
+
+def utc_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(moment))
+
+
+def describe_rule(rule: Rule) -> str:
+    if rule.state == "WAITING_APPROVAL":
+        words = f"Rucio rule {rule.id} waits for approval by Rucio's operators."
+    elif not _files(rule) and rule.state in ("INJECT", "OK", "STUCK") and not rule.error:
+        words = f"Rucio has not started on rule {rule.id}."
+    else:
+        counts = f"{rule.locks_ok_cnt} of {_files(rule)} file(s) on disk ({_percent(rule)}%)"
+        words = f"Rucio rule {rule.id} has {counts}.{_trouble(rule)}"
+    if rule.seconds_left < DELETED_S:
+        words += f" The rule has been deleted or cut short, and ends on {utc_time(rule.ends)}."
+    return words
+
+
+def partial_dataset_advice(rule: Rule, claim: Claim, dataset: str) -> str:
+    """Suggest partialDataset if nearly all files have arrived after a week. The rest is seldom worth it."""
+    nearly_all = _percent(rule) >= (90 if dataset.endswith("SIM") else 99)
+    if rule.state == "OK" or not nearly_all or clock.now() - claim.since < _ADVISE_AFTER_S:
+        return ""
+    return " If that is enough, submit a task with Data.partialDataset = true, and kill this one."
+
+
+def why_rule_is_gone(claim: Claim) -> str:
+    if claim.rule_ends and claim.rule_ends <= clock.now():
+        return f"Rucio rule {claim.rule} expired on {utc_time(claim.rule_ends)}."
+    return f"Rucio rule {claim.rule} is gone: somebody deleted it, or denied its approval."
+
+
+def _trouble(rule: Rule) -> str:
+    reason = one_line(rule.error or "")
+    because = f" ({reason})" if reason else ""
+    if rule.state == "STUCK" and (rule.locks_stuck_cnt or reason):
+        return f" It is stuck on {rule.locks_stuck_cnt} file(s){because}, which Rucio tries again by itself."
+    if rule.state == "SUSPENDED":
+        return f" It is suspended{because}: ask Rucio's operators to resume it."
+    if rule.state == "OK":
+        return " Some blocks still have no complete copy on disk."
+    return ""
+
+
+def _files(rule: Rule) -> int:
+    return rule.locks_ok_cnt + rule.locks_replicating_cnt + rule.locks_stuck_cnt
+
+
+def _percent(rule: Rule) -> int:
+    return 100 * rule.locks_ok_cnt // max(_files(rule), 1)

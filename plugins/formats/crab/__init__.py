@@ -9,11 +9,10 @@ from typing import Any
 
 from plugins.formats import sources_of
 from plugins.formats.crab import inputs
-from plugins.formats.crab.cmssw import load_pset
+from plugins.formats.crab.cmssw import load_pset, run_configuration
 from plugins.formats.crab.keys import read_keys, with_overrides
-from plugins.formats.crab.python import run_configuration
 from plugins.formats.crab.request import Prepared, request_of
-from plugins.formats.crab_schema import CrabFile
+from plugins.formats.crab.schema import CrabFile
 from worker.api import (
     Mistakes,
     Refuse,

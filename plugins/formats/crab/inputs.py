@@ -11,8 +11,8 @@ from itertools import islice
 from lzma import LZMAError
 from pathlib import Path
 
-from plugins.data.catalog_size import check_catalog
-from plugins.formats.crab_schema import CrabFile
+from plugins.data.local import check_catalog
+from plugins.formats.crab.schema import CrabFile
 from worker.api import (
     MB,
     Artifacts,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from plugins.formats.crab_schema import CrabFile, Site
+from plugins.formats.crab.schema import CrabFile, Site
 from worker.api import (
     SPLITTERS,
     AdValue,

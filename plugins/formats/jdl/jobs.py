@@ -3,10 +3,9 @@
 import re
 from urllib.parse import unquote
 
-from plugins.formats.jdl.names import Description
 from plugins.formats.jdl.parametric import INTEGER
-from plugins.formats.jdl.syntax import Block, Value, as_text
-from plugins.formats.settings import JdlSettings
+from plugins.formats.jdl.syntax import Block, Description, Value, as_text
+from plugins.settings import JdlSettings
 from worker.api import (
     NAME,
     JobSpec,

@@ -4,8 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-from plugins.formats.jdl.names import DEFINING, Description
-from plugins.formats.jdl.syntax import Attribute, Bare, Value, as_text
+from plugins.formats.jdl.syntax import DEFINING, Attribute, Bare, Description, Value, as_text
 from worker.api import MB, Refuse, quoted
 
 INTEGER = re.compile(r"[+-]?[0-9]{1,100}")

@@ -2,9 +2,9 @@
 
 import time
 
-from plugins.crabserver.cursor import CRABSERVER, cursor_of
 from plugins.crabserver.poll import PollCrabserver
 from plugins.crabserver.report import ReportToCrabserver
+from plugins.crabserver.store import CRABSERVER, cursor_of
 from tests.support.crabserver import sample
 from worker.contracts.registry import FRONTENDS
 from worker.engine import steps

@@ -6,13 +6,13 @@ from email.utils import parsedate_to_datetime
 
 import msgspec
 
-from actions.recurring.tell_listeners import TellListeners
+from actions.recurring.listeners import TellListeners
 from plugins.data.tape.claims import Claims
 from tests.support.cms_services import Block, File, register
 from tests.support.rucio.grid import READERS, lay_out
 from worker.api import DataRequest, Payload, Settings, SiteRequest, Submitter, TaskRequest, replace
 from worker.engine import steps
-from worker.engine.runner import run_link
+from worker.engine.runner import run_step
 from worker.model.base import DAY
 from worker.services import Services
 from worker.settings.loading import merge
@@ -72,7 +72,7 @@ class Desk:
         """Run the step that the task waits to repeat, or its next. Return the record."""
         name, services = getattr(task, "name", task), self.services
         step = services.store.update(name, lambda record: steps.wake(record, services.settings)).step
-        run_link(services, step.actions[0], name, step.turn)
+        run_step(services, step.actions[0], name, step.turn)
         return services.store.get(name)
 
     def kill(self, task):

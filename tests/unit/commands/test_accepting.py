@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from worker.api import Refuse, Status, replace
-from worker.client.submitting import Checked, enqueue
-from worker.contracts.commands import FolderTaken, NameTaken
-from worker.contracts.store import Write
+from worker.client.submit import Checked, enqueue
+from worker.contracts.services import FolderTaken, NameTaken
+from worker.contracts.storage import Write
 from worker.engine.commands import new_record
-from worker.model.lfn import task_folder
+from worker.model.outputs import task_folder
 from worker.model.request import OutputRequest, Payload, Submitter, TaskRequest
 from worker.store import keys
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from worker.api import ResubmitRequest, Status, replace
-from worker.cli.advice import Situation, next_commands
+from worker.cli.task_text import AdviceContext, next_commands
 from worker.engine import steps
 
 MEMORY, TIME = 50660, 50664
@@ -68,5 +68,5 @@ def test_no_resubmit_is_advised_for_a_task_that_is_being_stopped(desk):
 def test_the_advice_of_run_needs_no_redis_since_its_stack_has_stopped(desk, monkeypatch):
     view = desk.client.status(desk.play(desk.submit("how_to_recover"), 0))
     monkeypatch.setattr(type(desk.store), "names", None)
-    advice = next_commands(view, Situation(stack_is_stopped=True, out=Path("out")))
+    advice = next_commands(view, AdviceContext(stack_is_stopped=True, out=Path("out")))
     assert list(advice) == [f"getoutput {view.record.name} --out out"]

@@ -150,7 +150,7 @@ def test_plugins_and_status_load_none_of_what_only_other_commands_need():
         )
 
     assert not {"worker.client", "worker.cli", "worker.services"} & loaded("worker.api")
-    assert not {"worker.planning", "worker.stack", "worker.client.fetching"} & loaded("worker.cli.status")
+    assert not {"worker.planning", "worker.stack", "worker.client.fetch"} & loaded("worker.cli.status")
 
 
 def test_a_part_of_a_name_changes_only_ones_own_task(desk):

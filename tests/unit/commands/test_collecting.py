@@ -2,11 +2,11 @@
 
 import pytest
 
-from actions.recurring.collect import RUNS_PER_SCHEDD, CollectResults
+from actions.following.collect import RUNS_PER_SCHEDD, CollectResults
 from worker.api import MB, Attempt, replace
 from worker.condor.gateway import ScheddError
-from worker.contracts.store import Write
-from worker.model.progress import with_jobs
+from worker.contracts.storage import Write
+from worker.model.history import with_jobs
 from worker.store import keys
 
 

@@ -8,7 +8,7 @@ from actions.runtime.job.log import Log
 from tests.support.desk import packed
 from worker.api import Attempt, JobState, replace
 from worker.client.logs import unseen
-from worker.contracts.store import Write
+from worker.contracts.storage import Write
 
 
 def contents(folder):

@@ -1,7 +1,7 @@
 """A kill of single jobs discards no output, unless it is told to."""
 
 from worker.api import replace
-from worker.contracts.store import Write
+from worker.contracts.storage import Write
 
 
 def test_jobs_whose_files_wait_are_given_up_only_with_transfers(desk):

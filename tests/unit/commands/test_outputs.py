@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.desk import packed
 from worker.api import Client, JobState, replace
-from worker.client.output_folder import move_earlier_run_aside, note_run
-from worker.contracts.store import Write
+from worker.client.fetch import move_earlier_run_aside, note_run
+from worker.contracts.storage import Write
 
 FILES = [f"/store/d/{name}.root" for name in "abc"]
 

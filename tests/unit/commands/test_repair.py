@@ -3,7 +3,7 @@
 import pytest
 
 from worker.api import Record, Status, replace
-from worker.contracts.store import Unreadable
+from worker.contracts.storage import Unreadable
 from worker.monitoring.task_checks import check_tasks
 from worker.store import keys
 

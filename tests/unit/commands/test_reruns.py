@@ -4,9 +4,8 @@ import pytest
 
 from worker.api import Attempt, JobHistory, JobState, Node, Refuse, Resources, Round, Status
 from worker.engine import steps
-from worker.engine.automatic_reruns import reruns_for
-from worker.engine.reruns import still_wanted
-from worker.model.failing_sites import failing_sites
+from worker.engine.reruns import reruns_for, still_wanted
+from worker.model.history import failing_sites
 
 MEMORY, TIME, NO_INPUT = 50660, 50664, 8020
 

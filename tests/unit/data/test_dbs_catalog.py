@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from plugins.data.names import dbs_instance
-from plugins.data.settings import DataSettings
+from plugins.data.dbs_client import dbs_instance
+from plugins.settings import DataSettings
 from tests.support.cms_services import Block, File, Reply, register
 from tests.support.rucio.tenant import Tenant
 from worker.errors import Refuse

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from tests.support.datasets import OfflineTask, entry, expanded, offline_services
 from worker.api import JobState
 from worker.model import work as works
-from worker.model.gaps import jobs_for
+from worker.model.gaps import jobs_for, request_for_missing
 from worker.model.lumis import overlap, union
-from worker.model.recovery import request_for_missing
 
 A, B, C = (f"/store/d/{name}.root" for name in "abc")
 THREE = [entry(A, {7: [1, 2]}), entry(B, {7: [3, 4]}), entry(C, {7: [5, 6]})]
@@ -85,7 +84,7 @@ def test_a_job_that_ignores_its_mask_doubles_the_lumis_of_another(task):
     split.end("2", lumis={7: [(2, 2)]})
     ledger = split.ledger()
     assert (units(ledger.doubled), ledger.complete) == ([(A, 7, 2)], False)
-    assert ledger.straying(ledger.tasks[0]) == ["1"]
+    assert ledger.jobs_beyond_their_mask(ledger.tasks[0]) == ["1"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from plugins.data.input_rules import InputRules
+from plugins.data.rules import InputRules
 from tests.support.cms_services import Reply
 from tests.support.rucio.desk import AOD, days_left
 from tests.support.rucio.grid import DISK, SPARE_TAPE, TAPE

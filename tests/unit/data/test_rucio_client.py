@@ -3,8 +3,8 @@
 import pytest
 
 from plugins.data.rucio_client import Did, RucioClient, ignoring
-from plugins.data.settings import DataSettings
-from plugins.data.web_errors import ErrorReply
+from plugins.data.web import ErrorReply
+from plugins.settings import DataSettings
 from tests.support.rucio.tenant import TAPE, TWO, Tenant
 from worker.api import Fail, Retry, https_client
 from worker.settings.core import CertificateSettings

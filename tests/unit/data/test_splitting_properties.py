@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from plugins.data.dbs import LumiIndex
 from plugins.data.local import read_catalog
-from plugins.data.secondary import LumiIndex
 from tests.support.datasets import OfflineTask, expanded, offline_services
 from tests.vectors.splitting import broken_rules, lumi_weight, result, task_fields
 from worker.errors import Refuse

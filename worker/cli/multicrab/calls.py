@@ -7,7 +7,7 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,11 +16,100 @@ from typing import Any
 import click
 from redis import RedisError
 
+from worker.cli.common import reading
 from worker.cli.main import taskworker
-from worker.cli.multicrab import answers
 from worker.cli.multicrab.stand_ins import LOGGER, crab_error, install, load_configuration
+from worker.client.fetch import Fetched
 from worker.client.names import REQUEST_CACHE, request_name
+from worker.client.view import TaskView
 from worker.errors import Refuse, TaskWorkerError
+from worker.model.base import LumiRanges
+from worker.model.history import JobHistory
+from worker.model.jobs import JobState
+from worker.model.ledger import LumiReport
+from worker.model.states import Status
+
+Answer = dict[str, Any]
+
+
+def answer(command: str, options: Mapping[str, Any], values: Sequence[Any], went_well: bool) -> Answer:
+    verdict = "SUCCESS" if went_well else "FAILED"
+    value = values[0] if values else None
+    found: Answer = {"status": verdict}
+    if command == "tasks":
+        found = {"taskList": [[record.name, record.status.value] for record in values]}
+    elif command == "recover":
+        found = {"uniquerequestname": value}
+    elif isinstance(value, TaskView):
+        found = _status(value)
+    elif isinstance(value, LumiReport):
+        found = _report(value)
+    elif isinstance(value, Fetched):
+        success = {path.name: "Successfully retrieved" for path in value.files}
+        stale = {path.name: "It no longer counts, but was changed and so is left" for path in value.changed}
+        found = {"success": success, "failed": value.damaged | stale}
+    elif command == "getoutput":
+        found = {"xrootd" if options["xrootd"] else "lfn": value}
+    return {**found, "commandStatus": verdict}
+
+
+def _status(view: TaskView) -> Answer:
+    record = view.record
+    with reading() as client:
+        request = client.services.store.request(record.name)
+    # Once a task is at a schedd, its status in CRAB's database stays SUBMITTED, unless it is killed.
+    at_a_schedd = record.status in (Status.SUBMITTED, Status.COMPLETED, Status.FAILED)
+    return {
+        "status": record.status.value,
+        "dbStatus": "SUBMITTED" if at_a_schedd else record.status.value,
+        "dagStatus": record.status.value if at_a_schedd else "FAILED" if record.kill and view.jobs else "",
+        "command": "KILL" if record.kill else "SUBMIT",
+        "username": record.user,
+        "submissionTime": int(record.created),
+        "taskFailureMsg": None if at_a_schedd else record.failure,
+        "taskWarningMsg": list(record.warnings),
+        "statusFailureMsg": "",
+        "schedd": record.schedd,
+        "collector": request.collector,
+        "inputDataset": request.data.dataset,
+        "jobsPerStatus": view.counts,
+        "jobList": [[job.state.value, job.id] for job in view.jobs.values()],
+        "jobs": {job.id: _job(job) for job in view.jobs.values()},
+        "publicationEnabled": False,
+        "publication": {},
+        "publicationFailures": {},
+        **dict.fromkeys(("outdatasets", "userWebDirURL", "proxiedWebDir")),
+    }
+
+
+def _job(job: JobHistory) -> Answer:
+    attempts = job.attempts
+    failed = attempts and job.state in (JobState.FAILED, JobState.COOLOFF)
+    return {
+        "State": job.state.value,
+        "Retries": max(len(attempts) - 1, 0),
+        "Restarts": 0,
+        "JobIds": [attempt.condor_id for attempt in attempts],
+        "SiteHistory": [attempt.site or "Unknown" for attempt in attempts],
+        "WallDurations": [attempt.wall_s or 0 for attempt in attempts],
+        "ResidentSetSize": [int((attempt.memory_mb or 0) * 1024) for attempt in attempts],
+        "TotalUserCpuTimeHistory": [attempt.cpu_user_s or 0 for attempt in attempts],
+        "TotalSysCpuTimeHistory": [attempt.cpu_system_s or 0 for attempt in attempts],
+        **({"Error": [attempts[-1].exit_code, attempts[-1].message, {}]} if failed else {}),
+    }
+
+
+def _report(found: LumiReport) -> Answer:
+    return {
+        "processedLumis": _mask(found.processed),
+        "notProcessedLumis": _mask(found.missing or {}),
+        "numEventsRead": found.events,
+    }
+
+
+def _mask(lumis: LumiRanges) -> dict[str, list[list[int]]]:
+    return {str(run): [list(pair) for pair in ranges] for run, ranges in lumis.items()}
+
 
 _KNOWN = ("submit", "status", "resubmit", "recover", "kill", "getoutput", "getlog", "report", "tasks")
 
@@ -52,7 +141,7 @@ def exec_raw(command: str, args: Sequence[Any]) -> dict[str, Any]:
             if command == "tasks":
                 words = ["--user", getpass.getuser(), "--limit", "0", *words]
             context = _parsed(command, words)
-            return answers.answer(command, context.params, *_invoke(context))
+            return answer(command, context.params, *_invoke(context))
     except click.UsageError as error:
         raise crab_error("BadArgument", error.format_message()) from None
     except Refuse as error:

@@ -13,7 +13,7 @@ from kombu.exceptions import OperationalError
 from redis import RedisError
 from tornado.web import HTTPError, RequestHandler, authenticated
 
-from worker.contracts.store import UnknownTask, Unreadable
+from worker.contracts.storage import UnknownTask, Unreadable
 from worker.errors import Refuse, Retry, TaskWorkerError, quoted
 from worker.monitoring.pages import wording
 from worker.services import Services

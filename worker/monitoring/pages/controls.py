@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from worker.contracts.store import Write
+from worker.contracts.storage import Write
 from worker.engine.commands import Commands
 from worker.errors import Refuse, TaskWorkerError, quoted
 from worker.model.bulk import in_bulk
 from worker.model.record import Change, Record
 from worker.model.request import ResubmitRequest, TaskRequest
 from worker.model.states import MOVES, Command, Status
-from worker.schedds.last_known import last_known
+from worker.schedds.availability import last_known
 from worker.services import Services
-from worker.store.room import Room
-from worker.store.schedd_history import ScheddHistory
+from worker.store.schedds import ScheddHistory
+from worker.store.space import FreeSpace
 
 
 def kill(services: Services, name: str, operator: str) -> None:
@@ -76,7 +76,7 @@ class _DryDispatcher:
 @in_bulk()
 def offered(services: Services, record: Record) -> set[str]:
     """Return the requests that would be accepted now, and would change something."""
-    room = Room(services.redis, services.settings)
+    room = FreeSpace(services.redis, services.settings)
     commands = Commands(services.settings, services.store, _DryDispatcher(record), lambda *_: None, room)
     requests: dict[str, Callable[[str], Record]] = {
         "kill": commands.kill,

@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 
 from worker.clock import now as redis_time
+from worker.model.history import status_in_words as status_in_words
 from worker.model.jobs import JobState
-from worker.model.progress import status_in_words as status_in_words
 from worker.model.states import Status
 
 GOOD, BUSY, WARN, BAD, OVER = "good", "busy", "warn", "bad", "over"

@@ -1,0 +1,198 @@
+"""Gets the verdict on each attempt of a round's jobs.
+
+Most come from the journal, which the POST script writes. If the DAG stopped before an attempt's POST script
+ran, the attempt is judged here, by DAGMan's event log.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from actions.dag import names
+from actions.following.spool import Spool
+from actions.runtime.judge import MAX_MESSAGE, Events, Policy, judge, read_events, read_report
+from actions.runtime.postjob import JOURNAL_BYTES
+from worker.api import Attempt, Expr, Frozen, JobState, Node, Nodes, all_of, replace
+from worker.condor.dags import IS_NODE, jobs_of
+from worker.model.jobs import from_ranges, job_order
+
+FILES_PER_POLL = 20
+"""The rest is read at the next poll, so that a large round does not delay the others."""
+FEW_LUMI_RANGES = 10
+
+_SET_BY_POST_SCRIPT = ("retry", "exit_code", "condor_id")
+
+
+class Entry(Frozen, frozen=True):
+    """A line of the journal."""
+
+    id: str
+    verdict: str
+    result_bytes: int
+    attempt: dict[str, Any]
+    report_bytes: int = 0
+    errors: tuple[str, ...] = ()
+    """What was not understood in the job's own event log."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    id: str
+    word: str
+    """done, retry, failed or killed; or stopped, for an attempt that ended with its DAG."""
+    attempt: Attempt
+    errors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reading:
+    verdicts: list[Verdict]
+    journal_at: tuple[int, int]
+    complete: bool = True
+
+
+def read_journal(spool: Spool) -> Reading:
+    (number, offset), verdicts = spool.round.journal_at, list[Verdict]()
+    for _ in range(FILES_PER_POLL):
+        content = spool.read(names.journal(number))
+        verdicts += verdicts_in(content[offset:])
+        if len(content) < JOURNAL_BYTES:
+            return Reading(verdicts, (number, content.rfind(b"\n") + 1))
+        number, offset = number + 1, 0
+    return Reading(verdicts, (number, offset), complete=False)
+
+
+def verdicts_in(lines: bytes) -> Iterator[Verdict]:
+    for line in lines.split(b"\n"):
+        with suppress(ValueError, RecursionError, KeyError):  # the last line may be half written
+            yield verdict_of(msgspec.json.decode(line, type=Entry))
+
+
+def verdict_of(entry: Entry) -> Verdict:
+    awaited = {"result": entry.result_bytes} if entry.result_bytes else {}
+    if entry.verdict == "done":
+        awaited = {"result": entry.result_bytes, "report": entry.report_bytes}
+    return Verdict(entry.id, entry.verdict, replace(attempt_of(entry.attempt), awaited=awaited), entry.errors)
+
+
+def attempt_of(report: Mapping[str, Any]) -> Attempt:
+    """Turn a job's report, which may hold anything, into an Attempt.
+
+    If the report is malformed, the fields that the POST script sets are still kept.
+    """
+    try:
+        own: dict[str, Any] = {**report, "result": None, "report": None, "awaited": {}}
+        attempt = msgspec.convert(own, Attempt, str_keys=True)
+    except msgspec.ValidationError as error:
+        trusted = {name: report[name] for name in _SET_BY_POST_SCRIPT}
+        return Attempt(**trusted, message=f"The job's report is malformed: {error}"[:MAX_MESSAGE])
+    few = sum(1 + len(ranges) for ranges in (attempt.lumis or {}).values()) <= FEW_LUMI_RANGES
+    return replace(
+        attempt,
+        message=attempt.message[:MAX_MESSAGE],
+        site=attempt.site and attempt.site[:100],
+        lumis=attempt.lumis if few else None,
+    )
+
+
+GUESSED_BYTES = 256 << 10
+"""The size of a result that the journal does not list."""
+CLOCK_SLACK_S = 3600
+UNSEEN_REPORTS = 200
+"""Reports are sought for at most this many jobs never seen in the queue. Fetching a missing file is slow."""
+
+
+def from_event_log(spool: Spool, unfinished: Nodes, *, over: bool) -> tuple[list[Verdict], list[str]]:
+    """Judge attempts by DAGMan's event log. Return the verdicts, and what was not understood.
+
+    Until the DAG is `over`, only a success is certain, so no other verdict is returned.
+    """
+    if not unfinished:
+        return [], []
+    attempts, errors = _read_event_log(spool)
+    logged = {events.condor_id for events in attempts}
+    seen = {node.condor_id for node in unfinished.values() if node.condor_id}
+    errors += [f"job {condor_id} was in the queue, and has no event" for condor_id in sorted(seen - logged)]
+    latest: dict[str, Events] = {}
+    for events in attempts:
+        if events.job_id in unfinished and not _succeeded(latest.get(events.job_id)):
+            latest[events.job_id] = events
+    latest = {i: events for i, events in latest.items() if not _is_judged(events, unfinished[i])}
+    if errors:
+        # An event that was not understood may have been a job's success.
+        latest = {**_without_events(unfinished), **latest, **_successes_in_history(spool, unfinished)}
+    certain = {job_id: events for job_id, events in latest.items() if over or _succeeded(events)}
+    return list(_judge_attempts(spool, unfinished, certain, ask_all=bool(errors))), errors
+
+
+def from_history(spool: Spool, unfinished: Nodes) -> list[Verdict]:
+    """Find successes in the schedd's history, for a DAG that was forced out and has no spool folder."""
+    return list(_judge_attempts(spool, unfinished, _successes_in_history(spool, unfinished), ask_all=False))
+
+
+def _read_event_log(spool: Spool) -> tuple[list[Events], list[str]]:
+    for path in spool.files([names.NODES_LOG]):
+        with path.open(encoding="utf-8", errors="replace") as lines:
+            attempts, errors = read_events(lines)
+        named = {events.job_id for events in attempts} - {""}
+        known = spool.services.store.nodes(spool.record.name, [spool.round.number]).get(
+            spool.round.number, {}
+        )
+        return attempts, errors + [f"Job{i} is no node of this DAG" for i in sorted(named - known.keys())]
+    return [], []
+
+
+def _succeeded(events: Events | None) -> bool:
+    return events is not None and events.status == 0
+
+
+def _is_judged(events: Events, node: Node) -> bool:
+    return any(attempt.condor_id == events.condor_id for attempt in node.attempts)
+
+
+def _without_events(unfinished: Nodes) -> dict[str, Events]:
+    """Return empty events for the jobs that may have run unnoticed.
+
+    DAGMan submits jobs in order, so of those never seen in the queue only the first are taken.
+    """
+    unseen = sorted(
+        (i for i, node in unfinished.items() if node.state is JobState.UNSUBMITTED), key=job_order
+    )
+    left_out = set(unseen[UNSEEN_REPORTS:])
+    return {job_id: Events("") for job_id in unfinished if job_id not in left_out}
+
+
+def _successes_in_history(spool: Spool, unfinished: Nodes) -> dict[str, Events]:
+    assert spool.round.schedd
+    succeeded = all_of(jobs_of(spool.record, spool.round), IS_NODE, Expr("JobStatus == 4 && ExitCode =?= 0"))
+    since = spool.record.created - CLOCK_SLACK_S
+    ads = spool.services.condor.history(spool.round.schedd, succeeded, ["CRAB_Id", "ClusterId"], since)
+    found = {str(ad.get("CRAB_Id")): Events(f"{ad['ClusterId']}.0", 0) for ad in ads}
+    return {job_id: events for job_id, events in found.items() if job_id in unfinished}
+
+
+def _judge_attempts(
+    spool: Spool, nodes: Nodes, attempts: Mapping[str, Events], *, ask_all: bool
+) -> Iterator[Verdict]:
+    """Unless `ask_all`, a job that has not started is taken to have no report."""
+    jobs, killed = spool.services.settings.jobs, from_ranges(spool.record.killed_jobs)
+    retries = {job_id: max(events.retry, len(nodes[job_id].attempts)) for job_id, events in attempts.items()}
+    wanted = [
+        f"{names.JOBS}/{names.report(job_id, retries[job_id])}"
+        for job_id, events in attempts.items()
+        if not _succeeded(events) and (events.started or ask_all)
+    ]
+    reports = {path.name: read_report(str(path)) for path in spool.files(wanted)}
+    for job_id, events in attempts.items():
+        retry, name = retries[job_id], names.report(job_id, retries[job_id])
+        policy = Policy(
+            jobs.retry_exit_codes, may_retry=retry < jobs.retries, killed=job_id in killed, dag_stopped=True
+        )
+        word, attempt = judge(events, reports.get(name), policy)
+        has_files = word == "done" or name in reports
+        if has_files or events.started or (word != "stopped" and events.status is not None):
+            attempt = {**attempt, "retry": retry, "condor_id": events.condor_id}
+            yield verdict_of(Entry(job_id, word, GUESSED_BYTES * has_files, attempt))

@@ -1,0 +1,191 @@
+"""Works out each job's state from the queue, the verdicts on its attempts, and the way its DAG ended."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from actions.following.attempts import Verdict
+from worker import clock
+from worker.api import Ad, Expr, JobState, Node, Nodes, Record, Round, Status, any_of, replace
+from worker.condor.dags import (
+    HELD_BY_POLICY,
+    IS_LIVE,
+    KILLED,
+    ROUND_ENDED,
+    SPOOLING,
+    JobStatus,
+    has_a_process,
+    has_started,
+    is_paused,
+)
+from worker.model.history import ids_with
+from worker.model.jobs import StoppedBy
+
+
+@dataclass(frozen=True)
+class QueueSnapshot:
+    """The ads of a round's DAG and its queued jobs.
+
+    The record was read first, then the DAG, then the jobs. So a missing DAG has really left the queue, and a
+    DAG that had ended can have no job that is not listed.
+    """
+
+    dag: Ad | None
+    queued: dict[str, Ad]
+
+    @property
+    def dag_is_live(self) -> bool:
+        """A removed or held DAGMan can still submit a job until its process is gone."""
+        if self.dag is None:
+            return False
+        if self.dag["JobStatus"] == JobStatus.HELD and not self.dag.get(ROUND_ENDED):
+            return True
+        return self.dag["JobStatus"] <= JobStatus.RUNNING or has_a_process(self.dag)
+
+    @property
+    def is_live(self) -> bool:
+        return self.dag_is_live or bool(self.queued)
+
+    @property
+    def paused(self) -> str:
+        if self.dag is None or not is_paused(self.dag):
+            return ""
+        return str(self.dag.get("HoldReason") or "no reason given")[:500]
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the DAG is idle, running or paused, and so may stay as it is for a long time."""
+        return self.dag is not None and (self.dag["JobStatus"] <= JobStatus.RUNNING or bool(self.paused))
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self.queued) or (self.dag is not None and has_started(self.dag))
+
+    @property
+    def ended_by_dagman(self) -> int:
+        return sum((self.dag or {}).get(count) or 0 for count in ("DAG_NodesDone", "DAG_NodesFailed"))
+
+    @property
+    def digest(self) -> str:
+        jobs = sorted((ad["ClusterId"], ad["JobStatus"]) for ad in self.queued.values())
+        dag = [(self.dag or {}).get(name) for name in ("JobStatus", "NumJobStarts", "CurrentHosts")]
+        return hashlib.sha1(repr((dag, self.paused, self.ended_by_dagman, jobs)).encode()).hexdigest()[:12]
+
+
+NOT_YET_GONE = any_of(IS_LIVE, Expr("JobExitCode =?= undefined && LeaveJobInQueue =!= true"))
+"""Leaves out the failed jobs that stay in the queue only to get their exit code."""
+QUEUED = (JobState.IDLE, JobState.RUNNING, JobState.HELD, JobState.TRANSFERRING)
+UNFINISHED = (*QUEUED, JobState.UNSUBMITTED, JobState.COOLOFF)
+PAUSED = "Its DAG is held, and goes on when it is released."
+
+_IN_QUEUE = {
+    JobStatus.IDLE: JobState.IDLE,
+    JobStatus.RUNNING: JobState.RUNNING,
+    JobStatus.SUSPENDED: JobState.RUNNING,
+    JobStatus.HELD: JobState.HELD,
+}
+_AFTER = {
+    "done": JobState.FINISHED,
+    "failed": JobState.FAILED,
+    "retry": JobState.COOLOFF,
+    "killed": JobState.KILLED,
+}
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What becomes of the jobs that a round leaves unfinished."""
+
+    state: JobState
+    note: str
+    stopped_by: StoppedBy | None = None
+
+
+def moved(round_: Round, queued: Mapping[str, Ad]) -> set[str]:
+    """Return the jobs whose state in the queue differs from that in the record."""
+    ids: set[str] = set()
+    for state in QUEUED:
+        ids |= ids_with(round_, state) ^ {job_id for job_id, ad in queued.items() if _state_in(ad) is state}
+    return ids
+
+
+def judged(nodes: Nodes, verdicts: Iterable[Verdict], deliveries: tuple[str, ...]) -> Nodes:
+    """Return the jobs with the verdicts applied. A verdict that was applied before changes nothing."""
+    nodes = dict(nodes)
+    for verdict in verdicts:
+        node, attempt = nodes.get(verdict.id), verdict.attempt
+        if node is None or node.state.final:
+            continue
+        state = _AFTER.get(verdict.word, node.state)
+        if state is JobState.KILLED and not attempt.condor_id:  # it was not in the queue
+            nodes[verdict.id] = _in_state(node, state, attempt.message)
+            continue
+        if all(attempt.retry > earlier.retry for earlier in node.attempts):
+            node = replace(node, attempts=(*node.attempts, attempt))
+        elif state.final and attempt.retry == node.attempts[-1].retry:
+            node = replace(node, attempts=(*node.attempts[:-1], attempt))
+        else:
+            continue
+        node = replace(node, site=attempt.site or node.site, condor_id=attempt.condor_id)
+        node = replace(node, deliveries=deliveries * (verdict.word == "done"))
+        nodes[verdict.id] = _in_state(node, state, attempt.message if state is JobState.KILLED else "")
+    return nodes
+
+
+def observed(nodes: Nodes, queued: Mapping[str, Ad], ending: Ending | None, *, paused: bool) -> Nodes:
+    return {job_id: _observed(node, queued.get(job_id), ending, paused) for job_id, node in nodes.items()}
+
+
+def _observed(node: Node, ad: Ad | None, ending: Ending | None, paused: bool) -> Node:
+    if node.state.final:
+        return node
+    if ending:
+        return replace(_in_state(node, ending.state, ending.note), stopped_by=ending.stopped_by)
+    # The queue was read before the journal, so it may show an attempt that already has a verdict.
+    if ad and all(attempt.condor_id != f"{ad['ClusterId']}.0" for attempt in node.attempts):
+        state = _state_in(ad)
+        node = replace(node, condor_id=f"{ad['ClusterId']}.0", site=ad.get("MachineAttrGLIDEIN_CMSSite0"))
+        note = str(ad.get("HoldReason") or "")[:1000] if state is JobState.HELD else ""
+        return _in_state(node, state, note, ad.get("EnteredCurrentStatus"))
+    if node.state in (JobState.UNSUBMITTED, JobState.COOLOFF):
+        return node
+    return _in_state(node, JobState.HELD, PAUSED) if paused else _in_state(node, JobState.TRANSFERRING)
+
+
+def _state_in(ad: Ad) -> JobState:
+    return _IN_QUEUE.get(ad["JobStatus"], JobState.TRANSFERRING)
+
+
+def _in_state(node: Node, state: JobState, note: str = "", since: float | None = None) -> Node:
+    if (state, note) == (node.state, node.note):
+        return node
+    return replace(node, state=state, note=note, since=since or clock.now())
+
+
+def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str, *, in_doubt: bool) -> Ending:
+    """Return what becomes of the jobs that an ended round has left unfinished.
+
+    `errors` is the DAG job's standard error. `in_doubt` says that its event log was not understood.
+    """
+    if record.kill or was_killed(dag):
+        return Ending(
+            JobState.FAILED if record.kill is Status.FAILED else JobState.KILLED, "The task was stopped."
+        )
+    if dag is None:
+        return Ending(JobState.FAILED, f"The DAG has vanished from {round_.schedd}, and its results with it.")
+    if not round_.token and dag.get("ExitCode") == 0:
+        return Ending(JobState.FINISHED, "The adopted DAG ended well; its outputs are wherever it put them.")
+    is_held = dag["JobStatus"] == JobStatus.HELD
+    if is_held and dag.get("ExitCode") == 2 and dag.get("CRAB_FailedNodeLimit") is not None:
+        return Ending(JobState.FAILED, "The round was stopped, because most of its jobs so far had failed.")
+    # With the hold signal SIGUSR1, DAGMan removes its jobs on a hold, and does not start again on release.
+    # The DAGs of dd6e964 and 9e53611 have that signal, and an operator can set it.
+    was_paused = dag.get("LastHoldReasonCode") not in (None, HELD_BY_POLICY, SPOOLING)
+    if is_held and was_paused and round_.token and not in_doubt and clock.now() < record.expires:
+        return Ending(JobState.FAILED, "A hold of its DAG stopped it.", StoppedBy.HOLD)
+    why = errors or dag.get("RemoveReason") or dag.get("HoldReason") or "no reason given"
+    return Ending(JobState.FAILED, f"The DAG stopped before this job had ended: {why}")
+
+
+def was_killed(dag: Ad | None) -> bool:
+    return dag is not None and str(dag.get("RemoveReason")).startswith(KILLED)

@@ -1,1 +1,0 @@
-"""Posts events to a web address."""

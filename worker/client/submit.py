@@ -1,0 +1,229 @@
+"""Reads a task on the user's machine, checks it as a worker will, and enqueues it.
+
+This module is slow to import.
+"""
+
+import calendar
+import json
+import numbers
+import os
+import time
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from redis import RedisError
+
+from worker.contracts.plugins import catalog_name
+from worker.contracts.registry import DATA_CATALOGS, SHAPERS
+from worker.contracts.services import FolderTaken, NameTaken
+from worker.contracts.storage import Artifacts
+from worker.engine.admission import admitted
+from worker.engine.cleanup import storing
+from worker.errors import Fail, Refuse, Retry, SettingsError
+from worker.model.base import replace
+from worker.model.dataset import some_of
+from worker.model.record import Record
+from worker.model.request import TaskRequest
+from worker.model.states import Command
+from worker.planning import dry_run, read_as_asked
+from worker.schedds.task_dags import abandoned_by, awaiting, known_schedds, silent_schedds
+from worker.services import Services
+from worker.settings import Settings
+from worker.settings.core import ChainSettings
+from worker.settings.published import is_undecided, undecided
+from worker.stack.slots import LOCAL_SITES
+from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths
+from worker.store import workers
+from worker.store.connection import connect
+from worker.store.restarts import Restarts
+from worker.store.workers import workers_settings
+
+NOT_KNOWN = "No worker has published its limits yet. The task is checked when one takes it."
+
+
+def settings_for_checks(own: Settings, *, may_start_a_worker: bool) -> Settings:
+    """Return the settings of the worker that will take the task, as far as they can be known."""
+    if not own.redis_url:
+        return own
+    try:
+        with closing(connect(own)) as redis:
+            if may_start_a_worker and not workers.alive(redis):
+                return own
+            return _without_site_plugins(workers_settings(redis, own))
+    except RedisError:  # reported when the task is enqueued
+        return undecided(own)
+
+
+def _without_site_plugins(settings: Settings) -> Settings:
+    """Keep only the built-in actions, since the workers may have other plugins, or other plugin settings."""
+    ours = takewhile(ChainSettings().submit.__contains__, settings.chains.of(Command.SUBMIT))
+    return replace(
+        settings,
+        chains=ChainSettings(submit=tuple(ours)),
+        hooks=replace(settings.hooks, disabled=tuple(SHAPERS.entries())),
+    )
+
+
+def expected_warnings(request: TaskRequest, settings: Settings, artifacts: Artifacts) -> tuple[str, ...]:
+    """Return the warnings that a worker will give. Raise Refuse if a worker will refuse the task."""
+    request = admitted(request, settings)
+    if is_undecided(settings):
+        return (*request.warnings, NOT_KNOWN)
+    with suppress(Retry, SettingsError, Fail):  # a service or a plugin that only the worker has
+        catalog = catalog_name(request, settings)
+        if catalog is None or not DATA_CATALOGS.load(catalog).remote:
+            return dry_run(request, settings, artifacts).record.warnings
+    return request.warnings
+
+
+_STAMP = "%y%m%d_%H%M%S"
+
+Overrides = Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Checked:
+    request: TaskRequest
+    files: list[Path]
+    """The artifacts that the request refers to, in a scratch folder."""
+    paths: TaskPaths = field(default_factory=TaskPaths)
+    warnings: tuple[str, ...] = ()
+
+
+def read_with_paths(
+    task: object,
+    settings: Settings,
+    artifacts: Artifacts,
+    *,
+    planning: bool = False,
+    overrides: Overrides | None = None,
+) -> tuple[TaskRequest, TaskPaths]:
+    """`task` is a file's path, a dict of sections, or a CRAB configuration."""
+    request, paths = _as_asked(task, settings, artifacts, planning, overrides)
+    return admitted(request, settings), paths
+
+
+def _as_asked(
+    task: object, settings: Settings, artifacts: Artifacts, planning: bool, overrides: Overrides | None
+) -> tuple[TaskRequest, TaskPaths]:
+    if isinstance(task, str | os.PathLike):
+        file, text = Path(task), None
+    else:
+        file, text = Path("crabConfig.json"), json.dumps(_plain(task, "config"))
+    plain = {key: _plain(value, key) for key, value in (overrides or {}).items()}
+    request = read_as_asked(file, settings, artifacts, planning=planning, overrides=plain, text=text)
+    return paths_of(request, file.parent, settings, artifacts)
+
+
+def paths_of(
+    request: TaskRequest, folder: Path, settings: Settings, artifacts: Artifacts
+) -> tuple[TaskRequest, TaskPaths]:
+    local = settings.uses_local_pool
+    request, paths = with_local_paths(request, folder, artifacts, anchor=local)
+    if local and request.payload.release:
+        paths = with_cmssw(paths, settings.stageout.cms_setup)
+    return request, paths
+
+
+def _plain(value: Any, name: str) -> object:
+    if hasattr(type(value), "listSections_"):
+        value = {key: getattr(value, key) for key in value.listSections_()}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, f"{name}.{key}") for key, item in value.items()}
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, bytes | os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(value, "__iter__"):
+        items = [_plain(item, name) for item in value]
+        return sorted(items, key=str) if isinstance(value, set | frozenset) else items
+    raise Refuse(f"{name} is a {type(value).__name__}, and must be text, a number or a list.")
+
+
+def check(
+    task: object,
+    settings: Settings,
+    artifacts: Artifacts,
+    folder: Path,
+    *,
+    to_run: bool = False,
+    overrides: Overrides | None = None,
+) -> Checked:
+    """Read a task. If the workers would refuse it, refuse it now, before anything is stored."""
+    settings = settings_for_checks(settings, may_start_a_worker=to_run)
+    request, paths = _as_asked(task, settings, artifacts, False, overrides)
+    if to_run and settings.uses_local_pool:
+        request = without_grid_sites(request)
+    files = list(folder.glob("*"))
+    return Checked(request, files, paths, expected_warnings(request, settings, artifacts))
+
+
+def enqueue(services: Services, checked: Checked, recovers: Record | None = None) -> Record:
+    """Store and submit a task. If it `recovers` another, that one is marked in the same transaction."""
+    request = checked.request
+    if recovers:
+        _check_is_not_behind(services, recovers)
+    while True:
+        with suppress(NameTaken, FolderTaken):
+            if not services.store.exists(request.name):
+                services.store.check_folder(request)
+                with storing(services, request.name):
+                    for path in checked.files:
+                        services.artifacts.of(request.name).put_file(path)
+                    return services.commands.submit(request, recovers=recovers)
+        request = replace(request, name=_one_second_later(request.name))
+
+
+def _check_is_not_behind(services: Services, record: Record) -> None:
+    """After Redis was restored, a DAG that the record lacks may be doing the work that seems missing."""
+    restarts = Restarts(services.redis)
+    in_doubt = restarts.in_doubt(record.name, known_schedds(services) - abandoned_by(record))
+    if silent := silent_schedds(services, in_doubt):
+        raise Refuse(f"Nothing was recovered. {awaiting(silent)}")
+    if restarts.is_behind(record.name):
+        raise Refuse("The task's record is catching up with its schedds. Try again in a minute.")
+
+
+def _one_second_later(name: str) -> str:
+    """Task names and output folders carry the time in seconds, so two tasks of one second can collide."""
+    stamp, _, rest = name.partition(":")
+    return f"{time.strftime(_STAMP, time.gmtime(calendar.timegm(time.strptime(stamp, _STAMP)) + 1))}:{rest}"
+
+
+def without_grid_sites(request: TaskRequest) -> TaskRequest:
+    """Drop the grid's sites from a task's site lists, so that `run` can try it on the local pool.
+
+    CRAB demands a whitelist with userInputFiles, so even a task with local files often names such sites.
+    """
+    from worker.condor.extra_jdl import desired_sites  # loads the bindings
+
+    sites = request.sites
+    lines = {line: desired_sites(line) for line in request.extra_jdl}
+    dropped = [line for line, names in lines.items() if names and all(map(_is_elsewhere, names))]
+    named = (*sites.whitelist, *sites.blacklist, *(name for line in dropped for name in lines[line]))
+    elsewhere = set(filter(_is_elsewhere, named))
+    if not elsewhere:
+        return request
+    whitelist, blacklist = (
+        tuple(entry for entry in entries if entry not in elsewhere)
+        for entries in (sites.whitelist, sites.blacklist)
+    )
+    warning = f"The jobs run on this machine, so the task's sites {some_of(elsewhere)} have no effect."
+    return replace(
+        request,
+        sites=replace(sites, whitelist=whitelist, blacklist=blacklist),
+        extra_jdl=tuple(line for line in request.extra_jdl if line not in dropped),
+        warnings=(*request.warnings, warning),
+    )
+
+
+def _is_elsewhere(entry: str) -> bool:
+    """A name with _XX_, as the local sites have, is kept, so that a typing mistake in it is refused."""
+    return "_xx_" not in entry.lower() and not any(fnmatchcase(site.name, entry) for site in LOCAL_SITES)

@@ -1,0 +1,191 @@
+"""Our request handlers, and the patches that add them and our templates to Flower before it starts."""
+
+import hmac
+import re
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import flower.urls
+import flower.views
+from flower.views.monitor import Metrics
+from flower.views.workers import WorkersView
+from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import Sentinel
+from redis.backoff import NoBackoff
+from tornado.template import BaseLoader, Template
+from tornado.web import StaticFileHandler, authenticated, url
+
+from worker.errors import quoted
+from worker.model.request import ResubmitRequest
+from worker.model.states import Status
+from worker.monitoring.pages import controls, task
+from worker.monitoring.pages.base import Control, Page, Trouble
+from worker.monitoring.pages.listing import Search, listing
+from worker.monitoring.pages.overview import overview
+from worker.monitoring.pages.task import JobFilter, task_details
+from worker.services import Services
+from worker.settings import Settings
+from worker.store.sentinel import TIMEOUT_S, SentinelUrl
+
+
+class Home(WorkersView):  # type: ignore[misc]
+    async def get(self) -> None:
+        if "json" in self.request.arguments:  # programs ask Flower for its workers here
+            await super().get()
+        else:
+            self.redirect(self.reverse_url("crab"))
+
+
+class OverviewPage(Page):
+    async def get(self) -> None:
+        self.show("overview", view=await self.from_store(overview))
+
+
+class ListPage(Page):
+    async def get(self) -> None:
+        statuses = tuple(text.upper() for text in self.get_query_arguments("status") if text)
+        if unknown := set(statuses) - set(Status):
+            raise Trouble(
+                400, "Refused", f"status must be among {', '.join(Status)}; not {quoted(min(unknown))}."
+            )
+        texts = {field: self.get_query_argument(field, "") for field in ("q", "user", "schedd", "waiting")}
+        search = Search(status=statuses, **texts)
+        self.show("list", view=await self.from_store(listing, search, self.number("page", "page") or 1))
+
+
+class TaskPage(Page):
+    async def get(self, name: str) -> None:
+        chosen = JobFilter(
+            **{field: self.get_query_argument(field, "") for field in ("state", "cause", "job")}
+        )
+        view = await self.from_store(task_details, name, chosen, self.number("page", "page") or 1)
+        offered = await self.from_store(controls.offered, view.record) if self.may_change else set()
+        self.show("task", view=view, record=view.record, offered=offered)
+
+
+class _Log(Page):
+    def send(self, text: str) -> None:
+        self.set_header("Content-Type", "text/plain; charset=utf-8")
+        self.finish(text)
+
+
+class TaskLog(_Log):
+    async def get(self, name: str) -> None:
+        self.send(await self.from_store(task.task_log, name))
+
+
+class JobLog(_Log):
+    async def get(self, name: str, job: str, attempt: str) -> None:
+        self.send(await self.from_store(task.job_log, name, job, attempt, self.number("lines", "lines")))
+
+
+class Kill(Control):
+    async def post(self, name: str) -> None:
+        await self.from_store(controls.kill, name, self.operator)
+        self.redirect(self.address("crab-task", name), status=303)
+
+
+class Resubmit(Control):
+    async def post(self, name: str) -> None:
+        wish = ResubmitRequest(
+            job_ids=tuple(dict.fromkeys(re.findall(r"[^,\s]+", self.get_body_argument("jobs", "") or ""))),
+            memory_mb=self.number("memory", "Memory"),
+            runtime_min=self.number("runtime", "Run time"),
+        )
+        await self.from_store(controls.resubmit, name, self.operator, wish)
+        self.redirect(self.address("crab-task", name), status=303)
+
+
+class Drain(Control):
+    drained = True
+
+    async def post(self, schedd: str) -> None:
+        await self.from_store(controls.set_drained, schedd, self.operator, self.drained)
+        self.redirect(self.address("crab"), status=303)
+
+
+class Resume(Drain):
+    drained = False
+
+
+_HERE = Path(__file__).parent
+_OURS = "crab/"
+_TABS = '<ul class="app-nav navbar-nav">'
+
+# Flower's templates have no place for additions, and a copy of them would fall behind.
+_EDITS = {
+    "base.html": {"</head>": '{% include "crab/head.html" %}</head>'},
+    "navbar.html": {_TABS: _TABS + '{% include "crab/tabs.html" %}', ">Tasks</a>": ">Steps</a>"},
+    "tasks.html": {
+        "Tasks · Flower": "Steps · Flower",
+        "Task history": "Steps that Flower has seen",
+        "{{ label }}": "{{ {'name': 'Action', 'args': 'Task'}.get(name, label) }}",
+    },
+    "task.html": {">Task details<": ">Step<"},
+    "workers.html": {
+        '"metric-label">Active tasks': '"metric-label">Steps running',
+        '"metric-label">Succeeded': '"metric-label">Steps done',
+        '"metric-label">Failed': '"metric-label">Steps failed',
+    },
+}
+
+
+class _Templates(BaseLoader):
+    def resolve_path(self, name: str, parent_path: str | None = None) -> str:
+        return name
+
+    def _create_template(self, name: str) -> Template:
+        folder = (
+            _HERE / "templates" if name.startswith(_OURS) else Path(flower.urls.settings["template_path"])
+        )
+        text = (folder / name.removeprefix(_OURS)).read_text(encoding="utf-8")
+        for old, new in _EDITS.get(name, {}).items():
+            text = text.replace(old, new)
+        return Template(text, name=name, loader=self)
+
+
+def mount(settings: Settings) -> None:
+    # The pages are a client, like the command line: the workers' settings decide on the chains.
+    pages = {"services": Services(settings), "threads": ThreadPoolExecutor(4)}
+    # Logs get their own threads, so that an artifact store that hangs blocks no other page.
+    logs = pages | {"threads": ThreadPoolExecutor(2)}
+    static = _HERE / "static"
+    flower.urls.handlers[:0] = [
+        url(r"/", Home),
+        url(r"/crab", OverviewPage, pages, "crab"),
+        url(r"/crab/tasks", ListPage, pages, "crab-tasks"),
+        url(r"/crab/task/([^/]+)", TaskPage, pages, "crab-task"),
+        url(r"/crab/task/([^/]+)/log", TaskLog, pages, "crab-log"),
+        url(r"/crab/task/([^/]+)/log/([^/]+)/([^/]+)", JobLog, logs, "crab-job-log"),
+        url(r"/crab/task/([^/]+)/kill", Kill, pages, "crab-kill"),
+        url(r"/crab/task/([^/]+)/resubmit", Resubmit, pages, "crab-resubmit"),
+        url(r"/crab/schedd/([^/]+)/drain", Drain, pages, "crab-drain"),
+        url(r"/crab/schedd/([^/]+)/resume", Resume, pages, "crab-resume"),
+        url(r"/crab/static/(.*)", StaticFileHandler, {"path": str(static)}, "crab-static"),
+    ]
+    versions = {path.name: StaticFileHandler.get_content_version(str(path))[:12] for path in static.iterdir()}
+    flower.urls.settings["template_loader"] = _Templates(namespace={"crab_versions": versions})
+    Metrics.get = authenticated(Metrics.get)
+    flower.views.hmac = SimpleNamespace(compare_digest=_is_same_login)
+
+
+def _is_same_login(stored: str, given: str) -> bool:
+    """Flower compares text, which fails with an exception on any letter beyond ASCII."""
+    one, other = (
+        unicodedata.normalize("NFC", text).encode(errors="surrogatepass") for text in (stored, given)
+    )
+    return hmac.compare_digest(one, other)
+
+
+def ask_every_sentinel(watched: SentinelUrl) -> None:
+    from flower.utils.broker import RedisSentinel
+
+    def master(*_: Any) -> Any:
+        once = {"retry": Retry(NoBackoff(), 0), "socket_timeout": TIMEOUT_S}
+        sentinels: Any = Sentinel(watched.sentinels, sentinel_kwargs=once | watched.sentinel_options)
+        return sentinels.master_for(watched.master_name, **once, **watched.server_options)
+
+    RedisSentinel._get_redis_client = master

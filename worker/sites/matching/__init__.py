@@ -1,1 +1,0 @@
-"""Says where jobs can run, and why not elsewhere."""
