@@ -197,7 +197,7 @@ def _choose_schedd(context: Context, usable: list[ScheddStatus]) -> tuple[Schedd
 
 def _claim_slot(context: Context, number: int, candidate: ScheddStatus, also: Change) -> None:
     def claim(record: Record) -> Record:
-        return also(steps.seated(record, number, candidate.offer.name))
+        return also(steps.with_dag_slot(record, number, candidate.offer.name))
 
     last_resort = candidate.availability is Availability.UNREACHABLE
     context.task.update(

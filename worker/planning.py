@@ -32,7 +32,7 @@ class _TaskInMemory:
         self.record = record
         self.rounds: dict[int, Nodes] = {}
 
-    def update(self, change: Change, seat: DagSlot | None = None) -> Record:
+    def update(self, change: Change, dag_slot: DagSlot | None = None) -> Record:
         self.record = change(self.record)
         return self.record
 

@@ -239,8 +239,8 @@ def _with_live_round(
 ) -> Record:
     round_, paused = record.rounds[number], snapshot.paused
     if bool(paused) != bool(round_.paused):
-        news = f"is paused: {paused}" if paused else "is no longer paused."
-        record = steps.wake(record.with_event(f"Round {number} {news}"), settings)
+        change = f"is paused: {paused}" if paused else "is no longer paused."
+        record = steps.wake(record.with_event(f"Round {number} {change}"), settings)
     dagman_runs = snapshot.has_started and not paused
     settled = complete and snapshot.is_steady and not record.kill and not to_be_stopped(record, round_)
     until = record.expires if paused else None

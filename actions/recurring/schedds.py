@@ -76,16 +76,16 @@ def _admit(services: Services, collector: str | None) -> None:
     for record in sorted(services.store.get_many(names), key=lambda record: record.waiting_since or 0):
         by_user.setdefault(record.user, deque()).append(record)
     redis: Any = services.redis
-    last_seated = {user.decode(): at for user, at in redis.zrange(keys.LAST_DAG_SLOT, 0, -1, withscores=True)}
-    users = deque(sorted(by_user, key=lambda user: last_seated.get(user, 0)))
+    last_served = {user.decode(): at for user, at in redis.zrange(keys.LAST_DAG_SLOT, 0, -1, withscores=True)}
+    users = deque(sorted(by_user, key=lambda user: last_served.get(user, 0)))
     while users and ready:
-        user, seated = users.popleft(), False
+        user, served = users.popleft(), False
         # If a task needs another schedd, try the same user's next task.
-        while by_user[user] and not seated:
+        while by_user[user] and not served:
             waiting = by_user[user].popleft()
             with only_this_task(services, waiting.name, "It could not be given its place at a schedd"):
-                seated = _give_slot(services, waiting, ready)
-        if seated:
+                served = _give_slot(services, waiting, ready)
+        if served:
             redis.zadd(keys.LAST_DAG_SLOT, {user: clock.now()})
             ready = _ready(services, collector)
         if by_user[user]:
@@ -110,9 +110,10 @@ def _give_slot(services: Services, waiting: Record, ready: list[ScheddStatus]) -
         round_ = next((round_ for round_ in record.rounds if round_.state is RoundState.PLANNED), None)
         if round_ is None or round_.schedd or offer.name not in record.waiting_for:
             return record
-        seated = steps.seated(record, round_.number, offer.name)
+        placed = steps.with_dag_slot(record, round_.number, offer.name)
         return Write(
-            steps.wake(seated, services.settings), seat=DagSlot(offer.name, offer.max_dags, from_queue=True)
+            steps.wake(placed, services.settings),
+            dag_slot=DagSlot(offer.name, offer.max_dags, from_queue=True),
         )
 
     try:

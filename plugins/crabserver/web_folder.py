@@ -98,7 +98,7 @@ def _to_run_again(services: Services, record: Record, jobs: Mapping[str, JobHist
     """Return the failed jobs that get another round, whether the user has asked for it or not."""
     if record.ended or record.kill or clock.now() >= record.expires:
         return set()
-    asked = {job_id for wish in record.resubmits for job_id in wish.job_ids}
+    asked = {job_id for request in record.resubmits for job_id in request.job_ids}
     failed = {job.id: job for job in jobs.values() if job.state is JobState.FAILED}
     request = services.store.request(record.name)
     unasked = reruns_for(failed.values(), record, request, services.settings)

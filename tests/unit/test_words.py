@@ -12,6 +12,8 @@ from worker.cli.main import taskworker
 
 GLOSSARY = (ROOT / "docs/glossary.md").read_text(encoding="utf-8")
 WORDS = re.findall(r"^\| \*\*(\w+)\*\*", GLOSSARY.partition("## In the code")[2], re.MULTILINE)
+# Stored fields and the names of settings keep some of these, so they could find their way into a message.
+WORDS += ["link", "turn", "news", "reconciler", "look", "seat", "stray", "cursor"]
 OURS = re.compile(rf"(?<![\w/.-])({'|'.join(WORDS)})(s|d|ed|ing)?(?![\w/-])", re.IGNORECASE)
 ORDINARY = re.compile(r"\b(look(s|ed)? (like|for|up|at)|turn(s|ed)? (a \w+ )?(down|into|off|on))\b", re.I)
 
@@ -37,8 +39,8 @@ def helps(command: click.Command):
     ("text", "found"),
     [
         ("It is left alone until it answers a look.", ["look"]),
-        ("Waiting for its turn; no seats; Standing; news", ["turn", "seats", "ScheddStatus", "news"]),
-        ("The next link made a sighting", ["link", "sighting"]),
+        ("Waiting for its turn; no seats; Parked; news", ["turn", "seats", "Parked", "news"]),
+        ("The next link made a bundle", ["link", "bundle"]),
         ("A mask looks like this. Raise schedds.look_interval_s. Round 1 of the task has a symlink.", []),
     ],
 )

@@ -39,7 +39,7 @@ def purge(
     A task and its recoveries are deleted together. A worker then removes their DAGs from the schedds.
     """
     services = Services(load_settings())
-    purger = Cleanup(services)
+    cleanup = Cleanup(services)
     if unreadable:
         if not names or days is not None or user:
             raise Refuse(
@@ -47,11 +47,11 @@ def purge(
             )
         chosen = [_unreadable(services, name) for name in dict.fromkeys(names)]
         for name in chosen if yes else ():
-            purger.delete_unreadable(name)
+            cleanup.delete_unreadable(name)
     else:
         chosen = []
         for chain in _ended(services, names, days, user):
-            chosen += purger.delete(chain, "an operator purged it") if yes else [r.name for r in chain]
+            chosen += cleanup.delete(chain, "an operator purged it") if yes else [r.name for r in chain]
     if as_json:
         print_json({"deleted": yes, "tasks": chosen})
     else:
@@ -61,8 +61,8 @@ def purge(
             say("--older-than 0 selects all tasks that have ended.")
     if yes:
         try:
-            purger.delete_files()
-            purger.note_free_space()
+            cleanup.delete_files()
+            cleanup.note_free_space()
         except OSError as error:
             raise Fail(f"The artifact store failed, so a worker deletes the files later: {error}") from None
 

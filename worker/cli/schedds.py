@@ -30,17 +30,17 @@ def schedds(context: click.Context, as_json: bool) -> None:
         if listing.asked - listing.answered > 1:
             note(f"Warning: the collector does not answer. Its view is from {clock(listing.answered)}.")
         found += schedd_statuses(services, collector)
-    unlisted = sorted(set(services.store.watched_schedds()) - {standing.offer.name for standing in found})
+    unlisted = sorted(set(services.store.watched_schedds()) - {schedd.offer.name for schedd in found})
     for name in unlisted:
         note(f"Warning: {name} has our tasks, but the collector does not list it.")
     if as_json:
-        print_json([_as_json(standing) for standing in found])
+        print_json([_as_json(schedd) for schedd in found])
         return
     head = ["Schedd", "State", "Weight", "Our DAGs", "Waiting", "Running", "Idle", "Held", "Submissions"]
     say(table([head, *map(_row, found)]))
     say("Running, Idle and Held count DAGs too. A DAG that has ended with failures stays held.")
-    for standing in found:
-        stats, name = standing.stats, standing.offer.name
+    for schedd in found:
+        stats, name = schedd.stats, schedd.offer.name
         if stats.last_success:
             say(f"{name}: last success {clock(stats.last_success)}, in {stats.last_s * 1000:.0f} ms")
         if stats.last_failure:
@@ -57,18 +57,18 @@ def _as_the_workers() -> Services:
     return Services(workers_settings(own.redis, own.settings))
 
 
-def _as_json(standing: ScheddStatus) -> dict[str, Any]:
-    offer = standing.offer
-    head = {"name": offer.name, "state": standing.why, "weight": offer.weight, "waiting": standing.queueing}
-    stats = msgspec.structs.asdict(standing.stats)
+def _as_json(schedd: ScheddStatus) -> dict[str, Any]:
+    offer = schedd.offer
+    head = {"name": offer.name, "state": schedd.why, "weight": offer.weight, "waiting": schedd.queueing}
+    stats = msgspec.structs.asdict(schedd.stats)
     return head | {"dags": offer.dags, "max_dags": offer.max_dags, **stats, "collector": dict(offer.ad)}
 
 
-def _row(standing: ScheddStatus) -> list[str]:
-    offer = standing.offer
+def _row(schedd: ScheddStatus) -> list[str]:
+    offer = schedd.offer
     jobs = [str(offer.ad.get(f"Total{state}Jobs", "?")) for state in ("Running", "Idle", "Held")]
-    ours = [f"{offer.weight:g}", f"{offer.dags}/{offer.max_dags}", str(standing.queueing)]
-    return [offer.name, standing.why, *ours, *jobs, standing.stats.summary]
+    ours = [f"{offer.weight:g}", f"{offer.dags}/{offer.max_dags}", str(schedd.queueing)]
+    return [offer.name, schedd.why, *ours, *jobs, schedd.stats.summary]
 
 
 def _set_drained(name: str, drained: bool) -> None:

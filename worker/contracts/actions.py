@@ -35,7 +35,7 @@ class TaskHandle(Protocol):
     @property
     def record(self) -> Record: ...
 
-    def update(self, change: Change, seat: DagSlot | None = None) -> Record:
+    def update(self, change: Change, dag_slot: DagSlot | None = None) -> Record:
         """Write a change now. Raises LeaseLost if another step has taken the task over."""
 
     def nodes(self, numbers: Sequence[int]) -> dict[int, Nodes]: ...

@@ -59,7 +59,7 @@ class Write:
     """All the jobs of some rounds."""
     request: TaskRequest | None = None
     log: Sequence[str] = ()
-    seat: DagSlot | None = None
+    dag_slot: DagSlot | None = None
     also: Sequence[RedisCommand] = ()
     """Further Redis commands for the same transaction, so that they cost no extra write to disk."""
     jobs: Mapping[int, Nodes] = field(default_factory=dict)

@@ -74,7 +74,9 @@ class Commands:
         self._room.check()
         # A client stores the request unchanged. The worker that starts the chain applies the limits.
         stored, actions = (
-            (checked, dispatcher.links(Command.SUBMIT, checked)) if dispatcher.in_worker else (request, ())
+            (checked, dispatcher.actions_for(Command.SUBMIT, checked))
+            if dispatcher.in_worker
+            else (request, ())
         )
         record = new_record(checked, settings).with_event("The task was accepted.")
         record = replace(record, recovers=recovers.name if recovers else None)

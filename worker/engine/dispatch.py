@@ -40,7 +40,7 @@ class Dispatcher:
     def app(self) -> Any:
         return make_app(self._settings)
 
-    def links(self, command: Command, request: TaskRequest) -> tuple[str, ...]:
+    def actions_for(self, command: Command, request: TaskRequest) -> tuple[str, ...]:
         return tuple(
             name
             for name in self._settings.chains.of(command)
@@ -99,7 +99,7 @@ class Dispatcher:
         request = self._store.request(record.name)
         if command is Command.SUBMIT:
             return self._admit(record, request)
-        killing = steps.begin(record, command, self._settings, self.links(command, request))
+        killing = steps.begin(record, command, self._settings, self.actions_for(command, request))
         if request.collector and request.origin == LOCAL and not record.rounds:
             # The kill may have come before admission checked the collector's address.
             try:
@@ -122,5 +122,5 @@ class Dispatcher:
         except Refuse as refusal:
             return steps.give_up(record.with_warnings(request.warnings), str(refusal), settings, refused=True)
         record = record.with_warnings(checked.warnings)
-        record = steps.begin(record, Command.SUBMIT, settings, self.links(Command.SUBMIT, checked))
+        record = steps.begin(record, Command.SUBMIT, settings, self.actions_for(Command.SUBMIT, checked))
         return Write(record, request=checked if checked != request else None)

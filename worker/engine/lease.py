@@ -64,7 +64,7 @@ class Lease:
         except UnknownTask:
             raise LeaseLost("there is no such task") from None
 
-    def has_news(self, record: Record) -> bool:
+    def was_woken(self, record: Record) -> bool:
         return record.news != self._claimed.news
 
     def nodes(self, numbers: Sequence[int]) -> dict[int, Nodes]:
@@ -73,13 +73,13 @@ class Lease:
     def update(
         self,
         change: Change,
-        seat: DagSlot | None = None,
+        dag_slot: DagSlot | None = None,
         nodes: Mapping[int, Nodes] | None = None,
         also: Sequence[RedisCommand] = (),
     ) -> Record:
         lines = list(self._log_lines)
         self.record = self._update_if_held(
-            lambda record: Write(change(record), nodes or {}, log=lines, seat=seat, also=also)
+            lambda record: Write(change(record), nodes or {}, log=lines, dag_slot=dag_slot, also=also)
         )
         del self._log_lines[: len(lines)]
         return self.record

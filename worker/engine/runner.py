@@ -184,7 +184,7 @@ class _StepRun:
             if next_action:
                 return steps.begin(record, self._step.command, self._settings, self._step.actions[1:])
             if isinstance(done, NextRound):
-                actions = self._services.dispatcher.links(Command.RESUBMIT, context.request)
+                actions = self._services.dispatcher.actions_for(Command.RESUBMIT, context.request)
                 return steps.begin(record, Command.RESUBMIT, self._settings, actions)
             if not isinstance(done, End):
                 return steps.follow(record, self._settings)
@@ -192,7 +192,7 @@ class _StepRun:
                 raise Fail(f"{self._action} tried to end the task while a round was live.")
             return (
                 steps.repeat(record, self._settings)
-                if self._lease.has_news(record)
+                if self._lease.was_woken(record)
                 else steps.end(record, done.status)
             )
 
@@ -209,7 +209,7 @@ class _StepRun:
             "wait",
             lambda record: (
                 steps.repeat(record, self._settings)
-                if self._lease.has_news(record)
+                if self._lease.was_woken(record)
                 else steps.park(record, note, seconds, code)
             ),
         )

@@ -83,7 +83,7 @@ def retry_in(
     return replace(record.with_event(note), step=step, note=note)
 
 
-def seated(record: Record, number: int, schedd: str) -> Record:
+def with_dag_slot(record: Record, number: int, schedd: str) -> Record:
     """Give a round a DAG slot at a schedd, and take the task out of the queues. Write it with a DagSlot."""
     return replace(record.with_round(number, schedd=schedd, tries=0), waiting_for=(), waiting_since=None)
 

@@ -129,7 +129,7 @@ def _schedds(services: Services) -> Iterator[Metric]:
     for name, (meaning, value_of) in _SCHEDD_GAUGES.items():
         yield _gauges(f"schedd_{name}", meaning, "schedd", {n: value_of(stats[n]) for n in names})
     for name, meaning, index in (
-        ("dags", "Our DAGs that it has or is about to get.", keys.seats),
+        ("dags", "Our DAGs that it has or is about to get.", keys.dag_slots),
         ("waiting_tasks", "Tasks that wait for room at it.", keys.queue),
     ):
         sizes = services.store.sizes([index(schedd) for schedd in names])

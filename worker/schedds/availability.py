@@ -41,7 +41,7 @@ def statuses_from_ads(services: Services, ads: Mapping[str, Ad]) -> list[ScheddS
     settings = services.settings.schedds
     names = sorted(ads)
     stats = services.stats.get_many(names)
-    sizes = services.store.sizes([index(name) for name in names for index in (keys.seats, keys.queue)])
+    sizes = services.store.sizes([index(name) for name in names for index in (keys.dag_slots, keys.queue)])
     found = []
     for name, dags, queueing in zip(names, sizes[::2], sizes[1::2], strict=True):
         ad = ads[name]

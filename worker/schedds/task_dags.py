@@ -70,9 +70,9 @@ def known_schedds(services: Services) -> set[str]:
 
 def silent_schedds(services: Services, schedds: Collection[str]) -> set[str]:
     """Return the schedds that did not answer their last poll, or are not polled. This reads only Redis."""
-    looked_at = {*services.directory.listed(), *services.store.watched_schedds()}
+    polled = {*services.directory.listed(), *services.store.watched_schedds()}
     stats = services.stats.get_many(sorted(schedds))
-    return {schedd for schedd in schedds if stats[schedd].unreachable or schedd not in looked_at}
+    return {schedd for schedd in schedds if stats[schedd].unreachable or schedd not in polled}
 
 
 def abandoned_by(record: Record) -> set[str]:

@@ -184,7 +184,7 @@ queue = _index_family(
     "Tasks that wait for a DAG slot at this schedd, by the start of the wait",
     lambda r: [(schedd, r.name, r.waiting_since or 0) for schedd in r.waiting_for],
 )
-seats = _index_family(
+dag_slots = _index_family(
     "tw:seats:<schedd>",
     "Rounds that hold a DAG slot at this schedd, as `<name>/<round>`",
     lambda r: [(x.schedd, f"{r.name}/{x.number}", 0) for x in r.rounds if x.schedd and (x.live or x.unsent)],

@@ -290,7 +290,7 @@ class TaskStore:
     ) -> Record | None:
         revision = old.revision if old else over_revision
         new, commands = self._commands(old, write, revision)
-        run = partial(self._run, new.name, revision, [*expected, *commands], write.seat)
+        run = partial(self._run, new.name, revision, [*expected, *commands], write.dag_slot)
         written = self._replicas.confirmed(run) if carries_guarantee(old, new) else run()
         return new if written else None
 
@@ -349,15 +349,18 @@ class TaskStore:
         name: str,
         revision: int,
         commands: list[RedisCommand],
-        seat: DagSlot | None = None,
+        dag_slot: DagSlot | None = None,
         client: Redis | None = None,
     ) -> bool:
         guarded, commands = [], [_at_revision(name, revision), *commands]
-        if seat:
-            guarded += [keys.seats(seat.schedd), *([] if seat.from_queue else [keys.queue(seat.schedd)])]
+        if dag_slot:
+            guarded += [
+                keys.dag_slots(dag_slot.schedd),
+                *([] if dag_slot.from_queue else [keys.queue(dag_slot.schedd)]),
+            ]
         with self._of_right_type(name, "record or jobs"):
             outcome = self._script(
-                keys=guarded, args=[seat.limit if seat else 0, *_flat(commands)], client=client
+                keys=guarded, args=[dag_slot.limit if dag_slot else 0, *_flat(commands)], client=client
             )
         if outcome == -1:
             raise NoRoom

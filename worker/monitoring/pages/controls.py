@@ -28,12 +28,12 @@ def kill(services: Services, name: str, operator: str) -> None:
     services.commands.kill(name, also=signed)
 
 
-def resubmit(services: Services, name: str, operator: str, wish: ResubmitRequest) -> None:
+def resubmit(services: Services, name: str, operator: str, request: ResubmitRequest) -> None:
     signed = _signed(operator, "a resubmission")
-    if services.store.require(name).status is Status.SUBMITFAILED and wish == ResubmitRequest():
+    if services.store.require(name).status is Status.SUBMITFAILED and request == ResubmitRequest():
         services.commands.restart(name, also=signed)
     else:
-        services.commands.resubmit(name, wish, also=signed)
+        services.commands.resubmit(name, request, also=signed)
 
 
 def _signed(operator: str, what: str) -> Change:
@@ -42,7 +42,7 @@ def _signed(operator: str, what: str) -> Change:
 
 
 def set_drained(services: Services, schedd: str, operator: str, drained: bool) -> None:
-    if schedd not in {standing.offer.name for standing in last_known(services)}:
+    if schedd not in {status.offer.name for status in last_known(services)}:
         raise Refuse(f"There is no schedd named {quoted(schedd)}.")
     services.stats.set_drained(schedd, drained)
     text = f"The operator {operator} {'drained' if drained else 'resumed'} it in Flower."
@@ -63,7 +63,7 @@ class _DryDispatcher:
         changed = change(self._record)
         return changed.record if isinstance(changed, Write) else changed
 
-    def links(self, command: Command, request: TaskRequest) -> tuple[str, ...]:
+    def actions_for(self, command: Command, request: TaskRequest) -> tuple[str, ...]:
         return ()
 
     def publish(self, record: Record) -> None:

@@ -111,7 +111,7 @@ _NEEDS_AN_OPERATOR = (Waiting.FAULT, Waiting.RELEASE, Waiting.RESULTS)
 
 @dataclass(frozen=True)
 class Schedd:
-    standing: ScheddStatus
+    status: ScheddStatus
     now: Sample
     day: Day
     timeline: list[Event]
@@ -165,9 +165,9 @@ def overview(services: Services) -> Overview:
         *_of_tasks(counts, queues, unreadable),
     ]
     schedds = []
-    for standing in schedd_statuses:
-        name, now = standing.offer.name, sample_of(standing)
-        schedds.append(Schedd(standing, now, day_of([*history.last_day(name), now]), history.timeline(name)))
+    for status in schedd_statuses:
+        name, now = status.offer.name, sample_of(status)
+        schedds.append(Schedd(status, now, day_of([*history.last_day(name), now]), history.timeline(name)))
     return Overview(
         problems=sorted(problems, key=lambda problem: problem[0] != BAD),
         counts=counts,
@@ -212,10 +212,10 @@ def _of_schedds(services: Services, schedd_statuses: list[ScheddStatus]) -> Iter
     elif len(states) == len(schedd_statuses):
         yield BAD, f"No schedd takes new DAGs: {'; '.join(states)}."
     else:
-        for standing in schedd_statuses:
+        for status in schedd_statuses:
             # One that is drained or full, while others have room, is nothing to act on.
-            if standing.availability not in (Availability.READY, Availability.CLOSED):
-                yield WARN, f"{standing.offer.name} is {standing.why}."
+            if status.availability not in (Availability.READY, Availability.CLOSED):
+                yield WARN, f"{status.offer.name} is {status.why}."
 
 
 def _of_tasks(

@@ -90,12 +90,12 @@ class Kill(Control):
 
 class Resubmit(Control):
     async def post(self, name: str) -> None:
-        wish = ResubmitRequest(
+        request = ResubmitRequest(
             job_ids=tuple(dict.fromkeys(re.findall(r"[^,\s]+", self.get_body_argument("jobs", "") or ""))),
             memory_mb=self.number("memory", "Memory"),
             runtime_min=self.number("runtime", "Run time"),
         )
-        await self.from_store(controls.resubmit, name, self.operator, wish)
+        await self.from_store(controls.resubmit, name, self.operator, request)
         self.redirect(self.address("crab-task", name), status=303)
 
 

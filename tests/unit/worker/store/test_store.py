@@ -124,10 +124,10 @@ def test_a_damaged_record_costs_no_other_step_its_lease(services):
 def test_seats_are_never_oversold(services):
     def sit(number):
         create(services, f"t{number}")
-        seated = (Round(number=0, plan=REF, size=1, schedd="s"),)
+        with_slot = (Round(number=0, plan=REF, size=1, schedd="s"),)
         try:
             return services.store.update(
-                f"t{number}", lambda r: Write(replace(r, rounds=seated), seat=DagSlot("s", 3))
+                f"t{number}", lambda r: Write(replace(r, rounds=with_slot), dag_slot=DagSlot("s", 3))
             )
         except NoRoom:
             return None
