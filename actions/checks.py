@@ -31,6 +31,9 @@ from worker.model.outputs import base_folder, stores_files, through_rucio
 from worker.settings.stageout import WEBDAV_SCHEMES, StageOutSettings
 from worker.sites.storage import check_site, folder_url
 
+_WEBDAV_ENTRY = re.compile(r"<(?:\w+:)?response[\s>]")
+_MAX_QUOTED = 300
+
 
 class CredentialCheck(Action):
     makes = ()
@@ -72,10 +75,6 @@ def _local_sites(siteconf: Path, login: str) -> list[str]:
 def _logins(path: Path) -> set[str]:
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     return {line.partition("#")[0].strip().lower() for line in text.splitlines()}
-
-
-_ENTRY = re.compile(r"<(?:\w+:)?response[\s>]")
-_QUOTED = 300
 
 
 class Writer(Protocol):
@@ -131,7 +130,7 @@ class _WebDav:
                 # Delete only an empty folder: most servers delete recursively, and a job may have stored a
                 # file.
                 listing = webdav.properties(url, self._client, 1)
-                if listing.status == 207 and len(_ENTRY.findall(listing.explanation)) == 1:
+                if listing.status == 207 and len(_WEBDAV_ENTRY.findall(listing.explanation)) == 1:
                     webdav.delete(url, self._client)
 
 
@@ -170,7 +169,7 @@ class _Commands:
             raise Failure(STAGE_OUT, f"{program} cannot be run: {error.strerror}.") from None
         if ended.returncode:
             said = " ".join(censored(ended.stdout.decode(errors="replace"), "").split())
-            message = f"{program} ended with status {ended.returncode}: {said[-_QUOTED:]}"
+            message = f"{program} ended with status {ended.returncode}: {said[-_MAX_QUOTED:]}"
             raise Failure(permanent_error_code(said) or STAGE_OUT, message)
 
 

@@ -43,6 +43,11 @@ from worker.store.ledger import ledger_of, ran_elsewhere
 
 Jobs = Mapping[str, JobHistory]
 
+HUNG = (
+    "Some jobs ran out of time having used almost no CPU. They seem to hang, so they were not given more "
+    "time. Their logs show where they stood; if they do need longer, resubmit with --maxjobruntime."
+)
+
 
 class Planned(NamedTuple):
     round: Round
@@ -102,12 +107,6 @@ def round_by_ledger(
 def _elsewhere(asked: Resources, job: JobHistory) -> Resources:
     site = job.last_attempt and job.last_attempt.site
     return replace(asked, avoid=tuple(dict.fromkeys((*asked.avoid, site)))) if site else asked
-
-
-HUNG = (
-    "Some jobs ran out of time having used almost no CPU. They seem to hang, so they were not given more "
-    "time. Their logs show where they stood; if they do need longer, resubmit with --maxjobruntime."
-)
 
 
 class DagmanResubmitter(Action):

@@ -44,6 +44,9 @@ from worker.errors import LeaseLost
 from worker.schedds.availability import Availability, ScheddStatus, choose, schedd_statuses
 from worker.store.sandbox import sandbox_of
 
+TRY_AGAIN_S = 120
+"""How often a task that queues for a DAG slot looks for a new schedd. Admit wakes it when it gets a slot."""
+
 
 class DagmanSubmitter(Action):
     needs = (DAG,)
@@ -126,10 +129,6 @@ def _remove_uncommitted(context: Context, number: int, schedd: str, token: str) 
             context.services.condor.remove(
                 schedd, all_of(equals(TOKEN, token), NEVER_SPOOLED), "Never committed"
             )
-
-
-TRY_AGAIN_S = 120
-"""Admit wakes a queued task when it gets a slot. It also retries this often, to notice a new schedd."""
 
 
 def take_dag_slot(context: Context, number: int, also: Change) -> str:

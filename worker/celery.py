@@ -7,11 +7,10 @@ from typing import Any
 from celery import signals
 
 from worker import logs
-from worker.engine import app as patches
 from worker.engine import tasks
+from worker.engine.app import keep_messages_in_a_full_redis, survive_redis_restarts
 from worker.engine.housekeeper import KeepHousekeeper
 from worker.engine.startup import check_plugins
-from worker.engine.tasks import register_steps
 from worker.errors import TaskWorkerError
 from worker.monitoring import flower
 from worker.services import Services
@@ -27,10 +26,10 @@ except TaskWorkerError as error:
 app.set_default()
 flower.set_defaults(app, services.settings)
 app.steps["worker"].add(KeepHousekeeper)
-register_steps(app, services)
+tasks.register_steps(app, services)
 tasks.register(app, lambda: services)
-patches.survive_redis_restarts()
-patches.keep_messages_in_a_full_redis()
+survive_redis_restarts()
+keep_messages_in_a_full_redis()
 
 
 def _set_up_logging(loglevel: int | None = None, **_: Any) -> None:

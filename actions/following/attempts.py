@@ -25,6 +25,12 @@ FEW_LUMI_RANGES = 10
 
 _SET_BY_POST_SCRIPT = ("retry", "exit_code", "condor_id")
 
+GUESSED_BYTES = 256 << 10
+"""The size of a result that the journal does not list."""
+CLOCK_SLACK_S = 3600
+UNSEEN_REPORTS = 200
+"""Reports are sought for at most this many jobs never seen in the queue. Fetching a missing file is slow."""
+
 
 class Entry(Frozen, frozen=True):
     """A line of the journal."""
@@ -96,13 +102,6 @@ def attempt_of(report: Mapping[str, Any]) -> Attempt:
         site=attempt.site and attempt.site[:100],
         lumis=attempt.lumis if few else None,
     )
-
-
-GUESSED_BYTES = 256 << 10
-"""The size of a result that the journal does not list."""
-CLOCK_SLACK_S = 3600
-UNSEEN_REPORTS = 200
-"""Reports are sought for at most this many jobs never seen in the queue. Fetching a missing file is slow."""
 
 
 def from_event_log(spool: Spool, unfinished: Nodes, *, over: bool) -> tuple[list[Verdict], list[str]]:

@@ -32,6 +32,8 @@ from worker.schedds.task_dags import Found, abandoned_by, ask_schedds
 from worker.store.bundle import ROUND, member_of
 from worker.store.restarts import Restarts
 
+TASKS_PER_RUN = 200
+
 
 def is_unknown_to(record: Record, dag: Ad) -> bool:
     """Whether a DAG has received its files, although the record has no commit for it."""
@@ -129,9 +131,6 @@ def _resumed(record: Record, dag: Ad, settings: Settings) -> Record:
     if record.kill and (dag.get("QDate") or 0) <= (record.killed_at or record.updated) + 1:
         return steps.begin(record, Command.KILL, settings)
     return steps.follow(replace(record.with_failure(None), kill=None), settings)
-
-
-TASKS_PER_RUN = 200
 
 
 class CatchUp(RecurringAction):

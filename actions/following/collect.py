@@ -60,6 +60,15 @@ _REPORTED_FIELDS = {*Attempt.__struct_fields__} - {"retry", "condor_id", "result
 Key = tuple[str, int]
 """A job's id, and a retry."""
 
+RUNS_PER_SCHEDD = 4
+LOOK_AHEAD = 1000
+"""How many due tasks are listed. It is large, so that one schedd's tasks do not hide the others'."""
+JOBS_PER_RUN = 100
+QUICK_BYTES, MOST_BYTES = 8 * MB, 256 * MB
+SMALL_ROUND = 1000
+"""With more jobs than this, fetching DAGMan's log gets the longer time limit."""
+MAX_TIMEOUTS_COUNTED = 4
+
 
 @dataclass(frozen=True)
 class Awaited:
@@ -172,16 +181,6 @@ class _Arrival:
         if isinstance(self.outputs, str):
             return None if self.report.all_at_storage else self.outputs
         return unlike_report(self.outputs, self.report)
-
-
-RUNS_PER_SCHEDD = 4
-LOOK_AHEAD = 1000
-"""How many due tasks are listed. It is large, so that one schedd's tasks do not hide the others'."""
-JOBS_PER_RUN = 100
-QUICK_BYTES, MOST_BYTES = 8 * MB, 256 * MB
-SMALL_ROUND = 1000
-"""With more jobs than this, fetching DAGMan's log gets the longer time limit."""
-MAX_TIMEOUTS_COUNTED = 4
 
 
 class CollectResults(RecurringAction):

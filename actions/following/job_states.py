@@ -21,6 +21,25 @@ from worker.condor.dags import (
 from worker.model.history import ids_with
 from worker.model.jobs import StoppedBy
 
+NOT_YET_GONE = any_of(IS_LIVE, Expr("JobExitCode =?= undefined && LeaveJobInQueue =!= true"))
+"""Leaves out the failed jobs that stay in the queue only to get their exit code."""
+QUEUED = (JobState.IDLE, JobState.RUNNING, JobState.HELD, JobState.TRANSFERRING)
+UNFINISHED = (*QUEUED, JobState.UNSUBMITTED, JobState.COOLOFF)
+PAUSED = "Its DAG is held, and goes on when it is released."
+
+_STATE_IN_QUEUE = {
+    JobStatus.IDLE: JobState.IDLE,
+    JobStatus.RUNNING: JobState.RUNNING,
+    JobStatus.SUSPENDED: JobState.RUNNING,
+    JobStatus.HELD: JobState.HELD,
+}
+_STATE_AFTER_VERDICT = {
+    "done": JobState.FINISHED,
+    "failed": JobState.FAILED,
+    "retry": JobState.COOLOFF,
+    "killed": JobState.KILLED,
+}
+
 
 @dataclass(frozen=True)
 class QueueSnapshot:
@@ -72,26 +91,6 @@ class QueueSnapshot:
         return hashlib.sha1(repr((dag, self.paused, self.ended_by_dagman, jobs)).encode()).hexdigest()[:12]
 
 
-NOT_YET_GONE = any_of(IS_LIVE, Expr("JobExitCode =?= undefined && LeaveJobInQueue =!= true"))
-"""Leaves out the failed jobs that stay in the queue only to get their exit code."""
-QUEUED = (JobState.IDLE, JobState.RUNNING, JobState.HELD, JobState.TRANSFERRING)
-UNFINISHED = (*QUEUED, JobState.UNSUBMITTED, JobState.COOLOFF)
-PAUSED = "Its DAG is held, and goes on when it is released."
-
-_IN_QUEUE = {
-    JobStatus.IDLE: JobState.IDLE,
-    JobStatus.RUNNING: JobState.RUNNING,
-    JobStatus.SUSPENDED: JobState.RUNNING,
-    JobStatus.HELD: JobState.HELD,
-}
-_AFTER = {
-    "done": JobState.FINISHED,
-    "failed": JobState.FAILED,
-    "retry": JobState.COOLOFF,
-    "killed": JobState.KILLED,
-}
-
-
 @dataclass(frozen=True)
 class Ending:
     """What becomes of the jobs that a round leaves unfinished."""
@@ -116,7 +115,7 @@ def judged(nodes: Nodes, verdicts: Iterable[Verdict], deliveries: tuple[str, ...
         node, attempt = nodes.get(verdict.id), verdict.attempt
         if node is None or node.state.final:
             continue
-        state = _AFTER.get(verdict.word, node.state)
+        state = _STATE_AFTER_VERDICT.get(verdict.word, node.state)
         if state is JobState.KILLED and not attempt.condor_id:  # it was not in the queue
             nodes[verdict.id] = _in_state(node, state, attempt.message)
             continue
@@ -153,7 +152,7 @@ def _observed(node: Node, ad: Ad | None, ending: Ending | None, paused: bool) ->
 
 
 def _state_in(ad: Ad) -> JobState:
-    return _IN_QUEUE.get(ad["JobStatus"], JobState.TRANSFERRING)
+    return _STATE_IN_QUEUE.get(ad["JobStatus"], JobState.TRANSFERRING)
 
 
 def _in_state(node: Node, state: JobState, note: str = "", since: float | None = None) -> Node:

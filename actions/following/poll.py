@@ -1,4 +1,4 @@
-"""The poll: two queries to each schedd bring the states of all our jobs there into Redis."""
+"""LookAtSchedds, the poll: two queries to each schedd bring the states of all our jobs there into Redis."""
 
 import random
 from collections import defaultdict
@@ -56,6 +56,8 @@ _OF_NODES = (*_COMMON, "CRAB_Id", "MachineAttrGLIDEIN_CMSSite0")
 
 Watched = tuple[Record, Round]
 Seen = tuple[Record, Round, QueueSnapshot]
+
+MARKED_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -199,9 +201,6 @@ def _follow(services: Services, record: Record, round_: Round, snapshot: QueueSn
             return record.with_round(round_.number, swept=True).with_event(removed)
 
         services.store.update(record.name, swept)
-
-
-MARKED_AT_ONCE = 500
 
 
 def handle_unknown_dags(services: Services, schedd: str, unknown_dags: list[Ad], highest_mark: int) -> None:

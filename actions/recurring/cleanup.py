@@ -39,6 +39,28 @@ from worker.store.deleted import Deletions, UnwantedDags
 
 EXPIRED_PER_RUN = 1000
 
+DELETED_PER_RUN = 200
+
+TIDIED, TIDIES = "CRAB_RoundTidied", "CRAB_TidiesSpool"
+"""The marks in the ads of a DAG whose spool folder is dealt with, and of the job that frees such folders."""
+SCRIPT, LIST = "tidy.sh", "tidy.txt"
+TIDIED_PER_RUN = 200
+WORTH_A_JOB = MB
+"""A smaller spool folder is left as it is."""
+LOG_BYTES = 10_000
+"""The guessed size of an attempt's logs."""
+
+_TIDY_JOB: SubmitCommands = {
+    "universe": "scheduler",
+    "initialdir": HERE,
+    "executable": f"{HERE}/{SCRIPT}",
+    "should_transfer_files": "YES",
+    "transfer_input_files": LIST,
+    "leave_in_queue": Expr("false"),
+    "MY.Requirements": True,
+    f"MY.{TIDIES}": True,
+}
+
 
 class Expire(RecurringAction):
     def period(self, settings: Settings) -> float:
@@ -48,9 +70,9 @@ class Expire(RecurringAction):
         cleanup, keep_days = Cleanup(services), services.settings.engine.keep_days
         # Delete from Redis first, so that its memory is freed even while the artifact store is down.
         why = f"it had expired, {keep_days:g} days after its last change"
-        for chain in islice(cleanup.ended(keep_days), EXPIRED_PER_RUN):
-            with only_this_task(services, chain[0].name, "It has expired, and was not deleted"):
-                for name in cleanup.delete(chain, why):
+        for family in islice(cleanup.ended(keep_days), EXPIRED_PER_RUN):
+            with only_this_task(services, family[0].name, "It has expired, and was not deleted"):
+                for name in cleanup.delete(family, why):
                     get_logger().info("Deleted an expired task.", expired=name)
         cleanup.free_space_in_redis()
         try:
@@ -64,9 +86,6 @@ class Expire(RecurringAction):
                 cleanup.free_space_in_store()
         except OSError as error:
             raise Retry(f"The artifact store failed: {error}") from error
-
-
-DELETED_PER_RUN = 200
 
 
 class SweepStrays(RecurringAction):
@@ -125,25 +144,6 @@ def _tokens_to_remove(services: Services, dags: UnwantedDags, ads: list[Ad]) -> 
         return sorted(tokens.intersection(dags.tokens))
     # A new task may have this name. Check after the query, so that none of its DAGs is removed.
     return [] if services.store.get(dags.task) else sorted(tokens)
-
-
-TIDIED, TIDIES = "CRAB_RoundTidied", "CRAB_TidiesSpool"
-SCRIPT, LIST = "tidy.sh", "tidy.txt"
-TIDIED_PER_RUN = 200
-WORTH_A_JOB = MB
-LOG_BYTES = 10_000
-"""The guessed size of an attempt's logs."""
-
-_TIDY_JOB: SubmitCommands = {
-    "universe": "scheduler",
-    "initialdir": HERE,
-    "executable": f"{HERE}/{SCRIPT}",
-    "should_transfer_files": "YES",
-    "transfer_input_files": LIST,
-    "leave_in_queue": Expr("false"),
-    "MY.Requirements": True,
-    f"MY.{TIDIES}": True,
-}
 
 
 class TidySpools(RecurringAction):

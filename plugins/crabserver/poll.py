@@ -1,4 +1,4 @@
-"""Claims work from an unmodified crabserver."""
+"""PollCrabserver: claims rows from an unmodified crabserver, and refuses those that it cannot parse."""
 
 import ast
 import json
@@ -15,6 +15,12 @@ from worker.api import RecurringAction, Refuse, Retry, Services, Settings, TaskW
 _RUN_S = 20
 """After this long a run claims no further batch."""
 _RECOVERY_LIMIT = 1000
+
+_LIST_COLUMNS = (
+    *("tm_site_whitelist", "tm_site_blacklist", "tm_outfiles", "tm_tfile_outfiles", "tm_edm_outfiles"),
+    *("tm_user_infiles", "tm_scriptargs", "tm_user_files"),
+)
+_HEADING_COLUMNS = ("tm_taskname", "tm_task_command", "tm_username", "tm_schedd", "tm_collector")
 
 
 class PollCrabserver(RecurringAction):
@@ -113,13 +119,6 @@ def _take_and_hold(services: Services, row: dict[str, Any], source: Claimed) -> 
     return outcome
 
 
-_LISTS = (
-    *("tm_site_whitelist", "tm_site_blacklist", "tm_outfiles", "tm_tfile_outfiles", "tm_edm_outfiles"),
-    *("tm_user_infiles", "tm_scriptargs", "tm_user_files"),
-)
-_HEADING = ("tm_taskname", "tm_task_command", "tm_username", "tm_schedd", "tm_collector")
-
-
 def unreadable_rows(rest: Rest, status: str, settings: Settings) -> list[tuple[dict[str, Any], str]]:
     """Find our rows that crabserver's `GET workflowdb` cannot parse, using calls that return plain text.
 
@@ -134,17 +133,17 @@ def unreadable_rows(rest: Rest, status: str, settings: Settings) -> list[tuple[d
             column = _broken_column(row)
             if column and (row.status, row.columns.get("tw_name")) == (status, settings.name):
                 reason = f"crabserver cannot read the column {column} of this task. Submit a new task."
-                found.append(({key: row.columns.get(key) for key in _HEADING}, reason))
+                found.append(({key: row.columns.get(key) for key in _HEADING_COLUMNS}, reason))
     return found
 
 
 def _broken_column(row: Row) -> str | None:
-    for column in (*_LISTS, "tm_arguments", "tm_split_args", "tm_user_config"):
+    for column in (*_LIST_COLUMNS, "tm_arguments", "tm_split_args", "tm_user_config"):
         text = row.columns.get(column)
         try:
             if column == "tm_user_config":
                 sound = isinstance(json.loads(text or "{}"), dict)
-            elif column in _LISTS:
+            elif column in _LIST_COLUMNS:
                 sound = isinstance(ast.literal_eval(text or ""), list)
             else:
                 table = ast.literal_eval(text or "")

@@ -39,6 +39,8 @@ _LONGEST_PAUSE_S = 3600
 _AFTER_A_FAULT_S = 60
 _RECALL_STATUSES = ("TAPERECALL", "KILLRECALL")
 
+_AFTER_AN_UNCLEAR_ERROR_S = 600
+
 
 class ReportToCrabserver(RecurringAction):
     def period(self, settings: Settings) -> float | None:
@@ -222,9 +224,6 @@ class Reporter:
     def _remember(self, **changes: Any) -> None:
         self._sent = replace(self._sent, **changes)
         self._own_store.note_sent(self._name, self._sent)
-
-
-_AFTER_AN_UNCLEAR_ERROR_S = 600
 
 
 def queue_log(services: Services, name: str, *, urgent: bool) -> None:

@@ -15,6 +15,22 @@ from worker.api import DAY, Command, Frozen, Record, Services, clock, dump, key_
 CRABSERVER = "crabserver"
 """The `origin` of crabserver's tasks."""
 
+_PREFIX = key_prefix("crabserver")
+_TICKET = f"{_PREFIX}ticket"
+_RECOVERED = f"{_PREFIX}recovered"
+_REST_IS_DOWN = f"{_PREFIX}down:rest"
+_CACHE_IS_DOWN = f"{_PREFIX}down:cache"
+LOGS = f"{_PREFIX}logs"
+_LOCK_OF_TASK = f"{_PREFIX}lock:"
+_SENT_OF_TASK = f"{_PREFIX}sent:"
+
+# If the task was queued again during the upload, its score has changed, and it stays in the queue.
+_REMOVE_IF_UNCHANGED = """
+if tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1])) == tonumber(ARGV[2]) then
+    redis.call('ZREM', KEYS[1], ARGV[1])
+end
+"""
+
 
 class Cursor(Frozen, frozen=True, kw_only=True):
     """Which of crabserver's commands a task is answering. It is kept in `record.frontend`.
@@ -58,23 +74,6 @@ def cursor_of(record: Record) -> Cursor:
 
 def with_cursor(record: Record, **changes: Any) -> Record:
     return replace(record, frontend=json.loads(dump(replace(cursor_of(record), **changes))))
-
-
-_PREFIX = key_prefix("crabserver")
-_TICKET = f"{_PREFIX}ticket"
-_RECOVERED = f"{_PREFIX}recovered"
-_REST_IS_DOWN = f"{_PREFIX}down:rest"
-_CACHE_IS_DOWN = f"{_PREFIX}down:cache"
-LOGS = f"{_PREFIX}logs"
-_LOCK_OF_TASK = f"{_PREFIX}lock:"
-_SENT_OF_TASK = f"{_PREFIX}sent:"
-
-# If the task was queued again during the upload, its score has changed, and it stays in the queue.
-_REMOVE_IF_UNCHANGED = """
-if tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1])) == tonumber(ARGV[2]) then
-    redis.call('ZREM', KEYS[1], ARGV[1])
-end
-"""
 
 
 class Sent(Frozen, frozen=True, kw_only=True):

@@ -37,6 +37,12 @@ _MAX_LOG_MB = 200
 _TEXT = "text/plain; charset=utf-8"
 _JOB_LOG = re.compile(r"job_out\.([0-9-]+)\.([0-9]{1,6})\.txt")
 
+MISSING_LIST = "missing.txt"
+
+SPLITTING_FOLDER = "AutomaticSplitting"
+QUOTED_SPLITTING_LOG = f"{SPLITTING_FOLDER}/DagLog0.txt"
+LINKED_SPLITTING_LOGS = ("AutomaticSplitting_Log0.txt", SPLITTING_FOLDER, f"{SPLITTING_FOLDER}/")
+
 
 def folder_url(web_url: str, record: Record) -> str:
     return f"{web_url.rstrip('/')}/{record.user}/{record.name}"
@@ -129,9 +135,6 @@ def _index(task: str, jobs: Mapping[str, JobHistory]) -> str:
     )
 
 
-MISSING_LIST = "missing.txt"
-
-
 def missing_input_warning(record: Record, folder_url: str | None) -> str:
     listed = f" {folder_url}/{MISSING_LIST} lists what is missing." if folder_url else ""
     return (
@@ -148,11 +151,6 @@ def missing_list(services: Services, name: str) -> bytes:
         for source, lumis in sorted(ledger.missing.items())
     )
     return "\n".join([ledger.verdict(), *lines, ""]).encode(errors="replace")
-
-
-SPLITTING_FOLDER = "AutomaticSplitting"
-QUOTED_SPLITTING_LOG = f"{SPLITTING_FOLDER}/DagLog0.txt"
-LINKED_SPLITTING_LOGS = ("AutomaticSplitting_Log0.txt", SPLITTING_FOLDER, f"{SPLITTING_FOLDER}/")
 
 
 def probe_log(record: Record, jobs: Mapping[str, JobHistory], name: str) -> bytes | None:

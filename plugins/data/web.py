@@ -1,4 +1,7 @@
-"""Requests to DBS, Rucio and CRIC: streamed, with a deadline, and with errors that say who is at fault."""
+"""Requests to DBS, Rucio and CRIC: streamed, with a deadline, and with errors that say who is at fault.
+
+`finding` checks one of these services for `taskworker doctor`.
+"""
 
 import math
 import random
@@ -29,6 +32,18 @@ from worker.api import (
 _SEND_AGAIN = (502, 503, 504)
 _MALFORMED = {"113", "114", "118", "InvalidObject", "ValueError"}
 """DBS's codes and Rucio's classes for a malformed request. The status does not tell: DBS always sends 400."""
+
+T = TypeVar("T")
+R = TypeVar("R")
+Chunks = Iterator[bytes]
+Reader = Callable[[httpx.Headers, Chunks], T]
+
+_THROTTLED_PAUSES_S = (0.1, 0.4, 1, 2, 4, 8)
+_LONGEST_PAUSE_S = 30
+"""The most that one call sleeps in all. After that it raises, so that the step frees its process."""
+_ERROR_BYTES = 1 << 16
+
+_CHECK_TIMEOUT_S = 20
 
 
 class ErrorReply(TaskWorkerError):
@@ -136,17 +151,6 @@ def _pause_asked_for(headers: httpx.Headers) -> float:
     if (reset := headers.get("X-RateLimit-Reset", "")).isdecimal():  # DBS sends a Unix time
         return max(float(reset) - time.time(), 0)
     return 0
-
-
-T = TypeVar("T")
-R = TypeVar("R")
-Chunks = Iterator[bytes]
-Reader = Callable[[httpx.Headers, Chunks], T]
-
-_THROTTLED_PAUSES_S = (0.1, 0.4, 1, 2, 4, 8)
-_LONGEST_PAUSE_S = 30
-"""The most that one call sleeps in all. After that it raises, so that the step frees its process."""
-_ERROR_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -259,9 +263,6 @@ def for_each(work: Callable[[T], R], subjects: Sequence[T], at_once: int) -> dic
         pool.shutdown(cancel_futures=True)
     # Calls start in order, so the loop meets the failed one before any that was cancelled.
     return {subject: future.result() for subject, future in zip(subjects, futures, strict=True)}
-
-
-_CHECK_TIMEOUT_S = 20
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,11 @@ from worker.api import (
     replace,
 )
 
+FILES_PER_CALL = 500
+
+ARTIFACT = "rucio_rules"
+"""The name of the artifact in which OutputRules notes the rules that it has made."""
+
 
 @dataclass(frozen=True)
 class Session:
@@ -63,9 +68,6 @@ def session_for(services: Services, request: TaskRequest) -> Iterator[Session]:
                 "cannot_write",
             ) from None
         yield Session(rucio, owner.scope, http)
-
-
-FILES_PER_CALL = 500
 
 
 class RucioFileState(msgspec.Struct):
@@ -182,9 +184,6 @@ def _path(session: Session, name: str) -> str:
 
 def _dids(session: Session, names: Iterable[str]) -> list[Did]:
     return [Did(session.scope, name) for name in names]
-
-
-ARTIFACT = "rucio_rules"
 
 
 class Noted(Frozen, frozen=True):

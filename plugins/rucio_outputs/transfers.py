@@ -1,4 +1,4 @@
-"""Advances the transfers of a batch of jobs.
+"""Advances the transfers of a batch of jobs, and deletes their temporary files once they have arrived.
 
 Their progress is read from the replicas of each job's files in Rucio. The rule's state does not tell: a rule
 is OK while it is empty, and until Rucio has noticed new files.
@@ -28,6 +28,15 @@ from worker.api import (
 )
 
 Verdicts = dict[str, Pending | Lost]
+
+RESUBMIT = "Resubmit the job to make its files again."
+_AVAILABLE = "AVAILABLE"
+_MAY_SERVE = (_AVAILABLE, "TEMPORARY_UNAVAILABLE")
+_STOPPED_RULE_STATES = ("STUCK", "SUSPENDED")
+
+_DELETES_AT_ONCE = 8
+_DELETE_TIMEOUT_S = 20
+_MAX_REDIRECTS = 5
 
 
 class Batch:
@@ -155,14 +164,8 @@ def _by_site(jobs: Iterable[Succeeded]) -> dict[str, list[Succeeded]]:
     return grouped
 
 
-RESUBMIT = "Resubmit the job to make its files again."
-_THERE = "AVAILABLE"
-_MAY_SERVE = (_THERE, "TEMPORARY_UNAVAILABLE")
-_STOPPED = ("STUCK", "SUSPENDED")
-
-
 def has_arrived(files: Sequence[OutputFile], known: Mapping[str, RucioFileState], destination: str) -> bool:
-    return all(file.lfn in known and known[file.lfn].states.get(destination) == _THERE for file in files)
+    return all(file.lfn in known and known[file.lfn].states.get(destination) == _AVAILABLE for file in files)
 
 
 def loss(files: Sequence[OutputFile], known: Mapping[str, RucioFileState]) -> Lost | None:
@@ -181,9 +184,9 @@ def waiting_note(files: Sequence[OutputFile], known: Mapping[str, RucioFileState
     destination = rule.rse_expression
     way = f"from {files[0].site} to {destination}"
     states = {known[file.lfn].states.get(destination) if file.lfn in known else None for file in files}
-    states.discard(_THERE)
+    states.discard(_AVAILABLE)
     # If the destination has no replica of a file yet, that file is stuck whenever the rule is.
-    if states - {None, "COPYING"} or (None in states and rule.state in _STOPPED):
+    if states - {None, "COPYING"} or (None in states and rule.state in _STOPPED_RULE_STATES):
         why = one_line(rule.error or "Rucio gives no reason")
         remedy = (
             f"Delete rules that you no longer need at {destination}, or ask for more quota."
@@ -195,11 +198,6 @@ def waiting_note(files: Sequence[OutputFile], known: Mapping[str, RucioFileState
     if None in states:
         return f"Rucio has yet to start the transfer {way} (rule {rule.id})."
     return f"Rucio is copying the files {way} (rule {rule.id})."
-
-
-_DELETES_AT_ONCE = 8
-_DELETE_TIMEOUT_S = 20
-_MAX_REDIRECTS = 5
 
 
 def remove_files(http: httpx.Client, site: str, urls: Sequence[str]) -> None:

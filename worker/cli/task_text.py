@@ -24,6 +24,11 @@ from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.settings.loading import load_settings
 
+_NO_ATTEMPT = Attempt(retry=0, exit_code=0)
+_UNITS = {"maxMemoryMB": "MB", "maxJobRuntimeMin": "min", "numCores": "core(s)"}
+
+MAX_CAUSES = 10
+
 
 @dataclass(frozen=True)
 class AdviceContext:
@@ -90,12 +95,8 @@ def _removed_with(code: int, jobs: list[JobHistory]) -> list[JobHistory]:
     return [job for job in jobs if job.last_attempt and job.last_attempt.exit_code == code]
 
 
-_NONE = Attempt(retry=0, exit_code=0)
-_UNITS = {"maxMemoryMB": "MB", "maxJobRuntimeMin": "min", "numCores": "core(s)"}
-
-
 def _last(job: JobHistory) -> Attempt:
-    return job.last_attempt or _NONE
+    return job.last_attempt or _NO_ATTEMPT
 
 
 def _cpu_share(attempt: Attempt) -> float:
@@ -168,9 +169,6 @@ def _duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-MAX_CAUSES = 10
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,9 @@ NO_WORKER = "No worker is alive, so tasks do not move on, and their states may b
 PathName = str | os.PathLike[str]
 Sites = str | Iterable[str] | None
 
+POLL_S = 0.25
+REDIS_PATIENCE_S = 60
+
 
 def print_warning(text: str) -> None:
     print(f"Warning: {printable(text)}", file=sys.stderr)
@@ -330,10 +333,6 @@ def _resubmit_request(
         whitelist=white,
         blacklist=black,
     )
-
-
-POLL_S = 0.25
-REDIS_PATIENCE_S = 60
 
 
 def changes(

@@ -17,11 +17,15 @@ from worker.store.sentinel import SentinelUrl, sentinel_url, spelt
 
 _PUT_BACK = "#!lua flags=allow-oom\nreturn redis.call('RPUSH', KEYS[1], ARGV[1])"
 
+START = "taskworker.start"
+"""Sent by the command line. The worker that takes it builds the chain from its own settings."""
+
 
 def keep_messages_in_a_full_redis() -> None:
-    """kombu takes a message off its queue, and then stores it as unacknowledged.
+    """Patch kombu, so that a full Redis loses no message.
 
-    A Redis at its `maxmemory` refuses the second step, which would lose a task that a front end has pushed.
+    kombu takes a message off its queue, and then stores it as unacknowledged. A Redis at its `maxmemory`
+    refuses the second step, which would lose a task that a front end has pushed.
     So the message goes back into its queue, which takes no more memory than it did before.
     """
     unpatched = QoS.append
@@ -70,10 +74,6 @@ def survive_redis_restarts() -> None:
             unpatched(channel)
 
     Channel.close = close
-
-
-START = "taskworker.start"
-"""Sent by the command line. The worker that takes it builds the chain from its own settings."""
 
 
 def make_app(settings: Settings) -> Any:

@@ -34,6 +34,9 @@ _PAGE = 100
 _SMALL_FILE = 1 << 20
 """A store that refuses a file of this size is full, whatever free space it reports."""
 
+_DISCARD_AFTER_S = 60
+"""Another submission of the same second may be storing its files under this name."""
+
 
 def store_space(artifacts: ArtifactStore, settings: Settings) -> Space:
     capacity = artifacts.capacity()
@@ -63,13 +66,13 @@ class Cleanup:
         names, seen = store.up_to(keys.ENDED, cutoff, -1), set[str]()
         for start in range(0, len(names), _PAGE):
             for record in store.get_many(names[start : start + _PAGE]):
-                chain: list[Record] = []
+                family: list[Record] = []
                 if record.name not in seen:
                     with only_this_task(self._services, record.name, "It is kept"):
-                        chain = with_recoveries(store, record)
-                seen.update(member.name for member in chain)
-                if chain and last_change(chain) <= cutoff:
-                    yield chain
+                        family = with_recoveries(store, record)
+                seen.update(member.name for member in family)
+                if family and last_change(family) <= cutoff:
+                    yield family
 
     def _cutoff(self, days_ago: float) -> float:
         """Use the earlier of Redis's and this host's clock, so that one wrong clock deletes nothing."""
@@ -81,18 +84,18 @@ class Cleanup:
         services = self._services
         reported = any(services.plugin(FRONTENDS, name).empties_outbox() for name in FRONTENDS.entries())
         unreported = set(services.store.up_to(keys.OUTBOX, float("inf"), -1) if reported else ())
-        for chain in self.ended(days_ago):
-            if not any(record.name in unreported or _may_have_a_dag(record) for record in chain):
-                yield chain
+        for family in self.ended(days_ago):
+            if not any(record.name in unreported or _may_have_a_dag(record) for record in family):
+                yield family
 
-    def delete(self, chain: Sequence[Record], why: str) -> list[str]:
+    def delete(self, family: Sequence[Record], why: str) -> list[str]:
         """Return the names of the deleted tasks. Stop at a task that has changed since it was read.
 
         A task is deleted before its recovery. Otherwise it could be resubmitted and repeat the recovery's
         work.
         """
         deleted = []
-        for record in chain:
+        for record in family:
             unplaced = (*record.retired_tokens, *record.disowned_tokens)
             tokens = [*(round_.token for round_ in record.rounds if round_.token), *unplaced]
             schedds = {round_.schedd for round_ in record.rounds if round_.schedd and round_.token}
@@ -132,8 +135,8 @@ class Cleanup:
     def free_space_in_redis(self) -> None:
         if not self._room.in_redis().low:
             return
-        for chain in self._deletable_early():
-            self._delete_early(chain, "Redis")
+        for family in self._deletable_early():
+            self._delete_early(family, "Redis")
             if not self._room.in_redis().low:
                 return
 
@@ -141,9 +144,9 @@ class Cleanup:
         days = self._settings.storage.min_keep_days
         return () if days is None else self.dispensable(days)
 
-    def _delete_early(self, chain: Sequence[Record], store: str) -> list[str]:
+    def _delete_early(self, family: Sequence[Record], store: str) -> list[str]:
         why = f"the service's {store} was nearly full"
-        deleted = self.delete(chain, why)
+        deleted = self.delete(family, why)
         for name in deleted:
             get_logger().warning(f"Deleted a task early: {why}.", expired=name)
         return deleted
@@ -175,9 +178,9 @@ class Cleanup:
 
     def _free(self, missing: float) -> int:
         freed = 0
-        for chain in self._deletable_early():
-            sizes = {record.name: self._services.artifacts.size(record.name) for record in chain}
-            freed += sum(sizes[name] for name in self._delete_early(chain, "artifact store"))
+        for family in self._deletable_early():
+            sizes = {record.name: self._services.artifacts.size(record.name) for record in family}
+            freed += sum(sizes[name] for name in self._delete_early(family, "artifact store"))
             self.delete_files()
             if freed >= missing:
                 break
@@ -198,10 +201,6 @@ class Cleanup:
             artifacts.delete(name)
             self._room.forget_discarded(name)
         return True
-
-
-_DISCARD_AFTER_S = 60
-"""Another submission of the same second may be storing its files under this name."""
 
 
 @contextmanager

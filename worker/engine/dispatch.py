@@ -10,10 +10,9 @@ from redis import RedisError
 
 from worker.contracts.actions import Action
 from worker.contracts.storage import TaskStore, Write
-from worker.engine import app as patches
 from worker.engine import steps
 from worker.engine.admission import admitted, with_allowed_collector, with_own_run_times
-from worker.engine.app import START, make_app
+from worker.engine.app import START, make_app, queue_length
 from worker.errors import Refuse
 from worker.logs import get_logger
 from worker.model.base import DAY, replace
@@ -87,7 +86,7 @@ class Dispatcher:
     def backlog(self) -> int:
         """Return the number of messages that wait for a worker."""
         with self.app.connection_for_read() as connection:
-            return patches.queue_length(connection.default_channel, self.app.conf.task_default_queue)
+            return queue_length(connection.default_channel, self.app.conf.task_default_queue)
 
     def _with_actions(self, record: Record) -> Record | Write:
         """Fill in the step's actions. The worker's settings decide them, not the client's."""

@@ -16,6 +16,9 @@ from worker.model.record import Record, RoundState
 from worker.model.request import LOCAL, ResubmitRequest, TaskRequest
 from worker.settings import Settings
 
+STAGES_BEFORE_TAIL = ("probe", "processing")
+"""The lumis of jobs that fail in these stages go to the tail, and the jobs are not run again."""
+
 
 def _obstacle(job: JobHistory, *, also_finished: bool = False) -> str | None:
     if job.state is JobState.FINISHED and not also_finished:
@@ -143,10 +146,6 @@ def with_killed(
     return replace(record, killed_jobs=as_ranges(before | new | waiting))
 
 
-STAGES_BEFORE_TAIL = ("probe", "processing")
-"""The lumis of jobs that fail in these stages go to the tail, and the jobs are not run again."""
-
-
 @dataclass(frozen=True)
 class Rerun:
     asked: Resources
@@ -166,6 +165,7 @@ def reruns_for(
 
 
 def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True) -> Rerun | None:
+    """Return what a failed job asks for in its next round, or None if it stays failed."""
     if job.state is not JobState.FAILED:
         return None
     asked, jobs, limits = job.node.asked, settings.jobs, settings.limits

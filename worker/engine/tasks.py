@@ -1,6 +1,6 @@
 """The Celery tasks: one for each action, `taskworker.start`, and `taskworker.enqueue` for front ends.
 
-Celery calls every task that returns a success. `RowRequest` changes the events, so that Flower shows a step
+To Celery, every task that returns has succeeded. `RowRequest` changes the events, so that Flower shows a step
 that waits, or that refuses, fails or kills a CRAB task, as such.
 """
 
@@ -31,6 +31,10 @@ from worker.store.connection import trouble
 _NO_SUCCESS = re.compile(r"'(waiting|dropped|killed): ")
 _REFUSAL = re.compile(rf"'(({TASK_NAME.pattern}: )?refused: .*)'", re.DOTALL)
 _EXPLAINED = ("TaskWorkerError(", "Retry(")
+
+ENQUEUE = "taskworker.enqueue"
+_HIDDEN_ARGUMENTS = {"argsrepr": "(<task record>,)", "kwargsrepr": "{}"}
+_ENQUEUE_RETRY_S = 5
 
 
 class RowRequest(Request):  # type: ignore[misc]
@@ -76,7 +80,7 @@ def with_refusal(store: TaskStore, answer: str) -> str:
     return answer
 
 
-_OPTIONS = {
+_STEP_OPTIONS = {
     "throws": (TaskWorkerError,),
     "shared": False,
     "Request": RowRequest,
@@ -85,6 +89,8 @@ _OPTIONS = {
 
 
 def register_steps(app: Any, services: Services) -> None:
+    """Register a Celery task for each action, and `taskworker.start`."""
+
     def step(task: Any, name: str, turn: int) -> str:
         services.condor.rationed = True
         try:
@@ -114,21 +120,16 @@ def register_steps(app: Any, services: Services) -> None:
 
     # Register every installed action: a running task's chain may have one that the settings no longer list.
     for action in ACTIONS.entries():
-        app.task(step, name=action, bind=True, max_retries=None, **_OPTIONS)
-    app.task(start, name=START, **_OPTIONS)
-
-
-ENQUEUE = "taskworker.enqueue"
-_HIDDEN = {"argsrepr": "(<task record>,)", "kwargsrepr": "{}"}
-_RETRY_S = 5
+        app.task(step, name=action, bind=True, max_retries=None, **_STEP_OPTIONS)
+    app.task(start, name=START, **_STEP_OPTIONS)
 
 
 class DiscreetRequest(RowRequest):
     """Keeps the record out of events, logs and `celery inspect`, whatever the sender put in the headers."""
 
     def __init__(self, message: Any, *args: Any, headers: Any = None, **kwargs: Any) -> None:
-        (message.headers if headers is None else headers).update(_HIDDEN)
-        message.headers.update(_HIDDEN)
+        (message.headers if headers is None else headers).update(_HIDDEN_ARGUMENTS)
+        message.headers.update(_HIDDEN_ARGUMENTS)
         super().__init__(message, *args, headers=headers, **kwargs)
 
     def info(self, safe: bool = False) -> Any:
@@ -136,6 +137,8 @@ class DiscreetRequest(RowRequest):
 
 
 def register(app: Celery, get_services: Callable[[], Services]) -> None:
+    """Register `taskworker.enqueue`, with which a front end pushes a record."""
+
     def enqueue(task: Any, record: object, request_id: object = None, front_end: object = None) -> str:
         try:
             services = get_services()
@@ -148,7 +151,7 @@ def register(app: Celery, get_services: Callable[[], Services]) -> None:
         except (Retry, RedisError) as error:
             problem = Retry(trouble(error) if isinstance(error, RedisError) else str(error))
             try:
-                raise task.retry(exc=problem, countdown=_RETRY_S, **_HIDDEN) from None
+                raise task.retry(exc=problem, countdown=_ENQUEUE_RETRY_S, **_HIDDEN_ARGUMENTS) from None
             except Reject:  # Redis refused the new message, and Celery would drop the old one too
                 raise Reject(str(problem), requeue=True) from None
 

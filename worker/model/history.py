@@ -1,5 +1,6 @@
-"""A task's jobs across its rounds, and what follows from them: the counts and id sets in the record, and the
-sites at which the jobs fail.
+"""A task's jobs across its rounds.
+
+From them follow the counts and id sets in the record, and the sites at which the jobs fail.
 """
 
 from collections import Counter, defaultdict
@@ -21,6 +22,13 @@ from worker.model.jobs import (
 )
 from worker.model.record import UNCOLLECTED, UNDELIVERED, Record, Round, RoundState
 from worker.model.states import Status
+
+MIN_FAILED, MIN_SUCCEEDED = 3, 2
+"""A site counts as failing only if this many jobs have failed there, and succeeded elsewhere."""
+GOOD_SHARE = 0.75
+"""The share of jobs that must succeed at the other sites. Otherwise the program itself may be at fault."""
+MAX_SITES = 10
+_NOT_THE_SITES_FAULT = (exit_codes.MEMORY, exit_codes.DISK, exit_codes.IDLE, exit_codes.OTHER_REMOVAL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,13 +181,6 @@ def with_jobs(record: Record, number: int, before: Nodes, after: Nodes) -> Recor
         ids[tag] = as_ranges((ids_with(round_, tag) | added[tag]) - dropped[tag])
     record = record.with_round(number, ids={tag: text for tag, text in sorted(ids.items()) if text})
     return replace(record, counts=dict(+counts))
-
-
-MIN_FAILED, MIN_SUCCEEDED = 3, 2
-GOOD_SHARE = 0.75
-"""The share of jobs that must succeed at the other sites. Otherwise the program itself may be at fault."""
-MAX_SITES = 10
-_NOT_THE_SITES_FAULT = (exit_codes.MEMORY, exit_codes.DISK, exit_codes.IDLE, exit_codes.OTHER_REMOVAL)
 
 
 def failing_sites(jobs: Iterable[JobHistory]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from worker.model import lumis as sets
+from worker.model import lumis as lumi_sets
 from worker.model.base import LumiRanges, replace
 from worker.model.dataset import DataFile, Dataset
 from worker.model.job_report import JobReport
@@ -38,31 +38,32 @@ _PLACEHOLDER: LumiRanges = {1: [(1, 1)]}
 def total(parts: Iterable[Work]) -> Work:
     """Return all that is in any of the parts."""
     return {
-        source: each[0] if len(each) == 1 else sets.union(each) for source, each in _by_source(parts).items()
+        source: each[0] if len(each) == 1 else lumi_sets.union(each)
+        for source, each in _by_source(parts).items()
     }
 
 
 def without(work: Work, other: Work) -> Work:
     """Return the part of `work` that is not in `other`."""
-    left = ((s, sets.difference(lumis, other[s]) if s in other else lumis) for s, lumis in work.items())
+    left = ((s, lumi_sets.difference(lumis, other[s]) if s in other else lumis) for s, lumis in work.items())
     return {source: lumis for source, lumis in left if lumis}
 
 
 def common(work: Work, other: Work) -> Work:
     """Return what is in both. The time grows with the size of the first."""
-    both = ((s, sets.intersection(lumis, other[s])) for s, lumis in work.items() if s in other)
+    both = ((s, lumi_sets.intersection(lumis, other[s])) for s, lumis in work.items() if s in other)
     return {source: lumis for source, lumis in both if lumis}
 
 
 def repeated(parts: Iterable[Work]) -> Work:
     """Return what is in more than one of the parts."""
-    found = ((source, sets.overlap(each)) for source, each in _by_source(parts).items() if len(each) > 1)
+    found = ((source, lumi_sets.overlap(each)) for source, each in _by_source(parts).items() if len(each) > 1)
     return {source: lumis for source, lumis in found if lumis}
 
 
 def lumis_of(work: Work) -> LumiRanges:
     """Return the lumis of all sources together, as far as they are known."""
-    return sets.union(lumis for lumis in work.values() if lumis != WHOLE)
+    return lumi_sets.union(lumis for lumis in work.values() if lumis != WHOLE)
 
 
 def files_of(work: Work) -> list[str]:
@@ -85,7 +86,7 @@ class Input:
         self._request = request
         self.dataset = dataset or Dataset()
         self.files = {file.lfn: file for file in self.dataset.files}
-        self._events_per_lumi = request.data.events_per_lumi or sets.EVENTS_PER_LUMI
+        self._events_per_lumi = request.data.events_per_lumi or lumi_sets.EVENTS_PER_LUMI
 
     def selected(self, given: Sequence[Work]) -> Work:
         """Return all that the task is to do. `given` has the work of every job that was ever planned.
@@ -95,18 +96,18 @@ class Input:
         data, planned = self._request.data, total(given)
         if self._request.jobs or any(source.job for source in planned):
             return planned
-        wanted = self.under(sets.Selection(data.lumi_mask, data.run_ranges))
+        wanted = self.under(lumi_sets.Selection(data.lumi_mask, data.run_ranges))
         if data.total_units > 0 and planned:
             lacking = {file.lfn for file in self.dataset.files if file.sites == () and data.partial_dataset}
             wanted = {source: lumis for source, lumis in wanted.items() if source.file in lacking}
         return total([wanted, planned])
 
-    def under(self, selection: sets.Selection) -> Work:
+    def under(self, selection: lumi_sets.Selection) -> Work:
         """Return the part of the dataset that a mask selects."""
         each = ((Source(file.lfn), self._selected_of(file, selection)) for file in self.dataset.files)
         return {source: lumis for source, lumis in each if lumis}
 
-    def _selected_of(self, file: DataFile, selection: sets.Selection) -> LumiRanges:
+    def _selected_of(self, file: DataFile, selection: lumi_sets.Selection) -> LumiRanges:
         if file.lumis:
             return selection.of(file.lumis)
         by_files = self._request.data.splitting.lower() == "filebased"
@@ -120,7 +121,7 @@ class Input:
             return {GENERATED: {spec.first_run: [(spec.first_lumi, last)]}}
         if spec.first_event is not None or not spec.files or not all(f in self.files for f in spec.files):
             return {Source(name, spec.rest_of or spec.id): WHOLE for name in spec.files or [""]}
-        mask = sets.union([spec.lumis])
+        mask = lumi_sets.union([spec.lumis])
         each = ((Source(name), _given_of(self.files[name].lumis, mask)) for name in spec.files)
         return {source: lumis for source, lumis in each if lumis}
 
@@ -132,8 +133,8 @@ class Input:
         if listed and not is_trial and listed.keys() <= {*spec.files}:
             unread |= {*spec.files} - listed.keys()
         opened = {source: lumis for source, lumis in given.items() if source.file not in unread}
-        said = sets.union([report.lumis or {}])
-        report_names_lumis = sets.intersection(lumis_of(given), said) if said else not events
+        said = lumi_sets.union([report.lumis or {}])
+        report_names_lumis = lumi_sets.intersection(lumis_of(given), said) if said else not events
         if report.lumis is None or is_trial or not report_names_lumis:
             return opened
 
@@ -145,7 +146,7 @@ class Input:
             return source.file in listed and 0 < held <= listed[source.file].events
 
         each = (
-            (source, lumis if lumis == WHOLE or is_whole(source) else sets.intersection(lumis, said))
+            (source, lumis if lumis == WHOLE or is_whole(source) else lumi_sets.intersection(lumis, said))
             for source, lumis in opened.items()
         )
         return {source: lumis for source, lumis in each if lumis}
@@ -157,12 +158,12 @@ class Input:
         """Return the lumis of its files that a job names and was not given, as when it ignores its mask."""
         if not (spec.lumis and report.lumis) or report.lumis == _PLACEHOLDER:
             return {}
-        said, mask = sets.union([report.lumis]), sets.union([spec.lumis])
-        beyond = sets.difference(said, mask)
+        said, mask = lumi_sets.union([report.lumis]), lumi_sets.union([spec.lumis])
+        beyond = lumi_sets.difference(said, mask)
         opened = [name for name in spec.files if name in self.files and name not in report.skipped]
         if not self.dataset.lumis_known:  # nobody knows which file has them
             return {Source(name): beyond for name in opened[:1] if beyond and beyond != said}
-        each = ((Source(name), sets.intersection(beyond, self.files[name].lumis)) for name in opened)
+        each = ((Source(name), lumi_sets.intersection(beyond, self.files[name].lumis)) for name in opened)
         return {source: lumis for source, lumis in each if lumis}
 
     def events_in(self, spec: JobSpec, work: Work) -> int:
@@ -191,7 +192,7 @@ class Input:
         known = [self.files[name] for name in files]
         parents = {parent for file in known for parent in file.parents}
         events = sum(
-            file.events * sets.count(work[Source(file.lfn)]) // (sets.count(file.lumis) or 1)
+            file.events * lumi_sets.count(work[Source(file.lfn)]) // (lumi_sets.count(file.lumis) or 1)
             for file in known
         )
         is_all = not spec.lumis and all(work[Source(file.lfn)] in (file.lumis, WHOLE) for file in known)
@@ -221,4 +222,4 @@ def _given_of(held: LumiRanges, mask: LumiRanges) -> LumiRanges:
     if not mask:
         return held
     small, large = sorted((held, mask), key=lambda lumis: sum(map(len, lumis.values())))
-    return sets.intersection(small, large)
+    return lumi_sets.intersection(small, large)

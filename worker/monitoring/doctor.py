@@ -40,6 +40,8 @@ from worker.settings.loading import CONFIG_VARIABLE, load_settings
 AT_ONCE = 8
 _TOKEN = "a token in the SEC_TOKEN_DIRECTORY of condor_config"
 
+CERTIFICATE_NOTICE_DAYS = 21
+
 
 def check_pool(services: Services) -> Iterator[Finding]:
     settings = services.settings
@@ -109,9 +111,6 @@ def _may_write(_collector: Any, address: str) -> tuple[str, str | None]:
     if identity.endswith("@unmapped"):
         return identity, f"it knows us only as {identity}."
     return identity, None
-
-
-CERTIFICATE_NOTICE_DAYS = 21
 
 
 def examine() -> Iterator[Finding]:

@@ -25,6 +25,12 @@ from worker.store.last_good import LastGood
 
 _Judged = list[tuple[slot_match.Slots, list[slot_match.Misfit]]]
 
+_by_collector: WeakKeyDictionary[Services, dict[str | None, LastGood[list[Shape]]]] = WeakKeyDictionary()
+
+MAX_GROUPS = 3
+MAX_LINES = 8
+_BY_NAME = ("site", "banned_site", "no_offer")
+
 
 class Verdict(Frozen, frozen=True, kw_only=True):
     """What one site offers a group of jobs."""
@@ -169,9 +175,6 @@ class Offers:
         return [*nearest(of_slots), *nearest(of_queues)] if all((*of_slots, *of_queues)) else []
 
 
-_by_collector: WeakKeyDictionary[Services, dict[str | None, LastGood[list[Shape]]]] = WeakKeyDictionary()
-
-
 def survey(
     services: Services, groups: Sequence[Group], known: Iterable[str] = (), *, max_age_s: float = 0
 ) -> Offers:
@@ -194,11 +197,6 @@ def survey(
     if answer and (not failure or answer.is_younger_than(settings.schedds.collector_copy_s)):
         return Offers(settings, answer.value, known, outage=str(failure or ""))
     return Offers(settings, None, known, outage=str(failure))
-
-
-MAX_GROUPS = 3
-MAX_LINES = 8
-_BY_NAME = ("site", "banned_site", "no_offer")
 
 
 def nowhere(groups: Sequence[Group], offers: Offers) -> str:

@@ -29,6 +29,24 @@ _OUTLINED = (SITE, "TotalSlotCpus", "TotalSlotMemory", "TotalSlotGPUs")
 _OUTLINE = itemgetter(*_OUTLINED)
 _MAX_GPUS = 1024
 
+FEW = 200
+"""This many slots are simply fetched whole."""
+SAMPLES = (1, 4, 12)
+"""Slots sampled per site, on each pass over those that are left."""
+MAX_POLICIES = 12
+"""Per pass. Each costs the collector a scan of its slots."""
+
+# A dynamic slot is a part of a partitionable one, which is counted at its full size.
+WHOLE_SLOTS = "DynamicSlot =!= true"
+# The collector adds the attributes to which these refer, so Requirements come with all that they need.
+PROJECTION = (
+    *("Requirements", SITE, "AvailableGPUs", *SIZES, *SIZES.values()),
+    *(f"GPUs_{name}" for name in GPU_PROPERTIES),
+)
+_STATES_ITS_SIZE = " && ".join(
+    f"({total} isnt undefined || {free} is undefined)" for free, total in SIZES.items()
+)
+
 
 class Shape(Frozen, frozen=True):
     site: str
@@ -123,25 +141,6 @@ def _shape(group: _Group, policy: Mapping[str, Any]) -> Shape:
     ad.update({free: ad.get(total, 0) for free, total in SIZES.items()})
     site = ad.eval(SITE) if SITE in ad else None
     return Shape(site if site and isinstance(site, str) else UNNAMED, group.slots, repr(ad))
-
-
-FEW = 200
-"""This many slots are simply fetched whole."""
-SAMPLES = (1, 4, 12)
-"""Slots sampled per site, on each pass over those that are left."""
-MAX_POLICIES = 12
-"""Per pass. Each costs the collector a scan of its slots."""
-
-# A dynamic slot is a part of a partitionable one, which is counted at its full size.
-WHOLE_SLOTS = "DynamicSlot =!= true"
-# The collector adds the attributes to which these refer, so Requirements come with all that they need.
-PROJECTION = (
-    *("Requirements", SITE, "AvailableGPUs", *SIZES, *SIZES.values()),
-    *(f"GPUs_{name}" for name in GPU_PROPERTIES),
-)
-_STATES_ITS_SIZE = " && ".join(
-    f"({total} isnt undefined || {free} is undefined)" for free, total in SIZES.items()
-)
 
 
 @dataclass

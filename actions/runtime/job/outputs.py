@@ -18,6 +18,14 @@ from .result import check_size, printable, replacing
 MB = 1024 * 1024
 CRABS_LOG = "cmsRun-stdout.log"
 
+BLOCK = 1 << 20
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+ROOT_MAGIC = b"root\0"
+"""The NUL is the first byte of the version. It tells a ROOT file from a text that begins with "root"."""
+LARGE_FILE, LARGE_RECORD = 1_000_000, 1000
+"""Added to the version of a header, and of a directory or key, whose positions take 8 bytes."""
+
 
 def numbered(name: str, job_id: str) -> str:
     """Put the job's id before the last dot: a.tar.gz becomes a.tar_7.gz."""
@@ -115,10 +123,6 @@ def _returned(name: str, path: Path, written: Mapping[str, Any]) -> Dict[str, An
     return {key: facts[key] for key in ("name", "size", "adler32", "events", "lumis") if key in facts}
 
 
-BLOCK = 1 << 20
-_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
-
-
 def blocks(path: Path) -> Iterator[bytes]:
     try:
         with path.open("rb") as file:
@@ -140,12 +144,6 @@ def checksums(path: Path) -> Dict[str, Any]:
         size += len(block)
     crc = zlib.crc32(size.to_bytes((size.bit_length() + 7) // 8, "little").translate(_MIRRORED), crc)
     return {"size": size, "adler32": f"{adler32:08x}", "cksum": int(f"{crc:032b}"[::-1], 2)}
-
-
-ROOT_MAGIC = b"root\0"
-"""The NUL is the first byte of the version. It tells a ROOT file from a text that begins with "root"."""
-LARGE_FILE, LARGE_RECORD = 1_000_000, 1000
-"""Added to the version of a header, and of a directory or key, whose positions take 8 bytes."""
 
 
 def damage(path: Path) -> Optional[str]:

@@ -14,6 +14,12 @@ from .job import Job, is_new
 from .log import native, readable
 from .outputs import continuation
 
+REPORT_NAME = "FrameworkJobReport.xml"
+
+PROGRESS_NAME = "progress.json"
+MAX_PROGRESS_BYTES = 2 * 1024 * 1024
+PROGRESS_EXAMPLE = '{"events": 1200, "lumis": {"355100": [[1, 40], [42, 42]]}, "skipped": ["/store/a.root"]}'
+
 
 class GivenFiles:
     """Finds the job's own name for a file that a program has opened by a URL, or as a local copy."""
@@ -83,9 +89,6 @@ def list_inputs(job: Job) -> None:
         inputs = job.report.get("inputs", [{"lfn": readable(name)} for name in job.spec["files"]])
         skipped = set(job.report.get("skipped", ()))
         job.report["inputs"] = [file for file in inputs if file["lfn"] not in skipped]
-
-
-REPORT_NAME = "FrameworkJobReport.xml"
 
 
 def read_framework_report(job: Job) -> None:
@@ -217,11 +220,6 @@ def _lumi_ranges(files: Sequence[ElementTree.Element]) -> Dict[int, List[List[in
         else:
             ranges.append([number, number])
     return runs
-
-
-PROGRESS_NAME = "progress.json"
-MAX_PROGRESS_BYTES = 2 * 1024 * 1024
-PROGRESS_EXAMPLE = '{"events": 1200, "lumis": {"355100": [[1, 40], [42, 42]]}, "skipped": ["/store/a.root"]}'
 
 
 def read_progress(job: Job) -> None:

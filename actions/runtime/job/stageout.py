@@ -19,6 +19,11 @@ from .outputs import checksums, continuation, numbered
 from .report import REPORT_NAME
 from .result import check_size
 
+CLEANUP_S = 60
+"""The time allowed for removing files at the site, and for putting an earlier run's files back."""
+CLEANUP_WHEN_STOPPED_S = 3
+MAX_CONTINUATIONS = 999
+
 
 class Destination(NamedTuple):
     site: str
@@ -64,11 +69,6 @@ def destination_of(job: Job) -> Destination:
     site, url = place
     final, waiting = f"{target['lfn']}/{folder}", f"{temporary['lfn']}/{folder}"
     return Destination(site, f"{url}/{folder}", final, waiting, f".{os.urandom(8).hex()}")
-
-
-CLEANUP_S = 60
-CLEANUP_WHEN_STOPPED_S = 3
-MAX_CONTINUATIONS = 999
 
 
 def stage_out(job: Job, outputs: Mapping[str, Path]) -> None:

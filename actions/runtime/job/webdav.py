@@ -24,6 +24,17 @@ from .outputs import blocks
 
 GRID_AUTHORITIES = "/etc/grid-security/certificates"
 
+MAX_REDIRECTS = 10
+MAX_EXPLANATION = 200
+EXIT_CODES = {401: STAGE_OUT_FORBIDDEN, 403: STAGE_OUT_FORBIDDEN, 507: TOO_MUCH_OUTPUT}
+# 404 and 409 can mean that a folder could not be made, or that the server has not yet seen a new file.
+TRANSIENT_STATUSES = {404, 408, 409, 423, 425, 429, *range(500, 600)} - {501, 505}
+XROOTD_WANTS_TOKEN = "Unable to renaming to"
+"""XRootD 5.5 answers a MOVE with this, unless the token is also in the query of the new name.
+
+Only a server that gives this answer is sent the token in that way.
+"""
+
 
 class Login(NamedTuple):
     """A token, a proxy or neither. Never both, since a server judges a request by only one of them."""
@@ -86,18 +97,6 @@ def censored(text: str, token: str) -> str:
     text = re.sub(r"\?[\w.&%-]+=\S*", "?<hidden>", text)
     # A copy command may have traded the token for another, and a server may quote only a part of it.
     return re.sub(r"(?i:bearer(?: |%20))[\w.~+/=%-]{20,}|\beyJ[\w.-]{10,}", "<token>", text)
-
-
-MAX_REDIRECTS = 10
-MAX_EXPLANATION = 200
-EXIT_CODES = {401: STAGE_OUT_FORBIDDEN, 403: STAGE_OUT_FORBIDDEN, 507: TOO_MUCH_OUTPUT}
-# 404 and 409 can mean that a folder could not be made, or that the server has not yet seen a new file.
-TRANSIENT_STATUSES = {404, 408, 409, 423, 425, 429, *range(500, 600)} - {501, 505}
-XROOTD_WANTS_TOKEN = "Unable to renaming to"
-"""XRootD 5.5 answers a MOVE with this, unless the token is also in the query of the new name.
-
-Only a server that gives this answer is sent the token in that way.
-"""
 
 
 class Client(NamedTuple):

@@ -26,6 +26,8 @@ _BUSY_S = 5
 _UNDER_WAY = ("WAITING_APPROVAL", "INJECT", "REPLICATING")
 _NO_ROOM = ("InsufficientTargetRSEs", "InsufficientAccountLimit", "FullStorage", "InvalidRuleWeight")
 
+_ADVISE_AFTER_S = 7 * DAY
+
 
 def with_recall(context: Context, discover: Callable[[], Found]) -> Found:
     """Return the result of `discover` once the input is on disk, and raise Wait until then."""
@@ -207,9 +209,6 @@ class _Recall:
 
 def _finite(moment: float) -> float | None:
     return None if math.isinf(moment) else moment
-
-
-_ADVISE_AFTER_S = 7 * DAY
 
 
 def utc_time(moment: float) -> str:

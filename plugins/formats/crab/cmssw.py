@@ -39,6 +39,9 @@ _STDERR = 2
 _SETTINGS_PREFIX = "TASKWORKER_"
 """Variables with this prefix may hold the service's secrets, so a user's file does not get them."""
 
+WHOLE_FOLDERS = ("bin", "python", "cfipython", "lib", "biglib", "module", "config/SCRAM/hooks")
+FOLDERS_IN_SRC = ("data", "interface", "python")
+
 
 def release_in_use() -> str | None:
     """Return the release that `cmsenv` has set up."""
@@ -101,10 +104,6 @@ def _python() -> str:
     if found := shutil.which(name, path=others) or shutil.which(name):
         return found
     raise Refuse(f"{release} is set up, but its {name} is not on the PATH. Run `cmsenv` again.")
-
-
-WHOLE_FOLDERS = ("bin", "python", "cfipython", "lib", "biglib", "module", "config/SCRAM/hooks")
-FOLDERS_IN_SRC = ("data", "interface", "python")
 
 
 class _Process(Frozen, frozen=True):

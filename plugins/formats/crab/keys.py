@@ -25,6 +25,11 @@ _KINDS = {section: fields_of(kind) for section, kind in fields_of(CrabFile).item
 _FULL_NAMES = {key.lower(): f"{section}.{key}" for section, kinds in _KINDS.items() for key in kinds}
 _OLD_NAMES = {old.lower(): new for old, new in RENAMED.items()}
 
+NARROWING = ("userInputFiles", "inputBlocks", "lumiMask", "runRange", "totalUnits")
+NEVER_BLANK = ("userInputFiles", "inputBlocks", "totalUnits")
+"""For these keys "" is an error. For lumiMask and runRange it means unset, as in CRAB users' scripts."""
+_NAMING = ("inputDataset", "secondaryInputDataset", "catalog")
+
 
 def read_keys(table: object, folders: Folders, mistakes: Mistakes) -> tuple[CrabFile, list[str]]:
     """Return the valid keys, and warnings. Each invalid key is left out and added to `mistakes`."""
@@ -212,12 +217,6 @@ def _ignored_keys(config: CrabFile) -> Iterator[str]:
         for key in ("pyCfgParams", "sendExternalFolder", "sendVenvFolder"):
             if getattr(job, key):
                 yield f"JobType.{key} is ignored, because there is no JobType.psetName."
-
-
-NARROWING = ("userInputFiles", "inputBlocks", "lumiMask", "runRange", "totalUnits")
-NEVER_BLANK = ("userInputFiles", "inputBlocks", "totalUnits")
-"""For these keys "" is an error. For lumiMask and runRange it means unset, as in CRAB users' scripts."""
-_NAMING = ("inputDataset", "secondaryInputDataset", "catalog")
 
 
 def check_selection(key: str, value: object, name: str) -> None:
