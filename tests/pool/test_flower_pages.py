@@ -128,7 +128,7 @@ def test_flower_opens_on_the_true_numbers_and_is_not_well_with_all_schedds_drain
     assert tiles(zoe) == Counter(entry["status"] for entry in listed)
     assert zoe.text("#verdict h1") == "The service is well"
     assert zoe.text("#workers") == "2 workers alive · 0 steps queued · 2 of 2 schedds ready"
-    assert zoe.text("#waiting .spread").split("\n") == ["FreeSpace at a schedd", "5 tasks"]
+    assert zoe.text("#waiting .spread").split("\n") == ["Room at a schedd", "5 tasks"]
     assert services.stats.get(ONE).summary in zoe.text(f"[data-schedd='{ONE}']")
     assert "did not answer in 30 s" in zoe.text(f"[data-schedd='{TWO}']")
     assert zoe.texts(".app-nav:not(.app-nav-secondary) a") == [

@@ -40,7 +40,7 @@ def paged(items: Sequence[T], number: int) -> Paged[T]:
 WORKER = "worker"
 LABELS: dict[str, str] = {
     WORKER: "A worker",
-    Waiting.ROOM: "FreeSpace at a schedd",
+    Waiting.ROOM: "Room at a schedd",
     Waiting.RETRY: "Another try",
     Waiting.ACTION: "An action that is not ready",
     Waiting.KILL: "A kill to complete",
