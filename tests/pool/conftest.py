@@ -27,3 +27,4 @@ def deploy(pool, tmp_path):
     yield start
     for service in started:
         service.stop()
+    pool.clear()

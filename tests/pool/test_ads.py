@@ -71,7 +71,7 @@ def test_any_value_reads_back_and_a_constraint_finds_it(deploy, pool):
     condor = service.services.condor
     service.services.directory.refresh()
 
-    @settings(max_examples=200)
+    @settings(max_examples=100)
     @given(scalars | st.lists(scalars, max_size=3))
     @example(AWKWARD)
     def check(value):

@@ -144,7 +144,8 @@ def test_a_dag_that_is_held_before_it_starts_waits_for_its_release(deploy, pool)
 
 
 def test_a_round_stops_when_most_jobs_fail_and_submits_only_a_few_at_a_time(deploy, pool):
-    service = deploy({"jobs": {"max_idle": 1}})
+    few_a_second = {"_CONDOR_DAGMAN_MAX_SUBMITS_PER_INTERVAL": "5"}
+    service = deploy({"jobs": {"max_idle": 1}, "schedds": {"environment": few_a_second}})
     name = service.submit(service.task("exit 7", jobs=200, General={"failureLimit": 2}))
     status = service.wait(name)
 

@@ -139,6 +139,15 @@ class RealPool(Pool):
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(signal.SIGCONT)
 
+    def clear(self):
+        """Forget all jobs, or each query would take longer with each test. Running ones go next time."""
+        for schedd in SCHEDDS:
+            for action, jobs in (("Remove", "JobStatus != 3"), ("RemoveX", "(CurrentHosts ?: 0) == 0")):
+                with suppress(CallFailed):  # there is none
+                    self.act(schedd, action, jobs)
+        for history in self.folder.glob("spool*/history"):
+            history.write_bytes(b"")
+
     def wait_for_schedds(self):
         def answer():
             with suppress(CallFailed):
