@@ -1,5 +1,7 @@
 """The process in which HTCondor's bindings run. They block with the GIL held, so only a kill stops them."""
 
+from __future__ import annotations
+
 import math
 import os
 import re
@@ -10,12 +12,13 @@ import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import classad2
 import htcondor2
 
-from worker.model.ads import Ad
+if TYPE_CHECKING:  # a worker starts many helpers, so they import nothing of ours
+    from worker.model.ads import Ad
 
 QUICK_S = 2
 FETCH_TRIES = 10
