@@ -20,9 +20,9 @@ run: install
 up: install
 	$(BIN)/taskworker up
 
-# Many tests wait for a pool, so it takes six processes to keep two cores busy.
+# Four processes keep two cores busy. More are slower: each has a pool and workers that poll while they wait.
 test: install-dev
-	$(PYTEST) --numprocesses 6 $(TESTS)
+	$(PYTEST) --numprocesses 4 $(TESTS)
 
 # Without the tests that need a pool or Rucio, and those that are marked as slow.
 quick: lint
