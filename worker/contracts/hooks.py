@@ -8,7 +8,6 @@ from typing import ClassVar
 
 from worker.contracts.base import Plugin
 from worker.errors import Retry, TaskWorkerError
-from worker.logs import get_logger
 from worker.model.ads import Value
 from worker.model.events import TaskEvent
 from worker.model.job_report import JobReport
@@ -58,6 +57,8 @@ def naming_plugin(name: str) -> Iterator[None]:
     except TaskWorkerError:
         raise
     except Exception as error:
+        from worker.logs import get_logger  # slow to import, which `status` would feel
+
         get_logger().exception("Unexpected error", plugin=name)
         raise Retry(f"The plugin {name} failed: {type(error).__name__}: {error}") from None
 

@@ -23,7 +23,7 @@ def test_a_name_is_found_in_any_letter_case(desk):
 def test_chosen_jobs_do_not_pass_for_the_whole_task(desk):
     name = desk.play(desk.submit("a", jobs=2), 0, 3)
     assert "1 of 1 chosen job(s)" in desk("getoutput", name, "--jobids", 1).out
-    assert "1 have already finished. Job(s) 2 have ended" in desk("kill", name, "--jobids", "1,2").out
+    assert "1 have already finished. Job(s) 2 are not running" in desk("kill", name, "--jobids", "1,2").out
 
 
 def test_a_report_never_destroys_that_of_another_task(desk):
