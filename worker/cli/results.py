@@ -44,7 +44,7 @@ def _fetch_options(out_help: str) -> Callable[[Callable[..., None]], Callable[..
         folder = click.Path(file_okay=False)
         for option in (
             ignored_flags("--parallel", "--wait", "--checksum", "--command"),
-            click.option("--quantity", metavar="N|all", help="Only the first N jobs that have ended."),
+            click.option("--quantity", metavar="N|all", help="Only the first N jobs that have any to fetch."),
             click.option("--jobids", help="Only these jobs, such as 2,7-9."),
             click.option("--out", "--outputpath", type=folder, callback=_local_folder, help=out_help),
         ):
