@@ -10,7 +10,7 @@ PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --dist worksteal -p no:an
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
 TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
-.PHONY: run up quick test lint chaos conformance bench bench-large install install-dev clean
+.PHONY: run up quick test test-long lint chaos conformance bench bench-large install install-dev clean
 
 run: install
 	$(BIN)/taskworker run config/examples/dimuon/task.toml --out results/dimuon
@@ -22,7 +22,11 @@ up: install
 
 # Four processes keep two cores busy. More are slower: each has a pool and workers that poll while they wait.
 test: install-dev
-	$(PYTEST) --numprocesses 4 $(TESTS)
+	$(PYTEST) --numprocesses 4 -m 'not long' $(TESTS)
+
+# The tests that put a pool under load, or that repeat a shorter test in another setting.
+test-long: install-dev
+	$(PYTEST) --numprocesses 2 -m long
 
 # Without the tests that need a pool or Rucio, and those that are marked as slow.
 quick: lint

@@ -24,6 +24,7 @@ gc.set_threshold(5000, 20, 100)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make quick`")
+    config.addinivalue_line("markers", "long: run by `make test-long`, and not by `make test`")
 
 
 def pytest_itemcollected(item):

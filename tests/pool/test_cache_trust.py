@@ -1,5 +1,7 @@
 """crabserver's S3 cache with a certificate from a public authority, as at CERN."""
 
+import pytest
+
 from tests.support.certificates import Authority
 from tests.support.crabserver.desk import record_named
 from tests.support.service import run_cli
@@ -8,6 +10,7 @@ from tests.support.waiting import eventually
 pytest_plugins = ["tests.support.crabserver.fixtures"]
 
 
+@pytest.mark.long
 def test_a_task_says_that_the_cache_is_not_trusted_and_goes_on_once_the_system_trusts_it(
     crabserver, deploy, tmp_path
 ):

@@ -23,6 +23,7 @@ def own_pool(tmp_path):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_the_audit_finds_nothing_after_every_kind_of_fault(own_pool, tmp_path):
     rng = random.Random(2)
     groups, faults = draw(rng, 24, largest=20, aimed_share=0.2), draw_faults(rng, len(DataFaults.KINDS))
@@ -35,7 +36,9 @@ def test_the_audit_finds_nothing_after_every_kind_of_fault(own_pool, tmp_path):
 
 
 # `make chaos` puts back all of them.
-@pytest.mark.parametrize("name", ["no-commit-step", "lost-result-counts-as-success"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("no-commit-step", marks=pytest.mark.long), "lost-result-counts-as-success"]
+)
 def test_the_audit_finds_an_old_fault(name, pool, tmp_path):
     report = run_with(name, tmp_path, pool)
 

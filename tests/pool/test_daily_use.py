@@ -6,6 +6,8 @@ import sys
 from functools import partial
 from subprocess import PIPE
 
+import pytest
+
 from tests.support.gate import Gate
 from tests.support.pool import ONE
 from tests.support.service import EXAMPLES, clean_environment, run_cli, write_task
@@ -118,6 +120,7 @@ def test_later_attempts_avoid_a_site_that_fails_jobs_which_succeed_elsewhere(dep
     assert len(reruns) >= 3 and not any("T3_XX_Local" in node["DESIRED_SITES"] for node in reruns)
 
 
+@pytest.mark.long
 def test_the_example_drives_twenty_datasets(deploy, pool, tmp_path):
     service = deploy()
     command = [sys.executable, EXAMPLES / "many_datasets/run_all.py"]
@@ -151,6 +154,7 @@ def test_what_a_failed_run_suggests_works_when_it_is_typed(tmp_path):
     assert [file.read_text() for file in tmp_path.glob("results/*/out_1.txt")] == ["datashown here"]
 
 
+@pytest.mark.long
 def test_another_users_small_task_does_not_wait_for_all_the_jobs_of_a_large_one(deploy, pool):
     service = deploy({"schedds": {"weights": {ONE: 1}}})
     one_core = {"whitelist": ["T2_XX_Small"]}

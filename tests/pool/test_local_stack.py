@@ -11,6 +11,7 @@ from contextlib import suppress
 from xml.etree import ElementTree
 
 import psutil
+import pytest
 import uproot
 
 from tests.support.files import write_files
@@ -145,6 +146,7 @@ def installed(source, tmp_path):
     return complete
 
 
+@pytest.mark.long
 def test_a_copy_installed_from_git_completes_the_first_example(tmp_path):
     complete = installed("git", tmp_path)
     for name in ("worker.py", "actions.py", "json.py"):  # a user's own files must not be imported

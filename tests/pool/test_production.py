@@ -38,6 +38,7 @@ def samples(text):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_a_rolling_restart_under_load_loses_nothing_and_the_metrics_add_up(redis, deploy, pool):
     port = free_port()
     service = deploy({"redis_url": redis.url, "monitoring": {"metrics_port": port}}, worker=False)
