@@ -14,6 +14,7 @@ from worker.errors import Refuse
 from worker.model import work as works
 from worker.model.base import ArtifactRef, LumiRanges
 from worker.model.dataset import some_of
+from worker.model.event_counts import Count, miscounted
 from worker.model.history import JobHistory
 from worker.model.job_report import JobReport
 from worker.model.jobs import Attempt, JobSpec, JobState
@@ -74,17 +75,18 @@ class Evidence:
         """The finished probe jobs. They show how fast the program is, and cover no input."""
         return self._finished(self.probe_specs)
 
-    def without_unnamed_gaps(self) -> "Evidence":
-        """Count a job as lost if it left input unread and does not say which. It has to run again."""
-        gaps = {
-            job_id: f"its progress.json counts {one.attempt.events} of at least {one.events_expected} events "
-            "in its input. Name the `lumis` that it has read or the files that it has `skipped`; or count "
-            "all events, also those that a filter has dropped"
+    def without_miscounted(self) -> "Evidence":
+        """Count jobs as lost if their events show that they misread their input. They have to run again."""
+        if self.request.payload.one_event_mode:
+            return self
+        counts = {
+            job_id: Count(one.spec, one.read, one.attempt.events)
             for job_id, one in self.accepted.items()
-            if one.has_unnamed_gap
+            if one.attempt.events is not None and one.is_held_to_its_count
         }
-        reports = {job_id: report for job_id, report in self.reports.items() if job_id not in gaps}
-        return replace(self, reports=reports, lost={**self.lost, **gaps}) if gaps else self
+        wrong = miscounted(self.input, counts)
+        reports = {job_id: report for job_id, report in self.reports.items() if job_id not in wrong}
+        return replace(self, reports=reports, lost={**self.lost, **wrong}) if wrong else self
 
     def _finished(self, specs: Mapping[str, JobSpec]) -> dict[str, "Accepted"]:
         return {
@@ -110,25 +112,21 @@ class Accepted:
         return self.task.input.read_unasked(self.spec, self.report)
 
     @property
-    def events_expected(self) -> int:
-        """The events of the whole files that it is credited with, or those that it was to generate."""
-        return self.task.input.events_in(self.spec, self.read)
-
-    @property
     def lacks_events(self) -> bool:
-        return self.attempt.events is not None and self.attempt.events < self.events_expected
+        """Whether it counts fewer events than its whole files have, or than it was to generate."""
+        events = self.attempt.events
+        return events is not None and events < self.task.input.events_in(self.spec, self.read)
 
     @property
-    def has_unnamed_gap(self) -> bool:
-        """Whether its progress.json counts too few events, and does not say which lumis it has read.
+    def is_held_to_its_count(self) -> bool:
+        """Whether its count of events comes from a progress.json that names no lumis.
 
         The count in a framework report is not checked, since NanoAOD tools count after their preselection.
         Nor is that of a format 2 job, known by its lack of `returned`: it could count after a filter.
         The wrapper itself checks the count of generated events.
         """
-        if self.report.lumis is not None or self.report.returned is None or works.GENERATED in self.read:
-            return False
-        return self.lacks_events and not self.task.request.payload.one_event_mode
+        is_new = self.report.returned is not None
+        return is_new and self.report.lumis is None and works.GENERATED not in self.read
 
     @property
     def is_in_doubt(self) -> bool:

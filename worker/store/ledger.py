@@ -70,7 +70,7 @@ def evidence_of(
         first_specs={job.id: plans[job.parts[0][0].plan][job.id] for job in kept},
         reports={job_id: report for job_id, report in by_id.items() if isinstance(report, JobReport)},
         lost={job.id: why for job in kept if isinstance(why := by_id.get(job.id), str)},
-    ).without_unnamed_gaps()
+    ).without_miscounted()
 
 
 def input_of(record: Record, request: TaskRequest, artifacts: Artifacts) -> Input:

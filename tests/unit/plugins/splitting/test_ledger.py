@@ -110,7 +110,41 @@ def test_a_script_that_counts_too_few_events_and_does_not_say_which_is_not_count
     split.end("2", events=100, returned=[])
     ledger = split.ledger()
     assert works.files_of(ledger.missing) == [A, B] and [*ledger.tasks[0].lost] == ["1"]
-    assert "counts 100 of at least 200 events" in ledger.tasks[0].lost["1"]
+    assert "counts 100 events, and its input has at least 200" in ledger.tasks[0].lost["1"]
+
+
+@pytest.mark.parametrize(
+    ("counts", "lost"),
+    [
+        ((150, 150), []),
+        ((120, 180), []),
+        ((150, 100), ["1", "2"]),
+        ((200, 200), ["1", "2"]),
+    ],
+    ids=["as estimated", "uneven lumis", "a part left out", "the mask ignored"],
+)
+def test_jobs_that_share_a_file_must_count_its_events_between_them(task, counts, lost):
+    split = task([*THREE, entry("/store/d/d.root", {7: [7, 8, 9]})], splitting="LumiBased", units_per_job=3)
+    for job_id, events in zip("123", (*counts, 100), strict=True):
+        split.end(job_id, events=events, returned=[])
+    ledger = split.ledger()
+    assert ([*ledger.tasks[0].lost], ledger.complete) == (lost, not lost)
+    assert all("--send-files" in why for why in ledger.tasks[0].lost.values())
+
+
+def test_a_file_that_is_read_only_in_part_sets_no_least_count(task):
+    split = task(THREE, splitting="LumiBased", units_per_job=3)
+    split.end("1", events=100, returned=[])
+    split.end("2", JobState.FAILED)
+    assert [*split.ledger().tasks[0].accepted] == ["1"]
+
+
+def test_jobs_that_report_their_rounded_estimates_are_counted(task):
+    split = task([entry(A, {7: [1, 2, 3]})], splitting="LumiBased", units_per_job=1)
+    assert sum(job.events for job in split.jobs) != 100
+    for job in split.jobs:
+        split.end(job.id, events=job.events, returned=[])
+    assert split.ledger().complete
 
 
 def test_a_skipped_file_explains_a_low_count_of_events(task):
