@@ -91,7 +91,7 @@ ONLY = {
     "Evidence": "record request jobs input specs reports lost accepted probes given may_have_stored",
     "SiteRules": "choose",
     "LastGood": "get is_fresh remember",
-    "Settings": "home_path uses_local_pool of retry_policy",
+    "Settings": "home_path uses_local_pool uses_existing_pool of retry_policy",
     "CatalogChoice": "",
     "CredentialChoice": "",
     "clock": "now",

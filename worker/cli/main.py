@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import signal
 import sys
 from pkgutil import resolve_name
@@ -49,6 +50,24 @@ _AS_IN_CRAB = {
 }
 
 
+def _use_pool(context: click.Context, _option: click.Parameter, pool: str | None) -> None:
+    """Set the variable until the command ends, so that the processes that it starts get it too."""
+    if pool:
+        before = os.environ.get("TASKWORKER_POOL", "")
+        os.environ["TASKWORKER_POOL"] = pool
+        context.call_on_close(lambda: os.environ.update(TASKWORKER_POOL=before))
+
+
+_POOL_OPTION = click.Option(
+    ["--pool"],
+    type=click.Choice(["private", "existing"], case_sensitive=False),
+    is_eager=True,
+    expose_value=False,
+    callback=_use_pool,
+    help="existing: the pool that condor_submit uses here.  [default: that of your latest task]",
+)
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -58,10 +77,12 @@ class _LazyGroup(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         command: click.Command = resolve_name(_COMMANDS[cmd_name])
+        if _POOL_OPTION not in command.params:
+            command.params.append(_POOL_OPTION)
         return command
 
 
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, params=[_POOL_OPTION], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="crab-taskworker")
 @click.option("--quiet", "--debug", is_flag=True, hidden=True, expose_value=False)
 def taskworker() -> None:

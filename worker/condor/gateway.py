@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from worker.condor.processes import CallFailed, Helper, Helpers
-from worker.condor.writer import literal
+from worker.condor.writer import all_of, equals, literal
 from worker.contracts.condor import ScheddStats, Submission
 from worker.errors import Busy, Fail, Retry
 from worker.model.ads import Ad, Expr, Value
@@ -52,7 +52,7 @@ class Gateway:
         self._collector = settings.collector
         self._locks = settings.home_path / "locks"
         self._calls_per_schedd = max(1, settings.engine.processes - 1)
-        self._helpers = Helpers(settings.condor_config)
+        self._helpers = Helpers(settings.condor_config, settings.fetched_tokens)
         self.rationed = False
         """Whether `_slot` limits the parallel calls to one schedd. True in the processes that run steps."""
 
@@ -60,7 +60,7 @@ class Gateway:
         self, schedd: str, constraint: Expr, projection: Sequence[str], *, even_if_silent: bool = False
     ) -> list[Ad]:
         """Return job ads with their values evaluated."""
-        arguments = (constraint.text, list(projection))
+        arguments = (self._ours(constraint), list(projection))
         return cast(list[Ad], self._call(schedd, "query", arguments, even_if_silent=even_if_silent))
 
     def query_each(
@@ -77,20 +77,22 @@ class Gateway:
         return dict(zip(schedds, self._helpers.side_by_side(ask, schedds), strict=True))
 
     def history(self, schedd: str, constraint: Expr, projection: Sequence[str], since: float) -> list[Ad]:
-        arguments = (constraint.text, list(projection), f"EnteredCurrentStatus < {int(since)}")
+        arguments = (self._ours(constraint), list(projection), f"EnteredCurrentStatus < {int(since)}")
         return cast(list[Ad], self._call(schedd, "history", arguments))
 
     def remove(self, schedd: str, constraint: Expr, reason: str) -> int:
         # HammerCloud counts a removed job against its site, unless the reason mentions condor_rm.
-        return cast(int, self._call(schedd, "remove", (constraint.text, f"{reason} (as by condor_rm)")))
+        return cast(
+            int, self._call(schedd, "remove", (self._ours(constraint), f"{reason} (as by condor_rm)"))
+        )
 
     def restart(self, schedd: str, constraint: Expr) -> None:
         """Stop running jobs gently, and leave them in the queue to start again."""
-        self._call(schedd, "restart", (constraint.text,))
+        self._call(schedd, "restart", (self._ours(constraint),))
 
     def edit(self, schedd: str, constraint: Expr, attribute: str, value: Value) -> None:
         """Set an attribute in whichever jobs match, if any."""
-        self._call(schedd, "edit", (constraint.text, attribute, literal(value, attribute)))
+        self._call(schedd, "edit", (self._ours(constraint), attribute, literal(value, attribute)))
 
     def fetch(
         self,
@@ -104,7 +106,9 @@ class Gateway:
         deadline_s = deadline_s or self._settings.transfer_deadline_s
         with tempfile.TemporaryDirectory(dir=folder) as landing:
             try:
-                self._call(schedd, "fetch", (constraint.text, literal(",".join(files)), landing), deadline_s)
+                self._call(
+                    schedd, "fetch", (self._ours(constraint), literal(",".join(files)), landing), deadline_s
+                )
             except ScheddError as error:
                 if not error.missing_file:
                     raise
@@ -162,6 +166,11 @@ class Gateway:
 
     def close(self) -> None:
         self._helpers.stop()
+
+    def _ours(self, constraint: Expr) -> str:
+        """On a shared schedd, other users can give their jobs the same attributes as ours have."""
+        owner = self._settings.owner
+        return (all_of(equals("Owner", owner), constraint) if owner else constraint).text
 
     def _call(
         self,

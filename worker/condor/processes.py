@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,6 +21,7 @@ SIDE_BY_SIDE = 4
 """How many calls one caller makes in parallel. Each needs a helper."""
 IDLE_S = 60
 """A spare helper that has been idle this long is stopped, to free its memory."""
+_TOKENS_VARIABLE = "_CONDOR_SEC_TOKEN_DIRECTORY"
 
 
 class CallFailed(Exception):
@@ -29,11 +31,15 @@ class CallFailed(Exception):
 
 
 class Helper:
-    def __init__(self, condor_config: str | None) -> None:
+    def __init__(self, condor_config: str | None, tokens: Path | None = None) -> None:
+        """If the folder `tokens` exists, it takes the place of the configured SEC_TOKEN_DIRECTORY."""
         environment = {**os.environ, "_CONDOR_DELEGATE_FULL_JOB_GSI_CREDENTIALS": "true"}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # it must find the functions that we send it
         if condor_config:
             environment["CONDOR_CONFIG"] = condor_config
+        if tokens and tokens.exists():
+            environment = {k: v for k, v in environment.items() if k.upper() != _TOKENS_VARIABLE}
+            environment[_TOKENS_VARIABLE] = str(tokens)
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -84,8 +90,9 @@ class Helper:
 class Helpers:
     """Lends a helper to one thread at a time."""
 
-    def __init__(self, condor_config: str | None) -> None:
+    def __init__(self, condor_config: str | None, tokens: Path | None = None) -> None:
         self._condor_config = condor_config
+        self._tokens = tokens
         self._by_process: dict[int, tuple[threading.Lock, list[Helper]]] = {}
 
     @contextmanager
@@ -104,7 +111,7 @@ class Helpers:
         if helper and not helper.alive:
             helper.stop()
             helper = None
-        helper = helper or Helper(self._condor_config)
+        helper = helper or Helper(self._condor_config, self._tokens)
         try:
             yield helper
         finally:

@@ -1,4 +1,4 @@
-"""Reads the settings. Variables override the file, which overrides what a running local stack provides."""
+"""Reads the settings. Variables override the file, and the file what a local stack or the pool brings."""
 
 import fcntl
 import json
@@ -13,10 +13,12 @@ import msgspec
 from worker.errors import Refuse, SettingsError
 from worker.reading import MAX_DEPTH, check_json, check_toml, convert, fields_of, match_keys, read_text
 from worker.settings import Settings
+from worker.settings.existing_pool import DEFAULTS, last_pool
 from worker.settings.whole import declared_table
 
 PREFIX = "TASKWORKER_"
 CONFIG_VARIABLE = "TASKWORKER_CONFIG"
+POOL_VARIABLE = "TASKWORKER_POOL"
 STACK_FILE = "stack.json"
 
 Table = dict[str, Any]
@@ -27,6 +29,11 @@ def load_settings(environment: Mapping[str, str] = os.environ, *, with_stack: bo
         in_file = _from_file(environment.get(CONFIG_VARIABLE))
         named = merge(in_file, _from_variables(environment, in_file))
         settings = convert(named, Settings)
+        if "pool" not in named and not settings.redis_url:
+            named["pool"] = last_pool(settings.whole_home)
+        if named.get("pool") == "existing":
+            named = merge(DEFAULTS, named)
+            settings = convert(named, Settings)
         if with_stack and (provided := running_stack(settings.home_path)):
             return convert(merge(provided, named), Settings)
     except Refuse as error:

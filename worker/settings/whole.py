@@ -3,7 +3,7 @@
 from contextlib import suppress
 from importlib.metadata import distribution, entry_points
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Literal, TypeVar, cast
 
 import msgspec
 
@@ -66,6 +66,10 @@ class Settings(Section, frozen=True):
 
     home: str = "~/.local/state/taskworker"
     """The local state folder."""
+    pool: Literal["private", "existing"] = "private"
+    """With "existing", jobs go to the pool that `condor_submit` uses on this machine, some defaults differ,
+    and commands start Redis and a worker in the background. If neither this nor `redis_url` is set, a command
+    uses the pool of the home's latest task."""
     name: str = "taskworker"
     """The service's name, in the CRAB_TaskWorker ad and at its front ends. The same on all its workers."""
     contact: str = "the operators of this TaskWorker"
@@ -113,12 +117,31 @@ class Settings(Section, frozen=True):
             raise ValueError("log_level must be debug, info, warning or error")
 
     @property
-    def home_path(self) -> Path:
+    def whole_home(self) -> Path:
         return Path(self.home).expanduser().absolute()
 
     @property
+    def home_path(self) -> Path:
+        """The state folder. For an existing pool it is `existing-pool` in `home`."""
+        return self.whole_home / "existing-pool" if self.uses_existing_pool else self.whole_home
+
+    @property
+    def fetched_tokens(self) -> Path | None:
+        """The folder for the tokens that are fetched from an existing pool."""
+        return self.home_path / "tokens" if self.uses_existing_pool else None
+
+    @property
+    def uses_existing_pool(self) -> bool:
+        return self.pool == "existing"
+
+    @property
+    def runs_in_background(self) -> bool:
+        """Whether commands start Redis and a worker in the background."""
+        return self.uses_existing_pool and not self.redis_url
+
+    @property
     def uses_local_pool(self) -> bool:
-        return self.collector is None or self.sites.local_pool
+        return not self.uses_existing_pool and (self.collector is None or self.sites.local_pool)
 
     def of(self, kind: type[P]) -> P:
         """Return the settings that a plugin has declared."""

@@ -18,7 +18,7 @@ from typing import IO, Any, TypeVar
 from worker.errors import Fail
 from worker.model.base import replace
 from worker.settings import Settings
-from worker.settings.loading import CONFIG_VARIABLE, STACK_FILE, load_settings, running_stack
+from worker.settings.loading import CONFIG_VARIABLE, POOL_VARIABLE, STACK_FILE, load_settings, running_stack
 from worker.stack.children import START_DEADLINE_S, Child, RedisServer, write_private
 from worker.stack.node import ShownPaths, last_shown, node_for, publish
 from worker.store import keys, workers
@@ -55,7 +55,7 @@ class Stack:
         ours = "flower.options, worker.celery" if arguments[0] == "flower" else "worker.celery"
         launch = f"import {ours}; from celery.__main__ import main; main()"
         command = [sys.executable, "-P", "-c", launch, "-A", "worker", *arguments]
-        environment = os.environ | {"TASKWORKER_HOME": str(home)}
+        environment = os.environ | _place(self.settings)
         return self.adopt(Child(name, command, home / f"{arguments[0]}.log", environment))
 
     def supervise(self) -> None:
@@ -130,7 +130,7 @@ def announce(stack: Stack) -> Path:
     """Write the env file, whose presence says that the stack is ready."""
     settings = stack.settings
     exports = {
-        "TASKWORKER_HOME": str(settings.home_path),
+        **_place(settings),
         CONFIG_VARIABLE: os.path.abspath(config) if (config := os.environ.get(CONFIG_VARIABLE)) else None,
         "CONDOR_CONFIG": settings.condor_config,
         "BROKER_URL": settings.redis_url,
@@ -141,6 +141,11 @@ def announce(stack: Stack) -> Path:
     )
     stack.cleanup.callback(path.unlink, missing_ok=True)
     return path
+
+
+def _place(settings: Settings) -> dict[str, str]:
+    """Return the variables that lead to this stack, whichever pool the home's next task is for."""
+    return {"TASKWORKER_HOME": str(settings.whole_home), POOL_VARIABLE: settings.pool}
 
 
 def _try_lock(file: IO[str]) -> bool:
