@@ -10,7 +10,7 @@ PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --dist worksteal -p no:an
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
 TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
-.PHONY: run up quick test test-long lint chaos conformance bench bench-large install install-dev clean
+.PHONY: run up quick test test-long lint chaos stock root conformance bench bench-large install install-dev clean
 
 run: install
 	$(BIN)/taskworker run config/examples/dimuon/task.toml --out results/dimuon
@@ -43,6 +43,17 @@ chaos: install-dev
 	$(BIN)/python -m tests.chaos $(CHAOS)
 	$(if $(CHAOS),,$(BIN)/python -m tests.histories --old-faults)
 	$(if $(CHAOS),,$(BIN)/python -m tests.histories)
+
+# Stories on Debian's own HTCondor, with its stock security and limits. Each file has a pool, and mostly waits.
+#   SUITE=trixie     Debian 13's HTCondor, in place of that of Debian testing
+#   INSTALLED=DIR    an installation of tests/stock/start-htcondor, in place of the one in the cache
+#   STORIES='kill or hold'    the stories with these words in their names, or in those of their files
+stock: root install-dev
+	tests/stock/start-htcondor install
+	$(PYTEST) --dist loadfile --numprocesses 6 --timeout 900 --verbose -k '$(STORIES)' tests/stock
+
+root:
+	@test "$$(id -u)" = 0 || { echo "A stock pool needs root: its daemons and users have separate accounts." >&2; exit 1; }
 
 conformance: install-dev
 	@config/install-packages wget

@@ -17,6 +17,8 @@ from worker.stack.children import RedisServer
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
+# They need root, so they run only when they are named, as by `make stock`.
+collect_ignore = ["stock"]
 
 # By default Python spends a third of the collection's time searching the modules for cycles.
 gc.set_threshold(5000, 20, 100)

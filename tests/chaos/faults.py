@@ -10,7 +10,6 @@ from tests.chaos.orders import OURS
 from worker.cli.repair import rebuild
 from worker.condor.processes import CallFailed
 from worker.errors import TaskWorkerError
-from worker.stack.pool import SCHEDDS
 from worker.store import keys
 
 # kombu keeps a list for each priority.
@@ -44,7 +43,7 @@ class Faults:
     def mend(self):
         """A mend that fails, since another fault is in its way, is tried again."""
         for when, what, mend in list(self._mends):
-            if when < time.monotonic() and not (what in SCHEDDS and self._is_struck(f"frozen {what}")):
+            if when < time.monotonic() and not self._is_struck(f"frozen {what}"):
                 with suppress(CallFailed, TaskWorkerError):
                     mend()
                     self._mends.remove((when, what, mend))
@@ -85,10 +84,10 @@ class Faults:
         return self._later(*away_s, "Redis", lambda: self._sentinels.bring_back(old))
 
     def kill_schedd(self):
-        return _send(self._pool.schedd_process(self._rng.choice(SCHEDDS)), signal.SIGKILL)
+        return _send(self._pool.schedd_process(self._rng.choice(self._pool.schedds)), signal.SIGKILL)
 
     def freeze_schedd(self):
-        name = self._rng.choice(SCHEDDS)
+        name = self._rng.choice(self._pool.schedds)
         schedd = self._pool.schedd_process(name)
         self._later(2, 14, f"frozen {name}", lambda: _send(schedd, signal.SIGCONT))
         return _send(schedd, signal.SIGSTOP)
@@ -141,7 +140,7 @@ class Faults:
 
     def _victim(self, constraint):
         """Return a schedd and a constraint. DAGs are drawn by their size, so that the busy ones are hit."""
-        awake = [name for name in SCHEDDS if not self._is_struck(f"frozen {name}")]
+        awake = [name for name in self._pool.schedds if not self._is_struck(f"frozen {name}")]
         if ads := self._pool.queue(constraint, ["ClusterId", "DAG_NodesTotal"], awake):
             [ad] = self._rng.choices(ads, [ad.get("DAG_NodesTotal") or 1 for ad in ads])
             return ad["schedd"], f"ClusterId == {ad['ClusterId']}"

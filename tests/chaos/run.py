@@ -20,6 +20,7 @@ from tests.support.sentinel import Sentinels
 from tests.support.service import Service
 from tests.support.small_disk import small_disk
 from tests.support.webdav import webdav_server
+from worker.settings.loading import merge
 
 IN_FLIGHT = 40
 STORE_MB = 200
@@ -54,14 +55,14 @@ class Report:
     seconds: int
 
 
-def draw_faults(rng, count):
+def draw_faults(rng, count, kinds=DataFaults.KINDS):
     """Each kind comes once before any comes again."""
-    rounds = (rng.sample(DataFaults.KINDS, len(DataFaults.KINDS)) for _ in range(count))
+    rounds = (rng.sample(kinds, len(kinds)) for _ in range(count))
     return list(itertools.chain.from_iterable(rounds))[:count]
 
 
 class Chaos:
-    def __init__(self, folder, pool, *, seed, **worker_environment):
+    def __init__(self, folder, pool, *, seed, settings=None, **worker_environment):
         self._environment = worker_environment
         self._homes = (folder / f"host{number}" for number in itertools.count())
         self._storage, self._findings, self._struck = folder / "storage", Findings(), Counter()
@@ -70,7 +71,8 @@ class Chaos:
             sentinels = servers.enter_context(Sentinels(folder / "sentinels"))
             site = servers.enter_context(webdav_server(self._storage))
             place = {"artifacts_url": str(store), "redis_url": sentinels.url}
-            self.service = Service(folder, pool, SETTINGS | place | {"stageout": {"endpoints": {SITE: site}}})
+            place["stageout"] = {"endpoints": {SITE: site}}
+            self.service = Service(folder, pool, merge(SETTINGS | place, settings or {}))
             servers.callback(self.service.stop)
             self._users = Users(self.service, self._storage, random.Random(seed), self._findings)
             servers.enter_context(self._users.client)

@@ -45,7 +45,7 @@ class Ambush:
     """Damages the next report or result to reach a schedd. A thread can beat the collection."""
 
     def __init__(self, pool):
-        self._root = root_of(pool)
+        self._root, self._spools = root_of(pool), pool.spools
         self._waiting, self._seen, self._over = [], set(), threading.Event()
         self.struck = set()
         """The folder and the id of each job."""
@@ -66,7 +66,7 @@ class Ambush:
         return True
 
     def _reports(self):
-        return set(self._root.glob("pool/spool*/*/*/*/jobs/report.*.json"))
+        return set(self._root.glob(f"{self._spools}/*/*/*/jobs/report.*.json"))
 
     def _watch(self):
         while not self._over.wait(0.15):

@@ -54,37 +54,42 @@ def _submit(collector, name, description):
     return _schedd(collector, name).submit(htcondor2.Submit(description)).cluster()
 
 
-class RealPool(Pool):
-    def __init__(self, folder, extra_config="", system=None, node=None):
-        super().__init__(folder, TEST_SWITCHES + extra_config, system, node)
-        self._view = Helpers(str(self.client_config))
-        self.wait_until(self.is_complete)
+class PoolView:
+    """What tests ask of any pool. A subclass has `collector`, `process`, and helpers as `_view`."""
+
+    schedds = SCHEDDS
+    spools = "pool/spool*"
+    """A pattern for the spool folders, below the top folder as the daemons see it."""
 
     def _call(self, function, *arguments):
         with self._view.borrowed() as helper:
             return helper.call("with_collector", (self.collector, function, arguments), 120)
 
-    def queue(self, constraint="true", projection=(), schedds=SCHEDDS):
+    def _ask(self, schedds, *query):
+        names = self.schedds if schedds is None else schedds
+        return [ad for name in names for ad in self._call(_ads, name, *query)]
+
+    def queue(self, constraint="true", projection=(), schedds=None):
         """Job ads in the queues, as dicts of values with a further key "schedd"."""
-        return [ad for name in schedds for ad in self._call(_ads, name, constraint, list(projection), False)]
+        return self._ask(schedds, constraint, list(projection), False)
 
-    def history(self, constraint="true", projection=(), schedds=SCHEDDS):
-        return [ad for name in schedds for ad in self._call(_ads, name, constraint, list(projection), True)]
+    def history(self, constraint="true", projection=(), schedds=None):
+        return self._ask(schedds, constraint, list(projection), True)
 
-    def ever(self, constraint, projection=(), schedds=SCHEDDS):
+    def ever(self, constraint, projection=(), schedds=None):
         """Ads from queues and histories, oldest first."""
         projection = projection and (*projection, "ClusterId", "QDate")
         ads = self.queue(constraint, projection, schedds) + self.history(constraint, projection, schedds)
         unique = {(ad["schedd"], ad["ClusterId"]): ad for ad in ads}
         return sorted(unique.values(), key=lambda ad: (ad["QDate"], ad["ClusterId"]))
 
-    def dags(self, task, schedds=SCHEDDS):
+    def dags(self, task, schedds=None):
         return self.ever(f'CRAB_ReqName =?= "{task}" && CRAB_DAGType =?= "BASE"', schedds=schedds)
 
-    def nodes(self, task, schedds=SCHEDDS):
+    def nodes(self, task, schedds=None):
         return self.ever(f'CRAB_ReqName =?= "{task}" && CRAB_DAGType =?= "Job"', schedds=schedds)
 
-    def live(self, task, schedds=SCHEDDS):
+    def live(self, task, schedds=None):
         """The task's DAGs and jobs that are idle, running or waiting for their files."""
         state = (
             "JobStatus <= 2 || JobStatus >= 6 || HoldReasonCode =?= 16 && JobStatus == 5 || CurrentHosts > 0"
@@ -139,6 +144,20 @@ class RealPool(Pool):
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(signal.SIGCONT)
 
+    def wait_for_schedds(self):
+        def answer():
+            with suppress(CallFailed):
+                return self.queue("false") == []
+
+        eventually(answer, "the schedds to answer")
+
+
+class RealPool(PoolView, Pool):
+    def __init__(self, folder, extra_config="", system=None, node=None):
+        super().__init__(folder, TEST_SWITCHES + extra_config, system, node)
+        self._view = Helpers(str(self.client_config))
+        self.wait_until(self.is_complete)
+
     def clear(self):
         """Forget all jobs, or each query would take longer with each test. Running ones go next time."""
         for schedd in SCHEDDS:
@@ -147,13 +166,6 @@ class RealPool(Pool):
                     self.act(schedd, action, jobs)
         for history in self.folder.glob("spool*/history"):
             history.write_bytes(b"")
-
-    def wait_for_schedds(self):
-        def answer():
-            with suppress(CallFailed):
-                return self.queue("false") == []
-
-        eventually(answer, "the schedds to answer")
 
     def stop(self):
         self._view.stop()
