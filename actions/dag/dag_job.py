@@ -44,6 +44,9 @@ def dag_job(
         # With any other signal, DAGMan would remove its jobs. With SIGKILL they keep running during a hold,
         # and DAGMan finds them again when it is released.
         "hold_kill_sig": "SIGKILL",
+        # From HTCondor 25.10 on, a scheduler job that exits with an error code cannot start for five minutes.
+        # DAGMan exits with 3 when it is restarted. Any other such code puts it on hold, so it cannot loop.
+        "MY.DisableCoolDown": True,
         # If DAGMan is killed, its job stays in the queue. It restarts, and finds its nodes still running.
         "on_exit_remove": Expr("ExitBySignal =!= true && ExitCode =!= undefined && ExitCode <= 2"),
         "on_exit_hold": Expr(

@@ -26,6 +26,7 @@ NOT_YET_GONE = any_of(IS_LIVE, Expr("JobExitCode =?= undefined && LeaveJobInQueu
 QUEUED = (JobState.IDLE, JobState.RUNNING, JobState.HELD, JobState.TRANSFERRING)
 UNFINISHED = (*QUEUED, JobState.UNSUBMITTED, JobState.COOLOFF)
 PAUSED = "Its DAG is held, and goes on when it is released."
+COOLS_DOWN_UNTIL = "JobCoolDownExpiration"
 
 _STATE_IN_QUEUE = {
     JobStatus.IDLE: JobState.IDLE,
@@ -72,6 +73,12 @@ class QueueSnapshot:
         return str(self.dag.get("HoldReason") or "no reason given")[:500]
 
     @property
+    def cools_down_until(self) -> int | None:
+        """When the schedd will start the DAG at the earliest, if it is idle and that lies ahead."""
+        until = self.dag and self.dag["JobStatus"] == JobStatus.IDLE and self.dag.get(COOLS_DOWN_UNTIL)
+        return until if isinstance(until, int) and until > clock.now() else None
+
+    @property
     def is_steady(self) -> bool:
         """Whether the DAG is idle, running or paused, and so may stay as it is for a long time."""
         return self.dag is not None and (self.dag["JobStatus"] <= JobStatus.RUNNING or bool(self.paused))
@@ -88,7 +95,8 @@ class QueueSnapshot:
     def digest(self) -> str:
         jobs = sorted((ad["ClusterId"], ad["JobStatus"]) for ad in self.queued.values())
         dag = [(self.dag or {}).get(name) for name in ("JobStatus", "NumJobStarts", "CurrentHosts")]
-        return hashlib.sha1(repr((dag, self.paused, self.ended_by_dagman, jobs)).encode()).hexdigest()[:12]
+        facts = (dag, self.paused, self.cools_down_until, self.ended_by_dagman, jobs)
+        return hashlib.sha1(repr(facts).encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from actions.following.catch_up import is_unknown_to
-from actions.following.job_states import NOT_YET_GONE, QueueSnapshot
+from actions.following.job_states import COOLS_DOWN_UNTIL, NOT_YET_GONE, QueueSnapshot
 from actions.following.rounds import follow_round, stop_killed_jobs
 from worker import clock
 from worker.api import (
@@ -49,7 +49,7 @@ DAGS_PER_CALL = 100
 _COMMON = (TOKEN, "CRAB_ReqName", "ClusterId", "JobStatus", "HoldReason", "EnteredCurrentStatus")
 _OF_DAGS = (
     *(*_COMMON, ROUND_ENDED, COLLECTED, COLLECTED_AS, "HoldReasonCode", "LastHoldReasonCode", "RemoveReason"),
-    *(dags.KILLED_JOBS_SENT, dags.FINISHED_WITH),
+    *(dags.KILLED_JOBS_SENT, dags.FINISHED_WITH, COOLS_DOWN_UNTIL),
     *("NumJobStarts", "CurrentHosts", "ExitCode", "DAG_NodesDone", "DAG_NodesFailed", "CRAB_FailedNodeLimit"),
 )
 _OF_NODES = (*_COMMON, "CRAB_Id", "MachineAttrGLIDEIN_CMSSite0")

@@ -253,6 +253,7 @@ def _with_live_round(
     else:
         seen = snapshot.digest
     state = RoundState.STARTED if snapshot.has_started else round_.state
+    record = record.with_round(number, cools_down_until=snapshot.cools_down_until)
     return record.with_round(number, state=state, paused=paused, seen=seen, seen_until=until)
 
 

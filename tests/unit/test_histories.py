@@ -14,6 +14,7 @@ from tests.histories.story import HOUR, MINUTE, Broken
 from tests.histories.world import World
 from worker.api import Status
 from worker.condor.processes import CallFailed
+from worker.model.waiting import Waiting, waiting_for
 
 WORK = ("work", 30)
 CRASH = Trap("script", 0, "crash after")
@@ -95,6 +96,17 @@ def test_a_plain_hold_removes_no_job_however_often_it_is_released(world, schedd)
     go(world, *[("hold", 0), ("pool",), ("release", 0), ("pool",)] * 2)
     assert [(record.status, len(record.rounds)) for record in play_out(world)] == [(Status.COMPLETED, 1)]
     assert world.ledger.tally["job runs"] == 2
+
+
+def test_a_dag_asks_for_no_cool_down_and_one_that_happens_is_explained(world):
+    go(world, ("submit", ["slow-ok"], "north"), WORK, WORK)
+    [dag] = world.dags
+    assert dag.values["DisableCoolDown"] is True
+    dag.kill_dagman()
+    dag.set(JobCoolDownExpiration=int(world.story.now) + 300)
+    [(kind, sentence)] = waiting_for(go(world, ("recur", "LookAtSchedds")))
+    assert kind is Waiting.COOL_DOWN and "north keeps its DAG in cool-down" in sentence
+    assert waiting_for(go(world, ("wait", 301), ("recur", "LookAtSchedds"))) == []
 
 
 def test_an_event_log_that_is_not_understood_starts_no_job_again(world):

@@ -81,6 +81,8 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The sandbox of its jobs, if the user has sent a new one since the task was submitted."""
     transfers_given_up: str = ""
     """As ranges: jobs that have succeeded, and whose user no longer waits for their files."""
+    cools_down_until: int | None = None
+    """While it is live: the end of the cool-down in which the schedd keeps its DAG."""
 
     @property
     def live(self) -> bool:

@@ -1,11 +1,12 @@
 """What a task waits for, other than its jobs."""
 
+import time
 from collections.abc import Mapping
 from enum import StrEnum
 from types import MappingProxyType
 
 from worker.model.base import replace
-from worker.model.record import Record
+from worker.model.record import Record, Round
 from worker.model.states import Command
 
 FOR_JOBS = "jobs"
@@ -22,6 +23,8 @@ class Waiting(StrEnum):
     KILL = "kill"
     RELEASE = "release"
     """Somebody holds its DAG."""
+    COOL_DOWN = "cool_down"
+    """The schedd lets some time pass before it starts its DAGMan again."""
     SCHEDD = "schedd"
     """A schedd that has one of its DAGs does not answer."""
     RESULTS = "results"
@@ -50,9 +53,19 @@ def waiting_for(
         if round_.paused:
             paused = f"Round {round_.number} is paused: its DAG is held at {round_.schedd} ({round_.paused})."
             found.append((Waiting.RELEASE, f"{paused} It goes on when an operator releases it."))
+        if round_.cools_down_until:
+            found.append((Waiting.COOL_DOWN, _cool_down(round_)))
         if error := unreachable.get(round_.schedd or ""):
             found.append((Waiting.SCHEDD, f"Nothing new is known of round {round_.number}: {error}"))
     return found + [(Waiting(kind), sentence) for kind, sentence in record.holdups.items()]
+
+
+def _cool_down(round_: Round) -> str:
+    until = time.strftime("%H:%M:%S UTC", time.gmtime(round_.cools_down_until))
+    return (
+        f"Round {round_.number} stands still until {until}: {round_.schedd} keeps its DAG in cool-down, "
+        "because DAGMan exited or could not be started. Running jobs run on."
+    )
 
 
 def with_wait_reason(record: Record, kind: Waiting, sentence: str) -> Record:

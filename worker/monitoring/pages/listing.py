@@ -45,6 +45,7 @@ LABELS: dict[str, str] = {
     Waiting.ACTION: "An action that is not ready",
     Waiting.KILL: "A kill to complete",
     Waiting.RELEASE: "A held DAG's release",
+    Waiting.COOL_DOWN: "A DAG's cool-down to end",
     Waiting.SCHEDD: "A schedd that does not answer",
     Waiting.RESULTS: "Results to be fetched",
     Waiting.DELIVERY: "Outputs to be delivered",

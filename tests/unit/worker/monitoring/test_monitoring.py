@@ -90,6 +90,7 @@ def test_what_holds_tasks_up_is_counted_and_doctor_names_them(services):
         "kill": {"step": replace(step, command=Command.KILL), "note": "Pending."},
         "fault": {"step": replace(step, stalled=True), "note": "A bug."},
         "release": {"rounds": (replace(live, paused="by an operator"),)},
+        "cool_down": {"rounds": (replace(live, cools_down_until=1),)},
         "schedd": {"rounds": (replace(live, schedd="two"),)},
         "results": {"holdups": {"results": "The store is full."}},
         "delivery": {"holdups": {"delivery": "Not yet."}, "rounds": (over,)},
