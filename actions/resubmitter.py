@@ -35,7 +35,7 @@ from worker.engine.reruns import STAGES_BEFORE_TAIL, Rerun, chosen_by_user, reru
 from worker.model.dataset import some_of
 from worker.model.gaps import jobs_for
 from worker.model.history import count_states, failing_site_warning, failing_sites, ids_with
-from worker.model.jobs import StoppedBy, as_ranges, from_ranges
+from worker.model.jobs import as_ranges, from_ranges
 from worker.model.ledger import Ledger
 from worker.model.request import LOCAL
 from worker.model.waiting import FOR_JOBS
@@ -203,8 +203,7 @@ def _wait_below_round_limit(context: Context) -> None:
 
 
 def _further_round(context: Context, jobs: Jobs) -> Done | None:
-    # Rerun jobs that a hold has stopped first. Otherwise the next stage would take over their input.
-    if _reruns((job for job in jobs.values() if job.node.stopped_by is StoppedBy.HOLD), context):
+    if any(rerun.before_next_stage for rerun in _reruns(jobs.values(), context).values()):
         return _automatic_round(context, jobs)
     return _next_stage(context, jobs) or _automatic_round(context, jobs)
 

@@ -18,13 +18,21 @@ from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
 
 TOO_MUCH_OUTPUT_HOLD = 33
-OUT_OF_RESOURCES_HOLD = 34
-DISK_SUBCODE = 104
+MACHINE_POLICY_HOLD, OUT_OF_RESOURCES_HOLD = 21, 34
+MEMORY_SUBCODE, RUN_TIME_SUBCODE, DISK_SUBCODE = 102, 103, 104
+"""The starter gives these, and so do HTCondor's templates for a machine's policy."""
 TRANSIENT_HOLDS = "{6, 13, 28, 30}"
 REPORT_MB = 16
 
 _IN_STATE_S = "(time() - EnteredCurrentStatus)"
-_OVER_A_LIMIT = f"JobStatus == 5 && HoldReasonCode == {OUT_OF_RESOURCES_HOLD}"
+_HELD_BY_ITS_MACHINE = (
+    f"JobStatus == 5 && member(HoldReasonCode, {{{MACHINE_POLICY_HOLD}, {OUT_OF_RESOURCES_HOLD}}})"
+)
+_HELD_FOR_MEMORY = (
+    f"{_HELD_BY_ITS_MACHINE} && (HoldReasonSubCode =?= {MEMORY_SUBCODE} "
+    f"|| HoldReasonCode == {OUT_OF_RESOURCES_HOLD} && (HoldReasonSubCode ?: 0) == 0)"
+)
+_HELD_FOR_RUN_TIME = f"{_HELD_BY_ITS_MACHINE} && HoldReasonSubCode =?= {RUN_TIME_SUBCODE}"
 _AWAITS_ITS_EXIT_CODE = Expr(
     '(JobStatus == 4 && ExitCode =!= 0 || JobStatus == 3 && regexp("crab code=", RemoveReason ?: "")) '
     f"&& JobExitCode =?= undefined && {_IN_STATE_S} < 1800"
@@ -133,12 +141,17 @@ def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
             'schedd. Use smaller jobs, or send the outputs to a storage site."',
         ),
         _Removal(
-            f"{_OVER_A_LIMIT} && HoldReasonSubCode =?= {DISK_SUBCODE}",
+            f"{_HELD_BY_ITS_MACHINE} && HoldReasonSubCode =?= {DISK_SUBCODE}",
             exit_codes.DISK,
             '"for disk: ", HoldReason ?: "it used more than its slot has."',
         ),
         _Removal(
-            f"JobStatus == 2 && MemoryUsage > RequestMemory || {_OVER_A_LIMIT}",
+            _HELD_FOR_RUN_TIME,
+            exit_codes.WALL_TIME,
+            '"for wall time, by the policy of its machine: ", HoldReason ?: "no reason given"',
+        ),
+        _Removal(
+            f"JobStatus == 2 && MemoryUsage > RequestMemory || {_HELD_FOR_MEMORY}",
             exit_codes.MEMORY,
             '"for memory: it used ", MemoryUsage ?: "more", " MB, and asked for ", RequestMemory, " MB."',
         ),
@@ -181,9 +194,14 @@ def _removal_policy(jobs: JobSettings) -> SubmitCommands:
     for removal in reversed(removals):
         mark = f'" [crab code={removal.exit_code} retry={int(removal.is_transient)}"'
         reason = f"ifThenElse(({removal.when}) =?= true, strcat({removal.reason}, {mark}), {reason})"
+    until_held = "max({EnteredCurrentStatus - (JobCurrentStartDate ?: EnteredCurrentStatus), 0})"
+    held_s = f"ifThenElse(({_HELD_FOR_RUN_TIME}) =?= true, {until_held}, 0)"
+    wall_s = f"ifThenElse(JobStatus == 2, {_IN_STATE_S}, {held_s})"
+    # DiskUsage may be minutes old. A job that was held for disk has also filled what its slot gave it.
+    disk_kb = "int(max({DiskUsage ?: 0, DiskProvisioned ?: 0}))"
     facts = (
         '" site=", MachineAttrGLIDEIN_CMSSite0 ?: "", " memory=", MemoryUsage ?: 0, '
-        f'" wall=", ifThenElse(JobStatus == 2, {_IN_STATE_S}, 0), "]"'
+        f'" wall=", {wall_s}, " disk=", {disk_kb}, "]"'
     )
     # HammerCloud looks for these words, and then does not count the removal against the site.
     proxy_note = (

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 SUBMIT_FAILED, REMOVED = -1001, -1002
 """DAGMan's statuses for a job that did not exit."""
-NO_REPORT, OTHER_REMOVAL = 50115, 50669
+NO_REPORT, DISK, OTHER_REMOVAL = 50115, 50662, 50669
 MAX_REPORT_BYTES = 16 << 20
 MAX_MESSAGE = 2000
 KILLED_BY_USER = "The job was killed by its user"
@@ -23,7 +23,10 @@ too.
 
 _NUMBERS = ("exit_code", "started", "ended", "wall_s", "cpu_user_s", "cpu_system_s", "memory_mb", "events")
 # The RemoveReason that Job.submit writes, whatever words HTCondor puts around it.
-_LIMIT_BROKEN = r"(Removed .*?) \[crab code=(\d+) retry=([01]) site=(\S*) memory=(\d+) wall=(\d+)\]"
+# Those of earlier releases have no disk.
+_LIMIT_BROKEN = (
+    r"(Removed .*?) \[crab code=(\d+) retry=([01]) site=(\S*) memory=(\d+) wall=(\d+)(?: disk=(\d+))?\]"
+)
 
 _SUBMITTED, _STARTED, _EVICTED, _TERMINATED, _ABORTED, _HELD, _POST_ENDED = 0, 1, 4, 5, 9, 12, 16
 # DEFAULT_USERLOG_FORMAT_OPTIONS chooses the date's form, and adds milliseconds or the Z of UTC.
@@ -112,9 +115,12 @@ def _after_removal(events: Events, report: "dict[str, Any]", policy: Policy) -> 
     """
     import re
 
-    for message, code, is_transient, site, memory, wall in re.findall(_LIMIT_BROKEN, events.removal)[-1:]:
+    marks = re.findall(_LIMIT_BROKEN, events.removal)
+    for message, code, is_transient, site, memory, wall, disk_kb in marks[-1:]:
         attempt = {"exit_code": int(code), "message": message[:MAX_MESSAGE], "site": site[:100] or None}
         figures = {"memory_mb": int(memory) or None, "wall_s": int(wall)}
+        if int(code) == DISK and disk_kb:
+            figures["disk_mb"] = int(disk_kb) // 1024
         return "retry" if is_transient == "1" else "failed", {**attempt, **figures}
     if report.get("exit_code") == 0 and not events.hold:
         return "done", {"exit_code": 0}

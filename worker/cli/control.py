@@ -34,6 +34,7 @@ from worker.store.restarts import Restarts
 
 _JOB_OPTIONS = (
     click.option("--maxmemory", "memory_mb", type=int, help="Memory for each job, in MB."),
+    click.option("--maxdisk", "disk_mb", type=int, help="Disk space for each job, in MB."),
     click.option("--maxjobruntime", "runtime_min", type=int, help="Run time for each job, in minutes."),
     click.option("--priority", type=int, help="Of your jobs, those with a higher one start first."),
     click.option("--sitewhitelist", "whitelist", help="Run only at these sites, as A,B. '' clears the list."),

@@ -117,6 +117,7 @@ ORDERS: dict[str, Callable[[JobHistory], Any]] = {
 
 def _asked(asked: Resources) -> str:
     text = f"{asked.memory_mb} MB, {asked.runtime_min} min, {asked.cores} core(s), priority {asked.priority}"
+    text += f", {asked.disk_mb} MB of disk" if asked.disk_mb else ""
     lists = {"at": asked.whitelist, "not at": (*(asked.blacklist or ()), *asked.avoid)}
     return text + "".join(f", {word} {' '.join(sites)}" for word, sites in lists.items() if sites)
 

@@ -161,6 +161,7 @@ class Client:
         priority: int | None = None,
         whitelist: Sites = None,
         blacklist: Sites = None,
+        disk_mb: int | None = None,
         force: bool = False,
         send_files: bool = False,
     ) -> tuple[str, ...]:
@@ -179,7 +180,7 @@ class Client:
             view = view_of(self.services, view.record.name)
         before, commands = view.record, self.services.commands
         request = _resubmit_request(
-            names.job_ids(job_ids, view), memory_mb, runtime_min, priority, whitelist, blacklist
+            names.job_ids(job_ids, view), memory_mb, disk_mb, runtime_min, priority, whitelist, blacklist
         )
         if view.never_started:
             if request != ResubmitRequest() or force or send_files:
@@ -206,12 +207,13 @@ class Client:
         priority: int | None = None,
         whitelist: Sites = None,
         blacklist: Sites = None,
+        disk_mb: int | None = None,
         send_files: bool = False,
     ) -> str:
         """Submit the work that an ended task has not done as a new task. Return the new name."""
         from worker.client.recovery import recover
 
-        request = _resubmit_request((), memory_mb, runtime_min, priority, whitelist, blacklist)
+        request = _resubmit_request((), memory_mb, disk_mb, runtime_min, priority, whitelist, blacklist)
         view = self.status(self.find(task, own=True))
         return recover(
             self.services, view, request, self.warn, units_per_job=units_per_job, send_files=send_files
@@ -319,7 +321,12 @@ def _one_job(job_id: str | int, view: TaskView) -> str:
 
 
 def _resubmit_request(
-    ids: tuple[str, ...], memory: int | None, runtime: int | None, priority: int | None, *lists: Sites
+    ids: tuple[str, ...],
+    memory: int | None,
+    disk: int | None,
+    runtime: int | None,
+    priority: int | None,
+    *lists: Sites,
 ) -> ResubmitRequest:
     white, black = (
         None if sites is None else tuple(re.findall(r"[^,\s]+", sites) if isinstance(sites, str) else sites)
@@ -328,6 +335,7 @@ def _resubmit_request(
     return ResubmitRequest(
         job_ids=ids,
         memory_mb=memory,
+        disk_mb=disk,
         runtime_min=runtime,
         priority=priority,
         whitelist=white,

@@ -100,7 +100,7 @@ def _with_changes(request: TaskRequest, changes: ResubmitRequest, units_per_job:
     if units_per_job is not None and request.jobs:
         raise Refuse("These jobs keep their numbers and their work, so unitsPerJob cannot be changed.")
     asked, sites = (
-        _given(changes, "memory_mb", "runtime_min", "priority"),
+        _given(changes, "memory_mb", "disk_mb", "runtime_min", "priority"),
         _given(changes, "whitelist", "blacklist"),
     )
     return replace(

@@ -40,6 +40,15 @@ def memory_cap(cores: int, limits: LimitSettings, *, resubmit: bool) -> int:
     )
 
 
+def disk_cap(settings: Settings) -> int:
+    return settings.jobs.max_disk_kb // 1024
+
+
+def check_disk(disk_mb: int | None, settings: Settings) -> None:
+    if disk_mb is not None and not is_undecided(settings) and not 1 <= disk_mb <= disk_cap(settings):
+        raise Refuse(f"The disk space (maxDiskMB) is {disk_mb}; it must be from 1 to {disk_cap(settings)}.")
+
+
 def limited(asked: Resources, limits: LimitSettings, *, resubmit: bool) -> tuple[Resources, list[str]]:
     """Return resources within the limits, with warnings, or raise Refuse."""
     if are_unknown(limits):
@@ -91,6 +100,8 @@ def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
         request = apply_to_request(request, settings, lambda r: limited(r, settings.limits, resubmit=False))
     with mistakes.noted():
         request = _with_allowed_pool(request, settings)
+    with mistakes.noted():
+        check_disk(request.resources.disk_mb, settings)
     asks = {request.resources, *(job.resources for job in request.jobs if job.resources)}
     with mistakes.noted():
         checked = {asked: limited(asked, settings.limits, resubmit=False) for asked in asks}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from worker.engine.admission import limited, memory_cap
+from worker.engine.admission import check_disk, disk_cap, limited, memory_cap
 from worker.errors import Refuse
 from worker.model import exit_codes
 from worker.model.base import replace
@@ -15,9 +15,12 @@ from worker.model.jobs import JobState, Resources, StoppedBy, as_ranges, from_ra
 from worker.model.record import Record, RoundState
 from worker.model.request import LOCAL, ResubmitRequest, TaskRequest
 from worker.settings import Settings
+from worker.settings.core import JobSettings
 
 STAGES_BEFORE_TAIL = ("probe", "processing")
 """The lumis of jobs that fail in these stages go to the tail, and the jobs are not run again."""
+DISK_FACTOR, LEAST_RAISED_DISK_MB = 2, 2000
+"""The factor is larger than that for memory, since the first request is often only the pool's default."""
 
 
 def _obstacle(job: JobHistory, *, also_finished: bool = False) -> str | None:
@@ -95,7 +98,8 @@ def chosen_by_user(
     if not chosen:
         raise Refuse("There is nothing to resubmit: the task has no failed job that could run again.")
 
-    fields = ("memory_mb", "runtime_min", "priority", "whitelist", "blacklist")
+    check_disk(request.disk_mb, settings)
+    fields = ("memory_mb", "disk_mb", "runtime_min", "priority", "whitelist", "blacklist")
     changes = {field: value for field in fields if (value := getattr(request, field)) is not None}
 
     @cache
@@ -150,6 +154,8 @@ def with_killed(
 class Rerun:
     asked: Resources
     why: str
+    before_next_stage: bool = False
+    """With automatic splitting: the next stage must not take over the job's input in place of this rerun."""
 
 
 def reruns_for(
@@ -173,10 +179,17 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
     if job.node.stopped_by is StoppedBy.ABANDON or (is_lost and job.round.state is RoundState.ABANDONED):
         return Rerun(asked, "their schedd was given up")
     if job.node.stopped_by is StoppedBy.HOLD:
-        return Rerun(asked, "their DAG was held and released")
-    if not job.node.attempts or job.round.stage in STAGES_BEFORE_TAIL:
+        return Rerun(asked, "their DAG was held and released", before_next_stage=True)
+    if not job.node.attempts:
         return None
     last = job.node.attempts[-1]
+    if last.exit_code == exit_codes.DISK and last.disk_mb is not None and raise_limits:
+        had = max(asked.disk_mb or 0, last.disk_mb)
+        disk = min(max(math.ceil(had * DISK_FACTOR / 1000) * 1000, LEAST_RAISED_DISK_MB), disk_cap(settings))
+        more = Rerun(replace(asked, disk_mb=disk), "more disk", job.round.stage in STAGES_BEFORE_TAIL)
+        return more if disk > had else None
+    if job.round.stage in STAGES_BEFORE_TAIL:
+        return None
     if last.exit_code == exit_codes.MEMORY and raise_limits:
         # Round up to 100 MB, so that jobs which failed in the same way ask for the same amount.
         wanted = math.ceil(max(asked.memory_mb, last.memory_mb or 0) * jobs.memory_factor / 100) * 100
@@ -184,10 +197,20 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
         return Rerun(replace(asked, memory_mb=memory), "more memory") if memory > asked.memory_mb else None
     if last.exit_code == exit_codes.WALL_TIME and raise_limits and not job.hung(jobs.hung_below):
         minutes = min(math.ceil(asked.runtime_min * jobs.runtime_factor), limits.max_runtime_min)
-        return (
-            Rerun(replace(asked, runtime_min=minutes), "more time") if minutes > asked.runtime_min else None
-        )
+        # A longer request leads to other slots in some pools. In others, no request lifts a machine's limit.
+        may_help = minutes > asked.runtime_min and _times_cut_short(job, jobs) <= jobs.retries
+        return Rerun(replace(asked, runtime_min=minutes), "more time") if may_help else None
     codes = jobs.other_site_exit_codes
     if last.exit_code in (*codes, *(code % 256 for code in codes)) and len(asked.avoid) < jobs.retries:
         return Rerun(replace(asked, avoid=(*asked.avoid, last.site or "unknown")), "another site")
     return None
+
+
+def _times_cut_short(job: JobHistory, jobs: JobSettings) -> int:
+    """Count the attempts that a machine has stopped for their run time before they had used their own."""
+    return sum(
+        attempt.exit_code == exit_codes.WALL_TIME
+        and (attempt.wall_s or 0) < node.asked.runtime_min * jobs.seconds_per_minute
+        for _, node in job.parts
+        for attempt in node.attempts
+    )

@@ -40,6 +40,8 @@ class Resources(Frozen, frozen=True, kw_only=True):
     blacklist: tuple[str, ...] | None = None
     avoid: tuple[str, ...] = ()
     """Sites where the job could not read its input; left out as long as another site remains."""
+    disk_mb: int | None = None
+    """None leaves the request for disk to the schedd's default."""
 
 
 class ShellCommand(Frozen, frozen=True, kw_only=True):
@@ -141,6 +143,8 @@ class Attempt(Frozen, frozen=True, kw_only=True):
     """The whole report, if it has more than these fields hold. `report_of` reads it."""
     awaited: dict[str, int] = {}
     """The sizes of its "report" and "result", while they are only at the schedd."""
+    disk_mb: int | None = None
+    """If it was removed for disk: what it had used or been given, whichever is more."""
 
 
 class StoppedBy(StrEnum):

@@ -151,7 +151,7 @@ class TaskRequest(Frozen, frozen=True, kw_only=True):
     activity: str | None = None
     fail_limit: int | None = None
     raise_limits: bool = True
-    """Whether a job that is removed for memory or run time gets a new round with more."""
+    """Whether a job that is removed for memory, disk or run time gets a new round with more."""
     dry_run: bool = False
     origin: str = LOCAL
     """The front end that the task came from, and that hears of its progress."""
@@ -172,6 +172,7 @@ class ResubmitRequest(Frozen, frozen=True, kw_only=True):
     """Whether jobs in `job_ids` run again even if they have finished."""
     sandbox: ArtifactRef | None = None
     """The user's corrected files, for these jobs and all later rounds."""
+    disk_mb: int | None = None
 
 
 def task_name(user: str, request_name: str, now: float) -> str:

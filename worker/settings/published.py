@@ -19,6 +19,7 @@ _WHOLE = ("contact", "collector", "limits", "access", "extra_jdl", "sites", "sta
 _IN_PART = {
     "chains": ("submit", "before", "after"),
     "engine": ("grace_s", "keep_days"),
+    "jobs": ("max_disk_kb",),
     "schedds": ("weights", "other_collectors", "max_dags", "rest_after", "rest_s"),
 }
 _ROOM_TO_SPARE = 10

@@ -181,8 +181,9 @@ class Placer:
         if isinstance(own := self._user_commands.get("requirements"), Expr):
             conditions.append(own)
         # HTCondor ignores letter case in names, so the user's and the shapers' must replace ours.
-        for above in (self._user_commands, shaped.commands):
+        for above in (self._user_commands, _disk_commands(asked), shaped.commands):
             replaced = {name.lower() for name in above}
+            replaced |= {"my.requestdisk"} if "request_disk" in above else set()
             commands = {
                 name: value for name, value in commands.items() if name.lower() not in replaced
             } | above
@@ -242,6 +243,11 @@ class Placer:
             if all(any(policy(demand, queue)) for queue in queues):
                 bans[site] = (*bans.get(site, ()), *policy(demand, queues[0]))
         return bans
+
+
+def _disk_commands(asked: Resources) -> dict[str, Value]:
+    """These replace a request in extraJDL, so that a job which has outgrown that one can get more."""
+    return {} if asked.disk_mb is None else {"request_disk": asked.disk_mb * 1024}
 
 
 def _named_sites(services: Services, extra: ExtraJdl) -> tuple[str, ...]:

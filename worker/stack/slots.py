@@ -38,6 +38,7 @@ LOCAL_SITES = (
     LocalSite("T2_US_Demo", cores=3, memory_mb=6000, systems=(9,), microarch=3, tags=("SSD",)),
     LocalSite("T1_XX_Tape", cores=2, memory_mb=4000),
 )
+SITE_DISK_KB = 200 << 20
 
 # What condor_gpu_discovery would print, as one argument of printf: no blanks, and \042 for a double quote.
 _GPU_INVENTORY = (
@@ -63,6 +64,7 @@ def slot_config() -> str:
     lines = [
         f"NUM_CPUS = {sum(site.cores for site in LOCAL_SITES)}",
         f"MEMORY = {sum(site.memory_mb for site in LOCAL_SITES)}",
+        f"DISK = {len(LOCAL_SITES) * SITE_DISK_KB}",
         "RUNBENCHMARKS = false",
         # By default requests are rounded up, and a job that matches a slot exactly could not claim it.
         "MODIFY_REQUEST_EXPR_REQUESTMEMORY = RequestMemory",

@@ -62,6 +62,7 @@ def request_of(
         resources=Resources(
             memory_mb=job.maxMemoryMB,
             runtime_min=job.maxJobRuntimeMin,
+            disk_mb=job.maxDiskMB,
             cores=job.numCores,
             priority=job.priority,
         ),

@@ -59,12 +59,15 @@ class JobType(Frozen, frozen=True):
     """Ignored: releases are not checked against a list."""
     maxMemoryMB: int = 2000
     """The memory of one job, for all its cores together."""
+    maxDiskMB: int | None = None
+    """The disk space that one job asks for. By default the pool's own default, which is about 1 GB from
+    HTCondor 25 on. CRAB does not have this key."""
     numCores: int = 1
     """The cores of one job."""
     maxJobRuntimeMin: int = 1250
     """The wall time of one job."""
     raiseLimits: bool = True
-    """Whether a job that is removed for memory or wall time is run again automatically, with more."""
+    """Whether a job that is removed for memory, disk or wall time is run again automatically, with more."""
     priority: int = 10
     """The priority among the user's own tasks. Higher runs first."""
     scramArch: str | None = None

@@ -14,6 +14,7 @@ import pytest
 from actions.dag.task_json import task_description
 from actions.following.attempts import verdicts_in
 from actions.runtime import postjob
+from actions.runtime.judge import Events, Policy, judge
 from tests.support.service import write_task
 from tests.support.wrapper import context_for, request_for
 from worker.planning import dry_run, read_task, scratch_artifacts
@@ -47,15 +48,42 @@ def age(path, seconds):
     os.utime(path, (time.time() - seconds,) * 2)
 
 
-@pytest.mark.parametrize(("subcode", "code"), [(102, 50660), (0, 50660), (104, 50662)])
-def test_a_hold_for_disk_is_not_taken_for_one_for_memory(bundle, subcode, code):
+def test_a_hold_by_a_machine_counts_at_once_as_the_limit_that_it_names(bundle):
     policy = dict(line.partition(" = ")[::2] for line in (bundle() / "Job.submit").read_text().splitlines())
-    job = classad2.ClassAd(
-        {"JobStatus": 5, "HoldReasonCode": 34, "HoldReasonSubCode": subcode, "RequestMemory": 9}
-    )
+    now = int(time.time())
+    job = classad2.ClassAd({"JobStatus": 5, "EnteredCurrentStatus": now, "JobCurrentStartDate": now - 90})
+    job.update({"RequestMemory": 9, "MemoryUsage": 12, "DiskUsage": 500_000, "DiskProvisioned": 1 << 20})
     job["Remove"] = classad2.ExprTree(policy["periodic_remove"])
     job["Reason"] = classad2.ExprTree(policy["MY.PeriodicRemoveReason"])
-    assert job.eval("Remove") is True and f"[crab code={code} retry=0" in job.eval("Reason")
+
+    def after_hold(code, subcode):
+        job.update({"HoldReasonCode": code, "HoldReasonSubCode": subcode})
+        if not job.eval("Remove"):
+            return None
+        events = Events("7.0", postjob.REMOVED)
+        events.removal = job.eval("Reason")
+        word, attempt = judge(events, None, Policy(may_retry=True))
+        return word, attempt["exit_code"], attempt["wall_s"], attempt.get("disk_mb")
+
+    for code in (21, 34):
+        assert after_hold(code, 102) == ("failed", 50660, 0, None)
+        assert after_hold(code, 103) == ("failed", 50664, 90, None)
+        assert after_hold(code, 104) == ("failed", 50662, 0, 1024)
+    assert after_hold(34, 0) == ("failed", 50660, 0, None)
+    assert [after_hold(*codes) for codes in ((21, 0), (21, 101), (34, 101), (13, 104))] == [None] * 4
+
+
+@pytest.mark.parametrize(
+    ("disk_mb", "lines", "requests"),
+    [
+        (None, [], []),
+        (None, ["request_disk = 5 GB"], ["request_disk = 5 GB"]),
+        (3000, ["request_disk = 5 GB", "+RequestDisk = 7"], ["request_disk = 3072000"]),
+    ],
+)
+def test_disk_is_left_to_the_pool_unless_the_task_asks(bundle, disk_mb, lines, requests):
+    spool = bundle(JobType={"maxDiskMB": disk_mb} if disk_mb else {}, Debug={"extraJDL": lines})
+    assert re.findall(r"(?im)^\S*request_?disk = .*", (spool / "Job.submit").read_text()) == requests
 
 
 def test_a_job_that_is_released_late_is_deferred_once(bundle):

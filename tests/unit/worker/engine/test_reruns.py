@@ -4,10 +4,11 @@ import pytest
 
 from worker.api import Attempt, JobHistory, JobState, Node, Refuse, Resources, Round, Status
 from worker.engine import steps
-from worker.engine.reruns import reruns_for, still_wanted
+from worker.engine.reruns import chosen_by_user, rerun_for, reruns_for, still_wanted
 from worker.model.history import failing_sites
+from worker.settings import Settings
 
-MEMORY, TIME, NO_INPUT = 50660, 50664, 8020
+MEMORY, DISK, TIME, NO_INPUT = 50660, 50662, 50664, 8020
 
 
 def unasked(desk, name):
@@ -30,6 +31,47 @@ def test_limits_are_not_raised_for_a_hung_job_or_a_task_that_says_no(desk):
     assert raised == {"1": "more memory", "2": "more time", "3": "more time", "5": "another site"}
     for no in ({"JobType": {"raiseLimits": False}}, {"Debug": {"extraJDL": ["+CRAB_RaiseLimits = false"]}}):
         assert unasked(desk, desk.play(desk.submit("b", jobs=5, **no), *endings)) == {"5": "another site"}
+
+
+def rounds_of(attempt_with, stage="jobs", **asked):
+    """Return what a job asks for in each automatic round, if it always ends as `attempt_with` says."""
+    job, asked = JobHistory("1", []), Resources(**asked)
+    while len(job.parts) < 20:
+        node = Node(asked=asked, state=JobState.FAILED, attempts=(Attempt(retry=0, **attempt_with(asked)),))
+        job.parts.append((Round(number=0, plan="", size=1, stage=stage), node))
+        if not (rerun := rerun_for(job, Settings())):
+            break
+        asked = rerun.asked
+    return [node.asked for _, node in job.parts[1:]]
+
+
+@pytest.mark.parametrize("stage", ["jobs", "probe", "processing"])
+@pytest.mark.parametrize(
+    ("first_mb", "later"),
+    [(3, [2000, 4000, 8000, 16000, 19531]), (1200, [3000, 6000, 12000, 19531]), (19600, []), (None, [])],
+)
+def test_a_job_that_outgrows_its_disk_gets_twice_as_much_up_to_the_limit(stage, first_mb, later):
+    asks = rounds_of(lambda asked: {"exit_code": DISK, "disk_mb": asked.disk_mb or first_mb}, stage)
+    assert [asked.disk_mb for asked in asks] == later
+
+
+def test_a_machines_own_limit_on_run_time_is_tried_only_twice_more():
+    asks = rounds_of(lambda _: {"exit_code": TIME, "wall_s": 600}, runtime_min=100)
+    assert [asked.runtime_min for asked in asks] == [150, 225]
+
+
+def test_the_disk_that_a_user_asks_for_is_checked_and_a_resubmit_changes_it(desk):
+    for disk_mb in (0, 19532):
+        said = desk("submit", desk.file("a", JobType={"maxDiskMB": disk_mb}), status=2).err
+        assert f"(maxDiskMB) is {disk_mb}; it must be from 1 to 19531" in said
+    name = desk.submit("a", JobType={"maxDiskMB": 500, "raiseLimits": False})
+    assert unasked(desk, desk.play(name, {"exit_code": DISK, "disk_mb": 600})) == {}
+    assert "500 MB of disk" in desk("status", name, "--long").out
+    assert "maxDiskMB" in desk("resubmit", name, "--maxdisk", 20000, status=2).err
+    desk.client.resubmit(name, disk_mb=900)
+    view = desk.client.status(name)
+    chosen, _ = chosen_by_user(view.record.resubmits[0], view.record, view.jobs, desk.services.settings)
+    assert chosen["1"].disk_mb == 900
 
 
 def test_after_a_kill_only_the_jobs_that_a_resubmit_names_run_again(desk):
