@@ -1,6 +1,7 @@
 """DagmanResubmitter: the last action. It waits for jobs to end, then starts a round or ends the task."""
 
 from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from worker import clock
@@ -70,6 +71,7 @@ def round_of(context: Context, jobs: Jobs, asked: Mapping[str, Resources], reaso
         size=len(nodes),
         reason=reason,
         exhausted=(given_up,) if given_up else (),
+        refused_by=tuple(sorted({schedd for job_id in nodes for schedd in jobs[job_id].refused_by})),
         sandbox=context.record.sent_sandbox,
     )
     return Planned(round_, nodes, tuple(job_id for job_id in asked if job_id not in nodes))
@@ -290,6 +292,10 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
     reruns = _reruns(jobs.values(), context)
     if not reruns:
         return None
+    left_s = {i: jobs[i].node.since + rerun.delay_s - clock.now() for i, rerun in reruns.items() if rerun.delay_s}
+    if left_s.keys() == reruns.keys() and (first_s := min(left_s.values())) > 0:
+        raise Wait("Jobs that a schedd has refused again wait before their next round.", seconds=first_s)
+    reruns = {i: rerun for i, rerun in reruns.items() if left_s.get(i, 0) <= context.settings.jobs.gather_s}
     _wait_below_round_limit(context)
     # Wait a little: other jobs of the round are likely to fail in the same way, and can share the DAG.
     waited = clock.now() - min(jobs[job_id].node.since for job_id in reruns)
@@ -297,7 +303,12 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
         raise Wait("Gathering failed jobs for a new round.", seconds=context.settings.jobs.gather_s - waited)
     why = ", ".join(sorted({rerun.why for rerun in reruns.values()}))
     round_, nodes, *_ = round_of(context, jobs, {i: rerun.asked for i, rerun in reruns.items()}, why)
-    return NextRound(f"Round {round_.number} reruns {len(nodes)} job(s): {why}.", new_round=(round_, nodes))
+    refused = (jobs[job_id] for job_id in nodes if jobs[job_id].refused_by)
+    return NextRound(
+        f"Round {round_.number} reruns {len(nodes)} job(s): {why}.",
+        warnings=[f"At {job.round.schedd}: {job.attempts[-1].message}" for job in islice(refused, 1)],
+        new_round=(round_, nodes),
+    )
 
 
 def _round_for_unread_input(context: Context, ledger: Ledger) -> Done | None:

@@ -46,6 +46,7 @@ from worker.store.sandbox import sandbox_of
 
 TRY_AGAIN_S = 120
 """How often a task that queues for a DAG slot looks for a new schedd. Admit wakes it when it gets a slot."""
+_WELL = (Availability.READY, Availability.CLOSED)
 
 
 class DagmanSubmitter(Action):
@@ -175,7 +176,10 @@ def _usable_schedds(context: Context, number: int) -> list[ScheddStatus]:
         raise Fail(_all_failed(context, tuple(name for name in exhausted if name not in abandoned)))
     if not allowed:
         raise Retry(f"The collector does not list {wanted or 'any schedd that may be used'}.")
-    return [candidate for candidate in allowed if candidate.offer.name not in exhausted]
+    usable = [candidate for candidate in allowed if candidate.offer.name not in exhausted]
+    others = [s for s in usable if s.offer.name not in record.rounds[number].refused_by]
+    is_worth_waiting = (s.availability in _WELL and not s.stats.drained for s in others)
+    return others if any(is_worth_waiting) else usable
 
 
 def _choose_schedd(context: Context, usable: list[ScheddStatus]) -> tuple[ScheddStatus, str] | None:

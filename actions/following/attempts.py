@@ -48,7 +48,7 @@ class Entry(Frozen, frozen=True):
 class Verdict:
     id: str
     word: str
-    """done, retry, failed or killed; or stopped, for an attempt that ended with its DAG."""
+    """done, retry, failed, refused or killed; or stopped, for an attempt that ended with its DAG."""
     attempt: Attempt
     errors: tuple[str, ...] = ()
 

@@ -37,6 +37,7 @@ _STATE_IN_QUEUE = {
 _STATE_AFTER_VERDICT = {
     "done": JobState.FINISHED,
     "failed": JobState.FAILED,
+    "refused": JobState.FAILED,
     "retry": JobState.COOLOFF,
     "killed": JobState.KILLED,
 }
@@ -135,6 +136,7 @@ def judged(nodes: Nodes, verdicts: Iterable[Verdict], deliveries: tuple[str, ...
             continue
         node = replace(node, site=attempt.site or node.site, condor_id=attempt.condor_id)
         node = replace(node, deliveries=deliveries * (verdict.word == "done"))
+        node = replace(node, stopped_by=StoppedBy.REFUSAL if verdict.word == "refused" else None)
         nodes[verdict.id] = _in_state(node, state, attempt.message if state is JobState.KILLED else "")
     return nodes
 

@@ -13,7 +13,7 @@ SUBMIT_FAILED, REMOVED = -1001, -1002
 """DAGMan's statuses for a job that did not exit."""
 NO_REPORT, DISK, OTHER_REMOVAL = 50115, 50662, 50669
 MAX_REPORT_BYTES = 16 << 20
-MAX_MESSAGE = 2000
+MAX_MESSAGE, MAX_REFUSAL = 2000, 500
 KILLED_BY_USER = "The job was killed by its user"
 """The RemoveReason of a job that its user has killed.
 
@@ -53,6 +53,8 @@ class Events:
         """The text of the events that tell why it was stopped."""
         self.hold = ""
         """Why HTCondor held it after its last start, as when its outputs did not fit into the spool."""
+        self.refusal = ""
+        """With SUBMIT_FAILED: why the job is not in the queue. Empty unless it is certain that it is not."""
 
 
 class Policy:
@@ -74,7 +76,7 @@ class Policy:
 
 
 def judge(events: Events, report: "dict[str, Any] | None", policy: Policy) -> "tuple[str, dict[str, Any]]":
-    """Return the verdict (done, retry, failed, killed or stopped), and the attempt's exit code and figures.
+    """Return the verdict (done, retry, failed, refused, killed or stopped), and the attempt's figures.
 
     `report` comes from `read_report`. An attempt that is done is accepted only later, when collection has
     checked its files.
@@ -85,6 +87,8 @@ def judge(events: Events, report: "dict[str, Any] | None", policy: Policy) -> "t
     stored = own.pop("stored", "")
     if events.status is None or events.status == REMOVED:
         verdict, attempt = _after_removal(events, own, policy)
+    elif events.status == SUBMIT_FAILED:
+        verdict, attempt = _after_failed_submit(events.refusal)
     else:
         verdict, attempt = _after_failure(events.status, own, policy)
     if verdict == "done":
@@ -97,9 +101,15 @@ def judge(events: Events, report: "dict[str, Any] | None", policy: Policy) -> "t
     return "failed" if verdict == "retry" and not policy.may_retry else verdict, attempt
 
 
+def _after_failed_submit(refusal: str) -> "tuple[str, dict[str, Any]]":
+    """DAGMan never retries such a job. If the schedd has only failed to answer, it may have queued it."""
+    if not refusal:
+        return "failed", {"exit_code": OTHER_REMOVAL, "message": "The schedd did not confirm the job."}
+    reason = "".join(c if c.isprintable() else "?" for c in " ".join(refusal.split())[:MAX_REFUSAL])
+    return "refused", {"exit_code": OTHER_REMOVAL, "message": f"The schedd refused the job: {reason}"}
+
+
 def _after_failure(status: int, report: "dict[str, Any]", policy: Policy) -> "tuple[str, dict[str, Any]]":
-    if status == SUBMIT_FAILED:
-        return "retry", {"exit_code": OTHER_REMOVAL, "message": "The schedd did not accept the job."}
     code, retried = report.get("exit_code"), policy.retry_exit_codes
     if not code:
         end = f"signal {-status}" if status < 0 else f"status {status}"

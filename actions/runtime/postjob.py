@@ -29,6 +29,13 @@ WALL_TIME = 50664
 JOURNAL_BYTES = 16 << 10
 """A file of the journal is full at this size. The worker fetches only the newest."""
 EDIT_TIMEOUT_S = 30
+SUBMIT_TRY_BYTES = 64 << 10
+# In DAGMan's log, from direct submission or from condor_submit. A reason can have further lines, which do not
+# begin with the date. An error at the commit is a refusal only if it is the schedd's own answer.
+_REFUSAL = (
+    r"(?:Failed to submit job \S+: SCHEDD:-?\d+:|submit error: (?:SCHEDD:-?\d+:)?|ERROR: (?!Failed to commit))"
+    r"(.*(?:\n(?!\d).+)*)"
+)
 
 
 def _text(path: str) -> str:
@@ -52,6 +59,22 @@ def _exists(path: str) -> bool:
 
 def _own_events(job_id: str, retry: int) -> "tuple[list[Events], list[str]]":
     return read_events(f"{line}\n" for line in _text(f"jobs/job.{job_id}.{retry}.log").split("\n")[:-1])
+
+
+def _refusal(job_id: str) -> str:
+    """Return the errors of DAGMan's last try to submit a job. Its log is large, so search from the end."""
+    import mmap
+    import re
+
+    try:
+        with open("RunJobs.dag.dagman.out", "rb") as file:
+            log = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):
+        return ""
+    start = log.rfind(f"Submitting HTCondor Node Job{job_id} job(s)".encode())
+    text = log[start : start + SUBMIT_TRY_BYTES].decode(errors="replace") if start >= 0 else ""
+    last_try = re.split("ULOG_SUBMIT_FAILURE|submit failed after|Submitting HTCondor Node", text)[1:2]
+    return " ".join(re.findall(_REFUSAL, "".join(last_try)))
 
 
 def _journal_files() -> "Iterator[str]":
@@ -153,6 +176,7 @@ def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str)
         allowed += 1
     attempts, errors = _own_events(job_id, allowed)
     events = attempts[-1] if attempts else Events(condor_id, None if errors else SUBMIT_FAILED)
+    events.refusal = _refusal(job_id) if events.status == SUBMIT_FAILED else ""
     return _post_by_report(job_id, allowed, may_retry and allowed == retry, events, errors)
 
 
@@ -184,6 +208,9 @@ def _post_by_report(job_id: str, retry: int, may_retry: bool, events: Events, er
     if was_queued and b"CONDOR_ID" in os.environ:
         attempt.update(cpu_times(condor_id) if attempt["exit_code"] == WALL_TIME else {})
         publish_exit_code(condor_id, attempt["exit_code"])
+    if verdict == "refused":
+        # A new round takes the job. If DAGMan restarts before it has noted our exit, it must not submit it.
+        open(f"killed/{job_id}", "wb").close()
     append_to_journal(job_id, retry, verdict, json.dumps(attempt), first_error)
     if verdict == "retry":
         prepare_retry(job_id, retry + 1, attempt.get("site") or "")

@@ -64,6 +64,7 @@ class Dag(Job):
         with tarfile.open(folder / names.BUNDLE) as bundle:
             files = {m.name: bundle.extractfile(m).read().decode() for m in bundle if m.name in _READ}
         (self.folder / names.JOBS).mkdir(parents=True)
+        (self.folder / "killed").mkdir()
         (self.folder / names.DAG).touch()
         (self.folder / "policy.json").write_text(files["policy.json"])
         self.stageout = msgspec.json.decode(files[names.TASK])["body"]["stageout"]

@@ -65,6 +65,11 @@ class Node:
         dag = self.dag
         if self.retry and not self._retry_file(self.retry).exists():
             return self.ended(postjob.SUBMIT_FAILED, "-1.-1")
+        if dag.schedd.refusal:
+            tried = f"{dag.story.stamp} Submitting HTCondor Node Job{self.id} job(s)...\n"
+            failed = f"{dag.story.stamp} Failed to submit job Job{self.id}: SCHEDD:2:{dag.schedd.refusal}\n"
+            dag.write(names.DAGMAN_LOG, tried + failed)
+            return self.ended(postjob.SUBMIT_FAILED, "-1.-1")
         self.state = "queued"
         self.job = dag.schedd.add(NodeJob, self)
 
@@ -101,7 +106,7 @@ class Node:
             status = postjob.post(self.id, self.retry, dag.retries, *self._returned)
         if not had_leave and leave.exists():
             os.utime(leave, (dag.story.now, dag.story.now))
-        if status:
+        if status and self.job:
             self.job.set(JobExitCode=1, LeaveJobInQueue=False)
         self.given_up |= status == postjob.FAILED
         return status

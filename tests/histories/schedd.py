@@ -32,6 +32,8 @@ class Schedd:
         self.queue, self.history = {}, []
         self.outage = None
         """While it is "down" nothing runs. While it is "silent" all goes on, and calls time out."""
+        self.refusal = None
+        """The reason for which it refuses every node."""
         self.late_calls = []
         self.changes = 0
         self._clusters = 0

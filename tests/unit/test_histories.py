@@ -109,6 +109,29 @@ def test_a_dag_asks_for_no_cool_down_and_one_that_happens_is_explained(world):
     assert waiting_for(go(world, ("wait", 301), ("recur", "LookAtSchedds"))) == []
 
 
+def test_jobs_that_a_schedd_refuses_go_to_another(world):
+    go(world, ("submit", ["ok", "ok"]), ("serve",))
+    [dag] = world.dags
+    dag.schedd.refusal = "Set +ProjectName"
+    [record] = play_out(world)
+    assert (record.status, record.counts, len(record.rounds)) == (Status.COMPLETED, {"finished": 2}, 2)
+    assert record.schedd != dag.schedd.name
+    assert record.warnings == (f"At {dag.schedd.name}: The schedd refused the job: Set +ProjectName",)
+
+
+def test_jobs_that_every_schedd_refuses_fail_with_the_reason_after_three_rounds(world):
+    for schedd in world.schedds.values():
+        schedd.refusal = "Set +ProjectName"
+    record = go(world, ("submit", ["ok"]), *[WORK] * 8)
+    assert len(record.rounds) == 2 and "refused again" in record.note
+    record = go(world, ("work", 15 * MINUTE), *[WORK] * 4)
+    assert (record.status, len(record.rounds)) == (Status.FAILED, 3)
+    assert record.failure.endswith("50669: The schedd refused the job: Set +ProjectName")
+    world.schedds["south"].refusal = None
+    go(world, ("resubmit", 0))
+    assert [(record.status, record.schedd) for record in play_out(world)] == [(Status.COMPLETED, "south")]
+
+
 def test_an_event_log_that_is_not_understood_starts_no_job_again(world):
     world.schedds["north"].node_line = "    Node = Job{}"
     go(world, ("submit", ["ok", "slow-ok"], "north"), WORK, ("delay_posts", 0), WORK)

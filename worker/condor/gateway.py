@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from worker.condor.processes import CallFailed, Helper, Helpers
 from worker.condor.writer import all_of, equals, literal
 from worker.contracts.condor import ScheddStats, Submission
-from worker.errors import Busy, Fail, Retry
+from worker.errors import Busy, Fail, Retry, printable
 from worker.model.ads import Ad, Expr, Value
 from worker.settings import Settings
 
@@ -27,13 +27,16 @@ HTCondor retrieves a job's files into its initialdir, on whichever host asks.
 SLOW_FAILURE_S = 15
 """The bindings give up on a frozen schedd after 20 s, which may be before our deadline."""
 SLOT_WAIT_S = 1
+MAX_PROBLEM = 1000
 
 
 class ScheddError(Retry):
     def __init__(
         self, schedd: str, call: str, problem: str, *, silent: bool = False, timed_out: bool = False
     ) -> None:
-        super().__init__(f"{call} at schedd {schedd} failed: {problem}", schedd=schedd)
+        # The schedd's reason for a refusal can quote a user's text.
+        shown = printable(problem[:MAX_PROBLEM])
+        super().__init__(f"{call} at schedd {schedd} failed: {shown}", schedd=schedd)
         self.silent = silent
         self.timed_out = timed_out
         self.missing_file = "(errno 2)" in problem

@@ -156,6 +156,8 @@ class Rerun:
     why: str
     before_next_stage: bool = False
     """With automatic splitting: the next stage must not take over the job's input in place of this rerun."""
+    delay_s: float = 0
+    """Counted from the job's failure."""
 
 
 def reruns_for(
@@ -180,6 +182,11 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
         return Rerun(asked, "their schedd was given up")
     if job.node.stopped_by is StoppedBy.HOLD:
         return Rerun(asked, "their DAG was held and released", before_next_stage=True)
+    if job.node.stopped_by is StoppedBy.REFUSAL:
+        # A user's resubmit starts the count again. The delay gives a full queue time to drain.
+        count = len(job.refused_by) % (jobs.retries + 1)
+        delay_s = jobs.retry_delay_s if count > 1 else 0
+        return Rerun(asked, "a schedd refused them", True, delay_s) if count else None
     if not job.node.attempts:
         return None
     last = job.node.attempts[-1]

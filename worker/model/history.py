@@ -6,6 +6,7 @@ From them follow the counts and id sets in the record, and the sites at which th
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from worker.model import exit_codes
 from worker.model.base import replace
@@ -69,6 +70,12 @@ class JobHistory:
     def attempts(self) -> list[Attempt]:
         """Of all its rounds, oldest first."""
         return [attempt for _, node in self.parts for attempt in node.attempts]
+
+    @property
+    def refused_by(self) -> list[str]:
+        """The schedd of each of its latest rounds in a row in which it was refused."""
+        refused = takewhile(lambda part: part[1].stopped_by is StoppedBy.REFUSAL, reversed(self.parts))
+        return [round_.schedd or "" for round_, _ in refused]
 
     @property
     def has_succeeded(self) -> bool:

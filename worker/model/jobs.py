@@ -154,6 +154,8 @@ class StoppedBy(StrEnum):
     """DAGMan removed its jobs when its DAG was put on hold."""
     ABANDON = "abandon"
     """An operator gave up on its schedd."""
+    REFUSAL = "refusal"
+    """Its schedd did not let DAGMan submit it. The number of new rounds for this is limited."""
 
 
 class Node(Frozen, frozen=True, kw_only=True):

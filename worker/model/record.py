@@ -83,6 +83,8 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """As ranges: jobs that have succeeded, and whose user no longer waits for their files."""
     cools_down_until: int | None = None
     """While it is live: the end of the cool-down in which the schedd keeps its DAG."""
+    refused_by: tuple[str, ...] = ()
+    """The schedds that have refused some of its jobs before. It goes to another if it can."""
 
     @property
     def live(self) -> bool:
