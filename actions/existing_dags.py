@@ -37,18 +37,26 @@ def resolve_commit(context: Context, number: int) -> Done | None:
     round_, condor = context.record.rounds[number], context.services.condor
     assert round_.schedd
     ours = jobs_of(context.record, round_)
+    is_unknown = False
     try:
-        condor.remove(round_.schedd, all_of(ours, NEVER_SPOOLED), "Its files never arrived")
+        removed = condor.remove(round_.schedd, all_of(ours, NEVER_SPOOLED), "Its files never arrived")
         ads = condor.query(round_.schedd, ours, ATTRIBUTES)
-        if not ads:
+        if not ads and not removed:
             # A DAG that has started stays in the queue, unless somebody forces it out.
             ads = condor.history(round_.schedd, ours, ATTRIBUTES, context.record.created - CLOCK_SLACK_S)
+            is_unknown = not ads and not ads.is_whole
     except ScheddError as error:
         raise Wait(
             f"Schedd {round_.schedd} does not answer, and only it knows whether the DAG of round {number} "
             f"has started. Nothing is submitted elsewhere until it does. ({error})",
             seconds=min(_ASK_SCHEDD_AGAIN_S, context.settings.schedds.look_interval_s),
         ) from None
+    if is_unknown:
+        # The poll ends the round, as it does for any DAG that has started and vanished.
+        return Done(
+            f"The DAG of round {number} has left {round_.schedd}, whose history does not say whether it ran.",
+            change=lambda record: submitted(record, number).with_round(number, state=RoundState.STARTED),
+        )
     if any(
         has_started(ad) or ad["JobStatus"] != JobStatus.REMOVED or ad["CRAB_DAGType"] == "Job" for ad in ads
     ):

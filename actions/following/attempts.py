@@ -17,6 +17,7 @@ from actions.runtime.judge import MAX_MESSAGE, Events, Policy, judge, read_event
 from actions.runtime.postjob import JOURNAL_BYTES
 from worker.api import Attempt, Expr, Frozen, JobState, Node, Nodes, all_of, replace
 from worker.condor.dags import IS_NODE, jobs_of
+from worker.contracts.condor import History
 from worker.model.jobs import from_ranges, job_order
 
 FILES_PER_POLL = 20
@@ -122,14 +123,20 @@ def from_event_log(spool: Spool, unfinished: Nodes, *, over: bool) -> tuple[list
     latest = {i: events for i, events in latest.items() if not _is_judged(events, unfinished[i])}
     if errors:
         # An event that was not understood may have been a job's success.
-        latest = {**_without_events(unfinished), **latest, **_successes_in_history(spool, unfinished)}
+        successes = _as_events(_history_of_successes(spool), unfinished)
+        latest = {**_without_events(unfinished), **latest, **successes}
     certain = {job_id: events for job_id, events in latest.items() if over or _succeeded(events)}
     return list(_judge_attempts(spool, unfinished, certain, ask_all=bool(errors))), errors
 
 
-def from_history(spool: Spool, unfinished: Nodes) -> list[Verdict]:
-    """Find successes in the schedd's history, for a DAG that was forced out and has no spool folder."""
-    return list(_judge_attempts(spool, unfinished, _successes_in_history(spool, unfinished), ask_all=False))
+def from_history(spool: Spool, unfinished: Nodes) -> tuple[list[Verdict], bool]:
+    """Find successes in the schedd's history, for a DAG that was forced out and has no spool folder.
+
+    Also return whether the history reaches back far enough to hold them all.
+    """
+    history = _history_of_successes(spool)
+    successes = _as_events(history, unfinished)
+    return list(_judge_attempts(spool, unfinished, successes, ask_all=False)), history.is_whole
 
 
 def _read_event_log(spool: Spool) -> tuple[list[Events], list[str]]:
@@ -164,11 +171,14 @@ def _without_events(unfinished: Nodes) -> dict[str, Events]:
     return {job_id: Events("") for job_id in unfinished if job_id not in left_out}
 
 
-def _successes_in_history(spool: Spool, unfinished: Nodes) -> dict[str, Events]:
+def _history_of_successes(spool: Spool) -> History:
     assert spool.round.schedd
     succeeded = all_of(jobs_of(spool.record, spool.round), IS_NODE, Expr("JobStatus == 4 && ExitCode =?= 0"))
     since = spool.record.created - CLOCK_SLACK_S
-    ads = spool.services.condor.history(spool.round.schedd, succeeded, ["CRAB_Id", "ClusterId"], since)
+    return spool.services.condor.history(spool.round.schedd, succeeded, ["CRAB_Id", "ClusterId"], since)
+
+
+def _as_events(ads: History, unfinished: Nodes) -> dict[str, Events]:
     found = {str(ad.get("CRAB_Id")): Events(f"{ad['ClusterId']}.0", 0) for ad in ads}
     return {job_id: events for job_id, events in found.items() if job_id in unfinished}
 

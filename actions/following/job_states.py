@@ -1,5 +1,6 @@
 """Works out each job's state from the queue, the verdicts on its attempts, and the way its DAG ended."""
 
+import dataclasses
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -107,6 +108,7 @@ class Ending:
     state: JobState
     note: str
     stopped_by: StoppedBy | None = None
+    in_doubt: bool = False
 
 
 def moved(round_: Round, queued: Mapping[str, Ad]) -> set[str]:
@@ -149,7 +151,8 @@ def _observed(node: Node, ad: Ad | None, ending: Ending | None, paused: bool) ->
     if node.state.final:
         return node
     if ending:
-        return replace(_in_state(node, ending.state, ending.note), stopped_by=ending.stopped_by)
+        node = _in_state(node, ending.state, ending.note)
+        return replace(node, stopped_by=ending.stopped_by, may_have_succeeded=ending.in_doubt)
     # The queue was read before the journal, so it may show an attempt that already has a verdict.
     if ad and all(attempt.condor_id != f"{ad['ClusterId']}.0" for attempt in node.attempts):
         state = _state_in(ad)
@@ -174,14 +177,22 @@ def _in_state(node: Node, state: JobState, note: str = "", since: float | None =
 def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str, *, in_doubt: bool) -> Ending:
     """Return what becomes of the jobs that an ended round has left unfinished.
 
-    `errors` is the DAG job's standard error. `in_doubt` says that its event log was not understood.
+    `errors` is the DAG job's standard error. `in_doubt` says that a job's success may have gone unseen: the
+    event log was not understood, or is gone and the schedd's history is too short.
     """
+    ending = _ending(record, round_, dag, errors, in_doubt)
+    return dataclasses.replace(ending, in_doubt=in_doubt)
+
+
+def _ending(record: Record, round_: Round, dag: Ad | None, errors: str, in_doubt: bool) -> Ending:
     if record.kill or was_killed(dag):
         return Ending(
             JobState.FAILED if record.kill is Status.FAILED else JobState.KILLED, "The task was stopped."
         )
     if dag is None:
-        return Ending(JobState.FAILED, f"The DAG has vanished from {round_.schedd}, and its results with it.")
+        vanished = f"The DAG has vanished from {round_.schedd}, and its results with it."
+        unknown = " It is unknown whether this job ran: the schedd's history does not reach back far enough."
+        return Ending(JobState.FAILED, vanished + unknown * in_doubt)
     if not round_.token and dag.get("ExitCode") == 0:
         return Ending(JobState.FINISHED, "The adopted DAG ended well; its outputs are wherever it put them.")
     is_held = dag["JobStatus"] == JobStatus.HELD

@@ -67,6 +67,8 @@ class _SpoolReading:
     """What the DAG job wrote to its standard error."""
     unplaced: list[str] = field(default_factory=list)
     """What was not understood in DAGMan's event log."""
+    history_is_short: bool = False
+    """The DAG has vanished, and the schedd's history does not reach back to its submission."""
 
 
 def follow_round(services: Services, record: Record, round_: Round, snapshot: QueueSnapshot) -> None:
@@ -147,7 +149,8 @@ def _read_spool(spool: Spool, snapshot: QueueSnapshot) -> _SpoolReading:
         return nothing
     if snapshot.dag is None:
         if over and round_.state is RoundState.STARTED:
-            return _SpoolReading(round_.journal_at, from_history(spool, _unfinished(spool, [])))
+            successes, is_whole = from_history(spool, _unfinished(spool, []))
+            return _SpoolReading(round_.journal_at, successes, history_is_short=not is_whole)
         return nothing
     due = over or bool(to_be_stopped(spool.record, round_))
     if not snapshot.has_started or not (
@@ -208,7 +211,7 @@ def _updated(
     over = not snapshot.is_live and found.complete
     ids = ids_with(round_, *UNFINISHED) if over else moved(round_, snapshot.queued)
     before = _stored_jobs(services, record.name, round_, ids | {verdict.id for verdict in found.verdicts})
-    in_doubt = bool(found.unplaced)
+    in_doubt = bool(found.unplaced) or found.history_is_short
     ending = ending_of(record, round_, snapshot.dag, found.errors, in_doubt=in_doubt) if over else None
     after = judged(before, found.verdicts, round_.deliveries)
     after = observed(after, snapshot.queued, ending, paused=bool(snapshot.paused))

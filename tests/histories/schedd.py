@@ -69,13 +69,13 @@ class Schedd:
     def on_query(self, constraint, projection):
         return [job.shown(projection) for job in self._matching(constraint)]
 
-    def on_history(self, constraint, projection, since):
+    def on_history(self, constraint, projection, older):
         ads = []
         for job in reversed(self.history):
-            if job.matches(since):
-                break
+            if job.matches(older):
+                return ads, True
             ads += [job.shown(projection)] * job.matches(constraint)
-        return ads
+        return ads, False
 
     def on_submit(self, description, folder):
         commands = commands_in(description)

@@ -242,6 +242,31 @@ def test_a_success_that_only_the_history_tells_of_is_not_finished(world):
     assert "50117" in record.failure
 
 
+@pytest.mark.parametrize("seen_to_start", [False, True])
+def test_a_dag_that_the_history_has_forgotten_may_have_run(world, seen_to_start):
+    go(world, ("submit_alike", ["ok", "ok"]), ("serve",), ("pool",), *[("recur", "LookAtSchedds")] * seen_to_start)
+    [dag] = world.dags
+    go(world, ("wait", 30), ("pool",), ("remove", 0, True), ("pool",))
+    dag.schedd.history.clear()
+    record = go(world, *[WORK] * 6)
+    assert (record.status, record.counts, dag.task.dags) == (Status.FAILED, {"failed": 2}, [dag])
+    assert "It is unknown whether this job ran" in record.failure
+    assert go(world, ("recover", 0)).recovered_as is None  # that would double the outputs at the site
+    go(world, ("resubmit", 0))
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+
+
+def test_an_old_dag_that_leaves_the_queue_hides_nothing_in_the_history(world):
+    go(world, ("submit", ["ok"], "north"), *[WORK] * 3, ("wait", 2 * HOUR))
+    [old] = world.dags
+    go(world, ("submit", ["ok", "slow-ok"], "north"), WORK, ("wait", 30), ("pool",), ("remove", 0, True))
+    old.leave()
+    go(world, *[WORK] * 4)
+    ended, stopped = list(world.checks.jobs.values())[1].values()
+    assert ended.last_attempt.exit_code == 50117
+    assert stopped.cause == "The DAG has vanished from north, and its results with it."
+
+
 @pytest.mark.parametrize("generates", [False, True])
 def test_skipped_input_is_tried_once_more_and_then_recovered(world, generates):
     record = go(world, ("submit", ["ok", "skip skip"], None, "alice", 100, generates), *[WORK] * 8)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from worker.condor.processes import CallFailed, Helper, Helpers
 from worker.condor.writer import all_of, equals, literal
-from worker.contracts.condor import ScheddStats, Submission
+from worker.contracts.condor import History, ScheddStats, Submission
 from worker.errors import Busy, Fail, Retry, printable
 from worker.model.ads import Ad, Expr, Value
 from worker.settings import Settings
@@ -28,6 +28,9 @@ SLOW_FAILURE_S = 15
 """The bindings give up on a frozen schedd after 20 s, which may be before our deadline."""
 SLOT_WAIT_S = 1
 MAX_PROBLEM = 1000
+_LEFT_AS_IT_ENDED = 'unparse(LeaveJobInQueue) =?= "false" || CRAB_DAGType =?= "Job"'
+"""A history is in the order in which jobs left the queue. A DAG, or any spooled job, may stay for weeks after
+its end, so its time says nothing of the ads before it. Our nodes stay for half an hour at most."""
 
 
 class ScheddError(Retry):
@@ -79,9 +82,12 @@ class Gateway:
 
         return dict(zip(schedds, self._helpers.side_by_side(ask, schedds), strict=True))
 
-    def history(self, schedd: str, constraint: Expr, projection: Sequence[str], since: float) -> list[Ad]:
-        arguments = (self._ours(constraint), list(projection), f"EnteredCurrentStatus < {int(since)}")
-        return cast(list[Ad], self._call(schedd, "history", arguments))
+    def history(self, schedd: str, constraint: Expr, projection: Sequence[str], since: float) -> History:
+        older = f"EnteredCurrentStatus < {int(since)} && ({_LEFT_AS_IT_ENDED})"
+        ads, is_whole = self._call(schedd, "history", (self._ours(constraint), list(projection), older))
+        history = History(ads)
+        history.is_whole = is_whole
+        return history
 
     def remove(self, schedd: str, constraint: Expr, reason: str) -> int:
         # HammerCloud counts a removed job against its site, unless the reason mentions condor_rm.

@@ -22,6 +22,8 @@ if TYPE_CHECKING:  # a worker starts many helpers, so they import nothing of our
 
 QUICK_S = 2
 FETCH_TRIES = 10
+NO_HISTORY = "history has been disabled|undefined in remote configuration|parse errors in history"
+"""The errors of a schedd that keeps no history or a damaged one. Asking again would not help."""
 
 _unspooled: dict[int, Any] = {}
 
@@ -46,9 +48,18 @@ def query(location: Ad, constraint: str, projection: list[str]) -> list[Ad]:
     return [_evaluated(ad, projection) for ad in _schedd(location).query(constraint, projection)]
 
 
-def history(location: Ad, constraint: str, projection: list[str], since: str) -> list[Ad]:
-    ads = _schedd(location).history(constraint, projection, match=-1, since=classad2.ExprTree(since))
-    return [_evaluated(ad, projection) for ad in ads]
+def history(location: Ad, constraint: str, projection: list[str], older: str) -> tuple[list[Ad], bool]:
+    """Return the ads that were written after the last one that matches `older`, and whether there is one."""
+    schedd = _schedd(location)
+    try:
+        ads = schedd.history(constraint, projection, match=-1, since=classad2.ExprTree(older))
+        # Asked second, so that a rotation in between cannot make a short history look whole.
+        reaches_back = bool(schedd.history(older, ["ClusterId"], match=1))
+    except htcondor2.HTCondorException as error:
+        if not re.search(NO_HISTORY, str(error)):
+            raise
+        return [], False
+    return [_evaluated(ad, projection) for ad in ads], reaches_back
 
 
 def submit(location: Ad, description: str, folder: str) -> int:

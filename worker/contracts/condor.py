@@ -21,6 +21,13 @@ class Submission:
     spool: Callable[[], None]
 
 
+class History(list[Ad]):
+    """Ads from a schedd's history."""
+
+    is_whole = False
+    """Whether the history reaches back as far as was asked. If not, a job that is missing may have run."""
+
+
 class Gateway(Protocol):
     """The only way to a schedd or a collector. Every call has a deadline, and raises Retry if it fails."""
 
@@ -34,7 +41,7 @@ class Gateway(Protocol):
     ) -> dict[str, list[Ad] | Retry]:
         """Ask several schedds at once. One that fails has its error in the place of its ads."""
 
-    def history(self, schedd: str, constraint: Expr, projection: Sequence[str], since: float) -> list[Ad]:
+    def history(self, schedd: str, constraint: Expr, projection: Sequence[str], since: float) -> History:
         """Return the ads of the matching jobs that have left the queue since that time."""
 
     def remove(self, schedd: str, constraint: Expr, reason: str) -> int: ...

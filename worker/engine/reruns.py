@@ -187,7 +187,7 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
         count = len(job.refused_by) % (jobs.retries + 1)
         delay_s = jobs.retry_delay_s if count > 1 else 0
         return Rerun(asked, "a schedd refused them", True, delay_s) if count else None
-    if not job.node.attempts:
+    if not job.node.attempts or job.node.may_have_succeeded:
         return None
     last = job.node.attempts[-1]
     if last.exit_code == exit_codes.DISK and last.disk_mb is not None and raise_limits:

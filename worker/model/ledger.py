@@ -59,7 +59,9 @@ class Evidence:
 
         If another job did its work, the site would hold that data twice. Only a rerun replaces the files.
         """
-        return stores_files(self.request) and self.jobs[job_id].once_succeeded and job_id not in self.reports
+        job = self.jobs[job_id]
+        may_have_succeeded = job.once_succeeded or any(node.may_have_succeeded for _, node in job.parts)
+        return stores_files(self.request) and may_have_succeeded and job_id not in self.reports
 
     @cached_property
     def selected(self) -> Work:
