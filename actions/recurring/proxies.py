@@ -1,4 +1,4 @@
-"""Gives the DAGs of running tasks fresh proxies. HTCondor passes them on to the jobs."""
+"""Gives the DAGs of running tasks fresh proxies. The jobs use their DAG's file."""
 
 import time
 from collections import defaultdict
@@ -20,10 +20,11 @@ from worker.api import (
     Submitter,
     TaskWorkerError,
     all_of,
+    equals,
     get_logger,
     replace,
 )
-from worker.condor.dags import IS_DAG, IS_LIVE, TOKEN
+from worker.condor.dags import IS_DAG, IS_LIVE, IS_NODE, TOKEN
 from worker.engine.each_task import for_each_task, only_this_task
 from worker.store import keys
 
@@ -61,6 +62,7 @@ class RenewProxies(RecurringAction):
                         _send_proxy(services, subject, dag, fresh)
                     else:
                         _warn(services, dag, str(fresh))
+        _update_job_ads(services, subject)
 
 
 def _fetched(renew: Callable[[Submitter], Credential], user: Submitter) -> Credential | TaskWorkerError:
@@ -120,6 +122,25 @@ def _send_proxy(services: Services, schedd: str, dag: _Dag, fresh: Credential) -
     services.redis.set(keys.proxy(dag.task.name, dag.round), ends, exat=int(dag.task.expires) + 1)
     _set_warning(services, dag.task.name, "")
     log.info(f"Gave cluster {dag.cluster} at {schedd} a new proxy.")
+
+
+def _update_job_ads(services: Services, schedd: str) -> None:
+    """Copy each DAG's expiry time to its jobs, which are matched and removed by the time in their own ads.
+
+    HTCondor updates that only while a job runs. The schedd takes no new proxy for a job itself, since the
+    file is not in that job's spool folder.
+    """
+    with_proxy = all_of(IS_LIVE, Expr(f"{TOKEN} =!= undefined && {EXPIRY} =!= undefined"))
+    ends = {
+        ad[TOKEN]: ad[EXPIRY]
+        for ad in services.condor.query(schedd, all_of(IS_DAG, with_proxy), [TOKEN, EXPIRY])
+    }
+    jobs = services.condor.query(schedd, all_of(IS_NODE, with_proxy), [TOKEN, EXPIRY]) if ends else []
+    for token in {ad[TOKEN] for ad in jobs if ad[EXPIRY] < ends.get(ad[TOKEN], 0)}:
+        try:
+            services.condor.edit(schedd, all_of(equals(TOKEN, token), IS_NODE, IS_LIVE), EXPIRY, ends[token])
+        except Retry as error:
+            get_logger().warning(f"Some jobs' ads still have the end of an old proxy: {error}")
 
 
 def _warn(services: Services, dag: _Dag, cause: str) -> None:

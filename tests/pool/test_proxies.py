@@ -68,7 +68,7 @@ def test_a_proxy_reaches_the_job_and_is_renewed_there(deploy, pool, grid):
     user = Submitter(name="alice", dn=alice.dn, vo="cms")
     watching = service.task(WATCH_PROXY, JobType={"outputFiles": ["first.pem", "second.pem"]})
     name = service.submit(watching, user=user)
-    sleeping = service.submit(service.task("sleep 600"), user=user)
+    idle = service.submit(service.task(Debug={"extraJDL": ["requirements = time() < 0"]}), user=user)
     stranger = service.submit(service.task(), user=Submitter(name="eve", dn="/DC=test/CN=eve"))
 
     refused = service.wait(stranger)
@@ -77,8 +77,9 @@ def test_a_proxy_reaches_the_job_and_is_renewed_there(deploy, pool, grid):
 
     eventually(lambda: list(pool.folder.glob("execute/*/watching")), lambda: service.store.log(name)[-2000:])
     assert pool.nodes(name)[0]["CMSGroups"] == "/cms,/cms/de"
-    service.until(sleeping, lambda record: any("could not be renewed" in text for text in record.warnings))
-    before = proxy_end(pool, sleeping)
+    service.until(idle, lambda record: any("could not be renewed" in text for text in record.warnings))
+    eventually(lambda: pool.nodes(idle))
+    before = proxy_end(pool, idle)
 
     redis = service.services.redis
     redis.hset(keys.task("0:damaged"), "record", "{")
@@ -86,8 +87,9 @@ def test_a_proxy_reaches_the_job_and_is_renewed_there(deploy, pool, grid):
     for schedd in service.store.watched_schedds():  # they come first, and must not stop the renewals
         redis.zadd(keys.watched(schedd), {"0:damaged": 0, "0:mistyped": 0})
     grid.myproxy.delegate(alice, grid.service)
-    eventually(lambda: proxy_end(pool, sleeping) > before + 130 * HOUR, lambda: service.worker_log()[-2000:])
-    service.until(sleeping, lambda record: not record.warnings)
+    eventually(lambda: proxy_end(pool, idle) > before + 130 * HOUR, lambda: service.worker_log()[-2000:])
+    eventually(lambda: [job[EXPIRY] for job in pool.nodes(idle)] == [proxy_end(pool, idle)])
+    service.until(idle, lambda record: not record.warnings)
     assert service.wait(name)["status"] == "COMPLETED"
 
     artifacts = service.services.artifacts.of(name)
@@ -103,8 +105,8 @@ def test_a_proxy_reaches_the_job_and_is_renewed_there(deploy, pool, grid):
     grid.myproxy.stop()
     for proxy in (service.folder / "home/proxies").glob("?" * 64):
         proxy.unlink()
-    service.cli("kill", sleeping)
-    assert service.wait(sleeping)["status"] == "KILLED" and not pool.live(sleeping)
+    service.cli("kill", idle)
+    assert service.wait(idle)["status"] == "KILLED" and not pool.live(idle)
 
     # Redis's journal, the artifact store and the worker's log all lie in this folder.
     searched = [path for path in service.folder.rglob("*") if path.is_file()]
