@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import time
+import tracemalloc
 
 import pytest
 
@@ -49,6 +50,20 @@ def test_artifacts_are_stored_listed_and_deleted_by_task(s3):
     store.delete("1:a")
     store.delete("1:a")
     assert [key.split("/")[1] for key in s3.objects() if key.startswith("listed/")] == ["1:ab"]
+
+
+def test_a_large_artifact_is_never_whole_in_memory(s3, tmp_path):
+    files, large = open_store("s3://taskworker/large").of("1:a"), tmp_path / "large"
+    files.put(b"loads the client")
+    with large.open("wb") as file:
+        file.truncate(64 * MB)
+    tracemalloc.start()
+    try:
+        files.get_file(files.put_file(large), tmp_path / "back")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (tmp_path / "back").stat().st_size == 64 * MB and peak < 48 * MB
 
 
 def test_a_quota_is_noticed_refuses_new_work_and_is_made_room_under(s3, monkeypatch, tmp_path, redis_url):

@@ -20,6 +20,9 @@ from worker.errors import SettingsError, TaskWorkerError
 
 IN_MEMORY_BYTES = 8 << 20
 _S3 = ("s3://", "s3a://")
+# By default s3fs holds ten parts of 50 MB in memory. A read that it does not split goes straight to disk.
+_S3_READS = {"default_block_size": IN_MEMORY_BYTES, "max_concurrency": 1}
+_S3_WRITES = {"chunksize": IN_MEMORY_BYTES, "max_concurrency": 2}
 _DELETES_AT_ONCE = 8
 ABANDONED_S = 3600
 """An upload that began this long ago is deleted. If its writer lives, the write fails."""
@@ -30,7 +33,7 @@ _NO_ROOM = re.compile("QuotaExceeded|InsufficientCapacity|StorageFull")
 
 def file_system(url: str, setting: str) -> tuple[Any, str]:
     """Return the fsspec file system of a URL, and the URL's path in it."""
-    options = {"config_kwargs": _plain_s3_requests()} if url.startswith(_S3) else {}
+    options = {"config_kwargs": _plain_s3_requests(), **_S3_READS} if url.startswith(_S3) else {}
     try:
         system, root = fsspec.core.url_to_fs(
             url, use_listings_cache=False, skip_instance_cache=True, **options
@@ -82,7 +85,7 @@ class RemoteStore(ArtifactStore):
                 system.pipe_file(path, head)
             return
         with _local_copy(head, content) as copy, self._writing(task, ref) as (system, path):
-            system.put_file(copy, path)
+            system.put_file(copy, path, **(_S3_WRITES if self._url.startswith(_S3) else {}))
 
     @contextmanager
     def _writing(self, task: str, ref: str) -> Iterator[tuple[Any, str]]:
