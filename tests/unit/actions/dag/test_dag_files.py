@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import sys
 import tarfile
 import time
 
@@ -15,6 +14,7 @@ from actions.dag.task_json import task_description
 from actions.following.attempts import verdicts_in
 from actions.runtime import postjob
 from actions.runtime.judge import Events, Policy, judge
+from tests.support.old_python import old_python_folder
 from tests.support.service import write_task
 from tests.support.wrapper import context_for, request_for
 from worker.planning import dry_run, read_task, scratch_artifacts
@@ -33,15 +33,26 @@ def bundle(tmp_path):
             packed = dry_run(request, settings, artifacts).round.bundle
             with artifacts.open(packed) as file, tarfile.open(fileobj=file) as tar:
                 tar.extractall(tmp_path / "spool")
-        (tmp_path / "spool/jobs").mkdir()
+        for folder in ("jobs", "killed", "bin"):
+            (tmp_path / "spool" / folder).mkdir()
+        for tool in ("condor_q", "condor_qedit"):  # or the real ones would ask this machine's own schedd
+            (tmp_path / "spool/bin" / tool).write_text(f'#!/bin/sh\necho {tool} "$@" >>asked\necho 3 1\n')
+            (tmp_path / "spool/bin" / tool).chmod(0o755)
         return tmp_path / "spool"
 
     return unpack
 
 
 def script(spool, *arguments):
-    environment = {"PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}"}
-    return subprocess.run(["./post.py", *arguments], cwd=spool, env=environment).returncode
+    """Run it as DAGMan does, with the oldest Python that a schedd may have, and in the C locale."""
+    environment = {"PATH": f"{spool}/bin:{old_python_folder()}:{os.defpath}", "CONDOR_ID": "6.0"}
+    run = subprocess.run(["./post.py", *arguments], cwd=spool, env=environment, capture_output=True)
+    assert run.stderr == b""
+    return run.returncode
+
+
+def journal(spool):
+    return list(verdicts_in((spool / "journal.0.jsonl").read_bytes()))
 
 
 def age(path, seconds):
@@ -106,7 +117,7 @@ def test_a_retry_waits_its_time_and_its_attempt_is_written_down_once(bundle):
     assert [script(spool, *post), script(spool, *post)] == [postjob.NOT_YET] * 2
     age(spool / "jobs/retry.1.1.submit", 901)
     assert script(spool, *post) == postjob.RETRY
-    assert len(list(verdicts_in((spool / "journal.0.jsonl").read_bytes()))) == 1
+    assert len(journal(spool)) == 1
     assert (
         spool / "jobs/retry.1.1.submit"
     ).read_text() == 'MY.CRAB_FailedMachines = "wn-3.example.org"\nMY.CRAB_FailedSites = ""\n'
@@ -149,6 +160,18 @@ def test_a_script_that_died_allows_no_retry_and_its_attempt_is_judged_after_all(
     ended = f"Job terminated.\n\t(1) Normal termination (return value {status})\n"
     (spool / "jobs/job.1.0.log").write_text(f"005 (007.000.000) 12/30 03:35:26 {ended}...\n")
     assert script(spool, "post", "Job1", "1", "2", str(postjob.SUBMIT_FAILED), "-1.-1") == outcome
-    [verdict] = verdicts_in((spool / "journal.0.jsonl").read_bytes())
+    [verdict] = journal(spool)
     assert (verdict.word, verdict.attempt.retry, verdict.attempt.condor_id) == (word, 0, "7.0")
     assert not list(spool.glob("jobs/retry*"))
+
+
+def test_the_script_records_a_kill_reports_to_the_schedd_and_stops_a_failing_dag(bundle):
+    spool = bundle({"jobs": {"failed_node_limit": 0}}, jobs=2)
+    assert script(spool, "killed", "1") == postjob.FAILED
+    removed = "Removed for wall time: trop tôt [crab code=50664 retry=0 site= memory=0 wall=9]"
+    (spool / "jobs/job.2.0.log").write_text(f"009 (007.000.000) 12/30 03:35:26 Aborted\n\t{removed}\n...\n")
+    assert script(spool, "post", "Job2", "0", "2", str(postjob.REMOVED), "7.0") == postjob.STOP_THE_DAG
+    killed, failed = journal(spool)
+    assert (killed.word, failed.word, failed.attempt.cpu_user_s) == ("killed", "failed", 3)
+    assert failed.attempt.message == "Removed for wall time: trop tôt"
+    assert "condor_qedit 7.0 JobExitCode 50664" in (spool / "asked").read_text()
