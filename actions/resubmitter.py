@@ -71,7 +71,7 @@ def round_of(context: Context, jobs: Jobs, asked: Mapping[str, Resources], reaso
         size=len(nodes),
         reason=reason,
         exhausted=(given_up,) if given_up else (),
-        refused_by=tuple(sorted({schedd for job_id in nodes for schedd in jobs[job_id].refused_by})),
+        refused_by=tuple(dict.fromkeys(schedd for job_id in nodes for schedd in jobs[job_id].refused_by)),
         sandbox=context.record.sent_sandbox,
     )
     return Planned(round_, nodes, tuple(job_id for job_id in asked if job_id not in nodes))
@@ -292,7 +292,9 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
     reruns = _reruns(jobs.values(), context)
     if not reruns:
         return None
-    left_s = {i: jobs[i].node.since + rerun.delay_s - clock.now() for i, rerun in reruns.items() if rerun.delay_s}
+    left_s = {
+        i: jobs[i].node.since + rerun.delay_s - clock.now() for i, rerun in reruns.items() if rerun.delay_s
+    }
     if left_s.keys() == reruns.keys() and (first_s := min(left_s.values())) > 0:
         raise Wait("Jobs that a schedd has refused again wait before their next round.", seconds=first_s)
     reruns = {i: rerun for i, rerun in reruns.items() if left_s.get(i, 0) <= context.settings.jobs.gather_s}

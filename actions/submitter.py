@@ -177,9 +177,16 @@ def _usable_schedds(context: Context, number: int) -> list[ScheddStatus]:
     if not allowed:
         raise Retry(f"The collector does not list {wanted or 'any schedd that may be used'}.")
     usable = [candidate for candidate in allowed if candidate.offer.name not in exhausted]
-    others = [s for s in usable if s.offer.name not in record.rounds[number].refused_by]
-    is_worth_waiting = (s.availability in _WELL and not s.stats.drained for s in others)
-    return others if any(is_worth_waiting) else usable
+    return _without_refusing(usable, record.rounds[number].refused_by)
+
+
+def _without_refusing(usable: list[ScheddStatus], refused_by: tuple[str, ...]) -> list[ScheddStatus]:
+    """Leave out the schedds that have refused the jobs, latest first, while another is in service."""
+    for refusing in refused_by:
+        others = [candidate for candidate in usable if candidate.offer.name != refusing]
+        if any(other.availability in _WELL and not other.stats.drained for other in others):
+            usable = others
+    return usable
 
 
 def _choose_schedd(context: Context, usable: list[ScheddStatus]) -> tuple[ScheddStatus, str] | None:

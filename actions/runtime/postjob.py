@@ -33,8 +33,8 @@ SUBMIT_TRY_BYTES = 64 << 10
 # In DAGMan's log, from direct submission or from condor_submit. A reason can have further lines, which do not
 # begin with the date. An error at the commit is a refusal only if it is the schedd's own answer.
 _REFUSAL = (
-    r"(?:Failed to submit job \S+: SCHEDD:-?\d+:|submit error: (?:SCHEDD:-?\d+:)?|ERROR: (?!Failed to commit))"
-    r"(.*(?:\n(?!\d).+)*)"
+    r"(?:Failed to submit job \S+: SCHEDD:-?\d+:|submit error: (?:SCHEDD:-?\d+:)?"
+    r"|ERROR: (?!Failed to commit))(.*(?:\n(?!\d).+)*)"
 )
 
 

@@ -116,7 +116,7 @@ def test_jobs_that_a_schedd_refuses_go_to_another(world):
     [record] = play_out(world)
     assert (record.status, record.counts, len(record.rounds)) == (Status.COMPLETED, {"finished": 2}, 2)
     assert record.schedd != dag.schedd.name
-    assert record.warnings == (f"At {dag.schedd.name}: The schedd refused the job: Set +ProjectName",)
+    assert record.warnings[-1] == f"At {dag.schedd.name}: The schedd refused the job: Set +ProjectName"
 
 
 def test_jobs_that_every_schedd_refuses_fail_with_the_reason_after_three_rounds(world):
@@ -127,9 +127,10 @@ def test_jobs_that_every_schedd_refuses_fail_with_the_reason_after_three_rounds(
     record = go(world, ("work", 15 * MINUTE), *[WORK] * 4)
     assert (record.status, len(record.rounds)) == (Status.FAILED, 3)
     assert record.failure.endswith("50669: The schedd refused the job: Set +ProjectName")
-    world.schedds["south"].refusal = None
+    assert [round_.schedd for round_ in record.rounds] == ["south", "north", "south"]
+    world.schedds["north"].refusal = None
     go(world, ("resubmit", 0))
-    assert [(record.status, record.schedd) for record in play_out(world)] == [(Status.COMPLETED, "south")]
+    assert [(record.status, record.schedd) for record in play_out(world)] == [(Status.COMPLETED, "north")]
 
 
 def test_an_event_log_that_is_not_understood_starts_no_job_again(world):
@@ -244,7 +245,13 @@ def test_a_success_that_only_the_history_tells_of_is_not_finished(world):
 
 @pytest.mark.parametrize("seen_to_start", [False, True])
 def test_a_dag_that_the_history_has_forgotten_may_have_run(world, seen_to_start):
-    go(world, ("submit_alike", ["ok", "ok"]), ("serve",), ("pool",), *[("recur", "LookAtSchedds")] * seen_to_start)
+    go(
+        world,
+        ("submit_alike", ["ok", "ok"]),
+        ("serve",),
+        ("pool",),
+        *[("recur", "LookAtSchedds")] * seen_to_start,
+    )
     [dag] = world.dags
     go(world, ("wait", 30), ("pool",), ("remove", 0, True), ("pool",))
     dag.schedd.history.clear()

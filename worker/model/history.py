@@ -73,7 +73,7 @@ class JobHistory:
 
     @property
     def refused_by(self) -> list[str]:
-        """The schedd of each of its latest rounds in a row in which it was refused."""
+        """The schedd of each of its latest rounds in a row in which it was refused, the latest first."""
         refused = takewhile(lambda part: part[1].stopped_by is StoppedBy.REFUSAL, reversed(self.parts))
         return [round_.schedd or "" for round_, _ in refused]
 

@@ -84,7 +84,7 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cools_down_until: int | None = None
     """While it is live: the end of the cool-down in which the schedd keeps its DAG."""
     refused_by: tuple[str, ...] = ()
-    """The schedds that have refused some of its jobs before. It goes to another if it can."""
+    """The schedds that have refused some of its jobs, the latest first. It goes to another if it can."""
 
     @property
     def live(self) -> bool:
