@@ -17,6 +17,7 @@ from worker.engine.admission import UNITS
 from worker.model.ads import SubmitCommands
 from worker.model.lumis import WHOLE_RUN
 from worker.model.outputs import task_folder
+from worker.model.run_time import time_limit
 
 MAX_MASK_TEXT = 20_000
 """Every job's ad repeats CRAB_AlgoArgs, so a longer lumi mask is left out of it."""
@@ -52,7 +53,7 @@ def for_operators(context: Context, nodes: Nodes, lumi_mask_file: str | None) ->
     """Return the DAG job's further ads, for operators. Each limit is the highest of the round's jobs."""
     jobs = context.settings.jobs
     asks = {node.asked for node in nodes.values()}
-    minutes = max(asked.runtime_min for asked in asks)
+    minutes = time_limit(max(asked.runtime_min for asked in asks))
     return as_attributes(
         {
             "CMSGroups": ",".join(context.record.groups) or None,

@@ -17,6 +17,8 @@ from worker.model.jobs import from_ranges
 
 COLLECTING_S = 7 * DAY
 """How long a DAG may stay in the queue after its task's lifetime, so that its results can be copied."""
+COLLECTED_STAYS_S = 30 * DAY
+"""How long a collected DAG stays in the queue of an existing pool, where a task lives far longer."""
 
 _PER_SUBMISSION = "# Added for each submission: the token, the schedd's own set-up and the proxy.\n"
 
@@ -28,6 +30,8 @@ def dag_job(
     jobs = context.settings.jobs
     inputs = [names.BUNDLE, names.DESCRIPTION, *([names.SANDBOX] if has_sandbox else [])]
     gone = f"CRAB_TaskEndTime + ifThenElse({COLLECTED} =?= true, 0, {COLLECTING_S})"
+    if context.settings.uses_existing_pool:
+        gone = f"ifThenElse({COLLECTED} =?= true, EnteredCurrentStatus + {COLLECTED_STAYS_S}, {gone})"
     commands: SubmitCommands = {
         "universe": "scheduler",
         "initialdir": HERE,

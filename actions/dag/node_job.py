@@ -21,6 +21,8 @@ TOO_MUCH_OUTPUT_HOLD = 33
 MACHINE_POLICY_HOLD, OUT_OF_RESOURCES_HOLD = 21, 34
 MEMORY_SUBCODE, RUN_TIME_SUBCODE, DISK_SUBCODE = 102, 103, 104
 """The starter gives these, and so do HTCondor's templates for a machine's policy."""
+HELD_BY_A_PERSON, JOB_POLICY_HOLD, SCHEDD_POLICY_HOLD = 1, 3, 26
+_POLICY_HOLDS = f"{JOB_POLICY_HOLD}, {MACHINE_POLICY_HOLD}, {SCHEDD_POLICY_HOLD}"
 TRANSIENT_HOLDS = "{6, 13, 28, 30}"
 REPORT_MB = 16
 
@@ -77,7 +79,7 @@ def job_submit(
         f"MY.{TOKEN}": Expr('"$ENV(CRAB_TOKEN)"'),
         "MY.CRAB_DAGType": "Job",
         **for_jobs(context),
-        **_removal_policy(jobs),
+        **_removal_policy(jobs, context.settings.uses_existing_pool),
         "leave_in_queue": _AWAITS_ITS_EXIT_CODE,
     }
     own = "include : profile.$(profile).submit\n" if placement is None else describe(placement)
@@ -131,8 +133,15 @@ def _for_retries(jobs: JobSettings) -> str:
     return f"if $(retry)\n{listed}{describe(avoiding) if seconds else ''}endif\n"
 
 
-def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
-    """Return the conditions that remove a job. The first one that holds gives the RemoveReason."""
+def _removals(jobs: JobSettings, by_the_pools_rules: bool) -> tuple[_Removal, ...]:
+    """Return the conditions that remove a job. The first one that holds gives the RemoveReason.
+
+    By the pool's rules, only the pool stops a job for its memory, and a deliberate hold lasts.
+    """
+    to_be_stopped, held = "JobStatus == 2", "JobStatus == 5"
+    if by_the_pools_rules:
+        to_be_stopped = f"{held} && member(HoldReasonCode, {{{_POLICY_HOLDS}}})"
+        held = f"{held} && !member(HoldReasonCode, {{{HELD_BY_A_PERSON}, {_POLICY_HOLDS}}})"
     return (
         _Removal(
             f"JobStatus == 5 && HoldReasonCode == {TOO_MUCH_OUTPUT_HOLD}",
@@ -151,7 +160,7 @@ def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
             '"for wall time, by the policy of its machine: ", HoldReason ?: "no reason given"',
         ),
         _Removal(
-            f"JobStatus == 2 && MemoryUsage > RequestMemory || {_HELD_FOR_MEMORY}",
+            f"{to_be_stopped} && MemoryUsage > RequestMemory || {_HELD_FOR_MEMORY}",
             exit_codes.MEMORY,
             '"for memory: it used ", MemoryUsage ?: "more", " MB, and asked for ", RequestMemory, " MB."',
         ),
@@ -166,7 +175,7 @@ def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
             f'"for disk: it used more than {jobs.max_disk_kb} KB."',
         ),
         _Removal(
-            f"JobStatus == 5 && {_IN_STATE_S} > {jobs.max_held_min * 60:g}",
+            f"{held} && {_IN_STATE_S} > {jobs.max_held_min * 60:g}",
             exit_codes.OTHER_REMOVAL,
             f'"after {jobs.max_held_min:g} min on hold: ", HoldReason ?: "no reason given"',
             is_transient=True,
@@ -187,9 +196,9 @@ def _removals(jobs: JobSettings) -> tuple[_Removal, ...]:
     )
 
 
-def _removal_policy(jobs: JobSettings) -> SubmitCommands:
+def _removal_policy(jobs: JobSettings, by_the_pools_rules: bool) -> SubmitCommands:
     """actions.runtime.judge reads the reason, from "Removed " to the end of the [crab code=...] mark."""
-    removals = _removals(jobs)
+    removals = _removals(jobs, by_the_pools_rules)
     reason = '"for an unknown reason. [crab code=50669 retry=0"'
     for removal in reversed(removals):
         mark = f'" [crab code={removal.exit_code} retry={int(removal.is_transient)}"'

@@ -44,6 +44,7 @@ def task_description(context: Context) -> dict[str, Any]:
         "transfer_outputs": request.output.transfer_outputs,
         "cmssw": _cmssw(request, settings),
         "stageout": destination(context, outputs if request.output.transfer_outputs else []),
+        "shared_disk": _shared_disk(context),
         "max_log_kb": settings.max_log_kb,
         "max_returned_mb": settings.max_returned_mb,
         **_model_defaults(),
@@ -60,6 +61,16 @@ def _model_defaults() -> dict[str, Any]:
             for name, kind in fields_of(JobSpec).items()
             if fields_of(kind)
         },
+    }
+
+
+def _shared_disk(context: Context) -> object:
+    shared = context.request.shared_disk
+    if not (shared and context.settings.uses_existing_pool):
+        return None
+    return {
+        **msgspec.structs.asdict(shared),
+        "python": shared.python and msgspec.structs.asdict(shared.python),
     }
 
 
@@ -118,7 +129,7 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
         return None
     if not settings.has_storage:
         # Only a first round is refused. A later round returns its outputs through the schedd, like the first.
-        if not context.settings.uses_local_pool and not context.round.number:
+        if not context.settings.is_personal and not context.round.number:
             raise Refuse(
                 f"storageSite {quoted(output.destination)} cannot be served, because this TaskWorker is set "
                 "up with no storage sites. Its operator can add them in stageout.endpoints or "

@@ -112,7 +112,7 @@ def files_without_lumis(
 
 
 def without_dataset(data: DataRequest, settings: Settings) -> list[str]:
-    """Refuse the options that need a dataset. The local pool only warns, so a task can be tried there."""
+    """Refuse the options that need a dataset. A user's own pool only warns, so a task can be tried there."""
     options = {
         "inputBlocks": data.blocks,
         "useParent": data.use_parent,
@@ -121,7 +121,7 @@ def without_dataset(data: DataRequest, settings: Settings) -> list[str]:
     ignored = [
         f"Data.{key} has no effect: it needs Data.inputDataset." for key, value in options.items() if value
     ]
-    if ignored and not settings.uses_local_pool:
+    if ignored and not settings.is_personal:
         raise Refuse(" ".join([*ignored, "Name the dataset, or remove what needs it."]))
     return ignored
 

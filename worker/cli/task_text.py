@@ -20,6 +20,7 @@ from worker.model.exit_codes import OTHER_REMOVAL
 from worker.model.history import JobHistory, failing_site_warning, failing_sites, status_in_words
 from worker.model.jobs import Attempt, JobState, Resources
 from worker.model.record import Record
+from worker.model.run_time import time_limit
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.settings.loading import load_settings
@@ -116,7 +117,8 @@ ORDERS: dict[str, Callable[[JobHistory], Any]] = {
 
 
 def _asked(asked: Resources) -> str:
-    text = f"{asked.memory_mb} MB, {asked.runtime_min} min, {asked.cores} core(s), priority {asked.priority}"
+    minutes = f"{asked.runtime_min} min" if time_limit(asked.runtime_min) else "no time limit"
+    text = f"{asked.memory_mb} MB, {minutes}, {asked.cores} core(s), priority {asked.priority}"
     text += f", {asked.disk_mb} MB of disk" if asked.disk_mb else ""
     lists = {"at": asked.whitelist, "not at": (*(asked.blacklist or ()), *asked.avoid)}
     return text + "".join(f", {word} {' '.join(sites)}" for word, sites in lists.items() if sites)
@@ -237,6 +239,8 @@ def _head(view: TaskView) -> Iterator[tuple[str, str]]:
     yield from (("Waiting", sentence) for sentence in waits)
     if killed := view.being_killed:
         yield "Waiting", f"The kill of job(s) {listed(killed)} is pending."
+    if record.counts.get(JobState.HELD) and load_settings().uses_existing_pool:
+        yield "Held", "`condor_q -hold` says why jobs are held, and `condor_release` lets them go on."
     is_outdated = record.recovered_as and not record.jobs_failed
     yield from (("Idle", record.idle_reason), ("Failure", "" if is_outdated else record.failure or ""))
     yield "Recovery", f"{record.recovered_as} was given what was missing." if record.recovered_as else ""

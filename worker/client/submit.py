@@ -36,7 +36,8 @@ from worker.services import Services
 from worker.settings import Settings
 from worker.settings.core import ChainSettings
 from worker.settings.published import is_undecided, undecided
-from worker.stack.slots import LOCAL_SITES
+from worker.settings.task_defaults import with_task_defaults
+from worker.stack.shared_disk import with_shared_disk
 from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths
 from worker.store import workers
 from worker.store.connection import connect
@@ -123,9 +124,13 @@ def _as_asked(
 def paths_of(
     request: TaskRequest, folder: Path, settings: Settings, artifacts: Artifacts
 ) -> tuple[TaskRequest, TaskPaths]:
-    local = settings.uses_local_pool
-    request, paths = with_local_paths(request, folder, artifacts, anchor=local)
-    if local and request.payload.release:
+    request, paths = with_local_paths(request, folder, artifacts, anchor=settings.is_personal)
+    if settings.uses_existing_pool:
+        request = with_task_defaults(request, settings.task_defaults)
+        wanted = request.sites.share_a_disk
+        if settings.task_defaults.shared_disk if wanted is None else wanted:
+            request = with_shared_disk(request, paths)
+    if settings.uses_local_pool and request.payload.release:
         paths = with_cmssw(paths, settings.stageout.cms_setup)
     return request, paths
 
@@ -226,4 +231,6 @@ def without_grid_sites(request: TaskRequest) -> TaskRequest:
 
 def _is_elsewhere(entry: str) -> bool:
     """A name with _XX_, as the local sites have, is kept, so that a typing mistake in it is refused."""
+    from worker.stack.slots import LOCAL_SITES
+
     return "_xx_" not in entry.lower() and not any(fnmatchcase(site.name, entry) for site in LOCAL_SITES)

@@ -36,6 +36,7 @@ _BETTER_WAY = {
     "prio": "JobType.priority",
     "sites": "Site.whitelist",
     "wantos": '+REQUIRED_OS = "rhel7" or the like',
+    "image": "JobType.containerImage",
     "env": "`export` in your script",
 }
 _FOR_OPERATORS = re.compile(r"acc(oun)?t(ing)?_?group\w*|crab_hc", re.IGNORECASE)
@@ -81,7 +82,7 @@ def parse_extra_jdl(request: TaskRequest, settings: Settings) -> ExtraJdl:
     """Raise Refuse with all that is wrong in the extraJDL lines and in [Ads]."""
     if len(request.ads) + len(request.extra_jdl) > MAX_LINES:
         raise Refuse(f"Ads and extraJDL together are limited to {MAX_LINES} entries.")
-    allowed, mistakes = settings.extra_jdl.for_user(request.user.name), Mistakes()
+    allowed, mistakes = _allowed(request, settings), Mistakes()
     commands: dict[str, tuple[str, Value]] = {}
     for name, value in request.ads.items():
         try:
@@ -103,6 +104,19 @@ def parse_extra_jdl(request: TaskRequest, settings: Settings) -> ExtraJdl:
     mistakes.refuse()
     commands |= {line.name.lower(): (line.name, Expr(line.text)) for line in lines if line.is_written}
     return ExtraJdl(lines, dict(commands.values()))
+
+
+def _allowed(request: TaskRequest, settings: Settings) -> ExtraJdlSettings:
+    allowed = settings.extra_jdl.for_user(request.user.name)
+    if not settings.uses_existing_pool:
+        return allowed
+    names = [*request.ads, *(line[2] for line in map(_LINE.match, map(str.strip, request.extra_jdl)) if line)]
+    lowered = _lowered(tuple(names))
+    return replace(
+        allowed,
+        commands=(*allowed.commands, *filter(vocabulary.POOLS_OWN_COMMANDS.fullmatch, lowered)),
+        attributes=(*allowed.attributes, *filter(vocabulary.POOLS_OWN_ATTRIBUTES.fullmatch, lowered)),
+    )
 
 
 def apply_to_request(
@@ -131,7 +145,7 @@ def apply_to_request(
         resources=resources,
         output=output,
         raise_limits=request.raise_limits and extra.constant("CRAB_RaiseLimits") is not False,
-        warnings=tuple(dict.fromkeys((*request.warnings, *_warnings(extra)))),
+        warnings=tuple(dict.fromkeys((*request.warnings, *_warnings(extra, settings)))),
     )
 
 
@@ -180,9 +194,9 @@ def _number(line: Line) -> int:
     )
 
 
-def _warnings(extra: ExtraJdl) -> Iterator[str]:
+def _warnings(extra: ExtraJdl, settings: Settings) -> Iterator[str]:
     for line in extra.lines:
-        if effect := _unexpected_effect(line):
+        if effect := _unexpected_effect(line, settings):
             yield f"The extraJDL line {quoted(line.source, 200)} {effect}"
     if extra.constant("CRAB_StageoutPolicy") not in (None, "remote"):
         yield 'CRAB_StageoutPolicy has no effect: jobs always write straight to Site.storageSite ("remote").'
@@ -195,9 +209,9 @@ def _warnings(extra: ExtraJdl) -> Iterator[str]:
             )
 
 
-def _unexpected_effect(line: Line) -> str | None:
+def _unexpected_effect(line: Line, settings: Settings) -> str | None:
     name = line.name.lower()
-    if name in vocabulary.CERN_BATCH_RUN_TIMES:
+    if name in vocabulary.CERN_BATCH_RUN_TIMES and not settings.uses_existing_pool:
         return "only labels the jobs. Their run time is JobType.maxJobRuntimeMin."
     if line.is_written:
         return None

@@ -32,6 +32,15 @@ ATTRIBUTES = _words(
 )
 """The attributes that HTCondor or CRAB reads and that a user may still set. See `has_meaning`."""
 
+POOLS_OWN_COMMANDS = re.compile(
+    r"accounting_group(_user)?|concurrency_limits|nice_user|batch_name|request_(?!(memory|cpus|gpus|disk)$)\w+"
+)
+POOLS_OWN_ATTRIBUTES = re.compile(
+    r"(want|require(?!ments$|d_)|request(?!(memory|cpus|gpus|disk)$)|acctgroup|batch)\w*"
+    r"|accountinggroup|concurrencylimits|niceuser|jobbatchname|sendcredential"
+)
+"""Also allowed on an existing pool, in lower case. Its rules may ask for them, and it checks them itself."""
+
 DAG_ATTRIBUTES = _words(
     "CRAB_* CMS_* DESIRED_* AccountingGroup ProjectName JobDescription JobGroup JOB_CMSSite"
 )
@@ -84,7 +93,7 @@ RUN_TIMES = _words("MY.MaxWallTimeMins MY.MaxWallTimeMinsRun MY.EstimatedWallTim
 """CRAB overwrites these for each job."""
 
 CERN_BATCH_RUN_TIMES = _words("MY.JobFlavour MY.MaxRuntime")
-"""These set the run time in CERN's batch system, and mean nothing here."""
+"""These set the run time in CERN's batch system, and mean nothing on the grid."""
 
 FORGOT_THE_PLUS = re.compile(r"(crab|cms|desired|required)_\w+")
 """Attribute names with no + in front. HTCondor would take such a line for an unused macro."""

@@ -1,6 +1,7 @@
 """Checks a request against the limits and the rules of splitting, however it was submitted."""
 
 import math
+import re
 from fnmatch import fnmatchcase
 
 from worker.contracts.plugins import catalog_name
@@ -8,13 +9,14 @@ from worker.contracts.registry import SPLITTERS
 from worker.errors import Mistakes, Refuse, quoted
 from worker.model.base import replace
 from worker.model.jobs import QueueNeeds, Resources
-from worker.model.request import TASK_NAME, TaskRequest
+from worker.model.request import LOCAL, TASK_NAME, TaskRequest
 from worker.model.states import Command
 from worker.settings import Settings
 from worker.settings.core import LimitSettings
 from worker.settings.published import are_unknown, is_undecided
 
 _MEMORY = "The memory (maxMemoryMB)"
+_IMAGE = re.compile(r"(/|docker://)[\w./:@+-]{1,1000}", re.ASCII)
 _RUNTIME = "The run time (maxJobRuntimeMin)"
 
 
@@ -102,6 +104,8 @@ def admitted(request: TaskRequest, settings: Settings) -> TaskRequest:
         request = _with_allowed_pool(request, settings)
     with mistakes.noted():
         check_disk(request.resources.disk_mb, settings)
+    with mistakes.noted():
+        request = _with_what_the_pool_offers(request, settings)
     asks = {request.resources, *(job.resources for job in request.jobs if job.resources)}
     with mistakes.noted():
         checked = {asked: limited(asked, settings.limits, resubmit=False) for asked in asks}
@@ -131,6 +135,30 @@ def with_own_run_times(request: TaskRequest, settings: Settings) -> TaskRequest:
         for job in request.jobs
     )
     return replace(request, jobs=tuple(jobs))
+
+
+def _with_what_the_pool_offers(request: TaskRequest, settings: Settings) -> TaskRequest:
+    """Only a user's own service passes paths of that user's machine on to the nodes."""
+    image = request.payload.container_image
+    if image and not _IMAGE.fullmatch(image):
+        raise Refuse(
+            f"JobType.containerImage {quoted(image)} must begin with / or docker://, and hold only letters, "
+            "digits and . / : @ + - _"
+        )
+    if not (settings.is_personal and request.origin == LOCAL):
+        if image:
+            raise Refuse(
+                'JobType.containerImage needs pool = "existing". On the grid, use +SingularityImage.'
+            )
+        if request.shared_disk:
+            raise Refuse(
+                'The task was made for pool = "existing", but this is a shared service, whose jobs get '
+                "neither your Python environment nor your files. Submit it without that setting."
+            )
+    if image and settings.uses_local_pool:
+        warning = "The jobs run on this machine without a container, so JobType.containerImage has no effect."
+        return replace(request, warnings=(*request.warnings, warning))
+    return request
 
 
 def _with_allowed_pool(request: TaskRequest, settings: Settings) -> TaskRequest:

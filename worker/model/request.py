@@ -53,6 +53,8 @@ class Payload(Frozen, frozen=True, kw_only=True):
     generator: str | None = None
     one_event_mode: bool = False
     gpu: GpuRequest | None = None
+    container_image: str | None = None
+    """None leaves it to the user's settings, and "" is no container."""
 
     @property
     def all_outputs(self) -> tuple[str, ...]:
@@ -95,6 +97,8 @@ class SiteRequest(Frozen, frozen=True, kw_only=True):
     whitelist: tuple[str, ...] = ()
     blacklist: tuple[str, ...] = ()
     ignore_global_blacklist: bool = False
+    share_a_disk: bool | None = None
+    """Whether an existing pool's nodes see the user's files. None leaves it to the settings."""
 
 
 class OutputRequest(Frozen, frozen=True, kw_only=True):
@@ -121,6 +125,28 @@ class SandboxSources(Frozen, frozen=True, kw_only=True):
     """The path of the CMSSW configuration, to its SHA-256. The sandbox has only what it evaluated to."""
 
 
+class JobPython(Frozen, frozen=True, kw_only=True):
+    """The Python environment of the command that submitted a task."""
+
+    program: str
+    version: str
+    is_environment: bool
+    """Whether `python` and `python3` in the program's folder are this Python."""
+    variables: dict[str, str]
+    imports: tuple[str, ...]
+    """The files and folders that hold its packages."""
+
+
+class SharedDisk(Frozen, frozen=True, kw_only=True):
+    """What a node of an existing pool must see of the user's machine. Only the job wrapper opens these."""
+
+    python: JobPython | None = None
+    input_roots: tuple[str, ...] = ()
+    """Such as /home/. An input file whose name begins so is a file on the shared disk."""
+    named: tuple[str, ...] = ()
+    """The files and folders that the program's arguments name."""
+
+
 class TaskRequest(Frozen, frozen=True, kw_only=True):
     """A task as its user asked for it. Trust none of its text."""
 
@@ -144,6 +170,7 @@ class TaskRequest(Frozen, frozen=True, kw_only=True):
     sandbox: ArtifactRef | None = None
     """A compressed tar file, unpacked only on the execute node."""
     sandbox_sources: SandboxSources | None = None
+    shared_disk: SharedDisk | None = None
     remote_sandbox: str | None = None
     """The sandbox's name at the front end, if it has yet to be fetched."""
     schedd: str | None = None

@@ -108,8 +108,8 @@ class SiteSettings(Section, frozen=True):
     """Added to the platform table, by the first part of SCRAM_ARCH."""
     architectures: dict[str, Architecture] = {}
     """Added to the platform table, by the second part of SCRAM_ARCH."""
-    accounting_group: Name = "analysis"
-    """For users whom `accounting_groups` does not name."""
+    accounting_group: Annotated[str, msgspec.Meta(pattern=rf"^({NAME})?\Z")] = "analysis"
+    """For users whom `accounting_groups` does not name. With "" their jobs have none."""
     accounting_groups: dict[Name, tuple[str, ...]] = {}
     """The logins or user groups in each accounting group, such as { highprio = ["alice"] }. The first match
     counts."""

@@ -28,6 +28,7 @@ from worker.settings.core import (
 )
 from worker.settings.sites import SiteSettings
 from worker.settings.stageout import StageOutSettings
+from worker.settings.task_defaults import TaskDefaults
 
 GROUP = "taskworker.settings"
 S = TypeVar("S", bound=Section)
@@ -110,6 +111,7 @@ class Settings(Section, frozen=True):
     credentials: CredentialChoice = CredentialChoice()
     stageout: StageOutSettings = StageOutSettings()
     monitoring: MonitoringSettings = MonitoringSettings()
+    task_defaults: TaskDefaults = TaskDefaults()
 
     def __post_init__(self) -> None:
         RetryPolicy(self.max_retry, self.retry_interval)
@@ -142,6 +144,17 @@ class Settings(Section, frozen=True):
     @property
     def uses_local_pool(self) -> bool:
         return not self.uses_existing_pool and (self.collector is None or self.sites.local_pool)
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether this is one user's own service. What only the grid offers is then ignored, not refused."""
+        return self.uses_local_pool or self.uses_existing_pool
+
+    @property
+    def ignores_sites(self) -> bool:
+        """An existing pool has no grid sites, unless the settings name some."""
+        sites = self.sites
+        return self.uses_existing_pool and not (sites.names or sites.elements or sites.catalog != "static")
 
     def of(self, kind: type[P]) -> P:
         """Return the settings that a plugin has declared."""

@@ -66,11 +66,18 @@ def proven_groups(user: Submitter, groups: Collection[str]) -> frozenset[str]:
 
 def accounting_commands(user: str, groups: Collection[str], settings: SiteSettings) -> dict[str, Value]:
     chosen = (name for name, members in settings.accounting_groups.items() if {user, *groups} & set(members))
+    if not (group := next(chosen, settings.accounting_group)):
+        return {}
     return {
-        "accounting_group": next(chosen, settings.accounting_group),
+        "accounting_group": group,
         # To HTCondor a dot begins a subgroup, and an @ a domain.
         "accounting_group_user": re.sub(r"[^A-Za-z0-9_-]", "_", user),
     }
+
+
+def container_commands(image: str | None) -> dict[str, Value]:
+    """The image is never transferred. Nodes read it from a shared disk, or pull it from its registry."""
+    return {"container_image": image, "transfer_container": False} if image else {}
 
 
 def site_requirements(choice: SiteChoice, *, enforce: bool) -> Requirements:
@@ -95,7 +102,7 @@ def pattern_requirements(wanted: Collection[str], unwanted: Collection[str]) -> 
     return required
 
 
-def queue_requirements(needs: QueueNeeds, cores: int) -> Requirements:
+def queue_requirements(needs: QueueNeeds, cores: int, *, slots_have_tags: bool = True) -> Requirements:
     """Apply the queue rules to slots, which name their queue's properties in Queue* attributes."""
     required = Requirements({"MY.CRAB_CPUTime": needs.cpu_time})
     for name, offered, wanted, banned in (
@@ -115,6 +122,7 @@ def queue_requirements(needs: QueueNeeds, cores: int) -> Requirements:
     )
     if tags:
         required.commands["MY.DESIRED_Tags"] = ",".join(sorted(tags))
+    if tags and slots_have_tags:
         required.conditions.append(
             "TARGET.QueueTags isnt undefined && stringListSubsetMatch(MY.DESIRED_Tags, TARGET.QueueTags)"
         )

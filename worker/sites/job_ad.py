@@ -62,6 +62,8 @@ def job_ad(commands: SubmitCommands, request: TaskRequest) -> Any:
     ]
     if any(name.lower() == "requestdisk" for name in attributes):
         conditions.append("TARGET.Disk >= RequestDisk")
+    if "container_image" in given:
+        conditions += ["TARGET.HasContainer", f"TARGET.{_support_for(str(given['container_image']))}"]
     if "request_gpus" in given and _text(given["request_gpus"]).lower() not in ("0", "undefined"):
         conditions.append("TARGET.GPUs >= RequestGPUs")
         if wanted := _gpu_conditions(given):
@@ -74,6 +76,16 @@ def job_ad(commands: SubmitCommands, request: TaskRequest) -> Any:
             value = Expr("undefined")  # HTCondor finds the same, but only after a long search.
         ad[name] = _parsed(value.text) if isinstance(value, Expr) else value
     return ad
+
+
+def _support_for(image: str) -> str:
+    return (
+        "HasDockerURL"
+        if image.startswith("docker:")
+        else "HasSIF"
+        if image.endswith(".sif")
+        else "HasSandboxImage"
+    )
 
 
 def _converted(name: str, value: Value) -> Value:

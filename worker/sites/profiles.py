@@ -19,6 +19,7 @@ from worker.model.ads import Expr, Scalar, Value
 from worker.model.base import replace
 from worker.model.jobs import JobSpec, Nodes, Plan, QueueNeeds, Resources
 from worker.model.request import TaskRequest
+from worker.model.run_time import time_limit
 from worker.sites import ads
 from worker.sites.platforms import Platform, microarch_level, overridden, platform_of
 from worker.sites.queues import Demand, policy, queues_by_site
@@ -69,6 +70,7 @@ def _failing_for_plugin(plugin: str, what: str, contact: str) -> Iterator[None]:
 
 
 _DESIRED_SITES = "my.desired_sites"
+_RUN_TIMES = ("MY.MaxWallTimeMins", "MY.MaxWallTimeMinsRun", "MY.EstimatedWallTimeMins")
 _Bans = dict[str, tuple[Reason, ...]]
 _Key = tuple[tuple[str, ...] | None, Resources, QueueNeeds | None]
 
@@ -119,7 +121,8 @@ class Placer:
         self.rules = SiteRules(services, request)
         self._groups = ads.proven_groups(request.user, groups)
         self._extra = extra = parse_extra_jdl(request, settings)
-        self._named_sites = _named_sites(services, extra)
+        self._ignores_sites = settings.ignores_sites
+        self._named_sites = () if self._ignores_sites else _named_sites(services, extra)
         # If the user's DESIRED_SITES names sites, we write that attribute, without the banned ones.
         self._user_commands = {
             name: value
@@ -141,6 +144,7 @@ class Placer:
             **self._platform.ads,
             "MY.REQUIRED_MINIMUM_MICROARCH": level or 0,
             **ads.gpu_commands(payload.gpu),
+            **ads.container_commands(payload.container_image if settings.uses_existing_pool else None),
             **({"MY.CMSGroups": ",".join(groups)} if groups else {}),
         }
         if extra.constant("AccountingGroup") is None:
@@ -159,14 +163,16 @@ class Placer:
     ) -> Profile:
         demand, shaped = self._demand(asked, needs), self._shaped(asked)
         choice, of_sites = self._sites(data, asked, demand, {**shaped.bans, **self._bans(demand)})
-        required = [of_sites, *([ads.queue_requirements(needs, asked.cores)] if needs else [])]
+        required = [of_sites]
+        if needs:
+            required.append(
+                ads.queue_requirements(needs, asked.cores, slots_have_tags=not self._ignores_sites)
+            )
         commands: dict[str, Value] = {
             "request_memory": asked.memory_mb,
             "request_cpus": asked.cores,
             "priority": asked.priority,
-            "MY.MaxWallTimeMins": asked.runtime_min,
-            "MY.MaxWallTimeMinsRun": asked.runtime_min,
-            "MY.EstimatedWallTimeMins": asked.runtime_min,
+            **(dict.fromkeys(_RUN_TIMES, asked.runtime_min) if time_limit(asked.runtime_min) else {}),
             **self._shared,
         }
         if data is not None:
@@ -203,6 +209,8 @@ class Placer:
     def _sites(
         self, data: tuple[str, ...] | None, asked: Resources, demand: Demand, bans: _Bans
     ) -> tuple[SiteChoice, ads.Requirements]:
+        if self._ignores_sites:
+            return self.rules.choose(data, asked), ads.Requirements()
         if any(name.lower() == _DESIRED_SITES for name in self._user_commands):
             return self._computed_sites(bans)
         # With a resubmit, crabserver repeats the task's own whitelist. Only a different one replaces

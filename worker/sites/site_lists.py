@@ -101,7 +101,8 @@ class SiteRules:
         ignored = self._everywhere or request.sites.ignore_global_blacklist
         self.banned = frozenset() if ignored else self._catalog.banned_sites()
         self.warnings: list[str] = []
-        self.pool_is_known = self._catalog.complete or services.settings.collector is None
+        no_pool_yet = services.settings.collector is None and services.settings.uses_local_pool
+        self.pool_is_known = self._catalog.complete or no_pool_yet
         """Whether we know all of the pool's sites. If not, its slots may not read DESIRED_SITES either."""
 
     def choose(
@@ -115,6 +116,12 @@ class SiteRules:
         asked = asked or request.resources
         whitelist = request.sites.whitelist if asked.whitelist is None else asked.whitelist
         blacklist = request.sites.blacklist if asked.blacklist is None else asked.blacklist
+        if self._services.settings.ignores_sites:
+            if named := {*whitelist, *blacklist}:
+                self.warnings.append(
+                    f"This pool has no grid sites, so the task's sites {some_of(named)} have no effect."
+                )
+            return SiteChoice()
         self._check(whitelist, blacklist)
         overridden = self._everywhere and bool(whitelist)
         anywhere = data_sites is None or request.data.ignore_locality or overridden
@@ -168,8 +175,11 @@ class SiteRules:
             self.warnings.append(
                 f"Sites are in both the blacklist and the whitelist, which wins: {some_of(overlap, 20)}."
             )
-        if self._services.settings.collector is None and (
-            unknown := list(_unmatched((*whitelist, *blacklist), self.known))
+        settings = self._services.settings
+        if (
+            settings.collector is None
+            and settings.uses_local_pool
+            and (unknown := list(_unmatched((*whitelist, *blacklist), self.known)))
         ):
             self.warnings.append(
                 f"The local pool has no site {some_of(unknown)}; it has {some_of(self.known)}. "

@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from worker.errors import Refuse
+from worker.stack.paths import is_jobs_own, is_too_wide, is_within, outermost
 
 # Every mount slows the start of every job, and bubblewrap takes 9000 arguments.
 FEW_MOUNTS = 100
 MAX_MOUNTS = 2000
 MAX_SYMLINKS = 40
-
-_JOBS_OWN_TREES = frozenset(map(Path, ("/dev", "/proc", "/sys", "/pool", "/.taskworker")))
-_JOBS_OWN_FOLDERS = frozenset(map(Path, ("/", "/tmp", "/etc", "/var", "/var/tmp", "/run")))
 
 
 @dataclass(frozen=True)
@@ -59,20 +57,6 @@ class View:
         return options
 
 
-def is_within(path: Path, folders: Collection[Path]) -> bool:
-    return path in folders or any(parent in folders for parent in path.parents)
-
-
-def is_jobs_own(path: Path) -> bool:
-    """Whether jobs have something of their own in this place."""
-    return path in _JOBS_OWN_FOLDERS or is_within(path, _JOBS_OWN_TREES)
-
-
-def is_too_wide(path: Path) -> bool:
-    """Whether a folder is too much to show unasked: the user's home or above, or one of the job's own."""
-    return is_jobs_own(path) or Path(os.path.realpath(Path.home())).is_relative_to(path)
-
-
 def route(path: Path) -> dict[Path, bool]:
     """Return what must exist for a job to open a path.
 
@@ -108,9 +92,9 @@ def view_of(whole: Iterable[Path], named: Iterable[Path], hidden: Collection[Pat
 
     asked = places(whole)
     needed = {at for at in places(named) if not is_within(at, asked) and not _shows_too_much(at)}
-    shown = _outermost(asked | _fewer(_outermost(needed)))
+    shown = outermost(asked | _fewer(outermost(needed)))
     mounts = {at: Mount() for at in passed if not is_within(at, shown)} | _mounts_of(shown)
-    for secret in sorted(_outermost(set(hidden))):
+    for secret in sorted(outermost(set(hidden))):
         if is_within(secret, shown):
             _hide(secret, mounts, hidden)
     if len(mounts) > MAX_MOUNTS:
@@ -147,10 +131,6 @@ def _mount_of(path: Path) -> Mount | None:
     if os.path.islink(path):
         return Mount(symlink=os.readlink(path))
     return Mount(inode=path.stat().st_ino) if os.path.isfile(path) or os.path.isdir(path) else None
-
-
-def _outermost(paths: set[Path]) -> set[Path]:
-    return {path for path in paths if not is_within(path.parent, paths)}
 
 
 def _fewer(paths: set[Path]) -> set[Path]:

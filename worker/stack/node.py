@@ -18,7 +18,8 @@ from worker.errors import Refuse
 from worker.settings import Settings
 from worker.settings.loading import CONFIG_VARIABLE, running_stack
 from worker.stack.children import write_private
-from worker.stack.job_view import Mount, View, is_jobs_own, is_too_wide, is_within, view_of
+from worker.stack.job_view import Mount, View, view_of
+from worker.stack.paths import SYSTEM, is_jobs_own, is_too_wide, is_within
 from worker.stack.user_python import UserPython, user_python
 
 _VARIABLES = (
@@ -60,12 +61,6 @@ ROOT = "/node"
 """The folder in the pool's sandbox that becomes a job's root folder."""
 SEEN_FILE = "seen.json"
 
-_ETC = ("alternatives", "ld.so.cache", "ssl/certs", "pki/tls/certs", "pki/ca-trust", "resolv.conf")
-_ETC_EXTRAS = ("os-release", "localtime", "fonts", "matplotlibrc")
-SYSTEM = frozenset(
-    [Path("/", name) for name in ("usr", "bin", "sbin", "lib", "lib64", "cvmfs")]
-    + [Path("/etc", name) for name in _ETC + _ETC_EXTRAS]
-)
 _HELPERS = "/.taskworker"
 _SYSTEM_PYTHON = Path("/usr/bin/python3")
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from worker.model.dataset import some_of
 from worker.settings import Settings
-from worker.stack.job_view import is_jobs_own, is_too_wide, is_within, route
-from worker.stack.node import SYSTEM, hidden_paths, view_of_running_stack
+from worker.stack.paths import SYSTEM, is_jobs_own, is_too_wide, is_within
 from worker.stack.task_paths import TaskPaths
 from worker.stack.user_python import active_program
 
@@ -17,13 +16,17 @@ _ON_THE_GRID = frozenset(map(Path, ("/store", "/cvmfs")))
 
 
 def warnings_about_paths(paths: TaskPaths, settings: Settings) -> list[str]:
-    local, seen = settings.uses_local_pool, view_of_running_stack(settings)
     # On another pool, an absolute path may exist on the execute nodes although it is missing here.
-    missing = [name for name in paths.missing if local or not name.removeprefix("file:").startswith("/")]
+    missing = [
+        name
+        for name in paths.missing
+        if settings.is_personal or not name.removeprefix("file:").startswith("/")
+    ]
     warnings = []
     if missing:
         warnings.append(
-            f"Jobs will not find {some_of(missing, NAMES_PRINTED)}: neither this machine nor the sandbox has "
+            f"Jobs {'may' if settings.uses_existing_pool else 'will'} not find "
+            f"{some_of(missing, NAMES_PRINTED)}: neither this machine nor the sandbox has "
             "such a file. Correct the name; a relative one starts at the task file's folder."
             + " Patterns are not expanded there; use Python's glob."
             * any("*" in name for name in missing)
@@ -33,6 +36,14 @@ def warnings_about_paths(paths: TaskPaths, settings: Settings) -> list[str]:
             "Jobs on the local pool will find no CMSSW. Mount /cvmfs, or name your cmsset_default.sh in the "
             "setting stageout.cms_setup."
         )
+    # On an existing pool, each job checks what its node sees.
+    return warnings if settings.uses_existing_pool else [*warnings, *_about_unseen(paths, settings)]
+
+
+def _about_unseen(paths: TaskPaths, settings: Settings) -> list[str]:
+    from worker.stack.node import hidden_paths, view_of_running_stack
+
+    local, seen, warnings = settings.uses_local_pool, view_of_running_stack(settings), []
     ours = [path for path in paths.found if not is_jobs_own(path)]
     if seen:
         unseen = [path for path in ours if not seen.view.sees(path)]
@@ -54,6 +65,8 @@ def warnings_about_paths(paths: TaskPaths, settings: Settings) -> list[str]:
 
 
 def _on_the_local_pool(unseen: list[Path], hidden: set[Path], *, running: bool) -> list[str]:
+    from worker.stack.job_view import route
+
     barred, showable, folders = [], [], set()
     for path in unseen:
         steps = [step for step, opened in route(path).items() if opened]

@@ -28,7 +28,7 @@ from worker.model.base import replace
 from worker.model.file_names import FILE_PREFIX
 from worker.model.request import LOCAL, TaskRequest
 from worker.services import Services
-from worker.stack.job_view import is_too_wide
+from worker.stack.paths import is_too_wide
 from worker.store import keys
 
 MAX_ENTRIES_SEARCHED = 20_000
@@ -47,6 +47,10 @@ class TaskPaths:
     missing: tuple[str, ...] = ()
     """Input files that are named as local ones, and are neither here nor in the sandbox."""
     lacks_cmssw: bool = False
+    inputs: tuple[Path, ...] = ()
+    """Of `found`: the input files."""
+    named: tuple[Path, ...] = ()
+    """Of `found`: what the program's arguments name."""
 
 
 def with_cmssw(paths: TaskPaths, places: Iterable[str]) -> TaskPaths:
@@ -92,10 +96,12 @@ def with_local_paths(
     if not data.dataset or data.catalog:
         catalog = data.catalog and _with_names(data.catalog, artifacts, locate)
         data = replace(data, user_files=tuple(map(locate, data.user_files)), catalog=catalog)
-    found += [path for text in dict.fromkeys(_texts(request)) for path in _paths_in(text)]
-    unique = dict.fromkeys(found)
+    found += [path for job in request.jobs for name in job.files for path in _paths_in(name)]
+    named = dict.fromkeys(path for text in dict.fromkeys(_texts(request)) for path in _paths_in(text))
+    unique = dict.fromkeys((*found, *named))
     symlinks = [symlink for path in unique if os.path.isdir(path) for symlink in _symlinks_in(path)]
-    return replace(request, data=data), TaskPaths((*unique, *symlinks), tuple(missing))
+    paths = TaskPaths((*unique, *symlinks), tuple(missing), inputs=tuple(found), named=tuple(named))
+    return replace(request, data=data), paths
 
 
 def _sandbox_names(request: TaskRequest, artifacts: Artifacts) -> set[str]:
@@ -135,7 +141,6 @@ def _texts(request: TaskRequest) -> Iterator[str]:
     """Yield the words in which an absolute path may stand."""
     yield from request.payload.script_args
     for job in request.jobs:
-        yield from job.files
         if job.command:
             yield from (job.command.executable, job.command.arguments, *job.command.environment.values())
             with suppress(ValueError):

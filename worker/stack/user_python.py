@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from worker.errors import Refuse
-from worker.stack.job_view import is_within
+from worker.stack.paths import is_within
 
 PROBE_DEADLINE_S = 120
 
@@ -24,6 +24,7 @@ mapped = [path for finder in finders for path in getattr(finder, "MAPPING", {}).
 for finder in finders:
     mapped += sum(getattr(finder, "NAMESPACES", {}).values(), [])
 print("\\n" + json.dumps({
+    "version": "%d.%d" % sys.version_info[:2],
     "prefix": sys.prefix,
     "base": getattr(sys, "base_prefix", sys.prefix),
     "home": getattr(sys, "_home", None) or os.path.dirname(sys.executable),
@@ -37,6 +38,9 @@ print("\\n" + json.dumps({
 @dataclass(frozen=True)
 class UserPython:
     program: Path
+    version: str
+    imports: list[Path]
+    """Where it finds its packages. Some of these may not exist."""
     paths: list[Path]
     """The files and folders that it needs, besides the system's programs."""
     variables: dict[str, str]
@@ -71,7 +75,8 @@ def user_python() -> UserPython:
     projects = [project for folder in searched for project in _editable_projects(folder)]
     sources += [top for top in projects if not any(path.is_relative_to(top) for path in sources)]
     paths = [program, Path(facts["home"]), *own, *searched, *sources]
-    return UserPython(program, paths, variables, bool(variables.keys() - {"PYTHONUSERBASE"}))
+    is_environment = bool(variables.keys() - {"PYTHONUSERBASE"})
+    return UserPython(program, facts["version"], [*searched, *sources], paths, variables, is_environment)
 
 
 def _ask(program: Path) -> Any:

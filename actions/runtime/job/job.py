@@ -29,6 +29,8 @@ class Job(NamedTuple):
     """What HTCondor had put in the job's folder."""
     variables: Dict[str, str]
     """Added to the node's environment."""
+    program_variables: Dict[str, str]
+    """Added for the user's program alone. They could break the commands that copy its outputs."""
     log: Log
     report: Dict[str, Any]
     """Filled in as the job goes, so that a failure keeps what was measured before it."""
@@ -54,6 +56,9 @@ class Job(NamedTuple):
         folder = str(self.folder)
         ours = {"PWD": folder, "JOBSTARTDIR": folder, "HOME": os.environ.get("HOME") or folder}
         return {**usual, **os.environ, **ours, **self.variables}
+
+    def program_environment(self) -> Dict[str, str]:
+        return {**self.environment(), **self.program_variables}
 
     def add_file(self, name: str, content: bytes) -> None:
         """Put a file in the job's folder, unless the user has one of that name."""

@@ -34,6 +34,8 @@ class Call(NamedTuple):
 
 
 class Steps(NamedTuple):
+    checks: List[Callable[[Job], None]]
+    """They come before the user's program."""
     run: Callable[[Job], None]
     deliver: Callable[[Job, Mapping[str, Path]], None]
 
@@ -58,6 +60,7 @@ def main(call: Call, folders: JobFolders) -> int:
             scratch=folders.scratch,
             found=folders.names(),
             variables=_variables(call, folders, task, site),
+            program_variables={},
             log=Log(folders.scratch / "job_out.txt", task["max_log_kb"] * 1024),
             report=report,
             returned={},
@@ -86,10 +89,11 @@ def _steps(task: Mapping[str, Any], spec: Mapping[str, Any]) -> Steps:
     def load(module: str) -> Any:
         return importlib.import_module(f".{module}", __package__)
 
+    checks = [load("shared_disk").enter] if task["shared_disk"] else []
     if spec["command"]:
-        return Steps(load("shell").run_command, return_outputs)
+        return Steps(checks, load("shell").run_command, return_outputs)
     run = load("cmssw").run_cmssw if task["cmssw"] else load("script").run_plain
-    return Steps(run, load("stageout").stage_out if task["stageout"] else return_outputs)
+    return Steps(checks, run, load("stageout").stage_out if task["stageout"] else return_outputs)
 
 
 def _variables(
@@ -111,6 +115,8 @@ def _attempt(job: Job, steps: Steps) -> None:
     where = f"round {job.round}, retry {job.retry}, at {job.report['site']}"
     job.log.note(f"Job {job.id} of {job.task['name']}, {where}, with Python {sys.version.split()[0]}")
     with _recording_failure(job.report), stoppable():
+        for check in steps.checks:
+            check(job)
         steps.run(job)
         if not job.spec["command"]:
             declared = declared_outputs(job)

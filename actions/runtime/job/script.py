@@ -18,7 +18,7 @@ def run_plain(job: Job) -> None:
     if not job.task["script"]:
         raise Failure(NO_EXECUTABLE, "The task has neither a script nor a CMSSW release.")
     unpack_sandbox(job)
-    status = run_script(job, job.environment())
+    status = run_script(job, job.program_environment())
     if status:
         raise failed(job, job.task["script"], status)
     read_own_reports(job)

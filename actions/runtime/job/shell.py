@@ -86,7 +86,7 @@ def _copy(source: Path, target: Path) -> List[Path]:
 
 def _execute(job: Job) -> None:
     command = job.spec["command"]
-    environment = {**job.environment(), **command["environment"]}
+    environment = {**job.program_environment(), **command["environment"]}
     program = _find(job, command["executable"], environment)
     ours = job.folder.resolve() in program.resolve().parents
     line = f"{shell_line(launcher(program) if ours else [str(program)])} {command['arguments']}"

@@ -49,8 +49,10 @@ class CrabFormat(TaskFormat):
         config, warnings = read_keys(with_overrides(table, file.overrides), folders, mistakes)
         prepared = self._prepare(config, file, folders, mistakes)
         prepared = replace(prepared, warnings=(*warnings, *prepared.warnings))
+        if self.settings.uses_existing_pool:
+            prepared = replace(prepared, runtime_min=self.settings.limits.max_runtime_min)
         request = request_of(config, _name(config, file, mistakes), file.user, prepared, mistakes)
-        if config.data.publication and not self.settings.uses_local_pool:
+        if config.data.publication and not self.settings.is_personal:
             mistakes.add(
                 "Data.publication is true, but only tasks from crabserver are published. "
                 "Set it to false, or submit the task with `crab submit`."

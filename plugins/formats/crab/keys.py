@@ -13,7 +13,7 @@ import msgspec
 
 from plugins.formats.crab.inputs import Folders
 from plugins.formats.crab.request import name_in
-from plugins.formats.crab.schema import RENAMED, CrabFile, JobType
+from plugins.formats.crab.schema import RENAMED, CrabFile
 from worker.api import MAX_VALUES, Mistakes, Refuse, convert, fields_of, file_names, quoted, read_text
 
 MAX_LIST_MB = 20
@@ -209,7 +209,7 @@ def _check(config: CrabFile, mistakes: Mistakes) -> None:
 
 def _ignored_keys(config: CrabFile) -> Iterator[str]:
     general, job = config.general, config.job_type
-    if config.data.splitting.lower() == "automatic" and job.maxJobRuntimeMin != JobType().maxJobRuntimeMin:
+    if config.data.splitting.lower() == "automatic" and job.maxJobRuntimeMin is not None:
         yield "JobType.maxJobRuntimeMin is ignored: Automatic splitting goes by Data.unitsPerJob."
     if general.instance != "prod" or general.restHost or general.dbInstance:
         yield "General.instance, restHost and dbInstance are ignored: the task goes to this TaskWorker."

@@ -44,6 +44,8 @@ class Prepared(Frozen, frozen=True, kw_only=True):
     sandbox: str | None = None
     sandbox_sources: SandboxSources | None = None
     warnings: tuple[str, ...] = ()
+    runtime_min: int = Resources().runtime_min
+    """For a task that gives none."""
     can_publish: bool = False
     """True for a task from crabserver, since CRAB's Publisher serves only those."""
 
@@ -61,7 +63,7 @@ def request_of(
         payload=payload,
         resources=Resources(
             memory_mb=job.maxMemoryMB,
-            runtime_min=job.maxJobRuntimeMin,
+            runtime_min=prepared.runtime_min if job.maxJobRuntimeMin is None else job.maxJobRuntimeMin,
             disk_mb=job.maxDiskMB,
             cores=job.numCores,
             priority=job.priority,
@@ -71,6 +73,7 @@ def request_of(
             whitelist=site.whitelist,
             blacklist=site.blacklist,
             ignore_global_blacklist=site.ignoreGlobalBlacklist,
+            share_a_disk=site.sharedDisk,
         ),
         output=output,
         ads=_ads(config, mistakes),
@@ -123,6 +126,7 @@ def _payload(config: CrabFile, prepared: Prepared, mistakes: Mistakes) -> Payloa
         else None,
         one_event_mode=config.debug.oneEventMode,
         gpu=_gpu(config.site),
+        container_image=job.containerImage and re.sub(r"(?i)\Anone\Z", "", job.containerImage.strip()),
     )
 
 

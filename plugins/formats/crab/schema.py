@@ -64,8 +64,8 @@ class JobType(Frozen, frozen=True):
     HTCondor 25 on. CRAB does not have this key."""
     numCores: int = 1
     """The cores of one job."""
-    maxJobRuntimeMin: int = 1250
-    """The wall time of one job."""
+    maxJobRuntimeMin: int | None = None
+    """The wall time of one job. By default 1250; on an existing pool, whatever the pool allows."""
     raiseLimits: bool = True
     """Whether a job that is removed for memory, disk or wall time is run again automatically, with more."""
     priority: int = 10
@@ -77,6 +77,9 @@ class JobType(Frozen, frozen=True):
     of the environment."""
     cmsswRelease: str | None = None
     """Without `psetName`: run inside this release, with any `PSet.py` and `PSet.pkl` from `inputFiles`."""
+    containerImage: str | None = None
+    """On an existing pool: the image in which jobs run, as a full path that the nodes see or as
+    `docker://...`. `none` switches off the one in the settings."""
     eventsPerLumi: AtLeastOne | None = None
     """For `PrivateMC`: the events in one lumi. By default 100; with `psetName`, all events of a job."""
     generator: str | None = None
@@ -158,6 +161,9 @@ class Site(Frozen, frozen=True):
     """Also run at sites that are on the global blacklist."""
     storageSite: str | None = None
     """The site that stores the outputs. Without it they come back to the service, for `getoutput`."""
+    sharedDisk: bool | None = None
+    """On an existing pool: whether jobs get your Python environment, and check that their node sees it and
+    your files. By default they do."""
     requireAccelerator: bool = False
     """One GPU per job."""
     acceleratorParams: Accelerator | None = None
