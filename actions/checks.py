@@ -181,6 +181,7 @@ class StageoutCheck(Action):
             settings.stageout.check
             and settings.stageout.has_storage
             and stores_files(request)
+            and not request.output.folder  # the worker never opens a path that a task names
             and request.activity not in settings.sites.run_everywhere_activities
             and not through_rucio(request)  # there it is Rucio that writes
         )

@@ -158,6 +158,8 @@ def _job_count(context: Context) -> int:
 
 
 def _output_folder(request: TaskRequest) -> str | None:
+    if request.output.folder:
+        return request.output.folder.path
     if request.output.destination:
         with suppress(Refuse):  # stage-out refuses a bad name, if there is anything to store
             return task_folder(request, request.payload.all_outputs or ["none"])

@@ -11,6 +11,8 @@ import msgspec
 from worker.api import LOCAL, Context, JobSpec, Payload, Refuse, TaskRequest, fields_of, quoted, replace
 from worker.contracts.registry import DELIVERIES
 from worker.model.outputs import (
+    CLAIMS,
+    claim_of,
     output_kinds,
     rucio_destination,
     task_folder,
@@ -18,9 +20,10 @@ from worker.model.outputs import (
     temporary_sites_artifact,
     through_rucio,
 )
+from worker.model.request import OutputFolder
 from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
-from worker.sites.storage import check_site, folder_url, temporary_places
+from worker.sites.storage import check_site, folder_url, permitted_root, temporary_places
 
 _CRAB_ARGUMENT = re.compile(r'[\w+.,:?/"-]+ ?= ?[\w=.,:?/"()-]+', re.ASCII)
 """The only form of scriptArgs that crabserver accepts."""
@@ -127,6 +130,8 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
     output = request.output
     if not output.destination or not (outputs or output.save_logs):
         return None
+    if output.folder:
+        return {**_transfer_settings(context), **_in_folder(context, output.folder, outputs)}
     if not settings.has_storage:
         # Only a first round is refused. A later round returns its outputs through the schedd, like the first.
         if not context.settings.is_personal and not context.round.number:
@@ -148,10 +153,30 @@ def destination(context: Context, outputs: list[str]) -> dict[str, object] | Non
     else:
         check_site(output.destination, settings)
         where = {"url": folder_url(output.destination, lfn, settings), "temporary": None}
+    return {**_transfer_settings(context), "lfn": lfn, "folder": None, **where}
+
+
+def _in_folder(context: Context, folder: OutputFolder, outputs: list[str]) -> dict[str, object]:
+    """The paths are only passed on to the nodes."""
+    for name in outputs:
+        if name.startswith(CLAIMS):
+            raise Refuse(f"The output file {quoted(name)} has a name that is reserved in the task's folder.")
+    return {
+        "url": None,
+        "command": (),
+        "folder": {
+            "path": folder.path,
+            "claim": claim_of(folder),
+            "recovery": folder.recovery,
+            "within": permitted_root(context.request, context.settings),
+        },
+    }
+
+
+def _transfer_settings(context: Context) -> dict[str, object]:
+    output, settings = context.request.output, context.settings.stageout
     return {
         "site": output.destination,
-        "lfn": lfn,
-        **where,
         "save_logs": output.save_logs,
         "command": settings.command,
         "rename_command": settings.rename_command,

@@ -97,7 +97,7 @@ def getoutput(
 def _dump(client: Client, name: str, ids: tuple[str, ...], prefix: str, *, as_json: bool) -> Outcome:
     accepted = chosen_attempts(ledger_of(client.services, name), ids)
     files = [
-        prefix + lfn
+        lfn if attempt.task.request.output.folder else prefix + lfn
         for attempt in accepted
         for lfn in [f.lfn for f in attempt.report.outputs] or stored_names(attempt)
     ]

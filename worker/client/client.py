@@ -172,6 +172,7 @@ class Client:
         A task that never got as far as running starts again from the beginning.
         """
         from worker.client.changed_files import repacked_sandbox
+        from worker.client.output_folder import claim
         from worker.engine.outcome import update_from_ledger
 
         view = self.status(self.find(task, own=True))
@@ -182,6 +183,7 @@ class Client:
         request = _resubmit_request(
             names.job_ids(job_ids, view), memory_mb, disk_mb, runtime_min, priority, whitelist, blacklist
         )
+        claim(self.services, self.services.store.request(before.name), is_new=False)
         if view.never_started:
             if request != ResubmitRequest() or force or send_files:
                 raise Refuse(

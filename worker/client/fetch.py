@@ -8,6 +8,7 @@ changed it since.
 import dataclasses
 import hashlib
 import os
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,12 +17,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from worker.client import output_folder
 from worker.client.outputs import (
     chosen_attempts,
     family_of,
     fetched_name,
     lost_outputs_verdict,
-    of_recovery,
+    stored_files,
     stored_names,
     verdict_and_remedy,
 )
@@ -30,10 +32,13 @@ from worker.contracts.storage import Artifacts
 from worker.model.base import Frozen, dump, load, replace
 from worker.model.exit_codes import RESULT_LOST
 from worker.model.history import JobHistory
+from worker.model.job_report import OutputFile
 from worker.model.jobs import Attempt
 from worker.model.ledger import Accepted, Ledger
+from worker.model.outputs import CLAIMS, of_recovery
 from worker.reading import MB
 from worker.services import Services
+from worker.settings import Settings
 from worker.store.bundle import BUNDLE, DESCRIPTION
 from worker.store.results import (
     LOGS,
@@ -144,7 +149,7 @@ def write_file(path: Path, chunks: Chunks) -> Path:
 
 
 Checksum = tuple[int, int]
-"""A file's size and CRC-32."""
+"""A file's size and CRC-32, or its Adler-32 if it comes from a folder that is a storageSite."""
 
 
 class Member(NamedTuple):
@@ -181,7 +186,7 @@ def _write_notes(out: Path, home: Path, notes: _Notes) -> None:
 
 def note_run(out: Path, home: Path, task: str, files: Iterable[Path]) -> None:
     """Remember what `taskworker run` has written into `out`."""
-    names = [str(file.relative_to(out)) for file in files]
+    names = [str(file.relative_to(out)) for file in files if file.is_relative_to(out)]
     _write_notes(out, home, replace(_read_notes(out, home), task=task, files=names))
 
 
@@ -191,7 +196,8 @@ def move_earlier_run_aside(out: Path, home: Path) -> Path | None:
     Return the folder that has those files now, or None if there were none.
     """
     notes = _read_notes(out, home)
-    left = [name for name in notes.files if (out / name).is_file()]
+    is_a_tasks_own = (out / CLAIMS).exists()  # Files of the same names are then the new task's.
+    left = [name for name in notes.files if (out / name).is_file() and not is_a_tasks_own]
     aside = own_folder(out / ".earlier", notes.task)
     for name in left:
         (aside / name).parent.mkdir(parents=True, exist_ok=True)
@@ -204,12 +210,16 @@ def save_outputs(
 ) -> Fetched:
     """With `apart`, write to a subfolder of `out` for the task, unless its files are in `out` already."""
     family, ledger = family_of(services, name)
+    if (own := family.tasks[0].request.output.folder) and out.resolve() == Path(own.path).resolve():
+        return _in_place(services.settings, family, ledger, out, ids)
     folder, chosen = _Folder(services, family, out), chosen_attempts(ledger, ids)
     fetched = Fetched(
         folder.place(apart=apart),
         jobs=len(ids) or sum(len(task.specs) for task in ledger.tasks),
         finished_jobs=len(chosen),
-        storage_site=ledger.tasks[0].request.output.destination if any(map(stored_names, chosen)) else None,
+        storage_site=ledger.tasks[0].request.output.destination
+        if any(map(stored_names, chosen)) and not own
+        else None,
     )
     to_write = {*chosen, *folder.clear(fetched)}
     for attempt in family.accepted:
@@ -230,18 +240,42 @@ def save_outputs(
     )
 
 
+def _in_place(settings: Settings, family: Ledger, ledger: Ledger, out: Path, ids: Sequence[str]) -> Fetched:
+    """List the outputs that the jobs have put into `out` themselves. Only their sizes are checked."""
+    name, chosen = ledger.tasks[0].record.name, chosen_attempts(ledger, ids)
+    jobs = len(ids) or sum(len(task.specs) for task in ledger.tasks)
+    fetched = Fetched(out, jobs=jobs, finished_jobs=len(chosen))
+    for one in chosen:
+        for file in stored_files(one):
+            with noting_damage(fetched, _job_label(one.job.id, one.task.record.name, name), one.attempt):
+                path = output_folder.path_of(settings, one.task.request, file)
+                if not path.is_file() or path.stat().st_size != file.size:
+                    raise DamagedResult(f"{file.lfn} is gone, or has another size")
+                fetched.files.append(out / path.relative_to(out.resolve()))
+    verdict = lost_outputs_verdict(name) if fetched.damaged else "" if ids else verdict_and_remedy(ledger)
+    return dataclasses.replace(
+        fetched, verdict=" ".join([verdict, *output_folder.problems_of(family)]).strip()
+    )
+
+
+def _source(accepted: Accepted) -> str:
+    """Return the artifact that stands for an attempt. Outputs in a folder count even without a result."""
+    attempt = accepted.attempt
+    return (attempt.report if accepted.task.request.output.folder else attempt.result) or ""
+
+
 def _job_label(job_id: str, task: str, asked_for: str) -> str:
     return job_id if task == asked_for else f"job {job_id} of {task}"
 
 
 class _Folder:
     def __init__(self, services: Services, family: Ledger, out: Path) -> None:
-        self._family, self._out = family, out
+        self._family, self._out, self._settings = family, out, services.settings
         self._artifacts = {task.record.name: services.artifacts.of(task.record.name) for task in family.tasks}
         self._own_folders = [own_folder(out, name) for name in self._artifacts]
         self._home = services.settings.home_path
         self._notes = _read_notes(out, self._home).outputs
-        self._accepted = {(a.task.record.name, a.attempt.result): a for a in family.accepted}
+        self._accepted = {(a.task.record.name, _source(a)): a for a in family.accepted}
         self._made = dict(self._made_by_any_attempt()) if out.is_dir() else {}
         self._present = self._files_of_the_family()
 
@@ -276,6 +310,8 @@ class _Folder:
 
     def write(self, accepted: Accepted, fetched: Fetched, label: str) -> None:
         task, attempt = accepted.task.record.name, accepted.attempt
+        if accepted.task.request.output.folder:
+            self._copy(accepted, fetched, label)
         if accepted.report.all_at_storage or attempt.result is None:
             return
         with noting_damage(fetched, label, attempt):
@@ -285,6 +321,14 @@ class _Folder:
                     path = write_file(fetched.folder / fetched_name(self._family, accepted, name), chunks)
                     fetched.files.append(path)
                     self._notes[self._key(path)] = Member(task, attempt.result, name), sums[name]
+
+    def _copy(self, accepted: Accepted, fetched: Fetched, label: str) -> None:
+        for file in stored_files(accepted):
+            with noting_damage(fetched, label, accepted.attempt):
+                member, checksum = _in_folder(accepted, file)
+                content = output_folder.content(self._settings, accepted.task.request, file)
+                fetched.files.append(path := write_file(fetched.folder / member.name, content))
+                self._notes[self._key(path)] = member, checksum
 
     def changed_and_stale(self) -> Iterator[Path]:
         """Yield the files that `clear` would have removed, had their user not changed them."""
@@ -307,6 +351,10 @@ class _Folder:
             for result in {a.result for job in task.jobs.values() for a in job.attempts if a.result}:
                 for member, checksum in _checksums(self._artifacts[name], result).items():
                     yield Member(name, result, member), checksum
+        for accepted in self._family.accepted:
+            for file in stored_files(accepted) if accepted.task.request.output.folder else ():
+                with suppress(DamagedResult):
+                    yield _in_folder(accepted, file)
 
     def _files_of_the_family(self) -> dict[Path, list[Member]]:
         """Find them by the notes or else by checksum, since a folder that was copied here has no notes."""
@@ -319,10 +367,10 @@ class _Folder:
         noted = (self._out / key for key, (member, _) in self._notes.items() if member.task in index)
         present = {}
         for path in {*candidates, *noted}:
-            found, note = _checksum(path), self._notes.get(self._key(path))
-            known = [note] if note and note[1] == found else candidates.get(path, [])
+            found, note = _checksums_of(path), self._notes.get(self._key(path))
+            known = [note] if note and note[1] in found else candidates.get(path, [])
             if members := [
-                member for member, checksum in known if checksum == found and member.task in index
+                member for member, checksum in known if checksum in found and member.task in index
             ]:
                 present[path] = members
         return present
@@ -346,11 +394,20 @@ def _checksums(artifacts: Artifacts, result: str) -> dict[str, Checksum]:
     return {}
 
 
-def _checksum(path: Path) -> Checksum | None:
+def _in_folder(accepted: Accepted, file: OutputFile) -> tuple[Member, Checksum]:
+    folder = accepted.task.request.output.folder
+    assert folder
+    if not re.fullmatch("[0-9a-f]{8}", file.adler32):
+        raise DamagedResult("the job's report has a malformed checksum")
+    member = Member(accepted.task.record.name, _source(accepted), output_folder.name_of(folder, file))
+    return member, (file.size, int(file.adler32, 16))
+
+
+def _checksums_of(path: Path) -> set[Checksum]:
     if not path.is_file() or path.is_symlink():
-        return None
-    crc = 0
+        return set()
+    crc, adler32 = 0, 1
     with path.open("rb") as file:
         while chunk := file.read(MB):
-            crc = zlib.crc32(chunk, crc)
-    return path.stat().st_size, crc
+            crc, adler32 = zlib.crc32(chunk, crc), zlib.adler32(chunk, adler32)
+    return {(path.stat().st_size, checksum) for checksum in (crc, adler32)}

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+from worker.client.output_folder import problems_of
 from worker.client.stored_outputs import Presence, StoredOutputs
 from worker.engine.outcome import remedy, update_from_ledger
 from worker.model import work as works
 from worker.model.base import LumiRanges
 from worker.model.job_report import FileKind, OutputFile, ReturnedFile
 from worker.model.ledger import Accepted, Ledger
+from worker.model.outputs import of_recovery
 from worker.model.request import LOCAL
 from worker.services import Services
 from worker.store.ledger import ledger_of
@@ -82,16 +84,12 @@ def family_of(services: Services, name: str) -> tuple[Ledger, Ledger]:
 
 def fetched_name(family: Ledger, attempt: Accepted, name: str) -> str:
     """A recovery numbers its jobs anew. Where an earlier task has that number, a name gets "_recoverN"."""
+    if attempt.task.request.output.folder:  # The job has named its files so.
+        return name
     index, job_id = family.tasks.index(attempt.task), attempt.job.id
     if not any(job_id in task.jobs and task.jobs[job_id].once_succeeded for task in family.tasks[:index]):
         return name
     return of_recovery(name, index)
-
-
-def of_recovery(name: str, index: int) -> str:
-    folder, slash, rest = name.partition("/")
-    ending = "" if slash else PurePosixPath(name).suffix
-    return f"{folder.removesuffix(ending)}_recover{index}{ending}{slash}{rest}"
 
 
 def stored_files(attempt: Accepted) -> list[OutputFile]:
@@ -133,6 +131,7 @@ def outputs_of(services: Services, name: str, *, verify: bool = False) -> Output
         except DamagedResult as error:
             problems.append(f"The result of job {_job_label(attempt)} is lost or damaged: {error}.")
             is_damaged = True
+    problems += problems_of(family)
     verdict = verdict_and_remedy(ledger)
     if is_damaged:
         verdict = _SOME_LOST if verify else lost_outputs_verdict(name)

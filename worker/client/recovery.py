@@ -7,6 +7,7 @@ from typing import Any
 from worker import clock
 from worker.client.changed_files import repacked_sandbox
 from worker.client.names import request_name
+from worker.client.output_folder import make_way_for_recovery
 from worker.client.outputs import verdict_and_remedy
 from worker.client.submit import Checked, enqueue, expected_warnings, settings_for_checks
 from worker.client.view import TaskView
@@ -37,7 +38,12 @@ def recover(
     record, stored = view.record, services.artifacts.of(view.record.name)
     _check_can_be_recovered(view)
     services.commands.require_not_recovered(record)
-    request = _what_is_missing(update_from_ledger(services, ledger_of(services, record.name)), view, warn)
+    ledger = update_from_ledger(services, ledger_of(services, record.name))
+    request = _what_is_missing(ledger, view, warn)
+    if own := request.output.folder:
+        request = replace(
+            request, output=replace(request.output, folder=replace(own, recovery=own.recovery + 1))
+        )
     stem = request_name(record.name)[: 100 - len(RECOVERY_SUFFIX)]
     settings = settings_for_checks(services.settings, may_start_a_worker=False)
     with scratch_artifacts() as (artifacts, folder):
@@ -60,7 +66,10 @@ def recover(
                 stored.get_file(file.name, file)
         for warning in expected_warnings(request, settings, artifacts):
             warn(warning)
-        return enqueue(services, Checked(request, files), record).name
+        name = enqueue(services, Checked(request, files), record).name
+    if moved := make_way_for_recovery(ledger.tasks[0]):
+        warn(moved)
+    return name
 
 
 def _check_can_be_recovered(view: TaskView) -> None:

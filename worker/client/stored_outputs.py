@@ -13,6 +13,7 @@ from typing import Self
 
 import httpx
 
+from worker.client.output_folder import path_of
 from worker.contracts.registry import CREDENTIALS
 from worker.errors import Fail, Refuse, Retry, SettingsError
 from worker.model.base import replace
@@ -23,6 +24,7 @@ from worker.services import Services
 from worker.settings.https import connection_fault, https_client
 from worker.settings.stageout import WEBDAV_SCHEMES
 from worker.sites.storage import folder_url
+from worker.store.results import DamagedResult
 
 GRID_AUTHORITIES = Path("/etc/grid-security/certificates")
 MAX_REDIRECTS = 10
@@ -67,21 +69,32 @@ class StoredOutputs:
     def location(self, output: OutputFile) -> str:
         """Return the file's URL, or its LFN if the settings do not give the site's address."""
         try:
-            return self._url(output)
+            return output.lfn if self._request.output.folder else self._url(output)
         except _CannotTell:
             return output.lfn
 
     def check(self, output: OutputFile) -> FileCheck:
         """Ask the site for the file's size and checksum. If it gives no checksum, the file is read."""
         try:
+            if self._request.output.folder:
+                return self._check_in_own_folder(output)
             url = self._url(output)
             if url.startswith("/"):
-                return _check_in_folder(Path(url), output)
+                return _check_in_folder(Path(url), output, Path(url).parents[: len(_folders_above(output))])
             if not url.startswith(WEBDAV_SCHEMES):
                 raise _CannotTell("the site is not reached by WebDAV")
             return self._check_at_site(re.sub("^dav", "http", url), output)
         except _CannotTell as why:
             return FileCheck(Presence.UNKNOWN, str(why))
+
+    def _check_in_own_folder(self, output: OutputFile) -> FileCheck:
+        try:
+            path = path_of(self._services.settings, self._request, output)
+        except DamagedResult as error:
+            raise _CannotTell(str(error)) from None
+        if os.path.exists(path) and not os.path.isfile(path):
+            return FileCheck(Presence.CHANGED, "it is not a file")
+        return _check_in_folder(path, output, [Path(self._request.output.destination or "")])
 
     def _url(self, output: OutputFile) -> str:
         """The LFN comes from the job's report, which is not trusted: it must lie within the task's folder."""
@@ -198,13 +211,13 @@ def _folders_above(output: OutputFile) -> list[PurePosixPath]:
     return list(PurePosixPath(output.lfn).parents)[:-2]
 
 
-def _check_in_folder(path: Path, output: OutputFile) -> FileCheck:
-    """For a site that is a folder, written by stageout.command."""
+def _check_in_folder(path: Path, output: OutputFile, above: Iterable[Path]) -> FileCheck:
+    """A file is gone only if this machine has one of the folders `above` it."""
     try:
         with path.open("rb") as file:
             return _compared(output, *_measured(iter(lambda: file.read(_BLOCK), b"")))
     except FileNotFoundError:
-        if any(folder.is_dir() for folder in path.parents[: len(_folders_above(output))]):
+        if any(folder.is_dir() for folder in above):
             return FileCheck(Presence.GONE, "there is no such file")
         raise _CannotTell("this machine has none of the folders above it") from None
     except OSError as error:

@@ -18,6 +18,8 @@ from typing import Any
 
 from redis import RedisError
 
+from worker.client.names import request_name
+from worker.client.output_folder import claim, release, with_new_claim, with_output_folder
 from worker.contracts.plugins import catalog_name
 from worker.contracts.registry import DATA_CATALOGS, SHAPERS
 from worker.contracts.services import FolderTaken, NameTaken
@@ -38,7 +40,7 @@ from worker.settings.core import ChainSettings
 from worker.settings.published import is_undecided, undecided
 from worker.settings.task_defaults import with_task_defaults
 from worker.stack.shared_disk import with_shared_disk
-from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths
+from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths, with_written
 from worker.store import workers
 from worker.store.connection import connect
 from worker.store.restarts import Restarts
@@ -130,6 +132,9 @@ def paths_of(
         wanted = request.sites.share_a_disk
         if settings.task_defaults.shared_disk if wanted is None else wanted:
             request = with_shared_disk(request, paths)
+    request = with_output_folder(request, folder, request_name(request.name))
+    if settings.uses_local_pool and request.output.folder:
+        paths = with_written(paths, request.output.folder)
     if settings.uses_local_pool and request.payload.release:
         paths = with_cmssw(paths, settings.stageout.cms_setup)
     return request, paths
@@ -172,15 +177,24 @@ def check(
 
 def enqueue(services: Services, checked: Checked, recovers: Record | None = None) -> Record:
     """Store and submit a task. If it `recovers` another, that one is marked in the same transaction."""
-    request = checked.request
+    request = checked.request if recovers else with_new_claim(checked.request)
     if recovers:
         _check_is_not_behind(services, recovers)
+    try:
+        return _stored(services, request, checked.files, recovers)
+    except Refuse:
+        release(request)
+        raise
+
+
+def _stored(services: Services, request: TaskRequest, files: list[Path], recovers: Record | None) -> Record:
     while True:
         with suppress(NameTaken, FolderTaken):
             if not services.store.exists(request.name):
                 services.store.check_folder(request)
+                claim(services, request, is_new=not recovers)
                 with storing(services, request.name):
-                    for path in checked.files:
+                    for path in files:
                         services.artifacts.of(request.name).put_file(path)
                     return services.commands.submit(request, recovers=recovers)
         request = replace(request, name=_one_second_later(request.name))

@@ -14,6 +14,7 @@ from worker.model.states import Command
 from worker.settings import Settings
 from worker.settings.core import LimitSettings
 from worker.settings.published import are_unknown, is_undecided
+from worker.sites.storage import permitted_root
 
 _MEMORY = "The memory (maxMemoryMB)"
 _IMAGE = re.compile(r"(/|docker://)[\w./:@+-]{1,1000}", re.ASCII)
@@ -139,6 +140,7 @@ def with_own_run_times(request: TaskRequest, settings: Settings) -> TaskRequest:
 
 def _with_what_the_pool_offers(request: TaskRequest, settings: Settings) -> TaskRequest:
     """Only a user's own service passes paths of that user's machine on to the nodes."""
+    permitted_root(request, settings)
     image = request.payload.container_image
     if image and not _IMAGE.fullmatch(image):
         raise Refuse(

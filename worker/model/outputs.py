@@ -12,7 +12,7 @@ from worker.errors import Refuse, quoted
 from worker.model import lumis
 from worker.model.base import LumiRanges
 from worker.model.job_report import FileKind, JobReport, OutputFile
-from worker.model.request import Payload, TaskRequest
+from worker.model.request import OutputFolder, Payload, TaskRequest
 
 __all__ = [
     "MAX_EVENTS",
@@ -50,7 +50,7 @@ def stores_files(request: TaskRequest) -> bool:
 
 def through_rucio(request: TaskRequest) -> bool:
     """Whether its jobs write to temporary storage, from where Rucio copies their files."""
-    return stores_files(request) and bool(_RUCIO_AREA.match(_base(request)))
+    return stores_files(request) and not request.output.folder and bool(_RUCIO_AREA.match(_base(request)))
 
 
 def rucio_destination(request: TaskRequest) -> str:
@@ -145,6 +145,21 @@ def first_file(request: TaskRequest, job_id: str, name: str) -> str | None:
     numbers = {int(digits[-n:]) for digits in re.findall("[0-9]{3,}", name) for n in (3, 4, 5)} - {0}
     firsts = (continuations(request, job_id, number).get(name) for number in sorted(numbers))
     return next(filter(None, firsts), None)
+
+
+CLAIMS = ".crab_task"
+"""The folder, within a task's own, that shows whose it is."""
+
+
+def claim_of(folder: OutputFolder) -> str:
+    return f"{folder.path}/{CLAIMS}/{folder.claim}"
+
+
+def of_recovery(name: str, index: int) -> str:
+    """Mark a file as one of a task's nth recovery. The job wrapper has its own copy of this rule."""
+    first, slash, rest = name.partition("/")
+    stem, ending = (first, "") if slash else posixpath.splitext(first)
+    return f"{stem}_recover{index}{ending}{slash}{rest}"
 
 
 def _stored_outputs(request: TaskRequest) -> list[str]:

@@ -101,10 +101,21 @@ class SiteRequest(Frozen, frozen=True, kw_only=True):
     """Whether an existing pool's nodes see the user's files. None leaves it to the settings."""
 
 
+class OutputFolder(Frozen, frozen=True, kw_only=True):
+    """A task's own folder within a storageSite that is a path. Its recoveries share it."""
+
+    path: str
+    claim: str
+    """A random name. The folder is the task's as long as it holds .crab_task/<claim>."""
+    recovery: int = 0
+    """1 for the first recovery, and so on."""
+
+
 class OutputRequest(Frozen, frozen=True, kw_only=True):
     """Where outputs go. Without a destination they come back through the schedd."""
 
     destination: str | None = None
+    folder: OutputFolder | None = None
     lfn_base: str | None = None
     primary_dataset: str | None = None
     publish_name: str | None = None

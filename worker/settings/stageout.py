@@ -1,6 +1,7 @@
 """The job wrapper and where outputs go."""
 
 import re
+from pathlib import PurePosixPath
 
 from worker.settings.base import Count, NonNegative, Positive, Seconds, Section
 
@@ -62,8 +63,14 @@ class StageOutSettings(Section, frozen=True):
     """How often Rucio is asked about a job's files."""
     transfer_days: NonNegative = 21
     """A job whose files Rucio has not delivered by then fails. Sites purge their temporary storage."""
+    folders: tuple[str, ...] = ()
+    """On a shared service: the folders within which a `storageSite` may lie, such as /data/{user}. By default
+    none may. On the pool that `up` starts: the folders to which jobs can write."""
 
     def __post_init__(self) -> None:
+        for folder in self.folders:
+            if not folder.startswith("/") or not folder.strip("/") or ".." in folder.split("/"):
+                raise ValueError(f"folders holds {folder!r}, which is no full path such as /data/{{user}}")
         both = ("{source}", "{destination}")
         for name, placeholders in {
             "command": both,
@@ -85,6 +92,10 @@ class StageOutSettings(Section, frozen=True):
         for site, url in self.endpoints.items():
             if not self.command and not url.startswith(WEBDAV_SCHEMES):
                 raise ValueError(f"the endpoint of {site} is no WebDAV URL, so it needs a command")
+
+    def folders_of(self, login: str) -> list[PurePosixPath]:
+        is_plain = re.fullmatch(r"\w[\w.@-]*", login)
+        return [PurePosixPath(folder.replace("{user}", login)) for folder in self.folders if is_plain]
 
     @property
     def has_storage(self) -> bool:

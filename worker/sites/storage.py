@@ -3,12 +3,14 @@
 import difflib
 import re
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import msgspec
 
 from worker.errors import Fail, Refuse, Retry, quoted
 from worker.model.base import Frozen
+from worker.model.request import LOCAL, TaskRequest
+from worker.settings import Settings
 from worker.settings.stageout import WEBDAV_SCHEMES, StageOutSettings
 
 # The last two are PhEDEx's names, which old configurations still have.
@@ -152,3 +154,22 @@ def _translate(name: str, protocol: str, protocols: dict[str, _Protocol]) -> str
                 f"The rule {quoted(rule.lfn)} in the site's storage.json is malformed: {error}."
             ) from None
     return None
+
+
+def permitted_root(request: TaskRequest, settings: Settings) -> str | None:
+    """Return the entry of stageout.folders that holds a task's folder, or None if any folder will do.
+
+    Raise Refuse if there is none. This compares names, and opens nothing.
+    """
+    folder = request.output.folder
+    if not folder or (settings.is_personal and request.origin == LOCAL):
+        return None
+    path, roots = PurePosixPath(folder.path), settings.stageout.folders_of(request.user.name)
+    is_plain = ".." not in path.parts and folder.claim.isalnum()
+    if is_plain and (root := next((root for root in roots if root in path.parents), None)):
+        return str(root)
+    allowed = f"only within {', '.join(map(str, roots))}" if roots else "in none (stageout.folders)"
+    raise Refuse(
+        f"storageSite {quoted(request.output.destination or '')} is a folder, and this shared service stores "
+        f"outputs {allowed}. Name a storage site, or leave it out and use `taskworker getoutput`."
+    )

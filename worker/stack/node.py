@@ -4,11 +4,13 @@ The programs are this machine's, not the pool's, because the user's Python and p
 Secrets and the service's own files stay hidden, even within a folder that jobs are shown.
 """
 
+import getpass
 import json
 import os
 import shlex
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -19,7 +21,7 @@ from worker.settings import Settings
 from worker.settings.loading import CONFIG_VARIABLE, running_stack
 from worker.stack.children import write_private
 from worker.stack.job_view import Mount, View, view_of
-from worker.stack.paths import SYSTEM, is_jobs_own, is_too_wide, is_within
+from worker.stack.paths import SYSTEM, Written, is_jobs_own, is_too_wide, is_within
 from worker.stack.user_python import UserPython, user_python
 
 _VARIABLES = (
@@ -79,6 +81,8 @@ class ShownPaths:
 class Node:
     view: View
     python: UserPython
+    written: tuple[Path, ...] = ()
+    """The folders to which jobs can write."""
 
     def lay_out(self, folder: Path) -> None:
         """Write the programs that come first on a job's PATH.
@@ -98,6 +102,8 @@ class Node:
     def pool_arguments(self, folder: Path) -> list[str]:
         """Return bubblewrap's options for the pool. `folder` is the one that was laid out."""
         options = [*self.view.arguments(ROOT), "--ro-bind", str(folder), ROOT + _HELPERS]
+        for real in map(os.path.realpath, self.written):
+            options += ["--bind", real, ROOT + real]
         for name in ("dev", "proc", "tmp", "var/tmp", "pool", "srv"):
             options += [] if Path("/", name) in self.view.mounts else ["--dir", f"{ROOT}/{name}"]
         return options
@@ -110,6 +116,8 @@ class Node:
             options += (
                 ["--symlink", symlink, str(top)] if symlink else ["--ro-bind-try", f"{ROOT}{top}", str(top)]
             )
+        for real in map(os.path.realpath, self.written):
+            options += ["--bind-try", ROOT + real, real]
         # A symlink from elsewhere would run the environment's Python without its packages.
         ours = [] if self.python.is_environment else [f"{_HELPERS}/bin"]
         path = [f"{_HELPERS}/wrapper", *ours, str(self.python.program.parent), "/usr/local/bin:/usr/bin:/bin"]
@@ -124,6 +132,7 @@ class Seen:
 
     view: View
     python: Path
+    written: list[Path]
 
 
 def node_for(shown: ShownPaths, settings: Settings) -> Node:
@@ -131,13 +140,31 @@ def node_for(shown: ShownPaths, settings: Settings) -> Node:
     _check(shown.folders, hidden)
     python = user_python()
     needed = [path for path in python.paths if not is_too_wide(Path(os.path.realpath(path)))]
-    view = view_of([*SYSTEM, *needed, *shown.folders], shown.named, hidden)
+    written = _written(shown, settings, hidden)
+    view = view_of([*SYSTEM, *needed, *shown.folders, *written], shown.named, hidden)
     if not view.sees(python.program):
         raise Refuse(
             f"Jobs are to use {python.program}, but it lies among the service's own files, which they may "
             "not see. Set TASKWORKER_HOME to a folder of its own."
         )
-    return Node(view, python)
+    return Node(view, python, written)
+
+
+def _written(shown: ShownPaths, settings: Settings, hidden: set[Path]) -> tuple[Path, ...]:
+    """Make the folders for outputs, since only what exists can be mounted."""
+    of_tasks = [path for path in shown.named if isinstance(path, Written)]
+    folders = []
+    for folder in map(Path, dict.fromkeys((*settings.stageout.folders_of(getpass.getuser()), *of_tasks))):
+        real = Path(os.path.realpath(folder))
+        if is_too_wide(real) or is_within(real, hidden) or any(path.is_relative_to(real) for path in hidden):
+            raise Refuse(
+                f"Jobs on the local pool may not write to {folder}, since it is too wide, or holds the "
+                "service's own files or credentials. Choose a folder for outputs alone."
+            )
+        with suppress(OSError):  # reported when a task claims it
+            folder.mkdir(parents=True, exist_ok=True)
+            folders.append(folder)
+    return tuple(folders)
 
 
 def _check(folders: Iterable[Path], hidden: set[Path]) -> None:
@@ -152,7 +179,7 @@ def _check(folders: Iterable[Path], hidden: set[Path]) -> None:
 def publish(node: Node, shown: ShownPaths, home: Path) -> None:
     mounts = [(str(path), *astuple(mount)) for path, mount in node.view.mounts.items()]
     told = {"mounts": mounts, "python": str(node.python.program), "shown": list(map(str, shown.folders))}
-    write_private(home / SEEN_FILE, json.dumps(told))
+    write_private(home / SEEN_FILE, json.dumps(told | {"written": list(map(str, node.written))}))
 
 
 def last_shown(settings: Settings) -> list[Path]:
@@ -175,4 +202,4 @@ def view_of_running_stack(settings: Settings) -> Seen | None:
     except FileNotFoundError:
         return None
     mounts = {Path(path): Mount(*fields) for path, *fields in told["mounts"]}
-    return Seen(View(mounts), Path(told["python"]))
+    return Seen(View(mounts), Path(told["python"]), list(map(Path, told.get("written", ()))))

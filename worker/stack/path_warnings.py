@@ -7,7 +7,7 @@ from pathlib import Path
 
 from worker.model.dataset import some_of
 from worker.settings import Settings
-from worker.stack.paths import SYSTEM, is_jobs_own, is_too_wide, is_within
+from worker.stack.paths import SYSTEM, Written, is_jobs_own, is_too_wide, is_within
 from worker.stack.task_paths import TaskPaths
 from worker.stack.user_python import active_program
 
@@ -44,7 +44,7 @@ def _about_unseen(paths: TaskPaths, settings: Settings) -> list[str]:
     from worker.stack.node import hidden_paths, view_of_running_stack
 
     local, seen, warnings = settings.uses_local_pool, view_of_running_stack(settings), []
-    ours = [path for path in paths.found if not is_jobs_own(path)]
+    ours = [path for path in paths.found if not (is_jobs_own(path) or isinstance(path, Written))]
     if seen:
         unseen = [path for path in ours if not seen.view.sees(path)]
     else:

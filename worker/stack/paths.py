@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PosixPath
 
 _ETC = ("alternatives", "ld.so.cache", "ssl/certs", "pki/tls/certs", "pki/ca-trust", "resolv.conf")
 _ETC_EXTRAS = ("os-release", "localtime", "fonts", "matplotlibrc")
@@ -30,3 +30,7 @@ def is_jobs_own(path: Path) -> bool:
 def is_too_wide(path: Path) -> bool:
     """Whether a folder is too much to show unasked: the user's home or above, or one of the job's own."""
     return is_jobs_own(path) or Path(os.path.realpath(Path.home())).is_relative_to(path)
+
+
+class Written(PosixPath):
+    """Among the paths that a task names: the folder for its outputs."""

@@ -26,9 +26,9 @@ from worker.contracts.storage import Artifacts
 from worker.engine.each_task import only_this_task
 from worker.model.base import replace
 from worker.model.file_names import FILE_PREFIX
-from worker.model.request import LOCAL, TaskRequest
+from worker.model.request import LOCAL, OutputFolder, TaskRequest
 from worker.services import Services
-from worker.stack.paths import is_too_wide
+from worker.stack.paths import Written, is_too_wide
 from worker.store import keys
 
 MAX_ENTRIES_SEARCHED = 20_000
@@ -59,6 +59,10 @@ def with_cmssw(paths: TaskPaths, places: Iterable[str]) -> TaskPaths:
     if setup is None:
         return dataclasses.replace(paths, lacks_cmssw=True)
     return dataclasses.replace(paths, found=(*paths.found, setup.parent))
+
+
+def with_written(paths: TaskPaths, folder: OutputFolder) -> TaskPaths:
+    return dataclasses.replace(paths, found=(*paths.found, Written(folder.path)))
 
 
 def with_local_paths(
@@ -189,5 +193,7 @@ def inputs_of(services: Services, names: list[str]) -> list[Path]:
             paths = with_local_paths(request, Path(), services.artifacts.of(name), anchor=False)[1]
             if request.payload.release:
                 paths = with_cmssw(paths, services.settings.stageout.cms_setup)
+            if request.output.folder:
+                paths = with_written(paths, request.output.folder)
             found += paths.found
     return found

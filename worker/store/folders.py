@@ -22,7 +22,7 @@ _AT_ONCE = 1000
 def folder_of(request: TaskRequest) -> str | None:
     """Return the task's folder with a slash at its end, if it sends files to a storage site."""
     with suppress(Refuse):  # a task without a valid folder is refused before it has a job
-        return f"{task_folder(request, ())}/" if stores_files(request) else None
+        return f"{task_folder(request, ())}/" if stores_files(request) and not request.output.folder else None
     return None
 
 

@@ -92,6 +92,8 @@ def _steps(task: Mapping[str, Any], spec: Mapping[str, Any]) -> Steps:
     checks = [load("shared_disk").enter] if task["shared_disk"] else []
     if spec["command"]:
         return Steps(checks, load("shell").run_command, return_outputs)
+    if task["stageout"] and task["stageout"]["folder"] and spec["keep_outputs"]:
+        checks.append(load("mounted").begin)
     run = load("cmssw").run_cmssw if task["cmssw"] else load("script").run_plain
     return Steps(checks, run, load("stageout").stage_out if task["stageout"] else return_outputs)
 

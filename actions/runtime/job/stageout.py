@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Optional, Sequence
 
-from . import transport
+from . import mounted, transport
 from .failure import STAGE_OUT, STAGE_OUT_TIMEOUT, TERMINATED, Failure, TransientError, uninterrupted
 from .job import Job
 from .outputs import checksums, continuation, numbered
@@ -33,12 +33,15 @@ class Destination(NamedTuple):
     temporary_lfn: str = ""
     ending: str = ""
     """The suffix of temporary names. It is unique to this run, even if HTCondor starts one attempt twice."""
+    workspace: str = ""
+    """For a mounted folder: where this run's hidden files are."""
+    recovery: int = 0
 
     def url_of(self, name: str) -> str:
-        return f"{self.url}/{name}{self.ending}"
+        return f"{self.url}/{mounted.final_name(name, self.recovery)}{self.ending}"
 
     def location(self, name: str) -> Dict[str, str]:
-        final = {"lfn": f"{self.lfn}/{name}", "site": self.site}
+        final = {"lfn": f"{self.lfn}/{mounted.final_name(name, self.recovery)}", "site": self.site}
         if not self.temporary_lfn:
             return final
         return {
@@ -50,11 +53,16 @@ class Destination(NamedTuple):
     def __str__(self) -> str:
         if self.temporary_lfn:
             return f"Left at {self.site} for Rucio, which takes them to {self.lfn}/"
-        return f"Stored at {self.site} in {self.lfn}/"
+        return f"Stored in {self.lfn}/" if self.workspace else f"Stored at {self.site} in {self.lfn}/"
 
 
 def destination_of(job: Job) -> Destination:
     target = job.task["stageout"]
+    if target["folder"]:
+        path, recovery = target["folder"]["path"], target["folder"]["recovery"]
+        return Destination(
+            target["site"], path, path, workspace=str(mounted.workspace(job)), recovery=recovery
+        )
     temporary = target["temporary"]
     folder = f"{int(job.id.rpartition('-')[2]) // 1000:04d}"
     if not temporary:
@@ -81,7 +89,8 @@ def stage_out(job: Job, outputs: Mapping[str, Path]) -> None:
     _Upload(job, destination).store(files)
     if files:
         job.report["outputs"] = stored
-        job.report["message"] = f"{destination}: {', '.join(files)}"
+        names = (mounted.final_name(name, destination.recovery) for name in files)
+        job.report["message"] = f"{destination}: {', '.join(names)}"
 
 
 class _Upload:
@@ -117,7 +126,7 @@ class _Upload:
     def _hidden(self, name: str) -> str:
         """Return a URL that no other run uses, and that no pattern such as *.root matches."""
         folder, _, file = self._destination.url_of(name).rpartition("/")
-        return f"{folder}/.{file[:200]}.{os.urandom(8).hex()}.part"
+        return f"{self._destination.workspace or folder}/.{file[:200]}.{os.urandom(8).hex()}.part"
 
     def _give_final_names(self) -> None:
         job = self._job

@@ -1,4 +1,4 @@
-"""Copies, renames and removes one file at a storage site, by WebDAV or by the operator's commands."""
+"""Copies, renames and removes one file at a storage site: by WebDAV, by commands or in a folder."""
 
 import functools
 import re
@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Callable, Mapping, Sequence, TypeVar
 
-from . import webdav
+from . import mounted, webdav
 from .failure import (
     CANNOT_EXECUTE,
     NO_EXECUTABLE,
@@ -27,6 +27,9 @@ T = TypeVar("T")
 
 
 def copy(job: Job, path: Path, url: str) -> None:
+    if job.task["stageout"]["folder"]:
+        mounted.copy(job, path, url)
+        return
     command = job.task["stageout"]["command"]
     if command:
         _call(job, command, {"source": str(path), "destination": url})
@@ -44,12 +47,14 @@ def rename(job: Job, url: str, new_url: str) -> None:
     command = job.task["stageout"]["rename_command"]
     if job.task["stageout"]["command"]:
         _call(job, command, {"source": url, "destination": new_url})
-    elif not _with_any_login(job, url, functools.partial(webdav.move, url, new_url)):
+    elif not rename_if_there(job, url, new_url):
         raise TransientError(STAGE_OUT, f"{url} is gone, and cannot be renamed.")
 
 
 def rename_if_there(job: Job, url: str, new_url: str) -> bool:
     """Return whether the file existed. A rename command can say that it did not only by failing."""
+    if job.task["stageout"]["folder"]:
+        return mounted.rename_if_there(job, url, new_url)
     if not job.task["stageout"]["command"]:
         return _with_any_login(job, url, functools.partial(webdav.move, url, new_url))
     job.log.note("The next command renames an earlier run's file. It is expected to fail if there is none")
@@ -61,7 +66,9 @@ def rename_if_there(job: Job, url: str, new_url: str) -> bool:
 
 
 def remove(job: Job, url: str) -> None:
-    if job.task["stageout"]["command"]:
+    if job.task["stageout"]["folder"]:
+        mounted.remove(job, url)
+    elif job.task["stageout"]["command"]:
         _call(job, job.task["stageout"]["remove_command"], {"destination": url})
     else:
         _with_any_login(job, url, functools.partial(webdav.delete, url))

@@ -160,7 +160,8 @@ class Site(Frozen, frozen=True):
     ignoreGlobalBlacklist: bool = False
     """Also run at sites that are on the global blacklist."""
     storageSite: str | None = None
-    """The site that stores the outputs. Without it they come back to the service, for `getoutput`."""
+    """The site that stores the outputs, or the path of a folder: they then go to `<folder>/<requestName>/`.
+    Without it they come back to the service, for `getoutput`."""
     sharedDisk: bool | None = None
     """On an existing pool: whether jobs get your Python environment, and check that their node sees it and
     your files. By default they do."""

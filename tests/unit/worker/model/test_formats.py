@@ -19,7 +19,7 @@ STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listin
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
     ("Record", 3): "5563d7d42fed",
-    ("TaskRequest", 3): "b815a840ee87",
+    ("TaskRequest", 3): "020fd6418b66",
     ("Node", 3): "e76c7866ea48",
     ("Plan", 3): "11640dd9947b",
     ("Dataset", 3): "0605e0fb2042",
