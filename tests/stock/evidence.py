@@ -31,7 +31,10 @@ def ends(pool, name):
     """Return the id, the round and the end of each job that was ever queued: its exit code, or "removed"."""
 
     def end(ad):
-        return {COMPLETED: ad.get("ExitCode"), REMOVED: "removed"}.get(ad["JobStatus"], "in the queue")
+        # A failed job stays in the queue for a while after its end, and a DAGMan that exits removes it.
+        if ad["JobStatus"] == COMPLETED or (ad["JobStatus"] == REMOVED and ad.get("CompletionDate")):
+            return ad["ExitCode"]
+        return "removed" if ad["JobStatus"] == REMOVED else "in the queue"
 
     ads = sorted(pool.nodes(name), key=lambda ad: (int(ad["CRAB_Id"]), ad["ClusterId"]))
     return [(ad["CRAB_Id"], ad["CRAB_Attempt"], end(ad)) for ad in ads]
