@@ -10,7 +10,7 @@ PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --dist worksteal -p no:an
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
 TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
-.PHONY: run up quick test test-long lint chaos stock root conformance bench bench-large install install-dev clean
+.PHONY: run up quick test test-long lint chaos stock stock-recordings root conformance bench bench-large install install-dev clean
 
 run: install
 	$(BIN)/taskworker run config/examples/dimuon/task.toml --out results/dimuon
@@ -51,6 +51,10 @@ chaos: install-dev
 stock: root install-dev
 	tests/stock/start-htcondor install
 	$(PYTEST) --dist loadfile --numprocesses 6 --timeout 900 --verbose -k '$(STORIES)' tests/stock
+
+# Writes tests/data/stock anew for one SUITE. `make test` replays those logs and ads.
+stock-recordings: root install-dev
+	$(BIN)/python -m tests.stock.record
 
 root:
 	@test "$$(id -u)" = 0 || { echo "A stock pool needs root: its daemons and users have separate accounts." >&2; exit 1; }
