@@ -1,4 +1,4 @@
-"""An administrator holds a DAG for a while, or the schedd goes away and comes back."""
+"""An administrator holds a DAG for a while, or DAGMan or the schedd goes away and comes back."""
 
 import time
 
@@ -69,5 +69,17 @@ def test_jobs_run_on_through_a_restart_of_the_schedd(deploy, pool, how):
     early.open()
     pool.wait_for_schedds()
     assert restart_of(pool, dag, asked) < 2 * PROMPTLY_S  # the master waits before it starts a schedd again
+    late.open()
+    assert_each_job_ran_once(service, pool, name)
+
+
+def test_a_dagman_that_crashes_is_back_at_once(deploy, pool):
+    service = deploy(TWO_AT_A_TIME)
+    name, early, late = under_way(service, pool)
+
+    [dag], crashed = pool.dags(name), time.time()
+    pool.dagman_of(dag).kill()
+    assert restart_of(pool, dag, crashed) < PROMPTLY_S
+    early.open()
     late.open()
     assert_each_job_ran_once(service, pool, name)
