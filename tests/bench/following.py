@@ -1,7 +1,7 @@
 """Bytes moved to take in one ended job, early and late in a small and a large round.
 
 Engine, Redis, the POST script and its journal are real. The schedd is the model of tests/histories, since
-a real one cannot end exactly one job between two looks.
+a real one cannot end exactly one job between two polls.
 """
 
 import statistics
@@ -47,7 +47,7 @@ class Meter:
         world.recur("CollectResults")
         moved = self._fetched + self._redis_traffic() - before - 2 * asking
         while self._finished() < finished or self._record().files_on_their_way:
-            assert len(jobs) > 1, "one look and one collection were not enough"
+            assert len(jobs) > 1, "one poll and one collection were not enough"
             world.recur("LookAtSchedds")
             world.recur("CollectResults")
         return moved / 1000

@@ -185,7 +185,7 @@ def with_a_full_store(service, product, floor, empty, stored):
     row("submission / the floor, with queues as full", *latencies_ms(product, floor), "ms", at_most(2))
     look_ms, calls, reads = a_look(service)
     print(
-        f"A look at a schedd with {len(service.store.watched(ONE))} unchanged tasks: {look_ms:.0f} ms, "
+        f"A poll of a schedd with {len(service.store.watched(ONE))} unchanged tasks: {look_ms:.0f} ms, "
         f"{calls} calls, {reads} records read"
     )
     status_ms = command_ms(service, "-m", "worker", "status", service.store.names(limit=1)[0])

@@ -24,7 +24,7 @@ from tests.histories.node import Node
 from worker.api import JobSpec
 from worker.condor.dags import ROUND_ENDED, TOKEN
 
-_READ = (names.DAG, "Job.submit", "policy.json", "jobs.0.json", names.TASK)
+_READ = (names.DAG, "Job.submit", "policy.json", "jobs.", names.TASK)
 REFUSAL = "This round has ended and does not run again."
 
 
@@ -62,7 +62,9 @@ class Dag(Job):
 
     def spool(self, folder):
         with tarfile.open(folder / names.BUNDLE) as bundle:
-            files = {m.name: bundle.extractfile(m).read().decode() for m in bundle if m.name in _READ}
+            files = {
+                m.name: bundle.extractfile(m).read().decode() for m in bundle if m.name.startswith(_READ)
+            }
         (self.folder / names.JOBS).mkdir(parents=True)
         (self.folder / "killed").mkdir()
         (self.folder / names.DAG).touch()
@@ -74,10 +76,8 @@ class Dag(Job):
         self.retries, self.unless_exit = map(
             int, re.search(r"ALL_NODES (\d+) UNLESS-EXIT (\d+)", text).groups()
         )
-        specs = msgspec.convert(
-            msgspec.json.decode(files["jobs.0.json"])["body"], list[JobSpec], str_keys=True
-        )
-        by_id = {spec.id: spec for spec in specs}
+        bodies = [msgspec.json.decode(files[name])["body"] for name in files if name.startswith("jobs.")]
+        by_id = {s.id: s for body in bodies for s in msgspec.convert(body, list[JobSpec], str_keys=True)}
         self.nodes = [Node(self, by_id[job_id]) for job_id in re.findall(r"(?m)^JOB Job(\S+)", text)]
         self.has_files = self._staged = True
         self.story.tell(self, f"has its files, for jobs {[node.id for node in self.nodes]}")

@@ -47,7 +47,8 @@ def _work(name, user, plots, generates):
             splitting="EventBased", units_per_job=2, total_units=len(inputs), events_per_lumi=1
         )
     else:
-        inputs = [f"/store/model/{name.rpartition('_')[2]}/{number}.root" for number in numbers]
+        width = len(str(len(numbers)))  # the splitter takes files in the order of their names
+        inputs = [f"/store/model/{name.rpartition('_')[2]}/{number:0{width}}.root" for number in numbers]
         data = DataRequest(splitting="FileBased", units_per_job=2, user_files=tuple(inputs))
     payload = Payload(
         job_type="PrivateMC" if generates else "Analysis", script="job.sh", output_files=(OUTPUT,)
