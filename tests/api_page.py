@@ -102,7 +102,16 @@ ONLY = {
     "file_names": "place_of Place each_once fault_of FILE_PREFIX",
     "outputs": " ".join(api.outputs.__all__),
 }
-HIDDEN = {"Attempt.awaited", "Client.enqueue", "Context.task", "Done.applied_to", "Gateway.rationed"}
+HIDDEN = {
+    "Attempt.awaited",
+    "Client.enqueue",
+    "Client.hand_over",
+    "Client.settings_for_jobs",
+    "Client.services",
+    "Context.task",
+    "Done.applied_to",
+    "Gateway.rationed",
+}
 
 BORROWED = {"replace": "`replace(record, **fields)` returns a changed copy of a frozen record."}
 

@@ -63,7 +63,7 @@ def stack_is_stopped() -> bool:
 
 
 def _is_stopped(settings: Settings) -> bool:
-    return not settings.redis_url and (settings.home_path / "redis").exists()
+    return not (settings.redis_url or settings.uses_existing_pool) and (settings.home_path / "redis").exists()
 
 
 @contextmanager
@@ -80,6 +80,17 @@ def reading(*, quietly: bool = False) -> Iterator[Client]:
         if quietly:
             client.warn = lambda _: None
         yield client
+
+
+def warn_if_not_shown(folders: tuple[Path, ...], settings: Settings) -> None:
+    if not folders:
+        return
+    from worker.stack.node import view_of_running_stack
+
+    seen = view_of_running_stack(settings)
+    for folder in folders:
+        if not (seen and seen.view.sees(folder)):
+            note(f"Warning: --show {folder} has no effect, since this command did not start the pool.")
 
 
 def require_running_stack() -> None:

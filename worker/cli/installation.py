@@ -8,6 +8,7 @@ import click
 from worker import logs
 from worker.cli.common import json_option, note, print_json, say, table
 from worker.cli.reference import tables
+from worker.client.client import Client
 from worker.contracts.base import Finding, Verdict
 from worker.contracts.registry import KINDS, SETTINGS, mistyped_groups
 from worker.contracts.services import Kind
@@ -22,7 +23,7 @@ def doctor(as_json: bool) -> None:
     """Check this installation and the services that it names, and say how to fix each problem."""
     logs.configure("error")
     findings = []
-    for finding in examine():
+    for finding in examine(_started):
         findings.append(finding)
         if not as_json:
             _show(finding)
@@ -32,6 +33,12 @@ def doctor(as_json: bool) -> None:
     else:
         say(f"\n{failures} check(s) failed." if failures else "\nNo check failed.")
     sys.exit(bool(failures))
+
+
+def _started(settings: Settings) -> Settings:
+    client = click.get_current_context().with_resource(Client(settings))
+    client.has_workers()
+    return client.services.settings
 
 
 def _show(finding: Finding) -> None:

@@ -15,6 +15,7 @@ from worker.errors import Refuse, SettingsError, TaskWorkerError, printable
 _COMMANDS = {
     "run": "worker.cli.run:run",
     "up": "worker.cli.up:up",
+    "down": "worker.cli.down:down",
     "submit": "worker.cli.submit:submit",
     "status": "worker.cli.status:status",
     "list": "worker.cli.status:list_tasks",
@@ -98,7 +99,7 @@ def main() -> None:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
             signal.signal(number, signal.default_int_handler)
     try:
-        taskworker()
+        _at_either_pool()
     except (Refuse, SettingsError) as error:
         _leave(str(error), 2)
     except TaskWorkerError as error:
@@ -109,6 +110,22 @@ def main() -> None:
         _leave(trouble(error), 1)
     except OSError as error:
         _leave(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+
+
+def _at_either_pool() -> None:
+    """If no pool was named and the latest task's has no such task, try the home's other pool."""
+    try:
+        taskworker()
+    except Refuse as error:
+        from worker.settings.loading import other_pool
+
+        is_unknown = error.code == "unknown_task" and not getattr(error, "deletion", None)
+        if not is_unknown or "--pool" in " ".join(sys.argv) or not (other := other_pool()):
+            raise
+        try:
+            taskworker(["--pool", other, *sys.argv[1:]])
+        except TaskWorkerError as again:
+            raise error if getattr(again, "code", "") == error.code else again from None
 
 
 def _leave(message: str, status: int) -> None:

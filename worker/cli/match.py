@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from worker.cli.common import file_argument, json_option, note, print_json, say
+from worker.condor.own_pool import find_pool
 from worker.settings.loading import load_settings
 from worker.sites.reasons import name_jobs, some_of
 
@@ -26,7 +27,7 @@ def match(file: Path, as_json: bool) -> None:
     """
     from worker.cli.match_report import report  # `taskworker --help` has no use for HTCondor's bindings
 
-    found = report(file, load_settings())
+    found = report(file, find_pool(load_settings()))
     if as_json:
         groups = [_as_dict(outcome) for outcome in found.outcomes]
         facts = {name: getattr(found, name) for name in ("fits", "live", "refusal", "warnings")}

@@ -5,12 +5,12 @@ import math
 import click
 
 from worker.cli.common import json_option, print_json, say
+from worker.client.client import Client
 from worker.contracts.storage import Unreadable
 from worker.engine.cleanup import Cleanup
 from worker.errors import Fail, Refuse
 from worker.model.record import Record
 from worker.services import Services
-from worker.settings.loading import load_settings
 from worker.store.recoveries import with_recoveries
 
 USUAL_DAYS = 7
@@ -38,7 +38,7 @@ def purge(
 
     A task and its recoveries are deleted together. A worker then removes their DAGs from the schedds.
     """
-    services = Services(load_settings())
+    services = click.get_current_context().with_resource(Client()).services
     cleanup = Cleanup(services)
     if unreadable:
         if not names or days is not None or user:

@@ -6,6 +6,7 @@ import click
 
 from worker import clock
 from worker.cli.common import say
+from worker.client.client import Client
 from worker.client.names import request_name
 from worker.contracts.storage import Unreadable, Write
 from worker.engine import steps
@@ -19,7 +20,6 @@ from worker.model.request import TaskRequest
 from worker.model.states import Command, Status
 from worker.schedds.task_dags import ask_schedds
 from worker.services import Services
-from worker.settings.loading import load_settings
 from worker.store.bundle import ROUND, member_of
 from worker.store.repair import can_read, put_back_copies, readable_jobs, replace_record
 from worker.store.restarts import Restarts
@@ -40,7 +40,7 @@ _KILLED = (
 @click.option("--yes", is_flag=True, help="Do not ask.")
 def repair(name: str, yes: bool) -> None:
     """Repair a task whose record is damaged. NAME is its whole name, as `doctor` gives it."""
-    services = Services(load_settings())
+    services = click.get_current_context().with_resource(Client()).services
     if not yes:
         click.confirm(f"{_WHAT_FOLLOWS} Go on?", abort=True)
     say(f"{name}: {rebuild(services, name)}")

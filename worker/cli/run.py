@@ -1,11 +1,16 @@
 """`taskworker run`."""
 
+import os
+import shlex
+import signal
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
+from redis import RedisError
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -20,16 +25,17 @@ from worker.cli.common import (
     say,
     show_option,
     stack_is_stopped,
+    warn_if_not_shown,
 )
 from worker.cli.submit import only_overrides, overrides_argument
 from worker.cli.task_text import BRIEF, AdviceContext, task_lines
-from worker.cli.up import warn_if_not_shown
 from worker.client.client import Client
 from worker.client.fetch import move_earlier_run_aside, note_run
 from worker.client.local import local_client
 from worker.client.names import request_name
 from worker.client.submit import check
 from worker.client.view import task_json
+from worker.condor.own_pool import find_pool
 from worker.errors import printable
 from worker.model.record import Record
 from worker.planning import scratch_artifacts
@@ -50,20 +56,21 @@ def run(
     """Run a task to its end, and fetch its outputs and logs.
 
     Starts a local Redis, HTCondor pool and worker, unless the settings name existing ones.
+    Ctrl-C kills the task. Closing the terminal does not.
     """
     with scratch_artifacts() as (artifacts, folder):
-        checked = check(
-            file, load_settings(), artifacts, folder, to_run=True, overrides=only_overrides(words)
-        )
+        settings = load_settings()
+        if settings.runs_in_background:
+            settings = find_pool(settings)
+        checked = check(file, settings, artifacts, folder, to_run=True, overrides=only_overrides(words))
         out = out or Path("results", request_name(checked.request.name))
         out.mkdir(parents=True, exist_ok=True)
         note("Starting.")
         with local_client(folders, checked.paths.found) as client:
-            home = client.services.settings.home_path
+            home = client.settings_for_jobs().home_path
             warn_if_not_shown(folders, client.services.settings)
             name = client.enqueue(checked)
-            note(f"Submitted {name}")
-            _follow(client, name)
+            _follow(client, name, out, in_background=settings.runs_in_background)
             view = client.status(name)
             if aside := move_earlier_run_aside(out, home):
                 note(f"The files of the run before this one are now in {aside}.")
@@ -83,18 +90,59 @@ def run(
     sys.exit(exit_status(view.record) or int(not is_sound))
 
 
-def _follow(client: Client, name: str) -> None:
-    with _progress() as draw:
-        try:
+def _follow(client: Client, name: str, out: Path, *, in_background: bool) -> None:
+    way_back = (
+        f"The task goes on. Come back with `taskworker status {name} --wait`, "
+        f"and then `taskworker getoutput {name} --out {shlex.quote(str(out.absolute()))}`."
+    )
+
+    def hang_up(*_: object) -> None:
+        """A local stack would stop with the command that started it, so that command goes on unseen."""
+        stays = client.owns_stack or client.services.settings.uses_local_pool
+        _last_words(f"The terminal is gone. {way_back}" if stays else way_back)
+        if not stays:
+            sys.exit(1)
+
+    # A login node sends SIGTERM at logout, and to processes that have run for too long.
+    for number in (signal.SIGHUP, signal.SIGTERM) if in_background else (signal.SIGHUP,):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, hang_up)
+    try:
+        note(f"Submitted {name}")
+        if in_background:
+            note(f"You may close this terminal, and come back with `taskworker status {name} --wait`.")
+        with _progress() as draw:
             for record in client.follow(name):
-                draw(record)
-        except KeyboardInterrupt:
-            note("Interrupted: killing the task.")
-            client.kill(name)
-            client.each_poll = lambda: None  # the signal may have stopped the stack too
-            with suppress(TimeoutError):
-                client.wait(name, KILL_PATIENCE_S)
-            raise
+                try:
+                    draw(record)
+                except OSError:  # the terminal is gone, and no signal has said so
+                    hang_up()
+    except KeyboardInterrupt:
+        _kill(client, name)
+        raise
+
+
+def _kill(client: Client, name: str) -> None:
+    with suppress(OSError):  # Ctrl-C has also ended the `tee` that reads this
+        note("Interrupted: killing the task.")
+    client.each_poll = lambda: None  # the signal may have stopped the stack too
+    try:
+        client.services.commands.kill(name)  # at once, since `client.kill` may first wait for a worker
+    except RedisError:
+        client.kill(name)
+    client.hand_over(name)
+    with suppress(TimeoutError):
+        client.wait(name, KILL_PATIENCE_S)
+
+
+def _last_words(text: str) -> None:
+    """Write to a terminal that may be gone, and discard later output unless it goes to a file."""
+    with suppress(OSError):
+        os.write(2, os.fsencode(f"\n{printable(text)}\n"))
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in (1, 2):
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 @contextmanager

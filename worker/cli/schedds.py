@@ -51,7 +51,9 @@ def schedds(context: click.Context, as_json: bool) -> None:
 
 def _as_the_workers() -> Services:
     """Use the workers' settings, since this command refreshes the list of schedds that they read."""
-    client = Client()
+    client = click.get_current_context().with_resource(Client())
+    if not client.services.settings.collector:
+        client.settings_for_jobs()  # which finds an existing pool
     client.has_workers()
     own = client.services
     return Services(workers_settings(own.redis, own.settings))

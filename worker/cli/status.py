@@ -23,6 +23,7 @@ from worker.cli.task_text import ORDERS, AdviceContext, Detail, summary_rows, ta
 from worker.client.names import job_ids
 from worker.client.view import summary_json, task_json
 from worker.model.base import DAY
+from worker.settings.loading import other_pool
 
 
 @click.command(cls=CrabStyleCommand)
@@ -104,3 +105,5 @@ def list_tasks(
         say(table(summary_rows(records)) if records else "No tasks.")
     if len(found) > len(records):
         note(f"These are the newest {limit}; --limit 0 shows all.")
+    if other := other_pool():
+        note(f"`taskworker list --pool {other}` shows the tasks of the {other} pool.")

@@ -96,7 +96,7 @@ def submit(
             as_json=as_json,
         )
     with Client() as client, ExitStack() as scratch:
-        checked = _check_all(tasks, overrides, client.services.settings, scratch)
+        checked = _check_all(tasks, overrides, client.settings_for_jobs(), scratch)
         if many:
             # Only a terminal is asked. A script has named each file, and no existing task is changed.
             rows = "".join(
@@ -125,6 +125,7 @@ def submit(
 
         def then(label: str) -> Outcome:
             scratch.close()
+            client.hand_over(names[label])
             return at.outcome(names[label], wait=wait, as_json=as_json, tell=note)
 
         return for_each(labels, act, then, many=many, as_json=as_json)

@@ -10,14 +10,16 @@ from pathlib import Path
 
 import click
 
-from worker.cli.common import note, say, show_option
+from worker.cli.common import note, say, show_option, warn_if_not_shown
+from worker.client.client import Client
 from worker.errors import Fail
 from worker.monitoring.flower_login import USER, own_password, where_to_find
 from worker.settings import Settings
+from worker.settings.existing_pool import remember_pool
 from worker.settings.loading import load_settings
 from worker.stack.children import free_port, write_private
 from worker.stack.local import Stack, announce, own_stack
-from worker.stack.node import ShownPaths, view_of_running_stack
+from worker.stack.node import ShownPaths
 
 
 @click.command()
@@ -28,22 +30,24 @@ def up(folders: tuple[Path, ...] = ()) -> None:
     Also starts a local Redis and HTCondor pool, unless the settings name existing ones.
     """
     settings = load_settings(with_stack=False)
+    if settings.runs_in_background:
+        with Client(settings) as client:
+            client.has_workers()
+        return say(
+            "For an existing pool, commands start Redis and a worker in the background, and those stay while "
+            "a task is live. `taskworker up --pool private` runs the private pool."
+        )
     # Flower comes before the worker, or it would miss the steps of the tasks that are resumed.
     with suppress(KeyboardInterrupt), own_stack(settings, ShownPaths(folders), _start_flower) as stack:
         warn_if_not_shown(folders, stack.settings)
+        if not settings.redis_url:
+            remember_pool(settings.whole_home, settings.pool)
         env_file = announce(stack)
         say(f"Ready. For celery and the HTCondor bindings: . {env_file}")
         say(f"The worker's log is {stack.settings.home_path / 'worker.log'}. Ctrl-C stops everything.")
         while True:
             time.sleep(1)
             stack.supervise()
-
-
-def warn_if_not_shown(folders: tuple[Path, ...], settings: Settings) -> None:
-    seen = view_of_running_stack(settings)
-    for folder in folders:
-        if not (seen and seen.view.sees(folder)):
-            note(f"Warning: --show {folder} has no effect, since this command did not start the pool.")
 
 
 def _start_flower(stack: Stack) -> None:

@@ -5,6 +5,8 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -21,6 +23,7 @@ from worker.model.record import Record
 from worker.model.request import ResubmitRequest
 from worker.services import Services
 from worker.settings import Settings
+from worker.settings.existing_pool import last_pool, remember_pool
 from worker.settings.loading import load_settings
 from worker.store import workers
 from worker.store.tasks import TaskStore
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from worker.client.outputs import Outputs
     from worker.client.submit import Checked
     from worker.model.ledger import LumiReport
+    from worker.stack.background import Background
 
 NO_WORKER = "No worker is alive, so tasks do not move on, and their states may be out of date."
 
@@ -38,6 +42,7 @@ Sites = str | Iterable[str] | None
 
 POLL_S = 0.25
 REDIS_PATIENCE_S = 60
+HAND_OVER_S = 120
 
 
 def print_warning(text: str) -> None:
@@ -52,7 +57,13 @@ class Client:
     """
 
     def __init__(self, settings: Settings | None = None, warn: Callable[[str], None] = print_warning) -> None:
-        self.services = Services(settings or load_settings())
+        self._settings = settings or load_settings()
+        self._background: Background | None = None
+        if self._settings.runs_in_background:
+            from worker.stack import background
+
+            self._background = background.Background(self._settings)
+        self.owns_stack = False
         self.warn = warn
         self.each_poll: Callable[[], None] = lambda: None
         self._had_workers = True
@@ -61,11 +72,67 @@ class Client:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if "condor" in vars(self.services):
+        self._close_services()
+        if self._background:
+            self._background.close()
+            vars(self).pop("services", None)
+
+    @cached_property
+    def services(self) -> Services:
+        if not self._background:
+            return Services(self._settings)
+        self._background.start()
+        return Services(self._background.settings)
+
+    def _close_services(self) -> None:
+        if "services" in vars(self) and "condor" in vars(self.services):
             self.services.condor.close()
+
+    def _catch_up(self) -> None:
+        """For an existing pool, start Redis and the worker if they are not running."""
+        if self._background:
+            self._background.catch_up()
+            self._use(self._background.settings)
+
+    def _use(self, settings: Settings) -> None:
+        if self.services.settings != settings:
+            self._close_services()
+            self.services = Services(settings)
+
+    def settings_for_jobs(self) -> Settings:
+        """Return the settings with which new jobs are sent. For an existing pool, first find the schedd."""
+        if self._background:
+            self._background.prepare_for_jobs()
+            self._use(self._background.settings)
+        return self.services.settings
+
+    def hand_over(self, name: str) -> None:
+        """For an existing pool, wait until the worker has done what it can for a task.
+
+        A login node may end the worker when the user logs out. Then only what is at the schedd goes on.
+        """
+        if not self._background:
+            return
+        from worker.stack.supervisor import needs_worker_now
+
+        give_up = time.monotonic() + HAND_OVER_S
+        while True:
+            self._background.start()
+            with suppress(RedisAway):
+                record = self.services.store.require(name)
+                if not needs_worker_now(record) or time.monotonic() > give_up:
+                    break
+            self._catch_up()
+            time.sleep(POLL_S)
+        if not record.kill and (record.unsent_round or not record.rounds):
+            why = record.failure or record.note or "The worker is still preparing it."
+            self.warn(f"{name} is {record.status}, and not at a schedd. {why}")
 
     def has_workers(self) -> bool:
         """Whether any worker is alive. If none is, warn, but not again until one has been alive."""
+        if self._background:
+            self._catch_up()
+            return True
         had, self._had_workers = self._had_workers, bool(workers.alive(self.services.redis))
         if had and not self._had_workers:
             local = (self.services.settings.home_path / "redis").exists()
@@ -78,6 +145,7 @@ class Client:
 
         With `own` and no `user`, a part matches only your own tasks. Methods that change a task set `own`.
         """
+        self._catch_up()
         name = names.find(self.services.store, os.fspath(task), user, own=own)
         self.has_workers()
         return name
@@ -98,7 +166,9 @@ class Client:
         from worker.planning import scratch_artifacts
 
         with scratch_artifacts() as (artifacts, folder):
-            return self.enqueue(check(task, self.services.settings, artifacts, folder, overrides=overrides))
+            name = self.enqueue(check(task, self.settings_for_jobs(), artifacts, folder, overrides=overrides))
+        self.hand_over(name)
+        return name
 
     def enqueue(self, checked: "Checked") -> str:
         """Enqueue a task that has been checked. The commands use this to check several files first."""
@@ -113,8 +183,19 @@ class Client:
                 f"{others[-1]} has the same requestName, and has not ended. If both tasks do the same "
                 f"work, stop the new one with `taskworker kill {record.name}`."
             )
-        self.has_workers()
+        self._remember_pool()
+        if not self._background:
+            self.has_workers()
         return record.name
+
+    def _remember_pool(self) -> None:
+        """Only the pools of this home count, and not a site's service."""
+        home, pool = self._settings.whole_home, self._settings.pool
+        if (self._background or self._settings.sites.local_pool) and last_pool(home) != pool:
+            remember_pool(home, pool)
+            if (home / "redis").exists():
+                other = "private" if self._background else "existing"
+                self.warn(f"Commands now use the {pool} pool, unless they have `--pool {other}`.")
 
     def status(self, task: PathName) -> TaskView:
         """Return the task with its jobs."""
@@ -175,6 +256,7 @@ class Client:
         from worker.client.output_folder import claim
         from worker.engine.outcome import update_from_ledger
 
+        self.settings_for_jobs()
         view = self.status(self.find(task, own=True))
         if view.record.ended and view.ledger:
             update_from_ledger(self.services, view.ledger)
@@ -190,6 +272,7 @@ class Client:
                     "The task was never submitted. Resubmit it without options, or submit a new one."
                 )
             commands.restart(before.name)
+            self.hand_over(before.name)
             return ()
         stored = self.services.artifacts.of(before.name)
         sandbox = repacked_sandbox(self.services, before, stored, self.warn, send=send_files)
@@ -197,6 +280,7 @@ class Client:
         for warning in record.warnings:
             if warning not in before.warnings:
                 self.warn(warning)
+        self.hand_over(record.name)
         return record.resubmits[-1].job_ids if record.resubmits else ()
 
     def recover(
@@ -216,10 +300,13 @@ class Client:
         from worker.client.recovery import recover
 
         request = _resubmit_request((), memory_mb, disk_mb, runtime_min, priority, whitelist, blacklist)
+        self.settings_for_jobs()
         view = self.status(self.find(task, own=True))
-        return recover(
+        name = recover(
             self.services, view, request, self.warn, units_per_job=units_per_job, send_files=send_files
         )
+        self.hand_over(name)
+        return name
 
     def kill(
         self, task: PathName, job_ids: JobIds = None, *, reason: str | None = None, transfers: bool = False
@@ -238,7 +325,9 @@ class Client:
             return commands.kill_jobs(name, ids, with_reason, transfers=transfers)
         if transfers:
             raise Refuse("--transfers needs --jobids, to name the jobs whose outputs are to be given up.")
-        return commands.kill(name, with_reason)
+        record = commands.kill(name, with_reason)
+        self.hand_over(name)
+        return record
 
     def outputs(self, task: PathName, *, verify: bool = False) -> "Outputs":
         """Return the accepted `outputs` of a task and its recoveries, `complete`, and what is `missing`.
@@ -305,7 +394,7 @@ class Client:
         from worker.client.logs import follow_log
 
         view = self.status(next(r for r in self.follow(task) if r.rounds or r.ended).name)
-        return follow_log(self.services, view.record.name, _one_job(job_id, view), self.warn)
+        return follow_log(self.services, view.record.name, _one_job(job_id, view), self.warn, self._catch_up)
 
     def report(self, task: PathName, *, only_failed: bool = False) -> "LumiReport":
         """Return the `processed` and the `missing` lumis as masks, the `missing_files` and the `events`."""
@@ -368,4 +457,6 @@ def changes(
         except RedisAway:
             if time.monotonic() - last_answer > REDIS_PATIENCE_S:
                 raise
+            with suppress(RedisAway):
+                between_polls()  # which may start Redis again
         time.sleep(POLL_S if revisions else 0)

@@ -9,8 +9,6 @@ from worker.client.client import Client, PathName, print_warning
 from worker.contracts.registry import LISTENERS
 from worker.services import Services
 from worker.settings.loading import load_settings
-from worker.stack.local import any_stack
-from worker.stack.node import ShownPaths
 from worker.store.events import EventQueue
 
 
@@ -23,10 +21,18 @@ def local_client(
     """Yield a Client. First start Redis, a pool and a worker where needed, as `taskworker run` does.
 
     Jobs on a pool that it starts may read the folders in `show`, and the files in `inputs`.
+    For an existing pool it is a plain Client, whose Redis and worker stay while tasks are live.
     """
+    if (settings := load_settings(with_stack=False)).runs_in_background:
+        with Client(settings, warn) as client:
+            yield client
+        return
+    from worker.stack.local import any_stack
+    from worker.stack.node import ShownPaths
+
     shown = ShownPaths(tuple(Path(path).absolute() for path in show), tuple(inputs))
-    with any_stack(load_settings(with_stack=False), shown) as stack, Client(stack.settings, warn) as client:
-        client.each_poll = stack.supervise
+    with any_stack(settings, shown) as stack, Client(stack.settings, warn) as client:
+        client.each_poll, client.owns_stack = stack.supervise, bool(stack.children)
         yield client
         if stack.children:
             await_listeners(client.services, warn)

@@ -72,12 +72,16 @@ def unseen(log: bytes, seen: int) -> tuple[bytes, int]:
     return head[seen:] + note + tail[max(seen - tail_at, 0) :], max(seen, tail_at + len(tail))
 
 
-def follow_log(services: Services, name: str, job_id: str, warn: Callable[[str], None]) -> Iterator[str]:
+def follow_log(
+    services: Services, name: str, job_id: str, warn: Callable[[str], None], between_polls: Callable[[], None]
+) -> Iterator[str]:
     """Yield the log as it grows, through the attempts of its round, until the job has ended."""
-    return codecs.iterdecode(_pieces(services, name, job_id, warn), "utf-8", "replace")
+    return codecs.iterdecode(_pieces(services, name, job_id, warn, between_polls), "utf-8", "replace")
 
 
-def _pieces(services: Services, name: str, job_id: str, warn: Callable[[str], None]) -> Iterator[bytes]:
+def _pieces(
+    services: Services, name: str, job_id: str, warn: Callable[[str], None], between_polls: Callable[[], None]
+) -> Iterator[bytes]:
     seen: dict[str, int] = {}
     done: set[str] | None = None
     while True:
@@ -103,3 +107,4 @@ def _pieces(services: Services, name: str, job_id: str, warn: Callable[[str], No
                     seen[condor_id] = 0
                     warn(f"{error} Trying again. At the latest, the log is printed when the job ends.")
         time.sleep(FOLLOW_INTERVAL_S)
+        between_polls()

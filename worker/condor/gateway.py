@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from worker.condor.processes import CallFailed, Helper, Helpers
-from worker.condor.writer import all_of, equals, literal
+from worker.condor.writer import all_of, any_of, equals, literal
 from worker.contracts.condor import History, ScheddStats, Submission
 from worker.errors import Busy, Fail, Retry, printable
 from worker.model.ads import Ad, Expr, Value
@@ -28,7 +28,9 @@ SLOW_FAILURE_S = 15
 """The bindings give up on a frozen schedd after 20 s, which may be before our deadline."""
 SLOT_WAIT_S = 1
 MAX_PROBLEM = 1000
-_LEFT_AS_IT_ENDED = 'unparse(LeaveJobInQueue) =?= "false" || CRAB_DAGType =?= "Job"'
+_LEFT_AS_IT_ENDED = (
+    'CRAB_DAGType =?= "Job" || isUndefined(CRAB_DAGType) && unparse(LeaveJobInQueue) =?= "false"'
+)
 """A history is in the order in which jobs left the queue. A DAG, or any spooled job, may stay for weeks after
 its end, so its time says nothing of the ads before it. Our nodes stay for half an hour at most."""
 
@@ -151,6 +153,15 @@ class Gateway:
         with self._slot(schedd), self._helpers.borrowed() as helper:
             location = self._locate(schedd, "submit")
             cluster = self._ask(helper, schedd, "submit", (location, description, str(folder)), None)
+            ours = (location, self._ours(equals("ClusterId", cluster)), ["ClusterId"])
+            if self._settings.owners and not self._ask(helper, schedd, "query", ours, None):
+                # Polls would take it for lost while it runs. Without its files it never starts.
+                theirs = (location, f"ClusterId == {cluster}", "Its Owner is not the expected one")
+                self._ask(helper, schedd, "remove", theirs, None)
+                raise Fail(
+                    f"Schedd {schedd} gives our jobs another Owner than {', '.join(self._settings.owners)}. "
+                    "Put the one that `condor_q -af Owner` shows for your jobs in the setting schedds.owners."
+                )
             yield Submission(
                 cluster, lambda: self._ask(helper, schedd, "spool", (location, cluster), spool_deadline_s)
             )
@@ -178,8 +189,8 @@ class Gateway:
 
     def _ours(self, constraint: Expr) -> str:
         """On a shared schedd, other users can give their jobs the same attributes as ours have."""
-        owner = self._settings.owner
-        return (all_of(equals("Owner", owner), constraint) if owner else constraint).text
+        owners = [equals("Owner", owner) for owner in self._settings.owners]
+        return (all_of(any_of(*owners), constraint) if owners else constraint).text
 
     def _call(
         self,

@@ -6,15 +6,15 @@ import secrets
 import stat
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from cryptography import x509
 
+from worker.condor.own_pool import find_pool, may_write
 from worker.contracts.base import Finding, Plugin, failed, ok, skipped, warning
 from worker.contracts.registry import (
     CREDENTIALS,
@@ -29,7 +29,7 @@ from worker.contracts.registry import (
 from worker.contracts.services import Kind
 from worker.contracts.storage import StoreFull
 from worker.engine.startup import check_plugins
-from worker.errors import Retry, SettingsError, TaskWorkerError
+from worker.errors import Fail, Retry, SettingsError, TaskWorkerError
 from worker.model.ads import Ad
 from worker.monitoring.redis_checks import check_redis
 from worker.schedds.directory import is_ours
@@ -44,6 +44,18 @@ CERTIFICATE_NOTICE_DAYS = 21
 
 
 def check_pool(services: Services) -> Iterator[Finding]:
+    try:
+        found = Services(find_pool(services.settings))
+    except Fail as error:
+        problem, _, remedy = str(error).partition("\n")
+        yield failed("collector", problem, remedy)
+        yield skipped("schedds", "They need a collector.")
+        return
+    with closing(found.condor):
+        yield from _check_collectors(found)
+
+
+def _check_collectors(services: Services) -> Iterator[Finding]:
     settings = services.settings
     if not settings.collector:
         problem = "No collector is named, and no local pool is running."
@@ -83,7 +95,7 @@ def _schedd(services: Services, collector: str, ad: Ad) -> Finding:
     check = f"schedd {ad['Name']}"
     get_it_running = f"Check that it runs, and that this host can reach it. Its address is {ad['MyAddress']}."
     try:
-        identity, problem = services.condor.with_collector(_may_write, ad["MyAddress"], collector=collector)
+        identity, problem = services.condor.with_collector(may_write, ad["MyAddress"], collector=collector)
     except Retry:
         return failed(check, "It does not answer.", get_it_running)
     if problem and "connect" in problem.lower():
@@ -96,24 +108,8 @@ def _schedd(services: Services, collector: str, ad: Ad) -> Finding:
     return ok(check, f"We may submit, as {identity}.")
 
 
-def _may_write(_collector: Any, address: str) -> tuple[str, str | None]:
-    """Runs in the gateway's helper. Return our identity at the schedd, and what is wrong."""
-    import htcondor2
-
-    try:
-        reply = htcondor2.ping(address, "WRITE")
-    except htcondor2.HTCondorException as error:
-        return "", " ".join(str(error).split())
-    identity = reply.get("MyRemoteUserName", "unauthenticated@unmapped")
-    if not reply.get("AuthorizationSucceeded"):
-        return identity, f"{identity} has no WRITE permission."
-    # An open schedd passes the ping, and then finds no owner for the jobs.
-    if identity.endswith("@unmapped"):
-        return identity, f"it knows us only as {identity}."
-    return identity, None
-
-
-def examine() -> Iterator[Finding]:
+def examine(with_redis: Callable[[Settings], Settings] = lambda settings: settings) -> Iterator[Finding]:
+    """`with_redis` starts the Redis of an existing pool, and returns the settings with its address."""
     file = os.environ.get(CONFIG_VARIABLE)
     try:
         settings = load_settings()
@@ -123,9 +119,16 @@ def examine() -> Iterator[Finding]:
         yield from (skipped(name, "It needs the settings.") for name in _CHECKS)
         return
     yield _settings(settings, file)
+    checks = dict(_CHECKS)
+    if settings.runs_in_background:
+        try:
+            checks["redis"] = partial(_own_redis, with_redis(settings))
+        except Fail as error:
+            yield failed("redis", error, "Do as that says. See docs/existing-pool.md.")
+            del checks["redis"]
     services = Services(settings)
     try:
-        for name, check in _CHECKS.items():
+        for name, check in checks.items():
             try:
                 yield from check(services)
             except Exception as error:  # a plugin's own code can raise anything
@@ -133,6 +136,12 @@ def examine() -> Iterator[Finding]:
                 yield failed(name, f"The check broke off: {type(error).__name__}: {error}", remedy)
     finally:
         services.condor.close()
+
+
+def _own_redis(settings: Settings, _services: Services) -> Iterator[Finding]:
+    idle = ok("workers", "None runs, since no task is live. The next task starts one.")
+    for finding in check_redis(Services(settings)):
+        yield idle if finding.check == "workers" and finding.remedy else finding
 
 
 def _settings(settings: Settings, file: str | None) -> Finding:

@@ -104,8 +104,8 @@ class ScheddSettings(Section, frozen=True):
     weights: dict[str, NonNegative] = {}
     """The schedds to use, each with a weight; 0 only when a user names it. Empty: all that advertise
     CMSGWMS_Type = "crabschedd"."""
-    owner: str | None = None
-    """If set, only the jobs with this Owner are seen. On an existing pool it is set to your name there."""
+    owners: tuple[str, ...] = ()
+    """If any are named, only the jobs of these Owners are seen. On an existing pool, by default yours."""
     other_collectors: tuple[str, ...] = ()
     """Collectors that a user may name besides `collector`."""
     picker: str = "capacity"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from worker.errors import Refuse, SettingsError
 from worker.reading import MAX_DEPTH, check_json, check_toml, convert, fields_of, match_keys, read_text
@@ -39,6 +40,25 @@ def load_settings(environment: Mapping[str, str] = os.environ, *, with_stack: bo
     except Refuse as error:
         raise SettingsError(f"Settings: {error}") from None
     return settings
+
+
+def other_pool() -> str | None:
+    """Return the pool that commands do not use, if the settings name none and the home has had both."""
+    settings = load_settings(with_stack=False)
+    is_named = os.environ.get(POOL_VARIABLE) or "pool" in _from_file(os.environ.get(CONFIG_VARIABLE))
+    other = replace(settings, pool="private" if settings.uses_existing_pool else "existing")
+    return (
+        other.pool if not (is_named or settings.redis_url) and (other.home_path / "redis").exists() else None
+    )
+
+
+def with_settings(environment: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """Return the environment for a process that is to load exactly these settings."""
+    return {name: text for name, text in environment.items() if not name.startswith(PREFIX)} | {
+        PREFIX + key.upper(): value if isinstance(value, str) else json.dumps(value)
+        for key, value in msgspec.to_builtins(settings).items()
+        if value is not None
+    }
 
 
 def running_stack(home: Path) -> Table | None:

@@ -1,6 +1,7 @@
 """Child processes that cannot outlive us, among them a private Redis.
 
-That Redis listens on loopback, has a password, and puts every write on disk before it acknowledges it.
+That Redis listens on loopback with a password, or on a Unix socket in a private folder. It puts every write
+on disk before it acknowledges it.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -37,10 +39,29 @@ def free_port() -> int:
 
 def write_private(path: Path, text: str) -> None:
     """Replace a file atomically with one that only we can read."""
-    partial = path.with_name(f".{path.name}.new")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.new")
     partial.touch(0o600)
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)
+
+
+def celery_command(*arguments: str) -> list[str]:
+    # Celery would import the app with the current folder first on the path, and a user's worker.py
+    # or json.py may lie there. Flower's options come first so that the app can set their defaults.
+    ours = "flower.options, worker.celery" if arguments[0] == "flower" else "worker.celery"
+    launch = f"import {ours}; from celery.__main__ import main; main()"
+    return [sys.executable, "-P", "-c", launch, "-A", "worker", *arguments]
+
+
+def redis_program() -> str:
+    """Look beside our Python too, where conda puts it: that environment need not be active."""
+    path = os.pathsep.join((*os.get_exec_path(), os.path.dirname(sys.executable)))
+    if program := shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path):
+        return program
+    raise Fail(
+        "redis-server is not installed. Run `apt-get install redis-server`, or without root "
+        "`micromamba install -c conda-forge redis-server`, or set redis_url."
+    )
 
 
 class Child:
@@ -48,6 +69,7 @@ class Child:
 
     lacks = ""
     """Why it is not ready yet, if a subclass can tell."""
+    _inherited: Sequence[int] = ()
 
     def __init__(
         self, name: str, command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None
@@ -68,6 +90,7 @@ class Child:
                 stderr=log,
                 env=self._environment,
                 start_new_session=True,
+                pass_fds=self._inherited,
                 preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
             )
 
@@ -108,18 +131,21 @@ class Child:
 
 
 class RedisServer(Child):
-    def __init__(self, folder: Path) -> None:
-        program = shutil.which("redis-server") or shutil.which("valkey-server")
-        if program is None:
-            raise Fail("redis-server is not installed. Run `apt-get install redis-server`, or set redis_url.")
+    def __init__(self, folder: Path, socket_path: Path | None = None, locks: Sequence[int] = ()) -> None:
+        """With `socket_path` it has no port. It inherits `locks`, so that they last as long as it does."""
+        program, self._inherited = redis_program(), locks
         folder.mkdir(parents=True, exist_ok=True)
-        port, password = free_port(), secrets.token_hex(16)
+        if socket_path:
+            access = f"port 0\nunixsocket {socket_path}\nunixsocketperm 600"
+            self.url = f"unix://{socket_path}"
+        else:
+            port, password = free_port(), secrets.token_hex(16)
+            access = f"bind 127.0.0.1\nport {port}\nrequirepass {password}"
+            self.url = f"redis://:{password}@127.0.0.1:{port}/0"
         write_private(
             folder / "redis.conf",
-            f'bind 127.0.0.1\nport {port}\nrequirepass {password}\nsave ""\n'
-            "appendonly yes\nappendfsync always\nmaxmemory-policy noeviction\n",
+            f'{access}\nsave ""\nappendonly yes\nappendfsync always\nmaxmemory-policy noeviction\n',
         )
-        self.url = f"redis://:{password}@127.0.0.1:{port}/0"
         super().__init__(
             "Redis", [program, str(folder / "redis.conf"), "--dir", str(folder)], folder / "redis.log"
         )

@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from worker.errors import Fail
+from worker.errors import Fail, SettingsError
 from worker.model.base import replace
 from worker.settings import Settings
 from worker.settings.loading import CONFIG_VARIABLE, POOL_VARIABLE, STACK_FILE, load_settings, running_stack
-from worker.stack.children import START_DEADLINE_S, Child, RedisServer, write_private
+from worker.stack.children import START_DEADLINE_S, Child, RedisServer, celery_command, write_private
+from worker.stack.claim import try_lock
 from worker.stack.node import ShownPaths, last_shown, node_for, publish
 from worker.store import keys, workers
 from worker.store.connection import connect
@@ -50,11 +51,7 @@ class Stack:
 
     def start_celery(self, name: str, *arguments: str) -> Child:
         home = self.settings.home_path
-        # Celery would import the app with the current folder first on the path, and a user's worker.py
-        # or json.py may lie there. Flower's options come first so that the app can set their defaults.
-        ours = "flower.options, worker.celery" if arguments[0] == "flower" else "worker.celery"
-        launch = f"import {ours}; from celery.__main__ import main; main()"
-        command = [sys.executable, "-P", "-c", launch, "-A", "worker", *arguments]
+        command = celery_command(*arguments)
         environment = os.environ | _place(self.settings)
         return self.adopt(Child(name, command, home / f"{arguments[0]}.log", environment))
 
@@ -95,7 +92,7 @@ def any_stack(settings: Settings, shown: ShownPaths = NOTHING) -> Iterator[Stack
         with _started(settings, shown) as stack:
             announce(stack)
             yield stack
-            if not _try_lock(guests):
+            if not try_lock(guests):
                 print("Waiting for other runs that use this stack.", file=sys.stderr)
                 fcntl.flock(guests, fcntl.LOCK_EX)
             _end_idle_worker(stack.children[-1], stack.settings)
@@ -148,14 +145,6 @@ def _place(settings: Settings) -> dict[str, str]:
     return {"TASKWORKER_HOME": str(settings.whole_home), POOL_VARIABLE: settings.pool}
 
 
-def _try_lock(file: IO[str]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 @contextmanager
 def _home_lock(settings: Settings) -> Iterator[IO[str] | None]:
     """Yield the lock for starting servers in the home, or None once another process's stack is ready."""
@@ -163,7 +152,7 @@ def _home_lock(settings: Settings) -> Iterator[IO[str] | None]:
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     give_up = time.monotonic() + 2 * START_DEADLINE_S
     with (home / "stack.lock").open("w") as lock:
-        while not _try_lock(lock):
+        while not try_lock(lock):
             if running_stack(home) is not None and (home / "env").exists():
                 yield None
                 return
@@ -196,6 +185,11 @@ def _started(
     from worker.services import Services
     from worker.stack.pool import Pool
 
+    if settings.uses_existing_pool and not (settings.collector and settings.schedds.weights):
+        raise SettingsError(
+            'Settings: with pool = "existing" and redis_url, a worker needs collector and schedds.weights '
+            "too. Without redis_url, both are found."
+        )
     check_plugins(Services(settings, offline=True))
     home, stack = settings.home_path, Stack(settings)
     with stack.cleanup:

@@ -25,6 +25,15 @@ class Restarts:
         if not self._started() < noted < math.inf:
             self._redis.hset(keys.COMPARED, schedd, clock.now())
 
+    def forget_compared(self, schedds: Iterable[str]) -> None:
+        """Afterwards `not_compared` tells which of them have yet to be polled again."""
+        for schedd in schedds:
+            if float(self._redis.hget(keys.COMPARED, schedd) or 0) < math.inf:
+                self._redis.hdel(keys.COMPARED, schedd)
+
+    def not_compared(self, schedds: Iterable[str]) -> list[str]:
+        return [schedd for schedd in schedds if not self._redis.hexists(keys.COMPARED, schedd)]
+
     def note_abandoned(self, schedd: str) -> None:
         """Let no task wait for this schedd, until it answers again."""
         self._redis.hset(keys.COMPARED, schedd, "inf")

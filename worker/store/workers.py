@@ -91,6 +91,17 @@ def hold(lock: Lock, seconds: float) -> None:
         lock.extend(max(seconds, 0.001), replace_ttl=True)
 
 
+def make_due(redis: Redis, action: str, subjects: Sequence[str]) -> None:
+    """Drop the locks. That is safe only with a single worker, which never starts the same run twice."""
+    if subjects:
+        redis.delete(*(keys.recurring(action, subject) for subject in subjects))
+
+
+def forget_all(redis: Redis) -> None:
+    """Drop the heartbeats and locks of workers. Call it only if no worker can be alive."""
+    redis.delete(keys.WORKERS, *redis.scan_iter(match=keys.recurring("*", "*"), count=10_000))
+
+
 def note_hung(redis: Redis, action: str, subject: str | None, remember_s: float) -> None:
     """A subject of None stands for the listing of the subjects."""
     redis.zadd(keys.HUNG, {_member(action, subject): clock.now() + remember_s})
