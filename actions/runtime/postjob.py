@@ -31,11 +31,13 @@ JOURNAL_BYTES = 16 << 10
 EDIT_TIMEOUT_S = 30
 SUBMIT_TRY_BYTES = 64 << 10
 # In DAGMan's log, from direct submission or from condor_submit. A reason can have further lines, which do not
-# begin with the date. An error at the commit is a refusal only if it is the schedd's own answer.
+# begin with the date. The errors that are left out also follow a commit that the schedd has not answered.
 _REFUSAL = (
     r"(?:Failed to submit job \S+: SCHEDD:-?\d+:|submit error: (?:SCHEDD:-?\d+:)?"
-    r"|ERROR: (?!Failed to commit))(.*(?:\n(?!\d).+)*)"
+    r"|ERROR: (?!Failed to commit|Failed to run condor_submit|Issue disconnecting))(.*(?:\n(?!\d).+)*)"
 )
+_LIMITS = {"but Schedd says -2": "MAX_JOBS_SUBMITTED", "but Schedd says -3": "MAX_JOBS_PER_OWNER"}
+"""For these DAGMan logs only the schedd's error number."""
 
 
 def _text(path: str) -> str:
@@ -74,7 +76,9 @@ def _refusal(job_id: str) -> str:
     start = log.rfind(f"Submitting HTCondor Node Job{job_id} job(s)".encode())
     text = log[start : start + SUBMIT_TRY_BYTES].decode(errors="replace") if start >= 0 else ""
     last_try = re.split("ULOG_SUBMIT_FAILURE|submit failed after|Submitting HTCondor Node", text)[1:2]
-    return " ".join(re.findall(_REFUSAL, "".join(last_try)))
+    errors = " ".join(dict.fromkeys(re.findall(_REFUSAL, "".join(last_try))))
+    limits = (f"It would exceed {limit}." for ending, limit in _LIMITS.items() if errors.endswith(ending))
+    return next(limits, errors)
 
 
 def _journal_files() -> "Iterator[str]":

@@ -1,4 +1,7 @@
-"""The DAG file, the nodes' submit description and the script that DAGMan runs around each job."""
+"""The DAG file, the nodes' submit description and the script that DAGMan runs around each job.
+
+data/refusals has parts of DAGMan's log, as HTCondor 23.9.6 and 25.14.1 wrote them.
+"""
 
 import os
 import re
@@ -15,7 +18,7 @@ from actions.following.attempts import verdicts_in
 from actions.runtime import postjob
 from actions.runtime.judge import Events, Policy, judge
 from tests.support.old_python import old_python_folder
-from tests.support.service import write_task
+from tests.support.service import ROOT, write_task
 from tests.support.wrapper import context_for, request_for
 from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.reading import convert
@@ -175,3 +178,29 @@ def test_the_script_records_a_kill_reports_to_the_schedd_and_stops_a_failing_dag
     assert (killed.word, failed.word, failed.attempt.cpu_user_s) == ("killed", "failed", 3)
     assert failed.attempt.message == "Removed for wall time: trop tôt"
     assert "condor_qedit 7.0 JobExitCode 50664" in (spool / "asked").read_text()
+
+
+def test_a_refusal_is_quoted_and_a_submit_that_went_unanswered_is_none(bundle):
+    spool = bundle(jobs=2)
+
+    def verdict_after(log):
+        (spool / "killed/2").unlink(missing_ok=True)
+        other = "12/31/26 06:09:00 Submitting HTCondor Node Job21 job(s)...\n12/31/26 06:09:00 ERROR: No\n"
+        (spool / "RunJobs.dag.dagman.out").write_text(other + log + other)
+        assert script(spool, "post", "Job2", "2", "2", str(postjob.SUBMIT_FAILED), "-1.-1") == postjob.FAILED
+        verdict = journal(spool)[-1]
+        # With this file, a DAGMan that restarts does not submit the job.
+        assert (spool / "killed/2").exists() == (verdict.word == "refused")
+        return verdict.word, verdict.attempt.message.removeprefix("The schedd refused the job: ")
+
+    logs = {path.stem: path.read_text() for path in (ROOT / "tests/data/refusals").iterdir()}
+    assert len(logs) == 6
+    for name, log in logs.items():
+        reason = "It would exceed MAX_JOBS_PER_OWNER." if name.startswith("quota") else "Set +ProjectName"
+        assert verdict_after(log) == ("refused", reason)
+
+    odd = logs["direct-25.14.1"].replace("Set +ProjectName", 'Voilà\n"\x1b[2J" ' + "x" * 9000)
+    assert verdict_after(odd) == ("refused", 'Voilà "?[2J" '.ljust(500, "x"))
+    for name in ("direct-25.14.1", "shell-25.14.1"):
+        unanswered = re.sub(r"(SCHEDD:2:|ERROR: )Set \+ProjectName", "", logs[name])
+        assert verdict_after(unanswered) == ("failed", "The schedd did not confirm the job.")
