@@ -15,6 +15,7 @@ from worker.cli.common import clock, listed, table
 from worker.client.names import request_name
 from worker.client.view import TaskView, Usage
 from worker.engine.admission import memory_cap
+from worker.engine.reruns import more_disk
 from worker.model import exit_codes
 from worker.model.exit_codes import OTHER_REMOVAL
 from worker.model.history import JobHistory, failing_site_warning, failing_sites, status_in_words
@@ -72,7 +73,7 @@ def next_commands(view: TaskView, situation: AdviceContext) -> Iterator[str]:
 
 
 def _higher_limits(view: TaskView) -> str:
-    """Return options that give more memory or time to jobs that ran out of it, within the limits."""
+    """Return options that give more memory, disk or time to jobs that ran out of it, within the limits."""
     settings, jobs = load_settings(), view.can_run_again
     options = ""
     if short := _removed_with(exit_codes.MEMORY, jobs):
@@ -83,6 +84,8 @@ def _higher_limits(view: TaskView) -> str:
         )
         wanted = math.ceil(min(used, cap) * settings.jobs.memory_factor / 100) * 100
         options += f" --maxmemory {min(max(wanted, most), cap)}" * (cap > most)
+    if disks := [mb for job in jobs if (mb := more_disk(job, settings))]:
+        options += f" --maxdisk {max(*disks, *(job.last_asked.disk_mb or 0 for job in jobs))}"
     if slow := [
         job for job in _removed_with(exit_codes.WALL_TIME, jobs) if not job.hung(settings.jobs.hung_below)
     ]:

@@ -190,11 +190,8 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
     if not job.node.attempts or job.node.may_have_succeeded:
         return None
     last = job.node.attempts[-1]
-    if last.exit_code == exit_codes.DISK and last.disk_mb is not None and raise_limits:
-        had = max(asked.disk_mb or 0, last.disk_mb)
-        disk = min(max(math.ceil(had * DISK_FACTOR / 1000) * 1000, LEAST_RAISED_DISK_MB), disk_cap(settings))
-        more = Rerun(replace(asked, disk_mb=disk), "more disk", job.round.stage in STAGES_BEFORE_TAIL)
-        return more if disk > had else None
+    if raise_limits and (disk_mb := more_disk(job, settings)):
+        return Rerun(replace(asked, disk_mb=disk_mb), "more disk", job.round.stage in STAGES_BEFORE_TAIL)
     if job.round.stage in STAGES_BEFORE_TAIL:
         return None
     if last.exit_code == exit_codes.MEMORY and raise_limits:
@@ -211,6 +208,16 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
     if last.exit_code in (*codes, *(code % 256 for code in codes)) and len(asked.avoid) < jobs.retries:
         return Rerun(replace(asked, avoid=(*asked.avoid, last.site or "unknown")), "another site")
     return None
+
+
+def more_disk(job: JobHistory, settings: Settings) -> int | None:
+    """Return the MB that a job should ask for, if it was removed for disk and the limit allows more."""
+    last = job.last_attempt
+    if last is None or last.exit_code != exit_codes.DISK or last.disk_mb is None:
+        return None
+    had = max(job.last_asked.disk_mb or 0, last.disk_mb)
+    wanted = max(math.ceil(had * DISK_FACTOR / 1000) * 1000, LEAST_RAISED_DISK_MB)
+    return min(wanted, disk_cap(settings)) if disk_cap(settings) > had else None
 
 
 def _times_cut_short(job: JobHistory, jobs: JobSettings) -> int:

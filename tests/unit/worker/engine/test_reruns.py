@@ -66,7 +66,8 @@ def test_the_disk_that_a_user_asks_for_is_checked_and_a_resubmit_changes_it(desk
         assert f"(maxDiskMB) is {disk_mb}; it must be from 1 to 19531" in said
     name = desk.submit("a", JobType={"maxDiskMB": 500, "raiseLimits": False})
     assert unasked(desk, desk.play(name, {"exit_code": DISK, "disk_mb": 600})) == {}
-    assert "500 MB of disk" in desk("status", name, "--long").out
+    shown = desk("status", name, "--long")
+    assert "500 MB of disk" in shown.out and ["resubmit", name, "--maxdisk", "2000"] in shown.advice
     assert "maxDiskMB" in desk("resubmit", name, "--maxdisk", 20000, status=2).err
     desk.client.resubmit(name, disk_mb=900)
     view = desk.client.status(name)
