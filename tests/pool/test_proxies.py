@@ -68,7 +68,8 @@ def test_a_proxy_reaches_the_job_and_is_renewed_there(deploy, pool, grid):
     user = Submitter(name="alice", dn=alice.dn, vo="cms")
     watching = service.task(WATCH_PROXY, JobType={"outputFiles": ["first.pem", "second.pem"]})
     name = service.submit(watching, user=user)
-    idle = service.submit(service.task(Debug={"extraJDL": ["requirements = time() < 0"]}), user=user)
+    fits_until_it_is_queued = {"extraJDL": ["requirements = isUndefined(QDate)"]}
+    idle = service.submit(service.task(Debug=fits_until_it_is_queued), user=user)
     stranger = service.submit(service.task(), user=Submitter(name="eve", dn="/DC=test/CN=eve"))
 
     refused = service.wait(stranger)
