@@ -12,6 +12,7 @@ from worker.condor.dags import (
     HELD_BY_POLICY,
     IS_LIVE,
     KILLED,
+    RESTART_ASKED,
     ROUND_ENDED,
     SPOOLING,
     JobStatus,
@@ -28,6 +29,8 @@ QUEUED = (JobState.IDLE, JobState.RUNNING, JobState.HELD, JobState.TRANSFERRING)
 UNFINISHED = (*QUEUED, JobState.UNSUBMITTED, JobState.COOLOFF)
 PAUSED = "Its DAG is held, and goes on when it is released."
 COOLS_DOWN_UNTIL = "JobCoolDownExpiration"
+RESTART_S = 3
+"""A busy schedd restarts a DAG within this time by itself."""
 
 _STATE_IN_QUEUE = {
     JobStatus.IDLE: JobState.IDLE,
@@ -79,6 +82,15 @@ class QueueSnapshot:
         """When the schedd will start the DAG at the earliest, if it is idle and that lies ahead."""
         until = self.dag and self.dag["JobStatus"] == JobStatus.IDLE and self.dag.get(COOLS_DOWN_UNTIL)
         return until if isinstance(until, int) and until > clock.now() else None
+
+    @property
+    def awaits_restart(self) -> bool:
+        """Whether DAGMan has exited or died, and the schedd has neither started it nor been prompted to."""
+        dag = self.dag
+        if dag is None or dag["JobStatus"] != JobStatus.IDLE or not has_started(dag) or self.cools_down_until:
+            return False
+        idle_s = clock.now() - (dag.get("EnteredCurrentStatus") or 0)
+        return idle_s > RESTART_S and dag.get(RESTART_ASKED) != dag["NumJobStarts"]
 
     @property
     def is_steady(self) -> bool:

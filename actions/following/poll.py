@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from actions.dag.tidy_job import submit_tidy_job
 from actions.following.catch_up import is_unknown_to
 from actions.following.job_states import COOLS_DOWN_UNTIL, NOT_YET_GONE, QueueSnapshot
 from actions.following.rounds import follow_round, stop_killed_jobs
@@ -49,7 +50,7 @@ DAGS_PER_CALL = 100
 _COMMON = (TOKEN, "CRAB_ReqName", "ClusterId", "JobStatus", "HoldReason", "EnteredCurrentStatus")
 _OF_DAGS = (
     *(*_COMMON, ROUND_ENDED, COLLECTED, COLLECTED_AS, "HoldReasonCode", "LastHoldReasonCode", "RemoveReason"),
-    *(dags.KILLED_JOBS_SENT, dags.FINISHED_WITH, COOLS_DOWN_UNTIL),
+    *(dags.KILLED_JOBS_SENT, dags.FINISHED_WITH, dags.RESTART_ASKED, COOLS_DOWN_UNTIL),
     *("NumJobStarts", "CurrentHosts", "ExitCode", "DAG_NodesDone", "DAG_NodesFailed", "CRAB_FailedNodeLimit"),
 )
 _OF_NODES = (*_COMMON, "CRAB_Id", "MachineAttrGLIDEIN_CMSSite0")
@@ -100,6 +101,7 @@ class LookAtSchedds(RecurringAction):
                 services, record.name, Waiting.FAULT, f"Round {round_.number} cannot be followed"
             ):
                 _follow(services, record, round_, snapshot)
+        _prompt_restarts(services, subject, seen)
         highest_mark = max((known_mark, *(ad.get(COLLECTED_AS) or 0 for ad in queue.dags.values())))
         handle_unknown_dags(
             services, subject, [ad for key, ad in queue.dags.items() if key not in tokens], highest_mark
@@ -175,6 +177,24 @@ def _enforce(services: Services, schedd: str, seen: list[Seen]) -> None:
         with _ignoring_refusals(schedd):
             held = all_of(any_of(*ended[start : start + DAGS_PER_CALL]), Expr("JobStatus == 5"))
             services.condor.edit(schedd, held, ROUND_ENDED, True)
+
+
+def _prompt_restarts(services: Services, schedd: str, seen: list[Seen]) -> None:
+    """Make the schedd start the DAGs that have become idle again, as after a job kill.
+
+    A quiet schedd looks for them only every SCHEDD_INTERVAL, five minutes by default, and HTCondor 25 ignores
+    condor_reschedule. It does look whenever a job's files have been spooled, so send one with nothing to do.
+    """
+    by_starts: dict[int, list[str]] = defaultdict(list)
+    for record, round_, snapshot in seen:
+        if snapshot.dag and snapshot.awaits_restart and round_.token and round_.live and not record.kill:
+            by_starts[snapshot.dag["NumJobStarts"]].append(round_.token)
+    with _ignoring_refusals(schedd):
+        # Mark first, so that a schedd which refuses the job is not sent one at every poll.
+        for starts, tokens in by_starts.items():
+            services.condor.edit(schedd, all_of(IS_DAG, with_tokens(tokens)), dags.RESTART_ASKED, starts)
+        if by_starts:
+            submit_tidy_job(services, schedd, [])
 
 
 @contextmanager

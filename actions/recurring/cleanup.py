@@ -5,13 +5,11 @@ uncommitted DAGs and those of deleted tasks. TidySpools frees the spool folders 
 stored; the DAGs stay in the queue.
 """
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 
 from actions.dag import names
-from actions.dag.files import runtime_file
+from actions.dag.tidy_job import submit_tidy_job
 from actions.following.collect import STORED
 from actions.following.poll import with_tokens
 from worker.api import (
@@ -28,11 +26,9 @@ from worker.api import (
     get_logger,
 )
 from worker.condor.dags import COLLECTED, IS_DAG, NEVER_SPOOLED, TOKEN
-from worker.condor.gateway import HERE
-from worker.condor.writer import describe, literal
+from worker.condor.writer import literal
 from worker.engine.cleanup import Cleanup
 from worker.engine.each_task import only_this_task
-from worker.model.ads import SubmitCommands
 from worker.model.base import DAY
 from worker.store import keys
 from worker.store.deleted import Deletions, UnwantedDags
@@ -41,25 +37,13 @@ EXPIRED_PER_RUN = 1000
 
 DELETED_PER_RUN = 200
 
-TIDIED, TIDIES = "CRAB_RoundTidied", "CRAB_TidiesSpool"
-"""The marks in the ads of a DAG whose spool folder is dealt with, and of the job that frees such folders."""
-SCRIPT, LIST = "tidy.sh", "tidy.txt"
+TIDIED = "CRAB_RoundTidied"
+"""The mark in the ad of a DAG whose spool folder is dealt with."""
 TIDIED_PER_RUN = 200
 WORTH_A_JOB = MB
 """A smaller spool folder is left as it is."""
 LOG_BYTES = 10_000
 """The guessed size of an attempt's logs."""
-
-_TIDY_JOB: SubmitCommands = {
-    "universe": "scheduler",
-    "initialdir": HERE,
-    "executable": f"{HERE}/{SCRIPT}",
-    "should_transfer_files": "YES",
-    "transfer_input_files": LIST,
-    "leave_in_queue": Expr("false"),
-    "MY.Requirements": True,
-    f"MY.{TIDIES}": True,
-}
 
 
 class Expire(RecurringAction):
@@ -169,7 +153,7 @@ class TidySpools(RecurringAction):
             with only_this_task(services, ad["CRAB_ReqName"], "Its spool folder was not freed"):
                 lines += _tidy_list(services, known[ad["CRAB_ReqName"]], ad)
         if lines:
-            _submit_tidy_job(services, subject, lines)
+            submit_tidy_job(services, subject, lines)
         if done:
             tokens = with_tokens([ad[TOKEN] for ad in done[:TIDIED_PER_RUN]])
             services.condor.edit(subject, all_of(IS_DAG, tokens), TIDIED, True)
@@ -192,16 +176,3 @@ def _tidy_list(services: Services, record: Record, dag: Ad) -> Iterator[str]:
         yield from (
             f"{names.result(i, attempt.retry)} {STORED.format(attempt.result)}" for i, attempt in stored
         )
-
-
-def _submit_tidy_job(services: Services, schedd: str, lines: list[str]) -> None:
-    # Remove earlier tidying jobs that are held for lack of files. Either the files never came, or the schedd
-    # restarted just as the job ended, and started it again.
-    left_over = Expr(f"{TIDIES} =?= true && time() - QDate > 600 && JobStatus == 5")
-    services.condor.remove(schedd, left_over, "It has no files")
-    with tempfile.TemporaryDirectory(prefix="taskworker-") as folder:
-        Path(folder, LIST).write_text("".join(lines), encoding="utf-8")
-        Path(folder, SCRIPT).write_bytes(runtime_file(SCRIPT))
-        Path(folder, SCRIPT).chmod(0o755)
-        with services.condor.submit(schedd, f"{describe(_TIDY_JOB)}queue\n", Path(folder)) as submission:
-            submission.spool()

@@ -109,6 +109,15 @@ def test_a_dag_asks_for_no_cool_down_and_one_that_happens_is_explained(world):
     assert waiting_for(go(world, ("wait", 301), ("recur", "LookAtSchedds"))) == []
 
 
+def test_a_schedd_that_leaves_a_dagman_idle_is_prompted_once_each_time(world):
+    go(world, ("submit", ["slow-ok"], "north"), WORK, WORK)
+    [dag] = world.dags
+    for times in (1, 2):
+        dag.kill_dagman()
+        go(world, *[("wait", 10), ("recur", "LookAtSchedds")] * 3, ("pool",))
+        assert sum("CRAB_TidiesSpool" in job.values for job in dag.schedd.history) == times
+
+
 def test_jobs_that_a_schedd_refuses_go_to_another(world):
     go(world, ("submit", ["ok", "ok"]), ("serve",))
     [dag] = world.dags
@@ -267,6 +276,7 @@ def test_an_old_dag_that_leaves_the_queue_hides_nothing_in_the_history(world):
     go(world, ("submit", ["ok"], "north"), *[WORK] * 3, ("wait", 2 * HOUR))
     [old] = world.dags
     go(world, ("submit", ["ok", "slow-ok"], "north"), WORK, ("wait", 30), ("pool",), ("remove", 0, True))
+    old.set(LeaveJobInQueue=False)  # as when its task is deleted
     old.leave()
     go(world, *[WORK] * 4)
     ended, stopped = list(world.checks.jobs.values())[1].values()

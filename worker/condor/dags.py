@@ -28,6 +28,8 @@ KILLED_JOBS = "CRAB_KilledJobs"
 KILLED_JOBS_SENT = "CRAB_KilledJobsSent"
 """On a DAG: the value that KILLED_JOBS had when DAGMan was last restarted."""
 _MAX_KILLED_JOBS = 10_000
+RESTART_ASKED = "CRAB_RestartAskedAfter"
+"""On a DAG: its NumJobStarts when the poll last prompted the schedd to start it again."""
 
 HELD_BY_USER, HELD_BY_POLICY, SPOOLING = 1, 3, 16
 
