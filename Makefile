@@ -50,7 +50,8 @@ chaos: install-dev
 #   STORIES='kill or hold'    the stories with these words in their names, or in those of their files
 stock: root install-dev
 	tests/stock/start-htcondor install
-	$(PYTEST) --dist loadfile --numprocesses 6 --timeout 900 --verbose -k '$(STORIES)' tests/stock
+	$(PYTEST) --dist loadfile --numprocesses $(words $(wildcard tests/stock/test_*.py)) \
+		--timeout 900 --verbose -k '$(STORIES)' tests/stock
 
 # Writes tests/data/stock anew for one SUITE. `make test` replays those logs and ads.
 stock-recordings: root install-dev
