@@ -293,6 +293,19 @@ def test_jobs_read_the_users_files_and_packages_and_nothing_of_the_service(tmp_p
     assert f"Jobs will not see {settings}, since" in warning
 
 
+def test_jobs_of_run_write_to_their_tasks_folder_and_to_nothing_beside_it(tmp_path):
+    base, env = tmp_path / "my outputs", clean_environment(TASKWORKER_HOME=tmp_path / "home")
+    write_files({base / "other/out_1.txt": "another task's"})
+    script = f'echo mine > "{base}/other/out_1.txt"; touch "{base}/new"; echo mine > out.txt'
+    sections = {"General": {"requestName": "skim"}, "JobType": {"outputFiles": ["out.txt"]}}
+    task = write_task(tmp_path / "task", script, Site={"storageSite": "../my outputs"}, **sections)
+    said = run_cli("run", task, env=env, cwd=tmp_path).stderr
+    assert f"1 output file(s) are in {base}/skim," in said and "Warning" not in said
+    stored = {str(path.relative_to(base)): path.read_text() for path in base.glob("*/out*")}
+    assert stored == {"skim/out_1.txt": "mine\n", "other/out_1.txt": "another task's"}
+    assert not (base / "new").exists() and not (tmp_path / "results/skim/out_1.txt").exists()
+
+
 def test_up_after_a_reboot_shows_the_jobs_of_unfinished_tasks_what_they_saw_before(tmp_path):
     home, data, gate = tmp_path / "home", tmp_path / "data/events.txt", tmp_path / "shown/gate"
     for folder in (data.parent, gate.parent):

@@ -47,7 +47,11 @@ KILL_PATIENCE_S = 6
 @click.command(cls=CrabStyleCommand)
 @file_argument
 @overrides_argument
-@click.option("--out", type=FOLDER, help="Folder for the outputs.  [default: results/<request name>]")
+@click.option(
+    "--out",
+    type=FOLDER,
+    help="Folder for the outputs.  [default: results/<request name>, or a storageSite folder]",
+)
 @show_option
 @json_option
 def run(
@@ -63,6 +67,7 @@ def run(
         if settings.runs_in_background:
             settings = find_pool(settings)
         checked = check(file, settings, artifacts, folder, to_run=True, overrides=only_overrides(words))
+        own = None if out else checked.request.output.folder
         out = out or Path("results", request_name(checked.request.name))
         out.mkdir(parents=True, exist_ok=True)
         note("Starting.")
@@ -75,7 +80,11 @@ def run(
             if aside := move_earlier_run_aside(out, home):
                 note(f"The files of the run before this one are now in {aside}.")
             verdict = view.verdict  # read while the stack still runs
-            outputs, logs = client.fetch(name, out), client.fetch_logs(name, out / "logs")
+            outputs, logs = (
+                client.fetch(name, own.path if own else out),
+                client.fetch_logs(name, out / "logs"),
+            )
+            verdict = outputs.verdict if own else verdict  # also names files there that do not count
             note_run(out, home, name, [*outputs.files, *logs.files])
     if as_json:
         print_json(task_json(view))
