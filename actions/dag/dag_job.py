@@ -18,7 +18,7 @@ from worker.model.jobs import from_ranges
 COLLECTING_S = 7 * DAY
 """How long a DAG may stay in the queue after its task's lifetime, so that its results can be copied."""
 COLLECTED_STAYS_S = 30 * DAY
-"""How long a collected DAG stays in the queue of an existing pool, where a task lives far longer."""
+"""On an existing pool, where a task lives far longer, a collected DAG leaves the queue at this age."""
 
 _PER_SUBMISSION = "# Added for each submission: the token, the schedd's own set-up and the proxy.\n"
 
@@ -31,7 +31,7 @@ def dag_job(
     inputs = [names.BUNDLE, names.DESCRIPTION, *([names.SANDBOX] if has_sandbox else [])]
     gone = f"CRAB_TaskEndTime + ifThenElse({COLLECTED} =?= true, 0, {COLLECTING_S})"
     if context.settings.uses_existing_pool:
-        gone = f"ifThenElse({COLLECTED} =?= true, EnteredCurrentStatus + {COLLECTED_STAYS_S}, {gone})"
+        gone = f"ifThenElse({COLLECTED} =?= true, QDate + {COLLECTED_STAYS_S}, {gone})"
     commands: SubmitCommands = {
         "universe": "scheduler",
         "initialdir": HERE,

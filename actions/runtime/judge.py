@@ -140,6 +140,9 @@ def _after_removal(events: Events, report: "dict[str, Any]", policy: Policy) -> 
         verdict, message = "stopped", "The job was stopped together with its DAG."
     else:
         verdict, message = "failed", "Removed from the queue by somebody else."
+        # A pool's own rules, such as a limit on run time, give their reason here.
+        for reason in re.findall(r"Job was aborted.*\n\t(?!via condor_rm)(.+)", events.removal)[-1:]:
+            message = f"Removed from the queue: {reason}"
     if events.hold:
         message += f" It was held: {events.hold}"
     return verdict, {**report, "exit_code": OTHER_REMOVAL, "message": message[:MAX_MESSAGE]}

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 import classad2
 import pytest
 
+from actions.runtime.judge import Policy, judge, read_events
 from tests.support.placing import slot, verdicts
 from tests.support.service import as_variables, write_task
 from tests.support.wrapper import Slot
 from worker.client.submit import read_with_paths
 from worker.engine.admission import admitted
 from worker.errors import Refuse
-from worker.model.base import replace
+from worker.model.base import DAY, replace
 from worker.model.jobs import JobSpec
 from worker.planning import dry_run, scratch_artifacts
 from worker.settings import Settings
@@ -160,3 +161,18 @@ def test_a_job_gets_the_python_and_files_of_the_submitter_or_names_them(tmp_path
         assert outcome.report.exit_code == 10044 and "Running" not in outcome.log
         assert f"does not see {gone}" in outcome.report.message
     assert 10044 in settings().jobs.retry_exit_codes
+
+
+def test_a_collected_dag_does_not_stay_for_the_tasks_whole_year(tmp_path, settings):
+    with planned(write_task(tmp_path, Site=NO_PYTHON), settings()) as context:
+        lines = context.artifacts.get(context.round.description).decode().splitlines()
+    commands = {name: value for name, _, value in (line.partition(" = ") for line in lines)}
+    end = int(context.record.expires)
+    old = {"JobStatus": 5, "QDate": int(context.record.created) - 31 * DAY, "CRAB_TaskEndTime": end}
+    assert removes(commands, **old, CRAB_RoundCollected=True) and not removes(commands, **old)
+
+
+def test_a_job_that_the_pool_removes_fails_with_the_pools_reason():
+    log = "009 (7.000.000) 2026-12-14 09:15:02 Job was aborted.\n\tOver the time of its flavour\n...\n"
+    verdict, attempt = judge(read_events(log.splitlines(keepends=True))[0][0], None, Policy())
+    assert (verdict, attempt["message"]) == ("failed", "Removed from the queue: Over the time of its flavour")
