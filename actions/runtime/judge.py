@@ -141,7 +141,7 @@ def _after_removal(events: Events, report: "dict[str, Any]", policy: Policy) -> 
     else:
         verdict, message = "failed", "Removed from the queue by somebody else."
         # A pool's own rules, such as a limit on run time, give their reason here.
-        for reason in re.findall(r"Job was aborted.*\n\t(?!via condor_rm)(.+)", events.removal)[-1:]:
+        for reason in re.findall(r"Job was aborted.*\n\t(?!.*condor_rm)(.+)", events.removal)[-1:]:
             message = f"Removed from the queue: {reason}"
     if events.hold:
         message += f" It was held: {events.hold}"

@@ -4,8 +4,6 @@ import math
 import re
 from fnmatch import fnmatchcase
 
-from worker.contracts.plugins import catalog_name
-from worker.contracts.registry import SPLITTERS
 from worker.errors import Mistakes, Refuse, quoted
 from worker.model.base import replace
 from worker.model.jobs import QueueNeeds, Resources
@@ -14,7 +12,6 @@ from worker.model.states import Command
 from worker.settings import Settings
 from worker.settings.core import LimitSettings
 from worker.settings.published import are_unknown, is_undecided
-from worker.sites.storage import permitted_root
 
 _MEMORY = "The memory (maxMemoryMB)"
 _IMAGE = re.compile(r"(/|docker://)[\w./:@+-]{1,1000}", re.ASCII)
@@ -140,6 +137,8 @@ def with_own_run_times(request: TaskRequest, settings: Settings) -> TaskRequest:
 
 def _with_what_the_pool_offers(request: TaskRequest, settings: Settings) -> TaskRequest:
     """Only a user's own service passes paths of that user's machine on to the nodes."""
+    from worker.sites.storage import permitted_root  # `status` imports this module, and must start quickly
+
     permitted_root(request, settings)
     image = request.payload.container_image
     if image and not _IMAGE.fullmatch(image):
@@ -201,6 +200,9 @@ UNITS = {
 
 def chosen_splitter(request: TaskRequest) -> str:
     """Return the name of the request's algorithm, or raise Refuse."""
+    from worker.contracts.plugins import catalog_name
+    from worker.contracts.registry import SPLITTERS
+
     data, job_type, mistakes = request.data, request.payload.job_type, Mistakes()
     for key, value in (("unitsPerJob", data.units_per_job), ("eventsPerLumi", data.events_per_lumi)):
         if value is not None and value < 1:

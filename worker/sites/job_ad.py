@@ -79,13 +79,11 @@ def job_ad(commands: SubmitCommands, request: TaskRequest) -> Any:
 
 
 def _support_for(image: str) -> str:
-    return (
-        "HasDockerURL"
-        if image.startswith("docker:")
-        else "HasSIF"
-        if image.endswith(".sif")
-        else "HasSandboxImage"
-    )
+    if image.startswith("docker:"):
+        return "HasDockerURL"
+    if image.endswith(".sif"):
+        return "HasSIF"
+    return "HasSandboxImage"
 
 
 def _converted(name: str, value: Value) -> Value:
