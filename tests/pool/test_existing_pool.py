@@ -2,15 +2,19 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 
 import psutil
+import pytest
 
+from tests.pool.test_local_stack import start
 from tests.support.gate import Gate
 from tests.support.pool import ONE, TWO
 from tests.support.service import clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
+from worker.settings.existing_pool import remember_pool
 from worker.stack.claim import Home
 
 OF_THE_PRIVATE_POOL = re.compile(r"worker\.stack\.(pool|daemons|node|job_view|slots|local)\b")
@@ -48,3 +52,24 @@ def test_a_task_is_followed_at_its_schedd_through_a_kill_of_the_background(pool,
         subprocess.run([sys.executable, "-m", "worker", "down"], env=plain, check=True)
         pool.clear()
     assert home.claim() is None
+
+
+@pytest.mark.long
+def test_the_private_pools_run_outlasts_its_terminal_and_its_task_is_found_beside_the_others(tmp_path):
+    home, out = tmp_path / "home", tmp_path / "out"
+    task = write_task(tmp_path / "task", "sleep 3; echo 7 >n.txt", JobType={"outputFiles": ["n.txt"]})
+    run = start("run", task, "--out", out, home=home)
+    try:
+        name = next(line for line in run.stdout if "Submitted" in line).split()[1]
+        next(line for line in run.stdout if "SUBMITTED" in line)
+        run.send_signal(signal.SIGHUP)
+        assert f"Come back with `taskworker status {name} --wait`" in run.stdout.read()
+        assert run.wait(200) == 0 and (out / "n_1.txt").read_text() == "7\n"
+    finally:
+        run.kill()
+    remember_pool(home, "existing")
+    plain = clean_environment(TASKWORKER_HOME=home)
+    listed = run_cli("list", env=plain)
+    assert listed.stdout == "No tasks.\n" and "`taskworker list --pool private`" in listed.stderr
+    assert "COMPLETED" in run_cli("status", name, env=plain).stdout
+    assert "no task named" in run_cli("--pool", "existing", "status", name, env=plain, check=2).stderr
