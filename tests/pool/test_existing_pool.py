@@ -14,6 +14,7 @@ from tests.support.gate import Gate
 from tests.support.pool import ONE, TWO
 from tests.support.service import clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
+from worker.client.names import request_name
 from worker.settings.existing_pool import remember_pool
 from worker.stack.claim import Home
 
@@ -73,3 +74,8 @@ def test_the_private_pools_run_outlasts_its_terminal_and_its_task_is_found_besid
     assert listed.stdout == "No tasks.\n" and "`taskworker list --pool private`" in listed.stderr
     assert "COMPLETED" in run_cli("status", name, env=plain).stdout
     assert "no task named" in run_cli("--pool", "existing", "status", name, env=plain, check=2).stderr
+
+    remember_pool(home, "private")
+    later = f"991231_235959:{name.partition(':')[2]}"
+    (home / "existing-pool/artifacts" / later).mkdir(parents=True)
+    assert f"{later} on the existing pool" in run_cli("status", request_name(name), env=plain, check=2).stderr

@@ -37,8 +37,11 @@ _HOOK = 'eval "$(micromamba shell hook --shell bash)"'
 class CondaUser(User):
     """Has followed the recipe. The pool's machine reaches no package index, so it is handed the files."""
 
+    variables = "LANG=C.UTF-8"
+
     def command(self, script):
-        return self._pool.command(self.name, "bash", "-c", f"{_HOOK} && {ACTIVATE} && {script}")
+        script = f"{_HOOK} && {ACTIVATE} && {script}"
+        return self._pool.command(self.name, "env", self.variables, "bash", "-c", script)
 
     def sh(self, script, check=0):
         result = subprocess.run(self.command(script), capture_output=True, text=True, input="", timeout=280)
@@ -111,13 +114,13 @@ def alice(installed):
 @pytest.fixture
 def without_fs(pool, alice):
     """As at daemons that lack the fix of FS: only the machine's condor_token_fetch can log in by it."""
-    config, tool = alice.home / ".condor/user_config", pool.root / "usr/local/bin/condor_token_fetch"
-    alice.sh("mkdir -p .condor && echo 'SEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS' >.condor/user_config")
+    tool = pool.root / "usr/local/bin/condor_token_fetch"
+    alice.variables = "_condor_SEC_CLIENT_AUTHENTICATION_METHODS=IDTOKENS"
     tool.write_text('#!/bin/sh\n_condor_SEC_CLIENT_AUTHENTICATION_METHODS=FS exec /usr/bin/${0##*/} "$@"\n')
     tool.chmod(0o755)
     shutil.rmtree(alice.home / STATE / "tokens", ignore_errors=True)
     yield tool
-    config.unlink()
+    del alice.variables
     tool.unlink()
 
 

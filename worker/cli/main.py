@@ -51,7 +51,7 @@ _AS_IN_CRAB = {
 }
 
 
-def _use_pool(context: click.Context, _option: click.Parameter, pool: str | None) -> None:
+def use_pool(context: click.Context, pool: str | None) -> None:
     """Set the variable until the command ends, so that the processes that it starts get it too."""
     if pool:
         before = os.environ.get("TASKWORKER_POOL", "")
@@ -64,7 +64,7 @@ _POOL_OPTION = click.Option(
     type=click.Choice(["private", "existing"], case_sensitive=False),
     is_eager=True,
     expose_value=False,
-    callback=_use_pool,
+    callback=lambda context, _option, pool: use_pool(context, pool),
     help="existing: the pool that condor_submit uses here.  [default: that of your latest task]",
 )
 
@@ -99,7 +99,7 @@ def main() -> None:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
             signal.signal(number, signal.default_int_handler)
     try:
-        _at_either_pool()
+        taskworker()
     except (Refuse, SettingsError) as error:
         _leave(str(error), 2)
     except TaskWorkerError as error:
@@ -110,22 +110,6 @@ def main() -> None:
         _leave(trouble(error), 1)
     except OSError as error:
         _leave(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
-
-
-def _at_either_pool() -> None:
-    """If no pool was named and the latest task's has no such task, try the home's other pool."""
-    try:
-        taskworker()
-    except Refuse as error:
-        from worker.settings.loading import other_pool
-
-        is_unknown = error.code == "unknown_task" and not getattr(error, "deletion", None)
-        if not is_unknown or "--pool" in " ".join(sys.argv) or not (other := other_pool()):
-            raise
-        try:
-            taskworker(["--pool", other, *sys.argv[1:]])
-        except TaskWorkerError as again:
-            raise error if getattr(again, "code", "") == error.code else again from None
 
 
 def _leave(message: str, status: int) -> None:

@@ -24,17 +24,26 @@ from worker.cli.common import (
     stack_is_stopped,
     table,
 )
+from worker.cli.main import use_pool
 from worker.cli.task_text import BRIEF, AdviceContext, summary_rows, task_lines
 from worker.client.client import Client
+from worker.client.names import request_name
 from worker.client.view import task_json
-from worker.contracts.storage import Unreadable
-from worker.errors import Refuse, SettingsError, TaskWorkerError
+from worker.contracts.storage import UnknownTask, Unreadable
+from worker.errors import Refuse, SettingsError, TaskWorkerError, quoted
+from worker.model.base import replace
 from worker.model.record import Record
 from worker.model.states import Status
+from worker.settings import Settings
+from worker.settings.loading import other_pool
 from worker.store.recoveries import recoveries_of
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask before acting on several tasks.")
 STATUSES = click.Choice([status.value for status in Status], case_sensitive=False)
+
+
+class _NotFound(Refuse):
+    """A typed name fits no task. Commands look up all names first, so nothing has been asked or done yet."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,12 @@ class ChosenTasks:
         """
         store = client.services.store
         if self.typed:
-            names = list(dict.fromkeys(client.find(typed, self.user, own=own) for typed in self.typed))
+            try:
+                found = {typed: client.find(typed, self.user, own=own) for typed in self.typed}
+            except UnknownTask as error:
+                raise error if error.deletion else _NotFound(str(error), error.code) from None
+            _refuse_if_newer_elsewhere(found, client.services.settings)
+            names = list(dict.fromkeys(found.values()))
         else:
             client.has_workers()
             names = store.names(user=self.user)[::-1]
@@ -95,6 +109,23 @@ class ChosenTasks:
         return next((f for f in folders if f.is_dir() and client.find(f, self.user) == name), None)
 
 
+def _refuse_if_newer_elsewhere(found: dict[str, str], settings: Settings) -> None:
+    """A trial on one of the home's pools must not be taken for the later task on the other.
+
+    The other's Redis may be stopped, so its tasks are known by their folders of artifacts.
+    """
+    parts = {typed: name for typed, name in found.items() if typed != name and typed in name}
+    if not (parts and (other := other_pool())):
+        return
+    theirs = sorted(folder.name for folder in replace(settings, pool=other).home_path.glob("artifacts/*"))
+    for typed, name in parts.items():
+        if newer := [task for task in theirs if task > name and request_name(task) == request_name(name)]:
+            raise Refuse(
+                f"{quoted(typed)} fits {name} on the {settings.pool} pool, and {newer[-1]} on the {other} "
+                "pool. Give the whole name, or --pool."
+            )
+
+
 def takes_tasks(function: Callable[..., None]) -> Callable[..., None]:
     """Give a command its first argument, a Chosen."""
 
@@ -121,7 +152,14 @@ def takes_tasks(function: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         if not (names or more or user):
             raise click.UsageError("Name a task, or give --user. `taskworker list` shows the names.")
-        function(ChosenTasks((*names, *more), user, statuses), **rest)
+        chosen = ChosenTasks((*names, *more), user, statuses)
+        try:
+            function(chosen, **rest)
+        except _NotFound:
+            if not (other := other_pool()):
+                raise
+            use_pool(click.get_current_context(), other)
+            function(chosen, **rest)
 
     return command
 

@@ -6,7 +6,7 @@ import signal
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import click
@@ -105,40 +105,47 @@ def _follow(client: Client, name: str, out: Path, *, in_background: bool) -> Non
         f"and then `taskworker getoutput {name} --out {shlex.quote(str(out.absolute()))}`."
     )
 
+    interrupted = False
+
     def hang_up(*_: object) -> None:
         """A local stack would stop with the command that started it, so that command goes on unseen."""
         stays = client.owns_stack or client.services.settings.uses_local_pool
         _last_words(f"The terminal is gone. {way_back}" if stays else way_back)
-        if not stays:
-            sys.exit(1)
+        if not stays and not interrupted:
+            # Not at once: Ctrl-C can end the program that owns the terminal, and both signals come together.
+            client.each_poll = lambda: sys.exit(1)
 
     # A login node sends SIGTERM at logout, and to processes that have run for too long.
     for number in (signal.SIGHUP, signal.SIGTERM) if in_background else (signal.SIGHUP,):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, hang_up)
-    try:
-        note(f"Submitted {name}")
-        if in_background:
-            note(f"You may close this terminal, and come back with `taskworker status {name} --wait`.")
-        with _progress() as draw:
+    with ExitStack() as bar:
+        try:
+            note(f"Submitted {name}")
+            if in_background:
+                note(f"You may close this terminal, and come back with `taskworker status {name} --wait`.")
+            draw = bar.enter_context(_progress())
             for record in client.follow(name):
                 try:
                     draw(record)
                 except OSError:  # the terminal is gone, and no signal has said so
                     hang_up()
-    except KeyboardInterrupt:
-        _kill(client, name)
-        raise
+        except KeyboardInterrupt:
+            interrupted = True
+            _kill(client, name, bar)
+            raise
 
 
-def _kill(client: Client, name: str) -> None:
-    with suppress(OSError):  # Ctrl-C has also ended the `tee` that reads this
-        note("Interrupted: killing the task.")
+def _kill(client: Client, name: str, bar: ExitStack) -> None:
+    """Record the kill before anything that can wait: for the terminal, or for a worker."""
     client.each_poll = lambda: None  # the signal may have stopped the stack too
     try:
-        client.services.commands.kill(name)  # at once, since `client.kill` may first wait for a worker
+        client.services.commands.kill(name)
     except RedisError:
         client.kill(name)
+    with suppress(OSError):  # Ctrl-C has also ended the `tee` that reads this
+        bar.close()
+        note("Interrupted: killing the task.")
     client.hand_over(name)
     with suppress(TimeoutError):
         client.wait(name, KILL_PATIENCE_S)

@@ -70,7 +70,7 @@ def log_in(settings: Settings, schedd: str | None = None) -> OwnPool:
             found = _probe(settings, schedd, None)
             shutil.rmtree(tokens, ignore_errors=True)
             return found
-    name = f" -name {shlex.quote(schedd)}" if schedd else ""
+    name = "".join(f" {shlex.quote(word)}" for word in _name_option(schedd))
     raise Fail(
         f"{f'The schedd {schedd}' if schedd else 'Your schedd'} cannot be used: {problem}. "
         f"Fetching a token did not help: {token_problem}.\n"
@@ -99,13 +99,18 @@ def _is_old(token: Path) -> bool:
         return True
 
 
+def _name_option(schedd: str | None) -> list[str]:
+    """The tools cannot locate a bare host name, so they reach such a schedd only as the default one."""
+    return ["-name", schedd] if schedd and ("." in schedd or "@" in schedd) else []
+
+
 def _fetch_token(settings: Settings, schedd: str | None) -> Path:
     """The token allows only what a submitter needs, and travels through a pipe."""
     command = ["condor_token_fetch", "-authz", "READ", "-authz", "WRITE", "-lifetime", str(TOKEN_LIFETIME_S)]
     named = {"CONDOR_CONFIG": settings.condor_config, "_condor_COLLECTOR_HOST": settings.collector}
     try:
         done = subprocess.run(
-            [*command, *(["-name", schedd] if schedd else [])],
+            [*command, *_name_option(schedd)],
             env=os.environ | {name: value for name, value in named.items() if value},
             stdin=subprocess.DEVNULL,
             capture_output=True,

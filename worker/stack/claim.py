@@ -92,8 +92,14 @@ class Home:
     def claim_here(self, digest: str) -> Claim | None:
         """Claim the home for this machine, or return None if another has. This needs the stack's lock."""
         new = Claim(socket.gethostname(), f"{_SOCKETS}/taskworker-{secrets.token_hex(8)}", digest)
-        with suppress(FileExistsError), self._claim.open("xb") as file:
-            file.write(dump(new))
+        with suppress(FileExistsError):
+            file = self._claim.open("xb")
+            try:
+                with file:
+                    file.write(dump(new))
+            except OSError:  # the quota is used up, and an empty claim would lock out every machine
+                self._claim.unlink()
+                raise
         old = self.claim()
         if not (old and old.is_here):
             return None

@@ -27,6 +27,7 @@ from worker.settings.loading import load_settings, with_settings
 from worker.stack.children import Child, RedisServer, celery_command
 from worker.stack.claim import Claim, Home, try_lock
 from worker.store import keys, workers
+from worker.store.events import EventQueue
 from worker.store.restarts import Restarts
 
 TICK_S = 0.2
@@ -35,6 +36,7 @@ CATCH_UP_S = 90
 MAX_POLLS = 5
 TIDYING_S = 6
 """The housekeeper takes up to 5 s to see that a recurring action is due."""
+LISTENERS_S = 120
 TOKEN_CHECK_S = 5
 TOKEN_RETRY_S = 60
 MAX_DEATHS, DEATHS_WITHIN_S = 5, 600
@@ -132,11 +134,16 @@ class Supervisor:
         return bool(live_tasks(self._services.redis))
 
     def _has_work(self) -> bool:
-        """The DAGs of deleted tasks get one try for each start, since their schedd may be gone."""
+        """Deleted tasks' DAGs and listeners' events get one try for each start: their server may be gone."""
         deletions, schedds = self._services.store.deletions, self._services.settings.schedds.weights
-        return self._is_live() or (
-            not self._has_tidied and any(deletions.unwanted(schedd, 1) for schedd in schedds)
+        if self._is_live():
+            return True
+        return not self._has_tidied and (
+            self._owes_events() or any(deletions.unwanted(schedd, 1) for schedd in schedds)
         )
+
+    def _owes_events(self) -> bool:
+        return any(EventQueue(self._services.redis).owed().values())
 
     def _work(self) -> None:
         try:
@@ -224,6 +231,11 @@ class Supervisor:
                 workers.make_due(self._services.redis, action, schedds)
             if self._wait(self._is_live, TIDYING_S):
                 return False
+        self._wait(lambda: self._is_live() or not self._owes_events(), LISTENERS_S)
+        if self._is_live():
+            return False
+        if self._owes_events():
+            _log("Some events have not reached their listeners. The next command tries again.")
         self._has_tidied = True
         return True
 
