@@ -38,7 +38,9 @@ def test_a_task_is_followed_at_its_schedd_through_a_kill_of_the_background(pool,
             assert "worker.settings.loading" in imports and not OF_THE_PRIVATE_POOL.search(imports)
 
         at_two = plain | {"_condor_SCHEDD_HOST": TWO}
-        second = run_cli("submit", write_task(tmp_path / "b"), env=at_two).stdout.strip()
+        script = tmp_path / "script.py"
+        script.write_text("import sys; from worker.api import Client; print(Client().submit(sys.argv[1]))")
+        second = run_cli("multicrab", script, write_task(tmp_path / "b"), env=at_two).stdout.strip()
         assert [dag["schedd"] for dag in pool.dags(second)] == [TWO]
 
         gate.reached()
