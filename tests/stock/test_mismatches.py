@@ -1,13 +1,15 @@
 """What a stock pool does, or a site makes it do, and the private pool never does."""
 
 import shutil
+import time
+from functools import partial
 
 import pytest
 
 from tests.stock.pool import SCHEDD
 from tests.support.certificates import Authority
 from tests.support.waiting import eventually
-from worker.api import RoundState
+from worker.api import Expr, RoundState
 from worker.model.request import Submitter
 from worker.model.waiting import Waiting, waiting_for
 from worker.store import keys
@@ -119,6 +121,18 @@ def test_a_job_that_its_machine_holds_gets_more_of_what_it_lacked(deploy, pool):
         assert (held["JobExitCode"], again["CRAB_Attempt"], again[attribute]) == (exit_code, 1, raised)
 
 
+def leave_an_ad_in_the_history(pool):
+    pool.run("bob", "condor_submit", "-", input="executable = /bin/true\nhold = true\nqueue\n")
+    pool.run("bob", "condor_rm", "bob")
+
+
+def test_any_users_job_shows_how_far_the_history_reaches(deploy, pool):
+    history = partial(deploy(worker=False).services.condor.history, SCHEDD, Expr("false"), ["ClusterId"])
+    leave_an_ad_in_the_history(pool)
+    eventually(lambda: pool.history('Owner == "bob"'))
+    assert history(time.time() + 1).is_whole and not history(time.time() - 24 * HOUR).is_whole
+
+
 @pytest.mark.parametrize("config", ["MAX_HISTORY_LOG = 1000", "HISTORY_HELPER_MAX_CONCURRENCY = 0"])
 def test_a_dag_that_the_history_has_lost_is_not_submitted_again(deploy, pool, config):
     service = deploy({"schedds": {"look_interval_s": 3600}})  # so that no poll sees the DAG start
@@ -136,8 +150,7 @@ def test_a_dag_that_the_history_has_lost_is_not_submitted_again(deploy, pool, co
         eventually(lambda: not pool.queue(ours))
 
         def is_forgotten():
-            pool.run("bob", "condor_submit", "-", input="executable = /bin/true\nhold = true\nqueue\n")
-            pool.run("bob", "condor_rm", "bob")
+            leave_an_ad_in_the_history(pool)
             return not pool.history(ours)
 
         if config.startswith("MAX_HISTORY_LOG"):
