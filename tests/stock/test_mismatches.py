@@ -91,7 +91,12 @@ def test_an_idle_job_gets_the_end_of_a_renewed_proxy(deploy, pool, tmp_path):
     owner = authority.client("alice")
     shutil.copy(authority.proxy(owner, hours=3), file)
     credentials = {"plugin": "file", "proxy_file": str(file), "min_hours": 1, "renew_interval_s": 2}
-    service = deploy({"credentials": credentials, "access": {"groups": {"alice": ["/cms"]}}})
+    config = tmp_path / "condor_config"  # Debian 13's schedd cannot receive a delegation
+    config.write_text(
+        f"{pool.client_config.read_text()}DELEGATE_JOB_GSI_CREDENTIALS = {pool.version > (24,)}\n"
+    )
+    access = {"groups": {"alice": ["/cms"]}}
+    service = deploy({"credentials": credentials, "access": access, "condor_config": str(config)})
     task = service.task(Debug={"extraJDL": ["requirements = isUndefined(QDate)"]})
     name = service.submit(task, user=Submitter(name="alice"))
     [before] = eventually(lambda: pool.nodes(name), lambda: service.store.log(name))
@@ -127,7 +132,9 @@ def leave_an_ad_in_the_history(pool):
 
 
 def test_any_users_job_shows_how_far_the_history_reaches(deploy, pool):
-    history = partial(deploy(worker=False).services.condor.history, SCHEDD, Expr("false"), ["ClusterId"])
+    services = deploy(worker=False).services
+    assert SCHEDD in services.directory.schedds()
+    history = partial(services.condor.history, SCHEDD, Expr("false"), ["ClusterId"])
     leave_an_ad_in_the_history(pool)
     eventually(lambda: pool.history('Owner == "bob"'))
     assert history(time.time() + 1).is_whole and not history(time.time() - 24 * HOUR).is_whole
