@@ -34,8 +34,8 @@ SECTIONS = {
     ),
     "Data catalogues and splitters": (
         "They find a task's input, and cut it into jobs.",
-        """DataCatalog Found Dataset DataFile DATASET file_names usable_input SplittingAlgorithm Split Stage
-        check_job_count LumiRanges lumis""",
+        """DataCatalog Found Dataset DataFile DATASET file_names file_lists usable_input SplittingAlgorithm
+        Split Stage check_job_count LumiRanges lumis""",
     ),
     "Sites, schedds and credentials": (
         "They decide where a task runs, and with which proxy.",
@@ -99,7 +99,8 @@ ONLY = {
     "work.Input": "given read",
     "lumis": """Range ranges_of tidy union intersection difference overlap count spell parse_mask
         mask_from_crabserver parse_run_range Selection MAX_NUMBER WHOLE_RUN EVENTS_PER_LUMI""",
-    "file_names": "place_of Place each_once fault_of FILE_PREFIX",
+    "file_names": "place_of Place each_once fault_of FILE_PREFIX PATTERN",
+    "file_lists": "list_named lines_of name_in exclusions",
     "outputs": " ".join(api.outputs.__all__),
 }
 HIDDEN = {

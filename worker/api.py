@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from worker import clock
+    from worker import clock, file_lists
     from worker.cli.multicrab.calls import crabCommand
     from worker.client.client import Client
     from worker.client.fetch import Fetched
@@ -285,6 +285,7 @@ __all__ = [
     "equals",
     "evidence_of",
     "fields_of",
+    "file_lists",
     "file_names",
     "file_system",
     "files_to_run_a_job",

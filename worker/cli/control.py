@@ -99,6 +99,14 @@ def resubmit(
 @click.command(cls=CrabStyleCommand)
 @takes_tasks
 @click.option("--unitsperjob", "units_per_job", type=int, help="The new task's Data.unitsPerJob.")
+@click.option(
+    "--excludefiles",
+    "exclude_files",
+    multiple=True,
+    metavar="NAMES",
+    callback=lambda _context, _option, given: [name for names in given for name in names.split(",")],
+    help="Give up these missing files: names, patterns or a text file of them, as A,B.",
+)
 @_takes_job_options
 @click.option("--strategy", type=click.Choice(["notFinished"]), hidden=True, expose_value=False)
 @ignored_flags("--destinstance")

@@ -15,6 +15,7 @@ from worker.model.lumis import count
 from worker.model.request import TASK_NAME
 
 PROCESSED, MISSING, MISSING_FILES = "processedLumis.json", "missingLumis.json", "missingFiles.txt"
+EXCLUDED, EXCLUDED_FILES = "excludedLumis.json", "excludedFiles.txt"
 OWNER = ".report_of"
 
 
@@ -54,6 +55,8 @@ def _as_json(found: LumiReport, written: list[Path]) -> dict[str, object]:
         "processed_lumis": count(found.processed),
         "missing_lumis": None if found.missing is None else count(found.missing),
         "missing_files": found.missing_files,
+        "excluded": found.excluded,
+        "excluded_files": found.excluded_files,
         "events": found.events,
         "complete": found.complete,
         "recoveries": found.recoveries,
@@ -72,6 +75,8 @@ def _print(found: LumiReport, written: list[Path]) -> None:
     say(f"Processed lumis:  {count(found.processed):,}")
     say(f"Missing lumis:    {missing}")
     say(f"Unfinished files: {len(found.missing_files):,}")
+    if found.excluded_files:
+        say(f"Excluded files:   {len(found.excluded_files):,}")
     say(f"Wrote {', '.join(map(str, written))}")
     say(found.verdict)
 
@@ -82,7 +87,7 @@ def _move_aside(folder: Path, task: str) -> None:
     if other != task and TASK_NAME.fullmatch(other):
         aside = own_folder(folder, other)
         aside.mkdir(exist_ok=True)
-        for name in (PROCESSED, MISSING, MISSING_FILES):
+        for name in (PROCESSED, MISSING, MISSING_FILES, EXCLUDED, EXCLUDED_FILES):
             with suppress(FileNotFoundError):
                 (folder / name).replace(aside / name)
         note(f"The report of {other} is now in {aside}.")
@@ -94,6 +99,8 @@ def _write(found: LumiReport, task: str, folder: Path) -> list[Path]:
         PROCESSED: json.dumps(found.processed) + "\n",
         MISSING: None if found.missing is None else json.dumps(found.missing) + "\n",
         MISSING_FILES: "".join(f"{name}\n" for name in found.missing_files),
+        EXCLUDED: json.dumps(found.excluded) + "\n" if found.excluded else None,
+        EXCLUDED_FILES: "".join(f"{name}\n" for name in found.excluded_files) or None,
     }
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -295,15 +295,25 @@ class Client:
         blacklist: Sites = None,
         disk_mb: int | None = None,
         send_files: bool = False,
+        exclude_files: str | Iterable[str] = (),
     ) -> str:
-        """Submit the work that an ended task has not done as a new task. Return the new name."""
+        """Submit the work that an ended task has not done as a new task. Return the new name.
+
+        The missing files that `exclude_files` fits are given up, as with Data.excludeFiles.
+        """
         from worker.client.recovery import recover
 
         request = _resubmit_request((), memory_mb, disk_mb, runtime_min, priority, whitelist, blacklist)
         self.settings_for_jobs()
         view = self.status(self.find(task, own=True))
         name = recover(
-            self.services, view, request, self.warn, units_per_job=units_per_job, send_files=send_files
+            self.services,
+            view,
+            request,
+            self.warn,
+            units_per_job=units_per_job,
+            send_files=send_files,
+            exclude_files=[exclude_files] if isinstance(exclude_files, str) else exclude_files,
         )
         self.hand_over(name)
         return name

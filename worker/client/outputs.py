@@ -71,6 +71,8 @@ class Outputs:
     """The same in words, with what to type."""
     problems: list[str] = field(default_factory=list)
     """Outputs that were found lost or damaged, or could not be checked."""
+    excluded: list[str] = field(default_factory=list)
+    """The input files that the user has excluded. They do not count as missing."""
 
 
 def family_of(services: Services, name: str) -> tuple[Ledger, Ledger]:
@@ -135,7 +137,8 @@ def outputs_of(services: Services, name: str, *, verify: bool = False) -> Output
     verdict = verdict_and_remedy(ledger)
     if is_damaged:
         verdict = _SOME_LOST if verify else lost_outputs_verdict(name)
-    return Outputs(ledger.complete and not is_damaged, _missing(ledger), outputs, verdict, problems)
+    excluded = works.files_of(ledger.excluded)
+    return Outputs(ledger.complete and not is_damaged, _missing(ledger), outputs, verdict, problems, excluded)
 
 
 def _listed(services: Services, family: Ledger, attempt: Accepted, stored: StoredOutputs) -> list[Output]:

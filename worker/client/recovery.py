@@ -1,6 +1,7 @@
 """Makes a new task of the work that an ended one has not done."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,11 @@ from worker.client.submit import Checked, enqueue, expected_warnings, settings_f
 from worker.client.view import TaskView
 from worker.engine.outcome import update_from_ledger
 from worker.errors import Refuse
+from worker.file_lists import exclusions
+from worker.model import work as works
 from worker.model.base import replace
+from worker.model.dataset import some_of
+from worker.model.exclusion import files_fitting
 from worker.model.gaps import request_for_missing
 from worker.model.ledger import Ledger
 from worker.model.request import LOCAL, ResubmitRequest, TaskRequest, task_name
@@ -33,13 +38,14 @@ def recover(
     *,
     units_per_job: int | None,
     send_files: bool,
+    exclude_files: Iterable[str] = (),
 ) -> str:
     """Return the new task's name."""
     record, stored = view.record, services.artifacts.of(view.record.name)
     _check_can_be_recovered(view)
     services.commands.require_not_recovered(record)
     ledger = update_from_ledger(services, ledger_of(services, record.name))
-    request = _what_is_missing(ledger, view, warn)
+    request = _what_is_missing(_excluding(ledger, exclude_files, warn), view, warn)
     if own := request.output.folder:
         request = replace(
             request, output=replace(request.output, folder=replace(own, recovery=own.recovery + 1))
@@ -64,7 +70,7 @@ def recover(
         for file in files:
             if file.name != repacked:
                 stored.get_file(file.name, file)
-        for warning in expected_warnings(request, settings, artifacts):
+        for warning in () if request.only_excludes else expected_warnings(request, settings, artifacts):
             warn(warning)
         name = enqueue(services, Checked(request, files), record).name
     if moved := make_way_for_recovery(ledger.tasks[0]):
@@ -91,11 +97,34 @@ def _check_can_be_recovered(view: TaskView) -> None:
         raise Refuse(f"The task is {record.status} and has run no job, so there is nothing to recover.")
 
 
+def _excluding(ledger: Ledger, typed: Iterable[str], warn: Callable[[str], None]) -> Ledger:
+    """Only what is missing can be excluded. What a job has read stays in its output."""
+    what = "--excludefiles"
+    if not (entries := exclusions(typed, Path, what)):
+        return ledger
+    sources = (source for source in ledger.selected if not source.job)
+    fitting = files_fitting(entries, {source.file for source in sources if source.file}, what)
+    named = {name for names in fitting.values() for name in names}
+    if not (bad := named.intersection(works.files_of(ledger.missing))):
+        raise Refuse(
+            f"{what} fits none of the files that are missing, so nothing was recovered. {ledger.verdict()}",
+            "excludes_nothing",
+        )
+    if unused := [entry for entry, names in fitting.items() if not names]:
+        warn(f"In {what}, no file of the input fits {some_of(unused, 3)}.")
+    if read := named.intersection(works.files_of(ledger.covered)):
+        warn(f"What has been read of {some_of(read, 3)} stays in the outputs.")
+    ledger = dataclasses.replace(ledger, to_exclude=frozenset(bad))
+    if not ledger.selected:
+        raise Refuse(f"{what} leaves out all of the task's input.")
+    return ledger
+
+
 def _what_is_missing(ledger: Ledger, view: TaskView, warn: Callable[[str], None]) -> TaskRequest:
     task, name = ledger.tasks[0], view.record.name
     if ledger.doubled or ledger.unselected:
         raise Refuse(f"A recovery cannot mend this. {verdict_and_remedy(ledger)}")
-    if task.specs and not ledger.missing:
+    if task.specs and not (ledger.missing or ledger.to_exclude):
         raise Refuse("There is nothing to recover: the task has done all its work.", "nothing_missing")
     if ids := ",".join(job_id for job_id in ledger.owed(task) if task.may_have_stored(job_id)):
         danger = f"Job(s) {ids} may have left outputs at the storage site. A recovery would double that data."
@@ -106,6 +135,8 @@ def _what_is_missing(ledger: Ledger, view: TaskView, warn: Callable[[str], None]
 
 
 def _with_changes(request: TaskRequest, changes: ResubmitRequest, units_per_job: int | None) -> TaskRequest:
+    if request.only_excludes:
+        return request
     if units_per_job is not None and request.jobs:
         raise Refuse("These jobs keep their numbers and their work, so unitsPerJob cannot be changed.")
     asked, sites = (

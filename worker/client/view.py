@@ -124,7 +124,7 @@ class TaskView:
         """The ledger of the task and its recoveries, read on first use. None while the task has no jobs."""
         from worker.store.ledger import ledger_of, ran_elsewhere
 
-        has_one = self.jobs and not ran_elsewhere(self.record)
+        has_one = (self.jobs or self.status is Status.COMPLETED) and not ran_elsewhere(self.record)
         return ledger_of(self._services, self.record.name) if self._services and has_one else None
 
     @property

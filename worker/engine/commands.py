@@ -80,8 +80,10 @@ class Commands:
         )
         record = new_record(checked, settings).with_event("The task was accepted.")
         record = replace(record, recovers=recovers.name if recovers else None)
-        record = also(steps.begin(record, Command.SUBMIT, settings, actions))
-        record = self._accept(record, stored, recovers)
+        record = steps.begin(record, Command.SUBMIT, settings, actions)
+        if recovers and request.only_excludes:
+            record = steps.end(record, Status.COMPLETED)
+        record = self._accept(also(record), stored, recovers)
         dispatcher.publish(record)
         return record
 
@@ -124,7 +126,11 @@ class Commands:
             jobs = self._jobs(record)
             # Once its recovery has a plan, this task may still rerun jobs whose input is not in it.
             recovery_task = self._store.get(record.recovered_as) if record.recovered_as else None
-            has_plan = recovery_task and recovery_task.rounds and has_taken_over(recovery_task)
+            has_plan = (
+                recovery_task
+                and has_taken_over(recovery_task)
+                and (recovery_task.rounds or recovery_task.status is Status.COMPLETED)
+            )
             own = with_own_jobs(wish, record, jobs) if has_plan else None
             if own is None:
                 self.require_not_recovered(record)

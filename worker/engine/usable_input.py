@@ -8,8 +8,9 @@ from worker.contracts.plugins import Found
 from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.dataset import DataFile, some_of
+from worker.model.exclusion import files_fitting
 from worker.model.lumis import Selection, count, intersection, union
-from worker.model.request import DataRequest
+from worker.model.request import DataRequest, TaskRequest
 from worker.sites.site_lists import SiteRules
 
 _REASONS_SHOWN = 5
@@ -21,9 +22,10 @@ def usable_input(context: Context, found: Found) -> Found:
 
     In the result, every unreadable file has no sites. `unusable` lists those of them that the task selects.
     """
-    data, files = context.request.data, found.dataset.files
-    if not files:
+    if not found.dataset.files:
         raise Refuse("The task has no jobs: its input has no files.", "no_jobs")
+    found = _without_excluded(context.request, found)
+    data, files = context.request.data, found.dataset.files
     if repeated := [name for name, times in Counter(file.lfn for file in files).items() if times > 1]:
         raise Refuse(f"The catalogue lists files more than once: {some_of(repeated, 3)}.")
     closed = _unusable_site_lists(SiteRules(context.services, context.request), files)
@@ -50,6 +52,25 @@ def usable_input(context: Context, found: Found) -> Found:
         [*found.warnings, *(f"Skipped {gap}" for gap in gaps)],
         {file.lfn: why[file.lfn] for file in lacking},
     )
+
+
+def _without_excluded(request: TaskRequest, found: Found) -> Found:
+    """A name that fits no file is no mistake, since one list of bad files may serve many datasets."""
+    if not (request.data.exclude_files or request.excluded):
+        return found
+    listed = found.dataset.files
+    fitting = files_fitting(request.data.exclude_files, (file.lfn for file in listed), "Data.excludeFiles")
+    bad = {name for names in fitting.values() for name in names}
+    gone = bad.union(request.excluded)
+    if not (files := [file for file in listed if file.lfn not in gone]):
+        raise Refuse("The task has no jobs: Data.excludeFiles leaves out all of its input.", "no_jobs")
+    warnings = list(found.warnings)
+    if bad:
+        warnings.append(f"Data.excludeFiles leaves out {len(bad):,} file(s): {some_of(bad, 3)}.")
+    if unused := [entry for entry, names in fitting.items() if not names]:
+        warnings.append(f"In Data.excludeFiles, no file of the input fits {some_of(unused, 3)}.")
+    dataset = replace(found.dataset, files=files, excluded=[file for file in listed if file.lfn in bad])
+    return Found(dataset, warnings, {name: why for name, why in found.unusable.items() if name not in gone})
 
 
 def _unusable_site_lists(rules: SiteRules, files: list[DataFile]) -> dict[tuple[str, ...] | None, set[str]]:

@@ -36,6 +36,8 @@ class Dataset(Frozen, frozen=True, kw_only=True):
     """Whether totalUnits takes the first files of this list, instead of the first by name."""
     secondary_lumis: dict[str, LumiRanges] = {}
     """The lumis of the secondary dataset's files. A job gets only those that share a lumi with it."""
+    excluded: list[DataFile] = []
+    """The files that Data.excludeFiles has taken out of `files`."""
 
 
 def some_of(names: Collection[str], limit: int = 10) -> str:

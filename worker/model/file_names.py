@@ -8,6 +8,8 @@ from typing import NamedTuple
 from worker.errors import Refuse
 
 FILE_PREFIX = re.compile(r"file:(//(localhost)?(?=/))?")
+PATTERN = "is a pattern: name each file"
+"""What `fault_of` says of a name with `*`, `?` or `[0-9]`."""
 
 _PLAIN_LFN = re.compile(r"/store(?!/test/)(?:/[\w-][\w.-]*+)++", re.ASCII)
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)([^?#]*)(\?[^#]*)?(#.*)?", re.DOTALL)
@@ -89,10 +91,11 @@ def fault_of(name: str, *, may_exist: bool = True) -> str | None:
     if may_exist and not (url or name.startswith("/store/")):
         return None
     path = url[3] if url else name[prefix.end() if prefix else 0 :]
+    path = re.sub(r"\[[\w!-]+]", "?", path)
     if " " in name or re.search(r"""[,;'"\[\]]|\A#""", path):
         return "is more than one file's name: leave out other columns, quotes, commas and comments"
     if "*" in path or "?" in path:
-        return "is a pattern: name each file"
+        return PATTERN
     if not (posixpath.basename(path) or (url and url[4])):
         return "names a folder or a server, and no file"
     return None

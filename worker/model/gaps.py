@@ -46,13 +46,22 @@ def highest_numbers(task: Evidence) -> dict[str, int]:
 def request_for_missing(ledger: Ledger) -> TaskRequest:
     """Describe what is missing by a lumi mask and a list of files if possible, or else list the jobs."""
     task = ledger.tasks[0]
-    request = task.request
+    excluded = {
+        *task.request.excluded,
+        *(file.lfn for file in task.input.dataset.excluded),
+        *ledger.to_exclude,
+    }
+    request = replace(
+        task.request, data=replace(task.request.data, exclude_files=()), excluded=tuple(sorted(excluded))
+    )
+    if ledger.to_exclude and not ledger.missing:
+        return replace(request, data=DataRequest(), jobs=(), dataset=None)
     if not task.specs or (works.GENERATED in ledger.missing and not task.accepted):
         return request
     for data in _selections(task, ledger.missing):
         selected = task.input.under(Selection(data.lumi_mask, data.run_ranges))
-        named = {*data.user_files}
-        if {s: lumis for s, lumis in selected.items() if not named or s.file in named} == ledger.missing:
+        named = {*(data.user_files or task.input.files)} - excluded
+        if {s: lumis for s, lumis in selected.items() if s.file in named} == ledger.missing:
             return replace(request, data=data)
     if not (jobs := _listed_jobs(ledger, task)):
         raise Refuse(f"No job can read what is missing: {described(ledger.missing)}.")
@@ -65,7 +74,7 @@ def request_for_missing(ledger: Ledger) -> TaskRequest:
 
 
 def _selections(task: Evidence, missing: Work) -> Iterator[DataRequest]:
-    data = replace(task.request.data, total_units=0)
+    data = replace(task.request.data, total_units=0, exclude_files=())
     by_file = data.splitting.lower() == "filebased"
     if task.request.jobs or any(source.job or not source.file for source in missing):
         return

@@ -154,6 +154,8 @@ class Ledger:
     """The task first, then each recovery."""
     deleted: str | None = None
     """A recovery that has been deleted. What it did is unknown, and so is not counted."""
+    to_exclude: frozenset[str] = frozenset()
+    """The files that a recovery will exclude, while it is being made."""
 
     def from_task(self, index: int) -> "Ledger":
         """Return the ledger of one of the recoveries, and those after it."""
@@ -167,7 +169,17 @@ class Ledger:
     @cached_property
     def selected(self) -> Work:
         """All the input that the tasks are to process."""
-        return works.total(task.selected for task in self.tasks)
+        work = works.total(task.selected for task in self.tasks)
+        return works.without(work, self.excluded) if self.excluded else work
+
+    @cached_property
+    def excluded(self) -> Work:
+        """What is neither read nor missing, because the user has excluded its file."""
+        names = self.to_exclude.union(*(task.request.excluded for task in self.tasks))
+        parts = [task.input.excluded() for task in self.tasks]
+        for task in self.tasks if names else ():
+            parts.append({source: lumis for source, lumis in task.selected.items() if source.file in names})
+        return works.without(works.total(parts), self.covered) if any(parts) else {}
 
     @cached_property
     def covered(self) -> Work:
@@ -207,7 +219,8 @@ class Ledger:
     @property
     def complete(self) -> bool:
         """Whether all that was selected is in the outputs, once, and nothing else."""
-        return bool(self.selected) and not (self.missing or self.doubled or self.unselected)
+        has_work = bool(self.selected) or self.tasks[0].request.only_excludes
+        return has_work and not (self.missing or self.doubled or self.unselected)
 
     def owed(self, task: Evidence) -> dict[str, Work]:
         """Return what is missing of a task's work, each part under the last job that was given it."""
@@ -228,7 +241,8 @@ class Ledger:
         return shares
 
     def _recovered(self, task: Evidence) -> Work:
-        return works.total(later.selected for later in self.tasks[self.tasks.index(task) + 1 :])
+        later = self.tasks[self.tasks.index(task) + 1 :]
+        return works.total([self.excluded, *(recovery.selected for recovery in later)])
 
     def version_of(self, attempt: Accepted) -> int:
         """Return 1 for the user's files as first submitted, and one more for each change that was sent."""
@@ -244,10 +258,13 @@ class Ledger:
 
     def verdict(self) -> str:
         """Say whether the data is whole, or what keeps it from being so."""
+        excluded = f" Excluded: {described(self.excluded)}." if self.excluded else ""
+        if self.tasks[0].request.only_excludes:
+            return "This recovery needs no job, since it excludes all that was missing."
         if self.complete:
             few = [attempt.job.id for attempt in self.accepted if attempt.lacks_events]
             doubt = f" But job(s) {some_of(few)} count fewer events than they were given." * bool(few)
-            return f"The data is whole: the outputs hold {amount(self.selected)}, each once.{doubt}"
+            return f"The data is whole: the outputs hold {amount(self.selected)}, each once.{doubt}{excluded}"
         if not self.selected:
             return "The data is not whole: the task has no jobs."
         faults = [f"Missing: {described(self.missing)}."] if self.missing else []
@@ -259,7 +276,7 @@ class Ledger:
             faults.append(f"Read although not selected: {described(self.unselected)}.")
         if self.deleted:
             faults.append(f"The recovery {self.deleted} has been deleted, so its work is not counted.")
-        return " ".join(["The data is not whole.", *faults])
+        return " ".join(["The data is not whole.", *faults]) + excluded
 
 
 def amount(work: Work) -> str:
@@ -297,6 +314,9 @@ class LumiReport:
     """The same in a sentence, with what is missing or doubled."""
     recoveries: list[str]
     """The recovery tasks that are counted."""
+    excluded: LumiRanges
+    """The lumis of `excluded_files` that were selected and not read, as far as they are known."""
+    excluded_files: list[str]
 
 
 def lumi_report(ledger: Ledger, *, only_failed: bool = False) -> LumiReport:
@@ -313,7 +333,8 @@ def lumi_report(ledger: Ledger, *, only_failed: bool = False) -> LumiReport:
     missing = _of_failed_jobs(ledger) if only_failed else ledger.missing
     lumis_known = first.input.dataset.lumis_known and not any(source.job for source in ledger.selected)
     # The parts of one lumi may lie in two files. It is processed when both have been read.
-    processed = difference(works.lumis_of(ledger.covered), works.lumis_of(ledger.missing))
+    unread = works.total([ledger.missing, ledger.excluded])
+    processed = difference(works.lumis_of(ledger.covered), works.lumis_of(unread))
     return LumiReport(
         processed=processed if lumis_known else union(a.report.lumis or {} for a in ledger.accepted),
         missing=works.lumis_of(missing) if lumis_known else None,
@@ -324,6 +345,8 @@ def lumi_report(ledger: Ledger, *, only_failed: bool = False) -> LumiReport:
         complete=ledger.complete,
         verdict=ledger.verdict(),
         recoveries=[task.record.name for task in ledger.tasks[1:]],
+        excluded=works.lumis_of(ledger.excluded),
+        excluded_files=works.files_of(ledger.excluded),
     )
 
 

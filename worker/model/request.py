@@ -75,6 +75,8 @@ class DataRequest(Frozen, frozen=True, kw_only=True):
     dbs_url: str | None = None
     blocks: tuple[str, ...] = ()
     user_files: tuple[str, ...] = ()
+    exclude_files: tuple[str, ...] = ()
+    """Names and patterns, as the user wrote them."""
     catalog: ArtifactRef | None = None
     """A local catalogue."""
     lumi_mask: LumiRanges | None = None
@@ -176,6 +178,8 @@ class TaskRequest(Frozen, frozen=True, kw_only=True):
     """In a recovery that lists its jobs: the Dataset that their files are from."""
     ids_above: int = 0
     """In a recovery: the tasks before it have used the job ids up to this one."""
+    excluded: tuple[str, ...] = ()
+    """In a recovery: the exact names of the files that it and the tasks before it leave out."""
     ads: dict[str, AdValue] = {}
     extra_jdl: tuple[str, ...] = ()
     sandbox: ArtifactRef | None = None
@@ -194,6 +198,11 @@ class TaskRequest(Frozen, frozen=True, kw_only=True):
     origin: str = LOCAL
     """The front end that the task came from, and that hears of its progress."""
     warnings: tuple[str, ...] = ()
+
+    @property
+    def only_excludes(self) -> bool:
+        """Whether it is a recovery that excludes all that was missing, and so has nothing to run."""
+        return bool(self.excluded) and not self.jobs and self.data == DataRequest()
 
 
 class ResubmitRequest(Frozen, frozen=True, kw_only=True):

@@ -102,9 +102,17 @@ class Input:
             wanted = {source: lumis for source, lumis in wanted.items() if source.file in lacking}
         return total([wanted, planned])
 
+    def excluded(self) -> Work:
+        """Return what the task would also select without Data.excludeFiles."""
+        data = self._request.data
+        return self._under(lumi_sets.Selection(data.lumi_mask, data.run_ranges), self.dataset.excluded)
+
     def under(self, selection: lumi_sets.Selection) -> Work:
         """Return the part of the dataset that a mask selects."""
-        each = ((Source(file.lfn), self._selected_of(file, selection)) for file in self.dataset.files)
+        return self._under(selection, self.dataset.files)
+
+    def _under(self, selection: lumi_sets.Selection, files: Iterable[DataFile]) -> Work:
+        each = ((Source(file.lfn), self._selected_of(file, selection)) for file in files)
         return {source: lumis for source, lumis in each if lumis}
 
     def _selected_of(self, file: DataFile, selection: lumi_sets.Selection) -> LumiRanges:

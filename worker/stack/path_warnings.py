@@ -28,7 +28,7 @@ def warnings_about_paths(paths: TaskPaths, settings: Settings) -> list[str]:
             f"Jobs {'may' if settings.uses_existing_pool else 'will'} not find "
             f"{some_of(missing, NAMES_PRINTED)}: neither this machine nor the sandbox has "
             "such a file. Correct the name; a relative one starts at the task file's folder."
-            + " Patterns are not expanded there; use Python's glob."
+            + " Patterns are not expanded in a catalogue."
             * any("*" in name for name in missing)
         )
     if paths.lacks_cmssw:

@@ -12,11 +12,10 @@ from typing import Any
 import msgspec
 
 from plugins.formats.crab.inputs import Folders
-from plugins.formats.crab.request import name_in
 from plugins.formats.crab.schema import RENAMED, CrabFile
-from worker.api import MAX_VALUES, Mistakes, Refuse, convert, fields_of, file_names, quoted, read_text
+from plugins.formats.crab.user_files import with_named_files
+from worker.api import Mistakes, Refuse, convert, fields_of, file_lists, quoted
 
-MAX_LIST_MB = 20
 _NUMBER = re.compile(r"\s*[+-]?[0-9]{1,18}(\.[0-9]*)?\s*")
 _THOUSANDS = re.compile(r"\s*[1-9][0-9]{0,2}\.[0-9]{3}\s*")
 _NEED_UNITS = ("filebased", "lumibased", "eventawarelumibased", "eventbased")
@@ -48,20 +47,21 @@ def read_keys(table: object, folders: Folders, mistakes: Mistakes) -> tuple[Crab
                 good[section] = entries
         else:
             good[section] = {}
-            warnings += _read_section(section, entries, good[section], folders, mistakes)
+            warnings += _read_section(section, entries, good[section], mistakes)
     config = convert(good, CrabFile)
     _check(config, mistakes)
     with mistakes.noted():
-        check_file_names(config, folders, _place_in_list(table))
+        config = with_named_files(config, folders, is_text=_gives_files_as_text(table))
     return config, [*warnings, *_ignored_keys(config)]
 
 
-def _place_in_list(table: dict[str, Any]) -> str:
-    for section, entries in table.items():
-        for key, value in entries.items() if isinstance(entries, dict) else ():
-            if f"{section}.{key}".lower() == "data.userinputfile" and isinstance(value, str):
-                return f"Data.userInputFile {value}, line"
-    return "Data.userInputFiles, item"
+def _gives_files_as_text(table: dict[str, Any]) -> bool:
+    return any(
+        _current_name(section, key) == "data.userinputfiles" and isinstance(value, str)
+        for section, entries in table.items()
+        if isinstance(entries, dict)
+        for key, value in entries.items()
+    )
 
 
 def with_overrides(table: object, overrides: Mapping[str, object]) -> object:
@@ -118,11 +118,7 @@ def _parse_override(text: str, name: str) -> object:
 
 
 def _read_section(
-    section: str,
-    entries: dict[str, Any],
-    good: dict[str, Any],
-    folders: Folders,
-    mistakes: Mistakes,
+    section: str, entries: dict[str, Any], good: dict[str, Any], mistakes: Mistakes
 ) -> Iterator[str]:
     kinds = _KINDS[section]
     spelling = {name.lower(): name for name in kinds}
@@ -139,25 +135,12 @@ def _read_section(
             if key not in kinds and (elsewhere := _FULL_NAMES.get(key.lower())):
                 raise Refuse(f"Unknown key {section}.{key}. Did you mean {elsewhere}?")
             check_selection(key, value, f"{section}.{key}")
-            if typed.lower() == "userinputfile" and isinstance(value, str):
-                name = f"{section}.{typed} {value}"
-                value = _lines_of(folders.find(value), f"{section}.{typed}")
-                check_selection(key, value, name)
-            if key == "userInputFiles" and isinstance(value, str):
-                raise Refuse(
-                    f"Data.{key}: Expected a list, got text. In Python, open(NAME).readlines() reads one."
-                )
+            if key in ("userInputFiles", "excludeFiles") and isinstance(value, str):
+                value = [value]
             if (meant := _as_key_type(f"{section}.{key}", value, kinds.get(key))) is not value:
                 check_selection(key, value := meant, f"{section}.{key}")
             convert({section: {key: value}}, CrabFile)
             good[key] = value
-
-
-def _lines_of(path: Path, what: str) -> list[str]:
-    lines = read_text(path, what, MAX_LIST_MB).split("\n", MAX_VALUES)
-    if len(lines) > MAX_VALUES:
-        raise Refuse(f"{what} {path} is over the limit of {MAX_VALUES} lines.")
-    return lines
 
 
 def _as_key_type(name: str, value: Any, kind: Any) -> Any:
@@ -237,7 +220,7 @@ def check_selection(key: str, value: object, name: str) -> None:
 
 def _is_empty(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return all(isinstance(item, str) and not name_in(item) for item in value)
+        return all(isinstance(item, str) and not file_lists.name_in(item) for item in value)
     return not value.replace(",", "").strip() if isinstance(value, str) else not value
 
 
@@ -246,17 +229,3 @@ def _check_total(units: float, name: str) -> None:
         raise Refuse(f"{name} is 1.0. Write 1 for one unit, or -1 for everything.")
     if not (units in (0, -1) or 0 < units < 1 or (units >= 1 and units % 1 == 0)):
         raise Refuse(f"{name} must be a count, a fraction below 1, or -1 for everything, not {units}.")
-
-
-def check_file_names(config: CrabFile, folders: Folders, where: str) -> None:
-    """Refuse the first item of userInputFiles that is not one file's name. `where` begins the message."""
-    sent: list[Path] | None = None
-    for number, name in enumerate(map(name_in, config.data.userInputFiles), 1):
-        if not name or not (fault := file_names.fault_of(name, may_exist=False)):
-            continue
-        if sent is None:
-            sent = [path for pattern in config.job_type.inputFiles for path in folders.matches(pattern)]
-        path = os.path.expanduser(file_names.FILE_PREFIX.sub("", name, count=1))
-        places = [folders.find(path), *(file.parent / path for file in sent)]
-        if file_names.fault_of(name) or not (path and any(map(os.path.exists, places))):
-            raise Refuse(f"{where} {number}: {quoted(name, 200)} {fault}.")

@@ -20,6 +20,7 @@ from worker.api import (
     SiteRequest,
     Submitter,
     TaskRequest,
+    file_lists,
     outputs,
     quoted,
     replace,
@@ -166,9 +167,10 @@ def _data(config: CrabFile, payload: Payload, prepared: Prepared, mistakes: Mist
         dbs_url=data.inputDBS if dataset else None,
         blocks=tuple(
             f"{dataset}#{name}" if dataset and _BLOCK_ID.fullmatch(name) else name
-            for name in filter(None, map(name_in, data.inputBlocks))
+            for name in filter(None, map(file_lists.name_in, data.inputBlocks))
         ),
-        user_files=tuple(filter(None, map(name_in, data.userInputFiles))),
+        user_files=tuple(filter(None, map(file_lists.name_in, data.userInputFiles))),
+        exclude_files=data.excludeFiles,
         catalog=prepared.catalog,
         lumi_mask=prepared.lumi_mask,
         run_ranges=run_ranges,
@@ -177,11 +179,6 @@ def _data(config: CrabFile, payload: Payload, prepared: Prepared, mistakes: Mist
         partial_dataset=data.partialDataset,
         ignore_locality=data.ignoreLocality,
     )
-
-
-def name_in(line: str) -> str:
-    """Strip the line end and the byte-order mark that a user's readlines() leaves in a list item."""
-    return line.removeprefix("\ufeff").strip()
 
 
 def _events_per_lumi(config: CrabFile) -> int | None:

@@ -112,7 +112,10 @@ class Data(Frozen, frozen=True):
     inputBlocks: tuple[str, ...] = ()
     """Only these blocks of the dataset, by their names or the part after `#`."""
     userInputFiles: tuple[str, ...] = ()
-    """The files to read, one in each item. Jobs get the names as they are written, and each file once."""
+    """The files to read, each once. An item is a file's name, a folder or a pattern on this machine, or a
+    text file of names."""
+    excludeFiles: tuple[str, ...] = ()
+    """Files of the input to leave out: names, patterns, or a text file of them. CRAB lacks this key."""
     catalog: str | None = None
     """A JSON file that lists input files."""
     lumiMask: str | None = None

@@ -103,6 +103,113 @@ def test_a_line_that_is_not_one_file_name_is_named(plan, tmp_path, line):
             plan(userInputFile="list.txt")
 
 
+def test_folders_patterns_and_lists_give_their_files_in_order(plan, tmp_path):
+    names = [
+        "dy/0/b.root",
+        "dy/0/a.root",
+        "dy/1/c.root",
+        "tt [v2]/d.root",
+        "w/e.root",
+        "w/x/f.root",
+        "l/g.csv",
+    ]
+    write_files(tmp_path, dict.fromkeys([*names, "dy/.hidden", "dy/.cache/z.root", "w/log.txt"], "1 2\n"))
+    lists = {"das.txt": "\ufeff/store/2.root\r\n\r\n/store/1.root \r\n", "l/own": "g.csv\nw/*.root\n"}
+    write_files(tmp_path, lists)
+
+    def found(given, **data):
+        return [name.replace(f"{tmp_path}/", "@") for name in plan(userInputFiles=given, **data)[0]]
+
+    assert (
+        found(["dy"]) == found("dy/") == found(["dy/*"]) == ["@dy/0/a.root", "@dy/0/b.root", "@dy/1/c.root"]
+    )
+    assert found([f"{tmp_path}/dy/[01]/?.root", "tt [v2]"], totalUnits=1) == ["@dy/0/a.root"]
+    assert found(["tt [v2]", "w/**/*.root"]) == ["@tt [v2]/d.root", "@w/e.root", "@w/x/f.root"]
+    assert found(["file:w/*.root"]) == found(["file:w/e.root"]) == ["file:@w/e.root"]
+    assert found(["das.txt"]) == found("das.txt") == ["/store/1.root", "/store/2.root"]
+    assert found(["das.txt"], totalUnits=1) == ["/store/2.root"]
+    assert found("l/own") == ["@l/g.csv", "@w/e.root"]
+    assert found(["w/log.txt", "file:das.txt"]) == ["@w/log.txt", "file:@das.txt"]
+    assert plan({"Data.userInputFiles": "das.txt"}, catalog=CATALOG)[0] == ["/store/1.root", "/store/2.root"]
+    assert "repeats 1 name" in plan(userInputFiles=["dy", "dy/1/c.root"])[1]
+
+
+@pytest.mark.parametrize(
+    ("item", "cause"),
+    [
+        ("d/*.rot", "item 2: 'd/*.rot' matches no file"),
+        ("d/nano_[5-7].root", "matches no file"),
+        ("root://host//d/*.root", "is a pattern"),
+        ("bare", "has no files"),
+        ("d", "different endings or at different depths"),
+        ("nested", "different endings or at different depths"),
+        ("none.txt", "none.txt is empty"),
+        ("title.txt", "title.txt, line 1: 'Showing 2 results' is more than one"),
+        ("wide.txt", "wide.txt is not UTF-8"),
+    ],
+)
+def test_a_folder_pattern_or_list_that_leaves_a_doubt_is_refused(plan, tmp_path, item, cause):
+    names = ["d/a.root", "d/a.log", "bare/.keep", "nested/a.root", "nested/failed/a.root", "none.txt"]
+    lists = {"title.txt": "Showing 2 results\n/store/a.root\n", "wide.txt": "/store/a.root".encode("utf-16")}
+    write_files(tmp_path, dict.fromkeys(names, "") | lists)
+    with pytest.raises(Refuse, match=re.escape(cause)):
+        plan(userInputFiles=["/store/z.root", item])
+
+
+@pytest.mark.parametrize("item", ["d", "d/**", "d/*/a.root", "d/**/*.root"])
+def test_a_folder_that_cannot_be_read_is_not_passed_over(plan, tmp_path, monkeypatch, item):
+    write_files(tmp_path, {"d/0/a.root": "", "d/1/a.root": ""})
+    access = os.access  # No mode keeps root out.
+    monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path / "d/1" and access(path, mode))
+    with pytest.raises(Refuse, match="d/1, which you may not read"):
+        plan(userInputFiles=[item])
+
+
+@pytest.mark.parametrize(
+    ("exclude", "left"),
+    [
+        (["/store/gold/a.root"], "bc"),
+        (["root://other//store/gold/a.root", "/store/gold/x/b.root"], "c"),
+        ("a.root", "bc"),
+        (["x/b.root"], "ac"),
+        (["[ac].root"], "b"),
+        (["*old*"], "ab"),
+        (["/store/gold/*"], "c"),
+        (["gold/x/"], "ac"),
+        (["bad.txt"], "b"),
+        (["none.txt"], "abc"),
+        (["old/a.root"], "abc"),
+    ],
+)
+def test_files_are_excluded_by_name_or_pattern(plan, tmp_path, exclude, left):
+    files = {"a": "/store/gold/a.root", "b": "root://eos//eos/cms/store/gold/x/b.root", "c": "/d/c.root"}
+    files["c"] = "/d/cold.root" if exclude == ["*old*"] else files["c"]
+    write_files(tmp_path, {"bad.txt": "/store/gold/a.root\r\n\r\nc.root\r\n", "none.txt": ""})
+    found, warnings = plan(userInputFiles=[*files.values()], excludeFiles=exclude)
+    assert found == sorted(files[key] for key in left)
+    assert ("no file of the input fits old/a.root" in warnings) == (exclude == ["old/a.root"])
+
+
+@pytest.mark.parametrize(
+    ("exclude", "cause"),
+    [
+        (["a.root"], "'a.root' fits /store/d/a.root, /store/e/a.root"),
+        (["*"], "leaves out all of its input"),
+        (["bad.txt"], "bad.txt, line 2: '/store/d/a.root corrupt' is more than one"),
+        ([f"{n}*" for n in range(101)], "over the limit of 100 patterns"),
+    ],
+)
+def test_an_exclusion_that_leaves_a_doubt_is_refused(plan, tmp_path, exclude, cause):
+    write_files(tmp_path, {"bad.txt": "\n/store/d/a.root corrupt\n"})
+    with pytest.raises(Refuse, match=re.escape(cause)):
+        plan(userInputFiles=["/store/d/a.root", "/store/e/a.root"], excludeFiles=exclude)
+
+
+def test_an_excluded_file_need_not_be_readable(plan):
+    catalog = [{"lfn": "/store/a.root"}, {"lfn": "/store/lost.root", "sites": []}]
+    assert plan(catalog=catalog, excludeFiles=["lost.root"])[0] == ["/store/a.root"]
+
+
 def test_odd_names_of_real_files_and_a_list_saved_on_windows_are_taken(plan, tmp_path):
     write_files(tmp_path, {"my data, 2.root": "", "far/a b.root": ""})
     names = ["\ufeff/store/a.root\r\n", "my data, 2.root", "a b.root", "https://host/get?ids=1,2", "\r\n"]

@@ -19,10 +19,10 @@ STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listin
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
     ("Record", 3): "5563d7d42fed",
-    ("TaskRequest", 3): "020fd6418b66",
+    ("TaskRequest", 3): "532b3c46d4ac",
     ("Node", 3): "e76c7866ea48",
     ("Plan", 3): "11640dd9947b",
-    ("Dataset", 3): "0605e0fb2042",
+    ("Dataset", 3): "6b281541d1d8",
     ("TaskEvent", 1): "7dcea61e1ab2",
     ("RoundCopy", 2): "7ba5802463f1",
     ("Listing", 1): "bfb90d66abe2",
