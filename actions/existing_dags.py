@@ -2,6 +2,7 @@
 
 from actions.following.attempts import CLOCK_SLACK_S
 from actions.following.catch_up import catch_up, copy_of
+from actions.following.removals import kill_if_removed
 from worker import clock
 from worker.api import (
     Ad,
@@ -51,6 +52,7 @@ def resolve_commit(context: Context, number: int) -> Done | None:
             f"has started. Nothing is submitted elsewhere until it does. ({error})",
             seconds=min(_ASK_SCHEDD_AGAIN_S, context.settings.schedds.look_interval_s),
         ) from None
+    _stop_if_removed(context, [(round_.schedd, ad) for ad in ads])
     if is_unknown:
         # The poll ends the round, as it does for any DAG that has started and vanished.
         return Done(
@@ -82,6 +84,15 @@ def resolve_commit(context: Context, number: int) -> Done | None:
     return None
 
 
+def _stop_if_removed(context: Context, found: list[Found]) -> None:
+    """No poll may have seen yet that somebody has removed one of the task's DAGs."""
+    ads = {(schedd, ad["ClusterId"]): ad for schedd, ad in found}
+    for round_ in context.record.live_rounds:
+        dag = ads.get((round_.schedd or "", round_.cluster))
+        if kill_if_removed(context.services, context.record, round_, dag).kill:
+            raise LeaseLost("the task was killed")
+
+
 def _is_superseded(context: Context, number: int) -> bool:
     """Whether a later round has some of this round's jobs.
 
@@ -106,6 +117,7 @@ def adopt_foreign(context: Context, number: int) -> Done | None:
         dags = dags_of_task(services, record, context.request.collector, record.rounds[number].schedd)
     if catch_up(services, record, dags):
         raise LeaseLost("the record was behind")
+    _stop_if_removed(context, dags)
     foreign = [(schedd, ad) for schedd, ad in dags if not _is_known(record, schedd, ad)]
     if not foreign:
         return None

@@ -69,6 +69,8 @@ def dag_job(
         ),
         "MY.CRAB_DAGType": "BASE",
         **identity(context),
+        # CRAB's TaskWorker renews no proxy at a schedd where a DAG lacks this. An unknown DN it skips.
+        "MY.CRAB_UserDN": context.request.user.dn or "unknown",
         **for_operators(context, nodes, lumi_mask_file),
         **_labels(context, extra),
     }

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from actions.following.attempts import Verdict
+from actions.following.removals import was_killed
 from worker import clock
 from worker.api import Ad, Expr, JobState, Node, Nodes, Record, Round, Status, any_of, replace
 from worker.condor.dags import (
     HELD_BY_POLICY,
     IS_LIVE,
-    KILLED,
     RESTART_ASKED,
     ROUND_ENDED,
     SPOOLING,
@@ -197,13 +197,12 @@ def ending_of(record: Record, round_: Round, dag: Ad | None, errors: str, *, in_
 
 
 def _ending(record: Record, round_: Round, dag: Ad | None, errors: str, in_doubt: bool) -> Ending:
-    if record.kill or was_killed(dag):
-        return Ending(
-            JobState.FAILED if record.kill is Status.FAILED else JobState.KILLED, "The task was stopped."
-        )
+    unknown = " It is unknown whether this job ran: the schedd's history does not reach back far enough."
+    if record.kill or was_killed(record, dag):
+        state = JobState.FAILED if record.kill is Status.FAILED else JobState.KILLED
+        return Ending(state, "The task was stopped." + unknown * (in_doubt and dag is None))
     if dag is None:
         vanished = f"The DAG has vanished from {round_.schedd}, and its results with it."
-        unknown = " It is unknown whether this job ran: the schedd's history does not reach back far enough."
         return Ending(JobState.FAILED, vanished + unknown * in_doubt)
     if not round_.token and dag.get("ExitCode") == 0:
         return Ending(JobState.FINISHED, "The adopted DAG ended well; its outputs are wherever it put them.")
@@ -217,7 +216,3 @@ def _ending(record: Record, round_: Round, dag: Ad | None, errors: str, in_doubt
         return Ending(JobState.FAILED, "A hold of its DAG stopped it.", StoppedBy.HOLD)
     why = errors or dag.get("RemoveReason") or dag.get("HoldReason") or "no reason given"
     return Ending(JobState.FAILED, f"The DAG stopped before this job had ended: {why}")
-
-
-def was_killed(dag: Ad | None) -> bool:
-    return dag is not None and str(dag.get("RemoveReason")).startswith(KILLED)

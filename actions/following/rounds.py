@@ -15,9 +15,9 @@ from actions.following.job_states import (
     judged,
     moved,
     observed,
-    was_killed,
 )
 from actions.following.layout1 import has_layout_1, read_layout_1_journal
+from actions.following.removals import kill_if_removed, last_ad, was_killed
 from actions.following.spool import Spool
 from actions.runtime.judge import KILLED_BY_USER, MAX_MESSAGE
 from worker import clock
@@ -72,13 +72,16 @@ class _SpoolReading:
 
 
 def follow_round(services: Services, record: Record, round_: Round, snapshot: QueueSnapshot) -> None:
+    has_vanished = snapshot.dag is None and round_.state is RoundState.STARTED and not record.kill
+    dag = last_ad(services, record, round_) if has_vanished else snapshot.dag
+    record = kill_if_removed(services, record, round_, dag)
     if round_.state is RoundState.COMMITTED and not record.kill:
         # DagmanSubmitter resolves a commit. But if it has crashed and the DAG runs, follow the DAG anyway.
         if snapshot.has_started and record.step and record.step.crashes:
             _follow_committed(services, record, round_)
         return None
     if round_.state is not RoundState.STARTED and not snapshot.has_started and not record.kill:
-        if _will_never_start(services, round_, snapshot.dag):
+        if _will_never_start(services, record, round_, snapshot.dag):
             return _return_to_submitter(services, record, round_)
         if snapshot.is_live and not snapshot.is_steady:
             return None
@@ -111,9 +114,9 @@ def _is_due(round_: Round) -> bool:
     return round_.seen_until is not None and round_.seen_until <= clock.now()
 
 
-def _will_never_start(services: Services, round_: Round, dag: Ad | None) -> bool:
+def _will_never_start(services: Services, record: Record, round_: Round, dag: Ad | None) -> bool:
     if dag is None or dag["JobStatus"] == JobStatus.REMOVED:
-        return not round_.adopted and not was_killed(dag)
+        return not round_.adopted and not was_killed(record, dag)
     waited = clock.now() - (round_.spooled_at or 0)
     return awaits_spool(dag) and waited > services.settings.schedds.start_timeout_s
 
@@ -265,12 +268,6 @@ def _with_ended_round(record: Record, number: int, snapshot: QueueSnapshot, sett
     record = record.with_round(
         number, state=RoundState.ENDED, paused="", seen="", ended_at=clock.now(), logs_awaited=has_files
     ).with_event(f"Round {number} has ended.")
-    if snapshot.dag and was_killed(snapshot.dag) and not record.kill:
-        killed_at = snapshot.dag.get("EnteredCurrentStatus") or 0
-        sent = (round_.spooled_at for round_ in record.rounds[number + 1 :] if round_.cluster is not None)
-        if all(at and at < killed_at for at in sent):  # otherwise the user has since resubmitted
-            record = record.with_event("The schedd shows that it was killed.")
-            return replace(steps.stop(record, Status.KILLED, settings), killed_at=killed_at or None)
     return steps.wake(record, settings)
 
 

@@ -89,7 +89,7 @@ def answer_to(record: Record, cursor: Cursor) -> Call | None:
     After that call, the user can send the next command.
     """
     if cursor.command is Command.KILL:
-        if record.status in _NOTHING_RUNS:
+        if record.ended and record.status in _NOTHING_RUNS and not cursor.refusal:
             return Call("state", {"status": "KILLED"})
         if cursor.refusal or record.ended:
             return failure("KILLFAILED", cursor.refusal or record.failure)

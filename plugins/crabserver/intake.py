@@ -155,7 +155,7 @@ class _Intake:
     def _continue(self, record: Record, command: Command) -> str:
         commands, also = self.services.commands, self._note(command)
         if command is Command.KILL:
-            commands.kill(self.name, also=also)
+            commands.kill(self.name, also=also, schedd=self._schedd())
             return "killed"
         if command is Command.RESUBMIT:
             commands.resubmit(self.name, resubmit_request(self.row), also=also)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from tests.chaos.data_audit import Run
+from worker.condor.dags import BY_US
 
 ATTRIBUTES = (
     *("CRAB_ReqName", "CRAB_DAGType", "CRAB_Id", "CRAB_Attempt", "JobStatus", "ExitCode", "HoldReasonCode"),
     *("NumJobStarts", "JobStartDate", "JobCurrentStartDate", "EnteredCurrentStatus", "Iwd"),
-    *("HoldReasonSubCode", "LastHoldReasonSubCode"),
+    *("HoldReasonSubCode", "LastHoldReasonSubCode", "RemoveReason"),
 )
 
 
@@ -55,6 +56,9 @@ def _audit_task(sent, name, ads, undone, findings):
     started = [ad["CRAB_Attempt"] for ad in ads if ad["CRAB_DAGType"] == "BASE" and ad.get("NumJobStarts")]
     if len(started) > len(set(started)):
         findings.rounds_with_two_dags.append(name)
+    dags = [ad for ad in ads if ad["CRAB_DAGType"] == "BASE" and ad.get("NumJobStarts")]
+    if any(_follows_a_removal(sent.resubmits[name], first, later) for first in dags for later in dags):
+        findings.started_after_kill.append(name)
     by_job = defaultdict(list)
     for ad in ads:
         if ad["CRAB_DAGType"] == "Job" and ad.get("JobStartDate"):
@@ -79,6 +83,17 @@ def _audit_task(sent, name, ads, undone, findings):
             findings.again_after_finishing.append(job)
         if any(sent.was_killed(name, at=_last_start(run)) for run in runs):
             findings.started_after_kill.append(job)
+
+
+def _follows_a_removal(resubmits, first, later):
+    """An operator's removal of a DAG is a kill. Only a new round's own schedd is sure to be asked first."""
+    if (
+        first["JobStatus"] != 3
+        or BY_US in first.get("RemoveReason", "")
+        or first["schedd"] != later["schedd"]
+    ):
+        return False
+    return later["QDate"] > first["EnteredCurrentStatus"] + 1 and all(t < first["QDate"] for t in resubmits)
 
 
 def _is_live(ad):

@@ -66,7 +66,7 @@ def _has_ended_rightly(world, task, record):
     is_done = jobs.keys() == task.successes.keys() and {name for run in runs for name in run.read} == {
         *task.inputs
     }
-    if record.status is Status.KILLED or task.kill_accepted:
+    if record.status is Status.KILLED or task.kill_accepted or (task.must_be_killed and not task.abandoned):
         require(record.status is Status.KILLED, f"{task} was killed, and is {record.status}.")
     elif is_done:
         require(

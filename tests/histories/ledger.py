@@ -36,6 +36,8 @@ class Task:
         self.delivered = set()
         self.accepted = self.kill_asked = self.kill_accepted = self.kill_confirmed = False
         self.shown_killed = False
+        self.must_be_killed = False
+        """An operator has removed one of its live DAGs."""
         self.troubles = Counter()
         """Of its steps, by kind, since the last step that went well."""
         self.worn_out = self.abandoned = False

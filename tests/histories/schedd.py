@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.histories.ads import COMPLETED, HELD, REMOVED, SPOOLING, Job, commands_in, constant
 from tests.histories.dag import Dag
+from tests.histories.node import NodeJob
 from worker.condor.gateway import Gateway
 from worker.condor.processes import CallFailed
 
@@ -92,7 +93,7 @@ class Schedd:
     def on_remove(self, constraint, reason):
         jobs = [job for job in self._matching(constraint) if job.status != REMOVED]
         for job in jobs:
-            if not isinstance(job, Tidier):
+            if isinstance(job, Dag | NodeJob):
                 self.ledger.service_removes(job, reason)
         for job in jobs:
             if job.status != REMOVED:

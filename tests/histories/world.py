@@ -23,7 +23,7 @@ from worker.cli.repair import rebuild
 from worker.client.recovery import recover
 from worker.client.submit import Checked, enqueue
 from worker.client.view import view_of
-from worker.condor.dags import KILLED
+from worker.condor.dags import KILLED, ROUND_ENDED
 from worker.contracts.services import FolderTaken
 from worker.engine.cleanup import Cleanup
 from worker.model.request import DataRequest, OutputRequest, Payload, Submitter, TaskRequest, task_name
@@ -255,6 +255,7 @@ class World:
         task.resubmitted = True
         if record.ended or not record.kill:
             task.kill_accepted = task.kill_confirmed = False
+        task.must_be_killed &= not record.ended
 
     # Operators.
 
@@ -280,9 +281,18 @@ class World:
         ):
             dag.disturbed = True
             if dag.status != REMOVED:
+                self._counts_as_a_kill(dag)
                 dag.remove("via condor_rm (by user operator)")
             if force:
                 dag.force_out()
+
+    def _counts_as_a_kill(self, dag):
+        """The task must end as KILLED if its record has the round as live, and nothing else intervenes."""
+        task, record = dag.task, self.checks.records.get(dag.task.name)
+        task.kill_asked = True
+        if record and not (record.kill or task.unknown or dag.values.get(ROUND_ENDED)):
+            is_live = any(round_.token == dag.token for round_ in record.live_rounds)
+            task.must_be_killed |= is_live and dag.may_go_on and self.story.now < record.expires
 
     def remove_job(self, number):
         for job in _pick(self._running_jobs(), number):
@@ -344,7 +354,7 @@ class World:
                 self.service.worker.directory.refresh("")
 
     def _set_back(self, task, record):
-        task.accepted = record is not None
+        task.accepted, task.must_be_killed = record is not None, False
         # The copy may show a kill that its user has since ended with a resubmission.
         task.shown_killed = bool(record and record.status is Status.KILLED)
         task.unknown = {dag for dag in task.dags if dag.has_files}

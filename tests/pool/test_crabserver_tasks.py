@@ -213,12 +213,14 @@ def test_a_kill_reaches_the_dag_of_the_taskworker_before_us(crabserver, deploy, 
     service = deploy(crabserver.settings())
     name = record_named("inherited")["tm_taskname"]
     job = {"universe": "scheduler", "executable": "/bin/sleep", "arguments": "600", "initialdir": "/"}
-    cluster = pool.submit(ONE, job | {"MY.CRAB_ReqName": f'"{name}"'})
+    job["MY.CRAB_ReqName"] = f'"{name}"'
+    cluster, task_process = pool.submit(ONE, job | {"MY.CRAB_DAGType": '"BASE"'}), pool.submit(ONE, job)
     crabserver.submit(record_named("inherited"), tm_task_status="SUBMITTED", tm_schedd=ONE, clusterid=cluster)
     assert pool.live(name)
     crabserver.command(name, "kill")
     row_with(crabserver, service, name, tm_task_status="KILLED")
-    assert pool.live(name) == []
+    assert [ad["ClusterId"] for ad in pool.live(name)] == [task_process]
+    pool.act(ONE, "Remove", f"ClusterId == {task_process}")
 
 
 @pytest.fixture

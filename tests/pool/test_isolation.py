@@ -94,9 +94,8 @@ def test_a_task_has_few_live_dags(deploy, pool):
     record = service.until(name, lambda record: "2 running DAGs" in record.note)
     assert kinds(record) == [Waiting.ACTION] and len(pool.dags(name)) == 2
 
-    second = pool.dags(name)[1]
     eventually(lambda: pool.dags(name)[1].get("NumJobStarts"))
-    pool.act(second["schedd"], "Remove", f"ClusterId == {second['ClusterId']}")
+    service.cli("kill", name, "--jobids", "1")
     eventually(lambda: len(pool.dags(name)) == 3)
 
 

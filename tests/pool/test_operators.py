@@ -45,7 +45,7 @@ def test_jobs_that_succeeded_before_any_script_saw_them_are_finished(deploy, poo
         assert [kind for kind, _ in waiting_for(record)] == [Waiting.RELEASE]
         pool.act(dag["schedd"], "Release", this)
     else:
-        assert service.wait(name)["counts"] == {"finished": 3, "failed": 1}
+        assert service.wait(name)["counts"] == {"finished": 3, "killed": 1}
         service.cli("resubmit", name)
     late.open()
     assert service.wait(name)["status"] == "COMPLETED"

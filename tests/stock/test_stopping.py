@@ -58,7 +58,7 @@ def test_a_kill_of_single_jobs_stops_only_them_and_the_dag_goes_on_at_once(deplo
 
 
 @pytest.mark.parametrize("forced", [False, True], ids=["condor_rm", "forcex"])
-def test_after_the_removal_of_a_dag_by_somebody_else_only_unfinished_jobs_run_again(deploy, pool, forced):
+def test_the_removal_of_a_dag_by_somebody_else_is_a_kill(deploy, pool, forced):
     service, gate = deploy(), Gate(pool)
     name = under_way(service, pool, gate)
     eventually(lambda: service.job_states(name)["1"] == "finished")
@@ -67,7 +67,7 @@ def test_after_the_removal_of_a_dag_by_somebody_else_only_unfinished_jobs_run_ag
     pool.run("root", "condor_rm", dag["ClusterId"])
     if forced:
         pool.run("root", "condor_rm", "-forcex", dag["ClusterId"])
-    assert service.wait(name)["status"] == "FAILED"
+    assert service.wait(name)["status"] == "KILLED"
     eventually(lambda: pool.live(name) == gate.waiting() == [])
     assert ends(pool, name) == STOPPED and signatures(service, name) == {"1": 0}
 

@@ -6,11 +6,12 @@ import pytest
 
 from tests.histories import old_faults
 from tests.histories.__main__ import own_redis
+from tests.histories.ads import REMOVED, RUNNING, Job
 from tests.histories.ending import play_out
 from tests.histories.faults import GOOD_RUN, Trap
 from tests.histories.ledger import FULL_SPOOL, LOSSES
 from tests.histories.machine import explore, replay
-from tests.histories.story import HOUR, MINUTE, Broken
+from tests.histories.story import DAY, HOUR, MINUTE, Broken
 from tests.histories.world import World
 from worker.api import Status
 from worker.condor.processes import CallFailed
@@ -54,7 +55,7 @@ def test_drawn_histories_keep_the_guarantees(server, seed):
         (
             old_faults.only_the_journal_decides,
             [("submit", ["ok", "slow-ok"]), WORK, ("delay_posts", 0), WORK, ("remove", 0), WORK],
-            "succeeded, and is shown as failed",
+            "succeeded, and is shown as killed",
         ),
         (
             old_faults.an_exit_with_0_is_enough,
@@ -96,6 +97,123 @@ def test_a_plain_hold_removes_no_job_however_often_it_is_released(world, schedd)
     go(world, *[("hold", 0), ("pool",), ("release", 0), ("pool",)] * 2)
     assert [(record.status, len(record.rounds)) for record in play_out(world)] == [(Status.COMPLETED, 1)]
     assert world.ledger.tally["job runs"] == 2
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_the_removal_of_a_dag_is_a_kill_that_keeps_outputs_and_starts_no_round(world, forced):
+    record = go(world, ("submit", ["ok", "memory", "slow-ok"]), *[WORK] * 3)
+    assert record.counts == {"finished": 1, "failed": 1, "running": 1} and "Gathering" in record.note
+    record = go(world, ("remove", 0, forced), WORK, ("work", HOUR), WORK)
+    assert (record.status, len(record.rounds)) == (Status.KILLED, 1)
+    assert record.counts == {"finished": 1, "failed": 1, "killed": 1}
+    assert "via condor_rm (by user operator)" in record.warnings[-1]
+    go(world, ("resubmit", 0))
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+
+
+def test_a_round_that_is_due_before_any_poll_has_seen_the_removal_is_not_submitted(world):
+    go(world, ("submit", ["memory", "slow-ok"]), *[WORK] * 3, ("remove", 0), ("wait", HOUR))
+    record = go(world, ("recur", "Reconcile"), ("serve",))
+    assert [round_.state for round_ in record.rounds] == ["started", "cancelled"]
+    assert [record.status for record in play_out(world)] == [Status.KILLED]
+
+
+def test_the_removal_of_one_dag_stops_the_others_of_its_task(world):
+    go(world, ("submit", ["memory slow-ok", "slow-ok"]), *[WORK] * 3, ("work", HOUR), WORK)
+    assert [dag.status for dag in world.dags] == [RUNNING] * 2
+    assert go(world, ("remove", 1), *[WORK] * 3).status is Status.KILLED
+    assert [dag.status for dag in world.dags] == [REMOVED] * 2
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+def test_a_dag_that_is_removed_before_its_start_is_not_submitted_again(world, has_left):
+    go(world, ("submit", ["ok"]), ("serve",), ("remove", 0), *[("pool",)] * has_left)
+    go(world, ("recur", "LookAtSchedds"))
+    assert [record.status for record in play_out(world)] == [Status.KILLED]
+    assert world.ledger.tally["DAGs"] == 1
+
+
+@pytest.mark.parametrize("reason", ["Staging of job files failed", "Spooling is taking too long"])
+def test_a_dag_whose_files_the_schedd_did_not_get_is_submitted_again(world, reason):
+    go(world, ("submit", ["ok"]), ("serve",))
+    world.dags[0].remove(reason)
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+
+
+def test_a_dag_that_its_own_policy_removes_is_no_kill(world):
+    go(world, ("submit", ["slow-ok"]), WORK, WORK, ("hold", 0), ("wait", 38 * DAY), ("pool",))
+    assert not world.dags
+    assert [record.status for record in play_out(world)] == [Status.FAILED]
+
+
+def test_the_removal_of_a_dag_that_has_ended_stops_nothing(world):
+    go(world, ("submit", ["memory slow-ok"]), ("back_up",), *[WORK] * 6)
+    assert len(world.dags) == 2
+    go(world, ("remove", 1), WORK, ("restore",))
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+
+
+def test_a_removal_from_before_a_resubmit_kills_no_restored_task(world):
+    go(world, ("submit", ["slow-ok"]), WORK, ("back_up",), ("remove", 0), WORK, WORK, ("resubmit", 0), WORK)
+    go(world, ("restore",))
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+
+
+def old_workers_jobs(world, schedd, name):
+    """Return its DAGs and a job, and last the job that writes its status file and moves its outputs."""
+    jobs = []
+    for kind in ("BASE", "PROCESSING", "TAIL", "Job", None):
+        jobs.append(world.schedds[schedd].add(Job, {"MY.CRAB_ReqName": f'"{name}"'}))
+        jobs[-1].enter(RUNNING, CRAB_DAGType=kind)
+    return jobs
+
+
+def failed_submission(world):
+    go(world, ("outage", "north"), ("outage", "south"), ("submit", ["ok"]), *[("work", 300)] * 12)
+    record = go(world, ("mend",), WORK)
+    assert record.status is Status.SUBMITFAILED
+    world.ledger.tasks[record.name].kill_asked = True
+    return record.name
+
+
+def test_a_kill_finds_what_the_old_worker_submitted_after_our_failure_and_spares_its_helper(world):
+    name = failed_submission(world)
+    *jobs, helper = old_workers_jobs(world, "south", name)
+    jobs[-1].set(CurrentHosts=1)
+    world.schedds["south"].outage = "silent"
+    world.service.client.commands.kill(name, schedd="south")
+    assert not go(world, *[("work", 300)] * 3).ended
+    record = go(
+        world, ("mend",), ("recur", "LookAtSchedds"), ("wait", 300), ("recur", "Reconcile"), ("serve",)
+    )
+    assert {job.status for job in jobs} == {REMOVED} and not record.ended
+    jobs[-1].set(CurrentHosts=0)
+    assert (go(world, WORK, WORK).status, helper.status) == (Status.KILLED, RUNNING)
+
+
+def test_a_kill_at_a_schedd_that_is_not_ours_fails(world):
+    world.service.client.commands.kill(failed_submission(world), schedd="west")
+    record = go(world, WORK, WORK)
+    assert record.status is Status.KILLFAILED and "west" in record.failure
+
+
+def test_a_kill_finds_another_workers_dag_at_any_schedd(world):
+    name = go(world, ("submit", ["slow-ok"], "north"), WORK, WORK).name
+    *jobs, helper = old_workers_jobs(world, "south", name)
+    assert go(world, ("kill", 0), *[WORK] * 4).status is Status.KILLED
+    assert ({job.status for job in jobs}, helper.status) == ({REMOVED}, RUNNING)
+
+
+def test_a_kill_of_an_adopted_dag_spares_its_helper(world):
+    *jobs, helper = old_workers_jobs(world, "south", "270115_080000:alice_crab_task0")
+    assert go(world, ("submit", ["ok"]), WORK).rounds[0].adopted
+    assert go(world, ("kill", 0), *[WORK] * 4).status is Status.KILLED
+    assert ({job.status for job in jobs}, helper.status) == ({REMOVED}, RUNNING)
+
+
+def test_every_dag_has_the_ads_that_crabs_proxy_renewer_reads_unguarded(world):
+    go(world, ("submit", ["ok"]), WORK)
+    assert {type(world.dags[0].values.get(f"CRAB_{ad}")) for ad in ("ReqName", "UserDN", "UserHN")} == {str}
 
 
 def test_a_dag_asks_for_no_cool_down_and_one_that_happens_is_explained(world):
@@ -154,7 +272,7 @@ def test_an_event_log_that_is_not_understood_starts_no_job_again(world):
 
 def test_a_kill_that_only_an_earlier_round_tells_of_outlasts_a_restore(world):
     go(world, ("submit", ["memory slow-ok"], "north"), ("back_up",), *[WORK] * 3, ("work", HOUR), WORK)
-    assert go(world, ("remove", 0), WORK, WORK, ("kill", 0), WORK).status is Status.KILLED
+    assert go(world, ("remove_job", 0), WORK, WORK, ("kill", 0), WORK).status is Status.KILLED
     assert len(world.dags) == 2
     go(world, ("restore",))
     assert [record.status for record in play_out(world)] == [Status.KILLED]
@@ -247,9 +365,10 @@ def test_a_job_that_met_a_full_spool_and_is_stopped_runs_again_on_resubmit(world
 
 def test_a_success_that_only_the_history_tells_of_is_not_finished(world):
     go(world, ("submit", ["ok", "slow-ok"]), WORK, ("wait", 30), ("pool",), ("remove", 0, True))
-    [record] = play_out(world)
-    assert (record.status, record.counts) == (Status.FAILED, {"failed": 2})
-    assert "50117" in record.failure
+    record = go(world, *[WORK] * 4)
+    assert (record.status, record.counts) == (Status.KILLED, {"failed": 1, "killed": 1})
+    assert world.checks.jobs[record.name]["1"].last_attempt.exit_code == 50117
+    play_out(world)
 
 
 @pytest.mark.parametrize("seen_to_start", [False, True])
@@ -281,7 +400,7 @@ def test_an_old_dag_that_leaves_the_queue_hides_nothing_in_the_history(world):
     go(world, *[WORK] * 4)
     ended, stopped = list(world.checks.jobs.values())[1].values()
     assert ended.last_attempt.exit_code == 50117
-    assert stopped.cause == "The DAG has vanished from north, and its results with it."
+    assert stopped.cause == "The task was stopped."
 
 
 @pytest.mark.parametrize("generates", [False, True])

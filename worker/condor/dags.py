@@ -23,6 +23,11 @@ BUNDLE = "CRAB_Bundle"
 """On a DAG: the artifact that it unpacks."""
 KILLED = "The task was killed"
 """The RemoveReason of a killed task's DAG begins with this. It is a fixed mark: never reword it."""
+BY_US = "(as by condor_rm)"
+"""A fixed mark in the reason of each of our removals.
+
+HammerCloud counts a removed job against its site, unless the reason mentions condor_rm.
+"""
 KILLED_JOBS = "CRAB_KilledJobs"
 """On a DAG: the ids of killed jobs, separated by spaces. DAGMan fails these jobs when it next starts."""
 KILLED_JOBS_SENT = "CRAB_KilledJobsSent"
@@ -46,6 +51,9 @@ class JobStatus(IntEnum):
 
 IS_DAG = equals("CRAB_DAGType", "BASE")
 IS_NODE = equals("CRAB_DAGType", "Job")
+IS_DAG_OR_NODE = Expr('member(CRAB_DAGType, {"BASE", "PROCESSING", "TAIL", "Job"}) =?= true')
+"""Of any TaskWorker. CRAB's own also runs a task_process job under the task's name. That job writes the
+status and moves the outputs, also after a kill, and ends by itself."""
 IS_LIVE = Expr("JobStatus != 3 && JobStatus != 4")
 NEVER_SPOOLED = Expr(f"JobStatus == 5 && HoldReasonCode =?= {SPOOLING} && (NumJobStarts ?: 0) == 0")
 """The hold code alone is not enough: a running DAG can show it again after its schedd restarts."""
@@ -63,7 +71,7 @@ def jobs_of(record: Record, round_: Round) -> Expr:
     """Select a round's DAG and nodes."""
     if round_.token:
         return equals(TOKEN, round_.token)
-    return all_of(equals("CRAB_ReqName", record.name), Expr(f"{TOKEN} =?= undefined"))
+    return all_of(equals("CRAB_ReqName", record.name), Expr(f"{TOKEN} =?= undefined"), IS_DAG_OR_NODE)
 
 
 def dag_of(record: Record, round_: Round) -> Expr:

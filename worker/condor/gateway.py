@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from worker.condor.dags import BY_US
 from worker.condor.processes import CallFailed, Helper, Helpers
 from worker.condor.writer import all_of, any_of, equals, literal
 from worker.contracts.condor import History, ScheddStats, Submission
@@ -92,10 +93,7 @@ class Gateway:
         return history
 
     def remove(self, schedd: str, constraint: Expr, reason: str) -> int:
-        # HammerCloud counts a removed job against its site, unless the reason mentions condor_rm.
-        return cast(
-            int, self._call(schedd, "remove", (self._ours(constraint), f"{reason} (as by condor_rm)"))
-        )
+        return cast(int, self._call(schedd, "remove", (self._ours(constraint), f"{reason} {BY_US}")))
 
     def restart(self, schedd: str, constraint: Expr) -> None:
         """Stop running jobs gently, and leave them in the queue to start again."""

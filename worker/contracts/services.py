@@ -108,7 +108,7 @@ class Commands(Protocol):
     def resubmit(self, name: str, wish: ResubmitRequest, also: Change = ...) -> Record:
         """Run failed jobs again."""
 
-    def kill(self, name: str, also: Change = ...) -> Record:
+    def kill(self, name: str, also: Change = ..., *, schedd: str | None = ...) -> Record:
         """Stop a task, in whatever state."""
 
     def kill_unknown(self, request: TaskRequest, also: Change = ...) -> Record:

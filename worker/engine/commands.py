@@ -13,7 +13,7 @@ from worker.model.base import DAY, replace
 from worker.model.history import JobHistory, job_histories
 from worker.model.record import Change, Record, RoundState
 from worker.model.request import LOCAL, TASK_NAME, ResubmitRequest, Submitter, TaskRequest
-from worker.model.states import MOVES, Command, Status
+from worker.model.states import NOTHING_RUNS, Command, Status
 from worker.settings import Settings
 from worker.store.recoveries import has_taken_over
 from worker.store.space import FreeSpace
@@ -160,8 +160,11 @@ class Commands:
             raise Refuse("The task has reached the end of its life; submit a new one.")
         self._store.check_own_folder(record.name)
 
-    def kill(self, name: str, also: Change = _unchanged) -> Record:
-        """Kill a task in any status. One that has ended with nothing left to run keeps its status."""
+    def kill(self, name: str, also: Change = _unchanged, *, schedd: str | None = None) -> Record:
+        """Kill a task in any status. One that has ended with nothing left to run keeps its status.
+
+        `schedd` is where the front end has the task. Another TaskWorker may have submitted it there.
+        """
 
         def ask(record: Record) -> Record:
             record = also(record)
@@ -169,7 +172,10 @@ class Commands:
             under_way = record.kill is Status.KILLED and not record.ended
             if under_way:
                 self._store.confirm()  # the first request may have failed for want of a replica
-            if under_way or Status.KILLED not in MOVES[record.status]:
+            own = {round_.schedd for round_ in record.rounds if round_.spooled_at}
+            if schedd and schedd not in own and record.status is not Status.COMPLETED:
+                record = replace(record, foreign_schedd=schedd)
+            elif under_way or record.status in NOTHING_RUNS:
                 return record
             return steps.stop(record.with_event("A kill was asked for."), Status.KILLED, self._settings)
 

@@ -85,6 +85,8 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """While it is live: the end of the cool-down in which the schedd keeps its DAG."""
     refused_by: tuple[str, ...] = ()
     """The schedds that have refused some of its jobs, the latest first. It goes to another if it can."""
+    caught_up: bool = False
+    """The record lacked it, as after a restore, and has learnt of it from its schedd."""
 
     @property
     def live(self) -> bool:
@@ -205,6 +207,8 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     frontend: dict[str, Any] = {}
     """The front end's own notes."""
     killed_at: float | None = None
+    foreign_schedd: str | None = None
+    """A schedd that the front end has named with a kill, and to which this service has sent no round."""
     disowned_tokens: tuple[str, ...] = ()
     """Tokens of DAGs that may have started but belong to no round. A poll removes those DAGs."""
     holdups: dict[str, str] = {}

@@ -27,6 +27,9 @@ class Status(StrEnum):
     KILLFAILED = "KILLFAILED"
 
 
+NOTHING_RUNS = (Status.KILLED, Status.COMPLETED, Status.SUBMITREFUSED, Status.SUBMITFAILED)
+"""In these, this service has nothing of the task that a kill could stop."""
+
 _KILL_OUTCOMES = {Status.KILLED, Status.KILLFAILED}
 _BEFORE_A_DAG = {Status.SUBMITREFUSED, Status.SUBMITFAILED} | _KILL_OUTCOMES
 
@@ -38,9 +41,9 @@ MOVES: dict[Status, set[Status]] = {
     Status.SUBMITTED: {Status.COMPLETED, Status.FAILED} | _KILL_OUTCOMES,
     Status.COMPLETED: {Status.SUBMITTED, Status.FAILED},
     Status.FAILED: {Status.SUBMITTED} | _KILL_OUTCOMES,
-    Status.SUBMITREFUSED: set(),
-    Status.SUBMITFAILED: {Status.NEW},
-    Status.KILLED: {Status.SUBMITTED, Status.NEW},
+    Status.SUBMITREFUSED: _KILL_OUTCOMES,
+    Status.SUBMITFAILED: {Status.NEW} | _KILL_OUTCOMES,
+    Status.KILLED: {Status.SUBMITTED, Status.NEW, Status.KILLFAILED},
     Status.KILLFAILED: {Status.KILLED, Status.FAILED},
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from worker.condor.dags import BUNDLE, IS_DAG, TOKEN
+from worker.condor.dags import BUNDLE, IS_DAG, ROUND_ENDED, TOKEN
 from worker.condor.writer import all_of, equals
 from worker.contracts.services import Services
 from worker.errors import Retry, Wait
@@ -17,8 +17,8 @@ Found = tuple[str, Ad]
 """A schedd, and a DAG there."""
 
 ATTRIBUTES = (
-    *("ClusterId", "JobStatus", "HoldReasonCode", "NumJobStarts", "QDate"),
-    *("CRAB_DAGType", "CRAB_Attempt", TOKEN, BUNDLE),
+    *("ClusterId", "JobStatus", "HoldReasonCode", "NumJobStarts", "QDate", "EnteredCurrentStatus"),
+    *("CRAB_DAGType", "CRAB_Attempt", "RemoveReason", TOKEN, BUNDLE, ROUND_ENDED),
 )
 
 

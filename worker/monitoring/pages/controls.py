@@ -9,7 +9,7 @@ from worker.errors import Refuse, TaskWorkerError, quoted
 from worker.model.bulk import in_bulk
 from worker.model.record import Change, Record
 from worker.model.request import ResubmitRequest, TaskRequest
-from worker.model.states import MOVES, Command, Status
+from worker.model.states import NOTHING_RUNS, Command, Status
 from worker.schedds.availability import last_known
 from worker.services import Services
 from worker.store.schedds import ScheddHistory
@@ -20,7 +20,7 @@ def kill(services: Services, name: str, operator: str) -> None:
     def signed(record: Record) -> Record:
         """Without the warning, its user would see a bare KILLED, and resubmit."""
         record = _signed(operator, "a kill")(record)
-        if Status.KILLED not in MOVES[record.status]:
+        if record.status in NOTHING_RUNS:
             return record  # it has ended meanwhile
         warning = f"The operator {operator} killed the task. Ask {services.settings.contact} why."
         return record.with_warnings([warning])

@@ -24,7 +24,7 @@ from worker.model.jobs import Resources
 pytestmark = pytest.mark.parametrize("version", ["23.9", "25.14"])
 
 JUDGED = {"1": ("finished", 0), "2": ("finished", 1, 0), "3": ("failed", 7), "4": ("failed", 50664)}
-AFTER_THE_REMOVAL = JUDGED | {"5": ("finished", 0), "6": ("failed", 50669), "7": ("failed", 50669)}
+AFTER_THE_REMOVAL = JUDGED | {"5": ("finished", 0), "6": ("killed", 50669), "7": ("killed", 50669)}
 
 
 class Followed:
@@ -54,7 +54,7 @@ class Followed:
         for _ in range(2):  # the second sees what the first has edited
             LookAtSchedds().run(self._services, "stock")
         self.record, self.nodes = self._services.store.get(TASK), self._services.store.nodes(TASK, [0])[0]
-        assert not self.record.holdups and not self.record.warnings
+        assert not self.record.holdups and len(self.record.warnings) == bool(self.record.kill)
         return {i: (node.state, *(a.exit_code for a in node.attempts)) for i, node in self.nodes.items()}
 
 
@@ -88,7 +88,7 @@ def test_the_poll_follows_a_dag_through_its_hold_and_its_removal(follow):
     assert task.poll("paused") == JUDGED | {"5": ("held",), "6": ("running",), "7": ("held",)}
     assert "condor_hold" in task.record.rounds[0].paused
     assert task.poll("removed") == AFTER_THE_REMOVAL
-    assert task.record.rounds[0].state is RoundState.ENDED and "condor_rm" in task.nodes["6"].note
+    assert task.record.rounds[0].state is RoundState.ENDED and "condor_rm" in task.record.warnings[0]
 
 
 def test_a_poll_that_has_missed_all_before_the_removal_finds_the_same(follow):
@@ -98,7 +98,7 @@ def test_a_poll_that_has_missed_all_before_the_removal_finds_the_same(follow):
 def test_the_history_shows_a_success_of_a_dag_that_was_forced_out(follow):
     task = follow("removed", 7)
     task.poll("running")
-    assert task.poll("forced out") == JUDGED | {"5": ("finished", 0), "6": ("failed",), "7": ("failed",)}
+    assert task.poll("forced out") == JUDGED | {"5": ("finished", 0), "6": ("killed",), "7": ("killed",)}
 
 
 def test_the_poll_gives_the_reason_why_the_schedd_refused_a_job(follow):

@@ -228,6 +228,22 @@ def test_the_reason_for_a_refusal_gets_past_a_full_list_of_warnings(crabserver, 
     assert b"warning 29" in crabserver.object_of(name, "twlog")
 
 
+def test_a_kill_of_our_failed_submission_is_answered_only_when_the_rows_schedd_has_been_searched(
+    crabserver, desk
+):
+    name = crabserver.submit(record_named("failed"))
+    desk.poll()
+    desk.end(name, Status.SUBMITFAILED)
+    desk.report()
+    crabserver.table.rows[name].update(tm_task_status="SUBMITTED", tm_schedd=SCHEDD, clusterid=7)
+    crabserver.command(name, "kill")
+    desk.poll_and_report()
+    assert (desk.store.get(name).foreign_schedd, state(crabserver, name)) == (SCHEDD, ("QUEUED", "KILL"))
+    desk.end(name, Status.KILLED)
+    desk.report()
+    assert state(crabserver, name) == ("KILLED", None)
+
+
 def test_refused_commands_leave_a_running_task_killable(crabserver, desk_with, running):
     desk = desk_with(access={"disabled_commands": ["KILL"], "banned_users": ["testuser1"]})
     for command, status, words in (
