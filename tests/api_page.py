@@ -11,7 +11,8 @@ from worker.cli.reference import field_strings, strings_in
 SECTIONS = {
     "Scripts": (
         "For a program that submits and follows tasks. [The client](client.md) has examples.",
-        "Client local_client TaskView Usage Outputs Output Missing Fetched crabCommand",
+        "Client local_client TaskView Usage Outputs Output Missing Fetched "
+        "Campaign BySample CampaignView SampleView crabCommand",
     ),
     "What every plugin is given": (
         "The base class of plugins, and the services that it holds.",
@@ -49,7 +50,7 @@ SECTIONS = {
     "A task's request": (
         "What the user has asked for.",
         """TaskRequest Submitter Payload GpuRequest Resources DataRequest SiteRequest OutputRequest AdValue
-        SandboxSources LOCAL ResubmitRequest""",
+        SandboxSources Label LOCAL ResubmitRequest""",
     ),
     "A task's state": (
         "How far a task and its jobs have got.",

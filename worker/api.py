@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from worker import clock, file_lists
     from worker.cli.multicrab.calls import crabCommand
+    from worker.client.campaign import BySample, Campaign
     from worker.client.client import Client
     from worker.client.fetch import Fetched
     from worker.client.local import local_client
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from worker.contracts.services import Commands, NameTaken, Services
     from worker.contracts.storage import Artifacts, TaskStore, Unreadable
     from worker.engine.admission import admitted, chosen_splitter, runtime_for
+    from worker.engine.campaign_view import CampaignView, SampleView
     from worker.engine.each_task import only_this_task
     from worker.engine.reruns import reruns_for
     from worker.engine.usable_input import usable_input
@@ -88,6 +90,7 @@ if TYPE_CHECKING:
         AdValue,
         DataRequest,
         GpuRequest,
+        Label,
         OutputRequest,
         Payload,
         ResubmitRequest,
@@ -166,6 +169,9 @@ __all__ = [
     "AdValue",
     "Artifacts",
     "Attempt",
+    "BySample",
+    "Campaign",
+    "CampaignView",
     "CatalogChoice",
     "Change",
     "Choice",
@@ -204,6 +210,7 @@ __all__ = [
     "JobShaper",
     "JobSpec",
     "JobState",
+    "Label",
     "LastGood",
     "Ledger",
     "Listener",
@@ -237,6 +244,7 @@ __all__ = [
     "Retry",
     "Round",
     "RoundState",
+    "SampleView",
     "SandboxSources",
     "ScheddPicker",
     "Seconds",

@@ -37,6 +37,11 @@ class Refuse(TaskWorkerError):
         super().__init__(message)
         self.code = code
 
+    @property
+    def each(self) -> Sequence["Refuse"]:
+        """The single mistakes that it reports."""
+        return [self]
+
 
 class Retry(TaskWorkerError):
     """A service is at fault and may recover. Costs one attempt.
@@ -82,10 +87,21 @@ MAX_REPORTED = 40
 
 
 class _Several(Refuse):
-    def __init__(self, each: Sequence[Refuse]) -> None:
-        count = f"At least {len(each)}" if len(each) >= MAX_REPORTED else len(each)
-        super().__init__(f"{count} things are wrong:" + "".join(f"\n  - {one}" for one in each), each[0].code)
-        self.each = each
+    def __init__(self, each: Sequence[Refuse], *, are_all: bool, preface: str = "") -> None:
+        count = len(each) if are_all else f"At least {len(each)}"
+        listed = f"{count} things are wrong:" + "".join(f"\n  - {one}" for one in each)
+        super().__init__(f"{preface} {listed if each[1:] else each[0]}".lstrip(), each[0].code)
+        self._each = each
+
+    @property
+    def each(self) -> Sequence[Refuse]:
+        return self._each
+
+
+def refuse_all(messages: Sequence[str], preface: str = "") -> None:
+    """Raise Refuse with all of the messages, if there is any."""
+    if messages:
+        raise _Several([*map(Refuse, messages)], are_all=True, preface=preface)
 
 
 class Mistakes:
@@ -112,7 +128,7 @@ class Mistakes:
         try:
             yield
         except Refuse as refusal:
-            for one in refusal.each if isinstance(refusal, _Several) else [refusal]:
+            for one in refusal.each:
                 if about or self._faulty_keys.isdisjoint(re.findall(r"\w+", str(one))):
                     self._found.setdefault(str(one), one)
             self._faulty_keys.update(filter(None, [about]))
@@ -122,4 +138,4 @@ class Mistakes:
     def refuse(self) -> None:
         """Raise Refuse, if anything was noted."""
         if found := list(self._found.values()):
-            raise found[0] if len(found) == 1 else _Several(found)
+            raise found[0] if len(found) == 1 else _Several(found, are_all=len(found) < MAX_REPORTED)

@@ -2,7 +2,7 @@
 
 import getpass
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import structlog
 
 from worker import clock
 from worker.contracts.actions import Context
-from worker.contracts.plugins import TaskFile
+from worker.contracts.plugins import TaskFile, TaskFormat
 from worker.contracts.registry import ACTIONS, FORMATS
 from worker.contracts.storage import Artifacts, DagSlot
 from worker.engine.admission import admitted
@@ -49,31 +49,29 @@ def scratch_artifacts() -> Iterator[tuple[Artifacts, Path]]:
 
 def read_task(path: Path, settings: Settings, artifacts: Artifacts, *, planning: bool = False) -> TaskRequest:
     """Return the checked request in a file of any installed format, or raise Refuse."""
-    return admitted(read_as_asked(path, settings, artifacts, planning=planning), settings)
+    file = task_file(path, settings, artifacts, planning=planning)
+    return admitted(format_for(file, settings).read(file), settings)
 
 
-def read_as_asked(
-    path: Path,
-    settings: Settings,
-    artifacts: Artifacts,
-    *,
-    planning: bool = False,
-    overrides: Mapping[str, object] | None = None,
-    text: str | None = None,
-) -> TaskRequest:
-    """Like `read_task`, but nothing is cut to a limit. With `text`, the file need not exist."""
-    services = Services(settings, offline=True)
+def task_file(
+    path: Path, settings: Settings, artifacts: Artifacts, *, planning: bool = False, text: str | None = None
+) -> TaskFile:
+    """With `text`, the file need not exist."""
     if text is None:
         text = read_text(path, "The task file", settings.limits.max_task_file_mb)
-    user = Submitter(name=getpass.getuser())
-    file = TaskFile(path, text, user, clock.now(), artifacts, planning, overrides or {})
+    return TaskFile(path, text, Submitter(name=getpass.getuser()), clock.now(), artifacts, planning)
+
+
+def format_for(file: TaskFile, settings: Settings) -> TaskFormat:
+    services = Services(settings, offline=True)
     for name in sorted(FORMATS.entries(), key=lambda name: FORMATS.load(name).last_resort):
         task_format = services.plugin(FORMATS, name)
         if task_format.recognises(file):
-            if overrides and not task_format.takes_overrides:
-                raise Refuse(f"{path} has none of CRAB's keys, so {', '.join(overrides)} cannot be set.")
-            return task_format.read(file)
-    raise Refuse(f"{path} is in no known format. A task file ends in .py, .toml, .json or .jdl.")
+            if file.overrides and not task_format.takes_overrides:
+                keys = ", ".join(file.overrides)
+                raise Refuse(f"{file.path} has none of CRAB's keys, so {keys} cannot be set.")
+            return task_format
+    raise Refuse(f"{file.path} is in no known format. A task file ends in .py, .toml, .json or .jdl.")
 
 
 def dry_run(

@@ -1,8 +1,10 @@
 """`taskworker resubmit`, `recover`, `kill` and `abandon`."""
 
+import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,20 @@ from worker.cli.common import (
     say,
     show_option,
 )
-from worker.cli.many import ChosenTasks, Outcome, acting, for_each, takes_tasks, wait_option, yes_option
+from worker.cli.many import (
+    Acting,
+    ChosenTasks,
+    Outcome,
+    acting,
+    for_each,
+    status_for,
+    takes_tasks,
+    wait_option,
+    yes_option,
+)
+from worker.client.campaign import BySample, has_failures
 from worker.client.client import Client
-from worker.client.names import job_ids
+from worker.client.names import is_campaign, job_ids, one_task
 from worker.client.view import task_json
 from worker.errors import Refuse
 from worker.model.history import JobHistory
@@ -51,11 +64,26 @@ def _takes_job_options(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
-def _has_failures(record: Record) -> bool:
-    if record.kill or record.recovered_as:
-        return False
-    running = record.status is Status.SUBMITTED and record.counts.get("failed", 0) > len(record.excused)
-    return running or record.status in (Status.FAILED, Status.SUBMITFAILED)
+@dataclass
+class _Mending:
+    """Goes on with a campaign although some samples have refused, and counts that in the exit status."""
+
+    at: Acting
+    statuses: dict[str, int] = field(default_factory=dict)
+
+    def tell(self, name: str, done: BySample[Any], line: Callable[[Any], str], *, as_json: bool) -> Outcome:
+        self.statuses[name] = max(map(status_for, done.errors.values()), default=0)
+        for sample, value in () if as_json else done.items():
+            say(f"{sample}: {line(value)}")
+        return Outcome()
+
+    def outcome(self, name: str, **how: Any) -> Outcome:
+        outcome = self.at.outcome(name, **how)
+        return dataclasses.replace(outcome, status=max(outcome.status, self.statuses.get(name, 0)))
+
+
+def _running_again(ids: Sequence[str]) -> str:
+    return f"{len(ids)} job(s) will run again: {listed(ids)}" if ids else "The task goes on."
 
 
 @click.command(cls=CrabStyleCommand)
@@ -74,24 +102,22 @@ def resubmit(
     **job_options: Any,
 ) -> None:
     """Run failed and killed jobs again, and retry unread input. Omitted options keep their values."""
-    with acting("resubmit", chosen, _has_failures, yes=yes, shown=folders) as at:
+    with acting("resubmit", chosen, has_failures, yes=yes, shown=folders) as at:
+        mending = _Mending(at)
 
         def act(name: str) -> Outcome:
+            if is_campaign(name):
+                done = at.client.campaign(name).resubmit(jobids, **job_options)
+                return mending.tell(name, done, _running_again, as_json=as_json)
             begins = at.client.status(name).never_started
             ids = at.client.resubmit(name, jobids, **job_options)
             if not as_json:
-                said = (
-                    f"{len(ids)} job(s) will run again: {listed(ids)}"
-                    if ids
-                    else "The submission starts again."
-                    if begins
-                    else "The task goes on."
-                )
+                said = "The submission starts again." if begins else _running_again(ids)
                 say(f"{name}: " * chosen.many + said)
             return Outcome()
 
         def then(name: str) -> Outcome:
-            return at.outcome(name, wait=wait or at.must_wait, as_json=as_json)
+            return mending.outcome(name, wait=wait or at.must_wait, as_json=as_json)
 
         for_each(at.names, act, then, many=chosen.many, as_json=as_json)
 
@@ -121,15 +147,21 @@ def recover(
         return record.status is Status.FAILED and not record.recovered_as
 
     with acting("recover", chosen, has_failed, yes=yes, shown=folders) as at:
+        mending = _Mending(at)
 
         def act(name: str) -> Outcome:
+            if is_campaign(name):
+                new_names[name] = name
+                return mending.tell(
+                    name, at.client.campaign(name).recover(**job_options), str, as_json=as_json
+                )
             new_names[name] = at.client.recover(name, **job_options)
             if not as_json:
                 say(new_names[name])
             return Outcome()
 
         def then(name: str) -> Outcome:
-            return at.outcome(new_names[name], wait=wait or at.must_wait, as_json=as_json, tell=note)
+            return mending.outcome(new_names[name], wait=wait or at.must_wait, as_json=as_json, tell=note)
 
         for_each(at.names, act, then, many=chosen.many, as_json=as_json)
 
@@ -153,11 +185,22 @@ def kill(
 ) -> None:
     """Stop tasks, whatever their state, or single jobs."""
     with acting("kill", chosen, lambda record: not record.ended, yes=yes) as at:
+        mending = _Mending(at)
 
         def act(name: str) -> Outcome:
+            if is_campaign(name):
+                done = at.client.campaign(name).kill(jobids, reason=reason, transfers=transfers)
+                if not (done or done.errors or as_json):
+                    say(f"Nothing of {name} is running.")
+                return mending.tell(name, done, _killed, as_json=as_json)
             return Outcome(at.client.kill(name, jobids, reason=reason, transfers=transfers))
 
         def then(name: str) -> Outcome:
+            if is_campaign(name):
+                outcome = at.outcome(name, wait=wait or at.must_wait, as_json=as_json)
+                samples = at.client.campaign(name).status().samples.values()
+                has_failed = any(Status.KILLFAILED in (s.status, s.merge_status) for s in samples)
+                return Outcome(name, outcome.json, max(mending.statuses[name], has_failed))
             view = at.client.status(name)
             ids = job_ids(jobids, view)
             awaited = [job_id for job_id in ids if transfers or not view.jobs[job_id].has_succeeded]
@@ -213,7 +256,7 @@ def abandon(schedd: str, names: tuple[str, ...], yes: bool) -> None:
     client = Client()
     services = client.services
     client.has_workers()
-    stranded = [client.find(name, own=True) for name in names] or _tasks_at(services, schedd)
+    stranded = [one_task(client.find(name, own=True)) for name in names] or _tasks_at(services, schedd)
     if not stranded and schedd not in known_schedds(services):
         raise Refuse(f"{schedd} is not among the schedds, and no task has anything there.")
     if not silent_schedds(services, [schedd]):

@@ -7,13 +7,14 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import click
 
+from worker.cli.campaign_text import campaign_exit_status, campaign_lines
 from worker.cli.common import (
     exit_status,
     ignored_flags,
@@ -26,12 +27,14 @@ from worker.cli.common import (
 )
 from worker.cli.main import use_pool
 from worker.cli.task_text import BRIEF, AdviceContext, summary_rows, task_lines
+from worker.client.campaign import BySample
 from worker.client.client import Client
-from worker.client.names import request_name
+from worker.client.names import is_campaign, request_name, tasks_in
 from worker.client.view import task_json
 from worker.contracts.storage import UnknownTask, Unreadable
 from worker.errors import Refuse, SettingsError, TaskWorkerError, quoted
 from worker.model.base import replace
+from worker.model.dataset import some_of
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.settings import Settings
@@ -62,7 +65,7 @@ class ChosenTasks:
     def names(
         self, client: Client, fits: Callable[[Record], bool] = lambda _: True, *, own: bool = False
     ) -> list[str]:
-        """Return the full names. With --user alone, `fits` chooses among that user's tasks.
+        """Return whole names. With --user alone, `fits` chooses among that user's tasks.
 
         --status replaces `fits`. An unreadable task is always included, so that the command reports it.
         """
@@ -72,8 +75,11 @@ class ChosenTasks:
                 found = {typed: client.find(typed, self.user, own=own) for typed in self.typed}
             except UnknownTask as error:
                 raise error if error.deletion else _NotFound(str(error), error.code) from None
-            _refuse_if_newer_elsewhere(found, client.services.settings)
+            newest = {typed: max(tasks_in(store, name), default=name) for typed, name in found.items()}
+            _refuse_if_newer_elsewhere(newest, client.services.settings)
             names = list(dict.fromkeys(found.values()))
+            if self.statuses and any(map(is_campaign, names)):
+                raise Refuse("--status chooses among tasks, and does not go with a campaign's name.")
         else:
             client.has_workers()
             names = store.names(user=self.user)[::-1]
@@ -102,6 +108,8 @@ class ChosenTasks:
 
         if out is None and (project := self.project_folder(name, client)):
             return project / "results"
+        if is_campaign(name):
+            return Path(out or "", name if self.many else "")
         return own_folder(out or Path(), name) if self.many else out or Path()
 
     def project_folder(self, name: str, client: Client) -> Path | None:
@@ -167,6 +175,7 @@ def takes_tasks(function: Callable[..., None]) -> Callable[..., None]:
 def ask_first(verb: str, chosen: ChosenTasks, names: Sequence[str], client: Client, *, yes: bool) -> None:
     if chosen.many and names:
         rows = summary_rows(client.services.store.get_many(names))
+        rows += [[name, "a campaign", "", ""] for name in names if is_campaign(name)]
         confirm(f"This will {verb} {len(names)} task(s):\n{table(rows)}", yes=yes)
 
 
@@ -220,6 +229,29 @@ def for_each(names: Sequence[str], act: Act, then: Act | None = None, *, many: b
         sys.exit(status)
 
 
+def for_samples(client: Client, campaign: str, act: Callable[[str, str], Outcome]) -> Outcome:
+    """Call `act` with the name and the task of each sample. The value is a BySample of their values."""
+    done: BySample[Any] = client.campaign(campaign).each(act)
+    json = {sample: outcome.json for sample, outcome in done.items()}
+    json |= {sample: {"error": str(error)} for sample, error in done.errors.items()}
+    status = max([*(outcome.status for outcome in done.values()), *map(status_for, done.errors.values())])
+    done.update({sample: outcome.value for sample, outcome in done.items()})
+    return Outcome(done, {"name": campaign, "samples": dict(sorted(json.items()))}, status)
+
+
+def whole_or_not(outcome: Outcome, *, as_json: bool) -> Outcome:
+    """Add the verdict on all samples to what `for_samples` has returned for `outputs` or `report`."""
+    found = outcome.value
+    lacking = [*found.errors, *(sample for sample, one in found.items() if not one.complete)]
+    verdict = f"The data of all {len(found)} sample(s) is whole."
+    if lacking:
+        verdict = f"The campaign's data is not whole: see {some_of(lacking)}."
+    if not as_json:
+        say(f"\n{verdict}")
+    assert isinstance(outcome.json, dict)
+    return Outcome(found, outcome.json | {"complete": not lacking, "verdict": verdict}, outcome.status)
+
+
 def keep(*values: object) -> None:
     """Hand the results to crabCommand, which has put a list for them into click's context."""
     if (kept := click.get_current_context().find_object(list)) is not None:
@@ -247,6 +279,12 @@ class Acting:
         return self.situation.stack_is_stopped
 
     def outcome(self, name: str, *, wait: bool, as_json: bool, tell: Callable[[str], None] = say) -> Outcome:
+        if is_campaign(name):
+            campaign = self.client.campaign(name)
+            whole = campaign.wait() if wait else campaign.status()
+            if wait and not as_json:
+                tell("\n".join(campaign_lines(whole, self.situation)))
+            return Outcome(name, as_json and asdict(whole), campaign_exit_status(whole) if wait else 0)
         view = self.client.wait(name) if wait else self.client.status(name)
         if wait and not as_json:
             tell("\n".join(task_lines(view, BRIEF, self.situation)))
@@ -268,7 +306,9 @@ def acting(
             return
         from worker.stack.task_paths import inputs_of
 
-        inputs = inputs_of(client.services, names)
+        inputs = inputs_of(
+            client.services, [task for name in names for task in tasks_in(client.services.store, name)]
+        )
     from worker.client.local import local_client
 
     note("Starting the local stack, until the work is done.")

@@ -6,6 +6,7 @@ import click
 
 from worker.cli.common import json_option, print_json, say
 from worker.client.client import Client
+from worker.client.names import find_campaign, tasks_in
 from worker.contracts.storage import Unreadable
 from worker.engine.cleanup import Cleanup
 from worker.errors import Fail, Refuse
@@ -34,7 +35,7 @@ USUAL_DAYS = 7
 def purge(
     names: tuple[str, ...], days: float | None, user: str | None, unreadable: bool, yes: bool, as_json: bool
 ) -> None:
-    """Delete ended tasks and their outputs before they expire, by name or by age.
+    """Delete ended tasks and their outputs before they expire, by name, by campaign or by age.
 
     A task and its recoveries are deleted together. A worker then removes their DAGs from the schedds.
     """
@@ -50,6 +51,9 @@ def purge(
             cleanup.delete_unreadable(name)
     else:
         chosen = []
+        whole = (find_campaign(services.store, name, user, own=True) or name for name in names)
+        if names and not (names := tuple(task for name in whole for task in tasks_in(services.store, name))):
+            raise Refuse("Nothing was deleted: the campaign has no task.")
         for chain in _ended(services, names, days, user):
             chosen += cleanup.delete(chain, "an operator purged it") if yes else [r.name for r in chain]
     if as_json:

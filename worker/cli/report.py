@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 from worker.cli.common import FOLDER, CrabStyleCommand, json_option, note, reading, say
-from worker.cli.many import ChosenTasks, Outcome, for_each, takes_tasks
+from worker.cli.many import ChosenTasks, Outcome, for_each, for_samples, takes_tasks, whole_or_not
 from worker.client.fetch import own_folder
+from worker.client.names import is_campaign
 from worker.errors import Refuse
 from worker.model.ledger import LumiReport
 from worker.model.lumis import count
@@ -35,10 +36,15 @@ def report(chosen: ChosenTasks, out: Path | None, recovery: str | None, as_json:
     """
     with reading() as client:
 
-        def act(name: str) -> Outcome:
+        def act(name: str, into: Path | None = None) -> Outcome:
+            if is_campaign(name):
+                done = for_samples(
+                    client, name, lambda s, task: act(task, chosen.folder(out, name, client) / s)
+                )
+                return whole_or_not(done, as_json=as_json)
             status = client.status(name).status
             found = client.report(name, only_failed=recovery == "failed")
-            written = _write(found, name, chosen.folder(out, name, client))
+            written = _write(found, name, into or chosen.folder(out, name, client))
             if not as_json:
                 say(f"{name} is {status}; {found.finished_jobs:,} of {found.jobs:,} jobs have finished.")
                 _print(found, written)

@@ -17,11 +17,12 @@ from worker.cli.common import (
     say,
     table,
 )
-from worker.cli.many import ChosenTasks, Outcome, for_each, takes_tasks
+from worker.cli.many import ChosenTasks, Outcome, for_each, for_samples, takes_tasks, whole_or_not
+from worker.client.campaign import no_job_ids
 from worker.client.client import Client
 from worker.client.fetch import Fetched
 from worker.client.logs import job_log
-from worker.client.names import job_ids
+from worker.client.names import is_campaign, job_ids
 from worker.client.outputs import Outputs, chosen_attempts, stored_names
 from worker.client.view import TaskView
 from worker.errors import Fail, Refuse, Retry, printable
@@ -78,14 +79,21 @@ def getoutput(
     xrootd: bool,
     as_json: bool,
 ) -> None:
-    """Fetch the accepted outputs of a task and its recoveries. Several tasks get a folder each."""
+    """Fetch the accepted outputs of a task and its recoveries. Several tasks or samples get a folder each."""
     with reading() as client:
 
-        def act(name: str) -> Outcome:
+        def act(name: str, into: Path | None = None) -> Outcome:
+            if is_campaign(name):
+                no_job_ids(jobids)
+                return for_samples(
+                    client, name, lambda s, task: act(task, chosen.folder(out, name, client) / s)
+                )
             view = client.status(name)
             ids = _wanted(view, jobids, quantity, outputs=True)
             if dump or xrootd:
                 return _dump(client, name, ids, XROOTD if xrootd else "", as_json=as_json)
+            if into:
+                return _fetch(client, view, ids, into, apart=False, as_json=as_json)
             project = None if out else chosen.project_folder(name, client)
             folder = project / "results" if project else out or Path()
             return _fetch(client, view, ids, folder, apart=chosen.many and not project, as_json=as_json)
@@ -153,13 +161,20 @@ def getlog(
         raise Refuse("--follow prints one job of one task, and writes to no folder.")
     with reading() as client:
 
-        def act(name: str) -> Outcome:
+        def act(name: str, into: Path | None = None) -> Outcome:
+            if is_campaign(name) and out:
+                no_job_ids(jobids)
+                return for_samples(
+                    client, name, lambda s, task: act(task, chosen.folder(out, name, client) / s)
+                )
+            if is_campaign(name):
+                raise Refuse("getlog needs --out for a campaign. A sample's task is CAMPAIGN_SAMPLE.")
             view = _once_split(client, name) if follow else client.status(name)
             ids = _wanted(view, jobids, quantity, outputs=False)
             if follow:
                 return _follow(client, view, ids)
             if out or chosen.project_folder(name, client):
-                fetched = client.fetch_logs(name, chosen.folder(out, name, client), ids or None)
+                fetched = client.fetch_logs(name, into or chosen.folder(out, name, client), ids or None)
                 say(f"Wrote the logs to {fetched.folder}.")
                 return _outcome(name, fetched)
             if chosen.many:
@@ -223,12 +238,18 @@ def outputs(chosen: ChosenTasks, verify: bool, as_json: bool) -> None:
     """
     with reading() as client:
 
-        def act(name: str) -> Outcome:
+        def act(name: str, sample: str = "") -> Outcome:
+            if is_campaign(name):
+                return whole_or_not(for_samples(client, name, lambda s, task: act(task, s)), as_json=as_json)
             found = client.outputs(name, verify=verify)
             for problem in found.problems:
                 note(f"Warning: {problem}")
             if not as_json:
-                say("\n".join([*[f"=== {name}"] * chosen.many, *_lines(found, name)]))
+                say(
+                    "\n".join(
+                        [*[f"=== {sample or name}"] * (chosen.many or bool(sample)), *_lines(found, name)]
+                    )
+                )
             is_sound = found.complete and not found.problems
             return Outcome(found, as_json and {"name": name, **asdict(found)}, int(not is_sound))
 

@@ -5,8 +5,11 @@ import shlex
 import signal
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 import click
@@ -14,11 +17,11 @@ from redis import RedisError
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from worker.cli.campaign_text import campaign_exit_status, campaign_lines
 from worker.cli.common import (
     FOLDER,
     CrabStyleCommand,
     exit_status,
-    file_argument,
     json_option,
     note,
     print_json,
@@ -27,90 +30,159 @@ from worker.cli.common import (
     stack_is_stopped,
     warn_if_not_shown,
 )
-from worker.cli.submit import only_overrides, overrides_argument
+from worker.cli.submit import again_option, files_and_overrides, files_argument, stored_samples, submitted
 from worker.cli.task_text import BRIEF, AdviceContext, task_lines
 from worker.client.client import Client
-from worker.client.fetch import move_earlier_run_aside, note_run
+from worker.client.fetch import Fetched, move_earlier_run_aside, note_run
 from worker.client.local import local_client
-from worker.client.names import request_name
-from worker.client.submit import check
+from worker.client.names import samples_in
+from worker.client.submission import CheckedFile, Submission
 from worker.client.view import task_json
 from worker.condor.own_pool import find_pool
-from worker.errors import printable
+from worker.errors import Refuse, printable
+from worker.model.dataset import some_of
 from worker.model.record import Record
-from worker.planning import scratch_artifacts
+from worker.model.states import Status
 from worker.settings.loading import load_settings
+from worker.store.campaigns import Records, Sample
 
 KILL_PATIENCE_S = 6
 
 
 @click.command(cls=CrabStyleCommand)
-@file_argument
-@overrides_argument
+@files_argument
 @click.option(
     "--out",
     type=FOLDER,
     help="Folder for the outputs.  [default: results/<request name>, or a storageSite folder]",
 )
+@again_option
 @show_option
 @json_option
 def run(
-    file: Path, words: tuple[str, ...], out: Path | None, as_json: bool, folders: tuple[Path, ...] = ()
+    words: tuple[str, ...], out: Path | None, again: list[str], as_json: bool, folders: tuple[Path, ...] = ()
 ) -> None:
-    """Run a task to its end, and fetch its outputs and logs.
+    """Run tasks or campaigns to their end, and fetch their outputs and logs.
 
     Starts a local Redis, HTCondor pool and worker, unless the settings name existing ones.
-    Ctrl-C kills the task. Closing the terminal does not.
+    Ctrl-C kills what it has submitted. Closing the terminal does not.
     """
-    with scratch_artifacts() as (artifacts, folder):
+    sources, overrides = files_and_overrides(words, required=True)
+    with ExitStack() as scratch:
         settings = load_settings()
         if settings.runs_in_background:
             settings = find_pool(settings)
-        checked = check(file, settings, artifacts, folder, to_run=True, overrides=only_overrides(words))
-        own = None if out else checked.request.output.folder
-        out = out or Path("results", request_name(checked.request.name))
-        out.mkdir(parents=True, exist_ok=True)
+        submission = Submission(
+            sources, settings, scratch, stored_samples, overrides=overrides, to_run=True, again=again
+        )
+        runs = [_Run(file, _folder(file, out, alone=not sources[1:]), bool(out)) for file in submission.files]
+        if len({one.out for one in runs if not one.file.campaign}) < sum(
+            not one.file.campaign for one in runs
+        ):
+            raise Refuse("Two of the files have the same requestName, so their outputs would share a folder.")
+        for one in runs:
+            one.out.mkdir(parents=True, exist_ok=True)
         note("Starting.")
-        with local_client(folders, checked.paths.found) as client:
-            home = client.settings_for_jobs().home_path
+        with local_client(folders, [path for one in runs for path in one.file.paths.found]) as client:
+            client.settings_for_jobs()
             warn_if_not_shown(folders, client.services.settings)
-            name = client.enqueue(checked)
-            _follow(client, name, out, in_background=settings.runs_in_background)
-            view = client.status(name)
-            if aside := move_earlier_run_aside(out, home):
-                note(f"The files of the run before this one are now in {aside}.")
-            verdict = view.verdict  # read while the stack still runs
-            outputs, logs = (
-                client.fetch(name, own.path if own else out),
-                client.fetch_logs(name, out / "logs"),
-            )
-            verdict = outputs.verdict if own else verdict  # also names files there that do not count
-            note_run(out, home, name, [*outputs.files, *logs.files])
+            submission.compare(client.services)
+            _follow(client, submission, runs, in_background=settings.runs_in_background)
+            for one in runs:
+                one.fetch(client)
+    stopped = stack_is_stopped()
+    for one in () if as_json else runs:
+        say("\n".join(one.lines(AdviceContext(stopped, folders if stopped else (), one.out))))
+        note("\n".join(one.closing) + "\n" * bool(runs[1:]))
     if as_json:
-        print_json(task_json(view))
-    else:
-        stopped = stack_is_stopped()
-        situation = AdviceContext(stopped, folders if stopped else (), out)
-        say("\n".join(task_lines(view, BRIEF, situation, with_verdict=False)))
-    note(f"\n{len(outputs.files)} output file(s) are in {outputs.folder}, and the logs in {logs.folder}.")
-    is_sound = not (outputs.damaged or outputs.changed)
-    if verdict and is_sound:
-        note(verdict)
-    sys.exit(exit_status(view.record) or int(not is_sound))
+        note("\n".join(line for one in runs for line in one.closing))
+        print_json([one.json for one in runs] if runs[1:] else runs[0].json)
+    sys.exit(max(one.status for one in runs))
 
 
-def _follow(client: Client, name: str, out: Path, *, in_background: bool) -> None:
-    way_back = (
-        f"The task goes on. Come back with `taskworker status {name} --wait`, "
-        f"and then `taskworker getoutput {name} --out {shlex.quote(str(out.absolute()))}`."
-    )
+def _folder(file: CheckedFile, out: Path | None, *, alone: bool) -> Path:
+    return out if out and alone else Path(out or "results", file.request_name)
+
+
+@dataclass
+class _Run:
+    """One of the files. What is printed of it is read while the stack still runs."""
+
+    file: CheckedFile
+    out: Path
+    is_out_given: bool
+    lines: Callable[[AdviceContext], Iterable[str]] = lambda _: ()
+    closing: list[str] = field(default_factory=list)
+    json: object = None
+    status: int = 0
+
+    def fetch(self, client: Client) -> None:
+        (self._fetch_campaign if self.file.campaign else self._fetch_task)(client)
+
+    def _fetch_task(self, client: Client) -> None:
+        name = self.file.name
+        current = Records(client.services.store).sample(name).current
+        has_failed_later = current and current.status is not Status.COMPLETED
+        view = client.status(current.name if current and has_failed_later else name)
+        outputs, logs = self._fetch(client, name, self.out)
+        # For a storageSite folder, the outputs' verdict also names the files there that do not count.
+        verdict = outputs.verdict if outputs.folder != self.out else view.verdict
+        self.closing = [
+            f"\n{len(outputs.files)} output file(s) are in {outputs.folder}, and the logs in {logs.folder}."
+        ]
+        self.closing += [verdict] if verdict and _is_sound(outputs) else []
+        self.lines, self.json = partial(task_lines, view, BRIEF, with_verdict=False), task_json(view)
+        self.status = exit_status(view.record) or int(not _is_sound(outputs))
+
+    def _fetch_campaign(self, client: Client) -> None:
+        campaign = client.campaign(self.file.name)
+        view = campaign.status()
+        done = campaign.each(lambda sample, task: self._fetch(client, task, self.out / sample)[0])
+        places = some_of({str(outputs.folder.parent) for outputs in done.values()} or {str(self.out)})
+        count = sum(len(outputs.files) for outputs in done.values())
+        self.closing = [f"\n{count} output file(s) are in {places}, in a folder for each sample."]
+        unsound = [*done.errors, *(sample for sample, outputs in done.items() if not _is_sound(outputs))]
+        if lacking := {*view.failed, *unsound}:
+            self.closing.append(f"The campaign's data is not whole: see {some_of(lacking)}.")
+        self.lines, self.json = partial(campaign_lines, view), asdict(view)
+        self.status = campaign_exit_status(view) or int(bool(unsound))
+
+    def _fetch(self, client: Client, name: str, out: Path) -> tuple[Fetched, Fetched]:
+        home = client.services.settings.home_path
+        if aside := move_earlier_run_aside(out, home, name):
+            note(f"The files of the run before this one are now in {aside}.")
+        own = None if self.is_out_given else client.services.store.request(name).output.folder
+        outputs, logs = client.fetch(name, own.path if own else out), client.fetch_logs(name, out / "logs")
+        note_run(out, home, name, [*outputs.files, *logs.files])
+        return outputs, logs
+
+
+def _is_sound(outputs: Fetched) -> bool:
+    return not (outputs.damaged or outputs.changed)
+
+
+def _follow(client: Client, submission: Submission, runs: list[_Run], *, in_background: bool) -> None:
+    """Submit the files, and draw their progress until nothing of them can go on."""
+
+    def come_back() -> str:
+        return f"`taskworker status {' '.join(one.file.name for one in runs)} --wait`"
+
+    def way_back() -> str:
+        fetch = (
+            f"`taskworker getoutput {one.file.name} --out {shlex.quote(str(one.out.absolute()))}`"
+            for one in runs
+        )
+        return f"The task goes on. Come back with {come_back()}, and then {' and '.join(fetch)}."
+
+    def samples() -> list[Sample]:
+        return samples_in(client.services.store, dict.fromkeys(one.file.name for one in runs))
 
     interrupted = False
 
     def hang_up(*_: object) -> None:
         """A local stack would stop with the command that started it, so that command goes on unseen."""
         stays = client.owns_stack or client.services.settings.uses_local_pool
-        _last_words(f"The terminal is gone. {way_back}" if stays else way_back)
+        _last_words(f"The terminal is gone. {way_back()}" if stays else way_back())
         if not stays and not interrupted:
             # Not at once: Ctrl-C can end the program that owns the terminal, and both signals come together.
             client.each_poll = lambda: sys.exit(1)
@@ -121,34 +193,45 @@ def _follow(client: Client, name: str, out: Path, *, in_background: bool) -> Non
             signal.signal(number, hang_up)
     with ExitStack() as bar:
         try:
-            note(f"Submitted {name}")
+            for file in submission.files:
+                client.enqueue(submission, file)
+                note(submitted(file) if file.campaign else f"Submitted {file.name}")
             if in_background:
-                note(f"You may close this terminal, and come back with `taskworker status {name} --wait`.")
+                note(f"You may close this terminal, and come back with {come_back()}.")
             draw = bar.enter_context(_progress())
-            for record in client.follow(name):
+            records = {task.name: task for sample in samples() for task in (*sample.tasks, *sample.merges)}
+            for record in client.follow_samples(samples):
                 try:
-                    draw(record)
+                    records[record.name] = record
+                    draw(records.values())
                 except OSError:  # the terminal is gone, and no signal has said so
                     hang_up()
         except KeyboardInterrupt:
             interrupted = True
-            _kill(client, name, bar)
+            _kill(client, [name for one in runs for name in one.file.added.values()], bar)
             raise
 
 
-def _kill(client: Client, name: str, bar: ExitStack) -> None:
-    """Record the kill before anything that can wait: for the terminal, or for a worker."""
+def _kill(client: Client, added: list[str], bar: ExitStack) -> None:
+    """Record the kills before anything that can wait: for the terminal, or for a worker."""
     client.each_poll = lambda: None  # the signal may have stopped the stack too
+
+    def kill_with(kill: Callable[[str], Record]) -> list[str]:
+        samples = reversed(samples_in(client.services.store, added))
+        return [kill(task.name).name for s in samples for task in (*s.merges, *s.tasks) if not task.ended]
+
     try:
-        client.services.commands.kill(name)
+        killed = kill_with(client.services.commands.kill)
     except RedisError:
-        client.kill(name)
+        client.has_workers()  # starts the Redis of an existing pool again
+        killed = kill_with(client.kill)
     with suppress(OSError):  # Ctrl-C has also ended the `tee` that reads this
         bar.close()
         note("Interrupted: killing the task.")
-    client.hand_over(name)
+    client.hand_over(*killed)
     with suppress(TimeoutError):
-        client.wait(name, KILL_PATIENCE_S)
+        for _ in client.follow(*killed, timeout_s=KILL_PATIENCE_S):
+            pass
 
 
 def _last_words(text: str) -> None:
@@ -162,7 +245,7 @@ def _last_words(text: str) -> None:
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[Record], None]]:
+def _progress() -> Iterator[Callable[[Collection[Record]], None]]:
     """Draw a progress bar on a terminal. Otherwise print a line for each change."""
     console = Console(stderr=True)
     columns = (
@@ -174,14 +257,20 @@ def _progress() -> Iterator[Callable[[Record], None]]:
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
         bar = progress.add_task("", total=None)
 
-        def draw(record: Record) -> None:
-            jobs = ", ".join(f"{count} {state}" for state, count in sorted(record.counts.items()))
-            waiting = record.note if record.unsent_round or not record.rounds else ""
-            again = f"round {len(record.rounds) - 1}" if len(record.rounds) > 1 else ""
-            text = printable("  ".join(filter(None, (record.status, again, jobs, waiting))))
+        def draw(records: Collection[Record]) -> None:
+            counts = Counter[str]()
+            for record in records:
+                counts.update(record.counts)
+            jobs = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
+            if len(records) == 1:
+                waiting = record.note if record.unsent_round or not record.rounds else ""
+                again = f"round {len(record.rounds) - 1}" if len(record.rounds) > 1 else ""
+                parts = [record.status, again, jobs, waiting]
+            else:
+                parts = [f"{sum(one.ended for one in records)} of {len(records)} tasks have ended", jobs]
+            text = printable("  ".join(filter(None, parts)))
             if not console.is_terminal and text != progress.tasks[0].description:
                 note(text)
-            total = sum(record.counts.values()) or None
-            progress.update(bar, description=text, total=total, completed=record.counts.get("finished", 0))
+            progress.update(bar, description=text, total=counts.total() or None, completed=counts["finished"])
 
         yield draw

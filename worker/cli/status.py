@@ -1,10 +1,12 @@
 """`taskworker status` and `taskworker list`."""
 
+from dataclasses import asdict
 from datetime import datetime
 
 import click
 
 from worker import clock
+from worker.cli.campaign_text import campaign_exit_status, campaign_lines
 from worker.cli.common import (
     CrabStyleCommand,
     exit_status,
@@ -19,8 +21,9 @@ from worker.cli.common import (
     table,
 )
 from worker.cli.many import STATUSES, ChosenTasks, Outcome, for_each, keep, takes_tasks
-from worker.cli.task_text import ORDERS, AdviceContext, Detail, summary_rows, task_lines
-from worker.client.names import job_ids
+from worker.cli.task_text import BRIEF, ORDERS, AdviceContext, Detail, summary_rows, task_lines
+from worker.client.campaign import Campaign, no_job_ids
+from worker.client.names import is_campaign, job_ids, tasks_in
 from worker.client.view import summary_json, task_json
 from worker.model.base import DAY
 from worker.settings.loading import other_pool
@@ -45,11 +48,26 @@ def status(
     verbose: bool,
     as_json: bool,
 ) -> None:
-    """Show how tasks are doing."""
+    """Show how tasks or campaigns are doing."""
     situation = AdviceContext(stack_is_stopped())
     with reading() as client:
 
+        def for_campaign(campaign: Campaign) -> Outcome:
+            no_job_ids(jobids)
+            view = campaign.status()
+            if wait and not view.ended:
+                require_running_stack()
+                view = campaign.wait()
+            if not as_json:
+                detail = Detail(long=long, order=sort, sites=summary, all_errors=verbose)
+                for task in tasks_in(client.services.store, view.name) if detail != BRIEF else ():
+                    say("\n".join(task_lines(client.status(task), detail, situation)) + "\n")
+                say("\n".join(campaign_lines(view, situation)) + "\n" * chosen.many)
+            return Outcome(view, as_json and asdict(view), campaign_exit_status(view) if wait else 0)
+
         def act(name: str) -> Outcome:
+            if is_campaign(name):
+                return for_campaign(client.campaign(name))
             view = client.status(name)
             if wait and not view.record.ended:
                 require_running_stack()

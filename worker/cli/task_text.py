@@ -156,7 +156,7 @@ def sites_table(jobs: Iterable[JobHistory]) -> str:
     rows = [["  Site", "Finished", "Failed", "Wall time"]]
     for site, attempts in sorted(at.items()):
         failed = sum(attempt.exit_code != 0 for attempt in attempts)
-        wall = _duration(sum(attempt.wall_s or 0 for attempt in attempts))
+        wall = duration(sum(attempt.wall_s or 0 for attempt in attempts))
         rows.append([f"  {site}", str(len(attempts) - failed), str(failed), wall])
     return table(rows)
 
@@ -164,14 +164,14 @@ def sites_table(jobs: Iterable[JobHistory]) -> str:
 def usage_lines(usage: Usage) -> Iterator[str]:
     yield f"\nUsed by {usage.jobs} finished job(s):"
     yield f"  Memory  {usage.median_memory_mb:.0f} MB as a rule, {usage.max_memory_mb:.0f} MB at most"
-    yield f"  Time    {_duration(usage.median_wall_s)} as a rule, {_duration(usage.max_wall_s)} at most"
+    yield f"  Time    {duration(usage.median_wall_s)} as a rule, {duration(usage.max_wall_s)} at most"
     yield f"  CPU     {usage.busy_cores:.0%} of one core"
     if usage.advised:
         advice = (f"{value} {_UNITS[key]} ({key})" for key, value in usage.advised.items())
         yield f"  For such jobs, ask for {', '.join(advice)}."
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

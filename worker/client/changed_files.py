@@ -83,6 +83,12 @@ def _changed(
     return changed
 
 
+def content_of(artifacts: Artifacts, sandbox: str) -> set[tuple[str, int, str]]:
+    """Return what a sandbox holds. A CMSSW configuration counts by its dump, not by its pickle."""
+    with artifacts.open(sandbox) as packed, tarfile.open(fileobj=packed) as tar:
+        return {entry for entry in _digests(tar, {".": Path()}).get(".", ()) if entry[0] != "PSet.pkl"}
+
+
 def _digests(tar: tarfile.TarFile, files: dict[str, Path]) -> dict[str, set[tuple[str, int, str]]]:
     """Return what each of the user's files or folders holds. Times and Python's caches do not count."""
     found: dict[str, set[tuple[str, int, str]]] = {}

@@ -5,17 +5,18 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from redis import ConnectionError as RedisAway
 
 from worker.client import names
+from worker.client.campaign import Campaign
 from worker.client.names import JobIds
 from worker.client.view import TaskView, view_of
-from worker.errors import Refuse, printable
+from worker.errors import Refuse, printable, quoted
 from worker.model.base import replace
 from worker.model.dataset import some_of
 from worker.model.jobs import JobState
@@ -25,13 +26,14 @@ from worker.services import Services
 from worker.settings import Settings
 from worker.settings.existing_pool import last_pool, remember_pool
 from worker.settings.loading import load_settings
-from worker.store import workers
+from worker.store import campaigns, workers
+from worker.store.campaigns import Sample
 from worker.store.tasks import TaskStore
 
 if TYPE_CHECKING:
     from worker.client.fetch import Fetched
     from worker.client.outputs import Outputs
-    from worker.client.submit import Checked
+    from worker.client.submission import CheckedFile, Submission
     from worker.model.ledger import LumiReport
     from worker.stack.background import Background
 
@@ -41,6 +43,7 @@ PathName = str | os.PathLike[str]
 Sites = str | Iterable[str] | None
 
 POLL_S = 0.25
+POLLED_PER_S = 200
 REDIS_PATIENCE_S = 60
 HAND_OVER_S = 120
 
@@ -49,11 +52,30 @@ def print_warning(text: str) -> None:
     print(f"Warning: {printable(text)}", file=sys.stderr)
 
 
+M = TypeVar("M", bound=Callable[..., Any])
+
+
+def _for_campaigns_too(*, own: bool = False) -> Callable[[M], M]:
+    """For a campaign's name, call Campaign's method of the same name. `own` is as for `Client.find`."""
+
+    def extend(method: M) -> M:
+        @wraps(method)
+        def either(self: "Client", task: PathName, *args: Any, **kwargs: Any) -> Any:
+            if names.is_campaign(name := self.find(task, own=own)):
+                return getattr(Campaign(self, name), method.__name__)(*args, **kwargs)
+            return method(self, name, *args, **kwargs)
+
+        return cast(M, either)
+
+    return extend
+
+
 class Client:
     """Submits, follows, resubmits, kills and fetches tasks; client.md shows how.
 
     By default it uses the same settings as `taskworker`, and prints warnings to standard error. As in the
     commands, any unambiguous part of a task's name will do. A bad request raises Refuse.
+    Given a campaign's name, a method returns what that of `Campaign` does.
     """
 
     def __init__(self, settings: Settings | None = None, warn: Callable[[str], None] = print_warning) -> None:
@@ -106,8 +128,8 @@ class Client:
             self._use(self._background.settings)
         return self.services.settings
 
-    def hand_over(self, name: str) -> None:
-        """For an existing pool, wait until the worker has done what it can for a task.
+    def hand_over(self, *tasks: str) -> None:
+        """For an existing pool, wait until the worker has done what it can for these tasks.
 
         A login node may end the worker when the user logs out. Then only what is at the schedd goes on.
         """
@@ -115,18 +137,23 @@ class Client:
             return
         from worker.stack.supervisor import needs_worker_now
 
-        give_up = time.monotonic() + HAND_OVER_S
-        while True:
-            self._background.start()
-            with suppress(RedisAway):
-                record = self.services.store.require(name)
-                if not needs_worker_now(record) or time.monotonic() > give_up:
-                    break
-            self._catch_up()
-            time.sleep(POLL_S)
-        if not record.kill and (record.unsent_round or not record.rounds):
+        behind = []
+        for name in tasks:
+            give_up = time.monotonic() + HAND_OVER_S
+            while True:
+                self._background.start()
+                with suppress(RedisAway):
+                    record = self.services.store.require(name)
+                    if not needs_worker_now(record) or time.monotonic() > give_up:
+                        break
+                self._catch_up()
+                time.sleep(POLL_S)
+            if not record.kill and (record.unsent_round or not record.rounds):
+                behind.append(record)
+        for record in behind[:1]:
             why = record.failure or record.note or "The worker is still preparing it."
-            self.warn(f"{name} is {record.status}, and not at a schedd. {why}")
+            others = f" {len(behind) - 1} more task(s) are not at a schedd either." * bool(behind[1:])
+            self.warn(f"{record.name} is {record.status}, and not at a schedd. {why}{others}")
 
     def has_workers(self) -> bool:
         """Whether any worker is alive. If none is, warn, but not again until one has been alive."""
@@ -141,14 +168,26 @@ class Client:
         return self._had_workers
 
     def find(self, task: PathName, user: str | None = None, *, own: bool = False) -> str:
-        """Return a task's full name, given a part of that name or a CRAB project folder.
+        """Return a task's full name, given a part of that name or a CRAB project folder; or a campaign's.
 
         With `own` and no `user`, a part matches only your own tasks. Methods that change a task set `own`.
         """
         self._catch_up()
-        name = names.find(self.services.store, os.fspath(task), user, own=own)
+        store, typed = self.services.store, os.fspath(task)
+        name = names.find_campaign(store, typed, user, own=own) or names.find(store, typed, user, own=own)
         self.has_workers()
         return name
+
+    def campaign(self, name: str) -> Campaign:
+        """Return a campaign. Its methods are those of the Client, with the types that they have for one."""
+        if not names.is_campaign(whole := self.find(name)):
+            raise Refuse(f"{quoted(name)} is a task, and not a campaign.")
+        return Campaign(self, whole)
+
+    def samples_of(self, name: str) -> dict[str, str]:
+        """Return the first task of each sample of one of your campaigns, and nothing for any other name."""
+        self._catch_up()
+        return names.samples_of(self.services.store, name)
 
     def tasks(
         self, user: str | None = None, statuses: Iterable[str] = (), limit: int = 0, parts: Iterable[str] = ()
@@ -157,36 +196,35 @@ class Client:
         self.has_workers()
         return names.search(self.services.store, user, list(statuses), limit, list(parts))
 
-    def submit(self, task: object, overrides: Mapping[str, object] | None = None) -> str:
+    def submit(
+        self, task: object, overrides: Mapping[str, object] | None = None, *, again: Iterable[str] = ()
+    ) -> str:
         """Check and enqueue a task file, a dict of its sections or a CRAB configuration. Return the name.
 
-        `overrides` replace the task's own values, as in `{"Data.unitsPerJob": 5}`.
+        `overrides` replace the task's own values, as in `{"Data.unitsPerJob": 5}`. Of a campaign, only the
+        new samples are submitted, and those in `again`.
         """
-        from worker.client.submit import check
-        from worker.planning import scratch_artifacts
+        from worker.client.submission import Submission
 
-        with scratch_artifacts() as (artifacts, folder):
-            name = self.enqueue(check(task, self.settings_for_jobs(), artifacts, folder, overrides=overrides))
-        self.hand_over(name)
-        return name
+        with ExitStack() as scratch:
+            settings, samples = self.settings_for_jobs(), [again] if isinstance(again, str) else [*again]
+            files = Submission([task], settings, scratch, self.samples_of, overrides=overrides, again=samples)
+            [file] = files.files
+            self.enqueue(files, file)
+        if file.passed_over:
+            self.warn(f"Passed over, since they were submitted before: {some_of(file.passed_over)}.")
+        self.hand_over(*file.added.values())
+        return file.name
 
-    def enqueue(self, checked: "Checked") -> str:
-        """Enqueue a task that has been checked. The commands use this to check several files first."""
-        from worker.client.submit import enqueue
-        from worker.stack.path_warnings import warnings_about_paths
-
-        for warning in (*checked.warnings, *warnings_about_paths(checked.paths, self.services.settings)):
-            self.warn(warning)
-        record = enqueue(self.services, checked)
-        if others := names.namesakes(self.services.store, record):
-            self.warn(
-                f"{others[-1]} has the same requestName, and has not ended. If both tasks do the same "
-                f"work, stop the new one with `taskworker kill {record.name}`."
-            )
-        self._remember_pool()
+    def enqueue(self, submission: "Submission", file: "CheckedFile") -> None:
+        """Enqueue a file that has been checked. The commands use this to check several files first."""
+        try:
+            submission.enqueue(file, self.services, self.warn)
+        finally:
+            if file.added:
+                self._remember_pool()
         if not self._background:
             self.has_workers()
-        return record.name
 
     def _remember_pool(self) -> None:
         """Only the pools of this home count, and not a site's service."""
@@ -197,13 +235,29 @@ class Client:
                 other = "private" if self._background else "existing"
                 self.warn(f"Commands now use the {pool} pool, unless they have `--pool {other}`.")
 
+    @_for_campaigns_too()
     def status(self, task: PathName) -> TaskView:
         """Return the task with its jobs."""
         return view_of(self.services, self.find(task))
 
     def follow(self, *tasks: PathName, timeout_s: float | None = None) -> Iterator[Record]:
         """Yield each task's record now and whenever it changes, until all have ended. Raises TimeoutError."""
-        return self._follow(tasks, timeout_s, lambda record: record.ended)
+        found = [self.find(task) for task in tasks]
+        if any(map(names.is_campaign, found)):
+            return self.follow_samples(partial(names.samples_in, self.services.store, found), timeout_s)
+        return self._follow(found, timeout_s, lambda record: record.ended)
+
+    def follow_samples(
+        self, read: Callable[[], Iterable[Sample]], timeout_s: float | None = None
+    ) -> Iterator[Record]:
+        """Like `follow`, until no sample can go on. `read` is called again for tasks that have been added."""
+        started = time.monotonic()
+        tasks = [task for sample in read() for task in (*sample.tasks, *sample.merges)]
+        while tasks:
+            left_s = timeout_s and timeout_s - (time.monotonic() - started)
+            is_over = partial(campaigns.is_over, self.services.store)
+            yield from self._follow([task.name for task in tasks], left_s, is_over)
+            tasks = [task for sample in read() for task in sample.live]
 
     def _follow(
         self, tasks: Iterable[PathName], timeout_s: float | None, is_over: Callable[[Record], bool]
@@ -217,6 +271,7 @@ class Client:
         started = time.monotonic()
         return changes(self.services.store, [self.find(task) for task in tasks], between_polls, is_over)
 
+    @_for_campaigns_too()
     def wait(self, task: PathName, timeout_s: float | None = None, job_ids: JobIds = None) -> TaskView:
         """Wait until the task has ended, in whatever status, or until `job_ids` have. Return the task."""
         name = self.find(task)
@@ -232,6 +287,7 @@ class Client:
                     return view
         return view_of(self.services, name)
 
+    @_for_campaigns_too(own=True)
     def resubmit(
         self,
         task: PathName,
@@ -283,6 +339,7 @@ class Client:
         self.hand_over(record.name)
         return record.resubmits[-1].job_ids if record.resubmits else ()
 
+    @_for_campaigns_too(own=True)
     def recover(
         self,
         task: PathName,
@@ -318,6 +375,7 @@ class Client:
         self.hand_over(name)
         return name
 
+    @_for_campaigns_too(own=True)
     def kill(
         self, task: PathName, job_ids: JobIds = None, *, reason: str | None = None, transfers: bool = False
     ) -> Record:
@@ -339,6 +397,7 @@ class Client:
         self.hand_over(name)
         return record
 
+    @_for_campaigns_too()
     def outputs(self, task: PathName, *, verify: bool = False) -> "Outputs":
         """Return the accepted `outputs` of a task and its recoveries, `complete`, and what is `missing`.
 
@@ -348,6 +407,7 @@ class Client:
 
         return outputs_of(self.services, self.find(task), verify=verify)
 
+    @_for_campaigns_too()
     def fetch(
         self, task: PathName, out: PathName = ".", job_ids: JobIds = None, *, apart: bool = False
     ) -> "Fetched":
@@ -362,6 +422,7 @@ class Client:
         fetched = save_outputs(self.services, name, Path(out), ids, apart=apart)
         return self._warn_about(fetched, fetched.folder if apart else out)
 
+    @_for_campaigns_too()
     def fetch_logs(self, task: PathName, out: PathName = ".", job_ids: JobIds = None) -> "Fetched":
         """Write the task's log, DAGMan's files, each attempt's log, and the logs of running `job_ids`."""
         from worker.client.fetch import save_logs, save_running_log
@@ -395,17 +456,19 @@ class Client:
         from worker.client.logs import job_log
 
         if job_id is None:
-            return self.services.store.log(self.find(task))
-        view = self.status(task)
+            return self.services.store.log(names.one_task(self.find(task)))
+        view = self.status(names.one_task(self.find(task)))
         return job_log(self.services, view, view.jobs[_one_job(job_id, view)])
 
     def follow_log(self, task: PathName, job_id: str | int) -> Iterator[str]:
         """Yield a job's log piece by piece, until the job has ended."""
         from worker.client.logs import follow_log
 
+        task = names.one_task(self.find(task))
         view = self.status(next(r for r in self.follow(task) if r.rounds or r.ended).name)
         return follow_log(self.services, view.record.name, _one_job(job_id, view), self.warn, self._catch_up)
 
+    @_for_campaigns_too()
     def report(self, task: PathName, *, only_failed: bool = False) -> "LumiReport":
         """Return the `processed` and the `missing` lumis as masks, the `missing_files` and the `events`."""
         from worker.model.ledger import lumi_report
@@ -469,4 +532,4 @@ def changes(
                 raise
             with suppress(RedisAway):
                 between_polls()  # which may start Redis again
-        time.sleep(POLL_S if revisions else 0)
+        time.sleep(max(POLL_S, len(revisions) / POLLED_PER_S) if revisions else 0)

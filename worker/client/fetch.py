@@ -190,14 +190,16 @@ def note_run(out: Path, home: Path, task: str, files: Iterable[Path]) -> None:
     _write_notes(out, home, replace(_read_notes(out, home), task=task, files=names))
 
 
-def move_earlier_run_aside(out: Path, home: Path) -> Path | None:
+def move_earlier_run_aside(out: Path, home: Path, task: str = "") -> Path | None:
     """Move what the last `run` wrote into `out`, so that it is not merged with the next run's outputs.
 
-    Return the folder that has those files now, or None if there were none.
+    Return the folder that has those files now, or None if there were none or they are `task`'s own.
     """
     notes = _read_notes(out, home)
     is_a_tasks_own = (out / CLAIMS).exists()  # Files of the same names are then the new task's.
-    left = [name for name in notes.files if (out / name).is_file() and not is_a_tasks_own]
+    left = [
+        name for name in notes.files if (out / name).is_file() and not is_a_tasks_own and notes.task != task
+    ]
     aside = own_folder(out / ".earlier", notes.task)
     for name in left:
         (aside / name).parent.mkdir(parents=True, exist_ok=True)

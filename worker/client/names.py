@@ -15,6 +15,7 @@ from worker.model.jobs import job_order
 from worker.model.record import Record
 from worker.model.request import TASK_NAME
 from worker.model.states import Status
+from worker.store.campaigns import Records, Sample, whole_name
 from worker.store.tasks import TaskStore
 
 REQUEST_CACHE = ".requestcache"
@@ -27,6 +28,71 @@ JobIds = str | Iterable[str | int] | None
 
 def request_name(task: str) -> str:
     return task.partition("_crab_")[2] or "task"
+
+
+def is_campaign(whole: str) -> bool:
+    return "/" in whole
+
+
+def one_task(whole: str) -> str:
+    if is_campaign(whole):
+        raise Refuse(f"{whole} is a campaign, and this needs one task. A sample's task is CAMPAIGN_SAMPLE.")
+    return whole
+
+
+def samples_in(store: TaskStore, wholes: Iterable[str]) -> list[Sample]:
+    """Return the samples of the campaigns among these. A task counts as one sample."""
+    return [
+        sample
+        for name in wholes
+        for sample in (
+            store.campaigns.samples(name).values() if is_campaign(name) else [Records(store).sample(name)]
+        )
+    ]
+
+
+def tasks_in(store: TaskStore, whole: str) -> list[str]:
+    """Return all stored tasks of a campaign's samples, or just the one task."""
+    samples = samples_in(store, [whole]) if is_campaign(whole) else None
+    return [whole] if samples is None else [task.name for s in samples for task in (*s.tasks, *s.merges)]
+
+
+def samples_of(store: TaskStore, typed: str) -> dict[str, str]:
+    """Return the task of each sample, if Data.inputTask names one of the caller's campaigns."""
+    if not (name := find_campaign(store, typed, getpass.getuser())):
+        return {}
+    entries = store.campaigns.entries(name)
+    if lacking := [sample for sample, entry in entries.items() if not entry.task]:
+        raise Refuse(
+            f"Data.inputTask is {name}, which lacks {some_of(lacking)}. Submit its file again first."
+        )
+    return {sample: entry.task for sample, entry in entries.items() if entry.task}
+
+
+def find_campaign(store: TaskStore, typed: str, user: str | None = None, *, own: bool = False) -> str | None:
+    """Return the whole name of the campaign that is meant, if any. The caller's own comes first.
+
+    With `own` and no `user`, another user's campaign is found only by its whole name.
+    """
+    owner, slash, name = typed.rpartition("/")
+    if not TASK_NAME.fullmatch(name) or not typed.isprintable() or (not slash and store.exists(name)):
+        return None
+    if store.campaigns.exists(whole := whole_name(owner or user or getpass.getuser(), name)):
+        if slash and user not in (None, owner):
+            raise Refuse(f"{whole} is a campaign of {owner}, not of {user}.")
+        if slash:
+            return whole if owner else None
+        tasks = store.names(user=user or getpass.getuser())
+        return _only(
+            typed, [whole, *(task for task in tasks if request_name(task) == name)], "campaigns and tasks"
+        )
+    if slash or user or own:
+        return None
+    tasks = [task for task in store.names() if f"_crab_{name}" in task]
+    if any(request_name(task) == name for task in tasks):
+        return None
+    found = {whole_name(r.user, name) for r in store.get_many(tasks) if r.label and r.label.campaign == name}
+    return _only(typed, sorted(found), "campaigns") if found else None
 
 
 def find(store: TaskStore, typed: str, user: str | None = None, *, own: bool = False) -> str:
@@ -66,11 +132,15 @@ def _by_part(store: TaskStore, typed: str, user: str | None) -> str:
     found = found or [name for name in names if typed and typed.lower() in name.lower()]
     if not found:
         raise UnknownTask(typed, store.deletions.latest(Path(typed).name, user))
+    return _only(typed, found, "tasks")
+
+
+def _only(typed: str, found: Sequence[str], what: str) -> str:
     if len(found) > 1:
         listed = "".join(f"\n  {name}" for name in found[:MAX_CANDIDATES])
         more = "\n  ..." * (len(found) > MAX_CANDIDATES)
         raise Refuse(
-            f"{quoted(typed)} fits {len(found)} tasks. Give more of the name:{listed}{more}", "ambiguous"
+            f"{quoted(typed)} fits {len(found)} {what}. Give more of the name:{listed}{more}", "ambiguous"
         )
     return found[0]
 

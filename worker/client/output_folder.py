@@ -59,11 +59,22 @@ def with_output_folder(request: TaskRequest, beside: Path, request_name: str) ->
 
 
 def with_new_claim(request: TaskRequest) -> TaskRequest:
+    """A sample keeps its claim until it has a task, so an interrupted `submit` does not lose its folder."""
     if not (folder := request.output.folder):
         return request
-    return replace(
-        request, output=replace(request.output, folder=replace(folder, claim=secrets.token_hex(8)))
-    )
+    name = (request.label and request.label.claim) or secrets.token_hex(8)
+    return replace(request, output=replace(request.output, folder=replace(folder, claim=name)))
+
+
+def check_is_empty(request: TaskRequest) -> None:
+    """Raise Refuse if `claim` would, because the folder holds files."""
+    with suppress(OSError):
+        if (folder := request.output.folder) and (others := _files_in(Path(folder.path))):
+            raise _taken(Path(folder.path), others)
+
+
+def _files_in(path: Path) -> list[str]:
+    return [name for name in os.listdir(path) if name != CLAIMS]
 
 
 def claim(services: Services, request: TaskRequest, *, is_new: bool = True) -> None:
@@ -92,7 +103,7 @@ def claim(services: Services, request: TaskRequest, *, is_new: bool = True) -> N
 
 def _take(services: Services, path: Path, own: Path) -> None:
     """Each way to get the folder is one step that succeeds for only one of two commands."""
-    others = [name for name in os.listdir(path) if name != CLAIMS]
+    others = _files_in(path)
     if not others:
         with suppress(FileExistsError):
             own.parent.mkdir()
@@ -107,9 +118,13 @@ def _take(services: Services, path: Path, own: Path) -> None:
                 for left in filter(Path.is_dir, own.iterdir()):
                     shutil.rmtree(left)
                 return
-    whose = next(filter(None, owners.values()), "another task")
-    why = f"belongs to {whose}" if own.parent.exists() else f"already holds {some_of(others, 3)}"
-    raise Refuse(
+    raise _taken(path, others)
+
+
+def _taken(path: Path, others: list[str]) -> Refuse:
+    whose = next(filter(None, map(_task_of, (path / CLAIMS).glob("*"))), "another task")
+    why = f"belongs to {whose}" if (path / CLAIMS).exists() else f"already holds {some_of(others, 3)}"
+    return Refuse(
         f"The folder {path} {why}, and outputs never replace or join other files. Choose another "
         f"General.requestName or Site.storageSite, or move the folder away: mv {shlex.quote(str(path))} ...",
         "folder_taken",
@@ -146,8 +161,9 @@ def _check_local_pool_can_write(settings: Settings, path: Path) -> None:
 
 
 def release(request: TaskRequest) -> None:
-    """Give up the folder of a new task that was refused."""
-    if (folder := request.output.folder) and not folder.recovery:
+    """Give up the folder of a new task that was refused. A sample's claim may be another command's too."""
+    is_shared = request.label and request.label.claim
+    if (folder := request.output.folder) and not (folder.recovery or is_shared):
         own = Path(claim_of(folder))
         with suppress(OSError):
             (own / _NOTE).unlink()

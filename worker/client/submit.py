@@ -4,20 +4,23 @@ This module is slow to import.
 """
 
 import calendar
+import dataclasses
 import json
 import numbers
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from redis import RedisError
 
+from worker.client.campaign import by_message
 from worker.client.names import request_name
 from worker.client.output_folder import claim, release, with_new_claim, with_output_folder
 from worker.contracts.plugins import catalog_name
@@ -26,20 +29,20 @@ from worker.contracts.services import FolderTaken, NameTaken
 from worker.contracts.storage import Artifacts
 from worker.engine.admission import admitted
 from worker.engine.cleanup import storing
-from worker.errors import Fail, Refuse, Retry, SettingsError
+from worker.errors import Fail, Refuse, Retry, SettingsError, refuse_all
 from worker.model.base import replace
 from worker.model.dataset import some_of
 from worker.model.record import Record
-from worker.model.request import TaskRequest
+from worker.model.request import JobPython, TaskRequest
 from worker.model.states import Command
-from worker.planning import dry_run, read_as_asked
+from worker.planning import dry_run, format_for, task_file
 from worker.schedds.task_dags import abandoned_by, awaiting, known_schedds, silent_schedds
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.core import ChainSettings
 from worker.settings.published import is_undecided, undecided
 from worker.settings.task_defaults import with_task_defaults
-from worker.stack.shared_disk import with_shared_disk
+from worker.stack.shared_disk import job_python, with_shared_disk
 from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths, with_written
 from worker.store import workers
 from worker.store.connection import connect
@@ -87,6 +90,9 @@ def expected_warnings(request: TaskRequest, settings: Settings, artifacts: Artif
 _STAMP = "%y%m%d_%H%M%S"
 
 Overrides = Mapping[str, object]
+SamplesOf = Callable[[str], Mapping[str, str]]
+"""See TaskFile.samples_of."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -98,40 +104,62 @@ class Checked:
     warnings: tuple[str, ...] = ()
 
 
-def read_with_paths(
+def read_each(
     task: object,
     settings: Settings,
     artifacts: Artifacts,
+    then: Callable[[TaskRequest, TaskPaths], T],
     *,
     planning: bool = False,
     overrides: Overrides | None = None,
+    samples_of: SamplesOf = lambda _: {},
+) -> dict[str, T]:
+    """Read each sample of a campaign, or the one task under "", and call `then`. Report all mistakes at once.
+
+    `task` is a file's path, a dict of sections, or a CRAB configuration.
+    """
+    if isinstance(task, str | os.PathLike):
+        path, text = Path(task), None
+    else:
+        path, text = Path("crabConfig.json"), json.dumps(_plain(task, "config"))
+    plain = {key: _plain(value, key) for key, value in (overrides or {}).items()}
+    file = task_file(path, settings, artifacts, planning=planning, text=text)
+    file = dataclasses.replace(file, overrides=plain, samples_of=samples_of)
+    done, mistakes = {}, list[tuple[str, str]]()
+    python = cache(job_python)  # it starts a process
+    for sample, read in format_for(file, settings).samples(file).items():
+        try:
+            done[sample] = then(*paths_of(read(), path.parent, settings, artifacts, python))
+        except Refuse as refusal:
+            if not sample:
+                raise
+            mistakes += [(sample, str(one)) for one in refusal.each]
+    refuse_all(by_message(mistakes))
+    return done
+
+
+def read_with_paths(
+    task: object, settings: Settings, artifacts: Artifacts, *, overrides: Overrides | None = None
 ) -> tuple[TaskRequest, TaskPaths]:
-    """`task` is a file's path, a dict of sections, or a CRAB configuration."""
-    request, paths = _as_asked(task, settings, artifacts, planning, overrides)
+    [(request, paths)] = read_each(
+        task, settings, artifacts, lambda *read: read, overrides=overrides
+    ).values()
     return admitted(request, settings), paths
 
 
-def _as_asked(
-    task: object, settings: Settings, artifacts: Artifacts, planning: bool, overrides: Overrides | None
-) -> tuple[TaskRequest, TaskPaths]:
-    if isinstance(task, str | os.PathLike):
-        file, text = Path(task), None
-    else:
-        file, text = Path("crabConfig.json"), json.dumps(_plain(task, "config"))
-    plain = {key: _plain(value, key) for key, value in (overrides or {}).items()}
-    request = read_as_asked(file, settings, artifacts, planning=planning, overrides=plain, text=text)
-    return paths_of(request, file.parent, settings, artifacts)
-
-
 def paths_of(
-    request: TaskRequest, folder: Path, settings: Settings, artifacts: Artifacts
+    request: TaskRequest,
+    folder: Path,
+    settings: Settings,
+    artifacts: Artifacts,
+    python: Callable[[], JobPython] = job_python,
 ) -> tuple[TaskRequest, TaskPaths]:
     request, paths = with_local_paths(request, folder, artifacts, anchor=settings.is_personal)
     if settings.uses_existing_pool:
         request = with_task_defaults(request, settings.task_defaults)
         wanted = request.sites.share_a_disk
         if settings.task_defaults.shared_disk if wanted is None else wanted:
-            request = with_shared_disk(request, paths)
+            request = with_shared_disk(request, paths, python)
     request = with_output_folder(request, folder, request_name(request.name))
     if settings.uses_local_pool and request.output.folder:
         paths = with_written(paths, request.output.folder)
@@ -165,14 +193,19 @@ def check(
     *,
     to_run: bool = False,
     overrides: Overrides | None = None,
-) -> Checked:
-    """Read a task. If the workers would refuse it, refuse it now, before anything is stored."""
+    samples_of: SamplesOf = lambda _: {},
+) -> dict[str, Checked]:
+    """Read a file as `read_each` does. What the workers would refuse is refused now, before it is stored."""
     settings = settings_for_checks(settings, may_start_a_worker=to_run)
-    request, paths = _as_asked(task, settings, artifacts, False, overrides)
-    if to_run and settings.uses_local_pool:
-        request = without_grid_sites(request)
-    files = list(folder.glob("*"))
-    return Checked(request, files, paths, expected_warnings(request, settings, artifacts))
+
+    def checked(request: TaskRequest, paths: TaskPaths) -> Checked:
+        if to_run and settings.uses_local_pool:
+            request = without_grid_sites(request)
+        refs = (request.sandbox, request.data.catalog, request.dataset)
+        files = [folder / ref for ref in refs if ref] if request.label else list(folder.glob("*"))
+        return Checked(request, files, paths, expected_warnings(request, settings, artifacts))
+
+    return read_each(task, settings, artifacts, checked, overrides=overrides, samples_of=samples_of)
 
 
 def enqueue(services: Services, checked: Checked, recovers: Record | None = None) -> Record:

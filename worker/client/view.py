@@ -237,6 +237,8 @@ def summary_json(record: Record) -> dict[str, Any]:
         "waiting_for": [{"kind": kind, "text": text} for kind, text in waiting_for(record)],
         "recovered_as": record.recovered_as,
         "recovers": record.recovers,
+        "campaign": record.label and record.label.campaign,
+        "sample": record.label and record.label.sample,
         "counts": record.counts,
     }
 

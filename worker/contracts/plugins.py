@@ -1,8 +1,9 @@
 """The base classes of task formats, credentials, data catalogues, splitters, site catalogues and pickers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -33,6 +34,9 @@ class TaskFile:
     """True if the task will not be submitted, as in `plan`. The format may then skip what only jobs need."""
     overrides: Mapping[str, object] = field(default_factory=dict)
     """Values that replace the file's own, by "Section.key". Text is as the user typed it."""
+    samples_of: Callable[[str], Mapping[str, str]] = lambda _: {}
+    """For a campaign's name, returns each sample's task. For an earlier file of the command that has no
+    samples, its task is under "". For any other name it returns nothing."""
 
 
 class TaskFormat(Plugin, ABC):
@@ -49,6 +53,13 @@ class TaskFormat(Plugin, ABC):
     @abstractmethod
     def read(self, file: TaskFile) -> TaskRequest:
         """Return the task that the file describes, or raise Refuse, naming the field or line at fault."""
+
+    def samples(self, file: TaskFile) -> Mapping[str, Callable[[], TaskRequest]]:
+        """Return a function for each sample, which reads it with its `label`. A single task is under "".
+
+        A format without campaigns need not override this.
+        """
+        return {"": partial(self.read, file)}
 
 
 @dataclass(frozen=True)

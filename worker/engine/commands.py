@@ -30,6 +30,7 @@ def new_record(request: TaskRequest, settings: Settings) -> Record:
         name=request.name,
         user=request.user.name,
         origin=request.origin,
+        label=request.label and replace(request.label, claim=""),
         created=now,
         expires=now + settings.limits.lifetime_days * DAY,
         groups=settings.access.groups.get(request.user.name, ()),

@@ -16,6 +16,7 @@ from worker.model.events import job_failed
 from worker.model.history import JobHistory, with_jobs
 from worker.model.jobs import JobState, Node, as_ranges, failed_node, lost
 from worker.model.ledger import Evidence, Ledger
+from worker.model.lumis import count
 from worker.model.record import Record
 from worker.model.request import LOCAL
 from worker.model.states import Status
@@ -31,10 +32,10 @@ def failure_of(
     """
     excused = set(record.excused)
     if unfinished := [j for j in jobs.values() if j.state is not JobState.FINISHED and j.id not in excused]:
-        cause, count = Counter(job.cause for job in unfinished).most_common(1)[0]
+        cause, most = Counter(job.cause for job in unfinished).most_common(1)[0]
         killed = sum(job.state is JobState.KILLED for job in unfinished)
         of_them = f", {killed} of them by being killed" if killed else ""
-        return f"{len(unfinished)} of {len(jobs)} job(s) failed{of_them}; {count} with: {cause}", True
+        return f"{len(unfinished)} of {len(jobs)} job(s) failed{of_them}; {most} with: {cause}", True
     return (_data_failure(ledger) if ledger else None), False
 
 
@@ -79,7 +80,17 @@ def _remedy(ledger: Ledger) -> str:
 
 def with_incomplete_jobs(record: Record, ledger: Ledger) -> Record:
     task = ledger.tasks[0]
-    return replace(record, incomplete_jobs=as_ranges(ledger.owed(task).keys() & task.accepted.keys()))
+    return replace(
+        record,
+        incomplete_jobs=as_ranges(ledger.owed(task).keys() & task.accepted.keys()),
+        unread_share=unread_share(Ledger(ledger.tasks[:1]) if ledger.tasks[1:] else ledger),
+    )
+
+
+def unread_share(ledger: Ledger) -> float:
+    """Return the share of the selected lumis that is missing. A file whose lumis are not known is one."""
+    missing, selected = (sum(map(count, work.values())) for work in (ledger.missing, ledger.selected))
+    return missing / selected if selected else 0
 
 
 def update_from_ledger(services: Services, ledger: Ledger, gone: Mapping[str, str] | None = None) -> Ledger:

@@ -1,11 +1,11 @@
 """The events that listener plugins receive."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from enum import StrEnum
 from typing import Any
 
 from worker import clock
-from worker.model.base import Frozen
+from worker.model.base import Format, Frozen, replace
 from worker.model.history import JobHistory
 from worker.model.record import Record, RoundState
 from worker.model.states import Status
@@ -21,10 +21,14 @@ class EventKind(StrEnum):
     """The job has no retry left. Only a resubmission runs it again."""
     TASK_ENDED = "task_ended"
     """Sent again when a resubmitted task ends, and also when a dry run stops."""
+    CAMPAIGN_ENDED = "campaign_ended"
+    """No sample can go on by itself. `task` is the last to stop, and `status` is the campaign's."""
 
 
 class TaskEvent(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     """Something that has happened to a task. It can arrive twice, with the same `id`."""
+
+    _format = Format(2)
 
     id: str
     kind: EventKind
@@ -41,7 +45,10 @@ class TaskEvent(Frozen, frozen=True, kw_only=True, omit_defaults=False):
     job: str | None = None
     exit_code: int | None = None
     counts: dict[str, int] = {}
-    """At the task's end: its jobs by state."""
+    """At the task's end: its jobs by state. At a campaign's end: its samples by status."""
+    campaign: str | None = None
+    """The requestName of the task's campaign."""
+    sample: str | None = None
 
 
 _SENT = (RoundState.SPOOLED, RoundState.STARTED)
@@ -64,6 +71,11 @@ def events_between(old: Record | None, new: Record) -> Iterator[TaskEvent]:
             )
     if new.ended and not (old and old.ended):
         yield _event(new, EventKind.TASK_ENDED, f"/{new.revision}", reason=new.failure, counts=new.counts)
+
+
+def campaign_ended(last: Record, status: Status, samples: Mapping[str, int]) -> TaskEvent:
+    event = _event(last, EventKind.CAMPAIGN_ENDED, f"/{last.revision}", counts=dict(samples))
+    return replace(event, status=status, sample=None)
 
 
 def job_failed(record: Record, job: JobHistory) -> TaskEvent:
@@ -89,5 +101,7 @@ def _event(record: Record, kind: EventKind, which: str, **details: Any) -> TaskE
         user=record.user,
         origin=record.origin,
         status=record.status,
+        campaign=record.label.campaign if record.label else None,
+        sample=record.label.sample if record.label else None,
         **details,
     )

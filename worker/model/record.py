@@ -8,7 +8,7 @@ from worker import clock
 from worker.model.base import ArtifactRef, Format, Frozen, replace
 from worker.model.jobs import Nodes
 from worker.model.migrations import record_with_codes
-from worker.model.request import LOCAL, ResubmitRequest
+from worker.model.request import LOCAL, Label, ResubmitRequest
 from worker.model.states import Command, Status
 
 MAX_EVENTS = 200
@@ -154,6 +154,7 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     expires: float
     """The end of the task's life, when its DAGs leave the queue."""
     origin: str = LOCAL
+    label: Label | None = None
     revision: int = 0
     status: Status = Status.NEW
     updated: float = 0
@@ -187,12 +188,18 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """As ranges: the jobs that were killed, or are being killed, and have not been resubmitted since."""
     incomplete_jobs: str = ""
     """As ranges: the finished jobs that left input unread, which no other job has been given since."""
+    unread_share: float | None = None
+    """The share of its own input that was missing when it last became COMPLETED or FAILED."""
     avoided_sites: tuple[str, ...] = ()
     """Sites at which most of the task's jobs failed. New rounds avoid them if a job has another site."""
     recovered_as: str | None = None
     """The recovery task that was given this task's missing input."""
     recovers: str | None = None
     """In a recovery: the task whose missing input it was given."""
+    merged_as: str | None = None
+    """The task that merges this task's outputs."""
+    input_task: str | None = None
+    """The task whose outputs it reads."""
     note: str = ""
     """What the task is waiting for."""
     idle_reason: str = ""

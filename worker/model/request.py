@@ -79,6 +79,7 @@ class DataRequest(Frozen, frozen=True, kw_only=True):
     """Names and patterns, as the user wrote them."""
     catalog: ArtifactRef | None = None
     """A local catalogue."""
+    input_task: str | None = None
     lumi_mask: LumiRanges | None = None
     run_ranges: tuple[tuple[int, int], ...] = ()
     """(first, last) runs, applied on top of the mask."""
@@ -160,6 +161,16 @@ class SharedDisk(Frozen, frozen=True, kw_only=True):
     """The files and folders that the program's arguments name."""
 
 
+class Label(Frozen, frozen=True, kw_only=True):
+    """The sample of a campaign that a task works for. The sample's recoveries and its merge have it too."""
+
+    campaign: str
+    """The requestName of the campaign's file."""
+    sample: str
+    claim: str = ""
+    """Set only while the sample's first task is being submitted: what lets it become that task."""
+
+
 class TaskRequest(Frozen, frozen=True, kw_only=True):
     """A task as its user asked for it. Trust none of its text."""
 
@@ -167,6 +178,7 @@ class TaskRequest(Frozen, frozen=True, kw_only=True):
 
     name: str
     user: Submitter
+    label: Label | None = None
     payload: Payload = Payload()
     resources: Resources = Resources()
     data: DataRequest = DataRequest()

@@ -11,6 +11,8 @@ from worker.model.states import Command
 
 FOR_JOBS = "jobs"
 """The code of the Wait of a task that waits only for its jobs."""
+INPUT_FAILED = "input_failed"
+"""That of a task whose Data.inputTask will not become whole unless its user does something."""
 
 
 class Waiting(StrEnum):

@@ -4,6 +4,7 @@ The command that submits the task does this. The worker may have been started fr
 """
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from worker.model.base import replace
@@ -17,18 +18,18 @@ _SEARCH_PATHS = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
 _EVERY_NODES_OWN = SYSTEM - {Path("/cvmfs")}
 
 
-def with_shared_disk(request: TaskRequest, paths: TaskPaths) -> TaskRequest:
+def with_shared_disk(request: TaskRequest, paths: TaskPaths, python: Callable[[], JobPython]) -> TaskRequest:
     """A CMSSW release and a container bring their own Python."""
     payload = request.payload
     shared = SharedDisk(
-        python=None if payload.release or payload.container_image else _job_python(),
+        python=None if payload.release or payload.container_image else python(),
         input_roots=tuple(sorted({f"/{path.parts[1]}/" for path in paths.inputs if len(path.parts) > 2})),
         named=tuple(map(str, filter(_must_be_shared, paths.named))),
     )
     return replace(request, shared_disk=shared)
 
 
-def _job_python() -> JobPython:
+def job_python() -> JobPython:
     python = user_python()
     searched = {name: _existing_folders(os.environ.get(name, "")) for name in _SEARCH_PATHS}
     imports = {path for path in (*python.imports, *map(Path, searched["PYTHONPATH"])) if os.path.exists(path)}

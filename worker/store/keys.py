@@ -40,7 +40,7 @@ COMPARED = "tw:compared"
 FOLDERS = "tw:folders"
 
 _OUR_PREFIXES = (
-    *("task", "copy", "jobs", "log", "proxy", "deleted", "unwanted"),
+    *("task", "copy", "jobs", "log", "proxy", "deleted", "unwanted", "campaign", "submitting"),
     *("collector", "recurring", "stats", "history", "timeline", "timings"),
 )
 """Besides those of the indexes."""
@@ -72,6 +72,14 @@ def proxy(name: str, round_number: int) -> str:
 
 def deleted(name: str) -> str:
     return f"tw:deleted:{name}"
+
+
+def campaign(name: str) -> str:
+    return f"tw:campaign:{name}"
+
+
+def submitting(campaign: str) -> str:
+    return f"tw:submitting:{campaign}"
 
 
 def unwanted(schedd: str) -> str:

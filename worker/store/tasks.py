@@ -20,6 +20,7 @@ from worker.model.request import LOCAL, TaskRequest
 from worker.model.states import Status, check_move
 from worker.settings.core import StorageSettings
 from worker.store import folders, keys
+from worker.store.campaigns import Campaigns
 from worker.store.connection import is_wrong_type
 from worker.store.deleted import Deletions
 from worker.store.job_fields import in_one_value, job_commands
@@ -81,6 +82,7 @@ class TaskStore:
         self._redis: Any = redis
         self._replicas = replicas or Replicas(redis, StorageSettings())
         self.deletions = Deletions(redis)
+        self.campaigns = Campaigns(redis, self)
         self._script = redis.register_script(_COMPARE_AND_SET)
         self._read: Any = redis.register_script(_READ)
         self._announce_once = redis.register_script(_ANNOUNCE_ONCE)
@@ -222,6 +224,9 @@ class TaskStore:
         """
         expected: list[RedisCommand] = []
         also: list[RedisCommand] = []
+        if request.label and request.label.claim:
+            expected, also = self.campaigns.on_accepting(record, request.label)
+            request = replace(request, label=record.label)
         if folder := folders.folder_of(request):
             self._add_earlier_claims()
             claim, count = folders.claim(self._redis, folder)
@@ -281,6 +286,7 @@ class TaskStore:
             ("ZREM", keys.OUTBOX, record.name),
             ("DEL", keys.task(record.name), keys.log(record.name), *keys.copies(record.name)),
             *(("DEL", keys.jobs(record.name, round_.number)) for round_ in record.rounds),
+            *self.campaigns.on_deleting(record),
             *also,
         ]
         return self._run(record.name, record.revision, commands)
@@ -290,7 +296,9 @@ class TaskStore:
     ) -> Record | None:
         revision = old.revision if old else over_revision
         new, commands = self._commands(old, write, revision)
-        run = partial(self._run, new.name, revision, [*expected, *commands], write.dag_slot)
+        conditions, after = self.campaigns.on_writing(old, new)
+        commands = [*expected, *conditions, *commands, *after]
+        run = partial(self._run, new.name, revision, commands, write.dag_slot)
         written = self._replicas.confirmed(run) if carries_guarantee(old, new) else run()
         return new if written else None
 

@@ -4,18 +4,23 @@ import json
 import re
 import tempfile
 import tomllib
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from plugins.formats import sources_of
-from plugins.formats.crab import inputs
+from plugins.formats.crab import inputs, samples
 from plugins.formats.crab.cmssw import load_pset, run_configuration
 from plugins.formats.crab.keys import read_keys, with_overrides
 from plugins.formats.crab.request import Prepared, request_of
 from plugins.formats.crab.schema import CrabFile
 from worker.api import (
+    Label,
+    LumiRanges,
     Mistakes,
     Refuse,
+    Settings,
     TaskFile,
     TaskFormat,
     TaskRequest,
@@ -37,6 +42,11 @@ class CrabFormat(TaskFormat):
         return file.path.suffix.lower() in (".py", ".toml", ".json")
 
     def read(self, file: TaskFile) -> TaskRequest:
+        if not (read := self.samples(file).get("")):
+            raise Refuse(f"{file.path} is a campaign, and this command takes a single task.")
+        return read()
+
+    def samples(self, file: TaskFile) -> Mapping[str, Callable[[], TaskRequest]]:
         if file.path.suffix.lower() == ".py":
             table = run_configuration(file, self.settings)
             # CRAB looks for files in the current folder. We also look beside the task file.
@@ -45,13 +55,42 @@ class CrabFormat(TaskFormat):
             # A path in an override on the command line is relative to the current folder.
             typed = (Path(),) if file.overrides else ()
             table, folders = _parse(file), inputs.Folders((file.path.parent, *typed))
-        mistakes = Mistakes()
-        config, warnings = read_keys(with_overrides(table, file.overrides), folders, mistakes)
-        prepared = self._prepare(config, file, folders, mistakes)
+        if not isinstance(table, dict):
+            raise Refuse("Expected a table of sections, such as General and JobType.")
+        own, given = samples.split_off_samples(table)
+        reader = _Reader(file, folders, self.settings)
+        source = samples.text_of(reader.overridden(own), samples.INPUT_TASK)
+        given = {name: {} for name in (file.samples_of(source) if source else ()) if name} | given
+        samples.check_names(given)
+        return {name: partial(reader.read, own, name, keys) for name, keys in (given or {"": {}}).items()}
+
+
+class _Reader:
+    """Reads the tasks of one file. A mask or a sandbox that samples share is read or packed once."""
+
+    def __init__(self, file: TaskFile, folders: inputs.Folders, settings: Settings) -> None:
+        self._file, self._folders, self.settings = file, folders, settings
+        self._masks: dict[str | None, LumiRanges | None] = {}
+        self._packed: dict[object, Prepared] = {}
+
+    def overridden(self, table: samples.Table) -> samples.Table:
+        return cast(samples.Table, with_overrides(table, self._file.overrides))
+
+    def read(self, own: samples.Table, sample: str, keys: object) -> TaskRequest:
+        file, mistakes = self._file, Mistakes()
+        table = self.overridden(samples.with_keys(own, samples.keys_of(keys)))
+        table = samples.with_input(table, sample, file.samples_of)
+        config, warnings = read_keys(table, self._folders, mistakes)
+        prepared = self._prepare(config, mistakes)
         prepared = replace(prepared, warnings=(*warnings, *prepared.warnings))
         if self.settings.uses_existing_pool:
             prepared = replace(prepared, runtime_min=self.settings.limits.max_runtime_min)
-        request = request_of(config, _name(config, file, mistakes), file.user, prepared, mistakes)
+        stem = config.general.requestName or _stem(file)
+        name = task_name(file.user.name, _stem(file), file.now)
+        with mistakes.noted():
+            name = task_name(file.user.name, stem, file.now)
+            name = task_name(file.user.name, f"{stem}_{sample}", file.now) if sample else name
+        request = request_of(config, name, file.user, prepared, mistakes)
         if config.data.publication and not self.settings.is_personal:
             mistakes.add(
                 "Data.publication is true, but only tasks from crabserver are published. "
@@ -63,18 +102,31 @@ class CrabFormat(TaskFormat):
         with mistakes.noted():
             admitted(request, self.settings)
         mistakes.refuse()
-        return request
+        return replace(request, label=Label(campaign=stem, sample=sample)) if sample else request
 
-    def _prepare(
-        self, config: CrabFile, file: TaskFile, folders: inputs.Folders, mistakes: Mistakes
-    ) -> Prepared:
+    def _prepare(self, config: CrabFile, mistakes: Mistakes) -> Prepared:
         """Read the files that the task names and pack its sandbox, as CRAB's client does."""
-        job, limits = config.job_type, self.settings.limits
-        prepared = Prepared(release=job.cmsswRelease, scram_arch=job.scramArch, microarch=job.minMicroarch)
+        job, mask, catalog = config.job_type, config.data.lumiMask, None
         with mistakes.noted():
-            prepared = replace(prepared, lumi_mask=inputs.lumi_mask(config, folders, limits.max_task_file_mb))
+            if mask not in self._masks:
+                self._masks[mask] = inputs.lumi_mask(
+                    config, self._folders, self.settings.limits.max_task_file_mb
+                )
         with mistakes.noted(about="catalog"):
-            prepared = replace(prepared, catalog=inputs.catalog(config, folders, file.artifacts))
+            catalog = inputs.catalog(config, self._folders, self._file.artifacts)
+        others = replace(job, scriptArgs=(), maxMemoryMB=1, maxJobRuntimeMin=None, maxDiskMB=None, priority=0)
+        key = (
+            others if job.psetName else replace(others, outputFiles=(), numCores=1),
+            config.general.transferOutputs,
+        )
+        prepared = self._packed.get(key) or self._pack(config, mistakes)
+        if prepared.sandbox:
+            self._packed[key] = prepared
+        return replace(prepared, lumi_mask=self._masks.get(mask), catalog=catalog)
+
+    def _pack(self, config: CrabFile, mistakes: Mistakes) -> Prepared:
+        job, limits, file, folders = config.job_type, self.settings.limits, self._file, self._folders
+        prepared = Prepared(release=job.cmsswRelease, scram_arch=job.scramArch, microarch=job.minMicroarch)
         named = inputs.named_files(config, folders, mistakes)
         with tempfile.TemporaryDirectory(prefix="taskworker-") as scratch, mistakes.noted():
             area: dict[str, Path] = {}
@@ -103,11 +155,8 @@ class CrabFormat(TaskFormat):
         return prepared
 
 
-def _name(config: CrabFile, file: TaskFile, mistakes: Mistakes) -> str:
-    with mistakes.noted():
-        if config.general.requestName:
-            return task_name(file.user.name, config.general.requestName, file.now)
-    return task_name(file.user.name, re.sub(r"[^A-Za-z0-9_-]", "_", file.path.stem)[:100], file.now)
+def _stem(file: TaskFile) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", file.path.stem)[:100]
 
 
 def _parse(file: TaskFile) -> object:

@@ -57,7 +57,7 @@ def read_keys(table: object, folders: Folders, mistakes: Mistakes) -> tuple[Crab
 
 def _gives_files_as_text(table: dict[str, Any]) -> bool:
     return any(
-        _current_name(section, key) == "data.userinputfiles" and isinstance(value, str)
+        current_name(section, key) == "data.userinputfiles" and isinstance(value, str)
         for section, entries in table.items()
         if isinstance(entries, dict)
         for key, value in entries.items()
@@ -76,8 +76,8 @@ def with_overrides(table: object, overrides: Mapping[str, object]) -> object:
             raise Refuse(f"{name} lacks its section. Write {full}=VALUE.")
         section = next((own for own in table if own.lower() == typed.lower()), typed)
         if isinstance(entries := table.get(section, {}), dict):
-            meant = _current_name(section, key)
-            others = {own: item for own, item in entries.items() if _current_name(section, own) != meant}
+            meant = current_name(section, key)
+            others = {own: item for own, item in entries.items() if current_name(section, own) != meant}
             if isinstance(value, str) and name.lower() != "data.userinputfile":
                 value = _parse_override(value, meant)
             if meant in _PATHS or (name.lower() == "data.userinputfile" and isinstance(value, str)):
@@ -93,7 +93,7 @@ def _from_here(value: object) -> object:
     return str(Path(value).absolute()) if isinstance(value, str) and os.path.exists(value) else value
 
 
-def _current_name(section: str, key: str) -> str:
+def current_name(section: str, key: str) -> str:
     """Return `section.key` in lower case, with a retired key name replaced by the current one."""
     return f"{section}.{_OLD_NAMES.get(f'{section}.{key}'.lower(), key)}".lower()
 

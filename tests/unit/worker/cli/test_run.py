@@ -17,7 +17,7 @@ from worker.stack.path_warnings import warnings_about_paths
 
 def checked(path, **settings):
     with scratch_artifacts() as (artifacts, folder):
-        return check(path, convert(settings, Settings), artifacts, folder, to_run=True)
+        return check(path, convert(settings, Settings), artifacts, folder, to_run=True)[""]
 
 
 @pytest.mark.parametrize("noted_by", ["this release", "0.1"])

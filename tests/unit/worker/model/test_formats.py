@@ -13,17 +13,20 @@ from worker.model.events import TaskEvent
 from worker.model.jobs import Node, Plan
 from worker.model.record import Record, RoundCopy
 from worker.model.request import TaskRequest
+from worker.store.campaigns import Entry
 from worker.store.schedds import Sample
 
-STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample)
+STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample, Entry)
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
-    ("Record", 3): "97c8bd026110",
-    ("TaskRequest", 3): "532b3c46d4ac",
+    ("Record", 3): "c62a25be1cc1",
+    ("TaskRequest", 3): "945345736610",
     ("Node", 3): "e76c7866ea48",
     ("Plan", 3): "11640dd9947b",
     ("Dataset", 3): "6b281541d1d8",
     ("TaskEvent", 1): "7dcea61e1ab2",
+    ("TaskEvent", 2): "bd2fd477543e",
+    ("Entry", 1): "3a6fd5a5787b",
     ("RoundCopy", 2): "38810aedfe07",
     ("Listing", 1): "bfb90d66abe2",
     ("Stats", 1): "f4179b3f4f45",
