@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import decode_source
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -42,6 +43,8 @@ _NO_BRACKETS = bytes(set(range(256)) - set(_NESTING))
 def read_text(path: Path, what: str, limit_mb: int) -> str:
     """Return a user's text file, without a byte-order mark and with plain line ends."""
     with _reading(path, what, limit_mb):
+        if path.suffix.lower() == ".py":  # It may declare another encoding.
+            return decode_source(path.read_bytes())
         return path.read_text(encoding="utf-8-sig")
 
 
@@ -62,7 +65,7 @@ def _reading(path: Path, what: str, limit_mb: int) -> Iterator[None]:
         if path.stat().st_size > limit_mb * MB:
             raise Refuse(f"{what} {path} is larger than the limit of {limit_mb} MB.")
         yield
-    except UnicodeDecodeError:
+    except (UnicodeDecodeError, SyntaxError):
         raise Refuse(f"{what} {path} is not UTF-8 text; save it as UTF-8.") from None
     except (OSError, ValueError) as error:
         raise Refuse(f"{what} {path} cannot be read: {error}.") from None

@@ -14,9 +14,12 @@ from worker.errors import Refuse
 from worker.model.ledger import LumiReport
 from worker.model.lumis import count
 from worker.model.request import TASK_NAME
+from worker.model.work import lumis_of
 
 PROCESSED, MISSING, MISSING_FILES = "processedLumis.json", "missingLumis.json", "missingFiles.txt"
 EXCLUDED, EXCLUDED_FILES = "excludedLumis.json", "excludedFiles.txt"
+TO_PROCESS = "lumisToProcess.json"
+FOR_CRAB = (TO_PROCESS, "notFinishedLumis.json", "failedLumis.json")
 OWNER = ".report_of"
 
 
@@ -45,6 +48,8 @@ def report(chosen: ChosenTasks, out: Path | None, recovery: str | None, as_json:
             status = client.status(name).status
             found = client.report(name, only_failed=recovery == "failed")
             written = _write(found, name, into or chosen.folder(out, name, client))
+            if chosen.project_folder(name, client):
+                written += _write_texts(_as_crab_has_them(found, recovery), written[0].parent, name)
             if not as_json:
                 say(f"{name} is {status}; {found.finished_jobs:,} of {found.jobs:,} jobs have finished.")
                 _print(found, written)
@@ -93,7 +98,7 @@ def _move_aside(folder: Path, task: str) -> None:
     if other != task and TASK_NAME.fullmatch(other):
         aside = own_folder(folder, other)
         aside.mkdir(exist_ok=True)
-        for name in (PROCESSED, MISSING, MISSING_FILES, EXCLUDED, EXCLUDED_FILES):
+        for name in (PROCESSED, MISSING, MISSING_FILES, EXCLUDED, EXCLUDED_FILES, *FOR_CRAB):
             with suppress(FileNotFoundError):
                 (folder / name).replace(aside / name)
         note(f"The report of {other} is now in {aside}.")
@@ -108,6 +113,19 @@ def _write(found: LumiReport, task: str, folder: Path) -> list[Path]:
         EXCLUDED: json.dumps(found.excluded) + "\n" if found.excluded else None,
         EXCLUDED_FILES: "".join(f"{name}\n" for name in found.excluded_files) or None,
     }
+    return _write_texts(texts, folder, task)
+
+
+def _as_crab_has_them(found: LumiReport, recovery: str | None) -> dict[str, str | None]:
+    """CRAB writes no empty mask, so scripts take the lack of notFinishedLumis.json for success."""
+    masks = {
+        f"{recovery or 'notFinished'}Lumis.json": found.missing,
+        TO_PROCESS: lumis_of(found.ledger.selected),
+    }
+    return {name: json.dumps(mask) + "\n" if mask else None for name, mask in masks.items()}
+
+
+def _write_texts(texts: dict[str, str | None], folder: Path, task: str) -> list[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _move_aside(folder, task)

@@ -5,7 +5,7 @@ It is derived from the plans and the jobs' reports whenever it is needed, and is
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
@@ -317,6 +317,8 @@ class LumiReport:
     excluded: LumiRanges
     """The lumis of `excluded_files` that were selected and not read, as far as they are known."""
     excluded_files: list[str]
+    ledger: Ledger = field(repr=False, compare=False)
+    """What it was worked out from."""
 
 
 def lumi_report(ledger: Ledger, *, only_failed: bool = False) -> LumiReport:
@@ -347,6 +349,7 @@ def lumi_report(ledger: Ledger, *, only_failed: bool = False) -> LumiReport:
         recoveries=[task.record.name for task in ledger.tasks[1:]],
         excluded=works.lumis_of(ledger.excluded),
         excluded_files=works.files_of(ledger.excluded),
+        ledger=ledger,
     )
 
 

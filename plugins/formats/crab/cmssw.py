@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,8 @@ def release_in_use() -> str | None:
 def run_configuration(file: TaskFile, settings: Settings) -> object:
     """Return the sections of a crabConfig.py."""
     limits = map(str, (MAX_DEPTH, MAX_VALUES, settings.limits.max_task_file_mb))
-    return run_script("crab_config.py", file.path, [file.user.name, *limits], file.path.parent, settings)
+    arguments = [file.user.name, str(files("worker.model") / "crab_modules.py"), *limits]
+    return run_script("crab_config.py", file.path, arguments, file.path.parent, settings)
 
 
 def run_script(script: str, path: Path, arguments: Sequence[str], beside: Path, settings: Settings) -> Any:

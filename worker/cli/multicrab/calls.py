@@ -23,10 +23,13 @@ from worker.client.fetch import Fetched
 from worker.client.names import REQUEST_CACHE, request_name
 from worker.client.view import TaskView
 from worker.errors import Refuse, TaskWorkerError
+from worker.model import work as works
 from worker.model.base import LumiRanges
 from worker.model.history import JobHistory
+from worker.model.job_report import OutputFile, ReturnedFile
 from worker.model.jobs import JobState
-from worker.model.ledger import LumiReport
+from worker.model.ledger import Accepted, LumiReport
+from worker.model.lumis import overlap, union
 from worker.model.states import Status
 
 Answer = dict[str, Any]
@@ -100,11 +103,28 @@ def _job(job: JobHistory) -> Answer:
 
 
 def _report(found: LumiReport) -> Answer:
+    ledger = found.ledger
+    dataset = ledger.tasks[0].input.dataset
+    held = [file.lumis for file in (*dataset.files, *dataset.excluded)]
     return {
+        "numFilesProcessed": len(works.files_of(ledger.covered)),
+        "numEventsRead": found.events,
+        "numEventsWritten": {"EDM": sum(map(_edm_events, ledger.accepted)), "TFile": 0, "FAKE": 0},
+        "inputDatasetLumis": _mask(union(held)),
+        "inputDatasetDuplicateLumis": _mask(overlap(held)),
+        "lumisToProcess": _mask(works.lumis_of(ledger.selected)),
         "processedLumis": _mask(found.processed),
         "notProcessedLumis": _mask(found.missing or {}),
-        "numEventsRead": found.events,
+        "outputFilesDuplicateLumis": _mask(overlap(works.lumis_of(one.read) for one in ledger.accepted)),
+        "outputDatasetsLumis": {},
+        "outputDatasetsNumEvents": {},
     }
+
+
+def _edm_events(attempt: Accepted) -> int:
+    """Only cmsRun's output modules count the events that they write."""
+    files: list[OutputFile | ReturnedFile] = [*attempt.report.outputs, *(attempt.report.returned or ())]
+    return sum(file.events or 0 for file in files)
 
 
 def _mask(lumis: LumiRanges) -> dict[str, list[list[int]]]:

@@ -3,10 +3,10 @@
 import getpass
 import logging
 import runpy
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import Any
+
+from worker.model import crab_modules
 
 LOGGER, MUTE = "CRAB3", 60
 EXCEPTIONS = "CRABClient.ClientExceptions"
@@ -92,16 +92,16 @@ def _members(raw_command: dict[str, Any]) -> dict[str, dict[str, Any]]:
     }
     colors = dict.fromkeys(("RED", "GREEN", "BLUE", "GRAY", "NORMAL", "BOLD"), "")
     return {
-        "WMCore": {},
         "WMCore.Configuration": classes,
         "CRABAPI": _exceptions("CRABAPI", "APIException", ["BadArgumentException"]),
         "CRABAPI.RawCommand": raw_command,
-        "CRABClient": {},
         "CRABClient.Configuration": classes,
         module: errors,
         "CRABClient.ClientUtilities": {"LOGLEVEL_MUTE": MUTE, "colors": type("colors", (), colors)},
         "CRABClient.UserUtilities": {
             "config": config,
+            "ClientException": errors["ClientException"],
+            "Configuration": Configuration,
             **dict.fromkeys(("getUsername", "getUsernameFromCRIC", "getUsernameFromSiteDB"), _username),
             "setConsoleLogLevel": _set_level,
             "getConsoleLogLevel": lambda: logging.getLogger(LOGGER).level or logging.INFO,
@@ -111,9 +111,4 @@ def _members(raw_command: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def install(raw_command: dict[str, Any]) -> None:
     """Put the stand-ins into sys.modules. `raw_command` holds the functions of CRABAPI.RawCommand."""
-    for name, members in _members(raw_command).items():
-        package, _, last = name.partition(".")
-        sys.modules[name] = ModuleType(name)
-        vars(sys.modules[name]).update(members, __path__=[])
-        if last:
-            setattr(sys.modules[package], last, sys.modules[name])
+    crab_modules.install(_members(raw_command))

@@ -1,11 +1,9 @@
 """Loads a crabConfig.py, and stands in for the modules of CRAB that it imports.
 
-Arguments: the login, and the limits on depth, values and megabytes.
+Arguments: the login, the path of crab_modules.py, and the limits on depth, values and megabytes.
 """
 
 import numbers
-import sys
-import types
 
 MYPY = False
 if MYPY:
@@ -75,8 +73,8 @@ def unavailable(why):
     return call
 
 
-def stand_in(login):
-    # type: (str) -> None
+def stand_in(login, installer):
+    # type: (str, str) -> None
     def username(*arguments, **options):
         # type: (*object, **object) -> str
         return login
@@ -90,6 +88,7 @@ def stand_in(login):
     errors = dict((name, type(name, (client_error,), {})) for name in CLIENT_ERRORS)
     utilities = {
         "config": Configuration,
+        "ClientException": client_error,
         "getUsername": username,
         "getUsernameFromCRIC": username,
         "getUsernameFromSiteDB": username,
@@ -105,14 +104,10 @@ def stand_in(login):
         "CRABClient.ClientExceptions": dict(errors, ClientException=client_error),
         "CRABAPI.RawCommand": {"crabCommand": submits},
     }  # type: dict[str, Any]
-    for name in ("WMCore", "CRABClient", "CRABAPI"):
-        sys.modules[name] = types.ModuleType(name)
-        sys.modules[name].__path__ = []
-    for name, members in modules.items():
-        sys.modules[name] = types.ModuleType(name)
-        vars(sys.modules[name]).update(members)
-        package, last = name.split(".")
-        setattr(sys.modules[package], last, sys.modules[name])
+    shared = {"__name__": "_taskworker_modules"}  # type: dict[str, Any]
+    with open(installer) as file:
+        exec(compile(file.read(), installer, "exec"), shared)
+    shared["install"](modules)
 
 
 class Budget(object):
@@ -165,14 +160,14 @@ def plain(name, value, budget, depth=0):
 
 def sections(path, arguments):
     # type: (str, Sequence[str]) -> object
-    stand_in(arguments[0])
+    stand_in(arguments[0], arguments[1])
     names = load(path, ())
     found = [
         value for value in [names.get("config")] + list(names.values()) if isinstance(value, Configuration)
     ]
     if not found:
         raise Problem("it makes no CRAB configuration, as `config = CRABClient.UserUtilities.config()` does")
-    table = plain("config", found[0], Budget(*map(int, arguments[1:])))
+    table = plain("config", found[0], Budget(*map(int, arguments[2:])))
     return dict((name, keys) for name, keys in table.items() if keys != {})
 
 

@@ -294,3 +294,19 @@ def test_a_mask_is_fetched_from_its_address(tmp_path):
     finally:
         server.shutdown()
         server.server_close()
+
+
+def test_a_file_in_latin_1_may_make_its_mask_with_lumi_list(tmp_path):
+    path = write_config(tmp_path)
+    lines = f"""from CRABClient.LumiList import LumiList
+import WMCore.DataStructs.LumiList
+from FWCore.PythonUtilities.LumiList import LumiList as OfCmssw
+mask = LumiList(runs=[7]) & OfCmssw(lumis=[(7, 2), (8, 2)])
+mask |= WMCore.DataStructs.LumiList.LumiList(lumis=[(7, 3)])
+config.Data.lumiMask = "{tmp_path}/m.json"
+mask.writeJSON(config.Data.lumiMask)
+config.section_("Ads").Who = "Zo\xe9"
+"""
+    path.write_text(f"# -*- coding: latin-1 -*-\n{path.read_text()}{lines}", encoding="latin-1")
+    request = read(path)
+    assert (request.data.lumi_mask, request.ads) == ({7: [(2, 3)]}, {"Who": "Zo\xe9"})

@@ -1,14 +1,18 @@
 """Scripts that were written for CRAB's Python API. These are ours, with the habits of public ones."""
 
 import json
+import operator
 import os
 import subprocess
 import sys
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.support.cmsenv import write_files
 from tests.support.service import ROOT, run_cli
+from worker.model.crab_modules import LumiList
 
 pytestmark = pytest.mark.slow
 
@@ -147,3 +151,66 @@ def test_a_project_folder_that_names_no_task_changes_only_ones_own(desk):
     command = [sys.executable, "-m", "worker", "multicrab", "kill.py"]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert "None of your tasks" in ended.stderr and not desk.store.get(bobs).kill
+
+
+MASKS = """
+import json, os, subprocess, sys
+if not sys.argv[1:]:
+    from FWCore.PythonUtilities.LumiList import LumiList
+from CRABClient.LumiList import LumiList as Crabs
+from WMCore.DataStructs.LumiList import LumiList as WMCores
+from CRABAPI.RawCommand import crabCommand
+
+if sys.argv[1:]:
+    print(json.dumps(crabCommand("report", dir="crab_t")), file=open("answer.json", "w"))
+else:
+    os.chdir("area")
+    subprocess.run([sys.executable, __file__, "report"], check=True)
+    rest = Crabs("crab_t/results/lumisToProcess.json") - WMCores("crab_t/results/processedLumis.json")
+    assert str(rest) == str(LumiList("crab_t/results/notFinishedLumis.json")) == '{"7": [[3, 4]]}'
+    import httplib
+"""
+
+
+def test_a_script_that_starts_itself_gets_crabs_report_and_is_told_of_python_2(desk):
+    catalog = [
+        {"lfn": "/store/a.root", "lumis": {"7": [1, 2, 3]}},
+        {"lfn": "/store/b.root", "lumis": {"7": [3, 4, 9]}},
+    ]
+    write_files(desk.folder, {"c.json": json.dumps(catalog), "masks.py": MASKS, "area/crab_t/x": ""})
+    write_files(desk.folder, {"m.json": '{"7": [[1, 4]]}'})
+    data = {"catalog": "../c.json", "lumiMask": "../m.json", "splitting": "LumiBased", "unitsPerJob": 2}
+    name = desk.submit("t", JobType={"pluginName": "Analysis"}, Data=data | {"totalUnits": -1})
+    desk.play(name, {"events": 5}, 3)
+    command = [sys.executable, "-m", "worker", "multicrab", "masks.py"]
+    said = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": str(ROOT)}
+    )
+    assert "import httplib" in said.stderr and "The line above is Python 2" in said.stderr, said.stderr
+    assert json.loads((desk.folder / "area/answer.json").read_text()) == {
+        **{"numFilesProcessed": 1, "numEventsRead": 5, "numEventsWritten": {"EDM": 0, "TFile": 0, "FAKE": 0}},
+        **{"inputDatasetLumis": {"7": [[1, 4], [9, 9]]}, "inputDatasetDuplicateLumis": {"7": [[3, 3]]}},
+        **{"lumisToProcess": {"7": [[1, 4]]}, "processedLumis": {"7": [[1, 2]]}},
+        **{"notProcessedLumis": {"7": [[3, 4]]}, "outputFilesDuplicateLumis": {}},
+        **{"outputDatasetsLumis": {}, "outputDatasetsNumEvents": {}, "commandStatus": "SUCCESS"},
+    }
+
+
+PAIRS = st.lists(st.tuples(st.sampled_from([9, 10]), st.integers(1, 8)))
+
+
+@settings(max_examples=40)
+@given(PAIRS, PAIRS)
+def test_a_lumi_list_is_a_set_of_lumis(ours, theirs):
+    one, other = LumiList(lumis=ours), LumiList(compactList=LumiList(lumis=theirs).getCompactList())
+    for combined in (operator.sub, operator.and_, operator.or_):
+        assert combined(one, other).getLumis() == sorted(combined({*ours}, {*theirs}))
+    assert one.filterLumis(theirs) == [pair for pair in theirs if pair in ours]
+    assert one.getDuplicates().getLumis() == sorted({pair for pair in ours if ours.count(pair) > 1})
+
+
+def test_a_lumi_list_selects_runs_and_is_written_as_cmssw_reads_it():
+    lumis = LumiList(runsAndLumis={10: [1, 2, 4], "9": [5]}, runs=[11])
+    assert 11 in lumis and (10, 3) not in lumis and len(lumis) == 3
+    lumis.selectRuns([9, "10"])
+    assert lumis.getCMSSWString() == "9:5,10:1-10:2,10:4"
