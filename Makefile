@@ -61,7 +61,7 @@ root:
 	@test "$$(id -u)" = 0 || { echo "A stock pool needs root: its daemons and users have separate accounts." >&2; exit 1; }
 
 conformance: install-dev
-	@config/install-packages wget
+	@config/install-packages wget apache2-bin globus-proxy-utils
 	$(BIN)/python -m tests.conformance $(if $(UPSTREAM),--upstream "$(UPSTREAM)") $(STORIES)
 
 bench: install-dev

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, Any
 from weakref import WeakKeyDictionary
@@ -92,6 +93,14 @@ class Rest:
             raise SettingsError(
                 "Settings: crabserver wants a name of 1 to 100 letters, digits, '-', '.' or '_'."
             )
+        old = settings.of(CrabserverSettings).old_worker
+        if old is not None and (
+            not _WORKER_NAME.fullmatch(old) or fnmatchcase(settings.name, old.replace("_", "?"))
+        ):
+            raise SettingsError(
+                "Settings: crabserver.old_worker must be a TaskWorker's name that differs from our `name`. "
+                "For crabserver, a '_' in it stands for any character."
+            )
         if not settings.tls.certificate:
             raise SettingsError(
                 "Settings: crabserver.url needs the service's certificate in tls.certificate."
@@ -122,13 +131,16 @@ class Rest:
         }
         self._call("POST", "workflowdb", {"subresource": "process", **moved})
 
-    def records(self, status: str, limit: int) -> list[dict[str, Any]]:
-        """Return our task records in a status."""
-        rows = self.get(
-            "workflowdb", workername=self._worker, getstatus=status, limit=limit, months=self._months
-        )
+    def assign(self, task: str, worker: str) -> None:
+        """Give a row to a TaskWorker. Its status and command stay, so no user's command is overwritten."""
+        self.post("task", "edit", task, column="tw_name", value=worker)
+
+    def records(self, status: str, limit: int, worker: str | None = None) -> list[dict[str, Any]]:
+        """Return our task records in a status, or those of another TaskWorker."""
+        worker = worker or self._worker
+        rows = self.get("workflowdb", workername=worker, getstatus=status, limit=limit, months=self._months)
         # crabserver takes the name as a LIKE pattern, in which "_" stands for any character.
-        return [row for row in rows if row.get("tw_name") == self._worker]
+        return [row for row in rows if row.get("tw_name") == worker]
 
     def row(self, task: str) -> Row:
         reply = self._call("GET", "task", {"subresource": "search", "workflow": task})

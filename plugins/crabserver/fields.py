@@ -13,6 +13,8 @@ Flag = str | bool
 """The letter T or F. Read it with `Submission.flag`, since Python takes either letter for true."""
 
 _USER = r"^[A-Za-z0-9_:]{1,100}\Z"
+SANDBOX_NAME = r"^\w[\w.:=-]{0,254}\Z"
+"""The server also allows "/", with which a name could lead out of the user's folder."""
 
 NOT_ACTED_ON = frozenset(
     {
@@ -97,8 +99,7 @@ class Submission(Frozen, frozen=True, kw_only=True):
     tm_job_sw: str | None = None
     tm_job_arch: str | None = None
     tm_job_min_microarch: str | None = None
-    # The server also allows "/", with which a name could lead out of the user's folder.
-    tm_user_sandbox: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.:=-]{0,254}\Z")] | None = None
+    tm_user_sandbox: Annotated[str, msgspec.Meta(pattern=SANDBOX_NAME)] | None = None
     tm_scriptexe: str | None = None
     tm_scriptargs: Texts = ()
     tm_extrajdl: Annotated[str, msgspec.Meta(max_length=1000)] | Texts = ()

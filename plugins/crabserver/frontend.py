@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from plugins.crabserver import checks
 from plugins.crabserver.clients import (
     CacheOutage,
     Outage,
@@ -131,10 +132,13 @@ class Crabserver(FrontEnd):
         return f"version {welcome.get('version')} answers at {self.settings.of(CrabserverSettings).url}"
 
     def findings(self) -> Iterator[Finding]:
-        if self.settings.of(CrabserverSettings).url:
-            yield from super().findings()
-        else:
+        if not self.settings.of(CrabserverSettings).url:
             yield Finding("crabserver", Verdict.SKIPPED, "crabserver.url is not set.")
+            return
+        [connection] = super().findings()
+        yield connection
+        if connection.verdict is Verdict.OK:
+            yield from checks.findings(self.services)
 
     @contextmanager
     def _waiting_during_outages(self, record: Record) -> Iterator[None]:

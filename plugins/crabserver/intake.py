@@ -139,8 +139,8 @@ class _Intake:
             return "submitted"
         if command is Command.RESUBMIT:
             raise Refuse(
-                "This TaskWorker has no task of this name, and cannot resubmit the jobs of another "
-                "TaskWorker. `crab kill` still works. Submit a new task for the work that failed."
+                "This TaskWorker has no task of this name: another TaskWorker submitted it, or its record is "
+                "gone. `crab kill` still works. Submit a new task for the work that failed."
             )
         request = TaskRequest(
             name=self.name,

@@ -8,6 +8,7 @@ from typing import Any
 from plugins.crabserver.clients import Outage, Rejected, Rest, Row, UnclearServerError, clients_of
 from plugins.crabserver.intake import Claimed, take
 from plugins.crabserver.report import reporter_for
+from plugins.crabserver.routing import hand_over, room_for_new_tasks, taken_by_others
 from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.store import Store
 from worker.api import RecurringAction, Refuse, Retry, Services, Settings, TaskWorkerError, clock, get_logger
@@ -15,6 +16,7 @@ from worker.api import RecurringAction, Refuse, Retry, Services, Settings, TaskW
 _RUN_S = 20
 """After this long a run claims no further batch."""
 _RECOVERY_LIMIT = 1000
+_HALF_DONE = ("QUEUED", "UPLOADED", "TAPERECALL")
 
 _LIST_COLUMNS = (
     *("tm_site_whitelist", "tm_site_blacklist", "tm_outfiles", "tm_tfile_outfiles", "tm_edm_outfiles"),
@@ -30,12 +32,15 @@ class PollCrabserver(RecurringAction):
         )
 
     def run(self, services: Services, subject: str) -> None:
+        store = Store(services)
+        store.note_poll()
         try:
             claim_work(services)
-            recovered = Store(services).recovered
-            if not recovered.is_set():
+            if not store.recovered.is_set():
                 _recover(services)
-                recovered.set()
+                store.recovered.set()
+                if problem := taken_by_others(services):
+                    get_logger().error("Another TaskWorker claims rows too", problem=problem)
         except (Retry, Rejected) as error:
             get_logger().warning("crabserver cannot be polled", error=str(error))
 
@@ -52,7 +57,8 @@ def claim_work(services: Services) -> dict[str, str]:
     while True:
         if settings.claim:
             # Both moves are atomic, so neither can undo a kill that the server has just carried out.
-            rest.claim("WAITING", "NEW", settings.batch)
+            if room := room_for_new_tasks(services):
+                rest.claim("WAITING", "NEW", room)
             # Claim twice as many as have just become NEW, so that a flood of new tasks delays no kill.
             rest.claim("NEW", "HOLDING", 2 * settings.batch)
         taken = _take_rows(services, "HOLDING", 4 * settings.batch)
@@ -63,7 +69,12 @@ def claim_work(services: Services) -> dict[str, str]:
 
 def _recover(services: Services) -> None:
     """Take the rows that a TaskWorker with our name left unanswered, or whose tasks Redis has lost."""
-    for status in ("QUEUED", "UPLOADED", "TAPERECALL"):
+    settings, rest = services.settings.of(CrabserverSettings), clients_of(services).rest
+    if settings.old_worker_stopped:
+        for status in ("HOLDING", "KILLRECALL", *_HALF_DONE):
+            for row in rest.records(status, _RECOVERY_LIMIT, settings.old_worker):
+                rest.assign(row["tm_taskname"], services.settings.name)
+    for status in _HALF_DONE:
         _take_rows(services, status, _RECOVERY_LIMIT)
 
 
@@ -103,6 +114,12 @@ def _take_row(services: Services, row: dict[str, Any], source: Claimed) -> str |
 
 def _take_and_hold(services: Services, row: dict[str, Any], source: Claimed) -> str | None:
     name, command = row["tm_taskname"], row.get("tm_task_command")
+    old_worker = services.settings.of(CrabserverSettings).beside
+    # A row that crabserver cannot parse would fail the old worker's whole list too.
+    may_go = source.status == "HOLDING" and not source.fault
+    if old_worker and may_go and (outcome := hand_over(services, name, old_worker)):
+        get_logger().info("Passed a row on", row=name, command=command, outcome=outcome)
+        return outcome
     try:
         outcome = take(services, row, source)
     except Refuse as refusal:

@@ -181,7 +181,10 @@ class Reporter:
         if not waiting or not named:
             # crabserver applied our answer although we got no reply, or an operator has changed the row.
             return self._update_cursor(record, command=None), False
-        if row.status != "QUEUED":
+        if row.status != "QUEUED" and cursor.command is Command.SUBMIT:
+            # `start` also sets tm_start_injection, which marks the task as ours even if its record is lost.
+            self._post("workflowdb", Call("start", {"status": "QUEUED"}))
+        elif row.status != "QUEUED":
             self._post("workflowdb", Call("state", {"status": "QUEUED", "command": cursor.command.value}))
         return record if cursor.held else self._update_cursor(record, held=True), True
 
@@ -246,7 +249,9 @@ def upload_next_log(services: Services) -> bool:
 def _upload(services: Services, name: str, since: float) -> bool:
     own_store = Store(services)
     try:
-        if record := services.store.get(name):
+        record = services.store.get(name)
+        # If we have only killed the task, our few lines would replace the log of its submission.
+        if record and (record.rounds or cursor_of(record).lists_files or not record.kill):
             clients_of(services).cache.upload(name, "twlog", BytesIO(full_log(services, record)))
     except Outage as error:
         get_logger().warning("Logs are delayed", error=str(error))

@@ -19,8 +19,16 @@ class CrabserverSettings(PluginSettings, frozen=True):
 
     url: str | None = None
     """https://<host>/crabserver/<instance>. Without it, nothing is polled or reported."""
-    claim: bool = True
-    """Whether to claim new rows. If false, we take only those that another TaskWorker hands to our `name`."""
+    claim: bool = False
+    """Whether to claim new tasks and commands. Only one service may: CRAB's own TaskWorker must have
+    `is_canary`, or be stopped. If false, we take only rows that have our `name` already."""
+    old_worker: str | None = None
+    """The `name` of CRAB's own TaskWorker, if that runs beside us. It gets the commands for its tasks, and
+    the new tasks outside our share."""
+    share_percent: Annotated[int, msgspec.Meta(ge=0, le=100)] | None = None
+    """How many of a hundred new tasks we keep. Required with `old_worker`."""
+    old_worker_stopped: bool = False
+    """Set this once `old_worker` is stopped for good. We then take every row, also those that it has left."""
     poll_interval_s: Seconds = 10
     """How often crabserver is asked for work."""
     recovery_interval_s: Seconds = 300
@@ -58,8 +66,8 @@ class CrabserverSettings(PluginSettings, frozen=True):
     """A file with the secret that a reverse proxy sends in the header `X-Proxy-Secret`. That proxy gives its
     client's subject in `X-Client-DN`."""
     web_readers: tuple[str, ...] = ()
-    """The subjects of those who may read every task's folder, such as operators and the Publisher. Others
-    read only their own."""
+    """The subjects of those who may read every task's folder, such as operators, the Publisher and, for
+    `taskworker doctor`, `tls.certificate`. Others read only their own."""
 
     def __post_init__(self) -> None:
         if self.url and not _REST_URL.fullmatch(self.url):
@@ -71,6 +79,15 @@ class CrabserverSettings(PluginSettings, frozen=True):
             )
         if not all(subject.startswith("/") and "=" in subject for subject in self.web_readers):
             raise ValueError("web_readers must be subjects of certificates, such as /DC=org/CN=Name")
+        if (self.old_worker is None) != (self.share_percent is None):
+            raise ValueError("old_worker and share_percent must be set together")
+        if self.old_worker_stopped and not self.old_worker:
+            raise ValueError("old_worker_stopped needs old_worker and share_percent")
+
+    @property
+    def beside(self) -> str | None:
+        """The old TaskWorker's name, while it runs."""
+        return None if self.old_worker_stopped else self.old_worker
 
     def private_files(self) -> Iterable[str | None]:
         return self.web_certificate, self.web_key, self.web_secret_file

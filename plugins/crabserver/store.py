@@ -23,6 +23,8 @@ _CACHE_IS_DOWN = f"{_PREFIX}down:cache"
 LOGS = f"{_PREFIX}logs"
 _LOCK_OF_TASK = f"{_PREFIX}lock:"
 _SENT_OF_TASK = f"{_PREFIX}sent:"
+_HANDOVER_OF_TASK = f"{_PREFIX}handover:1:"
+_CLAIMING_SINCE = f"{_PREFIX}claiming:1"
 
 # If the task was queued again during the upload, its score has changed, and it stays in the queue.
 _REMOVE_IF_UNCHANGED = """
@@ -139,6 +141,29 @@ class Store:
 
     def note_sent(self, task: str, sent: Sent) -> None:
         self._redis.set(_SENT_OF_TASK + task, dump(sent), ex=7 * DAY)
+
+    def decide_handover(self, task: str, wish: bool) -> bool:
+        """Return whether a new task goes to the old TaskWorker. The first wish stands: workers may differ in
+        their share while they restart, and crabserver may yet apply a handover that has timed out."""
+        self._redis.set(_HANDOVER_OF_TASK + task, clock.now() if wish else 0, nx=True, ex=DAY)
+        return bool(self.handover(task))
+
+    def note_handover(self, task: str) -> None:
+        self._redis.set(_HANDOVER_OF_TASK + task, clock.now(), ex=DAY)
+
+    def handover(self, task: str) -> float:
+        """Return when the task was handed to the old TaskWorker, or 0 if not within the last day."""
+        return float(self._redis.get(_HANDOVER_OF_TASK + task) or 0)
+
+    def note_poll(self) -> None:
+        """Keep the time since which we have claimed without a break."""
+        self._redis.set(_CLAIMING_SINCE, clock.now(), nx=True)
+        lasts_s = 120 + 2 * int(self._settings.poll_interval_s)
+        self._redis.expire(_CLAIMING_SINCE, lasts_s if self._settings.claim else 0)
+
+    def claiming_since(self) -> float | None:
+        since = self._redis.get(_CLAIMING_SINCE)
+        return float(since) if since else None
 
     def queue_log(self, task: str, wait_s: float, *, unless_queued: bool = False) -> None:
         self._redis.zadd(LOGS, {task: clock.now() + wait_s}, nx=unless_queued)

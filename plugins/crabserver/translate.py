@@ -170,11 +170,6 @@ def _extra_jdl(value: str | tuple[str, ...]) -> tuple[str, ...]:
 
 def _ignored_fields(task: Submission, unknown: list[str]) -> Iterator[str]:
     """Yield a warning for each thing that the record asks for and we do not do."""
-    if task.tm_DDM_reqid:
-        yield (
-            f"This TaskWorker does not follow tape recalls (Rucio rule {task.tm_DDM_reqid[:32]}): "
-            "only data that is on disk now can be read."
-        )
     if task.tm_user_infiles:
         yield "tm_user_infiles is ignored: send such files with JobType.inputFiles."
     for option in ("halt_job_on_file_boundaries", "splitOnRun"):

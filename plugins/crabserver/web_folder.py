@@ -8,21 +8,30 @@ import dataclasses
 import html
 import json
 import re
+import tarfile
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
+from plugins.crabserver.clients import clients_of
+from plugins.crabserver.fields import SANDBOX_NAME
+from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.status_cache import attempts_of, status_cache
 from plugins.crabserver.store import CRABSERVER
 from worker.api import (
+    MB,
     TASK_NAME,
     Artifacts,
     DamagedResult,
     JobHistory,
     JobState,
     Record,
+    Refuse,
     Services,
     WebFile,
+    check_sandbox,
     clock,
     job_histories,
     ledger_of,
@@ -38,6 +47,9 @@ _TEXT = "text/plain; charset=utf-8"
 _JOB_LOG = re.compile(r"job_out\.([0-9-]+)\.([0-9]{1,6})\.txt")
 
 MISSING_LIST = "missing.txt"
+PROBE = "taskworker/doctor"
+"""In the place of <user>/<task>: a folder with which `doctor` tests a route before our tasks take it."""
+_DEBUG_FOLDER = "debug"
 
 SPLITTING_FOLDER = "AutomaticSplitting"
 QUOTED_SPLITTING_LOG = f"{SPLITTING_FOLDER}/DagLog0.txt"
@@ -52,9 +64,11 @@ def web_file(services: Services, path: str) -> WebFile | None:
     """Serve .../<user>/<task>/<file>. The start of the path is ignored, since a proxy may have added it."""
     above = ["", "", "", *path.split("/")]
     name = above.pop()
-    if above[-1] == SPLITTING_FOLDER:
+    if above[-1] in (SPLITTING_FOLDER, _DEBUG_FOLDER):
         name = f"{above.pop()}/{name}"
     user, task = above[-2:]
+    if f"{user}/{task}" == PROBE:
+        return WebFile(_TEXT, iter([b"This is `taskworker web`.\n"]))
     record = services.store.get(task) if TASK_NAME.fullmatch(task) else None
     if record is None or (record.user, record.origin) != (user, CRABSERVER):
         return None
@@ -68,6 +82,8 @@ def _file_of(services: Services, record: Record, name: str) -> WebFile | None:
         return WebFile(_TEXT, iter([full_log(services, record)]))
     if name == MISSING_LIST:
         return WebFile(_TEXT, _missing(services, task))
+    if name.startswith(f"{_DEBUG_FOLDER}/") and services.settings.of(CrabserverSettings).url:
+        return WebFile(_TEXT, _debug_file(services, record, name))
     job_log = _JOB_LOG.fullmatch(name)
     if not job_log and name not in ("", STATUS_CACHE, QUOTED_SPLITTING_LOG, *LINKED_SPLITTING_LOGS):
         return None
@@ -98,6 +114,22 @@ def full_log(services: Services, record: Record) -> bytes:
 def _missing(services: Services, task: str) -> Iterator[bytes]:
     """This is a generator, so that the jobs' reports are read only after the client has been authorised."""
     yield missing_list(services, task)
+
+
+def _debug_file(services: Services, record: Record, name: str) -> Iterator[bytes]:
+    """Yield the configuration, PSet or script that the client has uploaded for crabserver's task page."""
+    clients = clients_of(services)
+    archive = clients.rest.row(record.name).columns.get("tm_debug_files") or ""
+    content = f"The task has no {name}.\n".encode(errors="replace")
+    with tempfile.TemporaryDirectory() as folder, suppress(Refuse, tarfile.TarError, EOFError, OSError):
+        if re.match(SANDBOX_NAME, archive):
+            clients.cache.fetch_sandbox(record.user, archive, path := Path(folder, "archive"))
+            check_sandbox(path, services.settings.limits)
+            with tarfile.open(path) as tar:
+                found = next((m for m in tar if m.isfile() and m.name.lstrip("/") == name), None)
+                if file := found and tar.extractfile(found):
+                    content = file.read(10 * MB)
+    yield content
 
 
 def _to_run_again(services: Services, record: Record, jobs: Mapping[str, JobHistory]) -> set[str]:

@@ -21,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.conformance")
     parser.add_argument("--upstream", type=Path, help="a folder with CRABServer, CRABClient and WMCore")
     parser.add_argument(
-        "stories", nargs="*", help="functions of tests/conformance/stories.py; all by default"
+        "stories", nargs="*", help="migration, or functions of tests/conformance/stories.py; all by default"
     )
     options = parser.parse_args()
     if os.geteuid():
@@ -40,6 +40,9 @@ def _sandbox(work: Path, checkouts: Path) -> list:
         (work / name).mkdir()
     hosts = ["localhost", socket.gethostname(), "tw.example.test", *(f"{name}.cern.ch" for name in AT_CERN)]
     (work / "hosts").write_text(f"127.0.0.1 {' '.join(hosts)}\n")
+    # crabserver sends clients to /scheddmon only for a schedd with a name at CERN.
+    pool_config = PROJECT / "worker/stack/pool.conf"
+    (work / "pool.conf").write_text(pool_config.read_text().replace("@one.test", "@vocms0199.cern.ch"))
     system = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", "/opt", "/sys", "/var"]
     readable = [*system, sys.base_prefix, Path(sys.prefix).resolve(), PROJECT, checkouts]
     environment = {
@@ -57,6 +60,7 @@ def _sandbox(work: Path, checkouts: Path) -> list:
         *(word for path in readable for word in ("--ro-bind-try", path, path)),
         *("--bind", upstream.CACHE, upstream.CACHE, "--bind", work, work, "--bind", work / "cvmfs", "/cvmfs"),
         *("--ro-bind", work / "hosts", "/etc/hosts", "--ro-bind", "/dev/null", "/etc/resolv.conf"),
+        *("--ro-bind", work / "pool.conf", pool_config),
         *("--chdir", work, "--clearenv"),
         *(word for pair in environment.items() for word in ("--setenv", *pair)),
     ]

@@ -17,6 +17,9 @@ RELEASE, ARCH = "CMSSW_14_0_21", "el8_amd64_gcc12"
 CALLS: list["Call"] = []
 OTHER_TLS = {}
 """Host name to the TLS context that it is to have from now on."""
+SCHEDD_AND_US, SCHEDD_ALONE, US_ALONE = 8080, 8081, 9443
+SCHEDDMON = {"port": SCHEDD_AND_US}
+"""Where /scheddmon leads."""
 
 
 class Call(NamedTuple):
@@ -45,12 +48,18 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, f"<projects>{release}</projects>".encode())
         elif not login:
             self.reply(403, b"No certificate")
+        elif host == "cms-cric.cern.ch" and "/site/" in self.path:
+            sites = {"desc": {"columns": ["type", "alias"]}, "result": [["psn", "T3_XX_Local"]]}
+            self.reply(200, json.dumps(sites).encode())
         elif host == "cms-cric.cern.ch":
             self.reply(200, json.dumps({"result": [{"login": login, "id": 1}]}).encode())
         elif self.path.startswith("/dbs/"):
             self.reply(
                 200, json.dumps(dbs.answer(self.path, body)).encode(), [("Content-Type", "application/json")]
             )
+        elif self.path.startswith("/scheddmon/") and SCHEDDMON["port"] != US_ALONE:
+            self.path = self.path.replace("/scheddmon/0199/", "/mon/")
+            self.relay(HTTPConnection("127.0.0.1", SCHEDDMON["port"]), body, self.signed(login))
         elif self.path.startswith("/scheddmon/"):
             who = {"X-Proxy-Secret": KEY.decode(), "X-Client-DN": f"/DC=test/CN={login}"}
             self.relay(HTTPSConnection("tw.example.test", 9443, context=self.server.as_client), body, who)

@@ -9,12 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.conformance import front, stories
+from tests.conformance.migration import migration
 from tests.conformance.user import User
 from tests.conformance.world import WORK, World
 
+ALONE = (*stories.ALONE, migration)
+
 
 def main(checkouts: str, *chosen: str) -> bool:
-    known = [story.__name__ for story in (*stories.SIDE_BY_SIDE, *stories.ALONE)]
+    known = [story.__name__ for story in (*stories.SIDE_BY_SIDE, *ALONE)]
     if not set(chosen) <= set(known):
         print(f"The stories are {', '.join(known)}.")
         return False
@@ -31,11 +34,11 @@ def main(checkouts: str, *chosen: str) -> bool:
     alice.checks("createmyproxy", "voms-proxy-init -q -voms cms -rfc -valid 192:00 && crab createmyproxy")
     with ThreadPoolExecutor(3) as threads:
         threads.map(tell, stories.SIDE_BY_SIDE)
-    for story in stories.ALONE:
+    for story in ALONE:
         tell(story)
     ours = [call for call in front.CALLS if call.login == "taskworker"]
     refused = [call for call in ours if call.status != 200]
-    alice.judges(f"crabserver accepted all {len(ours)} calls of the service", not refused, refused[:3])
+    alice.judges(f"crabserver accepted all {len(ours)} calls of the services", not refused, refused[:3])
     passed, excused = alice.verdicts.count("PASS"), alice.verdicts.count("KNOWN")
     print(
         f"{passed} of {len(alice.verdicts)} passed in {time.monotonic() - started:.0f} s, and {excused} "

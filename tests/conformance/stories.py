@@ -219,6 +219,8 @@ def waiting(alice: User):
     alice.checks("kill in TAPERECALL", "crab kill -d crab_waits", "successfully sent")
     alice.waits_for_the_end("waits")
     alice.checks("status after that kill", status, r"server:\sKILLED")
+    for schedd in (AT_CERN, ELSEWHERE):
+        alice.world.taskworker("schedds", "resume", schedd)
 
 
 SIDE_BY_SIDE = (

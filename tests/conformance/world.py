@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import sqlite3
 import subprocess
@@ -11,20 +12,31 @@ import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from tests.conformance import front
+from tests.conformance import front, schedd_web
 from tests.conformance.upstream import VENV
 from tests.support.certificates import Authority
 from tests.support.cms_services import Block, File, cms_services
 from tests.support.myproxy import Grid
 from tests.support.waiting import eventually
 from tests.support.webdav import webdav_server
+from worker.settings.loading import load_settings
+from worker.store import workers
+from worker.store.connection import connect
 
 HERE, WORK, CVMFS = Path(__file__).parent, Path.cwd(), Path("/cvmfs/cms.cern.ch")
 CRABSERVER = "https://cmsweb.cern.ch:8443/crabserver/prod"
 DATASET, STORAGE_SITE = "/Toy/Run2024A-v1/MINIAOD", "T2_XX_Store"
-AT_CERN, ELSEWHERE = "crab3@one.test", "crab3@two.test"
-"""The first schedd is reported under a CERN name, so that clients are sent to cmsweb's /scheddmon."""
+AT_CERN, ELSEWHERE = "crab3@vocms0199.cern.ch", "crab3@two.test"
+OURS, OLD = "crab-tw-new", "crab-tw-old"
 TASKWORKER = [sys.executable, "-m", "worker"]
+_VOMS_PROXY_INIT = f"""#!{sys.executable} -I
+import os, pathlib, sys
+sys.path.insert(0, "{HERE.parents[1]}")
+from plugins.credentials.voms import add_identified_proxy
+add_identified_proxy(pathlib.Path(os.environ["X509_USER_PROXY"]))
+os.execv("/usr/bin/voms-proxy-init", sys.argv)
+"""
+"""For the old worker. Debian's voms-proxy-init cannot extend a proxy as it comes from MyProxy."""
 
 
 def _listening(port):
@@ -72,7 +84,10 @@ class World:
         _spawn("crabserver", serve, self._upstream_env)
         self._install_cmssw()
         self._start_product(*self._start_grid())
-        eventually(lambda: _listening(8270) and _listening(9443), f"the servers; see the logs in {WORK}")
+        self._pool, self._old_worker = next((WORK / "tw").rglob("client_config")).parent, None
+        _spawn("httpd", schedd_web.command(self.authority, self._pool / "web"), os.environ)
+        ports = 8270, front.US_ALONE, front.SCHEDD_AND_US
+        eventually(lambda: all(map(_listening, ports)), f"the servers; see the logs in {WORK}")
 
     def python_path(self, *names: str) -> str:
         return ":".join(f"{self.checkouts}/{name}/src/python" for name in names)
@@ -95,6 +110,44 @@ class World:
 
     def taskworker(self, *words: str) -> None:
         subprocess.run([*TASKWORKER, *words], check=True, capture_output=True)
+
+    def restart_workers(self, **crabserver) -> None:
+        """Change settings of [crabserver]. `taskworker up` starts its worker again when that has stopped."""
+        self._settings["crabserver"] |= crabserver
+        Path("taskworker.toml").write_text(_toml(self._settings))
+        redis = connect(load_settings())
+        [old] = workers.alive(redis)
+        os.kill(int(old.rpartition(":")[2]), signal.SIGTERM)
+        eventually(lambda: (now := workers.alive(redis)) and old not in now, "the new worker")
+
+    def start_old_worker(self, *, is_canary: bool) -> None:
+        self.stop_old_worker()
+        (WORK / "old-bin").mkdir(exist_ok=True)
+        (WORK / "old-bin/voms-proxy-init").write_text(_VOMS_PROXY_INIT)
+        (WORK / "old-bin/voms-proxy-init").chmod(0o755)
+        env = self._upstream_env | {
+            "PATH": f"{WORK}/old-bin:{self._upstream_env['PATH']}",
+            "OLD_NAME": OLD,
+            "OLD_IS_CANARY": str(is_canary),
+            "OLD_SCHEDD": AT_CERN,
+            "CONDOR_CONFIG": str(self._pool / "client_config"),
+            "CURL_CA_BUNDLE": self.system_ca,
+            "X509_VOMS_DIR": str(self.grid.voms.folder / "vomsdir"),
+            "VOMS_USERCONF": str(self.grid.voms.folder / "vomses"),
+        }
+        command = [VENV / "bin/python", HERE / "with_upstream/old_worker.py"]
+        self._old_worker = _spawn("old-worker", command, env)
+        eventually(lambda: self._old_worker.poll() is not None or self._old_worker_cycles(), "the old worker")
+        assert self._old_worker.poll() is None, Path("old-worker.log").read_text()
+
+    def _old_worker_cycles(self) -> bool:
+        logs = Path("old-worker/logs/processes").glob(f"proc.c3id_master.pid_{self._old_worker.pid}.txt")
+        return any("Master Worker status" in log.read_text() for log in logs)
+
+    def stop_old_worker(self) -> None:
+        if self._old_worker:
+            self._old_worker.terminate()
+            self._old_worker.wait(150)
 
     def _install_cmssw(self):
         shutil.copytree(HERE / "cmssw", CVMFS)
@@ -122,29 +175,30 @@ class World:
 
     def _start_product(self, cms, storage):
         host = self.authority.server("tw.example.test")
-        settings = {
+        self._settings = {
             **cms.settings(),
-            **self.grid.settings(myproxy_server="myproxy.cern.ch"),
-            "name": "crab-tw-new",
+            **self.grid.settings(myproxy_server="myproxy.cern.ch", subjects={"root": "/DC=test/CN=alice"}),
+            "name": OURS,
             "engine": {"processes": 2},
             # A job that outgrows its memory waits for as long as a check needs to see it.
             "jobs": {"gather_s": 3600},
             "stageout": {"endpoints": {STORAGE_SITE: storage}},
             "crabserver": {
                 "url": CRABSERVER,
+                "claim": True,
                 "poll_interval_s": 2,
+                "recovery_interval_s": 10,
                 "web_url": "https://tw.example.test:9443",
                 "web_port": 9443,
                 "web_certificate": str(host.certificate),
                 "web_key": str(host.key),
                 "web_secret_file": str(WORK / "front.key"),
-                "web_readers": [self.grid.service.dn],  # the Publisher
-                "schedd_names": {AT_CERN: "crab3@vocms0199.cern.ch"},
+                "web_readers": [self.grid.service.dn],  # the Publisher and doctor
             },
         }
-        Path("taskworker.toml").write_text(_toml(settings))
+        Path("taskworker.toml").write_text(_toml(self._settings))
         os.environ.update(TASKWORKER_HOME=str(WORK / "tw"), TASKWORKER_CONFIG=str(WORK / "taskworker.toml"))
-        env = os.environ | {"SSL_CERT_FILE": self.system_ca}
+        self.env = env = os.environ | {"SSL_CERT_FILE": self.system_ca}
         up = _spawn("up", [*TASKWORKER, "up"], env)
         eventually(lambda: (WORK / "tw/env").exists() or up.poll() is not None, "taskworker up")
         assert up.poll() is None, Path("up.log").read_text()

@@ -43,7 +43,7 @@ def test_a_sound_installation_passes_and_nothing_is_left_behind(deploy, pool, cr
         == set(findings)
         == {
             *("settings", "plugins", "redis", "persistence", "workers", "artifacts", "collector"),
-            *(f"schedd {ONE}", f"schedd {TWO}", "certificate", "crabserver"),
+            *(f"schedd {ONE}", f"schedd {TWO}", "certificate", "crabserver", "claiming"),
             *("room", "recurring", "tasks"),
         }
     )

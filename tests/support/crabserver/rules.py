@@ -62,6 +62,7 @@ PARAMETERS = {
         "clientmethod": "get_object|head_object",
     },
     ("GET", "info"): {"subresource": "version|delegatedn"},
+    ("GET", "workflow"): {"username": USER, "timestamp": r"\d{4}-\d\d-\d\d"},
     ("POST", "workflow"): {
         "subresource": "resubmit2|proceed",
         "workflow": TASK,

@@ -70,7 +70,7 @@ class StandIn:
         quick = {"poll_interval_s": 0.3, "report_interval_s": 0.2, "report_retry_s": 0.3}
         return {
             "tls": self.authority.tls_settings(self.service),
-            "crabserver": {"url": self.url, **quick, **crabserver},
+            "crabserver": {"url": self.url, "claim": True, **quick, **crabserver},
         }
 
     def start(self) -> None:

@@ -161,6 +161,14 @@ class Table(FileTables):
         replies = {"version": ["v3.*"], "delegatedn": {"services": [".*"]}}
         return [replies.get(subresource, {"crabserver": "Welcome", "version": "stand-in"})]
 
+    def get_workflow(self, login, username, timestamp):
+        since = datetime.fromisoformat(timestamp).replace(tzinfo=UTC).timestamp()
+        return [
+            [name, row["tm_task_status"], row["tw_name"], row["tm_user_dn"]]
+            for name, row in self.rows.items()
+            if row["tm_username"] == username and int(row["tm_start_time"]) >= since
+        ]
+
     def delete_workflow(self, login, workflow=None, killwarning=None):
         row = self._owned(workflow, login)
         status = row["tm_task_status"]

@@ -120,11 +120,14 @@ def test_keys_may_be_in_any_letter_case():
     assert task_request({key.upper(): value for key, value in sample(LUMIS).items()}) == read()
 
 
+def test_an_earlier_recall_changes_nothing():
+    assert task_request(sample(LUMIS, tm_DDM_reqid="a" * 32)) == read()
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
         ({"tm_publication": "T"}, "does not publish"),
-        ({"tm_DDM_reqid": "a" * 32}, "tape recalls"),
         ({"tm_user_infiles": ["x"]}, "tm_user_infiles"),
         ({"tm_split_args": SPLIT | {"splitOnRun": True}}, "splitOnRun"),
         ({"tm_user_config": CONFIG | {"acceleratorparams": {"GPURuntime": "12.4"}}}, "requireAccelerator"),

@@ -1,6 +1,8 @@
 """What `crab status` shows of a task that waits, and whether `crab kill` reaches it."""
 
+import io
 import pickle
+import tarfile
 
 import pytest
 
@@ -153,3 +155,24 @@ def test_failed_probes_are_explained_where_the_client_looks(crabserver, desk, na
         " No jobs have been sized from them",
     ]
     assert served(desk, name, "AutomaticSplitting/status_cache.pkl") is None
+
+
+@pytest.mark.parametrize(
+    ("archive", "file", "content"),
+    [
+        ("debug.tar.gz", "crabConfig.py", b"config = 1"),
+        ("debug.tar.gz", "link.py", b"The task has no debug/link.py.\n"),
+        ("missing.tar.gz", "crabConfig.py", b"The task has no debug/crabConfig.py.\n"),
+        ("../debug.tar.gz", "crabConfig.py", b"The task has no debug/crabConfig.py.\n"),
+    ],
+)
+def test_the_task_page_finds_the_users_configuration(crabserver, desk, name, archive, file, content):
+    packed = io.BytesIO()
+    config, link = tarfile.TarInfo("debug/crabConfig.py"), tarfile.TarInfo("debug/link.py")
+    config.size, link.type, link.linkname = 10, tarfile.SYMTYPE, "crabConfig.py"
+    with tarfile.open(fileobj=packed, mode="w:bz2") as tar:
+        tar.addfile(link)
+        tar.addfile(config, io.BytesIO(b"config = 1"))
+    crabserver.objects["testuser1/sandboxes/debug.tar.gz"] = packed.getvalue()
+    crabserver.table.rows[name]["tm_debug_files"] = archive
+    assert served(desk, name, f"debug/{file}") == content
