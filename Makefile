@@ -68,6 +68,7 @@ bench: install-dev
 	$(PIP) --no-deps wmcore==2.4.5.2 future
 	$(BIN)/python -m tests.bench.splitting
 	$(BIN)/python -m tests.bench.matching
+	$(BIN)/python -m tests.bench.collector
 	$(BIN)/python -m tests.bench.service
 	$(BIN)/python -m tests.bench.memory
 	$(BIN)/python -m tests.bench.following

@@ -1,9 +1,11 @@
 """SiteMatcher: checks that a round's jobs can run somewhere, before they are submitted."""
 
 from worker.api import JOBS, Action, Context, Done, Refuse
+from worker.errors import Busy
 from worker.sites import matcher
-from worker.sites.matcher import Group, Offers, groups_of, survey
+from worker.sites.matcher import Group, Offers, groups_of
 from worker.sites.profiles import place
+from worker.sites.survey import survey
 
 
 class SiteMatcher(Action):
@@ -16,39 +18,39 @@ class SiteMatcher(Action):
         placement = place(context, plan, nodes)
         groups = groups_of(placement.profiles, context.request)
         offers, unmatched = _match(context, groups)
+        if offers.stored_since and _must_refuse(context, offers, groups, unmatched):
+            # The stored survey is enough to accept a task, but a slot that fits may have come since.
+            offers, unmatched = _match(context, groups, anew=True)
         warnings = placement.warnings
-        if offers.outage:
-            context.log.warning("matching without fresh slots", error=offers.outage)
+        outage = offers.outage if context.settings.sites.survey_slots else ""
+        if outage:
+            context.log.warning("matching without fresh slots", error=outage)
         if offers.is_empty:
-            if not context.services.offline:
-                why = offers.outage or "The collector lists no slot, and no queue is described."
+            if outage or offers.is_live:
+                why = outage or "The collector lists no slot, and no queue is described."
                 warnings = [*warnings, f"It is not known whether the jobs fit any site. {why}"]
             return Done("There is nothing to match the jobs with.", warnings=warnings)
         if not unmatched:
             return Done(f"Each of {len(nodes)} job(s) fits some site.", warnings=warnings)
-        explanation = matcher.nowhere(unmatched, offers)
-        # If the user listed the jobs one by one, a single job that fits nowhere refuses the task.
-        one_is_too_many = bool(context.request.jobs) and context.round.number == 0
-        if offers.is_complete and (one_is_too_many or len(unmatched) == len(groups)):
+        explanation = offers.dated(matcher.nowhere(unmatched, offers))
+        if _must_refuse(context, offers, groups, unmatched):
             raise Refuse(explanation, "no_match")
         count = sum(len(group.job_ids) for group in unmatched)
         warning = "\n".join(filter(None, (f"Jobs may stay idle. {explanation}", offers.outage)))
         return Done(f"{count} of {len(nodes)} job(s) fit no site.", warnings=[*warnings, warning])
 
 
-def _match(context: Context, groups: list[Group]) -> tuple[Offers, list[Group]]:
-    """Return the offers, and the groups that fit none. Cached slots are enough to accept a group.
-
-    Before one is rejected, the collector is asked again.
-    """
+def _match(context: Context, groups: list[Group], *, anew: bool = False) -> tuple[Offers, list[Group]]:
+    """Return the offers, and the groups that fit none."""
     services = context.services
-    for max_age_s in (services.settings.sites.slots_refresh_s, 0):
-        offers = (
-            Offers(services.settings, None)
-            if services.offline
-            else survey(services, groups, max_age_s=max_age_s)
-        )
-        unmatched = [group for group in groups if not offers.fits_somewhere(group)]
-        if not unmatched or services.offline or offers.outage:
-            break
+    offers = Offers(services.settings, None) if services.offline else survey(services, groups, anew=anew)
+    unmatched = [group for group in groups if not offers.fits_somewhere(group)]
+    if unmatched and offers.is_awaited:
+        raise Busy(offers.outage, seconds=1)
     return offers, unmatched
+
+
+def _must_refuse(context: Context, offers: Offers, groups: list[Group], unmatched: list[Group]) -> bool:
+    # If the user listed the jobs one by one, a single job that fits nowhere refuses the task.
+    one_is_too_many = bool(context.request.jobs) and context.round.number == 0
+    return offers.is_complete and bool(unmatched) and (one_is_too_many or len(unmatched) == len(groups))

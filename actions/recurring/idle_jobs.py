@@ -22,8 +22,9 @@ from worker.api import (
 from worker.engine.each_task import for_each_task
 from worker.model.history import ids_with
 from worker.sites import matcher
-from worker.sites.matcher import groups_of, survey
+from worker.sites.matcher import groups_of
 from worker.sites.profiles import Placer, Profile
+from worker.sites.survey import survey
 from worker.store import keys
 
 _NOT_EXPLAINED = "Its idle jobs were not explained"
@@ -108,7 +109,7 @@ def _no_slot(services: Services, record: Record, all_idle: dict[int, Nodes]) -> 
     before = clock.now() - services.settings.sites.explain_idle_after_s
     old = {n: {id_: job for id_, job in jobs.items() if job.since <= before} for n, jobs in all_idle.items()}
     idle = {number: nodes for number, nodes in old.items() if nodes}
-    if not idle:
+    if not (idle and services.settings.sites.survey_slots):
         return ""
     request = services.store.request(record.name)
     artifacts = services.artifacts.of(record.name)
@@ -121,10 +122,11 @@ def _no_slot(services: Services, record: Record, all_idle: dict[int, Nodes]) -> 
     except Refuse as error:
         return f"The idle jobs would not be accepted today: {error}"
     groups = groups_of(profiles, request)
-    offers = survey(services, groups, max_age_s=services.settings.sites.slots_refresh_s)
-    if offers.outage:
+    offers = survey(services, groups)
+    if not offers.is_live:
         return f"The slots cannot be seen just now. {offers.outage}"
-    return "The collector lists no slot at all." if offers.is_empty else matcher.idle(groups, offers)
+    why = "The collector lists no slot at all." if offers.is_empty else matcher.idle(groups, offers)
+    return offers.dated(why)
 
 
 def _idle(services: Services, record: Record) -> dict[int, Nodes]:

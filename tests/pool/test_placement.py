@@ -13,8 +13,9 @@ from tests.support.slots import advertise, counted_query, empty_collector, whole
 from worker.model.base import replace
 from worker.services import Services
 from worker.settings.sites import SiteSettings
-from worker.sites.matcher import groups_of, survey
+from worker.sites.matcher import groups_of
 from worker.sites.slots import FEW
+from worker.sites.survey import survey
 from worker.stack.slots import LOCAL_SITES
 
 
@@ -142,20 +143,22 @@ def test_jobs_that_we_warned_of_do_stay_idle_and_status_says_why(deploy, pool):
     service.until(name, lambda record: record.ended and not record.idle_reason)
 
 
-def test_a_collector_that_fails_is_left_alone_and_refuses_nothing(tmp_path):
+def test_a_collector_that_fails_is_left_alone_and_refuses_nothing(tmp_path, redis_url):
     with empty_collector(tmp_path) as (pool, settings):
-        services = Services(replace(settings, sites=SiteSettings(descriptions_complete=True)))
+        services = Services(
+            replace(settings, redis_url=redis_url, sites=SiteSettings(descriptions_complete=True))
+        )
         groups = groups_of(placed(None, services.settings).profiles, request_with())
         with closing(services.condor):
             services.condor.with_collector(advertise, [repr(slot())])
             assert survey(services, groups).is_complete
             pool.stop()
-            assert not survey(services, groups, max_age_s=1000).outage
-            stale = survey(services, groups)
+            assert not survey(services, groups).outage
+            stale = survey(services, groups, anew=True)
             assert "did not answer" in stale.outage
             assert stale.fits_somewhere(groups[0]) and not stale.is_complete
         services.condor = None  # Asking again would now raise.
-        assert survey(services, groups).outage == stale.outage
+        assert survey(services, groups, anew=True).outage == stale.outage
 
 
 def test_a_large_pool_gives_the_same_shapes_as_if_every_ad_were_fetched_whole(tmp_path):

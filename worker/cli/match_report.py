@@ -11,8 +11,9 @@ from worker.model.jobs import job_order
 from worker.planning import dry_run, read_task, scratch_artifacts
 from worker.services import Services
 from worker.settings import Settings
-from worker.sites.matcher import Group, Offers, Verdict, groups_of, survey
+from worker.sites.matcher import Group, Offers, Verdict, groups_of
 from worker.sites.profiles import Placer
+from worker.sites.survey import current_shapes
 
 
 class JobsMatch(Frozen, frozen=True, kw_only=True):
@@ -60,14 +61,15 @@ def _of_round(context: Context, services: Services) -> MatchReport:
     placement = placer.place(plan.jobs, nodes)
     groups = groups_of(placement.profiles, context.request)
     warnings = [*context.record.warnings, *placement.warnings]
-    if context.request.collector or services.settings.collector:
-        offers = survey(services, groups, placer.rules.known)
-    else:
-        offers = Offers(services.settings, None, placer.rules.known)
-    if offers.outage:
-        if offers.is_empty:
-            raise Retry(offers.outage)
-        warnings.append(f"Only the queue descriptions were used. {offers.outage}")
+    settings = services.settings
+    offers = Offers(settings, None, placer.rules.known)
+    if settings.sites.survey_slots and (context.request.collector or settings.collector):
+        try:
+            offers = Offers(settings, current_shapes(services, groups), placer.rules.known)
+        except Retry as error:
+            if offers.is_empty:
+                raise
+            warnings.append(f"Only the queue descriptions were used. {error}")
     return MatchReport(
         outcomes=outcomes(groups, offers), live=offers.is_live, warnings=list(dict.fromkeys(warnings))
     )

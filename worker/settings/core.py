@@ -124,7 +124,7 @@ class ScheddSettings(Section, frozen=True):
     """After this many failed submissions in a row, of more than one task, a schedd gets none for `rest_s`."""
     rest_s: Seconds = 300
     """How long that pause lasts. Then one task tries the schedd again."""
-    collector_refresh_s: Seconds = 10
+    collector_refresh_s: Seconds = 60
     """How long the collector's list of schedds is used without asking again."""
     collector_copy_s: Seconds = 3600
     """How long that list is used while the collector is down."""

@@ -17,7 +17,7 @@ _NOT_SHARED = 10044
 DEFAULTS: dict[str, Any] = {
     # A login node and its schedd are shared with other people, and the home may be on a network disk.
     "engine": {"processes": 1, "reconcile_interval_s": 5, "cleanup_interval_s": 300},
-    "schedds": {"look_interval_s": 15, "collector_refresh_s": 60},
+    "schedds": {"look_interval_s": 15},
     "hooks": {"interval_s": 5},
     # The pool's rules count, and not CRAB's.
     "limits": {

@@ -122,11 +122,14 @@ class SiteSettings(Section, frozen=True):
     refused; otherwise it is warned."""
     hepspec_per_core: Annotated[float, msgspec.Meta(gt=0)] = 1.0
     """Converts between normalised CPU time and wall time. A low value gives jobs more time."""
-    slots_refresh_s: Seconds = 60
-    """How long a process reuses the collector's list of slots. It asks again before it says that a job fits
-    none."""
-    collector_rest_s: Seconds = 120
-    """After the collector has failed to list its slots, a process does without them for this long."""
+    survey_slots: bool = True
+    """Whether the collector is asked for its slots. If not, `status` does not say why jobs match no slot."""
+    slots_refresh_s: Seconds = 3600
+    """How long a survey of the slots serves all workers. No task is refused without a new one."""
+    max_surveys: Positive = 6
+    """The most surveys of one collector within `slots_refresh_s`. Past it, a misfit is only warned."""
+    collector_rest_s: Seconds = 900
+    """After a survey has failed, no worker tries another for this long."""
     explain_idle_after_s: Seconds = 600
     """Jobs idle for this long are explained in `status`."""
     explain_interval_s: Seconds = 120

@@ -1,15 +1,14 @@
 """Says where jobs can run, and why not elsewhere, in the few lines that a refusal or `status` has room for.
 
-Each group of similar jobs is matched once with each shape of slots and each described queue. The slots are
-cached, so that the collector is not asked for every task.
+Each group of similar jobs is matched once with each shape of slots and each described queue.
 """
 
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
-from worker.contracts.services import Services
+from worker import clock
 from worker.model.base import Frozen
 from worker.model.jobs import job_order
 from worker.model.request import TaskRequest
@@ -20,15 +19,13 @@ from worker.sites.profiles import Profile
 from worker.sites.queues import local_elements
 from worker.sites.reasons import Reason, distance, in_rule_order, name_jobs, nearest, some_of
 from worker.sites.slot_match import Side
-from worker.sites.slots import UNNAMED, Shape, query_shapes
-from worker.store.last_good import LastGood
+from worker.sites.slots import UNNAMED, Shape
 
 _Judged = list[tuple[slot_match.Slots, list[slot_match.Misfit]]]
 
-_by_collector: WeakKeyDictionary[Services, dict[str | None, LastGood[list[Shape]]]] = WeakKeyDictionary()
-
 MAX_GROUPS = 3
 MAX_LINES = 8
+_WORTH_DATING_S = 120
 _BY_NAME = ("site", "banned_site", "no_offer")
 
 
@@ -103,9 +100,15 @@ class Offers:
         known: Iterable[str] = (),
         *,
         outage: str = "",
+        stored_since: float | None = None,
+        is_awaited: bool = False,
     ) -> None:
         self.outage = outage
         """Why the slots are missing, or out of date."""
+        self.is_awaited = is_awaited
+        """Whether the outage is only that another process is taking the survey."""
+        self.stored_since = stored_since
+        """When the slots were seen, unless they were surveyed for these offers."""
         self.is_live = shapes is not None
         self._slots = slot_match.slots_by_site(shapes or ())
         elements = dict(settings.sites.elements)
@@ -118,6 +121,13 @@ class Offers:
         promised = settings.sites.descriptions_complete or settings.sites.local_pool
         self.is_complete = promised and not (self.is_empty or outage)
         """Whether a job that fits nothing here can never run."""
+
+    def dated(self, explanation: str) -> str:
+        """Add when the slots were seen, unless that was just now."""
+        if self.stored_since is None or clock.now() - self.stored_since < _WORTH_DATING_S:
+            return explanation
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(self.stored_since))
+        return f"{explanation}\nThe slots were surveyed on {when}."
 
     def fits_somewhere(self, group: Group) -> bool:
         """Quicker than `verdicts`: it stops at the first slot or queue that fits, and builds no reasons."""
@@ -173,30 +183,6 @@ class Offers:
             lacking = "no live slot and no queue description" if self.is_live else "no queue description"
             return [Reason("no_offer", f"it has {lacking}")]
         return [*nearest(of_slots), *nearest(of_queues)] if all((*of_slots, *of_queues)) else []
-
-
-def survey(
-    services: Services, groups: Sequence[Group], known: Iterable[str] = (), *, max_age_s: float = 0
-) -> Offers:
-    """Return the described queues, with the live slots as they were at most `max_age_s` ago.
-
-    A collector that fails is not asked again for a while. Meanwhile `Offers.outage` has the error, and the
-    slots are the last that were seen, if any.
-    """
-    settings = services.settings
-    collector = groups[0].request.collector or settings.collector
-    cached = _by_collector.setdefault(services, {}).setdefault(
-        collector, LastGood(settings.sites.collector_rest_s)
-    )
-    attributes = tuple(wanted_attributes(groups))
-
-    def ask() -> list[Shape]:
-        return services.condor.with_collector(query_shapes, attributes, collector=collector)
-
-    answer, failure = cached.get(attributes, ask, max_age_s)
-    if answer and (not failure or answer.is_younger_than(settings.schedds.collector_copy_s)):
-        return Offers(settings, answer.value, known, outage=str(failure or ""))
-    return Offers(settings, None, known, outage=str(failure))
 
 
 def nowhere(groups: Sequence[Group], offers: Offers) -> str:

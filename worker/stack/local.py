@@ -29,7 +29,13 @@ C = TypeVar("C", bound=Child)
 
 NOTHING = ShownPaths()
 LOCAL_POOL_SETTINGS: dict[str, Any] = {
-    "sites": {"local_pool": True, "explain_interval_s": 10},
+    "sites": {
+        "local_pool": True,
+        "explain_interval_s": 10,
+        "slots_refresh_s": 60,
+        "max_surveys": 10_000,
+        "collector_rest_s": 120,
+    },
     "schedds": {"look_interval_s": 0.4, "collector_refresh_s": 2},
     "jobs": {"gather_s": 15, "retry_delay_s": 0},
     "stageout": {"retry_pause_s": 1},

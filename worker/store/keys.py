@@ -41,7 +41,7 @@ FOLDERS = "tw:folders"
 
 _OUR_PREFIXES = (
     *("task", "copy", "jobs", "log", "proxy", "deleted", "unwanted", "campaign", "submitting"),
-    *("collector", "recurring", "stats", "history", "timeline", "timings"),
+    *("collector", "survey", "recurring", "stats", "history", "timeline", "timings"),
 )
 """Besides those of the indexes."""
 
@@ -88,6 +88,10 @@ def unwanted(schedd: str) -> str:
 
 def collector(name: str | None) -> str:
     return f"tw:collector:{name}"
+
+
+def survey(collector: str | None, part: str) -> str:
+    return f"tw:survey:{collector}:{part}"
 
 
 def recurring(action: str, subject: str) -> str:
