@@ -17,7 +17,7 @@ SECTIONS = {
     "What every plugin is given": (
         "The base class of plugins, and the services that it holds.",
         """Plugin Services Commands NameTaken TaskStore Unreadable Artifacts key_prefix CREDENTIALS
-        DATA_CATALOGS SITE_CATALOGS SPLITTERS Finding Verdict""",
+        DATA_CATALOGS FRONTENDS SITE_CATALOGS SPLITTERS Finding Verdict""",
     ),
     "Ways to stop": (
         "What a plugin raises. Users read the message.",

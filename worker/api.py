@@ -52,7 +52,7 @@ if TYPE_CHECKING:
         TaskFormat,
         check_job_count,
     )
-    from worker.contracts.registry import CREDENTIALS, DATA_CATALOGS, SITE_CATALOGS, SPLITTERS
+    from worker.contracts.registry import CREDENTIALS, DATA_CATALOGS, FRONTENDS, SITE_CATALOGS, SPLITTERS
     from worker.contracts.services import Commands, NameTaken, Services
     from worker.contracts.storage import Artifacts, TaskStore, Unreadable
     from worker.engine.admission import admitted, chosen_splitter, runtime_for
@@ -153,6 +153,7 @@ __all__ = [
     "DATASET",
     "DATA_CATALOGS",
     "DAY",
+    "FRONTENDS",
     "INPUT",
     "JOBS",
     "LOCAL",

@@ -13,6 +13,8 @@ from worker.api import Command, Frozen, Record, Round, RoundState, Status
 MORE_WARNINGS = "There are more warnings than crabserver can keep. The task's log has them all."
 WAITING = "The task is waiting. "
 """Marks the warning that is deleted when the wait ends. crabserver stores only text, so it cannot change."""
+_PASSING = (WAITING, "Data recall from tape in progress")
+"""CRAB's own TaskWorker adds the second to any row that names a recall rule."""
 _NOTHING_RUNS = (Status.KILLED, Status.COMPLETED, Status.SUBMITREFUSED, Status.SUBMITFAILED)
 
 
@@ -41,6 +43,10 @@ def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Ro
     columns = {"tm_publication": "F"} if record.rounds and not cursor.lists_files else {}
     if cursor.uploaded:
         columns["tm_uploaded"] = "T"
+    if record.recall_rules:
+        # CRAB's own TaskWorker deletes no rule that another row names. The column cannot be emptied.
+        gave_up = record.ended and not record.rounds
+        columns["tm_ddm_reqid"] = "0" * 32 if gave_up else record.recall_rules[-1]
     if record.rounds:
         # A later round of the same plan only runs jobs again, so each plan counts once.
         sizes = {round_.plan: round_.size for round_ in reversed(record.rounds)}
@@ -60,7 +66,11 @@ def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Ro
         schedd=settings.schedd_names.get(sent.schedd, sent.schedd) if sent and sent.schedd else None,
         webdir=webdir,
         columns=columns,
-        warnings=[fit(warning) for warning in (*record.warnings, *_cache_outage_warning(record)) if warning],
+        warnings=[
+            fit(warning)
+            for warning in (record.rule_notice, *record.warnings, *_cache_outage_warning(record))
+            if warning
+        ],
         reason=fit(reason) if reason else None,
         waiting=_waiting(record, cursor),
         on_tape=waits_for_tape(record, cursor),
@@ -167,7 +177,7 @@ def _warning_calls(facts: RowContent, shown: list[str]) -> Iterator[Call]:
     again.
     """
     reason = facts.reason or facts.waiting
-    kept = [warning for warning in shown if warning == reason or not warning.startswith(WAITING)]
+    kept = [warning for warning in shown if warning == reason or not warning.startswith(_PASSING)]
     others = [warning for warning in kept if warning != facts.waiting]
     room = max(MAX_WARNINGS - 2 - len(others), 0)
     new = [warning for warning in dict.fromkeys(facts.warnings) if warning not in (*kept, reason)]

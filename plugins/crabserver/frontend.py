@@ -106,6 +106,15 @@ class Crabserver(FrontEnd):
         )
         return {"CRAB_RestHost": host, "CRAB_DbInstance": instance.strip("/")} if host else {}
 
+    def others_wait_for(self, rule: str) -> bool:
+        if not self.settings.of(CrabserverSettings).url:
+            return False
+        rest = clients_of(self.services).rest
+        rows = (rest.row(name) for [name] in rest.get("task", subresource="taskbyddmreqid", ddmreqid=rule))
+        return any(
+            row.status == "TAPERECALL" and row.columns["tw_name"] != self.settings.name for row in rows
+        )
+
     def web_folder(self, record: Record) -> str | None:
         web_url = self.settings.of(CrabserverSettings).web_url
         return folder_url(web_url, record) if web_url else None

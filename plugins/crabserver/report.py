@@ -128,12 +128,15 @@ class Reporter:
         """Return the record that the row now reflects."""
         cursor = cursor_of(record)
         facts = facts_of(record, cursor, self._settings)
-        digest = hashlib.sha256(dump(facts)).hexdigest()
+        digest = hashlib.sha256(dump((facts, cursor.serial))).hexdigest()
         answer = answer_to(record, cursor) if cursor.command else None
         queue_log(self._services, self._name, urgent=record.ended or answer is not None)
         if not (answer or digest != self._sent.facts or (cursor.command and not cursor.held)):
             return record
         row = self._row_after_recall(record)
+        if row.status == "KILLED" and record.recall_rules and len(record.rounds) <= 1 and not record.ended:
+            # CRAB's own TaskWorker answers the kill of any row that names a recall rule, if it sees it first.
+            self._services.commands.kill(self._name)
         record, ours = self._hold_row(record, row)
         unclear_error = self._send_columns(calls_for(facts, row))
         if unclear_error and self._sent.failures < _MAX_COLUMN_FAILURES:

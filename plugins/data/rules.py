@@ -14,6 +14,7 @@ from plugins.settings import DataSettings
 from worker.api import DAY, Context, Dataset, Fail, Frozen, Retry, Settings, clock, https_client
 
 _BLOCKS_AT_ONCE = 500
+_LONGEST_COMMENT = 250
 
 
 class RuleKey(Frozen, frozen=True):
@@ -69,9 +70,10 @@ class InputRules(Rucio):
         rules = self.rows("rules/", Rule, scope=key.did.scope, name=key.did.name, account=key.account)
         return next((rule for rule in rules if rule.key == key), None)
 
-    def add(self, key: RuleKey, seconds: float, **more: object) -> Rule:
+    def add(self, key: RuleKey, seconds: float, comment: str, **more: object) -> Rule:
         """Create the rule and return it. If one with this key exists, that one is returned unchanged."""
         body = {"dids": [key.did], "account": key.account, "rse_expression": key.nodes, "copies": key.copies}
+        body["comment"] = comment[:_LONGEST_COMMENT]
         with ignoring("DuplicateRule"):
             self.post("rules/", {**body, "lifetime": math.ceil(seconds), "asynchronous": True, **more})
         if rule := self.find(key):
@@ -138,9 +140,7 @@ def _pin(context: Context, name: str, blocks: list[str] | None) -> str:
         if blocks:
             rules.gather(did, settings.rucio_scope, blocks)
         weight = settings.rucio_weight or None
-        rule = rules.add(
-            key, seconds, activity=ACTIVITY, grouping=grouping, weight=weight, comment=comment[:255]
-        )
+        rule = rules.add(key, seconds, comment, activity=ACTIVITY, grouping=grouping, weight=weight)
         if rule.seconds_left < seconds - 60:  # An earlier task made the rule, so extend it.
             rules.change(rule, lifetime=math.ceil(seconds))
     return rule.id

@@ -1,5 +1,6 @@
 """Reads and writes Rucio's catalogue as the owner of a task's outputs. Every call is safe to repeat."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ import httpx
 import msgspec
 
 from plugins.data.rucio_client import Did, RucioClient, ignoring, segment
+from plugins.data.rules import Rule
 from plugins.data.web import NotAuthenticated
-from plugins.rucio_outputs.names import owner_of
+from plugins.rucio_outputs.names import is_transfer_container, owner_of
 from plugins.settings import DataSettings
 from worker.api import (
     CREDENTIALS,
+    DAY,
     Frozen,
     OutputFile,
     Record,
@@ -81,14 +84,6 @@ class RucioFileState(msgspec.Struct):
     parents: list[str] = []
 
 
-class Rule(msgspec.Struct):
-    id: str
-    account: str
-    rse_expression: str
-    state: str
-    error: str | None = None
-
-
 def known_files(session: Session, lfns: Iterable[str], *, parents: bool = False) -> dict[str, RucioFileState]:
     options = {"all_states": True, "ignore_availability": True, "resolve_archives": False}
     known: dict[str, RucioFileState] = {}
@@ -137,13 +132,26 @@ def find_rule(session: Session, container: str, destination: str) -> Rule | None
     return None
 
 
-def make_rule(session: Session, container: str, destination: str) -> Rule:
+def ask_for_rule(session: Session, container: str, destination: str, settings: Settings) -> None:
+    """Ask for a rule that lasts, and only if that is denied for one that expires, and the outputs with it.
+
+    CMS's policy demands a lifetime of a person's account, but not of a group's, and forbids one on tape.
+    """
+    rule = {"account": session.rucio.account, "copies": 1, "rse_expression": destination}
+    rule["dids"] = _dids(session, [container])
+    with ignoring("AccessDenied"):
+        return session.rucio.post("rules/", rule)
+    # The first job's files must not go while the task can still run others.
+    days = max(settings.stageout.rule_days, settings.limits.lifetime_days)
+    session.rucio.post("rules/", {**rule, "lifetime": math.ceil(days * DAY)})
+
+
+def make_rule(session: Session, container: str, destination: str, settings: Settings) -> Rule:
     """Create the container, and the rule that copies it to `destination`."""
     with ignoring("DataIdentifierAlreadyExists"):
         session.rucio.post(f"dids/{_path(session, container)}", {"type": "CONTAINER"})
-    rule = {"account": session.rucio.account, "copies": 1, "rse_expression": destination}
     with ignoring("DuplicateRule"):
-        session.rucio.post("rules/", {"dids": _dids(session, [container]), **rule})
+        ask_for_rule(session, container, destination, settings)
     if made := find_rule(session, container, destination):
         return made
     raise Retry(f"Rucio does not list the rule that it has made for {container}.")
@@ -213,18 +221,21 @@ class OutputRules:
         rule = find_rule(self._session, container, self._destination)
         if container in self._noted and self._noted[container].round >= round_:
             return rule
-        rule = rule or make_rule(self._session, container, self._destination)
-        self._note(container, Noted(rule.id, round_))
+        rule = rule or make_rule(self._session, container, self._destination, self._services.settings)
+        self._note(container, Noted(rule.id, round_), rule.ends)
         return rule
 
-    def _note(self, container: str, noted: Noted) -> None:
-        is_new = container not in self._noted or self._noted[container].rule != noted.rule
+    def _note(self, container: str, noted: Noted, ends: float) -> None:
+        former = self._noted[container].rule if container in self._noted else None
         self._noted[container] = noted
         ref = self._services.artifacts.of(self._task).save(self._noted)
         event = f"The Rucio rule {noted.rule} keeps {self._session.scope}:{container} at {self._destination}."
 
         def change(record: Record) -> Record:
-            record = replace(record, artifacts={**record.artifacts, ARTIFACT: ref})
-            return record.with_event(event) if is_new else record
+            limited = {id_: end for id_, end in record.output_rules.items() if id_ != former}
+            if is_transfer_container(container) and math.isfinite(ends):  # Its rule keeps every file.
+                limited[noted.rule] = ends
+            record = replace(record, artifacts={**record.artifacts, ARTIFACT: ref}, output_rules=limited)
+            return record if former == noted.rule else record.with_event(event)
 
         self._services.store.update(self._task, change)

@@ -45,6 +45,10 @@ def transfer_container(request: TaskRequest, files: Sequence[OutputFile]) -> str
     return _with_suffix(next(published, _no_dataset(request.name)), f"_TRANSFER.{_digest(request.name)}")
 
 
+def is_transfer_container(name: str) -> bool:
+    return bool(re.search(r"_TRANSFER\.[0-9a-f]{8}/USER\Z", name))
+
+
 def publish_container(request: TaskRequest, job_id: str, file: OutputFile) -> str | None:
     """Return the container that gathers this output from all jobs. A file joins it once it has arrived."""
     if file.kind is FileKind.LOG:

@@ -6,12 +6,13 @@ import msgspec
 
 from plugins.data.rucio_client import ignoring, segment
 from plugins.data.web import ErrorReply
-from plugins.rucio_outputs.catalogue import Session, is_set_up, session_for
+from plugins.rucio_outputs.catalogue import Session, ask_for_rule, is_set_up, session_for
 from worker.api import Action, Context, Done, Refuse, Retry, Settings, TaskRequest, outputs, quoted
 
 GIB = 2**30
 LEAST_GIB = 1
 LITTLE_GIB = 10
+_NO_CONTAINER = "/FakeDataset/never-made/USER"
 
 
 class _Usage(msgspec.Struct):
@@ -37,6 +38,7 @@ class RucioQuotaCheck(Action):
             with session_for(context.services, context.request) as session:
                 _check_scope(session)
                 account, usage = session.rucio.account, _usage(session, site)
+                _try_rule(session, site, context.settings)
         except Retry as error:
             warning = f"The Rucio quota at {site} could not be checked, so the task goes on. {error}"
             return Done(f"The quota at {site} could not be checked.", [warning])
@@ -66,6 +68,23 @@ def _check_scope(session: Session) -> None:
             "would be named. Ask Rucio's operators to make it, or choose another outLFNDirBase.",
             "cannot_write",
         )
+
+
+def _try_rule(session: Session, site: str, settings: Settings) -> None:
+    """Rucio applies its policy before it looks for the container, so this trial leaves nothing behind."""
+    try:
+        with ignoring(
+            "DataIdentifierNotFound", "InsufficientAccountLimit"
+        ):  # `run` explains a lack of quota.
+            ask_for_rule(session, _NO_CONTAINER, site, settings)
+    except ErrorReply as error:
+        if error.kind != "AccessDenied":  # For a rule, Rucio sends this with the status 500.
+            raise
+        raise Refuse(
+            f"Rucio would deny the rule that brings the outputs to {site}: {error.words}. "
+            "Choose another storageSite, or ask Rucio's operators.",
+            "cannot_write",
+        ) from None
 
 
 def _usage(session: Session, site: str) -> _Usage | None:

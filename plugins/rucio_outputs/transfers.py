@@ -12,9 +12,10 @@ from contextlib import suppress
 
 import httpx
 
+from plugins.data.rules import Rule
 from plugins.data.web import ErrorReply, for_each, one_line
 from plugins.rucio_outputs import catalogue, names
-from plugins.rucio_outputs.catalogue import OutputRules, RucioFileState, Rule, Session
+from plugins.rucio_outputs.catalogue import OutputRules, RucioFileState, Session
 from worker.api import (
     FileKind,
     Lost,

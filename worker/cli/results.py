@@ -273,4 +273,9 @@ def _lines(found: Outputs, name: str) -> list[str]:
         for file in found.outputs
     ]
     head = ["Job", "Name", "Bytes", "Adler-32", "Events", "Lumis", "Inputs", "Version", "Location"]
-    return [table([head, *rows]) if rows else "There is no accepted output.", "", found.verdict]
+    return [
+        table([head, *rows]) if rows else "There is no accepted output.",
+        "",
+        *found.notices,
+        found.verdict,
+    ]

@@ -251,6 +251,7 @@ def _head(view: TaskView) -> Iterator[tuple[str, str]]:
     if view.outputs_expire:
         what = "Then the task is deleted, with its logs and any outputs that are not at a storage site."
         yield "Expires", f"{clock(view.outputs_expire)}. {what}"
+    yield "Outputs", record.rule_notice
     # The record's warnings name failing sites only as of the last new round, so find the current ones.
     sites = () if record.ended else failing_sites(view.jobs.values())
     for warning in dict.fromkeys((*record.warnings, *map(failing_site_warning, sites))):

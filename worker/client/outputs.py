@@ -73,6 +73,8 @@ class Outputs:
     """Outputs that were found lost or damaged, or could not be checked."""
     excluded: list[str] = field(default_factory=list)
     """The input files that the user has excluded. They do not count as missing."""
+    notices: list[str] = field(default_factory=list)
+    """When Rucio may delete the outputs, and how to keep them longer."""
 
 
 def family_of(services: Services, name: str) -> tuple[Ledger, Ledger]:
@@ -138,7 +140,9 @@ def outputs_of(services: Services, name: str, *, verify: bool = False) -> Output
     if is_damaged:
         verdict = _SOME_LOST if verify else lost_outputs_verdict(name)
     excluded = works.files_of(ledger.excluded)
-    return Outputs(ledger.complete and not is_damaged, _missing(ledger), outputs, verdict, problems, excluded)
+    notices = [task.record.rule_notice for task in ledger.tasks if task.record.output_rules]
+    is_whole = ledger.complete and not is_damaged
+    return Outputs(is_whole, _missing(ledger), outputs, verdict, problems, excluded, notices)
 
 
 def _listed(services: Services, family: Ledger, attempt: Accepted, stored: StoredOutputs) -> list[Output]:

@@ -251,6 +251,7 @@ def task_json(view: TaskView, ids: Sequence[str] = ()) -> dict[str, Any]:
         "verdict": view.verdict,
         "usage": view.usage and asdict(view.usage),
         "outputs_expire": view.outputs_expire,
+        "output_rules": record.output_rules,
         "idle_reason": record.idle_reason,
         "unreachable_schedds": view.unreachable,
         "schedd_errors": record.schedd_errors,

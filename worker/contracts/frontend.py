@@ -69,6 +69,10 @@ class FrontEnd(Plugin, ABC):
         """Return attributes for the DAGs and jobs of one of its tasks."""
         return {}
 
+    def others_wait_for(self, rule: str) -> bool:
+        """Whether a task of another TaskWorker waits for this Rucio rule. Raise Retry if that is unknown."""
+        return False
+
     def web_folder(self, record: Record) -> str | None:
         """Return the URL under which it serves the task's logs, as job_out.<id>.<retry>.txt."""
         return None

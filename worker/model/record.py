@@ -1,5 +1,6 @@
 """The record of a task, which is the only authority on its state."""
 
+import time
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import Any
@@ -225,6 +226,10 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     collect_strain: int = 0
     """How many fetches of its results in a row have timed out. The next asks for less."""
     deliver_at: float = 0
+    recall_rules: tuple[str, ...] = ()
+    """The ids of the Rucio rules for which it has waited in its latest recall from tape, the newest last."""
+    output_rules: dict[str, float] = {}
+    """For the id of each Rucio rule that keeps its outputs for a limited time, when that ends."""
 
     @property
     def ended(self) -> bool:
@@ -251,6 +256,15 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def schedd(self) -> str | None:
         return next((r.schedd for r in reversed(self.rounds) if r.cluster is not None), None)
+
+    @property
+    def rule_notice(self) -> str:
+        """Says when Rucio may delete the outputs. Empty if it keeps them for good."""
+        if not self.output_rules:
+            return ""
+        day = time.strftime("%Y-%m-%d", time.gmtime(min(self.output_rules.values())))
+        commands = " and ".join(f"`rucio update-rule --lifetime SECONDS {id_}`" for id_ in self.output_rules)
+        return f"Rucio keeps the outputs until {day}, and may then delete them. {commands} extends that."
 
     def rounds_left_at(self, schedd: str) -> list[Round]:
         """Return the rounds that are live at a schedd, or that have files which are only there."""

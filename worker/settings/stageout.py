@@ -63,6 +63,8 @@ class StageOutSettings(Section, frozen=True):
     """How often Rucio is asked about a job's files."""
     transfer_days: NonNegative = 21
     """A job whose files Rucio has not delivered by then fails. Sites purge their temporary storage."""
+    rule_days: Seconds = 365
+    """The lifetime of a rule on outputs, where Rucio's policy demands one. Then the files may go."""
     folders: tuple[str, ...] = ()
     """On a shared service: the folders within which a `storageSite` may lie, such as /data/{user}. By default
     none may. On the pool that `up` starts: the folders to which jobs can write."""

@@ -14,6 +14,7 @@ from plugins.data.tape.policy import ACTIVITY
 from plugins.settings import DataSettings
 from worker.api import (
     DAY,
+    FRONTENDS,
     EventKind,
     Frozen,
     Listener,
@@ -136,6 +137,8 @@ def release(services: Services, claims: Claims, claim: Claim) -> None:
     with rules_as(settings.account, services.settings) as rules, ignoring("RuleNotFound"):
         rule = rules.find(claim.key)
         if rule is None or rule.activity != ACTIVITY:  # Never touch a rule that the user made.
+            return
+        if any(services.plugin(FRONTENDS, name).others_wait_for(rule.id) for name in FRONTENDS.entries()):
             return
         if claim.arrived or sharers or rule.state == "OK":
             if rule.seconds_left > settings.keep_days * DAY:

@@ -22,6 +22,8 @@ from worker.api import DAY, Context, Fail, Found, Retry, Status, Wait, clock, re
 
 _SPARE_DAYS = 7
 """A rule lasts this much longer than a task waits for it."""
+_MAX_RULES = 3
+"""A rule that vanishes is made again, but not for ever: an operator may have denied or deleted it."""
 _BUSY_S = 5
 _UNDER_WAY = ("WAITING_APPROVAL", "INJECT", "REPLICATING")
 _NO_ROOM = ("InsufficientTargetRSEs", "InsufficientAccountLimit", "FullStorage", "InvalidRuleWeight")
@@ -98,7 +100,7 @@ class _Recall:
                 self.claims.save(claim)
                 check_user(rules, needed, claim.key, self.settings)
                 rule = self._rule_for(rules, claim.key, needed)
-                claim = self.claims.save(replace(claim, rule=rule.id, rule_ends=_finite(rule.ends)))
+                claim = self._note_rule(claim, rule)
         except ClaimsLocked:
             return Wait(f"{needed.situation}. The recall will be requested shortly.", seconds=_BUSY_S)
         except ErrorReply as error:
@@ -108,6 +110,14 @@ class _Recall:
             raise Fail(f"{needed.situation}, and {lack}. Contact {self.context.settings.contact}.") from None
         self.context.log.info(f"{needed.situation}. Rucio rule {rule.id} recalls {size_text(needed.size)}.")
         return self._wait(claim, describe_rule(rule))
+
+    def _note_rule(self, claim: Claim, rule: Rule) -> Claim:
+        earlier = self.context.record.recall_rules if claim.rule else ()
+        if earlier[-1:] != (rule.id,):
+            self.context.task.update(lambda record: replace(record, recall_rules=(*earlier, rule.id)))
+        # A rule that was deleted ends within the hour. The claim keeps the end that it should have had.
+        ends = _finite(rule.ends) if rule.seconds_left > DELETED_S else claim.rule_ends
+        return self.claims.save(replace(claim, rule=rule.id, rule_ends=ends))
 
     def _rule_for(self, rules: InputRules, key: RuleKey, needed: RecallRequest) -> Rule:
         if key.did.name != needed.dataset:
@@ -120,9 +130,7 @@ class _Recall:
             ask_approval=True,
             grouping="ALL",
             weight=self.data.rucio_weight or None,
-            comment=f"Recall {size_text(needed.size)} for user: {key.account} dataset: {needed.dataset}"[
-                :255
-            ],
+            comment=f"Recall {size_text(needed.size)} for user: {key.account} dataset: {needed.dataset}",
         )
         if rule.activity != ACTIVITY or rule.seconds_left > seconds - 60:
             return rule
@@ -145,6 +153,12 @@ class _Recall:
                     return
         except (Retry, Fail) as error:
             raise self._wait_despite(claim, error) from None
+        if rule is None and not late and len(self.context.record.recall_rules) < _MAX_RULES:
+            self.context.log.warning(why_rule_is_gone(claim))
+            try:
+                raise self._request_rule(claim, needed)
+            except Retry as error:
+                raise self._wait_despite(claim, error) from None
         if rule is None:
             raise Fail(
                 f"{needed.dataset} has not come from tape. {why_rule_is_gone(claim)} "
@@ -152,11 +166,8 @@ class _Recall:
             )
         if late:
             raise self._too_long(claim, describe_rule(rule))
-        if rule.seconds_left > DELETED_S and _finite(rule.ends) != claim.rule_ends:
-            self.claims.save(replace(claim, rule_ends=_finite(rule.ends)))
-        raise self._wait(
-            claim, describe_rule(rule) + partial_dataset_advice(rule, claim, needed.dataset), rule.ends
-        )
+        claim = self._note_rule(claim, rule)
+        raise self._wait(claim, describe_rule(rule) + partial_dataset_advice(rule, claim, needed.dataset))
 
     def _on_disk(self, rules: InputRules, needed: RecallRequest) -> bool:
         copies = (rules.copies(Did(self.data.rucio_scope, block)) for block in needed.on_tape)
@@ -179,10 +190,10 @@ class _Recall:
                 )
             )
 
-    def _wait(self, claim: Claim, state: str, rule_ends: float = math.inf) -> Wait:
+    def _wait(self, claim: Claim, state: str) -> Wait:
         if self.context.record.status is Status.QUEUED:
             self.context.task.update(lambda record: replace(record, status=Status.TAPERECALL))
-        until = utc_time(min(self._deadline(claim), rule_ends))
+        until = utc_time(self._deadline(claim))
         return Wait(
             f"The input is being recalled from tape. {state} The task starts by itself, or fails on {until}.",
             seconds=min(self.settings.interval_s, max(self._seconds_left(claim), 0)),

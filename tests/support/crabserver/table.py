@@ -151,6 +151,7 @@ class Table(FileTables):
             row["tm_output_dataset"] = sorted({*(row["tm_output_dataset"] or ()), *added})
         else:
             column, value = required(given, "column"), required(given, "value")
+            column = next((own for own in row if own.lower() == column), column)  # Oracle ignores the case.
             numeric = column in ("clusterid", "tm_num_jobs")
             if column not in row or (numeric and not value.isdigit()):
                 raise execution_error()

@@ -34,10 +34,10 @@ class Desk:
         self.configure()
         self.tell_listeners()
 
-    def configure(self, recall=None, **data):
+    def configure(self, recall=None, tables=None, **data):
         """By default, AOD is recalled."""
         data["recall"] = {"tiers": ["AOD"]} if recall is None else recall
-        self.settings = merge(self.cms.settings(self.rucio), {"data": data})
+        self.settings = merge(self.cms.settings(self.rucio), {"data": data, **(tables or {})})
         self.services = Services(msgspec.convert(self.settings | self._place, Settings), in_worker=True)
 
     def add(self, *places, dataset=AOD, size=TB):

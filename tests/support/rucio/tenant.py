@@ -48,7 +48,8 @@ class Root:
     def add_account(self, name, common_name="service", **attributes):
         """With the scope user.NAME. A certificate for `common_name`, or a proxy of it, logs in."""
         mail = {"email": "nobody@example.org"}
-        self.call("POST", f"accounts/{name}", {"type": "USER", **mail}, may_exist=True)
+        kind = "GROUP" if name.endswith("_group") else "USER"
+        self.call("POST", f"accounts/{name}", {"type": kind, **mail}, may_exist=True)
         identity = {"identity": f"CN={common_name},DC=test", "authtype": "X509", **mail}
         self.call("POST", f"accounts/{name}/identities", identity, may_exist=True)
         self.call("POST", f"accounts/{name}/scopes/user.{name}", may_exist=True)

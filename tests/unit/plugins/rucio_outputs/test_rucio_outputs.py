@@ -5,12 +5,14 @@ import re
 import secrets
 import time
 from collections import Counter
+from email.utils import parsedate_to_datetime
 
 import httpx
 import pytest
 
 from plugins.rucio_outputs.delivery import CloseBlocks, RucioTransfers
 from plugins.rucio_outputs.quota import RucioQuotaCheck
+from tests.support.rucio.desk import days_left
 from tests.support.rucio_outputs import GIB, Grid
 from tests.support.webdav import stored_files, webdav_server
 from tests.support.wrapper import context_for
@@ -171,6 +173,11 @@ def test_files_go_under_crabs_names_and_each_job_waits_for_its_own(grid, new_tas
     [block] = blocks
     assert re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", block.removeprefix(f"{container}#"))
     assert sum(f"{rule['id']} keeps" in event.text for event in task.record().events) == 1
+    assert [days_left(rule) for rule in grid.rules().values()] == [365] * 3
+    ends = parsedate_to_datetime(rule["expires_at"])
+    notice = task.record().rule_notice
+    assert f"until {ends:%Y-%m-%d}" in notice and f"--lifetime SECONDS {rule['id']}`" in notice
+    assert task.record().output_rules == {rule["id"]: ends.timestamp()}
 
     about = {"task": task.request.name, "user": grid.user.name, "origin": "local", "status": Status.COMPLETED}
     ended = TaskEvent(id="1", kind=EventKind.TASK_ENDED, time=0, **about)
@@ -323,6 +330,7 @@ def test_files_that_will_never_arrive_are_lost_and_hold_up_no_others(grid, new_t
     task.deliver(again)
     grid.rucio.turn()
     assert grid.locks(grid.transfer_rule()) == [(lfns(again)[0], "OK")]
+    assert list(task.record().output_rules) == [grid.transfer_rule()["id"]]
 
 
 def replace_site(job, site):
@@ -344,6 +352,7 @@ def test_many_jobs_take_few_calls_and_fill_blocks_of_a_hundred(grid, new_task, m
     assert calls.total() <= 15
     rule = grid.transfer_rule()
     assert (rule["account"], rule["scope"]) == (f"{group}_group", f"group.{group}")
+    assert (rule["expires_at"], task.record().rule_notice) == (None, "")
     grid.scope = rule["scope"]
     assert sorted(map(len, grid.blocks(rule["name"]).values())) == [50, 100, 100]
 
@@ -388,3 +397,18 @@ def test_the_quota_is_checked_as_the_user_or_the_group(grid):
 
     [warning] = check({"data": {"rucio_url": f"https://127.0.0.1:{free_port()}"}}).warnings
     assert "could not be checked, so the task goes on" in warning
+
+
+def test_a_rule_that_would_be_denied_refuses_the_task_and_the_trial_leaves_nothing(grid):
+    def check(destination, **attributes):
+        root.set_quota(grid.user.name, root.add_node(destination, **attributes), 100 * GIB)
+        context = context_for(request_in(grid, destination=destination), grid.settings())
+        assert not RucioQuotaCheck().run(context).warnings
+
+    root, tag = grid.rucio.root, grid.rucio.tag
+    check(grid.far)
+    with pytest.raises(Refuse, match=r"would deny .* takes only approved rules.* another storageSite"):
+        check(f"T2_XX_Guarded{tag}", requires_approval=True)
+    with pytest.raises(Refuse, match="on tape may not expire"):
+        check(f"T1_XX_{tag}_Tape")
+    assert grid.rules() == {} and not grid.rucio.call("GET", f"dids/{grid.scope}/dids/search", type="all")

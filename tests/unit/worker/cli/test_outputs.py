@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from functools import partial
 
 import pytest
 
@@ -247,3 +248,14 @@ def test_a_recovery_advises_fetching_the_first_task(desk, family):
     first, recovery, _ = family
     assert ["getoutput", first, "--out", "results/a"] in desk("status", recovery).advice
     assert f"only this recovery's part of {first}" in desk("outputs", recovery).out
+
+
+def test_status_and_outputs_say_when_rucio_may_delete_the_files(desk, family):
+    first, recovery, _ = family
+    assert "Rucio" not in desk("outputs", first).out
+    for name, days in ((first, 365), (recovery, 366)):
+        desk.store.update(name, partial(replace, output_rules={f"rule{days}": days * 86400}))
+    assert "until 1971-01-01" in " ".join(desk("status", first).out.split())
+    assert desk("status", first, "--json").json["output_rules"] == {"rule365": 365 * 86400}
+    shown = desk("outputs", first).out
+    assert all(text in shown for text in ("until 1971-01-01", "until 1971-01-02", "SECONDS rule366`"))

@@ -1,4 +1,4 @@
-"""What CMS's policy package allows and stock Rucio does not."""
+"""What CMS's policy package allows or denies, and stock Rucio does not."""
 
 SUPPORTED_VERSION = ">=41"
 

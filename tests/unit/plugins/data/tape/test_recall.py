@@ -139,30 +139,45 @@ def test_after_a_week_nearly_all_is_offered_and_after_15_days_the_rule_is_withdr
     assert [days_left(rule) for rule in desk.recalls()] == [22]
 
 
-def test_a_rule_that_is_deleted_denied_or_expired_is_explained_and_not_made_again(desk):
+def test_a_rule_that_vanishes_is_made_again_but_not_for_ever(desk):
+    def vanish(task):
+        desk.change({"id": desk.claims.get(task.name).rule}, lifetime=-1)
+        desk.rucio.turn(["cleaner"])
+
     desk.add(TAPE)
     desk.rucio.root.add_account(desk.rucio.user, needs_approval="true")
-    deleted, denied, expired, lucky = (desk.submit(blocks=("1",)) for _ in range(4))
-    assert "waits for approval" in denied.note
-    rules = {task.name: {"id": desk.claims.get(task.name).rule} for task in (deleted, denied, expired, lucky)}
-    desk.rucio.call("DELETE", f"rules/{rules[deleted.name]['id']}", {})
-    assert re.search(r"cut short, and ends on (.* UTC)\. .* or fails on \1", desk.step(deleted).note)
-    desk.change(rules[denied.name], approve=False)
-    for task in (deleted, expired, lucky):
-        desk.change(rules[task.name], lifetime=-1)
-    desk.claims.save(replace(desk.claims.get(expired.name), rule_ends=86400))
-    desk.rucio.turn(["cleaner"])
-    for task, words in (
-        (deleted, "somebody deleted it"),
-        (denied, "denied"),
-        (expired, "expired on 1970-01-02"),
-    ):
-        task = desk.step(task)
-        assert task.status == "SUBMITFAILED" and words in task.failure
+    task, sharer = desk.submit(), desk.submit()
+    assert "waits for approval" in task.note
+    deadline, [first] = task.note.partition("or fails on")[2], desk.recalls()
+    desk.rucio.call("DELETE", f"rules/{first['id']}", {})
+    assert re.search(rf"cut short, and ends on .* or fails on{deadline}", desk.step(task).note)
+    vanish(task)
+    task, sharer = desk.step(task), desk.step(sharer)
+    [second] = desk.recalls()
+    assert days_left(second) == 22 and second["id"] in task.note and second["id"] in sharer.note
+    assert task.recall_rules == sharer.recall_rules == (first["id"], second["id"])
+
+    desk.change(second, approve=False)
+    assert desk.step(task).status == "TAPERECALL"
+    assert desk.step(sharer).recall_rules[-1] == desk.recalls()[0]["id"]
+    vanish(task)
+    task = desk.step(task)
+    assert task.status == "SUBMITFAILED" and "somebody deleted it, or denied" in task.failure
     desk.rucio.add_copies(DISK, ["/1a", "/1b"], 10**12 // 2)
-    assert goes_on(desk.step(lucky))
+    assert goes_on(desk.step(sharer))
     desk.tell_listeners()
     assert desk.recalls() == []
+
+
+def test_the_longest_name_of_a_dataset_still_gets_its_rules(desk):
+    dataset = f"/{'M' * 99}/{'R' * 199}/AOD"
+    desk.add(TAPE, dataset=dataset)
+    task = desk.submit(dataset)
+    assert task.status == "TAPERECALL", task.note
+    desk.rucio.add_copies(DISK, ["/1a", "/1b"], 10**12 // 2)
+    desk.change(desk.recalls()[0], state="SUSPENDED")
+    assert desk.step(task).warnings == ()
+    assert [len(rule["comments"]) for rule in desk.recalls() + desk.pins()] == [250, 250]
 
 
 def test_a_users_own_rule_is_followed_but_never_changed(desk):
