@@ -212,9 +212,12 @@ def waiting(alice: User):
     )
     Services(load_settings()).store.update(
         alice.world.row("waits")["tm_taskname"],
-        lambda record: replace(record, status=Status.TAPERECALL, note="40% is on disk."),
+        lambda record: replace(
+            record, status=Status.TAPERECALL, note="40% is on disk.", recall_rules=("a" * 32,)
+        ),
     )
     eventually(lambda: alice.world.row("waits")["tm_task_status"] == "TAPERECALL", "TAPERECALL")
+    eventually(lambda: alice.world.row("waits")["tm_ddm_reqid"] == "a" * 32, "the rule in the row")
     alice.checks("status in TAPERECALL", status, "TAPERECALL on command SUBMIT", "40% is on disk")
     alice.checks("kill in TAPERECALL", "crab kill -d crab_waits", "successfully sent")
     alice.waits_for_the_end("waits")

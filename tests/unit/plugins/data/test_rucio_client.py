@@ -25,7 +25,7 @@ def test_a_rule_is_made_changed_and_deleted_and_a_turn_moves_only_its_own_tests_
         tenant.add_block(f"{DATASET}#1", {TAPE: ["/a", "/b"]})
         rucio.root.set_quota(tenant.user, TWO, 10**6)
         body = {"dids": [Did(tenant.scope, DATASET)], "account": tenant.user, "copies": 1}
-        body |= {"rse_expression": TWO, "asynchronous": True}
+        body |= {"rse_expression": TWO, "asynchronous": True, "lifetime": 10**5}
         client.post("rules/", body)
     [rule_id] = (rule["id"] for rule in rucio.rules())
     with pytest.raises(Retry) as caught:

@@ -19,7 +19,7 @@ from worker.store.schedds import Sample
 STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample, Entry)
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
-    ("Record", 3): "c62a25be1cc1",
+    ("Record", 3): "160a4ffb7c11",
     ("TaskRequest", 3): "945345736610",
     ("Node", 3): "e76c7866ea48",
     ("Plan", 3): "11640dd9947b",
