@@ -217,7 +217,7 @@ def waiting(alice: User):
         ),
     )
     eventually(lambda: alice.world.row("waits")["tm_task_status"] == "TAPERECALL", "TAPERECALL")
-    eventually(lambda: alice.world.row("waits")["tm_ddm_reqid"] == "a" * 32, "the rule in the row")
+    eventually(lambda: alice.world.row("waits")["tm_DDM_reqid"] == "a" * 32, "the rule in the row")
     alice.checks("status in TAPERECALL", status, "TAPERECALL on command SUBMIT", "40% is on disk")
     alice.checks("kill in TAPERECALL", "crab kill -d crab_waits", "successfully sent")
     alice.waits_for_the_end("waits")

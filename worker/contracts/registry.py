@@ -41,7 +41,7 @@ CREDENTIALS: Kind[Credentials] = Kind("taskworker.credentials", Credentials)
 """For `services.plugin(CREDENTIALS, name)`: the credentials plugins."""
 FORMATS: Kind[TaskFormat] = Kind("taskworker.formats", TaskFormat)
 FRONTENDS: Kind[FrontEnd] = Kind("taskworker.frontends", FrontEnd)
-"""The front ends."""
+"""For `services.plugin(FRONTENDS, name)`: the front ends."""
 SHAPERS: Kind[JobShaper] = Kind("taskworker.shapers", JobShaper, needs_override=True)
 LISTENERS: Kind[Listener] = Kind("taskworker.listeners", Listener)
 DELIVERIES: Kind[Delivery] = Kind("taskworker.deliveries", Delivery)
