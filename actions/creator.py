@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from actions.chained import note_round_input
 from actions.dag import names
 from actions.dag.ads import block_file, block_numbers, failed_node_limit
 from actions.dag.dag_job import dag_job
@@ -40,6 +41,8 @@ class DagmanCreator(Action):
             return Done(f"The DAG of round {number} is already built.")
         if not context.services.offline:
             _check_own_sandbox(context)
+            if context.request.data.input_task:
+                note_round_input(context)
         plan, nodes = context.round_jobs()
         placement = place(context, plan, nodes)
         has_sandbox = sandbox_of(context.request, context.record) is not None

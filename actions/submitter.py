@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from actions.chained import pack_inputs
 from actions.dag import names
 from actions.dag.dag_job import for_submission
 from actions.dag.files import runtime_file
@@ -80,6 +81,8 @@ def _write_spool_files(context: Context, number: int, folder: Path) -> str:
     context.artifacts.get_file(round_.bundle, folder / names.BUNDLE)
     if sandbox := sandbox_of(context.request, context.record):
         context.artifacts.get_file(sandbox, folder / names.SANDBOX)
+    if context.request.data.input_task:
+        pack_inputs(context, folder / names.INPUTS)
     (folder / names.BOOTSTRAP).write_bytes(runtime_file(names.BOOTSTRAP))
     (folder / names.BOOTSTRAP).chmod(0o755)
     proxy = (

@@ -50,7 +50,7 @@ SECTIONS = {
     "A task's request": (
         "What the user has asked for.",
         """TaskRequest Submitter Payload GpuRequest Resources DataRequest SiteRequest OutputRequest AdValue
-        SandboxSources Label LOCAL ResubmitRequest""",
+        MergeRequest SandboxSources Label LOCAL ResubmitRequest""",
     ),
     "A task's state": (
         "How far a task and its jobs have got.",

@@ -29,6 +29,7 @@ def dag_job(
     """Return the part of the description that is the same at every schedd."""
     jobs = context.settings.jobs
     inputs = [names.BUNDLE, names.DESCRIPTION, *([names.SANDBOX] if has_sandbox else [])]
+    inputs += [names.INPUTS] if context.request.data.input_task else []
     gone = f"CRAB_TaskEndTime + ifThenElse({COLLECTED} =?= true, 0, {COLLECTING_S})"
     if context.settings.uses_existing_pool:
         gone = f"ifThenElse({COLLECTED} =?= true, QDate + {COLLECTED_STAYS_S}, {gone})"

@@ -11,6 +11,8 @@ DESCRIPTION = bundle.DESCRIPTION
 WRAPPER = bundle.WRAPPER
 TASK = bundle.TASK
 SANDBOX = "sandbox.tar.gz"
+INPUTS = "inputs"
+"""For a chained task: the folder with an archive for each job."""
 PROXY = ".crab_proxy"
 """The proxy has this name on the execute node too, where it lies among the user's files."""
 DAG = "RunJobs.dag"
@@ -28,6 +30,10 @@ JOBS = "jobs"
 
 def journal(number: int) -> str:
     return f"journal.{number}.jsonl"
+
+
+def inputs(job_id: str) -> str:
+    return f"inputs.{job_id}.zip"
 
 
 def report(job_id: str, retry: int | str) -> str:

@@ -69,7 +69,7 @@ def job_submit(
         **job_ads(context, task),
         "executable": names.WRAPPER,
         "arguments": Expr(f"$(id) $(retry) {context.round.number} jobs.$(shard).json {CRAB_RETRY}"),
-        **_files(has_sandbox),
+        **_files(has_sandbox, is_chained=bool(context.request.data.input_task)),
         "max_transfer_output_mb": _most_sent_back_mb(context.settings.stageout),
         "job_machine_attrs": "GLIDEIN_CMSSite",
         "coresize": 0,
@@ -87,8 +87,9 @@ def job_submit(
     return f"{describe(commands)}{blocks}{own}{_for_retries(jobs)}queue\n"
 
 
-def _files(has_sandbox: bool) -> SubmitCommands:
+def _files(has_sandbox: bool, *, is_chained: bool) -> SubmitCommands:
     inputs = [names.TASK, "jobs.$(shard).json", *([names.SANDBOX] if has_sandbox else [])]
+    inputs += [f"{names.INPUTS}/{names.inputs('$(id)')}"] if is_chained else []
     outputs = [names.result("$(id)", "$(retry)"), names.report("$(id)", "$(retry)")]
     return {
         "initialdir": names.JOBS,

@@ -47,6 +47,8 @@ def task_description(context: Context) -> dict[str, Any]:
         "transfer_outputs": request.output.transfer_outputs,
         "cmssw": _cmssw(request, settings),
         "stageout": destination(context, outputs if request.output.transfer_outputs else []),
+        "input_transfer": _transfer_settings(context) if request.data.input_task else None,
+        "merge": payload.merge and {"commands": payload.merge.commands},
         "shared_disk": _shared_disk(context),
         "max_log_kb": settings.max_log_kb,
         "max_returned_mb": settings.max_returned_mb,

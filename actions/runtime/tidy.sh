@@ -9,7 +9,7 @@ while read -r name rest; do
         folder=
         if [ -f "$rest/RunJobs.dag" ]; then
             folder=$rest
-            rm -f -- "$folder/sandbox.tar.gz"
+            rm -rf -- "$folder/sandbox.tar.gz" "$folder/inputs"
         fi
     elif [ -n "$folder" ]; then
         echo "$rest" >"$folder/tidied" && mv -fT -- "$folder/tidied" "$folder/jobs/$name"

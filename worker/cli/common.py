@@ -57,6 +57,11 @@ def listed(ids: Sequence[str], limit: int = 20) -> str:
     return ", ".join(ids[:limit]) + ", ..." * (len(ids) > limit)
 
 
+unmerged_option = click.option(
+    "--unmerged", is_flag=True, help="With [Merge]: the files as they were before it."
+)
+
+
 def stack_is_stopped() -> bool:
     """Whether the tasks are those of a local stack that is not running."""
     return _is_stopped(load_settings())

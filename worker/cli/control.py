@@ -133,6 +133,9 @@ def resubmit(
     callback=lambda _context, _option, given: [name for names in given for name in names.split(",")],
     help="Give up these missing files: names, patterns or a text file of them, as A,B.",
 )
+@click.option(
+    "--mergecommand", "merge_command", metavar="COMMAND", help="Another Merge.command, for a failed merge."
+)
 @_takes_job_options
 @click.option("--strategy", type=click.Choice(["notFinished"]), hidden=True, expose_value=False)
 @ignored_flags("--destinstance")

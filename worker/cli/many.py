@@ -93,10 +93,11 @@ class ChosenTasks:
         return [name for name in names if name not in unfit]
 
     def first_tasks(self, client: Client, fits: Callable[[Record], bool]) -> list[str]:
-        """As `names`, without the recoveries of chosen tasks, since a task covers its recoveries."""
+        """As `names`, without the recoveries and merges of chosen tasks, since a task covers those."""
         names = self.names(client, lambda record: fits(record) or bool(record.recovered_as))
         store, covered = client.services.store, set[str | None]()
         for record in store.get_many(names):
+            covered.add(record.merged_as)
             with suppress(Unreadable):  # the command reports it, with the first task
                 for task in chain([record], recoveries_of(store, record)):
                     covered.add(task.recovered_as)
@@ -288,7 +289,7 @@ class Acting:
         view = self.client.wait(name) if wait else self.client.status(name)
         if wait and not as_json:
             tell("\n".join(task_lines(view, BRIEF, self.situation)))
-        return Outcome(name, as_json and task_json(view), exit_status(view.record) if wait else 0)
+        return Outcome(name, as_json and task_json(view), exit_status(view.outcome) if wait else 0)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from worker.engine.cleanup import Cleanup
 from worker.errors import Fail, Refuse
 from worker.model.record import Record
 from worker.services import Services
-from worker.store.recoveries import with_recoveries
+from worker.store.chains import other_readers, with_merge
 
 USUAL_DAYS = 7
 
@@ -37,7 +37,8 @@ def purge(
 ) -> None:
     """Delete ended tasks and their outputs before they expire, by name, by campaign or by age.
 
-    A task and its recoveries are deleted together. A worker then removes their DAGs from the schedds.
+    A task, its recoveries and its merge are deleted together, unless they are another task's input.
+    A worker then removes their DAGs from the schedds.
     """
     services = click.get_current_context().with_resource(Client()).services
     cleanup = Cleanup(services)
@@ -96,9 +97,12 @@ def _why_kept(services: Services, name: str, names: tuple[str, ...]) -> str:
             if services.store.deletions.of(name)
             else "is not the whole name of a task"
         )
-    chain = with_recoveries(services.store, record)
+    chain = with_merge(services.store, record)
+    if readers := other_readers(services.store, chain):
+        return f"is the input of {', '.join(readers)}. Purge that first"
     if unnamed := [member.name for member in chain if member.name not in names]:
-        return f"goes only together with {', '.join(unnamed)}, since one recovers the other. Name them all"
+        why = "since one recovers or merges the other"
+        return f"goes only together with {', '.join(unnamed)}, {why}. Name them all"
     if unended := next((member.name for member in chain if not member.ended and member.name != name), None):
         return f"goes only together with {unended}, which has not ended"
     if not record.ended or record.live_rounds:

@@ -16,6 +16,7 @@ from worker.cli.common import (
     require_running_stack,
     say,
     table,
+    unmerged_option,
 )
 from worker.cli.many import ChosenTasks, Outcome, for_each, for_samples, takes_tasks, whole_or_not
 from worker.client.campaign import no_job_ids
@@ -28,6 +29,7 @@ from worker.client.view import TaskView
 from worker.errors import Fail, Refuse, Retry, printable
 from worker.model.jobs import JobState
 from worker.model.lumis import count
+from worker.model.request import merge_name
 from worker.store.ledger import ledger_of
 
 JOBS_PRINTED = 10
@@ -69,6 +71,7 @@ def _wanted(view: TaskView, jobids: str | None, quantity: str | None, *, outputs
 @_fetch_options("Folder for the outputs.  [default: .]")
 @click.option("--dump", is_flag=True, help="Fetch nothing; print the LFNs of files at a storage site.")
 @click.option("--xrootd", is_flag=True, help="As --dump, but print XRootD URLs.")
+@unmerged_option
 @json_option
 def getoutput(
     chosen: ChosenTasks,
@@ -77,6 +80,7 @@ def getoutput(
     quantity: str | None,
     dump: bool,
     xrootd: bool,
+    unmerged: bool,
     as_json: bool,
 ) -> None:
     """Fetch the accepted outputs of a task and its recoveries. Several tasks or samples get a folder each."""
@@ -88,10 +92,15 @@ def getoutput(
                 return for_samples(
                     client, name, lambda s, task: act(task, chosen.folder(out, name, client) / s)
                 )
-            view = client.status(name)
+            view = client.status(client.result_of(name, unmerged=unmerged or jobids is not None))
             ids = _wanted(view, jobids, quantity, outputs=True)
+            if view.record.name != name and not view.jobs:
+                raise Fail(
+                    f"Nothing has been merged: {view.record.name} is {view.status}. {view.record.note} "
+                    "--unmerged fetches the files as they are."
+                )
             if dump or xrootd:
-                return _dump(client, name, ids, XROOTD if xrootd else "", as_json=as_json)
+                return _dump(client, view.record.name, ids, XROOTD if xrootd else "", as_json=as_json)
             if into:
                 return _fetch(client, view, ids, into, apart=False, as_json=as_json)
             project = None if out else chosen.project_folder(name, client)
@@ -120,7 +129,7 @@ def _fetch(
     client: Client, view: TaskView, ids: tuple[str, ...], out: Path, *, apart: bool, as_json: bool
 ) -> Outcome:
     name = view.record.name
-    fetched = client.fetch(name, out, ids or None, apart=apart)
+    fetched = client.fetch(name, out, ids or None, apart=apart, unmerged=True)
     if not (fetched.files or fetched.damaged or fetched.changed or fetched.finished_jobs):
         raise Fail(f"There is no output, since no job has finished. The task is {view.status}.")
     if not as_json:
@@ -230,8 +239,9 @@ def _follow(client: Client, view: TaskView, ids: tuple[str, ...]) -> Outcome:
 @click.command(cls=CrabStyleCommand)
 @takes_tasks
 @click.option("--verify", is_flag=True, help="Check each output. A job whose output is gone becomes failed.")
+@unmerged_option
 @json_option
-def outputs(chosen: ChosenTasks, verify: bool, as_json: bool) -> None:
+def outputs(chosen: ChosenTasks, verify: bool, unmerged: bool, as_json: bool) -> None:
     """List the outputs of a task and its recoveries, and say whether the data is whole.
 
     The exit status is 1 if it is not.
@@ -241,7 +251,7 @@ def outputs(chosen: ChosenTasks, verify: bool, as_json: bool) -> None:
         def act(name: str, sample: str = "") -> Outcome:
             if is_campaign(name):
                 return whole_or_not(for_samples(client, name, lambda s, task: act(task, s)), as_json=as_json)
-            found = client.outputs(name, verify=verify)
+            found = client.outputs(name, verify=verify, unmerged=unmerged)
             for problem in found.problems:
                 note(f"Warning: {problem}")
             if not as_json:
@@ -260,7 +270,7 @@ def outputs(chosen: ChosenTasks, verify: bool, as_json: bool) -> None:
 def _lines(found: Outputs, name: str) -> list[str]:
     rows = [
         [
-            file.job + ("" if file.task == name else f" of {file.task}"),
+            file.job + ("" if file.task in (name, merge_name(name)) else f" of {file.task}"),
             file.name,
             "" if file.size is None else f"{file.size:,}",
             file.adler32 or "",

@@ -25,13 +25,16 @@ from worker.cli.common import (
     json_option,
     note,
     print_json,
+    reading,
     say,
     show_option,
     stack_is_stopped,
+    unmerged_option,
     warn_if_not_shown,
 )
 from worker.cli.submit import again_option, files_and_overrides, files_argument, stored_samples, submitted
 from worker.cli.task_text import BRIEF, AdviceContext, task_lines
+from worker.client.chained import with_input_task
 from worker.client.client import Client
 from worker.client.fetch import Fetched, move_earlier_run_aside, note_run
 from worker.client.local import local_client
@@ -44,6 +47,7 @@ from worker.model.dataset import some_of
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.settings.loading import load_settings
+from worker.stack.task_paths import input_folders
 from worker.store.campaigns import Records, Sample
 
 KILL_PATIENCE_S = 6
@@ -57,10 +61,16 @@ KILL_PATIENCE_S = 6
     help="Folder for the outputs.  [default: results/<request name>, or a storageSite folder]",
 )
 @again_option
+@unmerged_option
 @show_option
 @json_option
 def run(
-    words: tuple[str, ...], out: Path | None, again: list[str], as_json: bool, folders: tuple[Path, ...] = ()
+    words: tuple[str, ...],
+    out: Path | None,
+    again: list[str],
+    unmerged: bool,
+    as_json: bool,
+    folders: tuple[Path, ...] = (),
 ) -> None:
     """Run tasks or campaigns to their end, and fetch their outputs and logs.
 
@@ -75,7 +85,10 @@ def run(
         submission = Submission(
             sources, settings, scratch, stored_samples, overrides=overrides, to_run=True, again=again
         )
-        runs = [_Run(file, _folder(file, out, alone=not sources[1:]), bool(out)) for file in submission.files]
+        runs = [
+            _Run(file, _folder(file, out, alone=not sources[1:]), bool(out), unmerged)
+            for file in submission.files
+        ]
         if len({one.out for one in runs if not one.file.campaign}) < sum(
             not one.file.campaign for one in runs
         ):
@@ -83,7 +96,8 @@ def run(
         for one in runs:
             one.out.mkdir(parents=True, exist_ok=True)
         note("Starting.")
-        with local_client(folders, [path for one in runs for path in one.file.paths.found]) as client:
+        shown = [path for one in runs for path in one.file.paths.found]
+        with local_client(folders, [*shown, *_input_folders(submission)]) as client:
             client.settings_for_jobs()
             warn_if_not_shown(folders, client.services.settings)
             submission.compare(client.services)
@@ -100,6 +114,21 @@ def run(
     sys.exit(max(one.status for one in runs))
 
 
+def _input_folders(submission: Submission) -> Iterator[Path]:
+    """Yield the folders of earlier tasks whose outputs these read, which a new local pool must show."""
+    chained = [
+        task.request
+        for file in submission.files
+        for task in file.tasks.values()
+        if task.request.data.input_task
+    ]
+    if chained and stack_is_stopped():
+        with reading(quietly=True) as client:
+            for request in chained:
+                with suppress(Refuse):  # It names a task of these files, or is refused when it is submitted.
+                    yield from input_folders(client.services, with_input_task(client.services, request))
+
+
 def _folder(file: CheckedFile, out: Path | None, *, alone: bool) -> Path:
     return out if out and alone else Path(out or "results", file.request_name)
 
@@ -111,6 +140,7 @@ class _Run:
     file: CheckedFile
     out: Path
     is_out_given: bool
+    unmerged: bool
     lines: Callable[[AdviceContext], Iterable[str]] = lambda _: ()
     closing: list[str] = field(default_factory=list)
     json: object = None
@@ -149,11 +179,15 @@ class _Run:
 
     def _fetch(self, client: Client, name: str, out: Path) -> tuple[Fetched, Fetched]:
         home = client.services.settings.home_path
-        if aside := move_earlier_run_aside(out, home, name):
+        result = client.result_of(name, unmerged=self.unmerged)
+        if aside := move_earlier_run_aside(out, home, result):
             note(f"The files of the run before this one are now in {aside}.")
-        own = None if self.is_out_given else client.services.store.request(name).output.folder
-        outputs, logs = client.fetch(name, own.path if own else out), client.fetch_logs(name, out / "logs")
-        note_run(out, home, name, [*outputs.files, *logs.files])
+        own = None if self.is_out_given else client.services.store.request(result).output.folder
+        outputs = client.fetch(result, own.path if own else out, unmerged=True)
+        logs = client.fetch_logs(name, out / "logs")
+        if merge := client.services.store.require(name).merged_as:
+            logs.files.extend(client.fetch_logs(merge, out / "logs/merge").files)
+        note_run(out, home, result, [*outputs.files, *logs.files])
         return outputs, logs
 
 

@@ -69,14 +69,14 @@ def status(
             if is_campaign(name):
                 return for_campaign(client.campaign(name))
             view = client.status(name)
-            if wait and not view.record.ended:
+            if wait and not (view.record.ended and view.outcome.ended):
                 require_running_stack()
                 view = client.wait(name)
             ids = job_ids(jobids, view)
             if not as_json:
                 detail = Detail(long=long, ids=ids, order=sort, sites=summary, all_errors=verbose)
                 say("\n".join(task_lines(view, detail, situation)) + "\n" * chosen.many)
-            return Outcome(view, as_json and task_json(view, ids), exit_status(view.record) if wait else 0)
+            return Outcome(view, as_json and task_json(view, ids), exit_status(view.outcome) if wait else 0)
 
         for_each(chosen.names(client), act, many=chosen.many, as_json=as_json)
 

@@ -63,13 +63,16 @@ def next_commands(view: TaskView, situation: AdviceContext) -> Iterator[str]:
         yield f"resubmit {name}{_higher_limits(view)}{show}"
     elif view.can_run_again and record.ended:
         yield f"recover {name}{show}"
-    if not record.ended:
+    if view.outcome.ended and view.outcome is not record and view.outcome.status is not Status.COMPLETED:
+        yield f"status {view.outcome.name}"
+    elif not view.outcome.ended:
         yield f"up{show}" if situation.stack_is_stopped else f"status {name} --wait"
     elif any(job.state is JobState.FINISHED for job in view.jobs.values()):
         # getoutput fetches a task with its recoveries. Fetching a recovery elsewhere would double its data.
         first = name if situation.out else view.first_task  # after `run`, Redis may have stopped
         out = situation.out or Path("results", request_name(first))
-        yield f"getoutput {first} --out {shlex.quote(str(out))}"
+        unmerged = " --unmerged" * bool(view.merges and not view.merges[0].rounds)
+        yield f"getoutput {first} --out {shlex.quote(str(out))}{unmerged}"
 
 
 def _higher_limits(view: TaskView) -> str:
@@ -248,6 +251,9 @@ def _head(view: TaskView) -> Iterator[tuple[str, str]]:
     yield from (("Idle", record.idle_reason), ("Failure", "" if is_outdated else record.failure or ""))
     yield "Recovery", f"{record.recovered_as} was given what was missing." if record.recovered_as else ""
     yield "Recovers", f"{record.recovers}, which covers the data of both." if record.recovers else ""
+    yield "Input", f"The outputs of {record.input_task}." if record.input_task else ""
+    for merge in view.merges:
+        yield "Merge", f"{merge.name} is {status_in_words(merge)}. {merge.failure or ''}".strip()
     if view.outputs_expire:
         what = "Then the task is deleted, with its logs and any outputs that are not at a storage site."
         yield "Expires", f"{clock(view.outputs_expire)}. {what}"

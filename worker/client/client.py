@@ -16,7 +16,7 @@ from worker.client import names
 from worker.client.campaign import Campaign
 from worker.client.names import JobIds
 from worker.client.view import TaskView, view_of
-from worker.errors import Refuse, printable, quoted
+from worker.errors import Fail, Refuse, printable, quoted
 from worker.model.base import replace
 from worker.model.dataset import some_of
 from worker.model.jobs import JobState
@@ -28,6 +28,7 @@ from worker.settings.existing_pool import last_pool, remember_pool
 from worker.settings.loading import load_settings
 from worker.store import campaigns, workers
 from worker.store.campaigns import Sample
+from worker.store.recoveries import with_recoveries
 from worker.store.tasks import TaskStore
 
 if TYPE_CHECKING:
@@ -273,18 +274,29 @@ class Client:
 
     @_for_campaigns_too()
     def wait(self, task: PathName, timeout_s: float | None = None, job_ids: JobIds = None) -> TaskView:
-        """Wait until the task has ended, in whatever status, or until `job_ids` have. Return the task."""
+        """Wait until the task has ended, in whatever status, or until `job_ids` have. Return the task.
+
+        Without `job_ids`, also wait for its merge, as long as that can go on.
+        """
         name = self.find(task)
 
         def is_over(record: Record) -> bool:
             """A job can be still transferring its files after its task was killed."""
             return record.ended and (job_ids is None or not record.files_on_their_way)
 
+        started = time.monotonic()
         for _ in self._follow([name], timeout_s, is_over):
             if job_ids is not None:
                 view = view_of(self.services, name)
                 if all(view.jobs[job_id].state.final for job_id in names.job_ids(job_ids, view)):
                     return view
+        view = view_of(self.services, name)
+        if job_ids is not None or not view.merges:
+            return view
+        left_s = timeout_s and timeout_s - (time.monotonic() - started)
+        merges = [merge.name for merge in view.merges]
+        for _ in self._follow(merges, left_s, partial(campaigns.is_over, self.services.store)):
+            pass
         return view_of(self.services, name)
 
     @_for_campaigns_too(own=True)
@@ -306,14 +318,21 @@ class Client:
 
         Input that finished jobs have left unread is tried again too. With `force`, the finished ones among
         `job_ids` run again. `send_files` sends the task's script and input files as they now are on disk.
-        A task that never got as far as running starts again from the beginning.
+        A task that never got as far as running starts again from the beginning. If the task lacks
+        nothing and no jobs are named, its merge is resubmitted.
         """
+        from worker.client.chained import lacks_nothing, revive_merge, to_mend
         from worker.client.changed_files import repacked_sandbox
         from worker.client.output_folder import claim
         from worker.engine.outcome import update_from_ledger
 
         self.settings_for_jobs()
         view = self.status(self.find(task, own=True))
+        if revive_merge(self.services, view.record) and job_ids is None and lacks_nothing(view):
+            self.hand_over(view.record.name)
+            return ()
+        if job_ids is None and view.merges:
+            view = self.status(to_mend(self.services, view))
         if view.record.ended and view.ledger:
             update_from_ledger(self.services, view.ledger)
             view = view_of(self.services, view.record.name)
@@ -353,16 +372,21 @@ class Client:
         disk_mb: int | None = None,
         send_files: bool = False,
         exclude_files: str | Iterable[str] = (),
+        merge_command: str | Iterable[str] | None = None,
     ) -> str:
         """Submit the work that an ended task has not done as a new task. Return the new name.
 
-        The missing files that `exclude_files` fits are given up, as with Data.excludeFiles.
+        The missing files that `exclude_files` fits are given up, as with Data.excludeFiles. If the task
+        lacks nothing, its merge is recovered, and `merge_command` takes the place of Merge.command.
         """
+        from worker.client.chained import revive_merge, to_mend
         from worker.client.recovery import recover
 
         request = _resubmit_request((), memory_mb, disk_mb, runtime_min, priority, whitelist, blacklist)
         self.settings_for_jobs()
         view = self.status(self.find(task, own=True))
+        if view.merges:
+            view = self.status(to_mend(self.services, view))
         name = recover(
             self.services,
             view,
@@ -371,7 +395,9 @@ class Client:
             units_per_job=units_per_job,
             send_files=send_files,
             exclude_files=[exclude_files] if isinstance(exclude_files, str) else exclude_files,
+            merge_command=merge_command,
         )
+        revive_merge(self.services, view.record)
         self.hand_over(name)
         return name
 
@@ -379,7 +405,7 @@ class Client:
     def kill(
         self, task: PathName, job_ids: JobIds = None, *, reason: str | None = None, transfers: bool = False
     ) -> Record:
-        """Stop a task, or only some of its jobs. `reason` is shown among the task's warnings.
+        """Stop a task with its merge, or only some of its jobs. `reason` is shown among the task's warnings.
 
         Jobs that have succeeded are left alone, unless `transfers` cancels their pending transfers.
         """
@@ -394,30 +420,50 @@ class Client:
         if transfers:
             raise Refuse("--transfers needs --jobids, to name the jobs whose outputs are to be given up.")
         record = commands.kill(name, with_reason)
+        for merge in self.services.store.get_many(filter(None, [record.merged_as])):
+            for running in (one for one in with_recoveries(self.services.store, merge) if not one.ended):
+                commands.kill(running.name, with_reason)
         self.hand_over(name)
         return record
 
+    def result_of(self, task: PathName, *, unmerged: bool = False) -> str:
+        """Return the task whose files are this one's outputs: its merge if it has one, unless `unmerged`."""
+        record = self.services.store.require(self.find(task))
+        if unmerged or not record.merged_as:
+            return record.name
+        if not self.services.store.exists(record.merged_as):
+            raise Fail(f"The task's merge was not submitted. `taskworker resubmit {record.name}` adds it.")
+        return record.merged_as
+
     @_for_campaigns_too()
-    def outputs(self, task: PathName, *, verify: bool = False) -> "Outputs":
+    def outputs(self, task: PathName, *, verify: bool = False, unmerged: bool = False) -> "Outputs":
         """Return the accepted `outputs` of a task and its recoveries, `complete`, and what is `missing`.
 
         `verify` checks each output's size and checksum. The job of a bad one fails, and can be resubmitted.
+        A task with a merge gives the merged files, unless `unmerged`.
         """
         from worker.client.outputs import outputs_of
 
-        return outputs_of(self.services, self.find(task), verify=verify)
+        return outputs_of(self.services, self.result_of(task, unmerged=unmerged), verify=verify)
 
     @_for_campaigns_too()
     def fetch(
-        self, task: PathName, out: PathName = ".", job_ids: JobIds = None, *, apart: bool = False
+        self,
+        task: PathName,
+        out: PathName = ".",
+        job_ids: JobIds = None,
+        *,
+        apart: bool = False,
+        unmerged: bool = False,
     ) -> "Fetched":
         """Write the accepted outputs of a task and its recoveries. Warns of those that are lost or damaged.
 
         With `apart` they go to a folder of the task's own within `out`, unless they are in `out` already.
+        A task with a merge gives the merged files, unless `unmerged` or `job_ids` ask for the others.
         """
         from worker.client.fetch import save_outputs
 
-        name = self.find(task)
+        name = self.result_of(task, unmerged=unmerged or job_ids is not None)
         ids = () if job_ids is None else names.job_ids(job_ids, view_of(self.services, name))
         fetched = save_outputs(self.services, name, Path(out), ids, apart=apart)
         return self._warn_about(fetched, fetched.folder if apart else out)

@@ -1,5 +1,6 @@
 """Lists the accepted outputs of a task and its recoveries, and checks that they are still there."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from worker.client.stored_outputs import Presence, StoredOutputs
 from worker.engine.outcome import remedy, update_from_ledger
 from worker.model import work as works
 from worker.model.base import LumiRanges
+from worker.model.chain import made_from
 from worker.model.job_report import FileKind, OutputFile, ReturnedFile
 from worker.model.ledger import Accepted, Ledger
 from worker.model.outputs import of_recovery
@@ -45,6 +47,8 @@ class Output:
     """The files that it was made from."""
     version: int
     """The version of the user's script and files: 1 as submitted, and one more for each --send-files."""
+    merged: list[str] = field(default_factory=list)
+    """For a merged file: the names of the files in it. `events`, `lumis` and `inputs` are theirs together."""
 
 
 @dataclass(frozen=True)
@@ -139,22 +143,26 @@ def outputs_of(services: Services, name: str, *, verify: bool = False) -> Output
     verdict = verdict_and_remedy(ledger)
     if is_damaged:
         verdict = _SOME_LOST if verify else lost_outputs_verdict(name)
-    excluded = works.files_of(ledger.excluded)
+    excluded = [name for one in ledger.with_sources for name in works.files_of(one.excluded)]
     notices = [task.record.rule_notice for task in ledger.tasks if task.record.output_rules]
     is_whole = ledger.complete and not is_damaged
     return Outputs(is_whole, _missing(ledger), outputs, verdict, problems, excluded, notices)
 
 
 def _listed(services: Services, family: Ledger, attempt: Accepted, stored: StoredOutputs) -> list[Output]:
-    said = attempt.report.lumis or {}
-    lumis, inputs = works.lumis_of(attempt.read) or said, works.files_of(attempt.read)
+    inputs, lumis, counted = made_from(attempt)
+    lumis = lumis or attempt.report.lumis or {}
+    parts = attempt.spec.files if attempt.task.request.payload.merge else ()
+    merged = [name.partition("/")[2] for name in parts if works.Source(name) in attempt.read]
     task, version = attempt.task.record.name, family.version_of(attempt)
 
     def output(name: str, location: str, file: OutputFile | ReturnedFile | None) -> Output:
         is_counted = file is not None and (file.events or file.lumis)
-        events = file.events if file and is_counted else attempt.attempt.events
+        events = file.events if file and is_counted else counted
         size, adler32 = (file.size, file.adler32) if file else (None, None)
-        return Output(task, attempt.job.id, name, location, size, adler32, events, lumis, inputs, version)
+        return Output(
+            task, attempt.job.id, name, location, size, adler32, events, lumis, inputs, version, merged
+        )
 
     returned, files = _returned(services, attempt), stored_files(attempt)
     return [
@@ -175,10 +183,12 @@ def _returned(services: Services, attempt: Accepted) -> list[ReturnedFile]:
 def _missing(ledger: Ledger) -> list[Missing]:
     owed = (item for task in ledger.tasks for item in reversed(ledger.owed(task).items()))
     jobs = {source: job_id for job_id, work in owed for source in work}
-    return [
+    own = [
         Missing(source.file or None, None if lumis == works.WHOLE else lumis, jobs.get(source))
         for source, lumis in ledger.missing.items()
     ]
+    earlier = _missing(ledger.tasks[0].source) if ledger.tasks[0].source else []
+    return [*own, *(dataclasses.replace(part, job=None) for part in earlier)]
 
 
 def _verify(services: Services, name: str) -> tuple[list[str], bool]:

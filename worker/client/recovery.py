@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from worker import clock
+from worker.client.chained import with_merge_command
 from worker.client.changed_files import repacked_sandbox
 from worker.client.names import request_name
 from worker.client.output_folder import make_way_for_recovery
@@ -13,6 +14,7 @@ from worker.client.outputs import verdict_and_remedy
 from worker.client.submit import Checked, enqueue, expected_warnings, settings_for_checks
 from worker.client.view import TaskView
 from worker.engine.outcome import update_from_ledger
+from worker.engine.readers import tell_readers
 from worker.errors import Refuse
 from worker.file_lists import exclusions
 from worker.model import work as works
@@ -39,6 +41,7 @@ def recover(
     units_per_job: int | None,
     send_files: bool,
     exclude_files: Iterable[str] = (),
+    merge_command: str | Iterable[str] | None = None,
 ) -> str:
     """Return the new task's name."""
     record, stored = view.record, services.artifacts.of(view.record.name)
@@ -46,6 +49,8 @@ def recover(
     services.commands.require_not_recovered(record)
     ledger = update_from_ledger(services, ledger_of(services, record.name))
     request = _what_is_missing(_excluding(ledger, exclude_files, warn), view, warn)
+    if merge_command is not None:
+        request = with_merge_command(request, merge_command)
     if own := request.output.folder:
         request = replace(
             request, output=replace(request.output, folder=replace(own, recovery=own.recovery + 1))
@@ -60,6 +65,7 @@ def recover(
             name=task_name(record.user, stem + RECOVERY_SUFFIX, clock.now()),
             sandbox=repacked or sandbox_of(request, record),
             remote_sandbox=None,
+            merge=None,  # The first task's merge covers its recoveries.
             # In a front end's task, `schedd` is where the task ran, and not a choice of its user.
             schedd=request.schedd if request.origin == LOCAL else None,
             origin=LOCAL,
@@ -73,6 +79,7 @@ def recover(
         for warning in () if request.only_excludes else expected_warnings(request, settings, artifacts):
             warn(warning)
         name = enqueue(services, Checked(request, files), record).name
+    tell_readers(services, services.store.require(name))
     if moved := make_way_for_recovery(ledger.tasks[0]):
         warn(moved)
     return name

@@ -15,6 +15,7 @@ from redis.exceptions import LockError
 
 from worker.client import names
 from worker.client.campaign import by_message
+from worker.client.chained import ensure_merge, merge_request, with_input_task
 from worker.client.changed_files import content_of
 from worker.client.output_folder import check_is_empty
 from worker.client.submit import Checked, Overrides, SamplesOf, check, enqueue, without_grid_sites
@@ -165,6 +166,8 @@ class Submission:
             ):
                 warn(line)
             file.passed_over = plan.kept
+            for record in services.store.get_many(plan.kept.values()):
+                ensure_merge(services, record)
             for sample, task in plan.kept.items():
                 self._names[file.tasks[sample].request.name] = task
             if file.campaign:
@@ -200,13 +203,15 @@ class Submission:
                         raise Refuse("Its Data.inputTask was not submitted.")
                     data = replace(request.data, input_task=self._names.get(source or "", source))
                     request = replace(request, data=data)
+                if source not in earlier or is_final:
+                    request = with_input_task(services, request)
                 if old and old.task:
                     if self._keeps(services, name, old, dataclasses.replace(task, request=request), plan):
                         plan.kept[name] = old.task
                         continue
                     plan.replaced[name] = old
-                if name:
-                    check_is_empty(request)
+                for one in filter(None, (request, merge_request(request))) if name else ():
+                    check_is_empty(one)
                 plan.new[name] = request
             except Refuse as refusal:
                 plan.mistakes.append((name, str(refusal)))

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 from redis import RedisError
 
 from worker.client.campaign import by_message
+from worker.client.chained import ensure_merge, merge_request, with_input_task
 from worker.client.names import request_name
 from worker.client.output_folder import claim, release, with_new_claim, with_output_folder
 from worker.contracts.plugins import catalog_name
@@ -32,6 +33,7 @@ from worker.engine.cleanup import storing
 from worker.errors import Fail, Refuse, Retry, SettingsError, refuse_all
 from worker.model.base import replace
 from worker.model.dataset import some_of
+from worker.model.outputs import merge_folder
 from worker.model.record import Record
 from worker.model.request import JobPython, TaskRequest
 from worker.model.states import Command
@@ -163,6 +165,7 @@ def paths_of(
     request = with_output_folder(request, folder, request_name(request.name))
     if settings.uses_local_pool and request.output.folder:
         paths = with_written(paths, request.output.folder)
+        paths = with_written(paths, merge_folder(request.output.folder)) if request.merge else paths
     if settings.uses_local_pool and request.payload.release:
         paths = with_cmssw(paths, settings.stageout.cms_setup)
     return request, paths
@@ -209,23 +212,28 @@ def check(
 
 
 def enqueue(services: Services, checked: Checked, recovers: Record | None = None) -> Record:
-    """Store and submit a task. If it `recovers` another, that one is marked in the same transaction."""
-    request = checked.request if recovers else with_new_claim(checked.request)
+    """Store and submit a task, then its merge. One that it `recovers` is marked in the same write."""
+    request = checked.request if recovers else with_new_claim(with_input_task(services, checked.request))
     if recovers:
         _check_is_not_behind(services, recovers)
     try:
-        return _stored(services, request, checked.files, recovers)
+        record = _stored(services, request, checked.files, recovers)
     except Refuse:
-        release(request)
+        for refused in filter(None, (request, merge_request(request))):
+            release(refused)
         raise
+    ensure_merge(services, record)
+    return record
 
 
 def _stored(services: Services, request: TaskRequest, files: list[Path], recovers: Record | None) -> Record:
     while True:
         with suppress(NameTaken, FolderTaken):
-            if not services.store.exists(request.name):
-                services.store.check_folder(request)
-                claim(services, request, is_new=not recovers)
+            requests = [*filter(None, (request, merge_request(request)))]
+            if not any(services.store.exists(one.name) for one in requests):
+                for one in requests:
+                    services.store.check_folder(one)
+                    claim(services, one, is_new=not recovers)
                 with storing(services, request.name):
                     for path in files:
                         services.artifacts.of(request.name).put_file(path)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from statistics import median
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from worker import clock
+from worker.contracts.storage import Unreadable
 from worker.engine.reruns import can_be_rerun, with_unread_input
 from worker.errors import TaskWorkerError
 from worker.model import exit_codes
@@ -20,7 +22,8 @@ from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.services import Services
 from worker.settings import Settings
-from worker.store.recoveries import first_task, outputs_expire
+from worker.store.chains import merge_of, outputs_expire
+from worker.store.recoveries import first_task, with_recoveries
 
 MEMORY_MARGIN = 1.25
 WRAPPER_MB = 50
@@ -117,6 +120,8 @@ class TaskView:
     """What the finished jobs used, if there are any."""
     outputs_expire: float | None = None
     """When the task and the outputs kept here are deleted. None until it and its recoveries have ended."""
+    merges: Sequence[Record] = ()
+    """The task that merges its outputs, and the recoveries of that."""
     _services: Services | None = field(default=None, repr=False, compare=False)
 
     @cached_property
@@ -129,7 +134,10 @@ class TaskView:
 
     @property
     def complete(self) -> bool | None:
-        """Whether the data is whole. None until the task has ended, and if that cannot be told."""
+        """Whether the data is whole, and merged if it is to be.
+
+        None until the task has ended, and if that cannot be told.
+        """
         return self._judgement[0]
 
     @property
@@ -140,7 +148,7 @@ class TaskView:
     @cached_property
     def _judgement(self) -> tuple[bool | None, str]:
         """The ledger reads every job's report, which is too slow for a script that polls a running task."""
-        from worker.store.ledger import ran_elsewhere
+        from worker.store.ledger import ledger_of, ran_elsewhere
 
         unknown = "Whether the data is whole cannot be told"
         if not self.record.ended:
@@ -148,7 +156,13 @@ class TaskView:
         if ran_elsewhere(self.record):
             return None, f"{unknown}, since another TaskWorker made this task's DAG."
         try:
-            return (self.ledger.complete, self.ledger.verdict()) if self.ledger else (False, "")
+            ledger = self.ledger
+            if ledger and ledger.complete and self.record.merged_as and self._services:
+                if not (self.merges and all(merge.ended for merge in self.merges)):
+                    return False, f"{ledger.verdict()} But {self.record.merged_as} has yet to merge it."
+                if not (merged := ledger_of(self._services, self.merges[0].name)).complete:
+                    return False, f"The unmerged data is whole. Of the merge: {merged.verdict()}"
+            return (ledger.complete, ledger.verdict()) if ledger else (False, "")
         except TaskWorkerError as error:  # the rest of the status can be shown without the artifacts
             return None, f"{unknown}: {error}"
 
@@ -160,6 +174,11 @@ class TaskView:
     @property
     def status(self) -> Status:
         return self.record.status
+
+    @property
+    def outcome(self) -> Record:
+        """The task that decides the exit status: this one, or once this is COMPLETED, its merge."""
+        return self.merges[-1] if self.merges and self.status is Status.COMPLETED else self.record
 
     @property
     def counts(self) -> dict[str, int]:
@@ -201,7 +220,7 @@ class TaskView:
     @property
     def never_started(self) -> bool:
         """Whether it ended before it had a DAG, so that `resubmit` would begin it anew."""
-        return self.status is Status.SUBMITFAILED or (self.status is Status.KILLED and not self.record.rounds)
+        return never_started(self.record)
 
     @property
     def has_expired(self) -> bool:
@@ -213,13 +232,21 @@ class TaskView:
         return any(round_.stage != "jobs" for round_ in self.record.rounds)
 
 
+def never_started(record: Record) -> bool:
+    return record.status is Status.SUBMITFAILED or (record.status is Status.KILLED and not record.rounds)
+
+
 def view_of(services: Services, name: str) -> TaskView:
     record, nodes = services.store.snapshot(name)
     stats = services.stats.get_many(sorted({round_.schedd for round_ in record.live_rounds if round_.schedd}))
     jobs = job_histories(record, nodes)
     unreachable = [name for name in stats if stats[name].unreachable]
     usage = usage_of(jobs.values(), services.settings)
-    return TaskView(record, jobs, unreachable, usage, outputs_expire(services, record), services)
+    merges = []
+    with suppress(Unreadable):
+        if merge := merge_of(services.store, record):
+            merges = with_recoveries(services.store, merge)
+    return TaskView(record, jobs, unreachable, usage, outputs_expire(services, record), merges, services)
 
 
 def summary_json(record: Record) -> dict[str, Any]:
@@ -237,6 +264,8 @@ def summary_json(record: Record) -> dict[str, Any]:
         "waiting_for": [{"kind": kind, "text": text} for kind, text in waiting_for(record)],
         "recovered_as": record.recovered_as,
         "recovers": record.recovers,
+        "input_task": record.input_task,
+        "merged_as": record.merged_as,
         "campaign": record.label and record.label.campaign,
         "sample": record.label and record.label.sample,
         "counts": record.counts,

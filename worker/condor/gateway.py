@@ -144,7 +144,7 @@ class Gateway:
     def submit(self, schedd: str, description: str, folder: Path) -> Iterator[Submission]:
         """Queue a job whose files are in `folder`, held for spooling."""
         # The deadline grows with the size, so that a small DAG does not wait long for a silent schedd.
-        size_mb = sum(file.stat().st_size for file in folder.iterdir()) >> 20
+        size_mb = sum(file.stat().st_size for file in folder.rglob("*")) >> 20
         spool_deadline_s = self._settings.call_deadline_s + min(
             3 * size_mb, self._settings.transfer_deadline_s
         )

@@ -130,6 +130,8 @@ def catalog_name(request: TaskRequest, settings: Settings | None = None) -> str 
     if request.jobs:
         return None
     chosen = settings.data if settings else CatalogChoice()
+    if request.data.input_task:
+        return "input_task"
     if request.data.catalog:
         return chosen.file_catalog
     if request.data.dataset:

@@ -221,11 +221,13 @@ def chosen_splitter(request: TaskRequest) -> str:
         )
     has_input = catalog_name(request) is not None
     if job_type == "PrivateMC" and has_input:
-        mistakes.add("A PrivateMC task has no input: remove inputDataset, userInputFiles and catalog.")
+        mistakes.add(
+            "A PrivateMC task has no input: remove inputDataset, userInputFiles, inputTask and catalog."
+        )
     elif job_type != "PrivateMC" and not has_input:
         mistakes.add(
             "An Analysis task (JobType.pluginName) needs input: "
-            "set Data.inputDataset, userInputFiles or catalog."
+            "set Data.inputDataset, userInputFiles, inputTask or catalog."
         )
     mistakes.refuse()
     return name

@@ -20,8 +20,9 @@ from worker.model.record import Record
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.store.campaigns import DELETED, UNREADABLE, UNSUBMITTED, Campaigns, Sample, latest, status_of
+from worker.store.chains import outputs_expire
 from worker.store.deleted import Deletions
-from worker.store.recoveries import last_change, outputs_expire
+from worker.store.recoveries import last_change
 
 FAILED_JOBS_READ = 20
 _UNENDED = [state for state in JobState if not state.final]

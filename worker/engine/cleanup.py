@@ -23,9 +23,10 @@ from worker.model.record import Record
 from worker.model.request import TASK_NAME
 from worker.settings import Settings
 from worker.store import keys
+from worker.store.chains import other_readers, with_merge
 from worker.store.connection import time_at
 from worker.store.deleted import deletion_commands
-from worker.store.recoveries import last_change, with_recoveries
+from worker.store.recoveries import last_change
 from worker.store.repair import delete_unreadable
 from worker.store.replicas import NoReplica, Unconfirmed
 from worker.store.space import ARTIFACTS, FreeSpace, Space
@@ -61,7 +62,10 @@ class Cleanup:
         self._room = FreeSpace(services.redis, services.settings)
 
     def ended(self, days_ago: float) -> Iterator[list[Record]]:
-        """Yield each task with its recoveries, if all have ended and none has changed for `days_ago`."""
+        """Yield each task with its recoveries and merge, if all have ended and not changed for `days_ago`.
+
+        Tasks that are another's input are left out.
+        """
         store, cutoff = self._services.store, self._cutoff(days_ago)
         names, seen = store.up_to(keys.ENDED, cutoff, -1), set[str]()
         for start in range(0, len(names), _PAGE):
@@ -69,9 +73,9 @@ class Cleanup:
                 family: list[Record] = []
                 if record.name not in seen:
                     with only_this_task(self._services, record.name, "It is kept"):
-                        family = with_recoveries(store, record)
+                        family = with_merge(store, record)
                 seen.update(member.name for member in family)
-                if family and last_change(family) <= cutoff:
+                if family and last_change(family) <= cutoff and not other_readers(store, family):
                     yield family
 
     def _cutoff(self, days_ago: float) -> float:

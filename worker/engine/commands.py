@@ -12,7 +12,7 @@ from worker.errors import Refuse, quoted
 from worker.model.base import DAY, replace
 from worker.model.history import JobHistory, job_histories
 from worker.model.record import Change, Record, RoundState
-from worker.model.request import LOCAL, TASK_NAME, ResubmitRequest, Submitter, TaskRequest
+from worker.model.request import LOCAL, TASK_NAME, ResubmitRequest, Submitter, TaskRequest, merge_name
 from worker.model.states import NOTHING_RUNS, Command, Status
 from worker.settings import Settings
 from worker.store.recoveries import has_taken_over
@@ -31,6 +31,8 @@ def new_record(request: TaskRequest, settings: Settings) -> Record:
         user=request.user.name,
         origin=request.origin,
         label=request.label and replace(request.label, claim=""),
+        input_task=request.data.input_task,
+        merged_as=merge_name(request.name) if request.merge else None,
         created=now,
         expires=now + settings.limits.lifetime_days * DAY,
         groups=settings.access.groups.get(request.user.name, ()),
@@ -72,6 +74,8 @@ class Commands:
         """
         settings, dispatcher = self._settings, self._dispatcher
         checked = admitted(request, settings)
+        if (source := request.data.input_task) and self._store.require(source).user != request.user.name:
+            raise Refuse(f"Data.inputTask: {source} is not a task of {request.user.name}.")
         self._room.check()
         # A client stores the request unchanged. The worker that starts the chain applies the limits.
         stored, actions = (

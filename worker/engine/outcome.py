@@ -48,6 +48,9 @@ def _data_failure(ledger: Ledger) -> str | None:
 
 def remedy(ledger: Ledger) -> str:
     """Return what the user can do about the first problem with the task's data."""
+    source = ledger.tasks[0].source
+    if source and ledger.input_fault and not (ledger.missing and ledger.tasks[0].jobs):
+        return remedy(source)
     if running := next((task.record.name for task in ledger.tasks if not task.record.ended), None):
         return "" if ledger.complete else f"{running} has not ended."
     if ledger.complete:
@@ -73,6 +76,8 @@ def _remedy(ledger: Ledger) -> str:
             )
         if owed and clock.now() < task.record.expires:
             return f"`taskworker resubmit {name}` tries what is missing again."
+    if not ledger.tasks[-1].jobs and ledger.tasks[-1].source:
+        return f"`taskworker resubmit {ledger.tasks[-1].record.name}` starts it again."
     if ledger.missing and not ledger.deleted:
         return f"`taskworker recover {ledger.tasks[-1].record.name}` submits what is missing as a new task."
     return ""

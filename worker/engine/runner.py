@@ -22,6 +22,7 @@ from worker.contracts.storage import StoreFull
 from worker.engine import steps
 from worker.engine.admission import limited, memory_cap
 from worker.engine.lease import Lease
+from worker.engine.readers import matters_to_readers, tell_readers
 from worker.errors import Busy, Fail, LeaseLost, Refuse, Retry, TaskWorkerError, Wait
 from worker.logs import get_logger, holding_task_lines
 from worker.model.base import replace
@@ -98,8 +99,12 @@ def run_step(services: Services, action: str, name: str, turn: int) -> Outcome:
     with bound, holding_task_lines() as lines:
         try:
             lease = Lease.claim(services.store, services.settings.engine.lease_s, name, action, turn, lines)
+            before = lease.record
             with lease.renewed():
-                return _StepRun(services, action, lease).run_unless_redis_fails()
+                outcome = _StepRun(services, action, lease).run_unless_redis_fails()
+            if matters_to_readers(before, lease.record):
+                tell_readers(services, lease.record)
+            return outcome
         except LeaseLost as lost:
             get_logger().debug("Dropped a message", why=str(lost))
             return Outcome(f"dropped: {lost}")

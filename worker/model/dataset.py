@@ -2,10 +2,36 @@
 
 from collections.abc import Collection
 
-from worker.model.base import Format, Frozen, LumiRanges
+from worker.model.base import ArtifactRef, Format, Frozen, LumiRanges
 
 DATASET = "dataset"
 """The key of a task's Dataset in `record.artifacts`."""
+
+
+class Origin(Frozen, frozen=True, kw_only=True, gc=False):
+    """The accepted attempt that has made an input file of a chained task."""
+
+    task: str
+    job: str
+    round: int
+    output: str
+    """The file's name in that task's outputFiles."""
+    place: str
+    """Its LFN, its path in that task's folder, or its name in `result`."""
+    result: ArtifactRef | None = None
+    """Set if it came back through the schedd."""
+    adler32: str
+    events: int | None = None
+    lumis: LumiRanges = {}
+    inputs: tuple[str, ...] = ()
+    """These three are as `taskworker outputs` lists them."""
+
+    def is_like(self, file: "DataFile | None") -> bool:
+        """Whether the same attempt has made `file`."""
+        other = file and file.origin
+        return other is not None and all(
+            getattr(self, field) == getattr(other, field) for field in ("task", "job", "round", "adler32")
+        )
 
 
 class DataFile(Frozen, frozen=True, kw_only=True, gc=False):
@@ -21,6 +47,8 @@ class DataFile(Frozen, frozen=True, kw_only=True, gc=False):
     """Sorted and merged ranges, in order of run, with no empty run."""
     parents: tuple[str, ...] = ()
     """Files to read beside it: its parents, or the secondary dataset's files with the same lumis."""
+    origin: Origin | None = None
+    """Set if it is another task's output."""
 
 
 class Dataset(Frozen, frozen=True, kw_only=True):

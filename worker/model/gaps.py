@@ -75,7 +75,7 @@ def request_for_missing(ledger: Ledger) -> TaskRequest:
 
 def _selections(task: Evidence, missing: Work) -> Iterator[DataRequest]:
     data = replace(task.request.data, total_units=0, exclude_files=())
-    by_file = data.splitting.lower() == "filebased"
+    by_file = data.splitting.lower() in ("filebased", "merge")
     if task.request.jobs or any(source.job or not source.file for source in missing):
         return
     files, mask = tuple(works.files_of(missing)), works.lumis_of(missing)

@@ -42,6 +42,10 @@ class Evidence:
     """The reports of the finished jobs."""
     lost: Mapping[str, str]
     """The finished jobs that cannot be counted, with the reason, such as a lost report."""
+    source: "Ledger | None" = None
+    """For a chained task: the ledger of the task whose outputs it reads. None if that has been deleted."""
+    withdrawn: frozenset[str] = frozenset()
+    """The input files that are no longer among those outputs, and that nothing has replaced."""
 
     def given(self, job_id: str) -> Work:
         """Return the work that a job was given in its latest round."""
@@ -65,7 +69,15 @@ class Evidence:
 
     @cached_property
     def selected(self) -> Work:
-        return self.input.selected([self.input.given(spec) for spec in self.first_specs.values()])
+        work = self.input.selected([self.input.given(spec) for spec in self.first_specs.values()])
+        return self.without_withdrawn(work)
+
+    def without_withdrawn(self, work: Work) -> Work:
+        return (
+            {s: lumis for s, lumis in work.items() if s.file not in self.withdrawn}
+            if self.withdrawn
+            else work
+        )
 
     @cached_property
     def accepted(self) -> dict[str, "Accepted"]:
@@ -220,7 +232,23 @@ class Ledger:
     def complete(self) -> bool:
         """Whether all that was selected is in the outputs, once, and nothing else."""
         has_work = bool(self.selected) or self.tasks[0].request.only_excludes
-        return has_work and not (self.missing or self.doubled or self.unselected)
+        return has_work and not (self.missing or self.doubled or self.unselected or self.input_fault)
+
+    @property
+    def with_sources(self) -> list["Ledger"]:
+        """This ledger, that of the task whose outputs it reads, and so on."""
+        return [self, *(source.with_sources if (source := self.tasks[0].source) else ())]
+
+    @cached_property
+    def input_fault(self) -> str:
+        """For a chained task: say what keeps the outputs that it reads from being whole, if anything does."""
+        source, name = self.tasks[0].source, self.tasks[0].request.data.input_task
+        if not name or (source and source.complete):
+            return ""
+        if not source:
+            return f"Its input task {name} has been deleted."
+        why = source.verdict().removeprefix("The data is not whole").lstrip(".: ")
+        return f"The outputs of {source.tasks[0].record.name} are not whole either: {why}"
 
     def owed(self, task: Evidence) -> dict[str, Work]:
         """Return what is missing of a task's work, each part under the last job that was given it."""
@@ -235,7 +263,7 @@ class Ledger:
         """Return what each job is to read if it runs again: its work, less what later jobs were given."""
         taken, shares = self._recovered(task), {}
         for _, ids in groupby(reversed(task.in_planned_order), task.first_round):
-            given = {job_id: task.given(job_id) for job_id in ids}
+            given = {job_id: task.without_withdrawn(task.given(job_id)) for job_id in ids}
             shares.update({job_id: works.without(work, taken) for job_id, work in given.items()})
             taken = works.total([taken, *given.values()])
         return shares
@@ -259,13 +287,15 @@ class Ledger:
     def verdict(self) -> str:
         """Say whether the data is whole, or what keeps it from being so."""
         excluded = f" Excluded: {described(self.excluded)}." if self.excluded else ""
+        for source in (source for source in self.with_sources[1:] if source.excluded):
+            excluded += f" Excluded from {source.tasks[0].record.name}: {described(source.excluded)}."
         if self.tasks[0].request.only_excludes:
             return "This recovery needs no job, since it excludes all that was missing."
         if self.complete:
             few = [attempt.job.id for attempt in self.accepted if attempt.lacks_events]
             doubt = f" But job(s) {some_of(few)} count fewer events than they were given." * bool(few)
             return f"The data is whole: the outputs hold {amount(self.selected)}, each once.{doubt}{excluded}"
-        if not self.selected:
+        if not (self.selected or self.input_fault):
             return "The data is not whole: the task has no jobs."
         faults = [f"Missing: {described(self.missing)}."] if self.missing else []
         if self.left_out:
@@ -276,7 +306,11 @@ class Ledger:
             faults.append(f"Read although not selected: {described(self.unselected)}.")
         if self.deleted:
             faults.append(f"The recovery {self.deleted} has been deleted, so its work is not counted.")
-        return " ".join(["The data is not whole.", *faults]) + excluded
+        if outdated := [why for task in self.tasks if task.source for why in task.lost.values()]:
+            faults.append(
+                f"The outputs of {len(outdated)} job(s) do not count. For the first, {outdated[0]}."
+            )
+        return " ".join(["The data is not whole.", *faults, self.input_fault]).strip() + excluded
 
 
 def amount(work: Work) -> str:

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 
 from worker.errors import Refuse, quoted
 from worker.model import lumis
-from worker.model.base import LumiRanges
+from worker.model.base import LumiRanges, replace
 from worker.model.job_report import FileKind, JobReport, OutputFile
-from worker.model.request import OutputFolder, Payload, TaskRequest
+from worker.model.request import OutputFolder, Payload, TaskRequest, merge_name
 
 __all__ = [
     "MAX_EVENTS",
@@ -153,6 +153,11 @@ CLAIMS = ".crab_task"
 
 def claim_of(folder: OutputFolder) -> str:
     return f"{folder.path}/{CLAIMS}/{folder.claim}"
+
+
+def merge_folder(folder: OutputFolder) -> OutputFolder:
+    """The merged files lie beside the task's folder, so that no pattern finds the same data twice."""
+    return replace(folder, path=merge_name(folder.path))
 
 
 def of_recovery(name: str, index: int) -> str:

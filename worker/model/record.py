@@ -197,10 +197,10 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The recovery task that was given this task's missing input."""
     recovers: str | None = None
     """In a recovery: the task whose missing input it was given."""
-    merged_as: str | None = None
-    """The task that merges this task's outputs."""
     input_task: str | None = None
     """The task whose outputs it reads."""
+    merged_as: str | None = None
+    """The task that merges its outputs. That is stored just after this one, so a crash may leave it out."""
     note: str = ""
     """What the task is waiting for."""
     idle_reason: str = ""

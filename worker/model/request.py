@@ -36,6 +36,25 @@ class GpuRequest(Frozen, frozen=True, kw_only=True):
     runtime: str | None = None
 
 
+class MergeRequest(Frozen, frozen=True, kw_only=True):
+    """How a task's outputs are joined into larger files."""
+
+    max_size_mb: float = 2000
+    commands: dict[str, tuple[str, ...]] = {}
+    """By the name of the output. An output that has none is merged as a ROOT file."""
+
+    @staticmethod
+    def check_command(words: tuple[str, ...], what: str) -> None:
+        """Raise Refuse unless the words can be a command. The message calls them `what`."""
+        if words[1:].count("{inputs}") != 1 or not any("{output}" in word for word in words[1:]):
+            raise Refuse(
+                f"{what} needs a program, {{output}}, and {{inputs}} as an item of its own. It is run "
+                'without a shell, as in ["sort", "-o", "{output}", "{inputs}"].'
+            )
+        if "\0" in "".join(words):
+            raise Refuse(f"{what} holds a NUL character, which no program can be given.")
+
+
 class Payload(Frozen, frozen=True, kw_only=True):
     """The program that each job runs."""
 
@@ -55,6 +74,8 @@ class Payload(Frozen, frozen=True, kw_only=True):
     gpu: GpuRequest | None = None
     container_image: str | None = None
     """None leaves it to the user's settings, and "" is no container."""
+    merge: MergeRequest | None = None
+    """Set in a task that merges another's outputs. It has no script."""
 
     @property
     def all_outputs(self) -> tuple[str, ...]:
@@ -80,6 +101,9 @@ class DataRequest(Frozen, frozen=True, kw_only=True):
     catalog: ArtifactRef | None = None
     """A local catalogue."""
     input_task: str | None = None
+    """The task whose outputs are read. It is as the user typed it, until the task is enqueued."""
+    input_outputs: tuple[str, ...] = ()
+    """Names or patterns of that task's outputs. Empty is all of them."""
     lumi_mask: LumiRanges | None = None
     run_ranges: tuple[tuple[int, int], ...] = ()
     """(first, last) runs, applied on top of the mask."""
@@ -184,6 +208,8 @@ class TaskRequest(Frozen, frozen=True, kw_only=True):
     data: DataRequest = DataRequest()
     sites: SiteRequest = SiteRequest()
     output: OutputRequest = OutputRequest()
+    merge: MergeRequest | None = None
+    """Asks for a further task, which merges this one's outputs."""
     jobs: tuple[JobSpec, ...] = ()
     """Jobs that the task lists itself, as a JDL file does. It then needs no discovery and no splitting."""
     dataset: ArtifactRef | None = None
@@ -232,6 +258,10 @@ class ResubmitRequest(Frozen, frozen=True, kw_only=True):
     sandbox: ArtifactRef | None = None
     """The user's corrected files, for these jobs and all later rounds."""
     disk_mb: int | None = None
+
+
+def merge_name(task: str) -> str:
+    return f"{task}_merge"
 
 
 def task_name(user: str, request_name: str, now: float) -> str:

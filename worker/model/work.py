@@ -31,7 +31,7 @@ GENERATED = Source()
 """The source of the events that a PrivateMC task generates."""
 WHOLE: LumiRanges = {-1: [(0, 0)]}
 """Stands for all of a source whose lumis are not known. No run has this number."""
-_PLACEHOLDER: LumiRanges = {1: [(1, 1)]}
+PLACEHOLDER: LumiRanges = {1: [(1, 1)]}
 """What the framework reports of NanoAOD tools name for every input."""
 
 
@@ -164,7 +164,7 @@ class Input:
 
     def read_unasked(self, spec: JobSpec, report: JobReport) -> Work:
         """Return the lumis of its files that a job names and was not given, as when it ignores its mask."""
-        if not (spec.lumis and report.lumis) or report.lumis == _PLACEHOLDER:
+        if not (spec.lumis and report.lumis) or report.lumis == PLACEHOLDER:
             return {}
         said, mask = lumi_sets.union([report.lumis]), lumi_sets.union([spec.lumis])
         beyond = lumi_sets.difference(said, mask)

@@ -37,6 +37,8 @@ class StageOutSettings(Section, frozen=True):
     """Size of a job's log. Of a longer one, the first quarter and the end are kept."""
     max_returned_mb: Positive = 500
     """The total size of one job's outputs that may come back through the schedd."""
+    max_spooled_mb: Positive = 5000
+    """The total size of such outputs that one round of a chained task or a merge may send to its jobs."""
     cms_setup: tuple[str, ...] = (
         "$VO_CMS_SW_DIR/cmsset_default.sh",
         "$OSG_APP/cmssoft/cms/cmsset_default.sh",

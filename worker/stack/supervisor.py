@@ -27,8 +27,10 @@ from worker.settings.loading import load_settings, with_settings
 from worker.stack.children import Child, RedisServer, celery_command
 from worker.stack.claim import Claim, Home, try_lock
 from worker.store import keys, workers
+from worker.store.campaigns import is_over
 from worker.store.events import EventQueue
 from worker.store.restarts import Restarts
+from worker.store.tasks import TaskStore
 
 TICK_S = 0.2
 CATCH_UP_S = 90
@@ -46,9 +48,20 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def live_tasks(redis: Redis) -> list[str]:
-    """Return the tasks that have not ended, or that have a DAG or results at a schedd."""
+    """Return the tasks that have not ended, or that have a DAG or results at a schedd.
+
+    Return none if all of them only wait for their user to mend an input task, which may take weeks.
+    """
     unended: Any = redis.zdiff([keys.ALL, keys.ENDED, keys.UNREADABLE])
-    return [name.decode() for name in unended]
+    names, store = [name.decode() for name in unended], TaskStore(redis)
+
+    def awaits_its_user(record: Record) -> bool:
+        if not (record.step and record.step.parked):
+            return False
+        return not (record.live_rounds or record.files_on_their_way) and is_over(store, record)
+
+    records = (record for name in names for record in store.get_many([name]))
+    return [] if all(map(awaits_its_user, records)) else names
 
 
 def needs_worker_now(record: Record) -> bool:

@@ -26,10 +26,12 @@ from worker.contracts.storage import Artifacts
 from worker.engine.each_task import only_this_task
 from worker.model.base import replace
 from worker.model.file_names import FILE_PREFIX
+from worker.model.outputs import merge_folder
 from worker.model.request import LOCAL, OutputFolder, TaskRequest
 from worker.services import Services
 from worker.stack.paths import Written, is_too_wide
 from worker.store import keys
+from worker.store.chains import merge_of
 
 MAX_ENTRIES_SEARCHED = 20_000
 
@@ -193,7 +195,18 @@ def inputs_of(services: Services, names: list[str]) -> list[Path]:
             paths = with_local_paths(request, Path(), services.artifacts.of(name), anchor=False)[1]
             if request.payload.release:
                 paths = with_cmssw(paths, services.settings.stageout.cms_setup)
-            if request.output.folder:
-                paths = with_written(paths, request.output.folder)
-            found += paths.found
+            if folder := request.output.folder:
+                paths = with_written(paths, folder)
+                if request.merge or merge_of(services.store, services.store.require(name)):
+                    paths = with_written(paths, merge_folder(folder))
+            found += [*paths.found, *input_folders(services, request)]
     return found
+
+
+def input_folders(services: Services, request: TaskRequest) -> list[Path]:
+    """Return the folders with the outputs that a chained task reads, if its input task is the user's own."""
+    first = services.store.get(request.data.input_task) if request.data.input_task else None
+    if not first or (first.origin, first.user) != (LOCAL, request.user.name):
+        return []
+    folder = services.store.request(first.name).output.folder
+    return [Path(folder.path), *[Path(merge_folder(folder).path)] * bool(first.merged_as)] if folder else []

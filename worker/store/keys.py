@@ -161,6 +161,8 @@ def _index(key: str, lists: str, score: Callable[[Record], float | None]) -> str
 
 def _in_status_since(record: Record) -> float:
     is_waiting = record.status in (Status.NEW, Status.QUEUED)
+    if is_waiting and record.input_task and not record.rounds:
+        return record.updated  # A long wait for its input is no fault of the service.
     return record.requeued if is_waiting and record.requeued else record.created
 
 
@@ -205,6 +207,11 @@ watched = _index_family(
     "tw:watched:<schedd>",
     "Tasks that may have a DAG at this schedd",
     lambda r: [(x.schedd, r.name, 0) for x in r.rounds if x.schedd and x.watched],
+)
+readers = _index_family(
+    "tw:readers:<task>",
+    "Tasks whose input is this task's outputs, by age",
+    lambda r: [(r.input_task, r.name, r.created)] if r.input_task else [],
 )
 TO_COLLECT = _index(
     "tw:to-collect",

@@ -9,6 +9,7 @@ from worker.contracts.services import Services
 from worker.contracts.storage import Artifacts
 from worker.errors import Refuse
 from worker.model.bulk import in_bulk
+from worker.model.chain import can_be_merged, round_input, with_present_input
 from worker.model.dataset import DATASET, Dataset
 from worker.model.history import JobHistory, job_histories
 from worker.model.job_report import JobReport
@@ -17,7 +18,8 @@ from worker.model.ledger import Evidence, Ledger
 from worker.model.record import Record
 from worker.model.request import TaskRequest
 from worker.model.work import Input
-from worker.store.recoveries import has_taken_over, recoveries_of
+from worker.store.chains import merge_of
+from worker.store.recoveries import has_taken_over, recoveries_of, with_recoveries
 from worker.store.results import DamagedResult, noticing_loss, report_of
 
 _READERS = 8
@@ -29,10 +31,38 @@ def ledger_of(services: Services, name: str) -> Ledger:
     tasks = [_stored_evidence(services, name)]
     for recovery in recoveries_of(services.store, tasks[0].record):
         if not has_taken_over(recovery):
-            return Ledger(tasks)
+            break
         tasks.append(_stored_evidence(services, recovery.name))
     last = tasks[-1].record.recovered_as
+    if first := source_of(services, tasks[0].request):
+        source = ledger_of(services, first.name)
+        tasks = [_compared(services, task, source) for task in tasks]
     return Ledger(tasks, deleted=last if last and not services.store.get(last) else None)
+
+
+def source_of(services: Services, reader: TaskRequest) -> Record | None:
+    """Return the task whose outputs a task reads: its Data.inputTask, or the merge of that.
+
+    With Data.partialDataset, the unmerged files are read if no merge will start.
+    """
+    first = services.store.get(reader.data.input_task) if reader.data.input_task else None
+    if not first or first.user != reader.user.name:
+        return None
+    merge = None if reader.payload.merge else merge_of(services.store, first)
+    if merge and reader.data.partial_dataset and not merge.rounds:
+        is_running = not all(task.ended for task in with_recoveries(services.store, first))
+        if merge.ended or is_running or not can_be_merged(ledger_of(services, first.name)):
+            return first
+    return merge or first
+
+
+def _compared(services: Services, task: Evidence, source: Ledger) -> Evidence:
+    if not task.request.data.input_task:  # a recovery that only excludes files
+        return task
+    artifacts, stored = services.artifacts.of(task.record.name), task.record.artifacts
+    keys = {round_.number: round_input(round_.number) for round_ in task.record.rounds}
+    had = {number: artifacts.load(stored[key], Dataset) for number, key in keys.items() if key in stored}
+    return with_present_input(task, source, had)
 
 
 def _stored_evidence(services: Services, name: str) -> Evidence:

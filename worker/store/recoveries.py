@@ -6,13 +6,10 @@ Their outputs are one result, so they expire together. Following a link may rais
 import math
 from collections.abc import Iterator, Sequence
 
-from worker.contracts.services import Services
-from worker.contracts.storage import TaskStore, Unreadable
-from worker.model.base import DAY
+from worker.contracts.storage import TaskStore
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.store import keys
-from worker.store.workers import workers_settings
 
 RECOVERY_SUFFIX = "_recover"
 
@@ -63,15 +60,3 @@ def _recovered_task(store: TaskStore, recovery: Record) -> Record | None:
 def last_change(chain: Sequence[Record]) -> float:
     """Return when the last of these tasks changed; infinity until all have ended and have their files."""
     return max(keys.indexes(record).get((keys.ENDED, record.name), math.inf) for record in chain)
-
-
-def outputs_expire(services: Services, record: Record) -> float | None:
-    """Return when the workers will delete a task with its outputs; None while no date is set."""
-    if not record.ended:
-        return None
-    try:
-        changed = last_change(with_recoveries(services.store, record))
-    except Unreadable:
-        return None
-    keep_days = workers_settings(services.redis, services.settings).engine.keep_days
-    return changed + keep_days * DAY if math.isfinite(changed + keep_days) else None

@@ -25,14 +25,18 @@ _PROJECT = 'scramv1 project CMSSW "$tw_release"'
 _RUNTIME = 'tw_runtime=$(cd "$tw_release" && scramv1 runtime -sh) && eval "$tw_runtime" && env -0 >"$tw_dump"'
 
 
-def run_cmssw(job: Job) -> None:
+def enter_release(job: Job) -> Dict[str, str]:
+    """Make the project, unpack the sandbox, and return the release's environment."""
     _scram(job, _PROJECT, "scram project")
     # The sandbox adds the user's libraries to the project, so it comes before the runtime is computed.
     unpack_sandbox(job)
     _scram(job, _RUNTIME, "scram runtime")
     variables = os.fsdecode((job.scratch / "environment").read_bytes()).split("\0")
-    environment = dict(variable.split("=", 1) for variable in variables if variable)
+    return dict(variable.split("=", 1) for variable in variables if variable)
 
+
+def run_cmssw(job: Job) -> None:
+    environment = enter_release(job)
     configured = (job.folder / PICKLE).is_file()
     if configured:
         _adapt_configuration(job, environment)

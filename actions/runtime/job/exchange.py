@@ -8,14 +8,15 @@ import http.client
 import io
 import re
 import select
+import shutil
 import socket
 import ssl
 import time
 from pathlib import Path
-from typing import Mapping, NamedTuple, Optional
+from typing import Iterator, Mapping, NamedTuple, Optional
 from urllib.parse import urlsplit
 
-from .outputs import blocks
+from .outputs import BLOCK, blocks
 
 CONTINUE_WAIT_S = 3
 EXPLANATION_WAIT_S = 2
@@ -39,14 +40,7 @@ def exchange(
     stall_s: float,
 ) -> Reply:
     """Raises socket.timeout when nothing has moved for `stall_s`."""
-    parts = urlsplit(url)
-    connection = (
-        http.client.HTTPSConnection(parts.netloc, timeout=stall_s, context=tls)
-        if parts.scheme == "https"
-        else http.client.HTTPConnection(parts.netloc, timeout=stall_s)
-    )
-    with contextlib.closing(connection):
-        connection.request(method, parts.path + (parts.query and f"?{parts.query}"), headers=dict(headers))
+    with _asking(method, url, headers, tls, stall_s) as connection:
         channel = connection.sock
         channel.setblocking(False)
         received = bytearray()
@@ -57,6 +51,34 @@ def exchange(
                 raise socket.timeout
             _receive(channel, received)
         return _read_reply(channel, received, has_body=method != "HEAD")
+
+
+def download(
+    url: str, headers: Mapping[str, str], target: Path, tls: Optional[ssl.SSLContext], stall_s: float
+) -> Reply:
+    with _asking("GET", url, headers, tls, stall_s) as connection, connection.getresponse() as reply:
+        if reply.status != 200:
+            return Reply(reply.status, reply.headers, reply.read(MAX_REPLY).decode(errors="replace"))
+        with target.open("wb") as file:
+            shutil.copyfileobj(reply, file, BLOCK)
+        if reply.length:
+            raise ConnectionError("the server hung up")
+        return Reply(reply.status, reply.headers, "")
+
+
+@contextlib.contextmanager
+def _asking(
+    method: str, url: str, headers: Mapping[str, str], tls: Optional[ssl.SSLContext], stall_s: float
+) -> Iterator[http.client.HTTPConnection]:
+    parts = urlsplit(url)
+    connection = (
+        http.client.HTTPSConnection(parts.netloc, timeout=stall_s, context=tls)
+        if parts.scheme == "https"
+        else http.client.HTTPConnection(parts.netloc, timeout=stall_s)
+    )
+    with contextlib.closing(connection):
+        connection.request(method, parts.path + (parts.query and f"?{parts.query}"), headers=dict(headers))
+        yield connection
 
 
 def _send_body(channel: socket.socket, received: bytearray, body: Path, asked: bool, stall_s: float) -> None:

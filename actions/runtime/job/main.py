@@ -94,7 +94,12 @@ def _steps(task: Mapping[str, Any], spec: Mapping[str, Any]) -> Steps:
         return Steps(checks, load("shell").run_command, return_outputs)
     if task["stageout"] and task["stageout"]["folder"] and spec["keep_outputs"]:
         checks.append(load("mounted").begin)
-    run = load("cmssw").run_cmssw if task["cmssw"] else load("script").run_plain
+    if task["input_transfer"]:
+        checks.append(load("chained").fetch_inputs)
+    if task["merge"]:
+        run = load("merge").run_merge
+    else:
+        run = load("cmssw").run_cmssw if task["cmssw"] else load("script").run_plain
     return Steps(checks, run, load("stageout").stage_out if task["stageout"] else return_outputs)
 
 

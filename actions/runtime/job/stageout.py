@@ -113,7 +113,7 @@ class _Upload:
                 url = self._sent[name] = (
                     destination.url_of(name) if destination.temporary_lfn else self._hidden(name)
                 )
-                _with_retries(job, url, functools.partial(transport.copy, job, path, url))
+                with_retries(job, url, functools.partial(transport.copy, job, path, url))
             if not destination.temporary_lfn:
                 self._give_final_names()
         except Failure as failure:
@@ -135,7 +135,7 @@ class _Upload:
                 self._set_continuations_aside(output)
         for name in self._sent:
             self._move_aside(name)
-            _with_retries(job, self._destination.url_of(name), functools.partial(self._put_in_place, name))
+            with_retries(job, self._destination.url_of(name), functools.partial(self._put_in_place, name))
 
     def _set_continuations_aside(self, output: str) -> None:
         """Rename the files such as out001.root that an earlier run wrote and this run did not."""
@@ -152,7 +152,7 @@ class _Upload:
                 if transport.rename_if_there(self._job, url, aside):
                     self._set_aside[name] = aside
 
-        _with_retries(self._job, url, move)
+        with_retries(self._job, url, move)
         return name in self._set_aside
 
     def _put_in_place(self, name: str) -> None:
@@ -185,7 +185,7 @@ class _Upload:
                     return
 
 
-def _with_retries(job: Job, url: str, act: Callable[[], None]) -> None:
+def with_retries(job: Job, url: str, act: Callable[[], None]) -> None:
     """Try again after a transient error, because a pause costs far less than running the job again."""
     target = job.task["stageout"]
     for retries_left in range(target["retries"], -1, -1):

@@ -1,4 +1,4 @@
-"""Copies, renames and removes one file at a storage site: by WebDAV, by commands or in a folder."""
+"""Copies, fetches, renames and removes one file at a storage site: by WebDAV, by commands or in a folder."""
 
 import functools
 import re
@@ -41,6 +41,15 @@ def copy(job: Job, path: Path, url: str) -> None:
             job.log.note("The site gave no checksum to compare")
 
     _with_any_login(job, url, put)
+
+
+def fetch(job: Job, url: str, path: Path) -> None:
+    command = job.task["stageout"]["command"]
+    if command:
+        _call(job, command, {"source": url, "destination": str(path)})
+    else:
+        job.log.note(f"Fetching {url}")
+        _with_any_login(job, url, functools.partial(webdav.get, url, path))
 
 
 def rename(job: Job, url: str, new_url: str) -> None:

@@ -1,4 +1,4 @@
-"""Writes to grid storage over WebDAV, and decides which hosts get the job's token or proxy."""
+"""Writes and reads grid storage over WebDAV, and decides which hosts get the job's token or proxy."""
 
 import http.client
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import List, Mapping, NamedTuple, Optional, Sequence
 from urllib.parse import unquote, urljoin, urlsplit
 
-from .exchange import Reply, exchange
+from .exchange import Reply, download, exchange
 from .failure import (
     STAGE_OUT,
     STAGE_OUT_FORBIDDEN,
@@ -123,6 +123,12 @@ def put(path: Path, url: str, client: Client) -> bool:
     return _check_copy(client, path, url)
 
 
+def get(url: str, path: Path, client: Client) -> None:
+    reply = _request(client, "GET", url, body=path)
+    if reply.status != 200:
+        raise _refusal(client, "GET", url, reply)
+
+
 def delete(url: str, client: Client) -> None:
     reply = _request(client, "DELETE", url)
     if reply.status not in (200, 202, 204, 404):
@@ -232,7 +238,10 @@ def _follow_redirects(
         if method == "MOVE":
             # A server takes a new name only under its own address.
             sent["Destination"] = urljoin(place, f"./{headers['Destination']}")
-        reply = exchange(method, place, sent, body, tls, client.stall_s)
+        if method == "GET" and body:
+            reply = download(place, sent, body, tls, client.stall_s)
+        else:
+            reply = exchange(method, place, sent, body, tls, client.stall_s)
         if method == "MOVE" and token and not outsider and XROOTD_WANTS_TOKEN in reply.explanation:
             sent["Destination"] += f"?authz=Bearer%20{token}"
             reply = exchange(method, place, sent, body, tls, client.stall_s)

@@ -27,7 +27,7 @@ _OLD_NAMES = {old.lower(): new for old, new in RENAMED.items()}
 NARROWING = ("userInputFiles", "inputBlocks", "lumiMask", "runRange", "totalUnits")
 NEVER_BLANK = ("userInputFiles", "inputBlocks", "totalUnits")
 """For these keys "" is an error. For lumiMask and runRange it means unset, as in CRAB users' scripts."""
-_NAMING = ("inputDataset", "secondaryInputDataset", "catalog")
+_NAMING = ("inputDataset", "secondaryInputDataset", "catalog", "inputTask")
 
 
 def read_keys(table: object, folders: Folders, mistakes: Mistakes) -> tuple[CrabFile, list[str]]:
@@ -186,8 +186,30 @@ def _check(config: CrabFile, mistakes: Mistakes) -> None:
         mistakes.add("JobType.scriptExe is missing: name it, or JobType.psetName, for each job to run.")
     if data.unitsPerJob is None and data.splitting.lower() in _NEED_UNITS:
         mistakes.add(f"{data.splitting} splitting needs Data.unitsPerJob.")
+    if data.inputTask:
+        _check_input_task(config, mistakes)
+    elif data.inputTaskOutputs:
+        mistakes.add("Data.inputTaskOutputs needs Data.inputTask.")
     if site.acceleratorParams and not site.requireAccelerator:
         mistakes.add("Site.acceleratorParams needs Site.requireAccelerator = true.")
+
+
+def _check_input_task(config: CrabFile, mistakes: Mistakes) -> None:
+    data = config.data
+    for key in (
+        "inputDataset",
+        "secondaryInputDataset",
+        "inputBlocks",
+        "userInputFiles",
+        "catalog",
+        "useParent",
+    ):
+        if getattr(data, key):
+            mistakes.add(f"Data.{key} does not go with Data.inputTask. Remove one of them.")
+    if data.splitting.strip().lower() == "automatic":
+        mistakes.add('Data.inputTask needs another Data.splitting than Automatic, such as "FileBased".')
+    if any(Path(name).name == "task_inputs" for name in config.job_type.inputFiles):
+        mistakes.add("JobType.inputFiles names task_inputs, where a job finds the outputs of Data.inputTask.")
 
 
 def _ignored_keys(config: CrabFile) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Translates CRAB's keys into a TaskRequest, both for task files and for crabserver's task records."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from worker.api import (
     Frozen,
     GpuRequest,
     LumiRanges,
+    MergeRequest,
     Mistakes,
     OutputRequest,
     Payload,
@@ -77,6 +79,7 @@ def request_of(
             share_a_disk=site.sharedDisk,
         ),
         output=output,
+        merge=_merge(config, payload, mistakes),
         ads=_ads(config, mistakes),
         extra_jdl=config.debug.extraJDL,
         sandbox=prepared.sandbox,
@@ -172,6 +175,8 @@ def _data(config: CrabFile, payload: Payload, prepared: Prepared, mistakes: Mist
         user_files=tuple(filter(None, map(file_lists.name_in, data.userInputFiles))),
         exclude_files=data.excludeFiles,
         catalog=prepared.catalog,
+        input_task=data.inputTask and data.inputTask.strip(),
+        input_outputs=data.inputTaskOutputs,
         lumi_mask=prepared.lumi_mask,
         run_ranges=run_ranges,
         use_parent=data.useParent,
@@ -179,6 +184,30 @@ def _data(config: CrabFile, payload: Payload, prepared: Prepared, mistakes: Mist
         partial_dataset=data.partialDataset,
         ignore_locality=data.ignoreLocality,
     )
+
+
+def _merge(config: CrabFile, payload: Payload, mistakes: Mistakes) -> MergeRequest | None:
+    if config.merge is None:
+        return None
+    names, given = [posixpath.normpath(name) for name in payload.all_outputs], config.merge.command
+    commands = (
+        {posixpath.normpath(name): words for name, words in given.items()}
+        if isinstance(given, dict)
+        else dict.fromkeys(names if given else (), given)
+    )
+    if not (names and config.general.transferOutputs):
+        mistakes.add("Merge has nothing to merge: the task keeps no JobType.outputFiles.")
+    for name, words in commands.items():
+        if name not in names:
+            mistakes.add(f"Merge.command names {quoted(name)}, which is not one of the task's outputs.")
+        with mistakes.noted():
+            MergeRequest.check_command(words, "Merge.command")
+    for name in names:
+        if name not in commands and not name.lower().endswith(".root"):
+            mistakes.add(
+                f"The output {quoted(name)} is no ROOT file, so Merge.command must name a program for it."
+            )
+    return MergeRequest(max_size_mb=config.merge.maxSizeMB, commands=commands)
 
 
 def _events_per_lumi(config: CrabFile) -> int | None:

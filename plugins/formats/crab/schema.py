@@ -118,6 +118,10 @@ class Data(Frozen, frozen=True):
     """Files of the input to leave out: names, patterns, or a text file of them. CRAB lacks this key."""
     catalog: str | None = None
     """A JSON file that lists input files."""
+    inputTask: str | None = None
+    """One of your tasks, whose outputs are the input. This task waits until they are whole."""
+    inputTaskOutputs: tuple[str, ...] = ()
+    """Which of that task's `outputFiles` to read, by name or pattern. Needed if it has several."""
     lumiMask: str | None = None
     """A certification JSON file, or its http(s) address."""
     runRange: str | int | None = None
@@ -173,6 +177,14 @@ class Site(Frozen, frozen=True):
     acceleratorParams: Accelerator | None = None
 
 
+class Merge(Frozen, frozen=True):
+    maxSizeMB: Annotated[float, msgspec.Meta(gt=0, le=50_000)] = 2000
+    """The most that goes into one merged file. An output that is larger stays as it is."""
+    command: tuple[str, ...] | dict[str, tuple[str, ...]] = ()
+    """The program that merges, such as `["sort", "-o", "{output}", "{inputs}"]`, run without a shell. Or a
+    table that has one for some of the `outputFiles`. Only ROOT files need none."""
+
+
 class User(Frozen, frozen=True):
     voGroup: str | None = None
     """The VOMS group of the proxy."""
@@ -210,11 +222,13 @@ RENAMED = {
 _SECTIONS = {"general": "General", "job_type": "JobType", "data": "Data", "site": "Site", "user": "User"}
 
 
-class CrabFile(Frozen, frozen=True, rename={**_SECTIONS, "ads": "Ads", "debug": "Debug"}):
+class CrabFile(Frozen, frozen=True, rename={**_SECTIONS, "ads": "Ads", "debug": "Debug", "merge": "Merge"}):
     general: General = General()
     job_type: JobType = JobType()
     data: Data = Data()
     site: Site = Site()
+    merge: Merge | None = None
+    """Adds a task that joins each kind of output into larger files."""
     user: User = User()
     debug: Debug = Debug()
     ads: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from worker.errors import Refuse, Retry
 from worker.model.base import DAY, replace
 from worker.model.states import Status
 from worker.store import keys
-from worker.store.recoveries import outputs_expire
+from worker.store.chains import outputs_expire
 from worker.store.workers import publish
 
 FIRST, SECOND, THIRD = CHAIN = ("1:first", "1:second", "1:third")

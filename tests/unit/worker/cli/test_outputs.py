@@ -51,6 +51,7 @@ def test_outputs_lists_each_with_its_inputs_and_ends_with_what_is_missing(desk):
             **{"task": name, "job": "1", "name": "out_1.txt", "location": "artifact store", "size": 3},
             **{"adler32": f"{zlib.adler32(b'one'):08x}", "events": 9, "lumis": {}, "inputs": FILES[:1]},
             "version": 1,
+            "merged": [],
         }
     ]
     for verb, status in (("outputs", 1), ("status", 0), ("report", 0), ("getoutput", 0)):

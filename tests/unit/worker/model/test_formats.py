@@ -20,10 +20,10 @@ STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listin
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
     ("Record", 3): "160a4ffb7c11",
-    ("TaskRequest", 3): "945345736610",
+    ("TaskRequest", 3): "1a945eac6d70",
     ("Node", 3): "e76c7866ea48",
     ("Plan", 3): "11640dd9947b",
-    ("Dataset", 3): "6b281541d1d8",
+    ("Dataset", 3): "733cdc697697",
     ("TaskEvent", 1): "7dcea61e1ab2",
     ("TaskEvent", 2): "bd2fd477543e",
     ("Entry", 1): "3a6fd5a5787b",
