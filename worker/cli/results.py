@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -18,6 +19,7 @@ from worker.cli.common import (
     table,
     unmerged_option,
 )
+from worker.cli.file_lists import XROOTD, Lists, list_options
 from worker.cli.many import ChosenTasks, Outcome, for_each, for_samples, takes_tasks, whole_or_not
 from worker.client.campaign import no_job_ids
 from worker.client.client import Client
@@ -33,7 +35,6 @@ from worker.model.request import merge_name
 from worker.store.ledger import ledger_of
 
 JOBS_PRINTED = 10
-XROOTD = "root://cms-xrd-global.cern.ch/"
 
 
 def _local_folder(_context: click.Context, _option: click.Parameter, text: str | None) -> Path | None:
@@ -240,13 +241,17 @@ def _follow(client: Client, view: TaskView, ids: tuple[str, ...]) -> Outcome:
 @takes_tasks
 @click.option("--verify", is_flag=True, help="Check each output. A job whose output is gone becomes failed.")
 @unmerged_option
+@list_options
 @json_option
-def outputs(chosen: ChosenTasks, verify: bool, unmerged: bool, as_json: bool) -> None:
+def outputs(chosen: ChosenTasks, verify: bool, unmerged: bool, as_json: bool, **options: Any) -> None:
     """List the outputs of a task and its recoveries, and say whether the data is whole.
 
     The exit status is 1 if it is not.
     """
     with reading() as client:
+        if (lists := Lists(**options)).are_wanted():
+            names = chosen.first_tasks(client, lambda _: True)
+            return lists.write(client, names, verify=verify, unmerged=unmerged, as_json=as_json)
 
         def act(name: str, sample: str = "") -> Outcome:
             if is_campaign(name):
@@ -264,7 +269,7 @@ def outputs(chosen: ChosenTasks, verify: bool, unmerged: bool, as_json: bool) ->
             return Outcome(found, as_json and {"name": name, **asdict(found)}, int(not is_sound))
 
         names = chosen.first_tasks(client, lambda record: bool(record.counts))
-        for_each(names, act, many=chosen.many, as_json=as_json)
+        return for_each(names, act, many=chosen.many, as_json=as_json)
 
 
 def _lines(found: Outputs, name: str) -> list[str]:
