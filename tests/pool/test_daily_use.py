@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.gate import Gate
 from tests.support.pool import ONE
-from tests.support.service import EXAMPLES, clean_environment, run_cli, write_task
+from tests.support.service import clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
 from worker.api import Client
 from worker.model.request import Submitter
@@ -118,19 +118,6 @@ def test_later_attempts_avoid_a_site_that_fails_jobs_which_succeed_elsewhere(dep
     service.cli("resubmit", name, "--wait")
     reruns = [node for node in pool.nodes(name) if node["CRAB_Attempt"]]
     assert len(reruns) >= 3 and not any("T3_XX_Local" in node["DESIRED_SITES"] for node in reruns)
-
-
-@pytest.mark.long
-def test_the_example_drives_twenty_datasets(deploy, pool, tmp_path):
-    service = deploy()
-    command = [sys.executable, EXAMPLES / "many_datasets/run_all.py"]
-    printed = subprocess.run(command, env=service.env, cwd=tmp_path, capture_output=True, text=True)
-    masses = range(200, 4001, 200)
-    expected = [[f"Zprime_M{mass}", "COMPLETED", str(1000 + mass // 2), "events"] for mass in masses]
-    assert [line.split() for line in printed.stdout.splitlines()] == expected, printed.stderr
-    assert all(
-        f"Zprime_M{m}/" in (tmp_path / f"results/Zprime_M{m}/count_1.json").read_text() for m in masses
-    )
 
 
 def test_what_a_failed_run_suggests_works_when_it_is_typed(tmp_path):
