@@ -136,7 +136,7 @@ class Migration:
         self.world.start_old_worker(is_canary=False)
         self.alice.types("crab kill -d crab_victim")
         self.submits("stolen", OLD)
-        self.doctor("doctor names a second claimer", {"claiming": "failed"}, OLD, self.name("stolen"))
+        self.doctor("doctor names a second claimer", {"claiming": "failed"}, f"{OLD} has")
         eventually(lambda: self.services.store.get(name).ended, "our task to end")
         dags = [ad for ad in self.ever(name) if ad.get("CRAB_DAGType") == "BASE"]
         self.judges("its kill of our task is followed by no further DAG", len(dags) == 1, dags)
