@@ -230,7 +230,7 @@ def test_our_kill_of_an_old_task_leaves_it_its_log_and_its_worker(crabserver, at
     assert place(crabserver, name) == (OLD, "HOLDING", "RESUBMIT")
 
 
-def test_a_second_claimer_is_noticed(crabserver, at_share):
+def test_a_second_claimer_is_noticed(crabserver, at_share, capfd):
     def submit(name, seconds, **columns):
         stamp = time.strftime("%y%m%d_%H%M%S", time.gmtime(time.time() + seconds))
         return crabserver.submit(record_named(name, tm_taskname=f"{stamp}:testuser1_crab_{name}"), **columns)
@@ -244,6 +244,8 @@ def test_a_second_claimer_is_noticed(crabserver, at_share):
     stolen = submit("stolen", 60, **SUBMITTED)
     found = findings(desk)["claiming"]
     assert (found.verdict, OLD in found.detail, stolen in found.detail) == ("failed", True, True)
+    desk.poll()
+    assert "Another TaskWorker claims rows too" in capfd.readouterr().err
     at_share(0, claim=False).poll()
     assert Store(desk.services).claiming_since() is None
 
