@@ -70,6 +70,7 @@ bench: install-dev
 	$(BIN)/python -m tests.bench.matching
 	$(BIN)/python -m tests.bench.collector
 	$(BIN)/python -m tests.bench.service
+	$(BIN)/python -m tests.bench.campaign
 	$(BIN)/python -m tests.bench.memory
 	$(BIN)/python -m tests.bench.following
 	$(BIN)/python -m tests.bench.running
