@@ -89,9 +89,8 @@ def run(
             _Run(file, _folder(file, out, alone=not sources[1:]), bool(out), unmerged)
             for file in submission.files
         ]
-        if len({one.out for one in runs if not one.file.campaign}) < sum(
-            not one.file.campaign for one in runs
-        ):
+        plain = [one.out for one in runs if not one.file.campaign]
+        if len({*plain}) < len(plain):
             raise Refuse("Two of the files have the same requestName, so their outputs would share a folder.")
         for one in runs:
             one.out.mkdir(parents=True, exist_ok=True)
@@ -156,7 +155,9 @@ class _Run:
         view = client.status(current.name if current and has_failed_later else name)
         outputs, logs = self._fetch(client, name, self.out)
         # For a storageSite folder, the outputs' verdict also names the files there that do not count.
-        verdict = outputs.verdict if outputs.folder != self.out else view.verdict
+        verdict = (
+            outputs.verdict if self.file.request.output.folder and not self.is_out_given else view.verdict
+        )
         self.closing = [
             f"\n{len(outputs.files)} output file(s) are in {outputs.folder}, and the logs in {logs.folder}."
         ]

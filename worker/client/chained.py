@@ -41,13 +41,14 @@ def with_input_task(services: Services, request: TaskRequest) -> TaskRequest:
     except Refuse as refusal:
         own = f"Only tasks of {user} can be named."
         raise Refuse(f"Data.inputTask: {refusal}\n{own}", refusal.code) from None
-    if (record := store.require(name)).status is Status.SUBMITREFUSED:
+    # A sample is left to be refused by a worker, so that the campaign's other samples are submitted.
+    if (record := store.require(name)).status is Status.SUBMITREFUSED and not request.label:
         raise Refuse(f"Data.inputTask: {name} was refused, and has no outputs: {record.failure}")
-    _check_outputs(store.request(name), request.data.input_outputs)
+    check_outputs(store.request(name), request.data.input_outputs)
     return replace(request, data=replace(request.data, input_task=name))
 
 
-def _check_outputs(source: TaskRequest, wanted: tuple[str, ...]) -> None:
+def check_outputs(source: TaskRequest, wanted: tuple[str, ...]) -> None:
     """A script that got two kinds of file unasked might count each event twice."""
     if any(job.command for job in source.jobs):  # its outputs are known only afterwards
         kinds = [name for job in source.jobs if job.command for name in job.command.outputs]

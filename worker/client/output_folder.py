@@ -161,9 +161,8 @@ def _check_local_pool_can_write(settings: Settings, path: Path) -> None:
 
 
 def release(request: TaskRequest) -> None:
-    """Give up the folder of a new task that was refused. A sample's claim may be another command's too."""
-    is_shared = request.label and request.label.claim
-    if (folder := request.output.folder) and not (folder.recovery or is_shared):
+    """Give up the folder of a new task that was refused."""
+    if (folder := request.output.folder) and not folder.recovery:
         own = Path(claim_of(folder))
         with suppress(OSError):
             (own / _NOTE).unlink()

@@ -15,7 +15,7 @@ from redis.exceptions import LockError
 
 from worker.client import names
 from worker.client.campaign import by_message
-from worker.client.chained import ensure_merge, merge_request, with_input_task
+from worker.client.chained import check_outputs, ensure_merge, merge_request, with_input_task
 from worker.client.changed_files import content_of
 from worker.client.output_folder import check_is_empty
 from worker.client.submit import Checked, Overrides, SamplesOf, check, enqueue, without_grid_sites
@@ -24,7 +24,8 @@ from worker.contracts.storage import Artifacts
 from worker.engine.campaign_view import why_lacking
 from worker.errors import Refuse, TaskWorkerError, quoted, refuse_all
 from worker.model.base import dump, load, replace
-from worker.model.dataset import some_of
+from worker.model.dataset import DATASET, Dataset, some_of
+from worker.model.exclusion import files_fitting
 from worker.model.request import TaskRequest
 from worker.model.states import Status
 from worker.planning import scratch_artifacts
@@ -166,10 +167,9 @@ class Submission:
             ):
                 warn(line)
             file.passed_over = plan.kept
+            self._names |= {file.tasks[sample].request.name: task for sample, task in plan.kept.items()}
             for record in services.store.get_many(plan.kept.values()):
                 ensure_merge(services, record)
-            for sample, task in plan.kept.items():
-                self._names[file.tasks[sample].request.name] = task
             if file.campaign:
                 _reserve(services, file.campaign, plan, warn)
             stamp = ""
@@ -189,7 +189,9 @@ class Submission:
 
     def _plan(self, services: Services, file: CheckedFile, *, is_final: bool = False) -> _Plan:
         plan = _Plan(others=services.store.campaigns.samples(file.campaign) if file.campaign else {})
-        earlier = {task.request.name for one in self.files if one is not file for task in one.tasks.values()}
+        earlier = {
+            t.request.name: t.request for one in self.files if one is not file for t in one.tasks.values()
+        }
         for name, task in file.tasks.items():
             old, request = plan.others.pop(name, None), task.request
             try:
@@ -198,12 +200,13 @@ class Submission:
                     plan.warnings.append((name, f"{why} It is passed over, unless you add --again {name}."))
                     plan.kept[name] = old.task
                     continue
-                if (source := request.data.input_task) in earlier:
-                    if is_final and source not in self._names:
+                if source := earlier.get(request.data.input_task or ""):
+                    check_outputs(source, request.data.input_outputs)
+                    if is_final and source.name not in self._names:
                         raise Refuse("Its Data.inputTask was not submitted.")
-                    data = replace(request.data, input_task=self._names.get(source or "", source))
+                    data = replace(request.data, input_task=self._names.get(source.name, source.name))
                     request = replace(request, data=data)
-                if source not in earlier or is_final:
+                else:
                     request = with_input_task(services, request)
                 if old and old.task:
                     if self._keeps(services, name, old, dataclasses.replace(task, request=request), plan):
@@ -244,6 +247,8 @@ class Submission:
     def _changed(self, services: Services, old: Sample, stored: TaskRequest, new: Checked) -> list[str]:
         before, after = _definition(stored, services), _definition(new.request, services)
         changed = [part for part in before if before[part] != after[part]]
+        if not _excludes_the_same(services, old, stored, new.request):
+            changed.append("Data.excludeFiles")
         # After --send-files the files on disk are the sample's too.
         sent = [(old.tasks[0].name, stored.sandbox)]
         sent += [(task.name, services.store.request(task.name).sandbox) for task in old.tasks[1:]]
@@ -274,9 +279,32 @@ def _definition(request: TaskRequest, services: Services) -> dict[str, object]:
     request = _comparable(request, services)
     output = request.output
     return {
-        "input or splitting": request.data,
+        "input or splitting": replace(request.data, exclude_files=()),
         "program settings": (request.payload, request.ads, request.extra_jdl),
         "output settings": (replace(output, folder=None), request.user),
+        "[Merge] settings": request.merge,
+    }
+
+
+def _excludes_the_same(services: Services, old: Sample, stored: TaskRequest, new: TaskRequest) -> bool:
+    """One list of bad files serves all samples, and grows by those that `recover` has given up."""
+    first, entries = old.tasks[0], new.data.exclude_files
+    if entries == stored.data.exclude_files:
+        return True
+    if new.data.user_files:
+        files, gone = [*new.data.user_files], _fitting(stored.data.exclude_files, new.data.user_files)
+    elif ref := first.artifacts.get(DATASET):
+        dataset = services.artifacts.of(first.name).load(ref, Dataset)
+        gone = {file.lfn for file in dataset.excluded}
+        files = [*gone, *(file.lfn for file in dataset.files)]
+    else:
+        return False
+    return _fitting(entries, files) in (gone, gone.union(services.store.request(old.tasks[-1].name).excluded))
+
+
+def _fitting(entries: Sequence[str], files: Sequence[str]) -> set[str]:
+    return {
+        file for fitting in files_fitting(entries, files, "Data.excludeFiles").values() for file in fitting
     }
 
 

@@ -219,7 +219,8 @@ def enqueue(services: Services, checked: Checked, recovers: Record | None = None
     try:
         record = _stored(services, request, checked.files, recovers)
     except Refuse:
-        for refused in filter(None, (request, merge_request(request))):
+        # A sample's claim is also that of any other command that submits it.
+        for refused in () if request.label else filter(None, (request, merge_request(request))):
             release(refused)
         raise
     ensure_merge(services, record)

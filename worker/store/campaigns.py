@@ -43,7 +43,6 @@ class Entry(Frozen, frozen=True, kw_only=True):
     """Its first task. None until that is stored."""
     claim: str = ""
     """A random name that the task has to show. It also claims a folder that is the task's storageSite."""
-    is_merged: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,12 +91,13 @@ class Records:
 
     def samples(self, entries: Mapping[str, Entry]) -> dict[str, Sample]:
         self._fetch(entry.task for entry in entries.values())
-        return {name: self.sample(entry.task, is_merged=entry.is_merged) for name, entry in entries.items()}
+        return {name: self.sample(entry.task) for name, entry in entries.items()}
 
-    def sample(self, task: str | None, *, is_merged: bool = False) -> Sample:
+    def sample(self, task: str | None) -> Sample:
         """This works for a task of no campaign too."""
         tasks, merges, lacking = self._tasks(task)
-        if task is None or (is_merged and not (merges or lacking)):
+        # A merge is deleted only after its task, so one that is not there has yet to be submitted.
+        if task is None or (lacking == DELETED and tasks and not (merges or tasks[-1].recovered_as)):
             lacking = UNSUBMITTED
         return Sample(task, tasks, merges, lacking, [t for t in (*tasks, *merges) if not self.is_over(t)])
 

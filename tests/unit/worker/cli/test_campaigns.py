@@ -13,6 +13,7 @@ from worker.api import Client, EventKind, JobState, Refuse, Status, TaskEvent, l
 from worker.client import submission
 from worker.engine import steps
 from worker.engine.commands import Commands
+from worker.model.waiting import INPUT_FAILED
 from worker.store import keys
 
 TOML = """\ufeff[General]
@@ -288,3 +289,80 @@ def test_a_damaged_campaign_stops_no_task(desk, write):
     end(desk, tasks["a"], 0, 0)
     assert "alice/skim cannot be read" in desk("submit", file, status=1).err
     assert desk.store.names() == [tasks["a"]]
+
+
+def block(desk, task):
+    """As the task's step does when it finds that its input has failed."""
+    desk.store.update(task, lambda record: steps.park(record, "Its input is FAILED.", 300, INPUT_FAILED))
+
+
+def chained(write, samples=None, **data):
+    return write([], "hist", Data={"inputTask": "skim", **data}, **{"Samples": samples} if samples else {})
+
+
+def test_a_file_that_reads_a_campaign_has_a_sample_for_each_of_its_samples(desk, write):
+    skim = write(["a", "b"])
+    assert "hist.json: c: Data.inputTask is the campaign skim, which has no sample" in (
+        desk("submit", skim, chained(write, {"c": {}}), status=2).err
+    )
+    assert (
+        "a: Data.inputTaskOutputs"
+        in desk("submit", skim, chained(write, inputTaskOutputs=["x"]), status=2).err
+    )
+    assert desk.store.names() == []
+    hist = chained(write, {"b": {"JobType.scriptArgs": ["xsec=2"]}})
+    assert "alice/hist: 2 sample(s)" in desk("plan", skim, hist).out
+    assert desk("submit", skim, hist).out == "alice/skim\nalice/hist\n"
+    desk("submit", write(["a", "b", "c"]))
+    finish(desk, tasks_of(desk)["c"], Status.SUBMITREFUSED)
+    assert desk("submit", hist, "--json").json["submitted"] == ["c"]
+    requests = {sample: desk.store.request(task) for sample, task in tasks_of(desk, "alice/hist").items()}
+    assert {sample: request.data.input_task for sample, request in requests.items()} == tasks_of(desk)
+    assert [request.payload.script_args for request in requests.values()] == [(), ("xsec=2",), ()]
+
+
+def test_a_campaign_ends_when_its_merges_have_ended_or_wait_for_a_failed_input(desk, write):
+    merge = {"command": ["sort", "-o", "{output}", "{inputs}"]}
+    file = write(["a"], Merge=merge)
+    with patch("worker.client.submit.ensure_merge", side_effect=KeyboardInterrupt):
+        desk("submit", file, status=1)
+    assert desk.client.status("skim").samples["a"].status == "UNSUBMITTED"
+    desk("submit", file, chained(write))
+    [skim], [hist] = tasks_of(desk).values(), tasks_of(desk, "alice/hist").values()
+    said = desk("submit", write(["a"], Merge={**merge, "maxSizeMB": 1}), status=2).err
+    assert "a: It was submitted with other [Merge] settings" in said
+    end(desk, skim, 0, 1)
+    assert not desk.client.status("skim").ended and ends(desk) == []
+    block(desk, f"{skim}_merge"), block(desk, hist)
+    assert ends(desk) == [("skim", "FAILED", {"FAILED": 1}), ("hist", "FAILED", {"NEW": 1})]
+    assert "Its input is FAILED." in desk("status", "hist", "--wait", status=1).out
+
+    recovery = desk.client.recover("skim")["a"]
+    assert not desk.client.status("hist").ended
+    end(desk, recovery, 0)
+    assert not desk.client.status("hist").ended and len(ends(desk)) == 2
+    assert desk.client.status("skim").samples["a"].current_task == f"{skim}_merge"
+    desk("kill", "skim")
+    finish(desk, f"{skim}_merge", Status.KILLED)
+    assert ends(desk)[2:] == [("skim", "KILLED", {"KILLED": 1})]
+    desk("resubmit", "skim")
+    assert desk.client.status("skim").samples["a"].merge_status == "NEW"
+
+
+def test_one_list_of_bad_files_serves_recover_and_then_the_file(desk, write):
+    tasks = submitted(desk, write(["a", "b", "c"]))
+    end(desk, tasks["a"], 0, 1), end(desk, tasks["b"], 1, 0), end(desk, tasks["c"], 0, 0)
+    assert "fits none" in desk("recover", "skim", "--excludefiles", "typo.root", status=2).err
+    assert len(desk.store.names()) == 3
+    desk("recover", "skim", "--excludefiles", "a/1.root")
+    assert [one.status for one in desk.client.status("skim").samples.values()] == [
+        "COMPLETED",
+        "NEW",
+        "COMPLETED",
+    ]
+    assert "Submitted 0" in desk("submit", write("abc", Data={"excludeFiles": ["a/1.root"]})).err
+    said = desk("submit", write("abc", Data={"excludeFiles": ["a/1.root", "c/0.root"]}), status=2).err
+    assert (
+        said.endswith("replaces its task.\n")
+        and "submitted. c: It was submitted with other Data.excl" in said
+    )
