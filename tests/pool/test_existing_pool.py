@@ -10,10 +10,12 @@ import psutil
 import pytest
 
 from tests.pool.test_local_stack import start
+from tests.support.campaigns import write_campaign
 from tests.support.gate import Gate
 from tests.support.pool import ONE, TWO
 from tests.support.service import clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
+from tests.support.webhook import webhook_server
 from worker.client.names import request_name
 from worker.settings.existing_pool import remember_pool
 from worker.stack.claim import Home
@@ -55,6 +57,45 @@ def test_a_task_is_followed_at_its_schedd_through_a_kill_of_the_background(pool,
         subprocess.run([sys.executable, "-m", "worker", "down"], env=plain, check=True)
         pool.clear()
     assert home.claim() is None
+
+
+@pytest.mark.long
+def test_a_campaign_is_run_mended_and_announced(pool, tmp_path):
+    file = write_campaign(tmp_path / "analysis", {"a": {}, "b": {"JobType": {"scriptArgs": ["3"]}}}, files=1)
+    file.with_name("job.sh").write_text('#!/bin/bash\necho first > out.txt; exit "${2:-0}"\n')
+    with webhook_server() as server:
+        env = clean_environment(
+            TASKWORKER_HOME=tmp_path,
+            TASKWORKER_SCHEDDS__LOOK_INTERVAL_S=1,
+            TASKWORKER_TASK_DEFAULTS__SHARED_DISK="false",
+            TASKWORKER_WEBHOOK__URL=server.url,
+            CONDOR_CONFIG=pool.client_config,
+            _condor_SCHEDD_HOST=ONE,
+        )
+
+        def ends():
+            events = {event["id"]: event for event in server.events()}.values()
+            return [event["status"] for event in events if event["kind"] == "campaign_ended"]
+
+        try:
+            first = json.loads(run_cli("submit", file, "--pool", "existing", "--json", env=env).stdout)
+            tasks = [sample["task"] for sample in first["samples"].values()]
+            assert [len(pool.dags(task)) for task in tasks] == [1, 1]
+            assert "exit code 3" in run_cli("status", "skim", "--wait", env=env, check=1).stdout
+            file.with_name("job.sh").write_text("#!/bin/bash\necho mended > out.txt\n")
+            run_cli("resubmit", "skim", "--send-files", "--wait", env=env)
+            assert (
+                "a: It was submitted with other script"
+                in run_cli("run", file, env=env, cwd=tmp_path, check=2).stderr
+            )
+            run_cli("run", file, "--again", "a", env=env, cwd=tmp_path)
+            assert [path.read_text() for path in tmp_path.glob("results/skim/*/out_1.txt")] == [
+                "mended\n"
+            ] * 2
+            eventually(lambda: ends() == ["FAILED", "COMPLETED", "COMPLETED"], ends)
+        finally:
+            subprocess.run([sys.executable, "-m", "worker", "down"], env=env, check=True)
+            pool.clear()
 
 
 @pytest.mark.long

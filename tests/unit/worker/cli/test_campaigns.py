@@ -15,6 +15,7 @@ from worker.engine import steps
 from worker.engine.commands import Commands
 from worker.model.waiting import INPUT_FAILED
 from worker.store import keys
+from worker.store.space import REDIS, FreeSpace
 
 TOML = """\ufeff[General]
 requestName = "skim"
@@ -126,6 +127,18 @@ def test_a_second_submit_adds_only_new_samples_also_after_an_interruption(desk, 
         file = write("abcde", Site={"storageSite": str(desk.folder / "out")})
         assert "e: The folder" in desk("submit", file, status=2).err
     assert sorted(desk.store.names()) == sorted(tasks_of(desk).values()) and len(desk.store.names()) == 3
+
+
+def test_a_service_that_fills_up_says_how_far_the_submission_got(desk, write):
+    def check(room):
+        if desk.store.names():
+            raise room.refusal(REDIS)
+
+    with patch.object(FreeSpace, "check", check):
+        said = desk("submit", write("abc"), chained(write), status=2).err
+    assert "b: The service's Redis is full" in said and "1 of 3 new sample(s) were submitted" in said
+    assert "b, c: Its Data.inputTask was not submitted" in said and len(desk.store.names()) == 1
+    assert "which lacks b, c" in desk("submit", chained(write), status=2).err
 
 
 @pytest.mark.parametrize("has_lock", [True, False])
