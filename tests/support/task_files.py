@@ -3,6 +3,8 @@
 import tarfile
 
 from tests.support.cmsenv import write_files
+from worker.client.submit import read_each
+from worker.engine.admission import admitted
 from worker.errors import Refuse, SettingsError
 from worker.planning import read_task, scratch_artifacts
 from worker.reading import convert
@@ -43,3 +45,9 @@ def refusal_by(function, *arguments):
     except (Refuse, SettingsError) as error:
         return str(error)
     raise AssertionError("It was accepted.")
+
+
+def read_with_paths(task, settings, artifacts, overrides=None):
+    """Return a task's request as the commands read it, and the paths that it names."""
+    request, paths = read_each(task, settings, artifacts, lambda *read: read, overrides=overrides)[""]
+    return admitted(request, settings), paths

@@ -140,15 +140,6 @@ def read_each(
     return done
 
 
-def read_with_paths(
-    task: object, settings: Settings, artifacts: Artifacts, *, overrides: Overrides | None = None
-) -> tuple[TaskRequest, TaskPaths]:
-    [(request, paths)] = read_each(
-        task, settings, artifacts, lambda *read: read, overrides=overrides
-    ).values()
-    return admitted(request, settings), paths
-
-
 def paths_of(
     request: TaskRequest,
     folder: Path,

@@ -11,8 +11,8 @@ import pytest
 from actions.runtime.judge import Policy, judge, read_events
 from tests.support.placing import slot, verdicts
 from tests.support.service import as_variables, write_task
+from tests.support.task_files import read_with_paths
 from tests.support.wrapper import Slot
-from worker.client.submit import read_with_paths
 from worker.engine.admission import admitted
 from worker.errors import Refuse
 from worker.model.base import DAY, replace

@@ -7,8 +7,7 @@ import re
 import pytest
 
 from tests.support.cmsenv import write_files
-from tests.support.task_files import read, write_config
-from worker.client.submit import read_with_paths
+from tests.support.task_files import read, read_with_paths, write_config
 from worker.errors import Refuse
 from worker.model.jobs import Plan
 from worker.planning import dry_run, scratch_artifacts

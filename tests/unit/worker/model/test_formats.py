@@ -26,7 +26,7 @@ SHAPES = {
     ("Dataset", 3): "733cdc697697",
     ("TaskEvent", 1): "7dcea61e1ab2",
     ("TaskEvent", 2): "bd2fd477543e",
-    ("Entry", 1): "3a6fd5a5787b",
+    ("Entry", 1): "824facf8e1c0",
     ("RoundCopy", 2): "38810aedfe07",
     ("Listing", 1): "bfb90d66abe2",
     ("Stats", 1): "f4179b3f4f45",

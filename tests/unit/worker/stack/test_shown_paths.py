@@ -13,7 +13,7 @@ import pytest
 from plugins.settings import CredentialSettings
 from tests.support.files import write_files
 from tests.support.service import clean_environment, run_cli, write_task
-from worker.client.submit import read_with_paths
+from tests.support.task_files import read_with_paths
 from worker.errors import Refuse
 from worker.planning import scratch_artifacts
 from worker.settings import Settings
