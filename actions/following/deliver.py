@@ -121,6 +121,9 @@ def _outcomes(services: Services, record: Record, number: int, plugin: str, node
             lost[job_id] = Lost(f"The job succeeded, but {report}.")
         else:
             jobs.append(Succeeded(job_id, number, node.attempts[-1], report))
+    if lost:
+        # A store that is not mounted lacks every file. Then this raises Retry, and no job fails.
+        artifacts.get(record.rounds[number].plan)
     if not jobs:
         return lost
     request = read_only(services.store.request(record.name))

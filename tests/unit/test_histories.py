@@ -1,9 +1,13 @@
 """A few histories of `make chaos`, and some that are written out. Every event checks the guarantees."""
 
+import errno
+import os
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 
+from actions.following.deliver import Deliver
 from tests.histories import old_faults
 from tests.histories.__main__ import own_redis
 from tests.histories.ending import play_out
@@ -348,3 +352,15 @@ def test_after_a_restore_a_round_that_never_started_leaves_its_jobs_to_the_later
     record = go(world, ("work", 7 * HOUR), WORK, WORK)
     assert [round_.state for round_ in record.rounds] == ["cancelled", "ended"]
     assert (record.status, record.counts) == (Status.COMPLETED, {"finished": 2})
+
+
+@pytest.mark.parametrize("error", [errno.EIO, errno.EACCES, errno.ENOENT])
+def test_an_outage_of_the_artifact_store_fails_no_job_that_awaits_its_delivery(world, monkeypatch, error):
+    go(world, ("submit", ["ok"], "north", "bob"), ("serve",), ("pool",), ("wait", 30), ("pool",))
+    assert go(world, ("recur", "LookAtSchedds"), ("recur", "CollectResults")).rounds[0].undelivered
+    with monkeypatch.context() as patch:
+        patch.setattr(world.store, "open", Mock(side_effect=OSError(error, os.strerror(error))))
+        record = world.service.worker.store.get(go(world).name)
+        Deliver().run(world.service.worker, record.name)
+    assert world.service.worker.store.get(record.name).counts == {"transferring": 1}
+    assert [(record.status, len(record.rounds)) for record in play_out(world)] == [(Status.COMPLETED, 1)]

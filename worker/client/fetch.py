@@ -132,7 +132,7 @@ def noting_damage(fetched: Fetched, job_id: str, attempt: Attempt) -> Iterator[N
 
 
 def _content(artifacts: Artifacts, ref: str) -> Chunks:
-    with noticing_loss(), artifacts.open(ref) as content:
+    with noticing_loss(or_unreadable=True), artifacts.open(ref) as content:
         yield from iter(lambda: content.read(MB), b"")
 
 

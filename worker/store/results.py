@@ -6,7 +6,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import PurePosixPath
 from typing import IO
 
@@ -39,7 +39,7 @@ def result_files(artifacts: Artifacts, result: str | None, folder: str) -> Itera
     """
     if result is None:
         return
-    with noticing_loss(), artifacts.open(result) as packed:
+    with noticing_loss(or_unreadable=True), artifacts.open(result) as packed:
         yield from files_in(packed, folder)
 
 
@@ -71,6 +71,12 @@ def contents(packed: IO[bytes], limit: int | None = None) -> dict[str, tuple[int
 
 def stored_contents(artifacts: Artifacts, result: str) -> dict[str, tuple[int, str]]:
     with noticing_loss(), artifacts.open(result) as packed:
+        with suppress(DamagedResult):
+            return contents(packed)
+        # zipfile reports a failed read as damage. Read the bytes without it, so that an outage raises Retry.
+        packed.seek(0)
+        while packed.read(MB):
+            pass
         return contents(packed)
 
 
@@ -91,7 +97,7 @@ def checksums(artifacts: Artifacts, result: str | None, folder: str) -> dict[str
     """Return the size and the CRC-32 of each file that `result_files` would yield."""
     if result is None:
         return {}
-    with noticing_loss(), artifacts.open(result) as packed, _noticing_damage():
+    with noticing_loss(or_unreadable=True), artifacts.open(result) as packed, _noticing_damage():
         members = _members(zipfile.ZipFile(packed), folder)
     return {name: (member.file_size, member.CRC) for name, member in members.items()}
 
@@ -106,15 +112,19 @@ def _members(archive: zipfile.ZipFile, folder: str) -> dict[str, zipfile.ZipInfo
 
 
 @contextmanager
-def noticing_loss() -> Iterator[None]:
-    """Raise DamagedResult if one artifact is lost. An outage of the whole store stays a Retry."""
+def noticing_loss(*, or_unreadable: bool = False) -> Iterator[None]:
+    """Raise DamagedResult if one artifact is lost. An outage of the store stays a Retry.
+
+    `or_unreadable` is for callers that only copy or show a file, and should go on to the next one. No job may
+    fail because of such an error: a disk that is away and a credential that has expired give it too.
+    """
     try:
         yield
     except Retry as error:
         cause = error.__cause__
         if isinstance(cause, FileNotFoundError | IsADirectoryError):
             raise DamagedResult("the artifact store does not have it") from None
-        if isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EIO):
+        if or_unreadable and isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EIO):
             raise DamagedResult(f"the artifact store cannot read it: {cause.strerror}") from None
         raise
 

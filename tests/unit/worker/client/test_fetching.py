@@ -1,5 +1,9 @@
 """getoutput and getlog, with other files in the way and with results that are lost."""
 
+import errno
+from io import BytesIO
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +13,8 @@ from tests.support.desk import packed
 from worker.api import Attempt, JobState, replace
 from worker.client.logs import unseen
 from worker.contracts.storage import Write
+from worker.errors import Retry
+from worker.store.artifacts import FolderStore
 
 
 def contents(folder):
@@ -77,6 +83,29 @@ def test_a_lost_or_damaged_result_costs_only_itself_and_is_named(desk, harm):
     assert "log 1" in printed.out and "log 3" in printed.out and "Job 2: what 2.0" in printed.err
     assert "Lost or damaged: round 0, 2." in desk("getlog", name, "--out", "logs", status=1).err
     assert (desk.folder / "logs/job_out.3.0.txt").read_text() == "log 3"
+
+
+@pytest.mark.parametrize("fails", ["open", "read"])
+@pytest.mark.parametrize("file", ["result", "report"])
+def test_a_file_that_cannot_be_read_for_a_while_fails_no_job(desk, monkeypatch, file, fails):
+    name = desk.play(desk.submit("a", jobs=2), 0, 0)
+    ref = getattr(desk.client.status(name).jobs["2"].last_attempt, file)
+    away = Mock(side_effect=OSError(errno.EIO, "Input/output error"))
+
+    class Unreadable(BytesIO):
+        read = away
+
+    def open_(store, task, wanted, unpatched=FolderStore.open):
+        if wanted != ref:
+            return unpatched(store, task, wanted)
+        return away() if fails == "open" else Unreadable(b"x" * 100)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderStore, "open", open_)
+        with pytest.raises(Retry, match=r"The artifact store failed: .*Input/output error"):
+            desk.client.outputs(name, verify=True)
+    assert desk.client.status(name).record.counts == {"finished": 2}
+    assert desk.client.outputs(name, verify=True).complete
 
 
 def test_files_that_a_job_of_format_1_stored_are_named_from_its_message(desk):
