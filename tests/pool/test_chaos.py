@@ -36,9 +36,8 @@ def test_the_audit_finds_nothing_after_every_kind_of_fault(own_pool, tmp_path):
 
 
 # `make chaos` puts back all of them.
-@pytest.mark.parametrize(
-    "name", [pytest.param("no-commit-step", marks=pytest.mark.long), "lost-result-counts-as-success"]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["no-commit-step", "lost-result-counts-as-success"])
 def test_the_audit_finds_an_old_fault(name, pool, tmp_path):
     report = run_with(name, tmp_path, pool)
 

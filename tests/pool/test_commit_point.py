@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from tests.support.faults import FAULTY, struck, submit_with
 from tests.support.gate import Gate
 from tests.support.waiting import eventually
@@ -82,6 +84,7 @@ def test_a_kill_at_any_point_of_a_submission_is_final(deploy, pool):
         assert service.status(name)["status"] == "KILLED"
 
 
+@pytest.mark.long
 def test_a_task_that_keeps_killing_its_worker_fails_and_holds_up_no_other(deploy, pool):
     service = faulty_service(deploy, max_crashes=3, step_time_limit_s=15)
     poison = submit_with(service, "alwayscrash-after-submit")

@@ -64,7 +64,7 @@ def revive(crabserver):
         crabserver.start()
 
 
-@pytest.mark.parametrize("way", ["poll", "push"])
+@pytest.mark.parametrize("way", ["poll", pytest.param("push", marks=pytest.mark.long)])
 def test_submit_fail_resubmit_and_kill_while_the_server_keeps_dying(crabserver, deploy, pool, way):
     authority = crabserver.authority
     interval = {"poll_interval_s": 3600} if way == "push" else {}

@@ -99,6 +99,7 @@ def test_a_job_that_is_killed_before_its_round_is_sent_never_reaches_the_queue(d
     service.services.condor.close()
 
 
+@pytest.mark.long
 def test_later_attempts_avoid_a_site_that_fails_jobs_which_succeed_elsewhere(deploy, pool):
     service, gate = deploy({"jobs": {"retry_delay_s": 6}}), Gate(pool)
     at_the_bad_site = 'grep -q "^GLIDEIN_CMSSite = .T3_XX_Local" "$_CONDOR_MACHINE_AD"'

@@ -50,6 +50,7 @@ def assert_leaves_nothing(process, stop):
     return output
 
 
+@pytest.mark.long
 def test_two_stacks_run_side_by_side_and_ctrl_c_leaves_no_process(tmp_path):
     first, second = tmp_path / "one", tmp_path / "two homes"
     for name in ("shown", "other"):
@@ -306,6 +307,7 @@ def test_jobs_of_run_write_to_their_tasks_folder_and_to_nothing_beside_it(tmp_pa
     assert not (base / "new").exists() and not (tmp_path / "results/skim/out_1.txt").exists()
 
 
+@pytest.mark.long
 def test_up_after_a_reboot_shows_the_jobs_of_unfinished_tasks_what_they_saw_before(tmp_path):
     home, data, gate = tmp_path / "home", tmp_path / "data/events.txt", tmp_path / "shown/gate"
     for folder in (data.parent, gate.parent):

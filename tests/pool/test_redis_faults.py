@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 from redis import Redis
 
 from tests.support.faults import FAULTY, struck, submit_with
@@ -20,6 +21,7 @@ def runs(pool, name):
     return sorted((str(ad["CRAB_Id"]), ad["ExitCode"], ad["NumJobStarts"]) for ad in pool.nodes(name))
 
 
+@pytest.mark.long
 def test_tasks_outlive_two_masters_and_no_dag_starts_on_an_unconfirmed_commit(deploy, pool, tmp_path):
     port = free_port()
     with Sentinels(tmp_path / "sentinels", replicas=2, tls=True, db=1) as redis:

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.gate import Gate
 from tests.support.service import EXAMPLES
 from tests.support.waiting import eventually
@@ -44,6 +46,7 @@ def test_a_job_that_outgrows_its_memory_completes_in_a_later_round(deploy, pool,
     assert (name, "DagmanCreator", 1) in {(line["task"], line["action"], line["attempt"]) for line in lines}
 
 
+@pytest.mark.long
 def test_wall_time_is_raised_in_one_round_up_to_the_limit_unless_a_job_hangs(deploy, pool):
     service = deploy({"jobs": {"seconds_per_minute": 1, "gather_s": 100}, "limits": {"max_runtime_min": 21}})
     # The busy process is killed before it ends, so that only HTCondor has counted its time: in whole seconds.

@@ -5,6 +5,8 @@ import os
 import signal
 import time
 
+import pytest
+
 from tests.support.pool import ONE, TWO
 from tests.support.waiting import eventually
 from worker.model.request import Submitter
@@ -158,6 +160,7 @@ def test_a_silent_schedd_costs_one_deadline_and_a_kill_waits_for_it(deploy, pool
     assert pool.live(doomed) == []
 
 
+@pytest.mark.long
 def test_an_unresolved_commit_waits_for_its_schedd_until_an_operator_abandons_it(deploy, pool):
     service = deploy(
         {"schedds": {"call_deadline_s": 4, "weights": {ONE: 1e9, TWO: 1e-9}}, "engine": {"processes": 3}},

@@ -207,7 +207,7 @@ def until_row(crabserver, name, **columns):
     eventually(lambda: columns.items() <= crabserver.row(name).items(), lambda: crabserver.row(name))
 
 
-@pytest.mark.parametrize("release", FORMATS)
+@pytest.mark.parametrize("release", [pytest.param("dd6e964", marks=pytest.mark.long), "9e53611"])
 def test_a_task_from_crabserver_and_automatic_splitting_are_carried_on(deploy, pool, crabserver, release):
     settings = crabserver.settings() | {"data": {"automatic": {"probes": 1}}}
     service = deploy(settings, worker=False)
