@@ -16,7 +16,7 @@ from actions.dag.files import SHARD, NodeVars, dag_file, schedd_scripts, wrapper
 from actions.dag.node_job import job_submit
 from actions.dag.task_json import task_description
 from worker import clock
-from worker.api import DAG, JOBS, Action, Context, Done, Nodes, Plan, Refuse, dump, replace
+from worker.api import DAG, JOBS, Action, Ad, Context, Done, Finding, Nodes, Plan, Refuse, dump, replace
 from worker.condor.extra_jdl import ExtraJdl
 from worker.condor.writer import describe, literal
 from worker.contracts.registry import DELIVERIES
@@ -56,6 +56,12 @@ class DagmanCreator(Action):
             warnings=placement.warnings,
             change=lambda record: record.with_round(number, bundle=bundle, description=description, **facts),
         )
+
+    def try_schedd(self, context: Context, ad: Ad) -> list[Finding]:
+        """For `taskworker doctor`: try the DAG that `run` has built at a schedd, and run no job of it."""
+        from actions.trial import try_schedd  # a worker has no use for it
+
+        return try_schedd(context, ad)
 
 
 def _check_own_sandbox(context: Context) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import ssl
+import time
 
 import pytest
 from redis import Redis
@@ -10,6 +11,7 @@ from tests.support.certificates import Authority
 from tests.support.cms_services import Reply, cms_services
 from tests.support.pool import ONE, TWO, RealPool
 from tests.support.service import as_variables, clean_environment, run_cli
+from tests.support.waiting import eventually
 from worker.stack.children import free_port
 
 pytest_plugins = ["tests.support.crabserver.fixtures"]
@@ -34,8 +36,7 @@ def environment(tmp_path):
 
 def test_a_sound_installation_passes_and_nothing_is_left_behind(deploy, pool, crabserver):
     service = deploy(crabserver.settings())
-    not_of_a_task = "CRAB_ReqName =?= undefined"  # the DAGs of earlier tests may still be submitting
-    before = pool.ever(not_of_a_task, ["ClusterId"])
+    began = int(time.time())
     findings = examine(service.env, check=0)
     findings.pop("unknown DAGs", None)  # those that other tests have left in this pool
     assert (
@@ -43,24 +44,40 @@ def test_a_sound_installation_passes_and_nothing_is_left_behind(deploy, pool, cr
         == set(findings)
         == {
             *("settings", "plugins", "redis", "persistence", "workers", "artifacts", "collector"),
-            *(f"schedd {ONE}", f"schedd {TWO}", "certificate", "crabserver"),
-            *("room", "recurring", "tasks"),
+            *(
+                f"{check} {name}"
+                for check in ("schedd", "scripts", "nodes", "history")
+                for name in (ONE, TWO)
+            ),
+            *("certificate", "crabserver", "room", "recurring", "tasks"),
         }
     )
-    assert findings[f"schedd {ONE}"]["detail"] == "We may submit, as pool@local."
-    assert pool.ever(not_of_a_task, ["ClusterId"]) == before
+    assert findings[f"schedd {ONE}"]["detail"].startswith("We may submit, as pool@local. It runs HTCondor ")
+    trials = f'regexp("^doctor-", CRAB_ReqName) && QDate >= {began}'
+    eventually(lambda: not pool.queue(trials), "the trial jobs to leave", 60)
+    ads = pool.ever(trials, schedds=[ONE])
+    assert {(ad["CRAB_DAGType"], ad.get("CRAB_SubmitToken")) for ad in ads} == {("Trial", None)}
+    assert [ad["NumJobStarts"] for ad in ads if ad["JobUniverse"] == 5] == [0]
     assert service.services.artifacts.tasks() == []
 
 
-def test_a_schedd_that_lets_us_read_but_not_write_fails_even_without_redis(environment, tmp_path):
-    pool = RealPool(tmp_path / "pool", "SCHEDD2.DENY_WRITE = pool@local\n")
+def test_schedds_that_refuse_us_or_our_nodes_fail_even_without_redis(environment, tmp_path):
+    config = "SCHEDD2.DENY_WRITE = pool@local\nSUBMIT_REQUIREMENT_Welcome = JobUniverse != 5\n"
+    pool = RealPool(tmp_path / "pool", config)
     try:
         assert pool.queue(schedds=[TWO]) == []
         place = {"collector": pool.collector, "condor_config": str(pool.client_config)}
-        schedds = {"weights": {ONE: 1, TWO: 1, "crab3@typo.test": 1}, "call_deadline_s": 5}
+        schedds = {"weights": {ONE: 1, TWO: 1, "crab3@typo.test": 1}}
         findings = examine(environment(**place, schedds=schedds))
-        assert with_verdict(findings, "failed") == {"redis", f"schedd {TWO}", "schedd crab3@typo.test"}
+        assert with_verdict(findings, "failed") == {
+            "redis",
+            f"nodes {ONE}",
+            f"schedd {TWO}",
+            "schedd crab3@typo.test",
+        }
+        assert "this schedd takes no more today" in findings[f"nodes {ONE}"]["detail"]
         assert "ALLOW_WRITE" in findings[f"schedd {TWO}"]["remedy"]
+        schedds["call_deadline_s"] = 5
         with pool.frozen(ONE):
             assert (
                 examine(environment(**place, schedds=schedds))[f"schedd {ONE}"]["detail"]

@@ -1,4 +1,4 @@
-"""The checks of `taskworker doctor`. One that fails does not stop the others, and none submits anything."""
+"""The checks of `taskworker doctor`. One that fails does not stop the others."""
 
 import os
 import re
@@ -32,6 +32,7 @@ from worker.engine.startup import check_plugins
 from worker.errors import Fail, Retry, SettingsError, TaskWorkerError
 from worker.model.ads import Ad
 from worker.monitoring.redis_checks import check_redis
+from worker.monitoring.schedd_checks import ATTRIBUTES, try_schedd
 from worker.schedds.directory import is_ours
 from worker.services import Services
 from worker.settings import Settings
@@ -66,7 +67,7 @@ def _check_collectors(services: Services) -> Iterator[Finding]:
     all_answered = True
     for collector in (settings.collector, *settings.schedds.other_collectors):
         try:
-            ads = services.condor.schedd_ads(["Name", "MyAddress", "CMSGWMS_Type", "IsOK"], collector)
+            ads = services.condor.schedd_ads(ATTRIBUTES, collector)
         except Retry as error:
             all_answered = False
             remedy = f"Check the address, that the collector runs, and that it accepts {_TOKEN}."
@@ -77,7 +78,8 @@ def _check_collectors(services: Services) -> Iterator[Finding]:
         listed |= {ad["Name"] for ad in ours}
         yield _listing(collector, len(ads), len(ours))
         with ThreadPoolExecutor(AT_ONCE) as threads:
-            yield from threads.map(partial(_schedd, services, collector), ours)
+            for findings in threads.map(partial(_schedd, services, collector), ours):
+                yield from findings
     for name in sorted(set(settings.schedds.weights) - listed) if all_answered else ():
         remedy = "Start it, or correct its name in schedds.weights."
         yield failed(f"schedd {name}", "No collector lists it.", remedy)
@@ -91,7 +93,11 @@ def _listing(collector: str, listed: int, ours: int) -> Finding:
     return failed("collector", detail, remedy)
 
 
-def _schedd(services: Services, collector: str, ad: Ad) -> Finding:
+def _schedd(services: Services, collector: str, ad: Ad) -> list[Finding]:
+    return try_schedd(services, collector, ad, _login(services, collector, ad))
+
+
+def _login(services: Services, collector: str, ad: Ad) -> Finding:
     check = f"schedd {ad['Name']}"
     get_it_running = f"Check that it runs, and that this host can reach it. Its address is {ad['MyAddress']}."
     try:
