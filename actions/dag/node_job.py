@@ -13,7 +13,7 @@ from worker.condor.dags import TOKEN
 from worker.condor.writer import describe
 from worker.model import exit_codes
 from worker.model.ads import SubmitCommands
-from worker.model.base import DAY
+from worker.model.base import DAY, replace
 from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
 
@@ -25,6 +25,8 @@ HELD_BY_A_PERSON, JOB_POLICY_HOLD, SCHEDD_POLICY_HOLD = 1, 3, 26
 _POLICY_HOLDS = f"{JOB_POLICY_HOLD}, {MACHINE_POLICY_HOLD}, {SCHEDD_POLICY_HOLD}"
 TRANSIENT_HOLDS = "{6, 13, 28, 30}"
 REPORT_MB = 16
+RAISED_IDLE_DAYS = 7
+"""An existing pool has no limits that we know of, so a raised request may be more than any slot has."""
 
 _IN_STATE_S = "(time() - EnteredCurrentStatus)"
 _HELD_BY_ITS_MACHINE = (
@@ -64,6 +66,8 @@ def job_submit(
 ) -> str:
     """`task` is the content of task.json. Without `placement`, each node includes its profile's file."""
     jobs = context.settings.jobs
+    if context.settings.uses_existing_pool and _has_raised_requests(context):
+        jobs = replace(jobs, max_idle_days=min(jobs.max_idle_days, RAISED_IDLE_DAYS))
     commands: SubmitCommands = {
         "universe": "vanilla",
         **job_ads(context, task),
@@ -85,6 +89,17 @@ def job_submit(
     own = "include : profile.$(profile).submit\n" if placement is None else describe(placement)
     blocks = "include : blocks.$(shard).submit\n" if has_blocks else ""
     return f"{describe(commands)}{blocks}{own}{_for_retries(jobs)}queue\n"
+
+
+def _has_raised_requests(context: Context) -> bool:
+    """Whether a job of this round asks for more memory, disk or time than it did at first."""
+    number = context.round.number
+    return number > 0 and any(
+        (getattr(job.node.asked, field) or 0) > (getattr(job.parts[0][1].asked, field) or 0)
+        for job in context.histories().values()
+        if job.round.number == number
+        for field in ("memory_mb", "disk_mb", "runtime_min")
+    )
 
 
 def _files(has_sandbox: bool) -> SubmitCommands:

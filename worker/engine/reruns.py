@@ -190,6 +190,9 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
     if not job.node.attempts or job.node.may_have_succeeded:
         return None
     last = job.node.attempts[-1]
+    if jobs.max_raises is not None:
+        ended_alike = sum(attempt.exit_code == last.exit_code for attempt in job.attempts)
+        raise_limits = raise_limits and ended_alike <= jobs.max_raises
     if raise_limits and (disk_mb := more_disk(job, settings)):
         return Rerun(replace(asked, disk_mb=disk_mb), "more disk", job.round.stage in STAGES_BEFORE_TAIL)
     if job.round.stage in STAGES_BEFORE_TAIL:

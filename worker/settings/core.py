@@ -181,6 +181,9 @@ class JobSettings(Section, frozen=True):
     """A job removed for memory gets this times what it asked for or used, whichever is more."""
     runtime_factor: Annotated[float, msgspec.Meta(gt=1)] = 1.5
     """A job removed for wall time gets this times as long."""
+    max_raises: Count | None = None
+    """How often a job gets more memory unasked, and likewise more disk or time. If unset, only the limits
+    end that."""
     hung_below: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.02
     """A job removed for wall time gets no more time if it used less than this share of one core, since it
     probably hung. 0 switches this off."""

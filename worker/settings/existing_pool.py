@@ -18,7 +18,7 @@ DEFAULTS: dict[str, Any] = {
     # A login node and its schedd are shared with other people, and the home may be on a network disk.
     "engine": {"processes": 1, "reconcile_interval_s": 5, "cleanup_interval_s": 300},
     "schedds": {"look_interval_s": 15, "collector_refresh_s": 60},
-    "hooks": {"interval_s": 5},
+    "hooks": {"interval_s": 5, "keep_days": 1},
     # The pool's rules count, and not CRAB's.
     "limits": {
         **dict.fromkeys(("max_memory_mb", "max_resubmit_memory_mb", "memory_per_core_mb"), _NO_LIMIT),
@@ -28,6 +28,7 @@ DEFAULTS: dict[str, Any] = {
     },
     "jobs": {
         "max_disk_kb": _NO_LIMIT,
+        "max_raises": 3,
         "max_idle_days": 365,
         "retry_delay_s": 60,
         "gather_s": 60,

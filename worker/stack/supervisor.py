@@ -1,7 +1,8 @@
 """The process that keeps Redis and a worker in the background: `python -m worker.stack.supervisor <lock>`.
 
-Redis runs while a command uses it or a task is live, and the worker only while a task is live. Both end with
-this process. <lock> is the descriptor of the stack's lock, which the command that started us has taken.
+The worker runs while a task is live or a listener is owed an event. Redis runs then too, and while a command
+uses it. Both end with this process. <lock> is the descriptor of the stack's lock, which the command that
+started us has taken.
 """
 
 import fcntl
@@ -18,6 +19,7 @@ from redis import Redis, RedisError
 
 from worker import clock
 from worker.condor.own_pool import log_in, renew_tokens
+from worker.contracts.registry import LISTENERS
 from worker.errors import Fail, TaskWorkerError
 from worker.model.base import replace
 from worker.model.record import Record
@@ -36,7 +38,6 @@ CATCH_UP_S = 90
 MAX_POLLS = 5
 TIDYING_S = 6
 """The housekeeper takes up to 5 s to see that a recurring action is due."""
-LISTENERS_S = 120
 TOKEN_CHECK_S = 5
 TOKEN_RETRY_S = 60
 MAX_DEATHS, DEATHS_WITHIN_S = 5, 600
@@ -49,6 +50,12 @@ def live_tasks(redis: Redis) -> list[str]:
     """Return the tasks that have not ended, or that have a DAG or results at a schedd."""
     unended: Any = redis.zdiff([keys.ALL, keys.ENDED, keys.UNREADABLE])
     return [name.decode() for name in unended]
+
+
+def owes_events(services: Services) -> bool:
+    """Whether a listener that is in use has yet to get an event. After hooks.keep_days it is dropped."""
+    owed = EventQueue(services.redis).owed()
+    return any(count and name in services.hooks(LISTENERS) for name, count in owed.items())
 
 
 def needs_worker_now(record: Record) -> bool:
@@ -134,16 +141,11 @@ class Supervisor:
         return bool(live_tasks(self._services.redis))
 
     def _has_work(self) -> bool:
-        """Deleted tasks' DAGs and listeners' events get one try for each start: their server may be gone."""
+        """Deleted tasks' DAGs get one try for each start: their schedd may be gone."""
         deletions, schedds = self._services.store.deletions, self._services.settings.schedds.weights
-        if self._is_live():
+        if self._is_live() or owes_events(self._services):
             return True
-        return not self._has_tidied and (
-            self._owes_events() or any(deletions.unwanted(schedd, 1) for schedd in schedds)
-        )
-
-    def _owes_events(self) -> bool:
-        return any(EventQueue(self._services.redis).owed().values())
+        return not self._has_tidied and any(deletions.unwanted(schedd, 1) for schedd in schedds)
 
     def _work(self) -> None:
         try:
@@ -231,11 +233,9 @@ class Supervisor:
                 workers.make_due(self._services.redis, action, schedds)
             if self._wait(self._is_live, TIDYING_S):
                 return False
-        self._wait(lambda: self._is_live() or not self._owes_events(), LISTENERS_S)
+        self._wait(lambda: self._is_live() or not owes_events(self._services), math.inf)
         if self._is_live():
             return False
-        if self._owes_events():
-            _log("Some events have not reached their listeners. The next command tries again.")
         self._has_tidied = True
         return True
 

@@ -7,6 +7,7 @@ from worker.engine import steps
 from worker.engine.reruns import chosen_by_user, rerun_for, reruns_for, still_wanted
 from worker.model.history import failing_sites
 from worker.settings import Settings
+from worker.settings.loading import load_settings
 
 MEMORY, DISK, TIME, NO_INPUT = 50660, 50662, 50664, 8020
 
@@ -33,13 +34,13 @@ def test_limits_are_not_raised_for_a_hung_job_or_a_task_that_says_no(desk):
         assert unasked(desk, desk.play(desk.submit("b", jobs=5, **no), *endings)) == {"5": "another site"}
 
 
-def rounds_of(attempt_with, stage="jobs", **asked):
+def rounds_of(attempt_with, stage="jobs", settings=None, **asked):
     """Return what a job asks for in each automatic round, if it always ends as `attempt_with` says."""
     job, asked = JobHistory("1", []), Resources(**asked)
     while len(job.parts) < 20:
         node = Node(asked=asked, state=JobState.FAILED, attempts=(Attempt(retry=0, **attempt_with(asked)),))
         job.parts.append((Round(number=0, plan="", size=1, stage=stage), node))
-        if not (rerun := rerun_for(job, Settings())):
+        if not (rerun := rerun_for(job, settings or Settings())):
             break
         asked = rerun.asked
     return [node.asked for _, node in job.parts[1:]]
@@ -58,6 +59,23 @@ def test_a_job_that_outgrows_its_disk_gets_twice_as_much_up_to_the_limit(stage, 
 def test_a_machines_own_limit_on_run_time_is_tried_only_twice_more():
     asks = rounds_of(lambda _: {"exit_code": TIME, "wall_s": 600}, runtime_min=100)
     assert [asked.runtime_min for asked in asks] == [150, 225]
+
+
+@pytest.mark.parametrize(
+    ("code", "field", "later"),
+    [
+        (MEMORY, "memory_mb", [3000, 4500, 6800]),
+        (DISK, "disk_mb", [2000, 4000, 8000]),
+        (TIME, "runtime_min", [150, 225, 338]),
+    ],
+)
+def test_an_existing_pool_has_no_limits_so_a_request_is_raised_only_three_times(tmp_path, code, field, later):
+    def ending(asked):
+        return {"exit_code": code, "disk_mb": asked.disk_mb, "wall_s": 60 * asked.runtime_min}
+
+    settings = load_settings({"TASKWORKER_HOME": str(tmp_path), "TASKWORKER_POOL": "existing"})
+    asks = rounds_of(ending, settings=settings, memory_mb=2000, disk_mb=1000, runtime_min=100)
+    assert [getattr(asked, field) for asked in asks] == later
 
 
 def test_the_disk_that_a_user_asks_for_is_checked_and_a_resubmit_changes_it(desk):

@@ -13,6 +13,7 @@ from worker.api import EventKind, Retry, Settings, Submitter, TaskRequest, conve
 from worker.client import local
 from worker.client.client import print_warning
 from worker.services import Services
+from worker.stack.supervisor import owes_events
 from worker.store import keys
 from worker.store.events import EventQueue
 from worker.testing import Trial
@@ -43,6 +44,7 @@ def test_an_event_is_owed_until_it_is_dealt_with_and_then_dropped(redis_url):
         server.status = 503
         tell(services)
         assert queue.owed() == {"webhook": 2}
+        assert owes_events(services) and not owes_events(services_for(redis_url)), "which has no webhook"
 
         server.status, server.posts = 200, []
         services.commands.refuse("270101_000000:bob_crab_3", "bob", "local", "No such dataset.")
