@@ -18,7 +18,8 @@ from worker.client.names import request_name
 from worker.settings.existing_pool import remember_pool
 from worker.stack.claim import Home
 
-OF_THE_PRIVATE_POOL = re.compile(r"worker\.stack\.(pool|daemons|node|job_view|slots|local)\b")
+OF_THE_PRIVATE_POOL = ("pool", "daemons", "node", "job_view", "slots", "local")
+"""Modules of worker.stack."""
 
 
 def test_a_task_is_followed_at_its_schedd_through_a_kill_of_the_background(pool, tmp_path):
@@ -35,7 +36,8 @@ def test_a_task_is_followed_at_its_schedd_through_a_kill_of_the_background(pool,
         first = sent.stdout.strip()
         assert [dag["schedd"] for dag in pool.dags(first)] == [ONE]
         for imports in (sent.stderr, home.log.read_text(), (home.path / "worker.log").read_text()):
-            assert "worker.settings.loading" in imports and not OF_THE_PRIVATE_POOL.search(imports)
+            assert "worker.settings.loading" in imports
+            assert not set(re.findall(r"worker\.stack\.(\w+)", imports)).intersection(OF_THE_PRIVATE_POOL)
 
         at_two = plain | {"_condor_SCHEDD_HOST": TWO}
         script = tmp_path / "script.py"

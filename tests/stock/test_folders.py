@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.pool.test_existing_pool import OF_THE_PRIVATE_POOL
 from tests.support.service import write_task
 from tests.support.waiting import eventually
 
@@ -13,13 +14,27 @@ pool = "existing"
 look_interval_s = 2
 [jobs]
 retries = 0
+max_raises = 1
 [task_defaults]
 ads = { JobFlavour = "workday", Note = 'a "b" $ENV(HOME)' }
 """
 
 
 @pytest.fixture(scope="module")
+def pool_config():
+    return """
+LEAKS = (TARGET.Trouble =?= "leak")
+use POLICY : WANT_HOLD_IF(LEAKS, 102, too large)
+PERIODIC_EXPR_INTERVAL = 5
+"""
+
+
+@pytest.fixture(scope="module")
 def sh(alice):
+    """These stories run without the private pool's files, so an import of one would fail."""
+    [stack] = alice.home.glob("venv/lib/*/site-packages/worker/stack")
+    for name in ("pool.conf", "isolate_job.sh", *(f"{module}.py" for module in OF_THE_PRIVATE_POOL)):
+        (stack / name).unlink()
     (alice.home / "settings.toml").write_text(SETTINGS)
 
     def run(script, **options):
@@ -103,3 +118,22 @@ def test_a_job_with_an_image_asks_for_a_slot_that_can_run_it(pool, alice, sh):
     assert "HasContainer" in ad["Requirements"] and "HasSIF" in ad["Requirements"]
     assert "HasContainer" in sh("taskworker status boxed", check=None).stdout
     sh("taskworker kill boxed --wait")
+
+
+def test_a_job_that_leaks_memory_fails_in_the_end(pool, alice, sh):
+    file = task(alice, "leaks", "sleep 600", Ads={"Trouble": "leak"})
+    name = sh(f"taskworker submit {file}").stdout.strip()
+    said = sh("taskworker status leaks --wait", check=1)
+    assert "50660" in said.stdout and "--maxmemory 500" in said.stdout + said.stderr
+    first, raised = pool.nodes(name)
+    assert (first["RequestMemory"], raised["RequestMemory"]) == (200, 300)
+    eventually(lambda: not pool.queue(f"ClusterId == {raised['ClusterId']}"))
+    for ad, days in ((first, 365), (raised, 7)):
+        rules = pool.run("root", "condor_history", ad["ClusterId"], "-af:r", "PeriodicRemove").stdout
+        assert f"JobStatus == 1 && (time() - EnteredCurrentStatus) > {days * 86400})" in rules
+
+
+def test_the_other_commands_need_nothing_of_the_private_pool_either(alice, sh):
+    file = task(alice, "planned", "true")
+    for command in ("--help", "up", f"plan {file}", f"match {file}", "list", "settings", "schedds", "doctor"):
+        assert sh(f"taskworker {command}").stdout

@@ -7,6 +7,7 @@ import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -18,8 +19,9 @@ from worker.settings import Settings
 from worker.settings.existing_pool import remember_pool
 from worker.settings.loading import load_settings
 from worker.stack.children import free_port, write_private
-from worker.stack.local import Stack, announce, own_stack
-from worker.stack.node import ShownPaths
+
+if TYPE_CHECKING:
+    from worker.stack.local import Stack
 
 
 @click.command()
@@ -37,6 +39,9 @@ def up(folders: tuple[Path, ...] = ()) -> None:
             "For an existing pool, commands start Redis and a worker in the background, and those stay while "
             "a task is live. `taskworker up --pool private` runs the private pool."
         )
+    from worker.stack.local import announce, own_stack
+    from worker.stack.node import ShownPaths
+
     # Flower comes before the worker, or it would miss the steps of the tasks that are resumed.
     with suppress(KeyboardInterrupt), own_stack(settings, ShownPaths(folders), _start_flower) as stack:
         warn_if_not_shown(folders, stack.settings)
@@ -50,7 +55,7 @@ def up(folders: tuple[Path, ...] = ()) -> None:
             stack.supervise()
 
 
-def _start_flower(stack: Stack) -> None:
+def _start_flower(stack: "Stack") -> None:
     folder = stack.settings.home_path / "flower"
     folder.mkdir(mode=0o700, exist_ok=True)
     port = _flower_port(stack.settings, folder / "port")
