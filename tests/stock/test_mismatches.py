@@ -87,24 +87,31 @@ def test_a_refused_dag_shows_the_reason_and_can_be_submitted_again(deploy, pool)
     assert service.wait(name)["status"] == "COMPLETED"
 
 
-def test_an_idle_job_gets_the_end_of_a_renewed_proxy(deploy, pool, tmp_path):
+def test_an_idle_job_gets_the_end_of_a_renewed_proxy_and_then_runs_with_it(deploy, pool, tmp_path):
     authority, file = Authority(tmp_path / "authority"), tmp_path / "proxy"
     owner = authority.client("alice")
     shutil.copy(authority.proxy(owner, hours=3), file)
     credentials = {"plugin": "file", "proxy_file": str(file), "min_hours": 1, "renew_interval_s": 2}
     config = tmp_path / "condor_config"  # Debian 13's schedd cannot receive a delegation
-    config.write_text(
-        f"{pool.client_config.read_text()}DELEGATE_JOB_GSI_CREDENTIALS = {pool.version > (24,)}\n"
-    )
+    copying = "" if pool.version > (24,) else "DELEGATE_JOB_GSI_CREDENTIALS = false\n"
+    config.write_text(pool.client_config.read_text() + copying)
     access = {"groups": {"alice": ["/cms"]}}
     service = deploy({"credentials": credentials, "access": access, "condor_config": str(config)})
-    task = service.task(Debug={"extraJDL": ["requirements = isUndefined(QDate)"]})
+    script = 'echo "certificates: $(grep -c "BEGIN CERTIFICATE" "$X509_USER_PROXY")"'
+    task = service.task(script, Debug={"extraJDL": ["requirements = isUndefined(QDate)"]})
     name = service.submit(task, user=Submitter(name="alice"))
     [before] = eventually(lambda: pool.nodes(name), lambda: service.store.log(name))
     authority.proxy(owner, hours=100).replace(file)
     eventually(lambda: pool.nodes(name)[0][EXPIRY] > before[EXPIRY] + 96 * HOUR, service.worker_log)
     [job], [dag] = pool.nodes(name), pool.dags(name)
     assert (job["JobStatus"], job[EXPIRY]) == (1, dag[EXPIRY])
+
+    with pool.configured(copying):
+        pool.edit(SCHEDD, f"ClusterId == {job['ClusterId']}", "Requirements", "true")
+        assert service.wait(name)["status"] == "COMPLETED"
+    delegations = 0 if copying else 2  # to the schedd, and from there to the job
+    certificates = file.read_text().count("BEGIN CERTIFICATE") + delegations
+    assert f"certificates: {certificates}\n" in service.cli("getlog", name, "--jobids", "1").stdout
 
 
 def test_a_job_that_its_machine_holds_gets_more_of_what_it_lacked(deploy, pool):
