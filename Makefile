@@ -44,14 +44,14 @@ chaos: install-dev
 	$(if $(CHAOS),,$(BIN)/python -m tests.histories --old-faults)
 	$(if $(CHAOS),,$(BIN)/python -m tests.histories)
 
-# Stories on Debian's own HTCondor, with its stock security and limits. Each file has a pool, and mostly waits.
+# Stories on Debian's own HTCondor, with its stock security and limits. Each file has a pool of its own.
+# Three at a time suit two cores: the stories check that DAGMan is back within seconds.
 #   SUITE=trixie     Debian 13's HTCondor, in place of that of Debian testing
 #   INSTALLED=DIR    an installation of tests/stock/start-htcondor, in place of the one in the cache
 #   STORIES='kill or hold'    the stories with these words in their names, or in those of their files
 stock: root install-dev
 	tests/stock/start-htcondor install
-	$(PYTEST) --dist loadfile --numprocesses $(words $(wildcard tests/stock/test_*.py)) \
-		--timeout 900 --verbose -k '$(STORIES)' tests/stock
+	$(PYTEST) --dist loadfile --numprocesses 3 --timeout 900 --verbose -k '$(STORIES)' tests/stock
 
 # Writes tests/data/stock anew for one SUITE. `make test` replays those logs and ads.
 stock-recordings: root install-dev

@@ -21,9 +21,10 @@ import uproot
 from tests.pool.test_local_stack import counted_event_by_event
 from tests.stock.user import User
 from tests.support.gate import Gate
-from tests.support.old_python import CACHE
+from tests.support.old_python import CACHE, from_conda_forge
 from tests.support.service import ROOT, write_task
 from tests.support.waiting import eventually
+from tests.support.webhook import webhook_server
 
 PAGE = (ROOT / "docs/existing-pool.md").read_text()
 RECIPE = re.search(r"```sh\n(micromamba create .*?)```", PAGE, re.S)[1]
@@ -51,8 +52,8 @@ class CondaUser(User):
 
     def _install(self, wheel):
         """The libraries take long to install, so an environment that has them is kept in the cache."""
-        micromamba = shutil.which("micromamba") or pytest.fail("This needs micromamba on the PATH.", False)
-        shutil.copy(micromamba, self._pool.root / "usr/local/bin")
+        programs = from_conda_forge("micromamba", "2")
+        shutil.copy(programs / "micromamba", self._pool.root / "usr/local/bin")
         libraries = (ROOT / "pyproject.toml").read_text().partition("scripts]")[0]
         kept = CACHE / f"stock-conda-{hashlib.sha256((RECIPE + libraries).encode()).hexdigest()[:12]}"
         install = f"cd wheels && PIP_NO_INDEX=1 PIP_FIND_LINKS=. {INSTALL} --quiet"
@@ -61,7 +62,7 @@ class CondaUser(User):
             self.sh(f"{install} --force-reinstall --no-deps")
             return
         fetching = os.environ | {"HOME": str(self.home), "MAMBA_ROOT_PREFIX": str(self.home / "mamba")}
-        subprocess.run(f"{CREATE} --download-only --quiet", shell=True, env=fetching, check=True)
+        subprocess.run(f"{programs}/{CREATE} --download-only --quiet", shell=True, env=fetching, check=True)
         shutil.rmtree(self.home / ENVIRONMENT, ignore_errors=True)
         python = re.search(r"python=([\d.]+)", CREATE)[1]
         options = [
@@ -211,6 +212,22 @@ def test_ctrl_c_kills_the_task(pool, alice):
         eventually(lambda: not pool.live(name))
     run.wait(60)
     assert "KILLED" in alice.sh("taskworker status stop --wait", check=1).stdout
+
+
+def test_the_background_processes_stay_until_a_listener_has_got_its_events(alice):
+    def ended():
+        return [event for event in server.events() if event["kind"] == "task_ended"]
+
+    with webhook_server() as server:
+        server.status = 503
+        hook = f"TASKWORKER_WEBHOOK__URL={server.url} TASKWORKER_HOOKS__RETRY_S=5"
+        name = alice.sh(f"{hook} {QUICK} submit {alice.task('heard', 'true')}").stdout.strip()
+        eventually(lambda: len(ended()) > 5, "more tries than fit in the time that they usually stay")
+        assert alice.background("celery")
+        server.status = 204
+        server.posts.clear()
+        eventually(lambda: not alice.background(), "them to stop by themselves")
+        assert [(event["task"], event["status"]) for event in ended()] == [(name, "COMPLETED")]
 
 
 def test_if_no_token_can_be_fetched_the_advice_helps(alice, without_fs):

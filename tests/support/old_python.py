@@ -1,4 +1,4 @@
-"""A real Python 3.6, as in CMS's rhel7 container. It is fetched from conda-forge once."""
+"""Programs from conda-forge, each fetched once. Among them is a Python 3.6, as in CMS's rhel7 container."""
 
 import asyncio
 import fcntl
@@ -9,30 +9,34 @@ from functools import cache
 from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crab-taskworker"
-PREFIX = CACHE / "python-3.6"
-COMPLETE = PREFIX / "complete"
+
+
+def old_python_folder():
+    """Return the folder that holds its python3."""
+    return from_conda_forge("python", "3.6")
 
 
 @cache
-def old_python_folder():
-    """Return the folder that holds its python3."""
+def from_conda_forge(name, series):
+    """Return the folder that holds the package's programs."""
+    prefix = CACHE / f"{name}-{series}"
     CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / "python-3.6.lock").open("w") as lock:
+    with open(f"{prefix}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not COMPLETE.exists():
+        if not (prefix / "complete").exists():
             # In a process of its own, since rattler's threads would live on in every fork of ours.
-            subprocess.run([sys.executable, "-P", __file__], check=True)
-    return PREFIX / "bin"
+            subprocess.run([sys.executable, "-P", __file__, f"{name} {series}.*", prefix], check=True)
+            (prefix / "complete").touch()
+    return prefix / "bin"
 
 
-async def _install():
+async def _install(wanted, prefix):
     import rattler
 
     system = rattler.VirtualPackage.detect()
-    packages = await rattler.solve(["conda-forge"], ["python 3.6.*"], virtual_packages=system)
-    await rattler.install(packages, PREFIX, cache_dir=CACHE / "conda", show_progress=False)
-    COMPLETE.touch()
+    packages = await rattler.solve(["conda-forge"], [wanted], virtual_packages=system)
+    await rattler.install(packages, prefix, cache_dir=CACHE / "conda", show_progress=False)
 
 
 if __name__ == "__main__":
-    asyncio.run(_install())
+    asyncio.run(_install(*sys.argv[1:]))
