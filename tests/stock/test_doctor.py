@@ -232,6 +232,7 @@ def test_a_schedd_that_starts_only_other_dags_draws_a_warning(doctor, pool):
 def test_a_full_queue_is_no_fault_and_those_of_a_drained_schedd_only_warn(doctor, service, pool):
     with pool.configured("MAX_JOBS_SUBMITTED = 0"):
         assert doctor()["schedd"][0] == "skipped"
+    doctor()  # a 23.9.6 schedd keeps that error, and gives it to the next submit too
     service.cli("schedds", "drain", SCHEDD)
     verdict, detail, _ = doctor(token_for="root")["schedd"]
     assert verdict == "warning" and detail.startswith("It is drained. It refuses the DAG job")

@@ -184,18 +184,18 @@ def test_the_uproot_example_runs_to_its_plot_and_then_nothing_stays(pool, alice)
 
 
 def test_it_survives_a_closed_terminal_and_the_end_of_all_background_processes(pool, alice):
-    with pool.configured("MAX_JOBS_RUNNING = 1"):
+    with pool.configured('START = TARGET.CRAB_Id =!= "3" && TARGET.CRAB_Id =!= "4"'):
         command = "cd examples/nanoaod && taskworker --pool existing run crabConfig.py"
         run, terminal = on_a_terminal(alice, command)
         with terminal:
             name = submitted_on(terminal)
             os.set_blocking(terminal.fileno(), False)
-            eventually(lambda: (terminal.read(100_000), successes(pool, name))[1])
+            eventually(lambda: (terminal.read(100_000), len(successes(pool, name)) == 2)[1])
         run.wait(60)
         eventually(lambda: not alice.background("crabConfig.py"))
         assert alice.background("redis-server")
         kill(alice.background())
-        assert len(successes(pool, name)) < 4
+        assert successes(pool, name).keys() == {"1", "2"}
     eventually(lambda: not pool.live(name))
     assert not alice.background()
     assert json.loads(alice.sh(f"taskworker status {name} --json").stdout)["status"] == "COMPLETED"
