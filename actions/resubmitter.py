@@ -9,6 +9,7 @@ from worker.api import (
     SPLITTERS,
     SUBMISSION,
     Action,
+    Change,
     Command,
     Context,
     Done,
@@ -104,6 +105,20 @@ def round_by_ledger(
     plan = context.artifacts.save(Plan(jobs=[spec for _, spec in planned], stage=round_.stage))
     round_ = replace(round_, plan=plan, size=len(new_nodes))
     return Planned(round_, new_nodes, later, tuple(job_id for job_id in nodes if job_id not in work))
+
+
+def _may_share_input(job: JobHistory, record: Record) -> bool:
+    """Whether jobs of a later round may have been given input that this job left unread.
+
+    A restored record can have such a round without knowing of this job's success.
+    """
+    later = [round_ for round_ in record.rounds[job.round.number + 1 :] if round_.plan != job.round.plan]
+    return job.round.stage != "probe" and any(job.once_succeeded or round_.caught_up for round_ in later)
+
+
+def _excusing(jobs: Jobs, without_work: Iterable[str]) -> Change:
+    excused = [job_id for job_id in without_work if jobs[job_id].state is not JobState.FINISHED]
+    return lambda record: replace(record, excused=(*record.excused, *excused))
 
 
 def _elsewhere(asked: Resources, job: JobHistory) -> Resources:
@@ -234,7 +249,7 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
     reason = "a resubmission was asked for"
     round_, nodes, later, without_work = (
         round_by_ledger(context, reruns, reason, force=request.force)
-        if any(jobs[job_id].once_succeeded for job_id in reruns)
+        if any(jobs[i].once_succeeded or _may_share_input(jobs[i], context.record) for i in reruns)
         else round_of(context, jobs, reruns, reason)
     )
     round_ = replace(round_, sandbox=request.sandbox or round_.sandbox)
@@ -248,13 +263,11 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
         )
     if without_work:
         warnings.append(f"Job(s) {some_of(without_work)} did not run again: other jobs have all their input.")
-    excused = [job_id for job_id in without_work if jobs[job_id].state is not JobState.FINISHED]
 
     def carried_out(record: Record) -> Record:
         return replace(
-            record,
+            _excusing(jobs, without_work)(record),
             resubmits=(*left, *record.resubmits[1:]),
-            excused=(*record.excused, *excused),
             incomplete_jobs=as_ranges(from_ranges(record.incomplete_jobs) - (reruns.keys() - {*later})),
         )
 
@@ -304,12 +317,20 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
     if waited < context.settings.jobs.gather_s and any(jobs[job_id].round.live for job_id in reruns):
         raise Wait("Gathering failed jobs for a new round.", seconds=context.settings.jobs.gather_s - waited)
     why = ", ".join(sorted({rerun.why for rerun in reruns.values()}))
-    round_, nodes, *_ = round_of(context, jobs, {i: rerun.asked for i, rerun in reruns.items()}, why)
-    refused = (jobs[job_id] for job_id in nodes if jobs[job_id].refused_by)
+    asked = {job_id: rerun.asked for job_id, rerun in reruns.items()}
+    round_, nodes, _, without_work = (
+        round_by_ledger(context, asked, why)
+        if any(_may_share_input(jobs[job_id], context.record) for job_id in asked)
+        else round_of(context, jobs, asked, why)
+    )
+    if not nodes:
+        return Done("No job had to run again.", change=_excusing(jobs, without_work))
+    refused = (jobs[job_id] for job_id in asked if job_id in nodes and jobs[job_id].refused_by)
     return NextRound(
         f"Round {round_.number} reruns {len(nodes)} job(s): {why}.",
         warnings=[f"At {job.round.schedd}: {job.attempts[-1].message}" for job in islice(refused, 1)],
         new_round=(round_, nodes),
+        change=_excusing(jobs, without_work),
     )
 
 

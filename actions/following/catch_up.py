@@ -112,7 +112,7 @@ def _with_dag(
     nodes: dict[int, Nodes] = {gap: {} for gap in range(len(record.rounds), number)}
     gaps = (Round(number=gap, plan=copy.round.plan, size=0, state=RoundState.CANCELLED) for gap in nodes)
     place = {"schedd": schedd, "cluster": dag["ClusterId"], "token": token, "spooled_at": dag.get("QDate")}
-    round_ = replace(copy.round, state=RoundState.SPOOLED, **place)
+    round_ = replace(copy.round, state=RoundState.SPOOLED, caught_up=True, **place)
     record = replace(
         record.with_event(f"Round {number} was found at {schedd}; the record had been behind."),
         rounds=(*record.rounds[:number], *gaps, round_, *record.rounds[number + 1 :]),

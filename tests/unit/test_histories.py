@@ -178,6 +178,23 @@ def test_a_dag_that_took_the_place_of_a_restored_commit_is_taken_up(world):
     assert [record.counts for record in play_out(world)] == [{"finished": 2}]
 
 
+@pytest.mark.parametrize("loss", ["abandon", "forced out"])
+def test_a_job_whose_success_a_restore_has_undone_reruns_without_what_it_left_to_others(world, loss):
+    go(world, ("submit", ["skip", "ok"], "north"), ("back_up",), *[WORK] * 8)
+    [task] = world.ledger.tasks.values()
+    assert len(task.dags) == 2 and go(world).status is Status.COMPLETED
+    go(world, ("restore",), ("serve",))
+    if loss == "abandon":
+        go(world, ("abandon", 0), *[WORK] * 8)
+    else:
+        task.dags[0].disturbed = task.kill_asked = True
+        task.dags[0].remove("via condor_rm (by user operator)")
+        task.dags[0].force_out()
+        go(world, *[WORK] * 4, ("resubmit", 0), *[WORK] * 4)
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+    assert len(task.dags) > 2
+
+
 def test_a_job_counts_once_when_a_restore_finds_it_in_two_rounds(world):
     go(world, ("submit", ["ok", "slow-ok"], "north", "bob"), ("back_up",), WORK, ("wait", 30), ("pool",))
     go(world, ("abandon", 0), WORK, WORK, WORK, ("restore",))

@@ -85,6 +85,8 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """While it is live: the end of the cool-down in which the schedd keeps its DAG."""
     refused_by: tuple[str, ...] = ()
     """The schedds that have refused some of its jobs, the latest first. It goes to another if it can."""
+    caught_up: bool = False
+    """The record lacked it, as after a restore, and has learnt of it from its schedd."""
 
     @property
     def live(self) -> bool:

@@ -18,13 +18,13 @@ from worker.store.schedds import Sample
 STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample)
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
-    ("Record", 3): "5563d7d42fed",
+    ("Record", 3): "5eb8b43358af",
     ("TaskRequest", 3): "020fd6418b66",
     ("Node", 3): "e76c7866ea48",
     ("Plan", 3): "11640dd9947b",
     ("Dataset", 3): "0605e0fb2042",
     ("TaskEvent", 1): "7dcea61e1ab2",
-    ("RoundCopy", 2): "7ba5802463f1",
+    ("RoundCopy", 2): "38810aedfe07",
     ("Listing", 1): "bfb90d66abe2",
     ("Stats", 1): "f4179b3f4f45",
     ("Sample", 1): "47c06ded8a67",
