@@ -1,9 +1,13 @@
 """A few histories of `make chaos`, and some that are written out. Every event checks the guarantees."""
 
+import errno
+import os
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 
+from actions.following.deliver import Deliver
 from tests.histories import old_faults
 from tests.histories.__main__ import own_redis
 from tests.histories.ads import REMOVED, RUNNING, Job
@@ -292,6 +296,23 @@ def test_a_dag_that_took_the_place_of_a_restored_commit_is_taken_up(world):
     assert [record.counts for record in play_out(world)] == [{"finished": 2}]
 
 
+@pytest.mark.parametrize("loss", ["abandon", "forced out"])
+def test_a_job_whose_success_a_restore_has_undone_reruns_without_what_it_left_to_others(world, loss):
+    go(world, ("submit", ["skip", "ok"], "north"), ("back_up",), *[WORK] * 8)
+    [task] = world.ledger.tasks.values()
+    assert len(task.dags) == 2 and go(world).status is Status.COMPLETED
+    go(world, ("restore",), ("serve",))
+    if loss == "abandon":
+        go(world, ("abandon", 0), *[WORK] * 8)
+    else:
+        task.dags[0].disturbed = task.kill_asked = True
+        task.dags[0].remove("via condor_rm (by user operator)")
+        task.dags[0].force_out()
+        go(world, *[WORK] * 4, ("resubmit", 0), *[WORK] * 4)
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED]
+    assert len(task.dags) > 2
+
+
 def test_a_job_counts_once_when_a_restore_finds_it_in_two_rounds(world):
     go(world, ("submit", ["ok", "slow-ok"], "north", "bob"), ("back_up",), WORK, ("wait", 30), ("pool",))
     go(world, ("abandon", 0), WORK, WORK, WORK, ("restore",))
@@ -467,3 +488,15 @@ def test_after_a_restore_a_round_that_never_started_leaves_its_jobs_to_the_later
     record = go(world, ("work", 7 * HOUR), WORK, WORK)
     assert [round_.state for round_ in record.rounds] == ["cancelled", "ended"]
     assert (record.status, record.counts) == (Status.COMPLETED, {"finished": 2})
+
+
+@pytest.mark.parametrize("error", [errno.EIO, errno.EACCES, errno.ENOENT])
+def test_an_outage_of_the_artifact_store_fails_no_job_that_awaits_its_delivery(world, monkeypatch, error):
+    go(world, ("submit", ["ok"], "north", "bob"), ("serve",), ("pool",), ("wait", 30), ("pool",))
+    assert go(world, ("recur", "LookAtSchedds"), ("recur", "CollectResults")).rounds[0].undelivered
+    with monkeypatch.context() as patch:
+        patch.setattr(world.store, "open", Mock(side_effect=OSError(error, os.strerror(error))))
+        record = world.service.worker.store.get(go(world).name)
+        Deliver().run(world.service.worker, record.name)
+    assert world.service.worker.store.get(record.name).counts == {"transferring": 1}
+    assert [(record.status, len(record.rounds)) for record in play_out(world)] == [(Status.COMPLETED, 1)]
