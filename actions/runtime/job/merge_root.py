@@ -40,7 +40,7 @@ class Item(NamedTuple):
     shape: Dict[str, str] = {}
     """What must be equal in all files: a tree's branches, a histogram's axes, or a constant's bytes."""
     squares: float = 0
-    """A profile's sum of squared weights. hadd drops them if the first file's profile has no weights."""
+    """A profile's sum of squared weights. hadd drops them if one file's profile has no weights."""
 
 
 Contents = Dict[str, Item]
