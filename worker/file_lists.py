@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from worker.errors import Refuse, quoted
-from worker.model.file_names import FILE_PREFIX, PATTERN, fault_of
+from worker.model.file_names import FILE_PREFIX, LIST_ENDINGS, PATTERN, fault_of
 from worker.reading import MAX_VALUES, read_text
 
 MAX_LIST_MB = 20
@@ -36,7 +36,7 @@ def list_named(name: str, find: Find) -> Path | None:
 
     A damaged list must be taken for a list too, so that it is refused: half of its lines are enough.
     """
-    if FILE_PREFIX.match(name) or not name.lower().endswith((".txt", ".list")):
+    if FILE_PREFIX.match(name) or not name.lower().endswith(LIST_ENDINGS):
         return None
     if os.path.isfile(path := find(os.path.expanduser(name))):
         with suppress(OSError), path.open(encoding="utf-8-sig", errors="ignore") as file:

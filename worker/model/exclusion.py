@@ -8,14 +8,14 @@ from fnmatch import translate
 
 from worker.errors import Refuse, quoted
 from worker.model.dataset import some_of
-from worker.model.file_names import place_of
+from worker.model.file_names import LIST_ENDINGS, place_of
 
 MAX_PATTERNS = 100
 """Each pattern is tried on every file."""
 
 
 def files_fitting(entries: Sequence[str], files: Iterable[str], what: str) -> dict[str, list[str]]:
-    """Return the files that each entry excludes. Raise Refuse if a name fits several."""
+    """Return the files that each entry excludes. Refuse a name that fits several, and an unread list."""
     by_base: dict[str, dict[str, str]] = defaultdict(dict)
     for name in files if entries else ():
         path = place_of(name).path
@@ -32,6 +32,10 @@ def files_fitting(entries: Sequence[str], files: Iterable[str], what: str) -> di
             if (patterns := patterns + 1) > MAX_PATTERNS:
                 raise Refuse(f"{what} is over the limit of {MAX_PATTERNS} patterns.")
             found[entry] = _matching(path + "/*" * entry.endswith("/"), by_base)
+        if entry.lower().endswith(LIST_ENDINGS) and not any(
+            base.lower().endswith(LIST_ENDINGS) for base in by_base
+        ):
+            raise Refuse(f"In {what}, {quoted(entry, 200)} does not exist, or is not a list of files' names.")
     return found
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from worker.errors import Refuse
 
 FILE_PREFIX = re.compile(r"file:(//(localhost)?(?=/))?")
+LIST_ENDINGS = (".txt", ".list")
 PATTERN = "is a pattern: name each file"
 """What `fault_of` says of a name with `*`, `?` or `[0-9]`."""
 

@@ -21,7 +21,7 @@ def with_named_files(config: CrabFile, folders: Folders, *, is_text: bool) -> Cr
     names = inputs.of(data.userInputFiles, None)
     if is_text and data.userInputFiles:
         path = folders.find(os.path.expanduser(text := data.userInputFiles[0]))
-        if text.endswith(".root") and not _is_a_pattern(text):
+        if text.endswith(".root") and not (_is_a_pattern(text) or "\n" in text):
             raise Refuse(f"Data.userInputFiles: Expected a list, got text. Write [{quoted(text, 200)}].")
         if os.path.isfile(path) or not (os.path.isdir(path) or _is_a_pattern(text) or "\n" in text):
             names = inputs.in_list(path)

@@ -193,6 +193,7 @@ def test_files_are_excluded_by_name_or_pattern(plan, tmp_path, exclude, left):
     ("exclude", "cause"),
     [
         (["a.root"], "'a.root' fits /store/d/a.root, /store/e/a.root"),
+        (["bda.txt"], "'bda.txt' does not exist"),
         (["*"], "leaves out all of its input"),
         (["bad.txt"], "bad.txt, line 2: '/store/d/a.root corrupt' is more than one"),
         ([f"{n}*" for n in range(101)], "over the limit of 100 patterns"),
