@@ -15,6 +15,8 @@ from worker.stack.user_python import user_python
 
 _SEARCH_PATHS = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
 """Environment modules and LCG views set a Python up with these."""
+_STAND_INS = "/worker/cli/multicrab/path"
+"""`taskworker multicrab` puts it on PYTHONPATH. In a job it would hide a real WMCore."""
 _EVERY_NODES_OWN = SYSTEM - {Path("/cvmfs")}
 
 
@@ -43,7 +45,8 @@ def job_python() -> JobPython:
 
 
 def _existing_folders(search_path: str) -> list[str]:
-    return [os.path.abspath(name) for name in search_path.split(":") if os.path.exists(name)]
+    folders = (os.path.abspath(name) for name in search_path.split(":") if os.path.exists(name))
+    return [folder for folder in folders if not folder.endswith(_STAND_INS)]
 
 
 def _must_be_shared(path: Path) -> bool:

@@ -13,6 +13,7 @@ from tests.support.placing import slot, verdicts
 from tests.support.service import as_variables, write_task
 from tests.support.task_files import read_with_paths
 from tests.support.wrapper import Slot
+from worker.cli.multicrab import STAND_INS
 from worker.engine.admission import admitted
 from worker.errors import Refuse
 from worker.model.base import DAY, replace
@@ -176,3 +177,9 @@ def test_a_job_that_the_pool_removes_fails_with_the_pools_reason():
     log = "009 (7.000.000) 2026-12-14 09:15:02 Job was aborted.\n\tOver the time of its flavour\n...\n"
     verdict, attempt = judge(read_events(log.splitlines(keepends=True))[0][0], None, Policy())
     assert (verdict, attempt["message"]) == ("failed", "Removed from the queue: Over the time of its flavour")
+
+
+def test_a_job_does_not_get_the_stand_ins_for_crabs_modules(tmp_path, settings, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{STAND_INS}:{tmp_path}")
+    python = described(write_task(tmp_path), settings())[0].shared_disk.python
+    assert python.variables["PYTHONPATH"] == str(tmp_path)
