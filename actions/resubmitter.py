@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 from typing import NamedTuple
 
+from actions.following.destination import keeps_failing
 from worker import clock
 from worker.api import (
     SPLITTERS,
@@ -144,7 +145,8 @@ class DagmanResubmitter(Action):
             _wait_below_round_limit(context)
             _avoid_failing_sites(context)
             return _users_round(context, jobs)
-        if _may_rerun_automatically(record) and (further := _further_round(context, jobs)):
+        can_store = not keeps_failing(record, context.settings)
+        if can_store and _may_rerun_automatically(record) and (further := _further_round(context, jobs)):
             _avoid_failing_sites(context)
             return further
         if record.live_rounds or record.files_on_their_way:
@@ -154,7 +156,7 @@ class DagmanResubmitter(Action):
             fail_lost_jobs(context.services, ledger.tasks[0], lost)
             raise _wait_for_jobs(seconds=0.1)
         _avoid_failing_sites(context)
-        if ledger and (rest := _round_for_unread_input(context, ledger)):
+        if can_store and ledger and (rest := _round_for_unread_input(context, ledger)):
             return rest
         announce_failures(context, jobs.values())
         return _end(record, jobs, ledger)
@@ -252,7 +254,7 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
         if any(jobs[i].once_succeeded or _may_share_input(jobs[i], context.record) for i in reruns)
         else round_of(context, jobs, reruns, reason)
     )
-    round_ = replace(round_, sandbox=request.sandbox or round_.sandbox)
+    round_ = replace(round_, sandbox=request.sandbox or round_.sandbox, resubmitted=True)
     left = (replace(request, job_ids=later),) if later else ()
     taken = sorted(
         {*context.record.resubmits[0].job_ids} - {*reruns} - from_ranges(context.record.killed_jobs)

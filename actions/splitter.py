@@ -2,6 +2,7 @@
 
 from worker.api import (
     DATASET,
+    DAY,
     INPUT,
     JOBS,
     SPLITTERS,
@@ -11,10 +12,14 @@ from worker.api import (
     Done,
     Fail,
     Plan,
+    Record,
     Refuse,
+    Settings,
     Split,
     check_job_count,
+    clock,
     in_bulk,
+    replace,
     round_for,
 )
 from worker.engine.admission import chosen_splitter
@@ -38,7 +43,16 @@ class Splitter(Action):
             f"Planned {jobs} job(s).",
             warnings=split.warnings,
             new_round=round_for(context, split.plan, "the task's first jobs"),
+            change=lambda record: _with_whole_life(record, context.settings),
         )
+
+
+def _with_whole_life(record: Record, settings: Settings) -> Record:
+    """The days that a task has waited for its input, as for a recall from tape, are added to its life."""
+    days = int((clock.now() - record.created) / DAY)
+    if not days or clock.now() >= record.expires:
+        return record
+    return replace(record, expires=record.created + (days + settings.limits.lifetime_days) * DAY)
 
 
 def _given_jobs(context: Context) -> Split:

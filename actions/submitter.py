@@ -30,6 +30,7 @@ from worker.api import (
     Record,
     Refuse,
     Retry,
+    Round,
     RoundState,
     Wait,
     all_of,
@@ -43,6 +44,7 @@ from worker.contracts.storage import DagSlot, NoRoom
 from worker.engine import steps
 from worker.errors import LeaseLost
 from worker.schedds.availability import Availability, ScheddStatus, choose, schedd_statuses
+from worker.store import keys
 from worker.store.sandbox import sandbox_of
 
 TRY_AGAIN_S = 120
@@ -85,16 +87,28 @@ def _write_spool_files(context: Context, number: int, folder: Path) -> str:
         pack_inputs(context, folder / names.INPUTS)
     (folder / names.BOOTSTRAP).write_bytes(runtime_file(names.BOOTSTRAP))
     (folder / names.BOOTSTRAP).chmod(0o755)
-    proxy = (
-        services.plugin(CREDENTIALS, context.settings.credentials.plugin).obtain(context.request.user).proxy
-    )
-    if proxy:
+    if proxy := _proxy(context, round_):
         shutil.copy(proxy, folder / names.PROXY)
     setup = (services.directory.location(round_.schedd) or {}).get("RemoteCondorSetup", "")
     common = context.artifacts.get(round_.description).decode()
     description = for_submission(common, context, round_.token, setup, has_proxy=proxy is not None)
     (folder / names.DESCRIPTION).write_text(description, encoding="utf-8")
     return description
+
+
+def _proxy(context: Context, round_: Round) -> Path | None:
+    """A round that nobody has asked for only continues the task, so any valid proxy will do for it."""
+    credentials = context.services.plugin(CREDENTIALS, context.settings.credentials.plugin)
+    try:
+        return credentials.obtain(context.request.user).proxy
+    except Refuse as refusal:
+        if refusal.code != "short_proxy" or round_.number == 0 or round_.resubmitted:
+            raise
+    short = credentials.renew(context.request.user)
+    if short.expires:  # RenewProxies would count on min_hours
+        key = keys.proxy(context.record.name, round_.number)
+        context.services.redis.set(key, short.expires, exat=int(context.record.expires) + 1)
+    return short.proxy
 
 
 def _submit(context: Context, number: int, schedd: str, token: str, description: str, folder: Path) -> Done:

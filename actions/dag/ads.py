@@ -24,6 +24,7 @@ MAX_MASK_TEXT = 20_000
 MAX_RUNS = 1000
 
 _MATCHED_SITE = Expr('"$$(GLIDEIN_CMSSite:Unknown)"')
+_SUCCEEDED = "JobStatus == 4 && ExitCode =?= 0"
 
 Ads = dict[str, Value | None]
 
@@ -45,6 +46,11 @@ def for_jobs(context: Context) -> SubmitCommands:
         "CRAB_RequestedCores": resources.cores,
         "CRAB_RequestedMemory": resources.memory_mb,
         **dict.fromkeys(("JOBGLIDEIN_CMSSite", "JOB_GLIDEIN_CMSSite", "JOB_CMSSite"), _MATCHED_SITE),
+        # Monitoring evaluates these, so a success needs no edit. The POST script sets them after a failure.
+        "CRAB_PostJobStatus": Expr(f'ifThenElse({_SUCCEEDED}, "FINISHED", "NOT RUN")'),
+        "CRAB_PostJobLastUpdate": Expr(f"ifThenElse({_SUCCEEDED}, EnteredCurrentStatus, 0)"),
+        # CRAB's statistics know generated events by this name.
+        "CRAB_DataBlock": "MCFakeBlock" if context.request.payload.job_type == "PrivateMC" else None,
     }
     return {**identity(context), **as_attributes(ads)}
 
@@ -218,6 +224,7 @@ def job_ads(context: Context, task: Mapping[str, Any]) -> SubmitCommands:
     return {
         "crab_retry": Expr("$(retry) + $(earlier:0)"),
         "MY.CRAB_Retry": Expr(CRAB_RETRY),
+        "MY.PostJobPrio2": Expr(CRAB_RETRY),  # among jobs of one priority, retries go first
         **{f"MY.{name}": Expr(f'"{text}"') for name, text in ads.items()},
     }
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from actions.dag.dag_job import COLLECTING_S
+from actions.following.destination import with_deliveries
 from worker import clock
 from worker.api import (
     JobState,
@@ -140,7 +141,13 @@ def _with_outcomes(
         for job_id, node in before.items()
         if node.deliveries[:1] == (plugin,)
     }
+    # A transfer gets as long to recover as a job does before its retry.
+    lasting = clock.now() - services.settings.jobs.retry_delay_s
+    for job_id, node in after.items():
+        if isinstance(outcome := outcomes.get(job_id), Pending) and outcome.failing and node.since <= lasting:
+            after[job_id] = replace(node, was_stuck=True)
     record = with_jobs(record, number, before, after)
+    record = with_deliveries(record, number, before, after, services.settings)
     if any(node.state is JobState.FAILED for node in after.values()):
         record = steps.wake(record, services.settings)
     if not any(round_.undelivered for round_ in record.rounds):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from actions.dag import names
 from actions.following.attempts import Verdict, from_event_log, from_history, read_journal
+from actions.following.destination import as_not_started, with_attempts
 from actions.following.job_states import (
     QUEUED,
     UNFINISHED,
@@ -217,8 +218,13 @@ def _updated(
     in_doubt = bool(found.unplaced) or found.history_is_short
     ending = ending_of(record, round_, snapshot.dag, found.errors, in_doubt=in_doubt) if over else None
     after = judged(before, found.verdicts, round_.deliveries)
+    if round_.starts_no_jobs:
+        for job_id in after.keys() - from_ranges(record.killed_jobs):
+            if after[job_id].state in (JobState.KILLED, JobState.FAILED) and not before[job_id].state.final:
+                after[job_id] = as_not_started(after[job_id])
     after = observed(after, snapshot.queued, ending, paused=bool(snapshot.paused))
     changed = with_wait_reason(with_jobs(record, number, before, after), Waiting.FAULT, "")
+    changed = with_attempts(changed, number, before, after, settings)
     changed = changed.with_round(number, journal_at=found.journal_at).with_warnings(_warnings(round_, found))
     if changed.rounds[number].uncollected and not any(other.uncollected for other in record.rounds):
         changed = replace(changed, collect_at=clock.now())
@@ -272,23 +278,33 @@ def _with_ended_round(record: Record, number: int, snapshot: QueueSnapshot, sett
 
 
 def to_be_stopped(record: Record, round_: Round) -> set[str]:
+    waiting = (JobState.UNSUBMITTED, JobState.COOLOFF, JobState.IDLE) if round_.starts_no_jobs else ()
+    return _killed(record, round_) | ids_with(round_, *waiting)
+
+
+def _killed(record: Record, round_: Round) -> set[str]:
     return from_ranges(record.killed_jobs) & ids_with(round_, *UNFINISHED) if record.killed_jobs else set()
 
 
 def stop_killed_jobs(services: Services, record: Record, round_: Round, snapshot: QueueSnapshot) -> None:
-    """Stop the jobs that the user has killed. This is safe to repeat; the journal shows when they end.
+    """Stop the jobs that are killed or may not start. This is safe to repeat; the journal shows their end.
 
     A job in the queue is removed. For one that is not, the ids go into the DAG's ad and DAGMan is restarted,
     because it reads them only when it starts. Its other jobs keep running meanwhile.
     """
-    if record.kill or not (killed := to_be_stopped(record, round_)):
+    if record.kill or not to_be_stopped(record, round_):
         return
     assert round_.schedd
-    condor, schedd, listed = services.condor, round_.schedd, killed_jobs_text(killed)
+    condor, schedd, listed = services.condor, round_.schedd, killed_jobs_text(_killed(record, round_))
     queued = [i for i in listed.split() if i in snapshot.queued]
     if any(snapshot.queued[i]["JobStatus"] != JobStatus.REMOVED for i in queued):
         these = Expr(f"member(CRAB_Id, {literal(queued)})")
         condor.remove(schedd, all_of(jobs_of(record, round_), IS_NODE, IS_LIVE, these), KILLED_BY_USER)
+    if round_.starts_no_jobs:
+        idle = all_of(jobs_of(record, round_), IS_NODE, Expr("JobStatus == 1"))
+        condor.remove(schedd, idle, "The outputs of its task cannot be stored")
+        # A running job that is listed runs on, and only loses its retries. So one restart serves for all.
+        listed = killed_jobs_text(ids_with(round_, *UNFINISHED))
     if snapshot.dag is None or has_layout_1(round_):
         return
     waiting = ids_with(round_, JobState.UNSUBMITTED, JobState.COOLOFF) - snapshot.queued.keys()

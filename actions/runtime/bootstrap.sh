@@ -64,5 +64,6 @@ fi
 export _CONDOR_DAGMAN_LOG=RunJobs.dag.dagman.out _CONDOR_MAX_DAGMAN_LOG=0 _CONDOR_DAGMAN_USE_STRICT=0
 export _CONDOR_DAGMAN_VERBOSITY=3 # this script and the POST script read its log
 export _CONDOR_DAGMAN_ABORT_DUPLICATES=true _CONDOR_DAGMAN_MAX_RESCUE_NUM=1
+export _CONDOR_DAGMAN_RETRY_NODE_FIRST=true # or a retry would wait until all other jobs have been submitted
 exec condor_dagman -f -l . -Dag RunJobs.dag -Lockfile RunJobs.dag.lock -AutoRescue 0 $recovery "$@" \
     -Suppress_notification -Dagman "$(command -v condor_dagman)" -CsdVersion "$(condor_version | head -n 1)"

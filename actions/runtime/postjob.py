@@ -126,9 +126,13 @@ def _ask_schedd(*command: str) -> bytes:
         return b""
 
 
-def publish_exit_code(condor_id: str, code: int) -> None:
-    """Put the exit code into the job's ad, for monitoring. A failed job stays in the queue until then."""
-    _ask_schedd("condor_qedit", condor_id, "JobExitCode", str(code), "Chirp_CRAB3_Job_ExitCode", str(code))
+def publish_failure(condor_id: str, code: int, verdict: str) -> None:
+    """Put the outcome into the job's ad, for monitoring. A failed job stays in the queue until then."""
+    _ask_schedd(
+        *("condor_qedit", condor_id, "JobExitCode", str(code), "Chirp_CRAB3_Job_ExitCode", str(code)),
+        *("CRAB_PostJobStatus", '"COOLOFF"' if verdict == "retry" else '"FAILED"'),
+        *("CRAB_PostJobLastUpdate", f"{time.time():.0f}"),
+    )
 
 
 def cpu_times(condor_id: str) -> "dict[str, int]":
@@ -211,7 +215,7 @@ def _post_by_report(job_id: str, retry: int, may_retry: bool, events: Events, er
     attempt = {"ended": time.time(), **attempt, "retry": retry, "condor_id": condor_id}
     if was_queued and b"CONDOR_ID" in os.environ:
         attempt.update(cpu_times(condor_id) if attempt["exit_code"] == WALL_TIME else {})
-        publish_exit_code(condor_id, attempt["exit_code"])
+        publish_failure(condor_id, attempt["exit_code"], verdict)
     if verdict == "refused":
         # A new round takes the job. If DAGMan restarts before it has noted our exit, it must not submit it.
         open(f"killed/{job_id}", "wb").close()

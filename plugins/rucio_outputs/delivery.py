@@ -86,7 +86,7 @@ class RucioTransfers(Delivery):
             if not error.kind:  # Rucio's own errors have an ExceptionClass, so this is an outage.
                 raise
             said = f"Rucio does not take the job's files: {error.words} ({error.kind})."
-            found = {job.id: Pending(said) for job in jobs}
+            found = {job.id: Pending(said, failing=True) for job in jobs}
         verdicts = self._without_abandoned(found, record, jobs)
         batch.withdraw(job for job in jobs if isinstance(verdicts.get(job.id), Lost))
         return verdicts
@@ -109,7 +109,7 @@ class RucioTransfers(Delivery):
         ended = max(job.attempt.ended or 0, record.created)
         if clock.now() > min(ended + settings.transfer_days * DAY, record.expires):
             return Lost(f"The job's files did not arrive in time. {RESUBMIT} Last status: {verdict.note}")
-        return Pending(verdict.note, settings.transfer_interval_s)
+        return Pending(verdict.note, settings.transfer_interval_s, verdict.failing)
 
 
 def registration_fault(request: TaskRequest, job: Succeeded, storage_of: Mapping[str, str]) -> str | None:

@@ -83,9 +83,7 @@ class Batch:
                 f.lfn in known and self._destination in known[f.lfn].states for f in job.report.outputs
             )
         )
-        return verdicts | {
-            job.id: Pending(waiting_note(job.report.outputs, known, rule)) for job in registered
-        }
+        return verdicts | {job.id: pending(job.report.outputs, known, rule) for job in registered}
 
     def _register(self, jobs: list[Succeeded]) -> Verdicts:
         """Register the jobs' files site by site, so that an error at one site does not delay the others."""
@@ -180,8 +178,8 @@ def loss(files: Sequence[OutputFile], known: Mapping[str, RucioFileState]) -> Lo
     return None
 
 
-def waiting_note(files: Sequence[OutputFile], known: Mapping[str, RucioFileState], rule: Rule) -> str:
-    """Return the note for a waiting job. It names no file, so that `status` can group jobs by their note."""
+def pending(files: Sequence[OutputFile], known: Mapping[str, RucioFileState], rule: Rule) -> Pending:
+    """Say why a job waits. The note names no file, so that `status` can group jobs by their note."""
     destination = rule.rse_expression
     way = f"from {files[0].site} to {destination}"
     states = {known[file.lfn].states.get(destination) if file.lfn in known else None for file in files}
@@ -195,10 +193,10 @@ def waiting_note(files: Sequence[OutputFile], known: Mapping[str, RucioFileState
             else "If this lasts, show the rule to the sites' admins."
         )
         retry = "Rucio has given up trying." if rule.state == "SUSPENDED" else "Rucio will try again."
-        return f"The transfer {way} is stuck (rule {rule.id}): {why}. {retry} {remedy}"
+        return Pending(f"The transfer {way} is stuck (rule {rule.id}): {why}. {retry} {remedy}", failing=True)
     if None in states:
-        return f"Rucio has yet to start the transfer {way} (rule {rule.id})."
-    return f"Rucio is copying the files {way} (rule {rule.id})."
+        return Pending(f"Rucio has yet to start the transfer {way} (rule {rule.id}).")
+    return Pending(f"Rucio is copying the files {way} (rule {rule.id}).")
 
 
 def remove_files(http: httpx.Client, site: str, urls: Sequence[str]) -> None:

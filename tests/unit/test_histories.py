@@ -17,9 +17,12 @@ from tests.histories.ledger import FULL_SPOOL, LOSSES
 from tests.histories.machine import explore, replay
 from tests.histories.story import DAY, HOUR, MINUTE, Broken
 from tests.histories.world import World
-from worker.api import Status
+from worker.api import CREDENTIALS, Credential, Pending, Refuse, Status, replace
 from worker.condor.processes import CallFailed
+from worker.contracts.registry import DELIVERIES
+from worker.model.outputs import temporary_sites_artifact
 from worker.model.waiting import Waiting, waiting_for
+from worker.store import keys
 
 WORK = ("work", 30)
 CRASH = Trap("script", 0, "crash after")
@@ -218,6 +221,38 @@ def test_a_kill_of_an_adopted_dag_spares_its_helper(world):
 def test_every_dag_has_the_ads_that_crabs_proxy_renewer_reads_unguarded(world):
     go(world, ("submit", ["ok"]), WORK)
     assert {type(world.dags[0].values.get(f"CRAB_{ad}")) for ad in ("ReqName", "UserDN", "UserHN")} == {str}
+
+
+def test_transfers_that_stay_stuck_keep_a_task_from_starting_jobs_until_it_is_resubmitted(world):
+    name = go(world, ("submit", [*["ok"] * 10, "slow-memory"], None, "bob"), ("serve",)).name
+    worker, through_rucio = world.service.worker, {temporary_sites_artifact(0): "0" * 64}
+    worker.store.update(name, lambda record: replace(record, artifacts=record.artifacts | through_rucio))
+    courier, stuck = worker.hooks(DELIVERIES)["courier"], Pending("No quota.", failing=True)
+    courier.deliver = lambda record, request, jobs: {job.id: stuck for job in jobs}
+    assert not go(world, *[WORK] * 3).unstored_jobs
+    record = go(world, ("work", 16 * MINUTE))
+    assert record.rounds[0].starts_no_jobs and "10 jobs in a row" in record.warnings[-1]
+    assert record.warnings[-1].endswith("No quota.") and record.counts["running"] == 1
+    record = go(world, ("end_job", 0), WORK, ("work", HOUR))
+    assert (len(record.rounds), record.counts) == (1, {"transferring": 10, "failed": 1})
+    record = go(world, ("resubmit", 0), WORK, ("work", 2 * MINUTE))
+    assert not record.rounds[1].starts_no_jobs and not record.unstored_jobs
+
+
+def test_the_days_before_its_input_is_there_do_not_shorten_a_tasks_life(world):
+    record = go(world, ("submit", ["ok"]), ("wait", 14 * DAY + HOUR), WORK)
+    assert world.dags[0].values["CRAB_TaskEndTime"] == int(record.expires) == int(record.created) + 44 * DAY
+
+
+def test_a_short_proxy_does_for_an_automatic_round_and_not_for_a_resubmit(world):
+    record = go(world, ("submit", ["memory final"]), WORK)
+    credentials, ends = world.service.worker.plugin(CREDENTIALS, "none"), world.story.now + DAY
+    credentials.obtain = Mock(side_effect=Refuse("The proxy has 24 h left.", "short_proxy"))
+    credentials.renew = lambda user: Credential(None, (), ends)
+    assert (go(world, *[WORK] * 8).status, len(world.dags)) == (Status.FAILED, 2)
+    assert float(world.redis.get(keys.proxy(record.name, 1))) == ends
+    world.ledger.gives_up = Mock()
+    assert "24 h left" in go(world, ("resubmit", 0), WORK).warnings[-1] and len(world.dags) == 2
 
 
 def test_a_dag_asks_for_no_cool_down_and_one_that_happens_is_explained(world):

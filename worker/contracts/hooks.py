@@ -80,6 +80,8 @@ class Pending:
     note: str
     seconds: float = 60
     """When to ask again."""
+    failing: bool = False
+    """The files are not just slow. If that goes for many jobs in a row, their task starts no more."""
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,7 @@ class Commands:
             record = with_resubmit_request(record, own or wish, jobs, self._settings)
             self._check_sites(wish.whitelist or (), wish.blacklist or ())
             record = replace(record.with_failure(None), status=Status.SUBMITTED, kill=None, killed_at=None)
-            record = record if own else replace(record, recovered_as=None)
+            record = replace(record, recovered_as=record.recovered_as if own else None, unstored_jobs="")
             if record.ended:
                 return steps.begin(record, Command.RESUBMIT, self._settings)
             return steps.wake(record, self._settings)

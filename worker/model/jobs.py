@@ -177,6 +177,8 @@ class Node(Frozen, frozen=True, kw_only=True):
     """The delivery plugins that have yet to handle its files, in order."""
     deliver_at: float = 0
     """When the first of them is to be asked again."""
+    was_stuck: bool = False
+    """A delivery has been failing for it, which has been counted against the destination."""
     may_have_succeeded: bool = False
     """Its round has ended without a trace of how it went. So it may have stored outputs."""
 

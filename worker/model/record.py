@@ -88,6 +88,10 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The schedds that have refused some of its jobs, the latest first. It goes to another if it can."""
     caught_up: bool = False
     """The record lacked it, as after a restore, and has learnt of it from its schedd."""
+    resubmitted: bool = False
+    """Its user has asked for it with a resubmit."""
+    starts_no_jobs: bool = False
+    """Outputs could not be stored, so its jobs that are not running fail."""
 
     @property
     def live(self) -> bool:
@@ -191,6 +195,8 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """As ranges: the finished jobs that left input unread, which no other job has been given since."""
     unread_share: float | None = None
     """The share of its own input that was missing when it last became COMPLETED or FAILED."""
+    unstored_jobs: str = ""
+    """As ranges: the jobs whose outputs could not be stored, since the last success or resubmit."""
     avoided_sites: tuple[str, ...] = ()
     """Sites at which most of the task's jobs failed. New rounds avoid them if a job has another site."""
     recovered_as: str | None = None

@@ -33,6 +33,9 @@ class StageOutSettings(Section, frozen=True):
     """How often a transfer is retried after a transient error."""
     retry_pause_s: NonNegative = 60
     """The pause before each of those retries."""
+    failure_limit: Count = 10
+    """Once the outputs of this many jobs in a row could not be stored, their task starts no more jobs until
+    it is resubmitted. 0 switches this off."""
     max_log_kb: Positive = 2048
     """Size of a job's log. Of a longer one, the first quarter and the end are kept."""
     max_returned_mb: Positive = 500

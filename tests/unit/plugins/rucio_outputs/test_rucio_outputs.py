@@ -274,8 +274,9 @@ def test_a_resubmitted_jobs_files_replace_the_earlier_ones(grid, new_task):
 def test_a_stuck_transfer_is_explained_and_goes_on_when_it_can(grid, new_task):
     task = new_task()
     job = task.job(1, task.file("a_1.root", size=200 * GIB))
-    task.deliver(job)
+    assert not task.deliver(job)["1"].failing
     grid.rucio.turn(["evaluator"])
+    assert task.deliver(job)["1"].failing
     note = task.deliver(job)["1"].note
     assert re.search(rf"is stuck \(rule {grid.transfer_rule()['id']}\): .*quota.* Delete rules that", note)
 

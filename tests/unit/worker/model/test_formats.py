@@ -19,15 +19,15 @@ from worker.store.schedds import Sample
 STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample, Entry)
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
-    ("Record", 3): "160a4ffb7c11",
+    ("Record", 3): "da5cd110a588",
     ("TaskRequest", 3): "1a945eac6d70",
-    ("Node", 3): "e76c7866ea48",
+    ("Node", 3): "e4d1d63bc301",
     ("Plan", 3): "11640dd9947b",
     ("Dataset", 3): "733cdc697697",
     ("TaskEvent", 1): "7dcea61e1ab2",
     ("TaskEvent", 2): "bd2fd477543e",
     ("Entry", 1): "824facf8e1c0",
-    ("RoundCopy", 2): "38810aedfe07",
+    ("RoundCopy", 2): "a999e3eac810",
     ("Listing", 1): "bfb90d66abe2",
     ("Stats", 1): "f4179b3f4f45",
     ("Sample", 1): "47c06ded8a67",
