@@ -291,7 +291,7 @@ def test_the_sample_records_are_pushed_without_rest_and_stay_private(
     )
     assert first_jobs["lumibased_mask_site_lists"]["DESIRED_SITES"] == "T2_US_Purdue"
 
-    push(service, (kill, "stumbles"))
+    push(service, (kill | {"tm_schedd": service.store.require(kill["tm_taskname"]).schedd}, "stumbles"))
     assert service.until(kill["tm_taskname"], lambda record: record.ended).status is Status.KILLED
     assert pool.live(kill["tm_taskname"]) == []
 

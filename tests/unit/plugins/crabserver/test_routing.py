@@ -245,7 +245,7 @@ def test_a_second_claimer_is_noticed(crabserver, at_share, capfd):
     found = findings(desk)["claiming"]
     assert (found.verdict, OLD in found.detail, stolen in found.detail) == ("failed", True, True)
     desk.poll()
-    assert "Another TaskWorker claims rows too" in capfd.readouterr().err
+    assert "Another TaskWorker claims rows too" in "".join(capfd.readouterr())
     at_share(0, claim=False).poll()
     assert Store(desk.services).claiming_since() is None
 

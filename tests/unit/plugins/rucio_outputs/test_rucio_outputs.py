@@ -409,7 +409,7 @@ def test_a_rule_that_would_be_denied_refuses_the_task_and_the_trial_leaves_nothi
     root, tag = grid.rucio.root, grid.rucio.tag
     check(grid.far)
     with pytest.raises(Refuse, match=r"would deny .* takes only approved rules.* another storageSite"):
-        check(f"T2_XX_Guarded{tag}", requires_approval=True)
+        check(f"T1_XX_Guarded{tag}_Tape", requires_approval=True)  # Other tests' rules name every disk.
     with pytest.raises(Refuse, match="on tape may not expire"):
         check(f"T1_XX_{tag}_Tape")
     assert grid.rules() == {} and not grid.rucio.call("GET", f"dids/{grid.scope}/dids/search", type="all")

@@ -42,7 +42,9 @@ def test_the_wrapper_is_python_3_6_with_only_the_standard_library():
     archive = zipfile.ZipFile(io.BytesIO(wrapper_archive()))
     imported = set()
     for name in archive.namelist():
-        for node in ast.walk(ast.parse(archive.read(name), feature_version=(3, 6))):
+        module = ast.parse(archive.read(name), feature_version=(3, 6))
+        # That one is a program of its own, for the user's Python.
+        for node in () if name == "job/merge_root.py" else ast.walk(module):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
