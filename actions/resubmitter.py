@@ -146,7 +146,9 @@ class DagmanResubmitter(Action):
             _avoid_failing_sites(context)
             return _users_round(context, jobs)
         can_store = not keeps_failing(record, context.settings)
-        if can_store and _may_rerun_automatically(record) and (further := _further_round(context, jobs)):
+        # The next stage is planned in any case: only its jobs let a resubmit reach the input that is left.
+        further_round = _further_round if can_store else _next_stage
+        if _may_rerun_automatically(record) and (further := further_round(context, jobs)):
             _avoid_failing_sites(context)
             return further
         if record.live_rounds or record.files_on_their_way:

@@ -49,7 +49,8 @@ DAGS_PER_CALL = 100
 
 _COMMON = (TOKEN, "CRAB_ReqName", "ClusterId", "JobStatus", "HoldReason", "EnteredCurrentStatus")
 _OF_DAGS = (
-    *(*_COMMON, ROUND_ENDED, COLLECTED, COLLECTED_AS, "HoldReasonCode", "LastHoldReasonCode", "RemoveReason"),
+    *(*_COMMON, ROUND_ENDED, COLLECTED, COLLECTED_AS, "HoldReasonCode", "LastHoldReasonCode"),
+    *("RemoveReason", "LastJobStatus"),
     *(dags.KILLED_JOBS_SENT, dags.FINISHED_WITH, dags.RESTART_ASKED, COOLS_DOWN_UNTIL),
     *("NumJobStarts", "CurrentHosts", "ExitCode", "DAG_NodesDone", "DAG_NodesFailed", "CRAB_FailedNodeLimit"),
 )

@@ -18,7 +18,8 @@ def was_killed(record: Record, dag: Ad | None) -> bool:
     reason = str(dag.get("RemoveReason"))
     if reason.startswith(KILLED):
         return True
-    was_over = dag.get(ROUND_ENDED) or (dag.get("EnteredCurrentStatus") or 0) >= record.expires
+    has_ended = dag.get(ROUND_ENDED) or dag.get("LastJobStatus") == JobStatus.COMPLETED
+    was_over = has_ended or (dag.get("EnteredCurrentStatus") or 0) >= record.expires
     return not (was_over or BY_US in reason or reason in _SPOOLING_FAILED)
 
 
@@ -44,6 +45,7 @@ def kill_if_removed(services: Services, record: Record, round_: Round, dag: Ad |
         if record.kill or not is_live or any((r.spooled_at or 0) >= killed_at for r in later):
             return record
         record = record.with_event(warning).with_warnings([] if BY_US in reason else [warning])
-        return replace(steps.stop(record, Status.KILLED, services.settings), killed_at=killed_at or None)
+        record = steps.stop(record, Status.KILLED, services.settings)
+        return replace(record, killed_at=killed_at or None, dag_was_removed=BY_US not in reason)
 
     return services.dispatcher.update_and_wake(record.name, killed)

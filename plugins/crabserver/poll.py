@@ -72,8 +72,11 @@ def _recover(services: Services) -> None:
     settings, rest = services.settings.of(CrabserverSettings), clients_of(services).rest
     if settings.old_worker_stopped:
         for status in ("HOLDING", "KILLRECALL", *_HALF_DONE):
-            for row in rest.records(status, _RECOVERY_LIMIT, settings.old_worker):
-                rest.assign(row["tm_taskname"], services.settings.name)
+            try:
+                for row in rest.records(status, _RECOVERY_LIMIT, settings.old_worker):
+                    rest.assign(row["tm_taskname"], services.settings.name)
+            except UnclearServerError as error:  # one broken row fails its list, and must not stop the others
+                get_logger().error("The old worker's rows cannot be taken", status=status, error=str(error))
     for status in _HALF_DONE:
         _take_rows(services, status, _RECOVERY_LIMIT)
 

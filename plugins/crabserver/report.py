@@ -38,6 +38,7 @@ _MAX_COLUMN_FAILURES = 3
 _LONGEST_PAUSE_S = 3600
 _AFTER_A_FAULT_S = 60
 _RECALL_STATUSES = ("TAPERECALL", "KILLRECALL")
+_ROW_IS_KILLED = "The task was stopped, because crabserver shows it as KILLED."
 
 _AFTER_AN_UNCLEAR_ERROR_S = 600
 
@@ -134,9 +135,9 @@ class Reporter:
         if not (answer or digest != self._sent.facts or (cursor.command and not cursor.held)):
             return record
         row = self._row_after_recall(record)
-        if row.status == "KILLED" and record.recall_rules and len(record.rounds) <= 1 and not record.ended:
-            # CRAB's own TaskWorker answers the kill of any row that names a recall rule, if it sees it first.
-            self._services.commands.kill(self._name)
+        if row.status == "KILLED" and not (record.ended or record.kill):
+            # CRAB's own TaskWorker has answered the kill, or an operator has resubmitted the task here.
+            self._services.commands.kill(self._name, lambda record: record.with_warnings([_ROW_IS_KILLED]))
         record, ours = self._hold_row(record, row)
         unclear_error = self._send_columns(calls_for(facts, row))
         if unclear_error and self._sent.failures < _MAX_COLUMN_FAILURES:

@@ -32,6 +32,9 @@ def status_cache(record: Record, jobs: Mapping[str, JobHistory], again: Containe
     content: dict[str, Any]
     if jobs:
         nodes = {job.id: _node(job, job.id in again) for job in jobs.values()}
+        for node in nodes.values() if record.dag_was_removed else ():
+            if node["State"] == JobState.KILLED:  # `crab resubmit` takes only failed jobs
+                node |= {"State": JobState.FAILED.value, "Error": [_REMOVED, "Its DAG was removed.", {}]}
         # While this says that the task runs, the Publisher gathers files for larger blocks.
         nodes["DagStatus"] = {"DagStatus": _DAGMAN_CODES[dag_status(record)]}
         content = {"overallDagStatus": dag_status(record), "nodes": nodes}

@@ -140,7 +140,7 @@ class Migration:
         eventually(lambda: self.services.store.get(name).ended, "our task to end")
         dags = [ad for ad in self.ever(name) if ad.get("CRAB_DAGType") == "BASE"]
         self.judges("its kill of our task is followed by no further DAG", len(dags) == 1, dags)
-        self.is_killed("and is true", "victim", OLD)
+        self.is_killed("and is true", "victim", OLD, job_state="failed")
 
     def configures(self, request):
         self.alice.configures(request, {"fails": {"1": 8006}, "sleeps": {"2": 7200}}, **_OPTIONS)
@@ -190,11 +190,11 @@ class Migration:
 
         self.at_once(one, *workers)
 
-    def is_killed(self, stage, request, worker):
+    def is_killed(self, stage, request, worker, job_state="killed"):
         self.waits_for_row(request, tm_task_status="KILLED")
         live = self.live(self.name(request), "BASE", "Job")
         self.judges(f"{stage}: {worker} kills {request}, and nothing of it is live", not live, live)
-        self.shows(request, worker, "KILLED", job(2, "killed"))
+        self.shows(request, worker, "KILLED", job(2, job_state))
 
     def shows(self, request, worker, status, *jobs):
         heading = rf"Task Worker:\s{re.escape(AT_CERN)} - {worker}$", rf"server:\s{status}$"

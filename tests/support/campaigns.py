@@ -2,11 +2,15 @@
 
 import json
 
+import pytest
+
+from actions.chained import note_round_input
 from worker.api import Attempt, JobState, RoundState, Status, clock, ledger_of, replace
 from worker.contracts.storage import Write
 from worker.engine import steps
 from worker.engine.outcome import with_incomplete_jobs
 from worker.model.history import with_jobs
+from worker.planning import run_offline
 from worker.settings.loading import merge
 
 
@@ -61,3 +65,19 @@ def start(desk, task, states, for_s):
         )
 
     desk.store.update(task, started)
+
+
+def prepared(desk, name):
+    """Run the actions that find and split a task's input."""
+    request, artifacts = desk.store.request(name), desk.services.artifacts.of(name)
+    context = run_offline(request, desk.services, artifacts, before="SiteMatcher")
+    note_round_input(context)
+    return context
+
+
+def play(desk, name, *endings):
+    """As `desk.play`, for a task that reads another's outputs."""
+    context = prepared(desk, name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(desk, "planned", lambda _: (context.record, context.round_jobs()))
+        return desk.play(name, *endings)

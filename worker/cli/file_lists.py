@@ -82,6 +82,9 @@ class Lists:
         if self.fileset:
             fileset = {name: self._dataset(samples[name], paths[name], name not in faults) for name in paths}
             texts[self.fileset] = json.dumps(fileset, indent=1)
+        for name in faults.keys() - paths.keys() if self.lists else ():
+            assert self.lists
+            (self.lists / f"{name}.txt").unlink(missing_ok=True)  # an earlier list would pass for today's
         for path, text in texts.items():
             try:
                 write_file(path, iter([os.fsencode(text + "\n")]))

@@ -26,6 +26,7 @@ from worker.client.client import Client
 from worker.client.fetch import Fetched
 from worker.client.logs import job_log
 from worker.client.names import is_campaign, job_ids
+from worker.client.output_folder import lost_folder
 from worker.client.outputs import Outputs, chosen_attempts, stored_names
 from worker.client.view import TaskView
 from worker.errors import Fail, Refuse, Retry, printable
@@ -113,7 +114,10 @@ def getoutput(
 
 
 def _dump(client: Client, name: str, ids: tuple[str, ...], prefix: str, *, as_json: bool) -> Outcome:
-    accepted = chosen_attempts(ledger_of(client.services, name), ids)
+    ledger = ledger_of(client.services, name)
+    if lost := lost_folder(ledger):
+        raise Fail(lost)
+    accepted = chosen_attempts(ledger, ids)
     files = [
         lfn if attempt.task.request.output.folder else prefix + lfn
         for attempt in accepted

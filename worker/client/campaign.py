@@ -32,7 +32,7 @@ class BySample(dict[str, T]):
 
     @property
     def complete(self) -> bool:
-        """Whether there are no `errors`, and for `outputs` and `report`, each sample's data is whole."""
+        """Whether there are no `errors`, and for `outputs`, `fetch` and `report`, all data is whole."""
         return not self.errors and all(getattr(one, "complete", True) for one in self.values())
 
 

@@ -37,7 +37,11 @@ def with_input_task(services: Services, request: TaskRequest) -> TaskRequest:
         return request
     store, user = services.store, request.user.name
     try:
-        name = first_task(store, store.require(names.one_task(names.find(store, typed, user))))
+        found = names.one_task(names.find(store, typed, user))
+        # A part of a name could bind the task to another input than its author meant, and nobody would see.
+        if typed not in (found, names.request_name(found)) and not found.endswith(f"_{_project(typed)}"):
+            raise Refuse(f"No task has the requestName {quoted(typed)}. Is {found} meant?", "unknown_task")
+        name = first_task(store, store.require(found))
     except Refuse as refusal:
         own = f"Only tasks of {user} can be named."
         raise Refuse(f"Data.inputTask: {refusal}\n{own}", refusal.code) from None
@@ -46,6 +50,11 @@ def with_input_task(services: Services, request: TaskRequest) -> TaskRequest:
         raise Refuse(f"Data.inputTask: {name} was refused, and has no outputs: {record.failure}")
     check_outputs(store.request(name), request.data.input_outputs)
     return replace(request, data=replace(request.data, input_task=name))
+
+
+def _project(typed: str) -> str:
+    """Return the name of the CRAB project folder that `typed` stands for."""
+    return "crab_" + Path(typed).name.removeprefix("crab_")
 
 
 def check_outputs(source: TaskRequest, wanted: tuple[str, ...]) -> None:

@@ -28,7 +28,7 @@ from worker.settings.existing_pool import last_pool, remember_pool
 from worker.settings.loading import load_settings
 from worker.store import campaigns, workers
 from worker.store.campaigns import Sample
-from worker.store.recoveries import with_recoveries
+from worker.store.recoveries import recoveries_of, with_recoveries
 from worker.store.tasks import TaskStore
 
 if TYPE_CHECKING:
@@ -379,12 +379,16 @@ class Client:
         The missing files that `exclude_files` fits are given up, as with Data.excludeFiles. If the task
         lacks nothing, its merge is recovered, and `merge_command` takes the place of Merge.command.
         """
-        from worker.client.chained import revive_merge, to_mend
+        from worker.client.chained import lacks_nothing, revive_merge, to_mend
         from worker.client.recovery import recover
 
         request = _resubmit_request((), memory_mb, disk_mb, runtime_min, priority, whitelist, blacklist)
         self.settings_for_jobs()
         view = self.status(self.find(task, own=True))
+        merge = view.record.merged_as if merge_command is None and lacks_nothing(view) else None
+        if merge and revive_merge(self.services, view.record):
+            self.hand_over(merge)
+            return merge
         if view.merges:
             view = self.status(to_mend(self.services, view))
         name = recover(
@@ -405,7 +409,7 @@ class Client:
     def kill(
         self, task: PathName, job_ids: JobIds = None, *, reason: str | None = None, transfers: bool = False
     ) -> Record:
-        """Stop a task with its merge, or only some of its jobs. `reason` is shown among the task's warnings.
+        """Stop a task with its recoveries and merge, or only some of its jobs. `reason` becomes a warning.
 
         Jobs that have succeeded are left alone, unless `transfers` cancels their pending transfers.
         """
@@ -420,9 +424,12 @@ class Client:
         if transfers:
             raise Refuse("--transfers needs --jobids, to name the jobs whose outputs are to be given up.")
         record = commands.kill(name, with_reason)
-        for merge in self.services.store.get_many(filter(None, [record.merged_as])):
-            for running in (one for one in with_recoveries(self.services.store, merge) if not one.ended):
-                commands.kill(running.name, with_reason)
+        store = self.services.store
+        others = [*recoveries_of(store, record)]
+        for merge in store.get_many(filter(None, [record.merged_as])):
+            others += with_recoveries(store, merge)
+        for running in (one for one in others if not one.ended):
+            commands.kill(running.name, with_reason)
         self.hand_over(name)
         return record
 

@@ -29,6 +29,7 @@ from worker.client.outputs import (
 )
 from worker.client.view import TaskView
 from worker.contracts.storage import Artifacts
+from worker.errors import Fail
 from worker.model.base import Frozen, dump, load, replace
 from worker.model.exit_codes import RESULT_LOST
 from worker.model.history import JobHistory
@@ -40,6 +41,7 @@ from worker.reading import MB
 from worker.services import Services
 from worker.settings import Settings
 from worker.store.bundle import BUNDLE, DESCRIPTION
+from worker.store.chains import with_merge
 from worker.store.results import (
     LOGS,
     MAIN_LOG,
@@ -75,6 +77,13 @@ class Fetched:
     """The site at which those jobs have stored outputs. Such outputs are not fetched."""
     verdict: str = ""
     """Whether the data is whole, and what to type. Empty if jobs were chosen, or a file is `changed`."""
+    lacks_input: bool = False
+    """For the outputs of all jobs: whether some of the selected input is in none of them."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether the folder holds all that was asked for, once."""
+        return not (self.lacks_input or self.damaged or self.changed)
 
 
 def own_folder(out: Path, task: str) -> Path:
@@ -215,8 +224,11 @@ def save_outputs(
     if (own := family.tasks[0].request.output.folder) and out.resolve() == Path(own.path).resolve():
         return _in_place(services.settings, family, ledger, out, ids)
     folder, chosen = _Folder(services, family, out), chosen_attempts(ledger, ids)
+    if not apart:
+        _refuse_second_copy(services, family, out)
     fetched = Fetched(
         folder.place(apart=apart),
+        lacks_input=not (ids or ledger.complete),
         jobs=len(ids) or sum(len(task.specs) for task in ledger.tasks),
         finished_jobs=len(chosen),
         storage_site=ledger.tasks[0].request.output.destination
@@ -242,11 +254,27 @@ def save_outputs(
     )
 
 
+def _refuse_second_copy(services: Services, family: Ledger, out: Path) -> None:
+    """A task, its merge, and a task that --again has replaced all hold the same events."""
+    first, own = family.tasks[0].record, {task.record.name for task in family.tasks}
+    related = {record.name for record in with_merge(services.store, first)}
+    label = first.label
+    sample = label and rf".*_crab_{re.escape(f'{label.campaign}_{label.sample}')}(_merge)?(_recover[0-9]*)*"
+    for key, (member, _) in _read_notes(out, services.settings.home_path).outputs.items():
+        is_same_data = member.task in related or (sample and re.fullmatch(sample, member.task))
+        if is_same_data and member.task not in own and (out / key).is_file():
+            raise Fail(
+                f"{out} holds files of {member.task}, such as {key}. With those of {first.name} it would "
+                "hold the same events twice. Move them away, or fetch to another folder."
+            )
+
+
 def _in_place(settings: Settings, family: Ledger, ledger: Ledger, out: Path, ids: Sequence[str]) -> Fetched:
     """List the outputs that the jobs have put into `out` themselves. Only their sizes are checked."""
     name, chosen = ledger.tasks[0].record.name, chosen_attempts(ledger, ids)
     jobs = len(ids) or sum(len(task.specs) for task in ledger.tasks)
-    fetched = Fetched(out, jobs=jobs, finished_jobs=len(chosen))
+    is_whole = (ids or ledger.complete) and not output_folder.lost_folder(family)
+    fetched = Fetched(out, jobs=jobs, finished_jobs=len(chosen), lacks_input=not is_whole)
     for one in chosen:
         for file in stored_files(one):
             with noting_damage(fetched, _job_label(one.job.id, one.task.record.name, name), one.attempt):

@@ -42,9 +42,8 @@ def _running_log(services: Services, view: TaskView, job: JobHistory) -> bytes:
     schedd, condor_id = job.round.schedd, job.node.condor_id
     if not (schedd and condor_id):
         return b""
-    collector = services.store.request(view.record.name).collector
     try:
-        packed = services.condor.peek(schedd, condor_id, ".zip", MAX_MB << 20, collector)
+        packed = services.condor.peek(schedd, condor_id, ".zip", MAX_MB << 20)
         return _main_log(files_in(BytesIO(packed), LOGS))
     except DamagedResult:
         raise Retry(f"The log of job {job.id} cannot be read just now: it is being packed.") from None

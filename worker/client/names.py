@@ -128,6 +128,10 @@ def _by_part(store: TaskStore, typed: str, user: str | None) -> str:
     else:
         # An exact requestName wins, even if it is also the start of a longer one.
         found = [name for name in names if name.endswith(f"_crab_{typed}")]
+    if found[1:]:  # A sample's name means the task that it has now.
+        firsts = (r for r in store.get_many(found) if not (r.recovers or r.name.endswith("_merge")))
+        replaced = {record.name for record in firsts if store.campaigns.successor(record)}
+        found = [name for name in found if name not in replaced] or found
     found = found or [name for name in names if typed and typed in name]
     found = found or [name for name in names if typed and typed.lower() in name.lower()]
     if not found:

@@ -209,13 +209,21 @@ def content(settings: Settings, request: TaskRequest, file: OutputFile) -> Chunk
         raise DamagedResult(f"{file.lfn} is not the file that the job wrote")
 
 
+def lost_folder(family: Ledger) -> str:
+    """Say so if the folder that is the task's storageSite no longer shows the task's outputs."""
+    folder = family.tasks[0].request.output.folder
+    if not (folder and family.accepted) or os.path.isdir(claim_of(folder)):
+        return ""
+    why = "was moved or deleted, has gone to another task, or is not mounted on this machine"
+    return f"The task's folder {folder.path} {why}."
+
+
 def problems_of(family: Ledger) -> list[str]:
     """Say what would mislead somebody who reads all files in the folder."""
     if not (folder := family.tasks[0].request.output.folder):
         return []
     if not os.path.isdir(claim_of(folder)):
-        why = "was moved or deleted, has gone to another task, or is not mounted on this machine"
-        return [f"The task's folder {folder.path} {why}."] if family.accepted else []
+        return [lost] if (lost := lost_folder(family)) else []
     if names := [name for task in family.tasks for name in _uncounted(task)]:
         return [
             f"{folder.path} also holds {some_of(names)}, from jobs that do not count. Leave those files out, "

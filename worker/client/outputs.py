@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from worker.client.output_folder import problems_of
+from worker.client.output_folder import lost_folder, problems_of
 from worker.client.stored_outputs import Presence, StoredOutputs
 from worker.engine.outcome import remedy, update_from_ledger
 from worker.model import work as works
@@ -143,6 +143,8 @@ def outputs_of(services: Services, name: str, *, verify: bool = False) -> Output
     verdict = verdict_and_remedy(ledger)
     if is_damaged:
         verdict = _SOME_LOST if verify else lost_outputs_verdict(name)
+    elif lost_folder(family):
+        verdict, is_damaged = "The outputs cannot be found.", True
     excluded = [name for one in ledger.with_sources for name in works.files_of(one.excluded)]
     notices = [task.record.rule_notice for task in ledger.tasks if task.record.output_rules]
     is_whole = ledger.complete and not is_damaged

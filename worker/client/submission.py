@@ -36,6 +36,7 @@ from worker.stack.task_paths import TaskPaths
 from worker.store import keys, workers
 from worker.store.artifacts import FolderStore
 from worker.store.campaigns import Entry, Sample, whole_name
+from worker.store.chains import readers_of
 
 LOCK_S = 20
 """A command that was killed holds up the next one for this long."""
@@ -323,6 +324,9 @@ def _reserve(services: Services, campaign: str, plan: _Plan, warn: Warn) -> None
         warn(f"{campaign} also has {some_of(staying)}, which this file lacks.")
     if not (plan.new or dropped):
         return
+    if readers := _reading_campaigns(services, campaign):
+        how = f"with --again {','.join(plan.replaced)}" if plan.replaced else "again"
+        warn(f"{some_of(readers)} reads {campaign}, and lacks what is new. Submit its file {how}.")
     for sample in plan.replaced.values():
         for task in (*sample.merges, *sample.tasks):
             if not task.ended:  # it waits for a failed input, and must not start beside its successor
@@ -337,6 +341,13 @@ def _reserve(services: Services, campaign: str, plan: _Plan, warn: Warn) -> None
     for name, request in plan.new.items():
         assert request.label
         plan.new[name] = replace(request, label=replace(request.label, claim=claims[name]))
+
+
+def _reading_campaigns(services: Services, campaign: str) -> set[str]:
+    store = services.store
+    tasks = [entry.task for entry in store.campaigns.entries(campaign).values() if entry.task]
+    readers = store.get_many(reader for task in tasks for reader in readers_of(store, task))
+    return {whole_name(reader.user, reader.label.campaign) for reader in readers if reader.label} - {campaign}
 
 
 @contextmanager

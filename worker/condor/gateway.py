@@ -129,13 +129,12 @@ class Gateway:
             self.fetch(schedd, constraint, files[: len(files) // 2], folder, deadline_s)
             self.fetch(schedd, constraint, files[len(files) // 2 :], folder, deadline_s)
 
-    def peek(self, schedd: str, job: str, ending: str, max_bytes: int, collector: str | None = None) -> bytes:
+    def peek(self, schedd: str, job: str, ending: str, max_bytes: int) -> bytes:
         """Return, from its execute node, the output file of a running job whose name has this ending."""
         # Shorter than the call's deadline, so that a hung execute node does not make its schedd count as
         # silent.
         timeout_s = min(self._settings.call_deadline_s, SLOW_FAILURE_S) * 2 / 3
-        arguments = (collector or self._collector, schedd, job, ending, max_bytes, timeout_s)
-        return cast(bytes, self._call(schedd, "peek", arguments))
+        return cast(bytes, self._call(schedd, "peek", (job, ending, max_bytes, timeout_s)))
 
     def refresh_proxy(self, schedd: str, cluster: int, proxy: Path) -> None:
         self._call(schedd, "refresh_proxy", (cluster, str(proxy)))

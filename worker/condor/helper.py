@@ -117,9 +117,7 @@ def fetch(location: Ad, constraint: str, files: str, folder: str) -> None:
     raise RuntimeError("other fetches from this DAG kept overwriting its list of files")
 
 
-def peek(
-    location: Ad, collector: str, name: str, job: str, ending: str, max_bytes: int, timeout_s: float
-) -> bytes:
+def peek(location: Ad, job: str, ending: str, max_bytes: int, timeout_s: float) -> bytes:
     """The bindings cannot ask a starter for a file, so this takes HTCondor's own tool."""
     program = shutil.which("condor_tail", path=htcondor2.param.get("BIN")) or shutil.which("condor_tail")
     if not program:
@@ -131,7 +129,8 @@ def peek(
     ]
     if not files:
         raise RuntimeError("the job is no longer running")
-    options = ["-pool", collector, "-name", name, "-no-stdout", "-maxbytes", str(max_bytes)]
+    # By its address, since condor_tail would take a schedd's name without an @ for a host's.
+    options = ["-name", str(location["MyAddress"]), "-no-stdout", "-maxbytes", str(max_bytes)]
     try:
         done = subprocess.run(
             [program, *options, f"{cluster}.0", files[0]], capture_output=True, timeout=timeout_s

@@ -108,7 +108,8 @@ def _sample_view(services: Services, sample: Sample) -> SampleView:
         _cause(services.store, current) if current and not sample.lacking else why_lacking(services, sample)
     )
     done = 1 - math.prod(map(_unread_share, tasks))
-    if status == Status.COMPLETED and tasks[1:] and (fault := _fault_in_ledger(services, tasks[0].name)):
+    is_in_doubt = status == Status.COMPLETED and (tasks[1:] or _reads_a_replaced_task(services, tasks[0]))
+    if is_in_doubt and (fault := _fault_in_ledger(services, tasks[0].name)):
         (done, cause), status = fault, Status.FAILED
     counts = Counter(_counts(tasks[-1]) if tasks else {})
     counts[JobState.FINISHED.value] += sum(_counts(task)[JobState.FINISHED] for task in tasks[:-1])
@@ -127,6 +128,11 @@ def _sample_view(services: Services, sample: Sample) -> SampleView:
     )
 
 
+def _reads_a_replaced_task(services: Services, record: Record) -> bool:
+    source = next(iter(services.store.get_many(filter(None, [record.input_task]))), None)
+    return bool(source and Campaigns(services.redis, services.store).successor(source))
+
+
 def _fault_in_ledger(services: Services, name: str) -> tuple[float, str] | None:
     """A recovered task stays FAILED, so its status cannot show that it has since lost an output."""
     from worker.engine.outcome import unread_share
@@ -137,6 +143,7 @@ def _fault_in_ledger(services: Services, name: str) -> tuple[float, str] | None:
     except TaskWorkerError as error:
         return 0, f"Whether the data is whole cannot be told: {error}"
     is_sound = ledger.missing == ledger.left_out and not (ledger.doubled or ledger.unselected)
+    is_sound &= not ledger.tasks[0].source_is_replaced
     return None if is_sound else (1 - unread_share(ledger), ledger.verdict())
 
 

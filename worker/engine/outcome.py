@@ -48,7 +48,9 @@ def _data_failure(ledger: Ledger) -> str | None:
 
 def remedy(ledger: Ledger) -> str:
     """Return what the user can do about the first problem with the task's data."""
-    source = ledger.tasks[0].source
+    source, label = ledger.tasks[0].source, ledger.tasks[0].record.label
+    if ledger.tasks[0].source_is_replaced:
+        return f"Submit its file again{f', with --again {label.sample}' if label else ''}."
     if source and ledger.input_fault and not (ledger.missing and ledger.tasks[0].jobs):
         return remedy(source)
     if running := next((task.record.name for task in ledger.tasks if not task.record.ended), None):

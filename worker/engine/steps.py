@@ -106,7 +106,7 @@ def stop(record: Record, ending: Status, settings: Settings) -> Record:
     No DAG can be committed afterwards, since the running step loses its lease.
     """
     stopped = replace(cancel_planned(record, "The task was stopped."), kill=ending, resubmits=())
-    return begin(replace(stopped, killed_at=clock.now()), Command.KILL, settings)
+    return begin(replace(stopped, killed_at=clock.now(), dag_was_removed=False), Command.KILL, settings)
 
 
 def cancel_planned(record: Record, reason: str) -> Record:

@@ -46,6 +46,8 @@ class Evidence:
     """For a chained task: the ledger of the task whose outputs it reads. None if that has been deleted."""
     withdrawn: frozenset[str] = frozenset()
     """The input files that are no longer among those outputs, and that nothing has replaced."""
+    source_is_replaced: bool = False
+    """Whether the input task's sample has got a new task by --again since this one was submitted."""
 
     def given(self, job_id: str) -> Work:
         """Return the work that a job was given in its latest round."""
@@ -243,6 +245,8 @@ class Ledger:
     def input_fault(self) -> str:
         """For a chained task: say what keeps the outputs that it reads from being whole, if anything does."""
         source, name = self.tasks[0].source, self.tasks[0].request.data.input_task
+        if self.tasks[0].source_is_replaced:
+            return f"Its input task {name} has since been replaced by --again, so this needs a new task too."
         if not name or (source and source.complete):
             return ""
         if not source:

@@ -221,6 +221,8 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     frontend: dict[str, Any] = {}
     """The front end's own notes."""
     killed_at: float | None = None
+    dag_was_removed: bool = False
+    """Whether the last kill was somebody's removal of a DAG, and no command."""
     foreign_schedd: str | None = None
     """A schedd that the front end has named with a kill, and to which this service has sent no round."""
     disowned_tokens: tuple[str, ...] = ()

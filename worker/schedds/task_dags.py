@@ -18,7 +18,7 @@ Found = tuple[str, Ad]
 
 ATTRIBUTES = (
     *("ClusterId", "JobStatus", "HoldReasonCode", "NumJobStarts", "QDate", "EnteredCurrentStatus"),
-    *("CRAB_DAGType", "CRAB_Attempt", "RemoveReason", TOKEN, BUNDLE, ROUND_ENDED),
+    *("CRAB_DAGType", "CRAB_Attempt", "RemoveReason", "LastJobStatus", TOKEN, BUNDLE, ROUND_ENDED),
 )
 
 

@@ -244,7 +244,8 @@ def _with_full_paths(settings: Settings) -> Settings:
 
 
 def _environment() -> dict[str, str]:
-    environment = dict(os.environ)
+    """A login's folder for temporary files may be deleted when its user logs out."""
+    environment = {name: value for name, value in os.environ.items() if name not in ("TMPDIR", "TEMP", "TMP")}
     for name in environment.keys() & {"CONDOR_CONFIG", "X509_USER_PROXY", "PYTHONPATH", "PATH"}:
         environment[name] = os.pathsep.join(map(_full, environment[name].split(os.pathsep)))
     return environment

@@ -170,6 +170,14 @@ class Campaigns:
     def samples(self, name: str) -> dict[str, Sample]:
         return Records(self._store).samples(self.entries(name))
 
+    def successor(self, first: Record) -> Entry | None:
+        """If --again has given a task's sample another task, return the sample as it is now."""
+        if not (label := first.label):
+            return None
+        stored = self._redis.hget(keys.campaign(whole_name(first.user, label.campaign)), label.sample)
+        entry = load(stored, Entry) if stored else None
+        return entry if entry and entry.task != first.name else None
+
     def reserve(self, name: str, new: Mapping[str, Entry], dropped: Collection[str]) -> dict[str, str]:
         """List samples that are about to be submitted, and return the claim of each.
 

@@ -1,5 +1,6 @@
 """Reads what the ledger is derived from: a task's record, its plans, and its jobs' reports."""
 
+import dataclasses
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +19,7 @@ from worker.model.ledger import Evidence, Ledger
 from worker.model.record import Record
 from worker.model.request import TaskRequest
 from worker.model.work import Input
+from worker.store.campaigns import Campaigns
 from worker.store.chains import merge_of
 from worker.store.recoveries import has_taken_over, recoveries_of, with_recoveries
 from worker.store.results import DamagedResult, noticing_loss, report_of
@@ -36,7 +38,11 @@ def ledger_of(services: Services, name: str) -> Ledger:
     last = tasks[-1].record.recovered_as
     if first := source_of(services, tasks[0].request):
         source = ledger_of(services, first.name)
-        tasks = [_compared(services, task, source) for task in tasks]
+        is_replaced = _is_replaced(services, tasks[0])
+        tasks = [
+            dataclasses.replace(_compared(services, task, source), source_is_replaced=is_replaced)
+            for task in tasks
+        ]
     return Ledger(tasks, deleted=last if last and not services.store.get(last) else None)
 
 
@@ -54,6 +60,16 @@ def source_of(services: Services, reader: TaskRequest) -> Record | None:
         if merge.ended or is_running or not can_be_merged(ledger_of(services, first.name)):
             return first
     return merge or first
+
+
+def _is_replaced(services: Services, reader: Evidence) -> bool:
+    """Whoever names a task that has been replaced already means that one. So does a merge."""
+    store, request = services.store, reader.request
+    first = None if request.payload.merge else store.get(request.data.input_task or "")
+    if not (entry := first and Campaigns(services.redis, store).successor(first)):
+        return False
+    successor = store.get(entry.task) if entry.task else None
+    return not successor or successor.created >= with_recoveries(store, reader.record)[0].created
 
 
 def _compared(services: Services, task: Evidence, source: Ledger) -> Evidence:

@@ -259,6 +259,17 @@ def test_refused_commands_leave_a_running_task_killable(crabserver, desk_with, r
     assert desk.store.get(running).kill is Status.KILLED
 
 
+def test_nothing_runs_under_a_row_that_is_killed(crabserver, desk):
+    name = crabserver.submit(record_named("goes_on"))
+    desk.poll_and_report()
+    desk.spool(name)
+    desk.report()
+    crabserver.table.rows[name]["tm_task_status"] = "KILLED"
+    desk.store.update(name, lambda record: record.with_warnings(["Something has changed."]))
+    desk.report()
+    assert desk.store.get(name).kill is Status.KILLED
+
+
 def test_a_task_of_another_taskworker_can_be_killed_but_not_resubmitted(crabserver, desk):
     name = crabserver.submit(record_named("old"), tm_task_status="SUBMITTED", tm_schedd=SCHEDD, clusterid=7)
     crabserver.command(name, "resubmit2", jobids=["1"])

@@ -138,6 +138,9 @@ def test_jobs_are_shown_as_what_will_become_of_them(desk, name):
     desk.end(name, Status.FAILED)
     shown = pickle.loads(served(desk, name, "status_cache.pkl"))["nodes"]
     assert (shown["1"]["State"], shown["DagStatus"]) == ("failed", {"DagStatus": 6})
+    desk.store.update(name, lambda record: replace(record, dag_was_removed=True))
+    shown = pickle.loads(served(desk, name, "status_cache.pkl"))["nodes"]
+    assert (shown["4"]["State"], shown["4"]["Error"][0]) == ("failed", 50669)
 
 
 def test_failed_probes_are_explained_where_the_client_looks(crabserver, desk, name):

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 import plugins.formats.crab
-from tests.support.campaigns import end, start, write_campaign
+from tests.support.campaigns import end, play, start, write_campaign
 from worker.api import Client, EventKind, JobState, Refuse, Status, TaskEvent, load
 from worker.client import submission
 from worker.engine import steps
@@ -332,6 +332,32 @@ def test_a_file_that_reads_a_campaign_has_a_sample_for_each_of_its_samples(desk,
     requests = {sample: desk.store.request(task) for sample, task in tasks_of(desk, "alice/hist").items()}
     assert {sample: request.data.input_task for sample, request in requests.items()} == tasks_of(desk)
     assert [request.payload.script_args for request in requests.values()] == [(), ("xsec=2",), ()]
+
+
+def test_nothing_of_a_replaced_sample_passes_for_todays_data(desk, write):
+    skim, hist = write(["a", "b"]), chained(write)
+    desk("submit", skim, hist)
+    for task in tasks_of(desk).values():
+        end(desk, task, 0, 0)
+    for task in tasks_of(desk, "alice/hist").values():
+        play(desk, task, 0, 0)
+    assert desk.client.outputs("hist").complete and desk.client.fetch("skim", "out").complete
+    desk("outputs", "skim", "--lists", "lists", "--only", "out.txt")
+
+    assert "alice/hist reads alice/skim" in desk("submit", skim, "--again", "a").err
+    assert desk.client.find("skim_a") == tasks_of(desk)["a"]
+    found = desk.client.outputs("hist")
+    assert [found[sample].complete for sample in "ab"] == [False, True] and "--again a" in found["a"].verdict
+    assert desk.client.status("hist").failed == ["a"]
+    assert not desk.client.fetch("hist", "histograms").complete
+    desk("outputs", "skim", "--lists", "lists", "--only", "out.txt", "--partial")
+    assert os.listdir("lists") == ["b.txt"]
+    end(desk, tasks_of(desk)["a"], 0, 0)
+    assert "the same events twice" in str(desk.client.fetch("skim", "out").errors["a"])
+
+    desk("submit", hist, "--again", "a")
+    play(desk, tasks_of(desk, "alice/hist")["a"], 0, 0)
+    assert desk.client.outputs("hist").complete
 
 
 def test_a_campaign_ends_when_its_merges_have_ended_or_wait_for_a_failed_input(desk, write):

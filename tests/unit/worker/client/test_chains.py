@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from actions.chained import note_round_input, pack_inputs
+from actions.chained import pack_inputs
 from actions.dag.task_json import task_description
+from tests.support.campaigns import play, prepared
 from tests.support.webdav import webdav_server
 from tests.support.wrapper import Slot
 from worker.api import JobState, Node, Refuse, RoundState, Status, Wait, dump, outputs, replace
@@ -17,7 +18,6 @@ from worker.engine import steps
 from worker.engine.cleanup import Cleanup
 from worker.engine.readers import tell_readers
 from worker.model.waiting import INPUT_FAILED
-from worker.planning import run_offline
 from worker.stack.supervisor import live_tasks
 from worker.store.ledger import ledger_of
 
@@ -36,23 +36,8 @@ def second(desk, source="skim", user="alice", **data):
     return desk.submit("hist", user=user, JobType=job_type, Data={**BY_FILE, "inputTask": source, **data})
 
 
-def prepared(desk, name):
-    """Run the actions that find and split a task's input."""
-    request, artifacts = desk.store.request(name), desk.services.artifacts.of(name)
-    context = run_offline(request, desk.services, artifacts, before="SiteMatcher")
-    note_round_input(context)
-    return context
-
-
 def jobs(desk, name):
     return [job.files for job in prepared(desk, name).round_jobs()[0].jobs]
-
-
-def play(desk, name, *endings):
-    context = prepared(desk, name)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(desk, "planned", lambda _: (context.record, context.round_jobs()))
-        return desk.play(name, *endings)
 
 
 def run_again(desk, name, job_id):
@@ -122,6 +107,9 @@ def test_a_merge_joins_each_kind_by_size_and_its_files_stand_for_their_parts(des
     assert len(desk("getoutput", skim, "--out", "merged", "--json").json["files"]) == 3
     assert [one["name"] for one in desk("outputs", "--user", "alice", "--json").json] == [skim]
     assert len(desk("getoutput", skim, "--out", "parts", "--unmerged", "--json").json["files"]) == 6
+    for mixing in (("merged", "--unmerged"), ("merged", "--jobids=3"), ("parts",)):
+        assert "the same events twice" in desk("getoutput", skim, "--out", *mixing, status=1).err
+    assert [len([*Path(folder).iterdir()]) for folder in ("merged", "parts")] == [3, 6]
     assert jobs(desk, hist) == [("task_inputs/a_1.txt",), ("task_inputs/a_2.txt",)]
     play(desk, hist, 0, 0)
 
@@ -185,6 +173,26 @@ def test_kill_and_resubmit_reach_the_merge_and_an_interrupted_submit_is_made_up_
     [advice] = desk("outputs", skim, status=1).advice
     desk(*advice)
     assert len(jobs(desk, merge)) == 1
+
+
+def test_kill_reaches_a_recovery_and_recover_starts_a_merge_that_was_killed(desk):
+    skim = desk.play(first(desk, Merge={"command": SORT}), 0, 3, 0)
+    recovery, merge = desk.client.recover(skim), f"{skim}_merge"
+    desk.client.kill(skim)
+    assert desk.store.require(recovery).kill and desk.store.require(merge).kill
+
+    whole = desk.play(first(desk, "whole", Merge={"command": SORT}), 0, 0, 0)
+    desk.client.kill(whole)
+    desk.store.update(f"{whole}_merge", lambda record: steps.end(record, Status.KILLED))
+    assert not desk.store.require(desk.client.recover(whole)).ended
+    assert len(jobs(desk, f"{whole}_merge")) == 1
+
+
+def test_a_part_of_a_name_is_no_input_task(desk):
+    skim = first(desk, "skim_old")
+    with pytest.raises(Refuse, match=f"Is {skim} meant"):
+        second(desk, "skim")
+    assert desk.store.request(second(desk, "skim_old")).data.input_task == skim
 
 
 def test_an_input_is_kept_as_long_as_its_reader_and_a_merge_goes_with_its_task(desk):
