@@ -33,10 +33,11 @@ def test_a_task_is_followed_at_its_schedd_through_a_kill_of_the_background(pool,
     )
     home, gate = Home(tmp_path / "existing-pool"), Gate(pool)
     try:
-        at_one = plain | {"_condor_SCHEDD_HOST": ONE, "PYTHONPROFILEIMPORTTIME": "1"}
+        at_one = plain | {"_condor_SCHEDD_HOST": ONE, "PYTHONPROFILEIMPORTTIME": "1", "TMPDIR": "/tmp"}
         sent = run_cli("submit", write_task(tmp_path / "a", gate.wait), "--pool", "existing", env=at_one)
         first = sent.stdout.strip()
         assert [dag["schedd"] for dag in pool.dags(first)] == [ONE]
+        assert "TMPDIR" not in psutil.Process(home.claim().pid).environ()
         for imports in (sent.stderr, home.log.read_text(), (home.path / "worker.log").read_text()):
             assert "worker.settings.loading" in imports
             assert not set(re.findall(r"worker\.stack\.(\w+)", imports)).intersection(OF_THE_PRIVATE_POOL)
@@ -48,6 +49,10 @@ def test_a_task_is_followed_at_its_schedd_through_a_kill_of_the_background(pool,
         assert [dag["schedd"] for dag in pool.dags(second)] == [TWO]
 
         gate.reached()
+        eventually(
+            lambda: "running" in json.loads(run_cli("status", first, "--json", env=plain).stdout)["counts"]
+        )
+        assert "Job 1: running" in run_cli("getlog", first, "--jobids", "1", env=plain).stdout
         psutil.Process(home.claim().pid).kill()
         gate.open()
         eventually(lambda: not pool.live(first) and not pool.live(second))

@@ -1,5 +1,7 @@
 """A storage site that takes no files, and what the schedd's history tells CMS's monitoring of the jobs."""
 
+import pytest
+
 from tests.support.gate import Gate
 from tests.support.waiting import eventually
 from tests.support.webdav import stored_files, webdav_server
@@ -49,3 +51,26 @@ def test_a_failing_destination_stops_new_jobs_until_a_resubmit(deploy, pool, tmp
     assert all(ad["CRAB_PostJobLastUpdate"] >= ad["JobStartDate"] for ad in firsts)
     assert (ads["2", 1]["CRAB_PostJobStatus"], ads["2", 1]["CRAB_DataBlock"]) == ("FINISHED", "MCFakeBlock")
     assert all(ad["PostJobPrio2"] == retry for (_, retry), ad in ads.items())
+
+
+@pytest.mark.long
+def test_automatic_splitting_goes_on_once_its_destination_is_mended(deploy, tmp_path):
+    full = [("507 Insufficient Storage", [])]
+    with webdav_server(tmp_path / "site", meddle=lambda _: next(iter(full), None)) as url:
+        stageout = {"endpoints": {"T2_XX_Store": url}, "failure_limit": 1, "check": False}
+        service = deploy({"stageout": stageout, "data": {"automatic": {"probes": 1}}})
+        task = service.task(
+            "echo $1 >out",
+            JobType={"pluginName": "Analysis", "outputFiles": ["out"]},
+            Data={"catalog": "files.json", "splitting": "Automatic", "unitsPerJob": 180, "totalUnits": -1},
+            Site={"storageSite": "T2_XX_Store"},
+        )
+        task.with_name("files.json").write_text(
+            '[{"lfn": "/store/a.root", "events": 1, "lumis": {"1": [1]}}]'
+        )
+        name = service.submit(task)
+        assert service.wait(name)["status"] == "FAILED"
+        assert any("stopped starting jobs" in text for text in service.store.get(name).warnings)
+        full.clear()
+        service.cli("resubmit", name, "--wait")
+    assert [text.strip() for text in stored_files(tmp_path / "site").values()] == [b"1-1"]

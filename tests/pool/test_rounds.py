@@ -185,3 +185,16 @@ def test_results_are_right_after_dagman_is_killed_and_with_no_worker_watching(de
         pool.act(dag["schedd"], action, f"ClusterId == {dag['ClusterId']}")
     service.cli("getoutput", name, "--out", tmp_path / "out")
     assert (tmp_path / "out/out_2.txt").read_text() == "2\n"
+
+
+@pytest.mark.long
+def test_the_removal_of_a_dag_that_has_completed_is_no_kill(deploy, pool):
+    service, gate = deploy(), Gate(pool)
+    name = service.submit(service.task(gate.wait))
+    service.until(name, lambda record: record.counts == {"running": 1})
+    service.kill_worker(service.workers[0])
+    gate.open()
+    [dag] = eventually(lambda: [dag for dag in pool.dags(name) if dag["JobStatus"] == 4], "the DAG's end")
+    assert pool.act(dag["schedd"], "Remove", f"ClusterId == {dag['ClusterId']}") == 1
+    service.start_worker()
+    assert service.wait(name)["status"] == "COMPLETED"

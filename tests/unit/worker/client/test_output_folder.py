@@ -143,6 +143,8 @@ def test_a_resubmit_makes_a_deleted_folder_again(bench):
     bench.desk.play(name, bench.stored(name, "1"))
     shutil.rmtree(bench.own)
     assert "was moved or deleted" in bench.desk("outputs", name, status=1).err
+    assert not bench.desk.client.outputs(name).complete
+    assert "was moved or deleted" in bench.desk("getoutput", name, "--dump", status=1).err
     bench.desk("outputs", name, "--verify", status=1)
     bench.desk("resubmit", name)
     bench.stored(name, "1")

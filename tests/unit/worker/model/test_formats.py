@@ -19,7 +19,7 @@ from worker.store.schedds import Sample
 STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample, Entry)
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
-    ("Record", 3): "da5cd110a588",
+    ("Record", 3): "d334203f0e88",
     ("TaskRequest", 3): "1a945eac6d70",
     ("Node", 3): "e4d1d63bc301",
     ("Plan", 3): "11640dd9947b",
