@@ -109,6 +109,7 @@ def test_a_campaign_is_run_mended_and_announced(pool, tmp_path):
 def test_the_private_pools_run_outlasts_its_terminal_and_its_task_is_found_beside_the_others(tmp_path):
     home, out = tmp_path / "home", tmp_path / "out"
     task = write_task(tmp_path / "task", "sleep 3; echo 7 >n.txt", JobType={"outputFiles": ["n.txt"]})
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, `run` would rightly ignore it
     run = start("run", task, "--out", out, home=home)
     try:
         name = next(line for line in run.stdout if "Submitted" in line).split()[1]
