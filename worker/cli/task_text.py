@@ -72,6 +72,8 @@ def next_commands(view: TaskView, situation: AdviceContext) -> Iterator[str]:
         first = name if situation.out else view.first_task  # after `run`, Redis may have stopped
         out = situation.out or Path("results", request_name(first))
         unmerged = " --unmerged" * bool(view.merges and not view.merges[0].rounds)
+        if unmerged:  # The merged files will be refused a folder that has these.
+            out = Path(f"{out if out.name else 'results'}_unmerged")
         yield f"getoutput {first} --out {shlex.quote(str(out))}{unmerged}"
 
 

@@ -217,6 +217,16 @@ def test_what_a_stopped_old_worker_has_left_is_taken_over(crabserver, at_share):
     assert [desk.store.get(name).kill for name in (recall, running)] == [Status.KILLED] * 2
 
 
+def test_a_broken_row_of_the_old_worker_does_not_keep_us_from_its_rows_of_another_status(
+    crabserver, at_share
+):
+    broken = crabserver.submit(record_named("broken"), tm_task_status="HOLDING", tw_name=OLD)
+    crabserver.table.rows[broken]["tm_split_args"] = "{"
+    left = crabserver.submit(record_named("left"), tm_task_status="QUEUED", tw_name=OLD)
+    at_share(100, old_worker_stopped=True).poll()
+    assert [place(crabserver, name)[0] for name in (broken, left)] == [OLD, OURS]
+
+
 def test_our_kill_of_an_old_task_leaves_it_its_log_and_its_worker(crabserver, at_share):
     name = crabserver.submit(record_named("old"), **SUBMITTED)
     crabserver.command(name, "kill")

@@ -188,6 +188,11 @@ def test_kill_reaches_a_recovery_and_recover_starts_a_merge_that_was_killed(desk
     assert len(jobs(desk, f"{whole}_merge")) == 1
 
 
+def test_the_unmerged_files_that_status_suggests_leave_the_folder_to_the_merged_ones(desk):
+    skim = desk.play(first(desk, Merge={"command": SORT}), 0, 3, 0)
+    assert "--out results/skim_unmerged --unmerged" in desk("status", skim).out
+
+
 def test_a_part_of_a_name_is_no_input_task(desk):
     skim = first(desk, "skim_old")
     with pytest.raises(Refuse, match=f"Is {skim} meant"):
