@@ -18,8 +18,11 @@ _held_lines: ContextVar[list[str] | None] = ContextVar("held_lines", default=Non
 
 def get_logger() -> FilteringBoundLogger:
     """Return the logger. A line with `task=name` also goes to that task's own log."""
-    if not structlog.is_configured():  # by default it prints to standard output, amid a command's JSON
-        structlog.configure(logger_factory=lambda: structlog.PrintLogger(sys.stderr))
+    if not structlog.is_configured():
+        # By default it prints amid a command's JSON, and a traceback shows variables, which may hold secrets.
+        *processors, _ = structlog.get_config()["processors"]
+        render = structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
+        structlog.configure([*processors, render], logger_factory=lambda: structlog.PrintLogger(sys.stderr))
     logger: FilteringBoundLogger = structlog.get_logger()
     return logger
 
