@@ -31,7 +31,7 @@ def runtime_file(name: str) -> bytes:
 def schedd_scripts() -> list[tuple[str, bytes]]:
     """Return the programs that run on the schedd, by their names in the bundle."""
     modules = [(f"actions/runtime/{name}", runtime_file(name)) for name in ("judge.py", "postjob.py")]
-    return [*((name, runtime_file(name)) for name in (names.BOOTSTRAP, "post.py")), *modules]
+    return [*((name, runtime_file(name)) for name in (names.BOOTSTRAP, "post.sh", "post.py")), *modules]
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _dag_lines(jobs: Sequence[JobSpec], node_vars: NodeVars, settings: JobSettin
             yield f"SCRIPT {_deferral(seconds)} PRE Job{job.id} post.py pre {seconds}"
     yield 'VARS ALL_NODES PREPEND retry="$(RETRY)"'
     arguments = "$JOB $RETRY $MAX_RETRIES $RETURN $JOBID"
-    yield f"SCRIPT {_deferral(settings.retry_delay_s)} POST ALL_NODES post.py post {arguments}"
+    yield f"SCRIPT {_deferral(settings.retry_delay_s)} POST ALL_NODES post.sh post {arguments}"
     yield f"ABORT-DAG-ON ALL_NODES {postjob.STOP_THE_DAG} RETURN 2"
     yield f"RETRY ALL_NODES {settings.retries} UNLESS-EXIT {postjob.FAILED}"
     for job in jobs:

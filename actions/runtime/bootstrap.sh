@@ -65,5 +65,9 @@ export _CONDOR_DAGMAN_LOG=RunJobs.dag.dagman.out _CONDOR_MAX_DAGMAN_LOG=0 _CONDO
 export _CONDOR_DAGMAN_VERBOSITY=3 # this script and the POST script read its log
 export _CONDOR_DAGMAN_ABORT_DUPLICATES=true _CONDOR_DAGMAN_MAX_RESCUE_NUM=1
 export _CONDOR_DAGMAN_RETRY_NODE_FIRST=true # or a retry would wait until all other jobs have been submitted
+# By default DAGMan acts every 5 s, and submits at most 100 jobs each time. An admin's own choice stays.
+case $(condor_config_val -verbose DAGMAN_USER_LOG_SCAN_INTERVAL 2>/dev/null) in
+*'<Default>'*) export _CONDOR_DAGMAN_USER_LOG_SCAN_INTERVAL=1 ;;
+esac
 exec condor_dagman -f -l . -Dag RunJobs.dag -Lockfile RunJobs.dag.lock -AutoRescue 0 $recovery "$@" \
     -Suppress_notification -Dagman "$(command -v condor_dagman)" -CsdVersion "$(condor_version | head -n 1)"

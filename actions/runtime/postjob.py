@@ -1,7 +1,7 @@
 """DAGMan's POST script: judges an attempt, and appends the verdict to the round's journal.
 
-It runs on the schedd, and DAGMan may run it twice for one attempt. It starts once for every job, so it
-imports no large module for a job that succeeded.
+It runs on the schedd, and DAGMan may run it twice for one attempt. post.sh starts it for all but
+the plainest successes.
 """
 
 import fcntl
@@ -20,14 +20,12 @@ from .judge import (
     read_report,
 )
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
 DONE, RETRY, FAILED, STOP_THE_DAG, NOT_YET = 0, 1, 2, 3, 4
 WALL_TIME = 50664
 JOURNAL_BYTES = 16 << 10
 """A file of the journal is full at this size. The worker fetches only the newest."""
+NEWEST, COUNTED = "journal.newest", "journal.counted"
+_VERDICT = r'(?m)^\{"id": "([\d-]+)", "verdict": "(\w+)"'
 EDIT_TIMEOUT_S = 30
 SUBMIT_TRY_BYTES = 64 << 10
 # In DAGMan's log, from direct submission or from condor_submit. A reason can have further lines, which do not
@@ -81,14 +79,25 @@ def _refusal(job_id: str) -> str:
     return next(limits, errors)
 
 
-def _journal_files() -> "Iterator[str]":
-    """Yield the names of the journal's files, up to the first that is not full."""
-    number = 0
-    while True:
-        yield f"journal.{number}.jsonl"
-        if _size(f"journal.{number}.jsonl") < JOURNAL_BYTES:
-            return
+def _newest_journal() -> int:
+    """Return the number of the journal's first file that is not full.
+
+    The file NEWEST only says where to start looking, so a number that is lost or cut short does no harm.
+    """
+    noted = number = int(_text(NEWEST).strip("\0\n") or 0)
+    while _size(f"journal.{number}.jsonl") >= JOURNAL_BYTES:
         number += 1
+    if number != noted:
+        _write_if_possible(NEWEST, f"{number}\n")
+    return number
+
+
+def _write_if_possible(path: str, text: str) -> None:
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError:
+        pass
 
 
 def append_to_journal(job_id: str, retry: int, verdict: str, attempt: str, errors: str = "[]") -> None:
@@ -98,20 +107,36 @@ def append_to_journal(job_id: str, retry: int, verdict: str, attempt: str, error
     )
     sizes = f'"result_bytes": {result}, "report_bytes": {report}'
     rest = f'"attempt": {attempt}' + (f', "errors": {errors}' if errors != "[]" else "")
-    with open("policy.json", "rb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        *_, newest = _journal_files()
-        with open(newest, "ab") as journal:
-            journal.write(f'\n{{"id": "{job_id}", "verdict": "{verdict}", {sizes}, {rest}}}\n'.encode())
+    _append(f'\n{{"id": "{job_id}", "verdict": "{verdict}", {sizes}, {rest}}}\n'.encode())
+
+
+def _append(lines: bytes) -> None:
+    """If another script has filled the file first, the worker may have left it. Then write them again."""
+    while True:
+        with open(f"journal.{_newest_journal()}.jsonl", "ab") as journal:
+            journal.write(lines)
+            journal.flush()
+            if journal.tell() - len(lines) < JOURNAL_BYTES:
+                return
 
 
 def too_many_failed(limit: int) -> bool:
+    """Count each job's last verdict. Those in the journal's full files are read once, and kept in COUNTED."""
+    import json
     import re
 
-    lines = (
-        re.findall(r'(?m)^\{"id": "([\d-]+)", "verdict": "(\w+)"', _text(name)) for name in _journal_files()
-    )
-    verdicts = list(dict(entry for entries in lines for entry in entries).values())
+    with open("policy.json", "rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            first, by_job = json.loads(_text(COUNTED))
+        except ValueError:
+            first, by_job = 0, {}
+        newest = _newest_journal()
+        for number in range(first, newest + 1):
+            by_job.update(re.findall(_VERDICT, _text(f"journal.{number}.jsonl")))
+        if newest != first:
+            _write_if_possible(COUNTED, json.dumps([newest, by_job]))
+    verdicts = list(by_job.values())
     failed, done = verdicts.count("failed"), verdicts.count("done")
     return failed + done > limit and failed > done
 

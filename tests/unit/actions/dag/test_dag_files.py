@@ -8,6 +8,7 @@ import re
 import subprocess
 import tarfile
 import time
+from types import SimpleNamespace
 
 import classad2
 import htcondor2
@@ -49,7 +50,7 @@ def bundle(tmp_path):
 def script(spool, *arguments):
     """Run it as DAGMan does, with the oldest Python that a schedd may have, and in the C locale."""
     environment = {"PATH": f"{spool}/bin:{old_python_folder()}:{os.defpath}", "CONDOR_ID": "6.0"}
-    run = subprocess.run(["./post.py", *arguments], cwd=spool, env=environment, capture_output=True)
+    run = subprocess.run(["./post.sh", *arguments], cwd=spool, env=environment, capture_output=True)
     assert run.stderr == b""
     return run.returncode
 
@@ -178,6 +179,83 @@ def test_the_script_records_a_kill_reports_to_the_schedd_and_stops_a_failing_dag
     assert (killed.word, failed.word, failed.attempt.cpu_user_s) == ("killed", "failed", 3)
     assert failed.attempt.message == "Removed for wall time: trop tôt"
     assert "condor_qedit 7.0 JobExitCode 50664" in (spool / "asked").read_text()
+
+
+def succeed(spool, job_id, run=script):
+    (spool / f"jobs/result.{job_id}.1.zip").write_bytes(bytes(401))
+    (spool / f"jobs/report.{job_id}.1.json").write_bytes(bytes(93))
+    assert run(spool, "post", f"Job{job_id}", "1", "2", "0", "7.0") == postjob.DONE
+
+
+def without_python(spool, *arguments):
+    (spool / "post.py").rename(spool / "away.py")
+    try:
+        return script(spool, *arguments)
+    finally:
+        (spool / "away.py").rename(spool / "post.py")
+
+
+def test_a_success_needs_no_python_and_gets_the_line_that_the_judge_would_give_it(bundle, monkeypatch):
+    monkeypatch.chdir(spool := bundle())
+    assert "POST ALL_NODES post.sh post " in (spool / "RunJobs.dag").read_text()
+    (spool / "journal.0.jsonl").touch()
+    succeed(spool, "1-3", without_python)
+    ended = int((spool / "jobs/report.1-3.1.json").stat().st_ctime)
+    by_shell = (spool / "journal.0.jsonl").read_text()
+    monkeypatch.setattr(postjob, "time", SimpleNamespace(time=lambda: ended))
+    assert postjob.post("1-3", 1, 2, 0, "7.0") == postjob.DONE
+    assert (spool / "journal.0.jsonl").read_text() == by_shell * 2
+
+
+@pytest.mark.parametrize("noted", ["1\n", "1", "", "\0\0"])
+def test_no_line_goes_into_a_full_file_of_the_journal_whatever_is_noted_as_the_newest(bundle, noted):
+    spool = bundle()
+    for number, room in enumerate((0, 1)):
+        (spool / f"journal.{number}.jsonl").write_bytes(b"\n" * (postjob.JOURNAL_BYTES - room))
+    (spool / postjob.NEWEST).write_text(noted)
+    succeed(spool, "1")
+    (spool / "journal.1.jsonl").write_bytes(
+        (spool / "journal.1.jsonl").read_bytes()[-postjob.JOURNAL_BYTES :]
+    )
+    succeed(spool, "2")
+    succeed(spool, "3", without_python)
+    files = [(spool / f"journal.{number}.jsonl").read_bytes() for number in range(3)]
+    assert [[verdict.id for verdict in verdicts_in(file)] for file in files] == [[], ["1"], ["2", "3"]]
+
+
+@pytest.mark.parametrize("writer", ["shell", "python"])
+def test_a_line_that_comes_too_late_for_its_file_is_written_to_the_next(bundle, monkeypatch, writer):
+    monkeypatch.chdir(spool := bundle())
+    (spool / "journal.0.jsonl").write_bytes(b"\n" * postjob.JOURNAL_BYTES)
+    # Each writer is told that the file has room, as it had just before another filled it.
+    if writer == "shell":
+        (spool / "bin/stat").write_text("#!/bin/sh\necho 0 1 401 1 93 1\n")
+        (spool / "bin/stat").chmod(0o755)
+        succeed(spool, "1")
+    else:
+        monkeypatch.setattr(postjob, "_newest_journal", iter([0, 1]).__next__)
+        postjob.post("1", 1, 2, 0, "7.0")
+    files = [(spool / f"journal.{number}.jsonl").read_bytes() for number in range(2)]
+    assert [[verdict.id for verdict in verdicts_in(file)] for file in files] == [["1"], ["1"]]
+
+
+def test_failures_are_counted_without_reading_a_full_file_of_the_journal_twice(bundle, monkeypatch):
+    monkeypatch.chdir(spool := bundle())
+
+    def add(verdict, ids):
+        for job_id in ids:
+            postjob.append_to_journal(str(job_id), 0, verdict, "{}")
+
+    add("done", range(200))
+    add("failed", range(200, 400))
+    assert not postjob.too_many_failed(0)
+    (spool / postjob.COUNTED).write_text("[2, {")
+    add("failed", [200])
+    assert not postjob.too_many_failed(0)
+    (spool / "journal.0.jsonl").write_bytes(bytes(postjob.JOURNAL_BYTES))
+    assert not postjob.too_many_failed(0)
+    add("failed", [400])
+    assert [postjob.too_many_failed(limit) for limit in (400, 401)] == [True, False]
 
 
 def test_a_refusal_is_quoted_and_a_submit_that_went_unanswered_is_none(bundle):
