@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from actions.runtime.job import webdav
+from actions.runtime.job import paths, webdav
 from actions.runtime.job.failure import (
     STAGE_OUT,
     STAGE_OUT_FORBIDDEN,
@@ -113,7 +113,7 @@ class _WebDav:
                 break
             self._new_folders.append(url)
             url = url.removesuffix(f"/{part}")
-        webdav.put(source, f"{self._url}/{name}", self._client)
+        webdav.put(paths.Path(str(source)), f"{self._url}/{name}", self._client)
 
     def rename(self, name: str, new_name: str) -> None:
         webdav.move(f"{self._url}/{name}", f"{self._url}/{new_name}", self._client)

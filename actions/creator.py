@@ -52,7 +52,7 @@ class DagmanCreator(Action):
         )
         facts = {"layout": names.LAYOUT, "deliveries": _deliveries(context)}
         members = chain(_members(context, plan, placement, has_sandbox), _round_copy(context, nodes, facts))
-        programs = _programs(with_bytecode=context.settings.uses_local_pool)
+        programs = _programs(with_bytecode=context.settings.is_personal)
         bundle = context.artifacts.put(programs + pack(members))
         return Done(
             f"Built the DAG of round {number}, with {len(plan.jobs)} job(s).",

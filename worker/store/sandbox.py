@@ -200,4 +200,5 @@ def _as_sent(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         raise Refuse(f"{member.name} cannot go into the sandbox: it is neither a file nor a folder.")
     member.uid = member.gid = 0
     member.uname = member.gname = ""
+    member.mtime = int(member.mtime)  # a fraction needs a further header, for which a job would load tarfile
     return member

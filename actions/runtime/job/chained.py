@@ -11,13 +11,13 @@ import shutil
 import socket
 import zipfile
 import zlib
-from pathlib import Path
 from typing import Any, Mapping
 
 from . import transport
 from .failure import CANNOT_OPEN, NOT_ACCEPTED, NOT_SHARED, TERMINATED, Failure
 from .job import Job, read_body
 from .outputs import BLOCK
+from .paths import Path
 from .stageout import with_retries
 
 LIST = "inputs.json"

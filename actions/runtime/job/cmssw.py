@@ -104,7 +104,7 @@ def _adapt_configuration(job: Job, environment: Mapping[str, str]) -> None:
         status = run(job, [*tool, "--input_pkl", PICKLE, "--output_pkl", str(changed)], environment)
         if status or not changed.is_file():
             raise failed(job, f"{tool[0]}, which adapts {PICKLE} to the job,", status, CONFIGURATION)
-        changed.replace(job.folder / PICKLE)
+        changed.rename(job.folder / PICKLE)
 
 
 def tweaks(spec: Mapping[str, Any], cmssw: Mapping[str, Any]) -> Dict[str, str]:

@@ -12,11 +12,11 @@ import shutil
 import socket
 import ssl
 import time
-from pathlib import Path
 from typing import Iterator, Mapping, NamedTuple, Optional
 from urllib.parse import urlsplit
 
 from .outputs import BLOCK, blocks
+from .paths import Path
 
 CONTINUE_WAIT_S = 3
 EXPLANATION_WAIT_S = 2

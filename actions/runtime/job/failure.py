@@ -4,9 +4,8 @@ The exit codes are the ones that CMS users know from CRAB and WMCore.
 """
 
 import contextlib
-import re
-import signal
-from typing import Iterator, List, Optional
+
+from .light import Iterator, List, Optional, re, signal
 
 CMS_EXCEPTION = 8001
 CANNOT_OPEN = 8020
@@ -57,6 +56,12 @@ def permanent_error_code(text: str) -> Optional[int]:
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
+def signal_name(number: int) -> Optional[str]:
+    from signal import Signals
+
+    return next((known.name for known in Signals if known == number), None)
+
+
 def _ignore_stop_signals() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -64,7 +69,7 @@ def _ignore_stop_signals() -> None:
 
 def _stop(number: int, _frame: object) -> None:
     _ignore_stop_signals()
-    raise Failure(TERMINATED, f"The job was stopped from outside, by {signal.Signals(number).name}.")
+    raise Failure(TERMINATED, f"The job was stopped from outside, by {signal_name(number)}.")
 
 
 @contextlib.contextmanager

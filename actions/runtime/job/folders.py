@@ -1,8 +1,9 @@
 """Where a job runs, and where the wrapper keeps its own files so that no name of the user's can clash."""
 
 import os
-from pathlib import Path
-from typing import FrozenSet, NamedTuple
+
+from .light import FrozenSet, NamedTuple
+from .paths import Path
 
 RESERVED = ".crab_"
 """The names of the wrapper's folder and of the proxy begin with this."""
@@ -40,7 +41,7 @@ def prepare(job_id: str, retry: int, *, in_pool: bool) -> JobFolders:
 
     That comes before all else, because HTCondor holds a job that lacks one of its output files.
     """
-    start = Path.cwd()
+    start = Path(os.getcwd())
     if in_pool:
         folder = start
         scratch = sent = start / OWN_FOLDER

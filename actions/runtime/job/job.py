@@ -3,11 +3,11 @@
 import contextlib
 import os
 import time
-from pathlib import Path
-from typing import Any, Dict, FrozenSet, Iterable, List, NamedTuple, Tuple
 
 from .failure import INTERNAL, Failure
+from .light import Any, Dict, FrozenSet, Iterable, List, NamedTuple, Tuple
 from .log import Log, from_json, to_json
+from .paths import Path
 
 FORMAT = 1
 DESCRIPTION = "job.json"
@@ -109,7 +109,8 @@ def note_earlier(job: Job, paths: Iterable[Path]) -> None:
 
 
 def files_in(top: Path) -> List[Path]:
-    return [path for path in (top.rglob("*") if top.is_dir() else [top]) if path.is_file()]
+    within = [Path(folder, name) for folder, _, names in os.walk(top) for name in names]
+    return [path for path in within or [top] if path.is_file()]
 
 
 def was_there(job: Job, path: Path) -> bool:

@@ -5,17 +5,26 @@ os.fsdecode gives it, and names and arguments keep their UTF-8 bytes.
 """
 
 import contextlib
-import json
 import os
-import re
-import shlex
 import threading
-from pathlib import Path
-from typing import Any, Iterable, Set
+
+from .light import Any, Iterable, Set, c_json, json, re
+from .paths import Path
+
+
+class _UsualJson:
+    """The settings with which json.loads calls its scanner."""
+
+    strict, object_hook, object_pairs_hook = True, None, None
+    parse_int, parse_float, parse_constant = int, float, float
 
 
 def from_json(content: bytes) -> Any:
-    return json.loads(os.fsdecode(content))
+    """Only for the worker's own files: unlike json.loads, it ignores what follows the value."""
+    try:
+        return c_json.make_scanner(_UsualJson)(os.fsdecode(content).lstrip(), 0)[0]
+    except (StopIteration, SystemError):  # without its module, the scanner cannot say what is wrong
+        return json.loads(os.fsdecode(content))
 
 
 def native(text: str) -> str:
@@ -41,17 +50,28 @@ def in_unicode(value: Any) -> Any:
 
 
 def to_json(value: Any) -> bytes:
-    return json.dumps(in_unicode(value)).encode()
+    """Return what json.dumps would."""
+    usual = (None, None, c_json.encode_basestring_ascii, None, ": ", ", ", False, False, True)
+    return "".join(c_json.make_encoder(*usual)(in_unicode(value), 0)).encode()
+
+
+_PLAIN = frozenset("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_@%+=:,./-")
+
+
+def shell_word(text: str) -> str:
+    """Return what shlex.quote would."""
+    return text if text and _PLAIN.issuperset(text) else "'" + text.replace("'", "'\"'\"'") + "'"
 
 
 def shell_line(words: Iterable[str]) -> str:
-    return " ".join(map(shlex.quote, words))
+    return " ".join(map(shell_word, words))
 
 
 QUOTE_HEADING = "Its last lines:"
 QUOTED_LINES = 10
 QUOTED_BYTES = 1500
-_SWITCH = re.compile(rb"Fill: Switching to new file: (?:[^\n]*/)?([^/\r\n]{1,255})\r?\n")
+_SWITCH = b"Fill: Switching to new file: "
+_FILE_NAME = rb"(?:[^\n]*/)?([^/\r\n]{1,255})\r?\n"
 
 
 class Log:
@@ -72,7 +92,10 @@ class Log:
     def write(self, data: bytes) -> None:
         with self._lock:
             self.written += len(data)
-            self.further_files.update(map(os.fsdecode, _SWITCH.findall(self._recent + data)))
+            if _SWITCH in self._recent + data:
+                self.further_files.update(
+                    map(os.fsdecode, re.findall(_SWITCH + _FILE_NAME, self._recent + data))
+                )
             self._recent = (self._recent + data[-QUOTED_BYTES:])[-QUOTED_BYTES:]
             head = data[: self._head_limit - len(self._head)]
             self._head += head

@@ -1,22 +1,30 @@
 """Runs one job with what HTCondor provides on the node, and writes its report and result whatever happens."""
 
 import contextlib
-import fnmatch
 import importlib
 import os
-import re
-import shutil
-import socket
 import sys
 import time
-from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, List, Mapping, NamedTuple, Optional
 
 from .failure import INTERNAL, TERMINATED, Failure, stoppable
 from .folders import RESERVED, JobFolders
 from .job import DESCRIPTION, FORMAT, Job, read_body, read_spec
+from .light import (
+    Any,
+    Callable,
+    Dict,
+    Iterator,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    fnmatch,
+    shutil,
+    socket,
+)
 from .log import QUOTE_HEADING, Log
 from .outputs import declared_outputs, return_outputs
+from .paths import Path
 from .result import check_size, printable, replacing, report_text, saving_log, write_result
 
 MAX_MESSAGE = 2000
@@ -155,7 +163,7 @@ def _write_report(folders: JobFolders, report: Mapping[str, Any]) -> None:
 
 def _free_disk_space(folders: JobFolders) -> None:
     """Delete the user's files, so that the report and the result can be written on a full disk."""
-    for path in folders.folder.glob("*"):
+    for path in folders.folder.entries():
         if path.name.startswith((RESERVED, "_condor_")):
             continue
         shutil.rmtree(path, ignore_errors=True)
@@ -182,15 +190,17 @@ CHIRP_TIMEOUT_S = 20
 
 def _file_named_by(variable: str) -> str:
     try:
-        return Path(os.environ[variable]).read_text(encoding="utf-8", errors="replace")
+        return Path(os.environ[variable]).read_bytes().decode(errors="replace")
     except (KeyError, OSError):
         return ""
 
 
 def site_name() -> Optional[str]:
-    ad = _file_named_by("_CONDOR_MACHINE_AD")
-    found = re.search(r'^GLIDEIN_CMSSite\s*=\s*"(.*)"\s*$', ad, re.IGNORECASE | re.MULTILINE)
-    return found[1] if found else None
+    for line in _file_named_by("_CONDOR_MACHINE_AD").split("\n"):
+        name, _, value = line.partition("=")
+        if name.rstrip().lower() == "glidein_cmssite" and value.strip()[:1] == value.strip()[-1:] == '"':
+            return value.strip()[1:-1]
+    return None
 
 
 def token_file(token: Optional[Mapping[str, Any]], site: Optional[str], start: Path) -> Optional[Path]:
@@ -205,8 +215,9 @@ def token_file(token: Optional[Mapping[str, Any]], site: Optional[str], start: P
 
 def chirp_contact(start: Path) -> List[str]:
     """Return the starter's host, port and cookie. They are read early, since a script may remove the file."""
-    with contextlib.suppress(OSError):
-        return (_file_named_by("_CONDOR_CHIRP_CONFIG") or (start / ".chirp.config").read_text()).split()
+    with contextlib.suppress(OSError, ValueError):
+        text = _file_named_by("_CONDOR_CHIRP_CONFIG") or (start / ".chirp.config").read_bytes().decode()
+        return text.split()
     return []
 
 
@@ -217,7 +228,13 @@ def chirp_exit_code(contact: List[str], code: int) -> None:
     """
     with contextlib.suppress(OSError, ValueError):
         host, port, cookie = contact
-        with socket.create_connection((host, int(port)), CHIRP_TIMEOUT_S) as starter:
+        # For a host that is given as text, Python would load its codec for domain names.
+        [(family, kind, _, _, address), *_] = socket.getaddrinfo(
+            host.encode(), int(port), 0, socket.SOCK_STREAM
+        )
+        with contextlib.closing(socket.socket(family, kind)) as starter:
+            starter.settimeout(CHIRP_TIMEOUT_S)
+            starter.connect(address)
             for request in (f"cookie {cookie}", f"set_job_attr_delayed Chirp_CRAB3_Job_ExitCode {code}"):
                 starter.sendall(f"{request}\n".encode())
                 starter.recv(64)

@@ -4,12 +4,12 @@ import pkgutil
 import re
 import shutil
 import sys
-from pathlib import PurePosixPath
 from typing import List, Mapping
 
 from .cmssw import enter_release
 from .failure import CANNOT_MERGE, Failure
 from .job import Job
+from .paths import Path
 from .process import failed
 from .report import list_inputs
 from .sandbox import unpack_sandbox
@@ -44,7 +44,7 @@ def _run_command(
     words = []
     for word in template:
         words += inputs if word == "{inputs}" else [word.replace("{output}", output)]
-    program = PurePosixPath(words[0])
+    program = Path(words[0])
     if not program.is_absolute() and ".." not in program.parts and (job.folder / program).is_file():
         words[:1] = launcher(job.folder / program)
     status = run_program(job, words, environment)
@@ -61,7 +61,7 @@ def _run_merge_root(job: Job, output: str, inputs: List[str], environment: Mappi
     if refusal.exists():
         raise Failure(
             CANNOT_MERGE,
-            f"{output} cannot be merged: {refusal.read_text('utf-8', 'replace')}.\n"
+            f"{output} cannot be merged: {refusal.read_bytes().decode(errors='replace')}.\n"
             "The unmerged files are unharmed. `taskworker recover --mergecommand` takes another program.",
         )
     if status:

@@ -14,12 +14,12 @@ import os
 import posixpath
 import shutil
 import socket
-from pathlib import Path
 from typing import Any, Iterator, Mapping, Tuple
 
 from .failure import STAGE_OUT, STAGE_OUT_FORBIDDEN, TOO_MUCH_OUTPUT, Failure, TransientError
 from .job import Job
 from .outputs import blocks
+from .paths import Path
 
 _PERMANENT = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), TOO_MUCH_OUTPUT),

@@ -5,14 +5,13 @@ Of a ROOT file only the header is read, as TFile does when it opens one.
 
 import os
 import posixpath
-import re
 import struct
 import zlib
-from pathlib import Path
-from typing import IO, Any, Collection, Dict, Iterator, Mapping, Optional, Sequence, Tuple
 
 from .failure import INTERNAL, NO_OUTPUT, TOO_MUCH_OUTPUT, Failure
 from .job import DESCRIPTION, Job, is_new
+from .light import IO, Any, Collection, Dict, Iterator, Mapping, Optional, Sequence, Tuple, re
+from .paths import Path
 from .result import check_size, printable, replacing
 
 MB = 1024 * 1024
@@ -57,7 +56,7 @@ def declared_outputs(job: Job) -> Dict[str, Path]:
 def check_whole(job: Job, paths: Collection[Path]) -> None:
     further = {name: re.sub(r"_+\d+(\.[^.]*)?$", r"\1", name) for name in list(job.log.further_files)}
     for path in paths:
-        for rest in (path.with_name(name) for name, first in sorted(further.items()) if first == path.name):
+        for rest in (path.parent / name for name, first in sorted(further.items()) if first == path.name):
             if rest.is_file() and rest not in paths:
                 raise Failure(
                     NO_OUTPUT,
@@ -76,7 +75,7 @@ def check_whole(job: Job, paths: Collection[Path]) -> None:
 def missing_outputs(job: Job, names: Sequence[str]) -> Failure:
     import difflib
 
-    names_here = {path.name for path in job.folder.glob("*")} - job.found - {DESCRIPTION}
+    names_here = {path.name for path in job.folder.entries()} - job.found - {DESCRIPTION}
     present = {name.lower(): name for name in names_here}
     problems = []
     for name in names:

@@ -1,21 +1,21 @@
 """Runs programs, waits for background processes that are still writing an output, and kills the rest."""
 
 import contextlib
+import errno
 import os
 import resource
-import signal
 import stat
-import subprocess
 import threading
 import time
-from pathlib import Path
-from typing import IO, Callable, Iterable, Iterator, Mapping, Optional, Sequence, Set, Tuple
 
-from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, NO_OUTPUT, Failure
+from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, NO_OUTPUT, Failure, signal_name
 from .job import Job
+from .light import IO, Callable, Iterable, Iterator, Mapping, Optional, Sequence, Set, Tuple, signal
 from .log import Log, shell_line
+from .paths import Path
 
 GRACE_S = 5
+END_POLL_S = 0.02
 BLOCK = 1 << 16
 
 
@@ -32,32 +32,56 @@ def run(
     `outputs` gives the files that must not be cut short when background processes are killed.
     """
     job.log.note(f"Running {shell_line(command)}")
-    stdout, stderr = streams or (subprocess.PIPE, subprocess.STDOUT)
+    readable, writable = os.pipe()
+    stdout, stderr = [stream.fileno() for stream in streams] if streams else (writable, writable)
     try:
-        process = subprocess.Popen(
-            command,
-            cwd=job.folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
-            start_new_session=True,
-        )
+        pid = _start(command, job.folder, environment, stdout, stderr)
     except OSError as error:
+        os.close(readable)
         code = NO_EXECUTABLE if isinstance(error, FileNotFoundError) else CANNOT_EXECUTE
         raise Failure(code, f"{command[0]} cannot be run on this node: {error.strerror}.") from None
-    reader = threading.Thread(target=_drain, args=(process.stdout, job.log), daemon=True)
+    finally:
+        os.close(writable)
+    reader = threading.Thread(target=_drain, args=(readable, job.log), daemon=True)
     try:
         reader.start()
-        status = process.wait()
+        _, status = os.waitpid(pid, 0)
         if outputs and not status:
-            await_writers(process.pid, outputs)
+            await_writers(pid, outputs)
     finally:
-        _end_group(process)
+        _end_group(pid)
         # A child that left the group may hold the pipe open for ever.
         with contextlib.suppress(RuntimeError):  # a signal came while the thread was starting
             reader.join(GRACE_S)
-    return status if status >= 0 else 128 - status
+    return os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
+
+
+def _start(
+    command: Sequence[str], folder: Path, environment: Mapping[str, str], stdout: int, stderr: int
+) -> int:
+    """Start a program in a session of its own, and return its pid. subprocess takes long to import."""
+    readable, writable = os.pipe()  # a successful exec closes both
+    pid = os.fork()
+    if not pid:
+        try:
+            os.setsid()
+            os.chdir(folder)
+            for number, file in enumerate((os.open(os.devnull, os.O_RDWR), stdout, stderr)):
+                os.dup2(file, number)
+            for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(ignored_by_python, signal.SIG_DFL)
+            os.execvpe(command[0], list(command), environment)
+        except Exception as error:
+            os.write(writable, b"%d" % getattr(error, "errno", errno.EINVAL))
+        finally:
+            os._exit(127)
+    os.close(writable)
+    with open(readable, "rb") as pipe:
+        error_number = int(pipe.read() or 0)
+    if error_number:
+        os.waitpid(pid, 0)
+        raise OSError(error_number, os.strerror(error_number))
+    return pid
 
 
 @contextlib.contextmanager
@@ -78,27 +102,34 @@ def measured(job: Job) -> Iterator[None]:
 
 def failed(job: Job, program: str, status: int, code: Optional[int] = None) -> Failure:
     """Return the failure of the program that ran last, quoting what it wrote last."""
-    signals = {128 + member.value: f" ({member.name})" for member in signal.Signals}
+    name = signal_name(status - 128)
+    cause = f" ({name})" if name else ""
     quote = job.log.quote() or " It wrote nothing."
-    return Failure(code or status, f"{program} ended with code {status}{signals.get(status, '')}.{quote}")
+    return Failure(code or status, f"{program} ended with code {status}{cause}.{quote}")
 
 
-def _drain(pipe: Optional[IO[bytes]], log: Log) -> None:
-    if pipe is None:
-        return
-    with pipe:
-        for data in iter(lambda: os.read(pipe.fileno(), BLOCK), b""):
-            log.write(data)
+def _drain(pipe: int, log: Log) -> None:
+    for data in iter(lambda: os.read(pipe, BLOCK), b""):
+        log.write(data)
+    os.close(pipe)
 
 
-def _end_group(process: "subprocess.Popen[bytes]") -> None:
+def _has_ended(pid: int, options: int = os.WNOHANG) -> bool:
+    try:
+        return bool(os.waitpid(pid, options)[0])
+    except ChildProcessError:
+        return True
+
+
+def _end_group(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGTERM)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(GRACE_S)
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+        if not _has_ended(pid):
+            os.killpg(pid, signal.SIGTERM)
+            give_up = time.monotonic() + GRACE_S
+            while not _has_ended(pid) and time.monotonic() < give_up:
+                time.sleep(END_POLL_S)
+        os.killpg(pid, signal.SIGKILL)
+    _has_ended(pid, options=0)
 
 
 WRITERS_WAIT_S = 5
@@ -131,9 +162,9 @@ def await_writers(group: int, outputs: Callable[[], Iterable[Path]]) -> None:
 
 def _open_for_writing(group: int) -> Set[str]:
     files = set()
-    for process in Path("/proc").glob("[0-9]*"):
+    for process in Path("/proc").entries():
         with contextlib.suppress(OSError):
-            if os.getpgid(int(process.name)) == group:
+            if process.name.isdecimal() and os.getpgid(int(process.name)) == group:
                 links = (process / "fd").iterdir()
-                files |= {os.readlink(link) for link in links if link.lstat().st_mode & stat.S_IWUSR}
+                files |= {os.readlink(link) for link in links if os.lstat(link).st_mode & stat.S_IWUSR}
     return files

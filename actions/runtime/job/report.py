@@ -3,14 +3,11 @@
 The job's report lists the files that were read and skipped, under the names that the job was given.
 """
 
-import json
 import posixpath
-import re
-from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
-from xml.etree import ElementTree
 
 from .failure import BAD_REPORT, CMS_EXCEPTION, UNKNOWN_ERROR, Failure
 from .job import Job, is_new
+from .light import Any, Dict, ElementTree, Iterable, List, Optional, Sequence, Set, Tuple, json, re
 from .log import native, readable
 from .outputs import continuation
 
@@ -101,7 +98,9 @@ def read_framework_report(job: Job) -> None:
     if path.stat().st_size <= job.task["max_log_kb"] * 1024:
         job.returned[f"logs/{REPORT_NAME}"] = path
     # cmsRun copies raw bytes from storage servers into its error messages.
-    text = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", path.read_text("utf-8-sig", errors="replace"))
+    text = re.sub(
+        r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", path.read_bytes().decode("utf-8-sig", errors="replace")
+    )
     try:
         root = ElementTree.fromstring(text.strip())
         if root.tag != "FrameworkJobReport":
@@ -113,7 +112,7 @@ def read_framework_report(job: Job) -> None:
         raise ValueError(f"{REPORT_NAME} is not valid: {error}.") from None
 
 
-def _raise_first_error(root: ElementTree.Element) -> None:
+def _raise_first_error(root: "ElementTree.Element") -> None:
     """As in WMCore, any error fails the job, and one with a code comes before one whose code is 0."""
     errors = [
         (int(error.get("ExitStatus", CMS_EXCEPTION)), error) for error in root.findall("FrameworkError")
@@ -124,7 +123,7 @@ def _raise_first_error(root: ElementTree.Element) -> None:
         raise Failure(code or UNKNOWN_ERROR, message)
 
 
-def _note_work(job: Job, root: ElementTree.Element) -> None:
+def _note_work(job: Job, root: "ElementTree.Element") -> None:
     # Parents and pile-up are listed as input files too.
     inputs = [
         file
@@ -152,14 +151,14 @@ def _note_work(job: Job, root: ElementTree.Element) -> None:
     note_skipped(job, map(_spellings, root.iter("SkippedFile")), REPORT_NAME)
 
 
-def _spellings(skipped: ElementTree.Element) -> List[str]:
+def _spellings(skipped: "ElementTree.Element") -> List[str]:
     """cmsRun writes the attributes Lfn and Pfn. A script may spell them as for an input file."""
     names = {child.tag.lower(): child.text or "" for child in skipped}
     names.update((key.lower(), value) for key, value in skipped.items())
     return [names.get(key, "").strip() for key in ("lfn", "pfn")]
 
 
-def _note_outputs(job: Job, root: ElementTree.Element) -> None:
+def _note_outputs(job: Job, root: "ElementTree.Element") -> None:
     pset_hash = (root.findtext("Process/ParameterSetID") or "").strip()
     for name, file in _own_outputs(job, root).items():
         counts = [count for _, count in sorted(_lumis([file]).items())]
@@ -174,7 +173,7 @@ def _note_outputs(job: Job, root: ElementTree.Element) -> None:
             job.written[name]["pset_hash"] = pset_hash if re.fullmatch("[0-9a-f]{32}", pset_hash) else None
 
 
-def _own_outputs(job: Job, root: ElementTree.Element) -> Dict[str, ElementTree.Element]:
+def _own_outputs(job: Job, root: "ElementTree.Element") -> Dict[str, "ElementTree.Element"]:
     """Return the report's element for each output. A script may have moved the file from another folder."""
     files = {
         native(posixpath.normpath(re.sub("^file:", "", (file.findtext("PFN") or "").strip()))): file
@@ -196,11 +195,11 @@ def _own_outputs(job: Job, root: ElementTree.Element) -> Dict[str, ElementTree.E
     return found
 
 
-def _label(file: ElementTree.Element) -> Optional[str]:
+def _label(file: "ElementTree.Element") -> Optional[str]:
     return (file.findtext("ModuleLabel") or "").strip() or None
 
 
-def _lumis(files: Sequence[ElementTree.Element]) -> Dict[Tuple[int, int], Optional[int]]:
+def _lumis(files: Sequence["ElementTree.Element"]) -> Dict[Tuple[int, int], Optional[int]]:
     """Return the events by run and lumi. Older releases do not count them."""
     return {
         (int(run.get("ID", "")), int(lumi.get("ID", ""))): int(count) if count.isdecimal() else None
@@ -211,7 +210,7 @@ def _lumis(files: Sequence[ElementTree.Element]) -> Dict[Tuple[int, int], Option
     }
 
 
-def _lumi_ranges(files: Sequence[ElementTree.Element]) -> Dict[int, List[List[int]]]:
+def _lumi_ranges(files: Sequence["ElementTree.Element"]) -> Dict[int, List[List[int]]]:
     runs: Dict[int, List[List[int]]] = {}
     for run_number, number in sorted(_lumis(files)):
         ranges = runs.setdefault(run_number, [])

@@ -2,15 +2,13 @@
 
 import contextlib
 import os
-import re
-import shutil
 import threading
-import zipfile
-from pathlib import Path
-from typing import IO, Any, Iterator, Mapping
 
+from .archives import write_zip
 from .failure import BAD_REPORT, Failure
+from .light import IO, Any, Iterator, Mapping, re, shutil
 from .log import Log, readable, to_json
+from .paths import Path
 
 LOG = "logs/job_out.txt"
 SAVE_INTERVAL_S = 1
@@ -24,20 +22,21 @@ _RESERVED_BYTES = 1 << 16
 
 def printable(text: str) -> str:
     """Messages and names end up on terminals, so colours and other control codes go."""
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", readable(text))
+    codes, text = r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", readable(text)
+    return text if text.isprintable() else re.sub(codes, "", text)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write a regular file all at once, whatever the user's program has put in its place."""
     path.parent.mkdir(exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.parent / f".{path.name}.{os.getpid()}"
     try:
         with partial.open("wb") as file:
             yield file
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
-        partial.replace(path)
+        partial.rename(path)
     finally:
         with contextlib.suppress(FileNotFoundError):
             partial.unlink()
@@ -64,13 +63,14 @@ def report_text(report: Mapping[str, Any]) -> bytes:
 
 
 def write_result(path: Path, log: bytes, files: Mapping[str, Path]) -> None:
-    with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as result:
-        result.compresslevel = 1  # Python 3.6 has no such argument, and ignores this.
-        result.writestr(LOG, log)
-        for name, source in sorted(files.items()):
-            large = source.stat().st_size > 1 << 30
-            with source.open("rb") as content, result.open(printable(name), "w", force_zip64=large) as member:
-                shutil.copyfileobj(content, member, 1 << 20)
+    members = [(printable(name), _content(source)) for name, source in sorted(files.items())]
+    with replacing(path) as file:
+        write_zip(file, [(LOG, [log]), *members])
+
+
+def _content(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(1 << 20), b"")
 
 
 @contextlib.contextmanager

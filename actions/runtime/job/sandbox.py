@@ -1,36 +1,52 @@
 """Fills the job's folder: the user's files, and those in which CRAB's wrapper tells a script its work."""
 
-import io
 import os
-import re
-import shlex
-import tarfile
-import time
 import zlib
-from pathlib import Path, PurePosixPath
-from typing import Any, Callable, Dict, Iterator, List, Sequence
 
+from .archives import flat_files, tar_of
 from .failure import BAD_SANDBOX, TERMINATED, Failure
 from .folders import RESERVED
 from .job import Job
-from .log import native, to_json
+from .light import Any, Callable, Dict, Iterator, List, Sequence, re, tarfile
+from .log import native, shell_word, to_json
+from .paths import Path
 from .process import run
 
-_ARCHIVE = re.compile(r"\.(tar|tgz|tbz|tbz2|txz|tar\.\w+)$", re.IGNORECASE)
+_ARCHIVE = r"(?i)\.(tar|tgz|tbz|tbz2|txz|tar\.\w+)$"
+_NOT_EXPORTED = ("BASHOPTS", "SHELLOPTS", "EUID", "UID", "PPID", "PWD", "BEARER_TOKEN")
 
 
 class _LeadsOutside(Failure):
     """An archive names a path outside the job's folder. The user's script may still unpack it itself."""
 
 
-def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool]) -> List[str]:
+def unpack(archive: Path, folder: Path, wanted: Callable[[Path], bool]) -> List[str]:
     """Return the names of the files that were unpacked."""
+    try:
+        flat = flat_files(archive)
+        if not flat:
+            return _unpack_any(archive, folder, wanted)
+        folder.mkdir(parents=True, exist_ok=True)
+        files = {name: file for file in flat for name in [os.fsdecode(file.name)] if wanted(Path(name))}
+        for name, file in files.items():
+            path = folder / name
+            if path.is_symlink() or path.is_file():
+                path.unlink()
+            path.write_bytes(file.content)
+            os.chmod(path, file.mode & 0o755)
+            os.utime(path, (file.mtime, file.mtime))
+    except (tarfile.TarError, zlib.error, EOFError, OSError, KeyError) as error:
+        raise Failure(BAD_SANDBOX, f"{archive.name} cannot be unpacked: {error}.") from None
+    return list(files)
+
+
+def _unpack_any(archive: Path, folder: Path, wanted: Callable[[Path], bool]) -> List[str]:
     files = []
 
-    def members(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    def members(tar: "tarfile.TarFile") -> Iterator["tarfile.TarInfo"]:
         for member in tar:
             member.name, member.linkname = native(member.name), native(member.linkname)
-            name = PurePosixPath(member.name)
+            name = Path(member.name)
             if name.is_absolute() or ".." in name.parts:
                 why = f"{member.name} lies outside the job's folder"
                 raise _LeadsOutside(BAD_SANDBOX, f"{archive.name} cannot be unpacked: {why}.")
@@ -46,13 +62,10 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool])
                     path.unlink()
             yield member
 
-    try:
-        with tarfile.open(archive, encoding="utf-8") as tar:
-            # Newer Pythons would otherwise refuse the symlinks into /cvmfs that a CMSSW area holds.
-            tar.extraction_filter = getattr(tarfile, "tar_filter", None)
-            tar.extractall(str(folder), members(tar))
-    except (tarfile.TarError, zlib.error, EOFError, OSError, KeyError) as error:
-        raise Failure(BAD_SANDBOX, f"{archive.name} cannot be unpacked: {error}.") from None
+    with tarfile.open(archive, encoding="utf-8") as tar:
+        # Newer Pythons would otherwise refuse the symlinks into /cvmfs that a CMSSW area holds.
+        tar.extraction_filter = getattr(tarfile, "tar_filter", None)
+        tar.extractall(str(folder), members(tar))
     return files
 
 
@@ -61,10 +74,13 @@ def unpack_archives(job: Job, inputs: Sequence[str], kept: Sequence[str]) -> Non
 
     A truncated archive fails the job, which would otherwise run with only a part of its files.
     """
-    archives = [name for name in inputs if _ARCHIVE.search(name) and (job.folder / name).is_file()]
-    named = {_real(job, PurePosixPath(name)) for name in kept} if archives else set()
+    likely = (
+        name for name in inputs if any(part in name.lower() for part in (".tar", ".tgz", ".tbz", ".txz"))
+    )
+    archives = [name for name in likely if re.search(_ARCHIVE, name) and (job.folder / name).is_file()]
+    named = {_real(job, Path(name)) for name in kept} if archives else set()
 
-    def is_free(name: PurePosixPath) -> bool:
+    def is_free(name: Path) -> bool:
         if _real(job, name) in named:
             job.log.note(f"The input {name} is kept, although an archive holds a file of that name too.")
             return False
@@ -105,11 +121,11 @@ def unpack_sandbox(job: Job) -> None:
     job.write_description()
 
 
-def _real(job: Job, name: PurePosixPath) -> str:
+def _real(job: Job, name: Path) -> str:
     return os.path.join(os.path.realpath(job.folder / name.parent), name.name)
 
 
-def _is_allowed(job: Job, name: PurePosixPath) -> bool:
+def _is_allowed(job: Job, name: Path) -> bool:
     if str(name).startswith(RESERVED):
         job.log.note(f"{name} is not unpacked: names that begin with {RESERVED} are the wrapper's.")
         return False
@@ -123,8 +139,8 @@ def write_crab_files(job: Job) -> None:
     files = [{"lfn": name, "parents": parents} for name in spec["files"]] if parents else spec["files"]
     arguments = _input_args(job)
     job.add_file("input_args.json", to_json([arguments]))
-    job.add_file("input_files.tar.gz", _tar_of(arguments["inputFileList"], to_json(files)))
-    job.add_file("run_and_lumis.tar.gz", _tar_of(arguments["runAndLumis"], to_json(spec["lumis"])))
+    job.add_file("input_files.tar.gz", tar_of(arguments["inputFileList"], to_json(files)))
+    job.add_file("run_and_lumis.tar.gz", tar_of(arguments["runAndLumis"], to_json(spec["lumis"])))
     job.add_file("startup_environment.sh", _exports(job))
     if job.sandbox.exists() and not os.path.lexists(job.folder / "sandbox.tar.gz"):
         (job.folder / "sandbox.tar.gz").symlink_to(job.sandbox)
@@ -154,20 +170,11 @@ def _input_args(job: Job) -> Dict[str, Any]:
     }
 
 
-def _tar_of(name: str, content: bytes) -> bytes:
-    packed = io.BytesIO()
-    member = tarfile.TarInfo(name)
-    member.size, member.mtime = len(content), int(time.time())
-    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
-        tar.addfile(member, io.BytesIO(content))
-    return packed.getvalue()
-
-
 def _exports(job: Job) -> bytes:
     """Scripts source this to leave the release's environment, in which the grid tools do not work."""
     lines = (
-        f"export {name}={shlex.quote(value)}\n"
+        f"export {name}={shell_word(value)}\n"
         for name, value in job.environment().items()
-        if re.fullmatch(r"(?!(BASHOPTS|SHELLOPTS|E?UID|PPID|PWD|BEARER_TOKEN)$)[A-Za-z_]\w*", name, re.ASCII)
+        if name.isidentifier() and max(name) <= "z" and name not in _NOT_EXPORTED
     )
     return os.fsencode("".join(lines))

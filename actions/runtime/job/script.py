@@ -3,11 +3,11 @@
 import codecs
 import os
 import stat
-from pathlib import Path
-from typing import List, Mapping, Sequence
 
 from .failure import BAD_REPORT, CANNOT_EXECUTE, NO_EXECUTABLE, Failure
 from .job import Job, is_new, note_earlier
+from .light import List, Mapping, Sequence
+from .paths import Path
 from .process import failed, measured, run
 from .report import PROGRESS_NAME, REPORT_NAME, list_inputs, read_framework_report, read_progress
 from .sandbox import unpack_sandbox, write_crab_files
@@ -53,7 +53,7 @@ def run_script(job: Job, environment: Mapping[str, str], prefix: Sequence[str] =
 
 def launcher(program: Path) -> List[str]:
     """Make one of the user's files runnable, and return the words that run it."""
-    program.chmod(program.stat().st_mode | stat.S_IRWXU)
+    os.chmod(program, program.stat().st_mode | stat.S_IRWXU)
     with program.open("rb") as file:
         start = file.read(4096)
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

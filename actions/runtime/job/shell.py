@@ -8,7 +8,6 @@ import posixpath
 import shutil
 import string
 import tarfile
-from pathlib import Path, PurePosixPath
 from typing import Dict, Iterable, List, Mapping, Optional
 
 from .failure import BAD_REPORT, BAD_SANDBOX, CANNOT_EXECUTE, NO_EXECUTABLE, NO_OUTPUT, Failure
@@ -16,6 +15,7 @@ from .folders import RESERVED
 from .job import DESCRIPTION, Job, files_in, is_new, note_earlier, was_there
 from .log import readable, shell_line
 from .outputs import check_whole, missing_outputs, return_outputs
+from .paths import Path
 from .process import BLOCK, failed, measured, run
 from .report import PROGRESS_NAME, REPORT_NAME
 from .result import printable
@@ -63,7 +63,7 @@ def _place_inputs(job: Job, inputs: Mapping[str, str]) -> None:
     if not inputs:
         return
     staging = job.scratch / "sandbox"
-    sources = {PurePosixPath(source) for source in inputs.values()}
+    sources = {Path(source) for source in inputs.values()}
     unpack(job.sandbox, staging, lambda name: not sources.isdisjoint([name, *name.parents]))
     placed = []
     for name, source in inputs.items():

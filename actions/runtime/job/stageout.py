@@ -9,13 +9,13 @@ import os
 import signal
 import tarfile
 import time
-from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from . import mounted, transport
 from .failure import STAGE_OUT, STAGE_OUT_TIMEOUT, TERMINATED, Failure, TransientError, uninterrupted
 from .job import Job
 from .outputs import checksums, continuation, numbered
+from .paths import Path
 from .report import REPORT_NAME
 from .result import check_size
 
@@ -219,7 +219,7 @@ def _packed_logs(job: Job) -> Path:
     archive = job.scratch / "cmsRun.log.tar.gz"
     with tarfile.open(str(archive), "w:gz", dereference=True) as tar:
         for path in filter(Path.is_file, (output, job.folder / REPORT_NAME)):
-            tar.add(str(path), f"{path.stem}-{job.id}{path.suffix}")
+            tar.add(path, f"-{job.id}".join(os.path.splitext(path.name)))
     return archive
 
 

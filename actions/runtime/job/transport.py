@@ -3,7 +3,6 @@
 import functools
 import re
 import tempfile
-from pathlib import Path
 from typing import Callable, Mapping, Sequence, TypeVar
 
 from . import mounted, webdav
@@ -20,6 +19,7 @@ from .failure import (
     permanent_error_code,
 )
 from .job import Job
+from .paths import Path
 from .process import failed, run
 from .webdav import censored, find_token, logins
 

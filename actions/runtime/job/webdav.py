@@ -6,7 +6,6 @@ import re
 import socket
 import ssl
 import zlib
-from pathlib import Path
 from typing import List, Mapping, NamedTuple, Optional, Sequence
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -21,6 +20,7 @@ from .failure import (
     permanent_error_code,
 )
 from .outputs import blocks
+from .paths import Path
 
 GRID_AUTHORITIES = "/etc/grid-security/certificates"
 

@@ -4,6 +4,7 @@ import ast
 import codecs
 import io
 import json
+import subprocess
 import sys
 import time
 import zipfile
@@ -53,6 +54,16 @@ def test_the_wrapper_is_python_3_6_with_only_the_standard_library():
     assert imported - (sys.stdlib_module_names - {"tomllib"}) == {"job"}
     assert wrapper_archive.__wrapped__() == wrapper_archive()
     assert {member.date_time for member in archive.infolist()} == {(1980, 1, 1, 0, 0, 0)}
+
+
+def test_a_plain_script_loads_no_large_module(slot):
+    job = slot("echo hello | tee out", output_files=("out",))
+    command = [sys.executable, "-ISX", "importtime", "wrapper.pyz", "7", "1", "2", "jobs.json", "4"]
+    with subprocess.Popen(command, cwd=job.folder, stderr=subprocess.PIPE, text=True) as process:
+        loaded = {line.split()[-1] for line in process.stderr}
+        assert job.finish(process).outputs == {"out_7": b"hello\n"}
+    # Each of the others that the wrapper can use, such as json, pathlib and tarfile, loads one of these.
+    assert "job.sandbox" in loaded and not loaded & {"re", "enum", "typing"}
 
 
 @pytest.mark.parametrize("python", ["", str(Path(sys.executable).parent)], ids=["oldest", "ours"])
