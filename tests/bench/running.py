@@ -1,8 +1,6 @@
 """Tasks of real, empty jobs, beside a bare DAG of the same script on the same pool."""
 
 import argparse
-import re
-import subprocess
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -16,7 +14,6 @@ from tests.support.pool import ONE, RealPool
 from tests.support.service import Service
 from tests.support.waiting import eventually
 from worker.settings import Settings
-from worker.stack.daemons import system_with_daemons
 from worker.stack.local import LOCAL_POOL_SETTINGS
 from worker.stack.node import ShownPaths, node_for
 
@@ -50,7 +47,8 @@ def deployment():
             pool.stop()
 
 
-def bare_seconds(pool, jobs):
+def bare_seconds(service, jobs):
+    pool = service.pool
     folder = Path(tempfile.mkdtemp(dir=pool.folder))
     files = {"job.sh": "#!/bin/bash\ntrue\n", "run.sh": DAGMAN, "node.submit": NODE}
     files["bare.dag"] = "".join(f"JOB J{number} node.submit\n" for number in range(jobs))
@@ -77,7 +75,7 @@ def bare_seconds(pool, jobs):
 
 
 def our_seconds(service, jobs):
-    """Also return the CPU time of all that DAGMan, and bootstrap.sh before it, have started."""
+    """Also print the CPU time of all that DAGMan, and bootstrap.sh before it, have started."""
     name, scripts_s = service.submit(service.task(jobs=jobs)), 0
     dagman = eventually(lambda: service.pool.processes("condor_dagman"))[0]
     with suppress(psutil.NoSuchProcess):
@@ -87,35 +85,30 @@ def our_seconds(service, jobs):
             time.sleep(0.1)
     record = service.until(name, lambda record: record.ended, timeout=3600)
     assert record.counts == {"finished": jobs}, record
-    return record.updated - record.created, scripts_s
+    row("Our scripts on the schedd, a job / the target", scripts_s / jobs * 1000, 15, "CPU ms", at_most(1))
+    return record.updated - record.created
 
 
-def empty_python_ms():
-    """The CPU time in which the pool's Python starts and ends."""
-    loop = "for n in $(seq 100); do /usr/bin/env python3 -IS -c ''; done; times"
-    sandbox = ["bwrap", "--unshare-user", "--ro-bind", str(system_with_daemons()), "/"]
-    told = subprocess.run([*sandbox, "/bin/bash", "-c", loop], capture_output=True, text=True, check=True)
-    return sum(map(float, re.findall(r"m([\d.]+)s", told.stdout)[2:])) * 10
+def measured(run, jobs):
+    """Return the seconds. Each run has a new pool, since a claimed slot would spare the next its matching."""
+    with deployment() as service:
+        before = cpu_by_part(service)
+        seconds = run(service, jobs)
+        cpu = shares(cpu_by_part(service), before, jobs)
+    print(f"    {run.__name__}: {seconds:.1f} for {jobs} jobs. CPU ms for each: {cpu}", flush=True)
+    return seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", type=int, nargs="*", default=[200, 1000])
-    for jobs in parser.parse_args().jobs:
-        # Each on a new pool, since a slot that one has claimed would spare the other its matching.
-        with deployment() as service:
-            before = cpu_by_part(service)
-            bare = bare_seconds(service.pool, jobs)
-            bare_cpu = shares(cpu_by_part(service), before, jobs)
-        with deployment() as service:
-            before = cpu_by_part(service)
-            ours, scripts_s = our_seconds(service, jobs)
-            our_cpu = shares(cpu_by_part(service), before, jobs)
-        row(f"{jobs} jobs / a bare DAG", ours, bare, "s", at_most(1.5))
-        print(f"    CPU ms for each job, ours: {our_cpu}\n    and the bare DAG's: {bare_cpu}")
-    scripts_ms, empty_ms = scripts_s / jobs * 1000, empty_python_ms()
-    row("Our scripts on the schedd, a job / the target", scripts_ms, 15, "CPU ms", at_most(1))
-    print(f"    That is {scripts_ms / empty_ms:.2f} times the start of an empty Python, {empty_ms:.1f} ms")
+    parser.add_argument("--only", choices=["ours", "bare"], help="run one side, and give no ratio")
+    arguments = parser.parse_args()
+    for jobs in arguments.jobs:
+        bare = arguments.only != "ours" and measured(bare_seconds, jobs)
+        ours = arguments.only != "bare" and measured(our_seconds, jobs)
+        if not arguments.only:
+            row(f"{jobs} jobs / a bare DAG", ours, bare, "s", at_most(1.5))
 
 
 if __name__ == "__main__":
