@@ -55,6 +55,7 @@ SECTIONS = {
     "A task's state": (
         "How far a task and its jobs have got.",
         """Record Status Command Change Round RoundState from_ranges Plan JobSpec ShellCommand QueueNeeds
+        NOTHING_RUNS
         job_histories JobHistory JobState Node Nodes Attempt report_of JobReport InputFile OutputFile
         FileKind""",
     ),

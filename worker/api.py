@@ -101,7 +101,7 @@ if TYPE_CHECKING:
         TaskRequest,
         task_name,
     )
-    from worker.model.states import Command, Status
+    from worker.model.states import NOTHING_RUNS, Command, Status
     from worker.reading import (
         MAX_DEPTH,
         MAX_VALUES,
@@ -162,6 +162,7 @@ __all__ = [
     "MAX_VALUES",
     "MB",
     "NAME",
+    "NOTHING_RUNS",
     "SITE_CATALOGS",
     "SPLITTERS",
     "SUBMISSION",

@@ -8,14 +8,13 @@ from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.status_cache import dag_status
 from plugins.crabserver.store import Cursor
 from plugins.crabserver.web_folder import folder_url, missing_input_warning
-from worker.api import Command, Frozen, Record, Round, RoundState, Status
+from worker.api import NOTHING_RUNS, Command, Frozen, Record, Round, RoundState, Status
 
 MORE_WARNINGS = "There are more warnings than crabserver can keep. The task's log has them all."
 WAITING = "The task is waiting. "
 """Marks the warning that is deleted when the wait ends. crabserver stores only text, so it cannot change."""
 _PASSING = (WAITING, "Data recall from tape in progress")
 """CRAB's own TaskWorker adds the second to any row that names a recall rule."""
-_NOTHING_RUNS = (Status.KILLED, Status.COMPLETED, Status.SUBMITREFUSED, Status.SUBMITFAILED)
 
 
 class Call(NamedTuple):
@@ -99,7 +98,7 @@ def answer_to(record: Record, cursor: Cursor) -> Call | None:
     After that call, the user can send the next command.
     """
     if cursor.command is Command.KILL:
-        if record.ended and record.status in _NOTHING_RUNS and not cursor.refusal:
+        if record.ended and record.status in NOTHING_RUNS and not cursor.refusal:
             return Call("state", {"status": "KILLED"})
         if cursor.refusal or record.ended:
             return failure("KILLFAILED", cursor.refusal or record.failure)

@@ -103,6 +103,10 @@ def require_running_stack() -> None:
         raise Fail("The task has not ended, and its stack is not running. `taskworker up` resumes it.")
 
 
+def split_at_commas(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    return [name for names in given for name in names.split(",")]
+
+
 def exit_status(record: Record) -> int:
     return {Status.COMPLETED: 0, Status.UPLOADED: 0, Status.SUBMITREFUSED: 2}.get(record.status, 1)
 

@@ -19,6 +19,7 @@ from worker.cli.common import (
     refused,
     say,
     show_option,
+    split_at_commas,
 )
 from worker.cli.many import (
     Acting,
@@ -130,7 +131,7 @@ def resubmit(
     "exclude_files",
     multiple=True,
     metavar="NAMES",
-    callback=lambda _context, _option, given: [name for names in given for name in names.split(",")],
+    callback=split_at_commas,
     help="Give up these missing files: names, patterns or a text file of them, as A,B.",
 )
 @click.option(

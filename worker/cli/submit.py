@@ -23,6 +23,7 @@ from worker.cli.common import (
     note,
     reading,
     say,
+    split_at_commas,
     table,
 )
 from worker.cli.many import Acting, Outcome, confirm, for_each, wait_option, yes_option
@@ -54,7 +55,7 @@ again_option = click.option(
     "--again",
     multiple=True,
     metavar="SAMPLES",
-    callback=lambda _context, _option, given: [name for names in given for name in names.split(",")],
+    callback=split_at_commas,
     help="Give these samples of a campaign, as A,B, a new task in place of the one that has ended.",
 )
 

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial, wraps
 from pathlib import Path
@@ -14,6 +14,7 @@ from redis import ConnectionError as RedisAway
 
 from worker.client import names
 from worker.client.campaign import Campaign
+from worker.client.following import POLL_S, changes
 from worker.client.names import JobIds
 from worker.client.view import TaskView, view_of
 from worker.errors import Fail, Refuse, printable, quoted
@@ -22,6 +23,7 @@ from worker.model.dataset import some_of
 from worker.model.jobs import JobState
 from worker.model.record import Record
 from worker.model.request import ResubmitRequest
+from worker.model.waiting import INPUT_FAILED
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.existing_pool import last_pool, remember_pool
@@ -29,7 +31,6 @@ from worker.settings.loading import load_settings
 from worker.store import campaigns, workers
 from worker.store.campaigns import Sample
 from worker.store.recoveries import recoveries_of, with_recoveries
-from worker.store.tasks import TaskStore
 
 if TYPE_CHECKING:
     from worker.client.fetch import Fetched
@@ -43,9 +44,6 @@ NO_WORKER = "No worker is alive, so tasks do not move on, and their states may b
 PathName = str | os.PathLike[str]
 Sites = str | Iterable[str] | None
 
-POLL_S = 0.25
-POLLED_PER_S = 200
-REDIS_PATIENCE_S = 60
 HAND_OVER_S = 120
 
 
@@ -285,7 +283,10 @@ class Client:
             return record.ended and (job_ids is None or not record.files_on_their_way)
 
         started = time.monotonic()
-        for _ in self._follow([name], timeout_s, is_over):
+        said = ""
+        for record in self._follow([name], timeout_s, is_over):
+            if record.step and record.step.wait_code == INPUT_FAILED and record.note != said:
+                self.warn(said := record.note)
             if job_ids is not None:
                 view = view_of(self.services, name)
                 if all(view.jobs[job_id].state.final for job_id in names.job_ids(job_ids, view)):
@@ -558,31 +559,3 @@ def _resubmit_request(
         whitelist=white,
         blacklist=black,
     )
-
-
-def changes(
-    store: TaskStore,
-    names: Sequence[str],
-    between_polls: Callable[[], None],
-    is_over: Callable[[Record], bool],
-) -> Iterator[Record]:
-    """Yield each record when it changes. If the caller resubmits a task that has ended, follow it further."""
-    revisions = dict.fromkeys(names, -1)
-    last_answer = time.monotonic()
-    while revisions:
-        try:
-            for name, revision in list(revisions.items()):
-                record, last_answer = store.require(name), time.monotonic()
-                if record.revision != revision:
-                    revisions[name] = record.revision
-                    yield record
-                if is_over(record) and is_over(store.require(name)):
-                    del revisions[name]
-            if revisions:
-                between_polls()
-        except RedisAway:
-            if time.monotonic() - last_answer > REDIS_PATIENCE_S:
-                raise
-            with suppress(RedisAway):
-                between_polls()  # which may start Redis again
-        time.sleep(max(POLL_S, len(revisions) / POLLED_PER_S) if revisions else 0)

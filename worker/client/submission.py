@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from redis.exceptions import LockError
@@ -22,6 +22,7 @@ from worker.client.submit import Checked, Overrides, SamplesOf, check, enqueue, 
 from worker.condor.extra_jdl import apply_to_request
 from worker.contracts.storage import Artifacts
 from worker.engine.campaign_view import why_lacking
+from worker.engine.readers import tell_readers
 from worker.errors import Refuse, TaskWorkerError, quoted, refuse_all
 from worker.model.base import dump, load, replace
 from worker.model.dataset import DATASET, Dataset, some_of
@@ -35,7 +36,7 @@ from worker.stack.path_warnings import warnings_about_paths
 from worker.stack.task_paths import TaskPaths
 from worker.store import keys, workers
 from worker.store.artifacts import FolderStore
-from worker.store.campaigns import Entry, Sample, whole_name
+from worker.store.campaigns import Sample, whole_name
 from worker.store.chains import readers_of
 
 LOCK_S = 20
@@ -128,7 +129,7 @@ class Submission:
                     folder,
                     to_run=to_run,
                     overrides=overrides,
-                    samples_of=cache(lambda name: self._earlier(name) or samples_of(name)),
+                    samples_of=cache(partial(self._samples_of, samples_of)),
                 )
             except Refuse as refusal:
                 if not self._many:
@@ -140,9 +141,15 @@ class Submission:
         if unknown := self._again - {sample for file in self.files for sample in file.tasks if sample}:
             raise Refuse(f"--again names {some_of([*map(quoted, unknown)])}, but there is no such sample.")
 
-    def _earlier(self, name: str) -> dict[str, str]:
+    def _samples_of(self, stored: SamplesOf, name: str) -> Mapping[str, str]:
+        """An earlier file comes first. Its campaign may also have samples that the file no longer has."""
         files = [file for file in self.files if name in (file.request_name, file.campaign)]
-        return {sample: task.request.name for file in files for sample, task in file.tasks.items()}
+        earlier = {sample: task.request.name for file in files for sample, task in file.tasks.items()}
+        if not files:
+            return stored(name)
+        with suppress(Refuse):  # The campaign lacks a task, which the earlier file is about to give it.
+            return earlier if "" in earlier else {**stored(name), **earlier}
+        return earlier
 
     def compare(self, services: Services) -> None:
         """Refuse all files if one does not fit what is stored."""
@@ -331,16 +338,15 @@ def _reserve(services: Services, campaign: str, plan: _Plan, warn: Warn) -> None
         for task in (*sample.merges, *sample.tasks):
             if not task.ended:  # it waits for a failed input, and must not start beside its successor
                 services.commands.kill(task.name)
-    entries = {
-        name: Entry(task=old.task if (old := plan.replaced.get(name)) else None)
-        for name, request in plan.new.items()
-    }
-    claims = services.store.campaigns.reserve(campaign, entries, dropped)
-    if taken := plan.new.keys() - claims.keys():
+    given_up = dict.fromkeys(plan.new) | {name: sample.task for name, sample in plan.replaced.items()}
+    entries = services.store.campaigns.reserve(campaign, given_up, dropped)
+    for replaced in services.store.get_many(entry.replaces for entry in entries.values() if entry.replaces):
+        tell_readers(services, replaced)
+    if taken := plan.new.keys() - entries.keys():
         raise Refuse(f"Another command has submitted {some_of(taken)} meanwhile. Submit the file again.")
     for name, request in plan.new.items():
         assert request.label
-        plan.new[name] = replace(request, label=replace(request.label, claim=claims[name]))
+        plan.new[name] = replace(request, label=replace(request.label, claim=entries[name].claim))
 
 
 def _reading_campaigns(services: Services, campaign: str) -> set[str]:

@@ -27,7 +27,10 @@ from worker.store.recoveries import last_change
 FAILED_JOBS_READ = 20
 _UNENDED = [state for state in JobState if not state.final]
 _LACKING = {
-    UNSUBMITTED: "Its submission was interrupted, or is under way. Submit the file again.",
+    UNSUBMITTED: (
+        "Submit the file again. The sample is new in the campaign that this one reads, or its submission was "
+        "interrupted or is under way."
+    ),
     DELETED: "Its task has been deleted.",
     UNREADABLE: "Its task cannot be read. `taskworker doctor` says more.",
 }
@@ -108,8 +111,7 @@ def _sample_view(services: Services, sample: Sample) -> SampleView:
         _cause(services.store, current) if current and not sample.lacking else why_lacking(services, sample)
     )
     done = 1 - math.prod(map(_unread_share, tasks))
-    is_in_doubt = status == Status.COMPLETED and (tasks[1:] or _reads_a_replaced_task(services, tasks[0]))
-    if is_in_doubt and (fault := _fault_in_ledger(services, tasks[0].name)):
+    if status == Status.COMPLETED and tasks[1:] and (fault := _fault_in_ledger(services, tasks[0].name)):
         (done, cause), status = fault, Status.FAILED
     counts = Counter(_counts(tasks[-1]) if tasks else {})
     counts[JobState.FINISHED.value] += sum(_counts(task)[JobState.FINISHED] for task in tasks[:-1])
@@ -128,11 +130,6 @@ def _sample_view(services: Services, sample: Sample) -> SampleView:
     )
 
 
-def _reads_a_replaced_task(services: Services, record: Record) -> bool:
-    source = next(iter(services.store.get_many(filter(None, [record.input_task]))), None)
-    return bool(source and Campaigns(services.redis, services.store).successor(source))
-
-
 def _fault_in_ledger(services: Services, name: str) -> tuple[float, str] | None:
     """A recovered task stays FAILED, so its status cannot show that it has since lost an output."""
     from worker.engine.outcome import unread_share
@@ -142,9 +139,7 @@ def _fault_in_ledger(services: Services, name: str) -> tuple[float, str] | None:
         ledger = ledger_of(services, name)
     except TaskWorkerError as error:
         return 0, f"Whether the data is whole cannot be told: {error}"
-    is_sound = ledger.missing == ledger.left_out and not (ledger.doubled or ledger.unselected)
-    is_sound &= not ledger.tasks[0].source_is_replaced
-    return None if is_sound else (1 - unread_share(ledger), ledger.verdict())
+    return None if ledger.is_sound else (1 - unread_share(ledger), ledger.verdict())
 
 
 def _counts(record: Record) -> Counter[str]:

@@ -9,7 +9,6 @@ from worker.contracts.registry import LISTENERS
 from worker.contracts.services import Services
 from worker.contracts.storage import Write
 from worker.engine import steps
-from worker.model import work as works
 from worker.model.base import replace
 from worker.model.dataset import some_of
 from worker.model.events import job_failed
@@ -41,9 +40,9 @@ def failure_of(
 
 def _data_failure(ledger: Ledger) -> str | None:
     own = Ledger(ledger.tasks[:1])
-    if not (own.doubled or own.unselected or works.without(own.missing, own.left_out)):
+    if own.is_sound:
         return None
-    return f"{own.verdict()} {_remedy(ledger)}".strip()
+    return f"{own.verdict()} {remedy(ledger) if own.is_outdated else _remedy(ledger)}".strip()
 
 
 def remedy(ledger: Ledger) -> str:
@@ -51,7 +50,11 @@ def remedy(ledger: Ledger) -> str:
     source, label = ledger.tasks[0].source, ledger.tasks[0].record.label
     if ledger.tasks[0].source_is_replaced:
         return f"Submit its file again{f', with --again {label.sample}' if label else ''}."
-    if source and ledger.input_fault and not (ledger.missing and ledger.tasks[0].jobs):
+    if (
+        source
+        and ledger.input_fault
+        and (ledger.is_outdated or not (ledger.missing and ledger.tasks[0].jobs))
+    ):
         return remedy(source)
     if running := next((task.record.name for task in ledger.tasks if not task.record.ended), None):
         return "" if ledger.complete else f"{running} has not ended."

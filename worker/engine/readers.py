@@ -39,6 +39,7 @@ def _tell(services: Services, reader: Record) -> None:
             reader.name, lambda record: record if record.ended else steps.wake(record, services.settings)
         )
     elif reader.rounds:
-        update_from_ledger(services, ledger_of(services, reader.name))
-        if (updated := services.store.require(reader.name)).revision != reader.revision:
+        ledger = update_from_ledger(services, ledger_of(services, reader.name))
+        updated = services.store.require(reader.name)
+        if updated.revision != reader.revision or ledger.is_outdated:
             tell_readers(services, updated)

@@ -33,8 +33,7 @@ def is_at_rest(source: Ledger) -> bool:
 
 def can_be_merged(source: Ledger) -> bool:
     """Whether a task has all the outputs that it can get. Data.partialDataset may have left input out."""
-    is_faulty = source.doubled or source.unselected or works.without(source.missing, source.left_out)
-    return is_at_rest(source) and bool(source.accepted) and not is_faulty
+    return is_at_rest(source) and bool(source.accepted) and source.is_sound
 
 
 def can_be_read(source: Ledger, reader: TaskRequest) -> bool:

@@ -241,6 +241,17 @@ class Ledger:
         """This ledger, that of the task whose outputs it reads, and so on."""
         return [self, *(source.with_sources if (source := self.tasks[0].source) else ())]
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether --again has replaced its input task, or that of a task before it."""
+        return any(ledger.tasks[0].source_is_replaced for ledger in self.with_sources)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether nothing is wrong with the data, apart from what Data.partialDataset has left out."""
+        is_faulty = self.doubled or self.unselected or works.without(self.missing, self.left_out)
+        return not (is_faulty or self.is_outdated)
+
     @cached_property
     def input_fault(self) -> str:
         """For a chained task: say what keeps the outputs that it reads from being whole, if anything does."""

@@ -193,6 +193,8 @@ class Label(Frozen, frozen=True, kw_only=True):
     sample: str
     claim: str = ""
     """Set only while the sample's first task is being submitted: what lets it become that task."""
+    input_campaign: str = ""
+    """The campaign of the same user that the file's Data.inputTask names, if it names one."""
 
 
 class TaskRequest(Frozen, frozen=True, kw_only=True):

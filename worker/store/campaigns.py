@@ -15,7 +15,7 @@ from redis import Redis, ResponseError
 
 from worker.contracts.storage import RedisCommand, TaskStore
 from worker.errors import Fail, Refuse
-from worker.model.base import Frozen, dump, load, replace
+from worker.model.base import Frozen, dump, load
 from worker.model.events import campaign_ended
 from worker.model.record import Record
 from worker.model.request import Label
@@ -31,6 +31,8 @@ UNSUBMITTED, DELETED, UNREADABLE = "UNSUBMITTED", "DELETED", "UNREADABLE"
 _CHANGES = ".changes"
 """Counts its tasks' starts and ends, so that of two that end together exactly one is the last."""
 _ANNOUNCED = ".announced"
+_INPUT = ".input"
+"""The whole name of the campaign that this one reads, or nothing."""
 
 Guarded = tuple[list[RedisCommand], list[RedisCommand]]
 """The conditions of a write, and its commands."""
@@ -43,6 +45,8 @@ class Entry(Frozen, frozen=True, kw_only=True):
     """Its first task. None until that is stored."""
     claim: str = ""
     """A random name that the task has to show. It also claims a folder that is the task's storageSite."""
+    replaces: str | None = None
+    """Until it has its task: the one that it had before."""
 
 
 @dataclass(frozen=True)
@@ -160,12 +164,23 @@ class Campaigns:
         return bool(self._redis.exists(keys.campaign(name)))
 
     def entries(self, name: str) -> dict[str, Entry]:
-        """Return the samples in order of name; none if there is no such campaign."""
-        try:
-            stored = sorted(self._redis.hgetall(keys.campaign(name)).items())
-            return {field.decode(): load(data, Entry) for field, data in stored if not field.startswith(b".")}
-        except (ValueError, ResponseError) as error:
-            raise Fail(f"The campaign {name} cannot be read: {error}") from None
+        """Return the samples in order of name; none if there is no such campaign.
+
+        A campaign that reads another has all of that one's samples, also those that were added later.
+        """
+        found, seen = dict[str, Entry](), set[str]()
+        while name and name not in seen:
+            try:
+                stored = {
+                    key.decode(): data for key, data in self._redis.hgetall(keys.campaign(name)).items()
+                }
+                for sample in (field for field in stored if not field.startswith(".")):
+                    found.setdefault(sample, Entry() if seen else load(stored[sample], Entry))
+                seen.add(name)
+                name = stored.get(_INPUT, b"").decode()
+            except (ValueError, ResponseError) as error:
+                raise Fail(f"The campaign {name} cannot be read: {error}") from None
+        return dict(sorted(found.items()))
 
     def samples(self, name: str) -> dict[str, Sample]:
         return Records(self._store).samples(self.entries(name))
@@ -178,26 +193,27 @@ class Campaigns:
         entry = load(stored, Entry) if stored else None
         return entry if entry and entry.task != first.name else None
 
-    def reserve(self, name: str, new: Mapping[str, Entry], dropped: Collection[str]) -> dict[str, str]:
-        """List samples that are about to be submitted, and return the claim of each.
+    def reserve(self, name: str, new: Mapping[str, str | None], dropped: Collection[str]) -> dict[str, Entry]:
+        """List samples that are about to be submitted, and return them with their claims.
 
-        In `new`, `task` is the task that the sample gives up. A sample that has another by now is left out.
+        `new` has the task that each sample gives up, if any. A sample that has another by now is left out.
         The `dropped` samples are forgotten, unless they have a task.
         """
         key = keys.campaign(name)
 
-        def write(together: Any) -> dict[str, str]:
-            entries, claims = self.entries(name), {}
+        def write(together: Any) -> dict[str, Entry]:
+            entries, reserved = self.entries(name), {}
             together.multi()
-            for sample, wanted in new.items():
-                if (old := entries.get(sample, Entry())).task in (None, wanted.task):
-                    claims[sample] = old.claim or secrets.token_hex(8)
-                    together.hset(key, sample, dump(replace(wanted, task=None, claim=claims[sample])))
+            for sample, given_up in new.items():
+                if (old := entries.get(sample, Entry())).task in (None, given_up):
+                    claim = old.claim or secrets.token_hex(8)
+                    reserved[sample] = Entry(claim=claim, replaces=old.task or old.replaces)
+                    together.hset(key, sample, dump(reserved[sample]))
             for sample in dropped:
                 if not entries.get(sample, Entry()).task:
                     together.hdel(key, sample)
             together.hincrby(key, _CHANGES)
-            return claims
+            return reserved
 
         return dict(self._redis.transaction(write, key, value_from_callable=True))
 
@@ -205,10 +221,11 @@ class Campaigns:
         """Give a sample its task, in the write that stores the task. Raise Refuse if it has one."""
         key = keys.campaign(whole_name(record.user, label.campaign))
         stored = self._redis.hget(key, label.sample)
-        if not stored or (entry := load(stored, Entry)).claim != label.claim:
+        if not stored or load(stored, Entry).claim != label.claim:
             raise Refuse(f"Another command has changed the sample {label.sample} meanwhile.")
-        taken = dump(replace(entry, task=record.name, claim=""))
-        return [("EXPECT", stored, "HGET", key, label.sample)], [("HSET", key, label.sample, taken)]
+        source = label.input_campaign and whole_name(record.user, label.input_campaign)
+        write: RedisCommand = ("HSET", key, label.sample, dump(Entry(task=record.name)), _INPUT, source)
+        return [("EXPECT", stored, "HGET", key, label.sample)], [write]
 
     def on_writing(self, old: Record | None, new: Record) -> Guarded:
         """Queue the campaign's end for the listeners, in the write that ends its last task.

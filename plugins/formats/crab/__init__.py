@@ -7,12 +7,12 @@ import tomllib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from plugins.formats import sources_of
 from plugins.formats.crab import inputs, samples
 from plugins.formats.crab.cmssw import load_pset, run_configuration
-from plugins.formats.crab.keys import read_keys, with_overrides
+from plugins.formats.crab.keys import read_keys, with_keys, with_overrides
 from plugins.formats.crab.request import Prepared, request_of
 from plugins.formats.crab.schema import CrabFile
 from worker.api import (
@@ -58,27 +58,28 @@ class CrabFormat(TaskFormat):
         if not isinstance(table, dict):
             raise Refuse("Expected a table of sections, such as General and JobType.")
         own, given = samples.split_off_samples(table)
-        reader = _Reader(file, folders, self.settings)
-        source = samples.text_of(reader.overridden(own), samples.INPUT_TASK)
-        given = {name: {} for name in (file.samples_of(source) if source else ()) if name} | given
+        source = samples.text_of(with_overrides(own, file.overrides), samples.INPUT_TASK)
+        of_source: samples.Table = {name: {} for name in (file.samples_of(source) if source else ()) if name}
+        given = of_source | given
         samples.check_names(given)
+        reader = _Reader(file, folders, self.settings, source.rpartition("/")[2] if of_source else "")
         return {name: partial(reader.read, own, name, keys) for name, keys in (given or {"": {}}).items()}
 
 
 class _Reader:
     """Reads the tasks of one file. A mask or a sandbox that samples share is read or packed once."""
 
-    def __init__(self, file: TaskFile, folders: inputs.Folders, settings: Settings) -> None:
+    def __init__(
+        self, file: TaskFile, folders: inputs.Folders, settings: Settings, input_campaign: str
+    ) -> None:
         self._file, self._folders, self.settings = file, folders, settings
+        self._input_campaign = input_campaign
         self._masks: dict[str | None, LumiRanges | None] = {}
         self._packed: dict[object, Prepared] = {}
 
-    def overridden(self, table: samples.Table) -> samples.Table:
-        return cast(samples.Table, with_overrides(table, self._file.overrides))
-
     def read(self, own: samples.Table, sample: str, keys: object) -> TaskRequest:
         file, mistakes = self._file, Mistakes()
-        table = self.overridden(samples.with_keys(own, samples.keys_of(keys)))
+        table = with_overrides(with_keys(own, samples.keys_of(keys)), file.overrides)
         table = samples.with_input(table, sample, file.samples_of)
         config, warnings = read_keys(table, self._folders, mistakes)
         prepared = self._prepare(config, mistakes)
@@ -102,7 +103,8 @@ class _Reader:
         with mistakes.noted():
             admitted(request, self.settings)
         mistakes.refuse()
-        return replace(request, label=Label(campaign=stem, sample=sample)) if sample else request
+        label = Label(campaign=stem, sample=sample, input_campaign=self._input_campaign)
+        return replace(request, label=label) if sample else request
 
     def _prepare(self, config: CrabFile, mistakes: Mistakes) -> Prepared:
         """Read the files that the task names and pack its sandbox, as CRAB's client does."""

@@ -64,26 +64,34 @@ def _gives_files_as_text(table: dict[str, Any]) -> bool:
     )
 
 
-def with_overrides(table: object, overrides: Mapping[str, object]) -> object:
-    """Return a file's sections with the command line's overrides, which replace a key in any spelling."""
-    if not isinstance(table, dict):
-        return table
+def with_keys(table: dict[str, Any], values: Mapping[str, object]) -> dict[str, Any]:
+    """Return a file's sections with these values, by "Section.key". Each replaces its key in any spelling."""
     table = dict(table)
-    for name, value in overrides.items():
-        typed, dot, key = name.partition(".")
-        if not dot:
-            full = _FULL_NAMES.get(name.lower(), f"Section.{name}")
-            raise Refuse(f"{name} lacks its section. Write {full}=VALUE.")
+    for name, value in values.items():
+        typed, key = name.split(".", 1)
         section = next((own for own in table if own.lower() == typed.lower()), typed)
         if isinstance(entries := table.get(section, {}), dict):
             meant = current_name(section, key)
             others = {own: item for own, item in entries.items() if current_name(section, own) != meant}
-            if isinstance(value, str) and name.lower() != "data.userinputfile":
-                value = _parse_override(value, meant)
-            if meant in _PATHS or (name.lower() == "data.userinputfile" and isinstance(value, str)):
-                value = _from_here(value)
             table[section] = {**others, key: value}
     return table
+
+
+def with_overrides(table: dict[str, Any], overrides: Mapping[str, object]) -> dict[str, Any]:
+    """As `with_keys`, for values from the command line, which may be text that has yet to be parsed."""
+    return with_keys(table, {name: _override(name, value) for name, value in overrides.items()})
+
+
+def _override(name: str, value: object) -> object:
+    section, dot, key = name.partition(".")
+    if not dot:
+        full = _FULL_NAMES.get(name.lower(), f"Section.{name}")
+        raise Refuse(f"{name} lacks its section. Write {full}=VALUE.")
+    if isinstance(value, str) and name.lower() == "data.userinputfile":
+        return _from_here(value)
+    meant = current_name(section, key)
+    value = _parse_override(value, meant) if isinstance(value, str) else value
+    return _from_here(value) if meant in _PATHS else value
 
 
 def _from_here(value: object) -> object:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from plugins.formats.crab.keys import current_name
+from plugins.formats.crab.keys import current_name, with_keys
 from worker.api import Mistakes, Refuse, quoted
 
 MAX_SAMPLES = 1000
@@ -59,20 +59,6 @@ def keys_of(sample: object) -> Table:
             f"A sample cannot set {REQUEST_NAME}: its task is named after the file's, and the sample."
         )
     return dict(found.values())
-
-
-def with_keys(table: Table, values: Mapping[str, object]) -> Table:
-    """Return the sections with these values, by "Section.key". Each replaces its key in any spelling."""
-    table = dict(table)
-    for name, value in values.items():
-        typed, key = name.split(".", 1)
-        section = next((own for own in table if own.lower() == typed.lower()), typed)
-        if isinstance(entries := table.get(section, {}), dict):
-            meant = current_name(section, key)
-            table[section] = {k: v for k, v in entries.items() if current_name(section, k) != meant} | {
-                key: value
-            }
-    return table
 
 
 def text_of(table: Table, name: str) -> str:

@@ -334,6 +334,51 @@ def test_a_file_that_reads_a_campaign_has_a_sample_for_each_of_its_samples(desk,
     assert [request.payload.script_args for request in requests.values()] == [(), ("xsec=2",), ()]
 
 
+def three_steps(desk, write):
+    files = write(["a", "b"]), chained(write), write([], "plot", Data={"inputTask": "hist"})
+    desk("submit", *files)
+    for name in ("skim", "hist", "plot"):
+        for task in tasks_of(desk, f"alice/{name}").values():
+            (end if name == "skim" else play)(desk, task, 0, 0)
+    assert desk.client.status("plot").status == "COMPLETED"
+    return files
+
+
+def test_a_new_sample_is_missing_in_every_later_step(desk, write):
+    _, hist, plot = three_steps(desk, write)
+    desk("submit", write(["a", "b", "c"]))
+    for name in ("hist", "plot"):
+        status = desk("status", name, "--wait", "--json", status=1).json
+        assert [one["status"] for one in status["samples"].values()] == [*["COMPLETED"] * 2, "UNSUBMITTED"]
+        assert "not whole: see c." in desk("outputs", name, status=1).out
+        assert not desk.client.fetch(name, name).complete
+    assert "which lacks c" in desk("submit", plot, status=2).err
+    desk("submit", write(["a", "b"]), hist, plot)
+    assert all(tasks_of(desk, "alice/plot").values()) and len(tasks_of(desk, "alice/plot")) == 3
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_replaced_sample_fails_every_later_step(desk, write, is_interrupted):
+    skim, *_ = three_steps(desk, write)
+    if is_interrupted:
+        with patch.object(submission, "tell_readers", side_effect=KeyboardInterrupt):
+            desk("submit", skim, "--again", "a", status=1)
+    desk("submit", skim, *[] if is_interrupted else ["--again", "a"])
+    for name in ("hist", "plot"):
+        assert desk.client.wait(name).failed == ["a"]
+        assert "with --again a" in desk("status", f"{name}_a", "--wait", status=1).out
+        assert not desk.client.outputs(name).complete
+
+
+def test_a_command_that_waits_says_that_the_input_has_failed(desk, write):
+    desk("submit", write(["a"]), chained(write))
+    block(desk, task := tasks_of(desk, "alice/hist")["a"])
+    warnings = []
+    with pytest.raises(TimeoutError):
+        Client(warn=warnings.append).wait(task, 0.3)
+    assert warnings.count("Its input is FAILED.") == 1
+
+
 def test_nothing_of_a_replaced_sample_passes_for_todays_data(desk, write):
     skim, hist = write(["a", "b"]), chained(write)
     desk("submit", skim, hist)

@@ -19,14 +19,14 @@ from worker.store.schedds import Sample
 STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample, Entry)
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
-    ("Record", 3): "d334203f0e88",
-    ("TaskRequest", 3): "1a945eac6d70",
+    ("Record", 3): "a6768d9c2ae2",
+    ("TaskRequest", 3): "d4b7e680aceb",
     ("Node", 3): "e4d1d63bc301",
     ("Plan", 3): "11640dd9947b",
     ("Dataset", 3): "733cdc697697",
     ("TaskEvent", 1): "7dcea61e1ab2",
     ("TaskEvent", 2): "bd2fd477543e",
-    ("Entry", 1): "824facf8e1c0",
+    ("Entry", 1): "445c94bed61a",
     ("RoundCopy", 2): "a999e3eac810",
     ("Listing", 1): "bfb90d66abe2",
     ("Stats", 1): "f4179b3f4f45",
