@@ -57,6 +57,7 @@ class DagmanCreator(Action):
         return Done(
             f"Built the DAG of round {number}, with {len(plan.jobs)} job(s).",
             warnings=placement.warnings,
+            until_resubmit=True,
             change=lambda record: record.with_round(number, bundle=bundle, description=description, **facts),
         )
 

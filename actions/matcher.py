@@ -29,15 +29,15 @@ class SiteMatcher(Action):
             if outage or offers.is_live:
                 why = outage or "The collector lists no slot, and no queue is described."
                 warnings = [*warnings, f"It is not known whether the jobs fit any site. {why}"]
-            return Done("There is nothing to match the jobs with.", warnings=warnings)
+            return Done("There is nothing to match the jobs with.", warnings, until_resubmit=True)
         if not unmatched:
-            return Done(f"Each of {len(nodes)} job(s) fits some site.", warnings=warnings)
+            return Done(f"Each of {len(nodes)} job(s) fits some site.", warnings, until_resubmit=True)
         explanation = offers.dated(matcher.nowhere(unmatched, offers))
         if _must_refuse(context, offers, groups, unmatched):
             raise Refuse(explanation, "no_match")
         count = sum(len(group.job_ids) for group in unmatched)
         warning = "\n".join(filter(None, (f"Jobs may stay idle. {explanation}", offers.outage)))
-        return Done(f"{count} of {len(nodes)} job(s) fit no site.", warnings=[*warnings, warning])
+        return Done(f"{count} of {len(nodes)} job(s) fit no site.", [*warnings, warning], until_resubmit=True)
 
 
 def _match(context: Context, groups: list[Group], *, anew: bool = False) -> tuple[Offers, list[Group]]:

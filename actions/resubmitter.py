@@ -193,10 +193,14 @@ def _failed_jobs(context: Context) -> Jobs:
 
 def _warn_of_hung_jobs(context: Context, jobs: Collection[JobHistory]) -> None:
     share = context.settings.jobs.hung_below
-    if HUNG not in context.record.warnings and any(
-        j.state is JobState.FAILED and j.hung(share) for j in jobs
-    ):
-        context.task.update(lambda record: record.with_warnings([HUNG]))
+    hung = {job.id for job in jobs if job.state is JobState.FAILED and job.hung(share)}
+
+    def warned(record: Record) -> Record:
+        stays_failed = hung.difference(*(request.job_ids for request in record.resubmits))
+        return record.with_warnings([HUNG], until_resubmit=True) if stays_failed else record
+
+    if hung and HUNG not in context.record.warnings:
+        context.task.update(warned)
 
 
 def _avoid_failing_sites(context: Context) -> None:
@@ -207,6 +211,7 @@ def _avoid_failing_sites(context: Context) -> None:
     sites = failing_sites(context.histories().values())
 
     def avoiding(record: Record) -> Record:
+        record = record.without_warnings([*map(failing_site_warning, record.avoided_sites)])
         return replace(record.with_warnings(map(failing_site_warning, sites)), avoided_sites=sites)
 
     if sites != context.record.avoided_sites:
@@ -248,6 +253,7 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
         return Done(
             "Dropped a resubmit request.",
             warnings=[f"A resubmit request was not carried out. {refusal}"],
+            until_resubmit=True,
             change=lambda record: replace(record, resubmits=record.resubmits[1:]),
         )
     reason = "a resubmission was asked for"
@@ -276,10 +282,11 @@ def _users_round(context: Context, jobs: Jobs) -> Done:
         )
 
     if not nodes:
-        return Done("No job had to run again.", warnings=warnings, change=carried_out)
+        return Done("No job had to run again.", warnings, change=carried_out, until_resubmit=True)
     return NextRound(
         f"Round {round_.number} reruns {len(nodes)} job(s): {round_.reason}.",
         warnings=warnings,
+        until_resubmit=True,
         new_round=(round_, nodes),
         change=carried_out,
     )
@@ -333,6 +340,7 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
     return NextRound(
         f"Round {round_.number} reruns {len(nodes)} job(s): {why}.",
         warnings=[f"At {job.round.schedd}: {job.attempts[-1].message}" for job in islice(refused, 1)],
+        until_resubmit=True,
         new_round=(round_, nodes),
         change=_excusing(jobs, without_work),
     )

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from worker.client.client import Client
     from worker.client.fetch import Fetched
     from worker.client.local import local_client
-    from worker.client.outputs import Missing, Output, Outputs
     from worker.client.view import TaskView, Usage
     from worker.condor.writer import all_of, any_of, equals
     from worker.contracts.actions import (
@@ -113,6 +112,7 @@ if TYPE_CHECKING:
         read_text,
         read_utf8,
     )
+    from worker.results.outputs import Missing, Output, Outputs
     from worker.settings import Settings
     from worker.settings.base import Count, HttpsUrl, NonNegative, PluginSettings, Positive, Seconds, Section
     from worker.settings.core import CatalogChoice, CredentialChoice

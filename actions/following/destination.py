@@ -64,7 +64,7 @@ def _counted(record: Record, errors: Mapping[str, str], any_stored: bool, settin
         "stored. Mend the cause, and then resubmit the task. "
         f"Job {job_id}: {printable(error.strip().partition(chr(10))[0][:500])}"
     )
-    return record.with_event(warning).with_warnings([warning])
+    return record.with_event(warning).with_warnings([warning], until_resubmit=True)
 
 
 def as_not_started(node: Node) -> Node:

@@ -44,7 +44,9 @@ def kill_if_removed(services: Services, record: Record, round_: Round, dag: Ad |
         later = (r for r in record.rounds[round_.number + 1 :] if r.caught_up)
         if record.kill or not is_live or any((r.spooled_at or 0) >= killed_at for r in later):
             return record
-        record = record.with_event(warning).with_warnings([] if BY_US in reason else [warning])
+        record = record.with_event(warning).with_warnings(
+            [] if BY_US in reason else [warning], until_resubmit=True
+        )
         record = steps.stop(record, Status.KILLED, services.settings)
         return replace(record, killed_at=killed_at or None, dag_was_removed=BY_US not in reason)
 

@@ -30,6 +30,8 @@ class RowContent(Frozen, frozen=True, kw_only=True):
     webdir: str | None
     columns: dict[str, str]
     warnings: list[str]
+    outdated: list[str]
+    """The warnings that a resubmit has removed."""
     reason: str | None
     """Why the task was refused or has failed. This warning is sent even if the row has no room for others."""
     waiting: str | None = None
@@ -70,6 +72,7 @@ def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Ro
             for warning in (record.rule_notice, *record.warnings, *_cache_outage_warning(record))
             if warning
         ],
+        outdated=[fit(warning) for warning in record.until_resubmit if warning not in record.warnings],
         reason=fit(reason) if reason else None,
         waiting=_waiting(record, cursor),
         on_tape=waits_for_tape(record, cursor),
@@ -177,6 +180,7 @@ def _warning_calls(facts: RowContent, shown: list[str]) -> Iterator[Call]:
     """
     reason = facts.reason or facts.waiting
     kept = [warning for warning in shown if warning == reason or not warning.startswith(_PASSING)]
+    kept = [warning for warning in kept if warning not in facts.outdated]
     others = [warning for warning in kept if warning != facts.waiting]
     room = max(MAX_WARNINGS - 2 - len(others), 0)
     new = [warning for warning in dict.fromkeys(facts.warnings) if warning not in (*kept, reason)]

@@ -63,7 +63,7 @@ class Pushed:
 
     def noted(self, record: Record, command: Command, refusal: str | None) -> Record:
         if refusal:
-            record = record.with_warnings([f"{command} was refused: {refusal}"])
+            record = record.with_warnings([f"{command} was refused: {refusal}"], until_resubmit=True)
         if self.request_id is None:
             return record
         seen = (*cursor_of(record).request_ids, self.request_id)

@@ -137,7 +137,9 @@ class Reporter:
         row = self._row_after_recall(record)
         if row.status == "KILLED" and not (record.ended or record.kill):
             # CRAB's own TaskWorker has answered the kill, or an operator has resubmitted the task here.
-            self._services.commands.kill(self._name, lambda record: record.with_warnings([_ROW_IS_KILLED]))
+            self._services.commands.kill(
+                self._name, lambda record: record.with_warnings([_ROW_IS_KILLED], until_resubmit=True)
+            )
         record, ours = self._hold_row(record, row)
         unclear_error = self._send_columns(calls_for(facts, row))
         if unclear_error and self._sent.failures < _MAX_COLUMN_FAILURES:

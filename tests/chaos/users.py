@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from tests.chaos.data_audit import OutputFile, audit_data
 from tests.chaos.orders import Order
 from worker.api import Client
-from worker.client.outputs import IN_THE_STORE
 from worker.errors import Fail, Refuse, TaskWorkerError
 from worker.model.request import Submitter
 from worker.model.states import Status
+from worker.results.outputs import IN_THE_STORE
 
 PATIENCE = 10
 """Resubmits and recoveries of one task, after which its failure stands."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from tests.histories.wrapper import DOOR, event_name
 from worker.api import Status
 from worker.client.fetch import save_outputs
-from worker.client.outputs import IN_THE_STORE, outputs_of
+from worker.results.outputs import IN_THE_STORE, outputs_of
 
 
 class Audit:

@@ -73,4 +73,5 @@ def test_automatic_splitting_goes_on_once_its_destination_is_mended(deploy, tmp_
         assert any("stopped starting jobs" in text for text in service.store.get(name).warnings)
         full.clear()
         service.cli("resubmit", name, "--wait")
+        assert not any("stopped starting jobs" in text for text in service.store.get(name).warnings)
     assert [text.strip() for text in stored_files(tmp_path / "site").values()] == [b"1-1"]

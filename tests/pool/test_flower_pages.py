@@ -274,23 +274,28 @@ def test_a_task_of_10000_jobs(services, zoe):
     ]
     eventually(lambda: "Read event 199999" in zoe.text("#causes"))
     script, memory = zoe.texts(".cause")
+    assert script.startswith("about 4") and "From a random 200 of 599 failed jobs" in zoe.text("#causes h2")
+    zoe.follow("#causes a", "Count them all")
+    eventually(lambda: "Read event 199999" in zoe.text("#causes"))
+    script, memory = zoe.texts(".cause")
     assert all(part in script for part in ("450 jobs", "150 at T2_XX_Small", "KeyError: 'Muon_pt'"))
     assert "149 jobs" in memory and memory.count("Read event") == 10
     assert f"Cluster 7 at {ONE}" in zoe.text("#rounds")
     assert zoe.cut_off() == [] and len(zoe.http.get(f"/crab/task/{name}").content) < 100_000
     zoe.picture("task-large")
 
-    assert zoe.follow(".pager a", "Last").texts("#jobs td:first-child")[-1] == "10000"
+    assert zoe.follow("#jobs .pager a", "Last").texts("#jobs td:first-child")[-1] == "10000"
     zoe.follow(".cause a", "149 jobs").follow(".pager a", "Last")
     assert zoe.texts("#jobs td:first-child") == [str(n) for n in range(9951, 10000)]
     assert zoe.follow("#counts .key", "held").texts("#jobs td:first-child") == ["10000"]
     assert zoe.open(f"/crab/task/{name}?job=42").texts("#jobs td:first-child") == ["42"]
-    shown = zoe.http.get(f"/crab/task/{name}/log/42/0").text
-    assert shown.startswith("[The first 2 MB are left out.") and log.endswith(shown.partition("\n")[2])
+    assert zoe.open(f"/crab/task/{name}?job=9,2,7-9").texts("#jobs td:first-child") == ["2", "7", "8", "9"]
+    assert "The task has no job 10001." in zoe.open(f"/crab/task/{name}?job=9-10001").text("#jobs")
+    assert zoe.http.get(f"/crab/task/{name}/log/42/0").text == log
     assert zoe.follow(".button", "Its log").text("body") == "A line of the task's log."
 
     zoe.open(f"/crab/task/{name}").click("#resubmit summary")
-    zoe.type("[name=jobs]", "1, 9401")
+    zoe.type("[name=jobs]", "1, 9401-9403")
     zoe.picture("task-resubmit")
     assert "job 1 is finished" in zoe.follow("#resubmit button").text("#trouble")
     zoe.follow("main a", "Back to the task").click("#resubmit summary")
@@ -324,7 +329,7 @@ def test_a_long_reason_is_read_whole_and_users_text_stays_text(services, zoe):
         f"/crab/tasks?{asked}": 1,
         f"/crab/tasks?waiting={quote(HOSTILE)}": 1,
         f"/crab/task/{refused}": 3,
-        f"/crab/task/{name}": 12,
+        f"/crab/task/{name}": 14,
         f"/crab/task/{name}?{asked}": 13,
         f"/crab/task/{name}/log": 1,
         f"/crab/task/{name}/log/1/0": 1,

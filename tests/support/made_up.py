@@ -7,7 +7,8 @@ import zipfile
 from worker.contracts.condor import Listing
 from worker.contracts.storage import Write
 from worker.model.base import DAY, dump, replace
-from worker.model.jobs import Attempt, JobState, Node, Resources
+from worker.model.history import with_jobs
+from worker.model.jobs import Attempt, JobState, Node, Resources, as_ranges
 from worker.model.record import Event, Record, Round, RoundState, Step
 from worker.model.request import Submitter, TaskRequest
 from worker.model.states import Command, Status
@@ -55,7 +56,8 @@ def task(services, name, status, jobs=(), **fields):
             number=0, plan="0" * 64, size=len(nodes), state=state, schedd=ONE, cluster=7, token="t"
         )
         counts = {s.value: n for s in JobState if (n := sum(node.state is s for node in jobs))}
-        record = replace(record, rounds=(round_,), counts=counts)
+        record = replace(record, rounds=(replace(round_, jobs=as_ranges(nodes)),), counts=counts)
+        record = with_jobs(record, 0, nodes, {})
         record = (
             replace(record, step=replace(PARKED, wait_code=FOR_JOBS), note="Following the jobs.")
             if live

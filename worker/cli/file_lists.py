@@ -14,9 +14,9 @@ from worker.cli.common import FOLDER, note, print_json, say
 from worker.client.client import Client
 from worker.client.fetch import write_file
 from worker.client.names import is_campaign, request_name
-from worker.client.outputs import IN_THE_STORE, Output, Outputs
 from worker.errors import Fail, Refuse, quoted
 from worker.model.dataset import some_of
+from worker.results.outputs import IN_THE_STORE, Output, Outputs
 
 XROOTD = "root://cms-xrd-global.cern.ch/"
 

@@ -125,7 +125,8 @@ def _rebuild_and_kill(services: Services, request: TaskRequest) -> None:
         )
 
     def fresh(created: float | None) -> Record:
-        record = new_record(request, services.settings).with_event(_KILLED).with_warnings([_KILLED])
+        record = new_record(request, services.settings).with_event(_KILLED)
+        record = record.with_warnings([_KILLED], until_resubmit=True)
         created = created or record.created
         # The clock gives a step number and a lease above those of any old message or running step.
         numbered = replace(record, turns=int(clock.now()), lease=int(clock.now()))

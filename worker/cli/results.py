@@ -24,15 +24,15 @@ from worker.cli.many import ChosenTasks, Outcome, for_each, for_samples, takes_t
 from worker.client.campaign import no_job_ids
 from worker.client.client import Client
 from worker.client.fetch import Fetched
-from worker.client.logs import job_log
 from worker.client.names import is_campaign, job_ids
-from worker.client.output_folder import lost_folder
-from worker.client.outputs import Outputs, chosen_attempts, stored_names
 from worker.client.view import TaskView
 from worker.errors import Fail, Refuse, Retry, printable
 from worker.model.jobs import JobState
 from worker.model.lumis import count
 from worker.model.request import merge_name
+from worker.results.logs import job_log
+from worker.results.output_folder import lost_folder
+from worker.results.outputs import Outputs, chosen_attempts, stored_names
 from worker.store.ledger import ledger_of
 
 JOBS_PRINTED = 10
@@ -207,7 +207,7 @@ def _print(client: Client, view: TaskView, ids: tuple[str, ...]) -> Outcome:
     for job in jobs if ids else jobs[:JOBS_PRINTED]:
         say(f"--- Job {job.id}: {job.state}" + (f", {job.cause}" if job.state is JobState.FAILED else ""))
         try:
-            if text := job_log(client.services, view, job):
+            if text := job_log(client.services, view.record.name, job):
                 say(text)
         except (Fail, Retry) as error:
             note(f"Warning: {error}")

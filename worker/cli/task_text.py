@@ -17,6 +17,7 @@ from worker.client.view import TaskView, Usage
 from worker.engine.admission import memory_cap
 from worker.engine.reruns import more_disk
 from worker.model import exit_codes
+from worker.model.causes import by_cause, message_of
 from worker.model.exit_codes import OTHER_REMOVAL
 from worker.model.history import JobHistory, failing_site_warning, failing_sites, status_in_words
 from worker.model.jobs import Attempt, JobState, Resources
@@ -200,7 +201,9 @@ def summary_rows(records: Iterable[Record]) -> list[list[str]]:
             r.name,
             status_in_words(r),
             clock(r.created),
-            ", ".join(f"{r.counts[state]} {state}" for state in JobState if state in r.counts),
+            ", ".join(
+                f"{r.counts[state]} {state}" for state in JobState if state in r.counts and r.shows_jobs
+            ),
         ]
         for r in records
     )
@@ -214,7 +217,7 @@ def task_lines(
     for label, text in _head(view):
         if text:
             yield f"{label + ':':<10}" + text.replace("\n", "\n" + " " * 10)
-    if record.status not in (Status.SUBMITREFUSED, Status.SUBMITFAILED):
+    if record.shows_jobs:
         yield from _counts(view)
         yield from _causes(view.failed, everything=detail.all_errors)
         yield from _attempts(view, detail)
@@ -293,19 +296,12 @@ def _counts(view: TaskView) -> Iterator[str]:
 
 
 def _causes(failed: list[JobHistory], *, everything: bool) -> Iterator[str]:
-    by_cause: dict[object, list[JobHistory]] = defaultdict(list)
-    for job in failed:
-        if job.node.note or not job.node.attempts:
-            by_cause[job.node.note].append(job)
-        else:
-            last = job.node.attempts[-1]
-            by_cause[last.exit_code, everything and last.message].append(job)
-    if by_cause:
+    causes = by_cause(failed, lambda job: (job.cause, message_of(job))) if everything else by_cause(failed)
+    if causes:
         yield "\nFailures:"
-    for jobs in sorted(by_cause.values(), key=len, reverse=True)[: None if everything else MAX_CAUSES]:
-        first = jobs[0]
-        ids = listed([job.id for job in jobs], len(jobs) if everything else 10)
-        yield f"  {len(jobs)} job(s) ({ids}), {first.cause}"
-        if first.node.attempts and not first.node.note:
-            lines = first.node.attempts[-1].message.strip().splitlines()[1:]
-            yield from (f"      {line}" for line in (lines if everything else lines[-5:]))
+    for cause in causes[: None if everything else MAX_CAUSES]:
+        ids = listed([job.id for job in cause.jobs], len(cause.jobs) if everything else 10)
+        yield f"  {len(cause.jobs)} job(s) ({ids}), {cause.jobs[0].cause}"
+        yield from (f"      {line}" for line in cause.last_lines[0 if everything else -5 :])
+    if not everything and (rarer := causes[MAX_CAUSES:]):
+        yield f"  ... and {len(rarer)} rarer cause(s); --verboseErrors shows all."

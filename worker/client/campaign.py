@@ -17,8 +17,8 @@ from worker.store.campaigns import Sample, latest
 
 if TYPE_CHECKING:
     from worker.client.fetch import Fetched
-    from worker.client.outputs import Outputs
     from worker.model.ledger import LumiReport
+    from worker.results.outputs import Outputs
 
 T = TypeVar("T")
 

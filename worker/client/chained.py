@@ -11,7 +11,6 @@ from pathlib import Path
 
 from worker import clock
 from worker.client import names
-from worker.client.output_folder import claim
 from worker.client.view import TaskView, never_started
 from worker.contracts.services import NameTaken
 from worker.engine.cleanup import storing
@@ -24,6 +23,7 @@ from worker.model.outputs import merge_folder, output_kinds
 from worker.model.record import Record
 from worker.model.request import DataRequest, Payload, TaskRequest, merge_name
 from worker.model.states import Status
+from worker.results.output_folder import claim
 from worker.services import Services
 from worker.store.chains import merge_of
 from worker.store.ledger import ledger_of

@@ -34,9 +34,9 @@ from worker.store.recoveries import recoveries_of, with_recoveries
 
 if TYPE_CHECKING:
     from worker.client.fetch import Fetched
-    from worker.client.outputs import Outputs
     from worker.client.submission import CheckedFile, Submission
     from worker.model.ledger import LumiReport
+    from worker.results.outputs import Outputs
     from worker.stack.background import Background
 
 NO_WORKER = "No worker is alive, so tasks do not move on, and their states may be out of date."
@@ -324,8 +324,8 @@ class Client:
         """
         from worker.client.chained import lacks_nothing, revive_merge, to_mend
         from worker.client.changed_files import repacked_sandbox
-        from worker.client.output_folder import claim
         from worker.engine.outcome import update_from_ledger
+        from worker.results.output_folder import claim
 
         self.settings_for_jobs()
         view = self.status(self.find(task, own=True))
@@ -416,7 +416,10 @@ class Client:
         """
 
         def with_reason(record: Record) -> Record:
-            return record.with_warnings([reason[:1000]]) if reason else record
+            if not reason:
+                return record
+            record = record.with_event(f"The reason given for the kill: {reason[:1000]}")
+            return record.with_warnings([reason[:1000]], until_resubmit=True)
 
         name, commands = self.find(task, own=True), self.services.commands
         if job_ids is not None:
@@ -450,7 +453,7 @@ class Client:
         `verify` checks each output's size and checksum. The job of a bad one fails, and can be resubmitted.
         A task with a merge gives the merged files, unless `unmerged`.
         """
-        from worker.client.outputs import outputs_of
+        from worker.results.outputs import outputs_of
 
         return outputs_of(self.services, self.result_of(task, unmerged=unmerged), verify=verify)
 
@@ -507,16 +510,16 @@ class Client:
 
     def log(self, task: PathName, job_id: str | int | None = None) -> str:
         """Return the task's own log, or that of a job's latest attempt, also while it runs."""
-        from worker.client.logs import job_log
+        from worker.results.logs import job_log
 
         if job_id is None:
             return self.services.store.log(names.one_task(self.find(task)))
         view = self.status(names.one_task(self.find(task)))
-        return job_log(self.services, view, view.jobs[_one_job(job_id, view)])
+        return job_log(self.services, view.record.name, view.jobs[_one_job(job_id, view)])
 
     def follow_log(self, task: PathName, job_id: str | int) -> Iterator[str]:
         """Yield a job's log piece by piece, until the job has ended."""
-        from worker.client.logs import follow_log
+        from worker.results.logs import follow_log
 
         task = names.one_task(self.find(task))
         view = self.status(next(r for r in self.follow(task) if r.rounds or r.ended).name)

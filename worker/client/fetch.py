@@ -17,16 +17,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from worker.client import output_folder
-from worker.client.outputs import (
-    chosen_attempts,
-    family_of,
-    fetched_name,
-    lost_outputs_verdict,
-    stored_files,
-    stored_names,
-    verdict_and_remedy,
-)
 from worker.client.view import TaskView
 from worker.contracts.storage import Artifacts
 from worker.errors import Fail
@@ -38,6 +28,17 @@ from worker.model.jobs import Attempt
 from worker.model.ledger import Accepted, Ledger
 from worker.model.outputs import CLAIMS, of_recovery
 from worker.reading import MB
+from worker.results import output_folder
+from worker.results.logs import damage_of
+from worker.results.outputs import (
+    chosen_attempts,
+    family_of,
+    fetched_name,
+    lost_outputs_verdict,
+    stored_files,
+    stored_names,
+    verdict_and_remedy,
+)
 from worker.services import Services
 from worker.settings import Settings
 from worker.store.bundle import BUNDLE, DESCRIPTION
@@ -126,10 +127,6 @@ def _has_other_logs(out: Path, task: str, log: bytes) -> bool:
     if (description := out / "round.0" / DESCRIPTION).is_file():
         return f'"{task}"'.encode() not in description.read_bytes()
     return (out / TASK_LOG).is_file() and not log.startswith((out / TASK_LOG).read_bytes())
-
-
-def damage_of(attempt: Attempt, error: DamagedResult) -> str:
-    return f"what {attempt.condor_id} sent back is damaged or lost: {error}"
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import getpass
 import pickletools
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from worker.client.view import TaskView
 from worker.contracts.storage import UnknownTask
 from worker.errors import Refuse, quoted
 from worker.model.dataset import some_of
-from worker.model.jobs import job_order
+from worker.model.job_ids import typed_ids
 from worker.model.record import Record
 from worker.model.request import TASK_NAME
 from worker.model.states import Status
@@ -179,28 +178,7 @@ def _name_in(folder: Path) -> str | None:
 
 
 def job_ids(given: JobIds, view: TaskView) -> tuple[str, ...]:
-    """Return the ids with ranges expanded. With Automatic splitting, 1-3 is no range but a tail job's id."""
     if given is None:
         return ()
     text = given if isinstance(given, str) else ",".join(map(str, given))
-    parts = re.findall(r"[^,\s]+", text)
-    if not parts or not all(re.fullmatch(r"[0-9]{1,9}(-[0-9]{1,9})?", part) for part in parts):
-        raise Refuse(f"--jobids must be job ids or ranges with commas, such as 2,7-9; not {quoted(text)}.")
-    highest = max((job_order(job_id)[1] for job_id in view.jobs), default=0)
-    ids: list[str] = []
-    for part in parts:
-        first, dash, last = part.partition("-")
-        if dash and view.is_staged:
-            ids.append(part)
-        elif int(first) > int(last or first):
-            raise Refuse(f"The range {part} in --jobids ends before it begins.")
-        elif int(last or first) > highest:
-            ids.append(last or first)
-        else:
-            ids += map(str, range(int(first), int(last or first) + 1))
-    if not view.jobs and not view.record.ended:
-        raise Refuse(f"The task is {view.status}, and has no jobs yet.")
-    if unknown := {job_id for job_id in ids if job_id not in view.jobs}:
-        no_ranges = " Automatic splitting has no ranges." * any("-" in job_id for job_id in unknown)
-        raise Refuse(f"The task has no job {some_of(unknown)}.{no_ranges}")
-    return tuple(dict.fromkeys(ids))
+    return typed_ids(text, "--jobids", view.record, view.jobs)

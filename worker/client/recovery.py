@@ -9,8 +9,6 @@ from worker import clock
 from worker.client.chained import with_merge_command
 from worker.client.changed_files import repacked_sandbox
 from worker.client.names import request_name
-from worker.client.output_folder import make_way_for_recovery
-from worker.client.outputs import verdict_and_remedy
 from worker.client.submit import Checked, enqueue, expected_warnings, settings_for_checks
 from worker.client.view import TaskView
 from worker.engine.outcome import update_from_ledger
@@ -26,6 +24,8 @@ from worker.model.ledger import Ledger
 from worker.model.request import LOCAL, ResubmitRequest, TaskRequest, task_name
 from worker.model.states import Status
 from worker.planning import scratch_artifacts
+from worker.results.output_folder import make_way_for_recovery
+from worker.results.outputs import verdict_and_remedy
 from worker.services import Services
 from worker.store.ledger import ledger_of
 from worker.store.recoveries import RECOVERY_SUFFIX

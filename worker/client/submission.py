@@ -17,7 +17,6 @@ from worker.client import names
 from worker.client.campaign import by_message
 from worker.client.chained import check_outputs, ensure_merge, merge_request, with_input_task
 from worker.client.changed_files import content_of
-from worker.client.output_folder import check_is_empty
 from worker.client.submit import Checked, Overrides, SamplesOf, check, enqueue, without_grid_sites
 from worker.condor.extra_jdl import apply_to_request
 from worker.contracts.storage import Artifacts
@@ -30,6 +29,7 @@ from worker.model.exclusion import files_fitting
 from worker.model.request import TaskRequest
 from worker.model.states import Status
 from worker.planning import scratch_artifacts
+from worker.results.output_folder import check_is_empty
 from worker.services import Services
 from worker.settings import Settings
 from worker.stack.path_warnings import warnings_about_paths

@@ -23,7 +23,6 @@ from redis import RedisError
 from worker.client.campaign import by_message
 from worker.client.chained import ensure_merge, merge_request, with_input_task
 from worker.client.names import request_name
-from worker.client.output_folder import claim, release, with_new_claim, with_output_folder
 from worker.contracts.plugins import catalog_name
 from worker.contracts.registry import DATA_CATALOGS, SHAPERS
 from worker.contracts.services import FolderTaken, NameTaken
@@ -38,6 +37,7 @@ from worker.model.record import Record
 from worker.model.request import JobPython, TaskRequest
 from worker.model.states import Command
 from worker.planning import dry_run, format_for, task_file
+from worker.results.output_folder import claim, release, with_new_claim, with_output_folder
 from worker.schedds.task_dags import abandoned_by, awaiting, known_schedds, silent_schedds
 from worker.services import Services
 from worker.settings import Settings

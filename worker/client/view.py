@@ -16,7 +16,7 @@ from worker.engine.reruns import can_be_rerun, with_unread_input
 from worker.errors import TaskWorkerError
 from worker.model import exit_codes
 from worker.model.history import JobHistory, count_states, job_histories
-from worker.model.jobs import Attempt, JobState, from_ranges
+from worker.model.jobs import JobState, from_ranges
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
@@ -59,7 +59,7 @@ def usage_of(jobs: Iterable[JobHistory], settings: Settings) -> Usage | None:
     if not measured:
         return None
     memory = [attempt.memory_mb or 0 for _, attempt in measured]
-    wall = [_wall_s(attempt) for _, attempt in measured]
+    wall = [attempt.run_time_s for _, attempt in measured]
     cpu_s = sum((attempt.cpu_user_s or 0) + (attempt.cpu_system_s or 0) for _, attempt in measured)
     busy_cores = cpu_s / (sum(attempt.wall_s or 0 for _, attempt in measured) or 1)
     # If a job was removed for memory or time and has not finished since, its need is unknown.
@@ -75,12 +75,6 @@ def usage_of(jobs: Iterable[JobHistory], settings: Settings) -> Usage | None:
     if cores > 1 and busy_cores < cores / 2:
         advised["numCores"] = max(1, math.ceil(busy_cores))
     return Usage(len(measured), median(memory), max(memory), median(wall), max(wall), busy_cores, advised)
-
-
-def _wall_s(attempt: Attempt) -> float:
-    """Count set-up and stage-out too, as the limit on run time does."""
-    whole = attempt.ended - attempt.started if attempt.ended and attempt.started else 0
-    return max(whole, attempt.wall_s or 0)
 
 
 def _outgrown_mb(job: JobHistory) -> float:
@@ -229,7 +223,7 @@ class TaskView:
     @property
     def is_staged(self) -> bool:
         """Whether its jobs are made in stages, as with Automatic splitting."""
-        return any(round_.stage != "jobs" for round_ in self.record.rounds)
+        return self.record.is_staged
 
 
 def never_started(record: Record) -> bool:

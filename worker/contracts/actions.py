@@ -10,7 +10,7 @@ from worker.contracts.storage import Artifacts, DagSlot
 from worker.errors import Fail
 from worker.model.base import read_only, replace
 from worker.model.history import JobHistory, job_histories
-from worker.model.jobs import Node, Nodes, Plan
+from worker.model.jobs import Node, Nodes, Plan, as_ranges
 from worker.model.record import Change, Record, Round
 from worker.model.request import TaskRequest
 from worker.model.states import Status
@@ -93,13 +93,15 @@ class Done:
     """Added to `record.artifacts`, for later actions."""
     new_round: tuple[Round, Nodes] | None = None
     change: Change | None = None
+    until_resubmit: bool = field(default=False, kw_only=True)
+    """Whether a resubmit makes `warnings` out of date, and so removes them."""
 
     def applied_to(self, record: Record) -> Record:
-        record = replace(
-            record.with_warnings(self.warnings), artifacts={**record.artifacts, **self.artifacts}
-        )
+        record = record.with_warnings(self.warnings, until_resubmit=self.until_resubmit)
+        record = replace(record, artifacts={**record.artifacts, **self.artifacts})
         if self.new_round:
-            record = replace(record, rounds=(*record.rounds, self.new_round[0]))
+            round_, nodes = self.new_round
+            record = replace(record, rounds=(*record.rounds, replace(round_, jobs=as_ranges(nodes))))
         return self.change(record) if self.change else record
 
 

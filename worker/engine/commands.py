@@ -126,7 +126,7 @@ class Commands:
         """
 
         def ask(record: Record) -> Record:
-            record = also(record)
+            record = also(record.without_warnings(record.until_resubmit))
             self._require_resubmittable(record)
             jobs = self._jobs(record)
             # Once its recovery has a plan, this task may still rerun jobs whose input is not in it.
@@ -232,7 +232,7 @@ class Commands:
         """Try a failed submission again from the start. None of its rounds ever ran."""
 
         def ask(record: Record) -> Record:
-            record = also(record)
+            record = also(record.without_warnings(record.until_resubmit))
             # A front end's task without rounds may have run under another TaskWorker.
             killed_early = record.status is Status.KILLED and not record.rounds and record.origin == LOCAL
             expected = Status.KILLED if killed_early else Status.SUBMITFAILED

@@ -121,8 +121,9 @@ def with_resubmit_request(
         return record.with_event("The task was asked to go on.")
     asked_for = {job_id for earlier in record.resubmits for job_id in earlier.job_ids} - killed
     reruns, warnings = chosen_by_user(request, record, jobs, settings, asked_for)
+    record = record.with_warnings(warnings, until_resubmit=True)
     return replace(
-        record.with_warnings(warnings).with_event(f"A resubmission of {len(reruns)} job(s) was asked for."),
+        record.with_event(f"A resubmission of {len(reruns)} job(s) was asked for."),
         resubmits=(*record.resubmits, replace(request, job_ids=tuple(reruns))),
         killed_jobs=as_ranges(killed - reruns.keys() - {*record.excused}),
     )

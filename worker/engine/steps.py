@@ -126,7 +126,7 @@ def give_up(record: Record, reason: str, settings: Settings, *, refused: bool = 
     unresolved = any(round_.state is RoundState.COMMITTED for round_ in record.rounds)
     if record.status is Status.SUBMITTED and not unresolved and not is_following(record, settings):
         # Only the new round is lost; the jobs of earlier ones go on.
-        warned = failed.with_warnings([f"A new round was not started: {reason}"])
+        warned = failed.with_warnings([f"A new round was not started: {reason}"], until_resubmit=True)
         return follow(cancel_planned(warned, reason), settings)
     if record.live_rounds and all(round_.unsent for round_ in record.live_rounds):
         return stop(failed, Status.FAILED, settings)

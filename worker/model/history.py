@@ -57,8 +57,7 @@ class JobHistory:
         """Why the job failed, in one line."""
         if self.node.note or not self.node.attempts:
             return self.node.note
-        last = self.node.attempts[-1]
-        return f"exit code {last.exit_code}: {last.message.strip().partition(chr(10))[0]}"
+        return self.node.attempts[-1].cause
 
     @property
     def last_asked(self) -> Resources:

@@ -146,6 +146,16 @@ class Attempt(Frozen, frozen=True, kw_only=True):
     disk_mb: int | None = None
     """If it was removed for disk: what it had used or been given, whichever is more."""
 
+    @property
+    def cause(self) -> str:
+        """Why it has failed, in one line."""
+        return f"exit code {self.exit_code}: {self.message.strip().partition(chr(10))[0]}"
+
+    @property
+    def run_time_s(self) -> float:
+        """With set-up and stage-out, which the limit on run time counts too."""
+        return max(self.ended - self.started if self.ended and self.started else 0, self.wall_s or 0)
+
 
 class StoppedBy(StrEnum):
     """What stopped a job through no fault of its own. Such a job is run again automatically."""

@@ -9,6 +9,11 @@ from typing import Any
 
 Json = dict[str, Any]
 
+_ENDS_WITH_A_RESUBMIT = re.compile(
+    "The operator .* killed the task|The task was (killed|stopped)|A new round was not started"
+    "|A resubmit request was not carried out|Some jobs ran out of time|Jobs may stay idle"
+)
+
 
 def record_with_codes(record: Json) -> Json:
     if step := record.get("step"):
@@ -22,6 +27,8 @@ def record_with_codes(record: Json) -> Json:
     for warning in record.get("warnings", ()):
         if warning.startswith("The proxy of this task could not be renewed"):
             record["proxy_warning"] = warning
+        if _ENDS_WITH_A_RESUBMIT.match(warning):
+            record.setdefault("until_resubmit", []).append(warning)
     return record
 
 

@@ -1,7 +1,7 @@
 """The record of a task, which is the only authority on its state."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from enum import StrEnum
 from typing import Any
 
@@ -92,6 +92,8 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Its user has asked for it with a resubmit."""
     starts_no_jobs: bool = False
     """Outputs could not be stored, so its jobs that are not running fail."""
+    jobs: str = ""
+    """As ranges: all its jobs. Empty up to format 2."""
 
     @property
     def live(self) -> bool:
@@ -212,6 +214,8 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     idle_reason: str = ""
     """Why jobs that have long been idle match no slot."""
     warnings: tuple[str, ...] = ()
+    until_resubmit: tuple[str, ...] = ()
+    """The warnings that a resubmit removes. They stay here, so that a front end can remove them too."""
     proxy_warning: str = ""
     """The one of `warnings` that says that the proxy could not be renewed. The next renewal removes it."""
     failure: str | None = None
@@ -242,6 +246,15 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def ended(self) -> bool:
         return self.step is None
+
+    @property
+    def shows_jobs(self) -> bool:
+        """The jobs that were planned for a task that was never submitted have not failed."""
+        return self.status not in (Status.SUBMITREFUSED, Status.SUBMITFAILED)
+
+    @property
+    def is_staged(self) -> bool:
+        return any(round_.stage != "jobs" for round_ in self.rounds)
 
     @property
     def live_rounds(self) -> tuple[Round, ...]:
@@ -286,8 +299,16 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def with_event(self, text: str) -> "Record":
         return replace(self, events=(*self.events, Event(clock.now(), text))[-MAX_EVENTS:])
 
-    def with_warnings(self, warnings: Iterable[str]) -> "Record":
-        return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings)))[-MAX_WARNINGS:])
+    def with_warnings(self, warnings: Iterable[str], *, until_resubmit: bool = False) -> "Record":
+        new = tuple(warnings)
+        return replace(
+            self,
+            warnings=tuple(dict.fromkeys((*self.warnings, *new)))[-MAX_WARNINGS:],
+            until_resubmit=tuple(dict.fromkeys(self.until_resubmit + new * until_resubmit))[-MAX_WARNINGS:],
+        )
+
+    def without_warnings(self, outdated: Collection[str]) -> "Record":
+        return replace(self, warnings=tuple(text for text in self.warnings if text not in outdated))
 
     def with_failure(self, failure: str | None, *, jobs_failed: bool = False) -> "Record":
         return replace(self, failure=failure, jobs_failed=jobs_failed)

@@ -7,6 +7,8 @@ from worker.contracts.storage import Write
 from worker.engine.commands import Commands
 from worker.errors import Refuse, TaskWorkerError, quoted
 from worker.model.bulk import in_bulk
+from worker.model.history import JobHistory
+from worker.model.job_ids import IdSet, typed_ids
 from worker.model.record import Change, Record
 from worker.model.request import ResubmitRequest, TaskRequest
 from worker.model.states import NOTHING_RUNS, Command, Status
@@ -14,6 +16,7 @@ from worker.schedds.availability import last_known
 from worker.services import Services
 from worker.store.schedds import ScheddHistory
 from worker.store.space import FreeSpace
+from worker.store.task_jobs import TaskJobs
 
 
 def kill(services: Services, name: str, operator: str) -> None:
@@ -23,7 +26,7 @@ def kill(services: Services, name: str, operator: str) -> None:
         if record.status in NOTHING_RUNS:
             return record  # it has ended meanwhile
         warning = f"The operator {operator} killed the task. Ask {services.settings.contact} why."
-        return record.with_warnings([warning])
+        return record.with_warnings([warning], until_resubmit=True)
 
     services.commands.kill(name, also=signed)
 
@@ -34,6 +37,11 @@ def resubmit(services: Services, name: str, operator: str, request: ResubmitRequ
         services.commands.restart(name, also=signed)
     else:
         services.commands.resubmit(name, request, also=signed)
+
+
+def named_jobs(services: Services, name: str, text: str) -> tuple[str, ...]:
+    record = services.store.require(name)
+    return typed_ids(text, "Jobs", record, TaskJobs(services.store, record).ids()) if text else ()
 
 
 def _signed(operator: str, what: str) -> Change:
@@ -73,11 +81,22 @@ class _DryDispatcher:
         return 0
 
 
+class _OnASample(Commands):
+    """A few jobs of each state show whether any can run again, unless earlier requests have taken some."""
+
+    def _jobs(self, record: Record) -> dict[str, JobHistory]:
+        if record.resubmits or record.recovered_as:
+            return super()._jobs(record)
+        jobs = TaskJobs(self._store, record)
+        ids = [job_id for state in jobs.counts for job_id in jobs.ids(state)[-5:]]
+        return jobs.read([*ids, *IdSet.of(record.incomplete_jobs.split(","))[:5]])
+
+
 @in_bulk()
 def offered(services: Services, record: Record) -> set[str]:
     """Return the requests that would be accepted now, and would change something."""
     room = FreeSpace(services.redis, services.settings)
-    commands = Commands(services.settings, services.store, _DryDispatcher(record), lambda *_: None, room)
+    commands = _OnASample(services.settings, services.store, _DryDispatcher(record), lambda *_: None, room)
     requests: dict[str, Callable[[str], Record]] = {
         "kill": commands.kill,
         "resubmit": lambda name: commands.resubmit(name, ResubmitRequest()),

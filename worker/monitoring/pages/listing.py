@@ -23,18 +23,19 @@ class Paged(Generic[T]):
     number: int
     pages: int
     total: int
+    size: int = PAGE_SIZE
 
     @property
     def span(self) -> str:
-        first = (self.number - 1) * PAGE_SIZE
+        first = (self.number - 1) * self.size
         return f"{first + 1:,} to {first + len(self.items):,} of {self.total:,}"
 
 
-def paged(items: Sequence[T], number: int) -> Paged[T]:
+def paged(items: Sequence[T], number: int, size: int = PAGE_SIZE) -> Paged[T]:
     """A number past the end gives the last page, since lists shrink while they are read."""
-    pages = max(1, -(-len(items) // PAGE_SIZE))
+    pages = max(1, -(-len(items) // size))
     number = min(number, pages)
-    return Paged(items[(number - 1) * PAGE_SIZE : number * PAGE_SIZE], number, pages, len(items))
+    return Paged(items[(number - 1) * size : number * size], number, pages, len(items), size)
 
 
 WORKER = "worker"

@@ -1,12 +1,13 @@
 """Our request handlers, and the patches that add them and our templates to Flower before it starts."""
 
+import asyncio
 import hmac
-import re
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import flower.urls
 import flower.views
@@ -21,9 +22,9 @@ from tornado.web import StaticFileHandler, authenticated, url
 from worker.errors import quoted
 from worker.model.request import ResubmitRequest
 from worker.model.states import Status
-from worker.monitoring.pages import controls, task
+from worker.monitoring.pages import controls, job, ledger, task
 from worker.monitoring.pages.base import Control, Page, Trouble
-from worker.monitoring.pages.listing import Search, listing
+from worker.monitoring.pages.listing import Search, listing, paged
 from worker.monitoring.pages.overview import overview
 from worker.monitoring.pages.task import JobFilter, task_details
 from worker.services import Services
@@ -61,9 +62,42 @@ class TaskPage(Page):
         chosen = JobFilter(
             **{field: self.get_query_argument(field, "") for field in ("state", "cause", "job")}
         )
-        view = await self.from_store(task_details, name, chosen, self.number("page", "page") or 1)
+        pages = {
+            field: self.number(field, field) or 1 for field in ("page", "missing", "outputs", "causes_page")
+        }
+        causes = self.get_query_argument("causes", "")
+        view = await self.from_store(task_details, name, chosen, pages["page"], bool(causes))
         offered = await self.from_store(controls.offered, view.record) if self.may_change else set()
-        self.show("task", view=view, record=view.record, offered=offered)
+        query = vars(chosen) | {"causes": causes} | {field: n for field, n in pages.items() if n > 1}
+        asked = {"chosen": chosen, "pages": pages, "query": query, "paged": paged}
+        self.show("task", view=view, record=view.record, offered=offered, **asked)
+
+
+class JobPage(Page):
+    async def get(self, name: str, job_id: str) -> None:
+        view = await self.from_store(job.job_details, name, job_id)
+        self.show("job", view=view, record=view.record)
+
+
+class ReadApart(Page):
+    """Starts a reading, unless the same is under way, and answers when that is done."""
+
+    PATIENCE_S = 8
+    """A browser has few connections to a host, so none may wait for long."""
+    _under_way: ClassVar[dict[tuple[str, ...], "asyncio.Task[None]"]] = {}
+
+    async def get(self, *subject: str) -> None:
+        if subject not in self._under_way:
+            self._under_way[subject] = asyncio.create_task(self._read(subject))
+        await asyncio.wait([self._under_way[subject]], timeout=self.PATIENCE_S)
+        self.set_status(204)
+
+    async def _read(self, subject: tuple[str, ...]) -> None:
+        try:
+            with suppress(Trouble):  # the page itself says so when it refreshes
+                await self.from_store(job.read_log if subject[1:] else ledger.read_ledger, *subject)
+        finally:
+            del self._under_way[subject]
 
 
 class _Log(Page):
@@ -78,8 +112,13 @@ class TaskLog(_Log):
 
 
 class JobLog(_Log):
-    async def get(self, name: str, job: str, attempt: str) -> None:
-        self.send(await self.from_store(task.job_log, name, job, attempt, self.number("lines", "lines")))
+    async def get(self, name: str, job_id: str, attempt: str) -> None:
+        self.send(await self.from_store(job.stored_log, name, job_id, attempt, self.number("lines", "lines")))
+
+
+class RunningLog(_Log):
+    async def get(self, name: str, job_id: str) -> None:
+        self.send(await self.from_store(job.running_log, name, job_id))
 
 
 class Kill(Control):
@@ -91,7 +130,7 @@ class Kill(Control):
 class Resubmit(Control):
     async def post(self, name: str) -> None:
         request = ResubmitRequest(
-            job_ids=tuple(dict.fromkeys(re.findall(r"[^,\s]+", self.get_body_argument("jobs", "") or ""))),
+            job_ids=await self.from_store(controls.named_jobs, name, self.get_body_argument("jobs", "")),
             memory_mb=self.number("memory", "Memory"),
             runtime_min=self.number("runtime", "Run time"),
         )
@@ -150,8 +189,8 @@ class _Templates(BaseLoader):
 def mount(settings: Settings) -> None:
     # The pages are a client, like the command line: the workers' settings decide on the chains.
     pages = {"services": Services(settings), "threads": ThreadPoolExecutor(4)}
-    # Logs get their own threads, so that an artifact store that hangs blocks no other page.
-    logs = pages | {"threads": ThreadPoolExecutor(2)}
+    # These get their own threads, so that a schedd or an artifact store that hangs blocks no page.
+    logs, ledgers, live = (pages | {"threads": ThreadPoolExecutor(count)} for count in (2, 2, 4))
     static = _HERE / "static"
     flower.urls.handlers[:0] = [
         url(r"/", Home),
@@ -160,6 +199,10 @@ def mount(settings: Settings) -> None:
         url(r"/crab/task/([^/]+)", TaskPage, pages, "crab-task"),
         url(r"/crab/task/([^/]+)/log", TaskLog, pages, "crab-log"),
         url(r"/crab/task/([^/]+)/log/([^/]+)/([^/]+)", JobLog, logs, "crab-job-log"),
+        url(r"/crab/task/([^/]+)/ledger", ReadApart, ledgers, "crab-ledger"),
+        url(r"/crab/task/([^/]+)/job/([^/]+)", JobPage, pages, "crab-job"),
+        url(r"/crab/task/([^/]+)/job/([^/]+)/read", ReadApart, live, "crab-job-read"),
+        url(r"/crab/task/([^/]+)/job/([^/]+)/log", RunningLog, live, "crab-running-log"),
         url(r"/crab/task/([^/]+)/kill", Kill, pages, "crab-kill"),
         url(r"/crab/task/([^/]+)/resubmit", Resubmit, pages, "crab-resubmit"),
         url(r"/crab/schedd/([^/]+)/drain", Drain, pages, "crab-drain"),

@@ -1,22 +1,31 @@
-"""A task's page, with the totals of its jobs and one page of the jobs themselves; and its logs as text."""
+"""A task's page. It reads the record and a few hundred jobs at most, however many the task has."""
 
-from collections import Counter, defaultdict, deque
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-from worker.contracts.storage import Unreadable
-from worker.errors import Fail, Refuse
+from worker.contracts.storage import TaskStore, Unreadable
+from worker.errors import Refuse
 from worker.model.bulk import in_bulk
-from worker.model.history import JobHistory, job_histories
-from worker.model.jobs import Attempt, JobState
+from worker.model.causes import Cause, by_cause, cause_key, message_of, with_error
+from worker.model.history import JobHistory
+from worker.model.job_ids import typed_ids
+from worker.model.jobs import JobState
 from worker.model.record import Record
+from worker.model.states import Status
+from worker.monitoring.pages.apart import Reading
+from worker.monitoring.pages.ledger import Data, last_reading
 from worker.monitoring.pages.listing import Paged, label, paged, waits_of
-from worker.monitoring.pages.wording import HANDED_ON
+from worker.monitoring.pages.spread import Spread, spreads
 from worker.monitoring.task_checks import unreachable_schedds
 from worker.services import Services
-from worker.store.results import LOGS, MAIN_LOG, Chunks, DamagedResult, result_files
+from worker.store.chains import readers_of
+from worker.store.recoveries import with_recoveries
+from worker.store.task_jobs import HANDED_ON, TaskJobs
 
-MAX_CAUSES = 10
+MAX_READERS = 50
+SAMPLE = 200
+"""Of the finished jobs, and of the failed ones, at most this many are read for the plots and the causes."""
 
 
 @dataclass(frozen=True)
@@ -34,92 +43,114 @@ class Job:
     state: str
 
     @property
-    def id(self) -> str:
-        return self.history.id
-
-    @property
-    def attempts(self) -> list[Attempt]:
-        return self.history.attempts
-
-    @property
-    def cause(self) -> str:
-        """What failed jobs are grouped by, as in `taskworker status`."""
-        node = self.history.node
-        if self.state != JobState.FAILED:
-            return ""
-        return node.note[:200] or (f"exit code {node.attempts[-1].exit_code}" if node.attempts else "unknown")
-
-    @property
     def outcome(self) -> str:
-        node = self.history.node
-        return self.history.cause if node.note or (node.attempts and node.attempts[-1].exit_code) else ""
-
-    @property
-    def last_lines(self) -> str:
-        """The last lines of its log, if the job quoted them in its message."""
-        node = self.history.node
-        return node.attempts[-1].message.strip().partition("\n")[2] if node.attempts and not node.note else ""
+        """Why it has failed or is held; otherwise why it last failed before, if it ever has."""
+        job, node = self.history, self.history.node
+        if node.note or (job.state.final and node.attempts and node.attempts[-1].exit_code):
+            return with_error(job.cause, message_of(job))
+        for number, attempt in reversed(list(enumerate(job.attempts, 1))):
+            if attempt.exit_code:
+                return with_error(f"Try {number} had {attempt.cause}", attempt.message)
+        return ""
 
 
 @dataclass(frozen=True)
-class Cause:
-    key: str
-    jobs: list[Job]
-
-    @property
-    def sites(self) -> list[tuple[str, int]]:
-        attempts = (job.history.last_attempt for job in self.jobs)
-        return Counter(attempt.site for attempt in attempts if attempt and attempt.site).most_common(4)
+class Jobs:
+    counts: dict[str, int] = field(default_factory=dict)
+    page: Paged[Job] = field(default_factory=lambda: paged((), 1))
+    refusal: str = ""
+    """What is wrong with the ids that were typed."""
+    causes: Sequence[Cause] = ()
+    failed_read: int = 0
+    """The number of jobs in `causes`. They are a sample if more have failed."""
+    spreads: Sequence[Spread] = ()
+    is_sample: bool = False
+    """Whether the plots leave jobs out."""
 
 
 @dataclass(frozen=True)
 class TaskDetails:
     record: Record
     waits: list[tuple[str, str]]
-    counts: dict[str, int]
-    causes: list[Cause]
-    more_causes: int
-    chosen: JobFilter
-    jobs: Paged[Job]
+    related: list[tuple[str, str, Record | None]]
+    """What each other task is to this one, its name, and its record if that can be read."""
+    ledger: Reading[Data] | None
+    jobs: Jobs
     damage: str
-    """Why its jobs cannot be shown."""
+    """Why its jobs or its ledger cannot be shown."""
 
 
 @in_bulk()
-def task_details(services: Services, name: str, chosen: JobFilter, page: int) -> TaskDetails:
+def task_details(
+    services: Services, name: str, chosen: JobFilter, page: int, all_causes: bool
+) -> TaskDetails:
+    record, jobs, ledger, damage = services.store.require(name), Jobs(), None, ""
     try:
-        (record, nodes), damage = services.store.snapshot(name), ""
+        jobs = _jobs(services, record, chosen, page, all_causes)
+        if jobs.counts or record.status is Status.COMPLETED:
+            ledger = last_reading(services, record)
     except Unreadable as error:
-        record, nodes, damage = services.store.require(name), {}, str(error)
-    excused = set(record.excused)
-    jobs = [
-        Job(job, HANDED_ON if job.state is JobState.FAILED and job.id in excused else job.state.value)
-        for job in job_histories(record, nodes).values()
-    ]
-    by_cause: dict[str, list[Job]] = defaultdict(list)
-    for job in jobs:
-        if job.cause:
-            by_cause[job.cause].append(job)
-    causes = sorted((Cause(*item) for item in by_cause.items()), key=lambda cause: -len(cause.jobs))
-    shown = [
-        job
-        for job in (by_cause.get(chosen.cause, []) if chosen.cause else jobs)
-        if chosen.state in ("", job.state) and chosen.job in ("", job.id)
-    ]
+        damage = str(error)
+    related = list(_related(services.store, record))
+    records = {other.name: other for other in services.store.get_many(name for _, name in related)}
     return TaskDetails(
         record=record,
         waits=[(label(kind), text) for kind, text in waits_of(record, unreachable_schedds(services))],
-        counts=Counter(job.state for job in jobs),
-        causes=causes[:MAX_CAUSES],
-        more_causes=max(0, len(causes) - MAX_CAUSES),
-        chosen=chosen,
-        jobs=paged(shown, page),
+        related=[(role, name, records.get(name)) for role, name in related],
+        ledger=ledger,
+        jobs=jobs,
         damage=damage,
     )
 
 
-# The job made its archive, which may unpack to any size.
-_MAX_READ_MB = 200
+def as_shown(job: JobHistory, record: Record) -> Job:
+    return Job(job, HANDED_ON if job.state is JobState.FAILED and job.id in record.excused else job.state)
+
+
+def _jobs(services: Services, record: Record, chosen: JobFilter, page: int, all_causes: bool) -> Jobs:
+    jobs = TaskJobs(services.store, record)
+    failed_ids, ids, refusal = jobs.ids(JobState.FAILED), jobs.ids(chosen.state), ""
+    failed = jobs.sample(JobState.FAILED, len(failed_ids) if all_causes or chosen.cause else SAMPLE)
+    if chosen.cause:
+        ids = [job.id for job in failed if cause_key(job) == chosen.cause]
+    if chosen.job:
+        try:
+            ids = typed_ids(chosen.job, "Jobs", record, jobs.ids())
+        except Refuse as error:
+            ids, refusal = (), str(error)
+    part = paged(ids, page)
+    shown = [as_shown(job, record) for job in jobs.read(part.items).values()]
+    # Both states are thinned out alike, so that their bars can be compared.
+    sizes = {state: len(jobs.ids(state)) for state in (JobState.FINISHED, JobState.FAILED)}
+    most = max(SAMPLE, *sizes.values())
+    plotted = [job for state, n in sizes.items() for job in jobs.sample(state, -(-n * SAMPLE // most))]
+    return Jobs(
+        counts=jobs.counts,
+        page=Paged(shown, part.number, part.pages, part.total),
+        refusal=refusal,
+        causes=by_cause(job for job in failed if job.state is JobState.FAILED),
+        failed_read=len(failed),
+        spreads=spreads(
+            [job for job in plotted if job.state in sizes], services.settings.jobs.seconds_per_minute
+        ),
+        is_sample=most > SAMPLE,
+    )
+
+
+def _related(store: TaskStore, record: Record) -> Iterator[tuple[str, str]]:
+    family = [record]
+    with suppress(Unreadable):
+        family = with_recoveries(store, record)
+    names, merge = [task.name for task in family], family[0].merged_as
+    if record.input_task:
+        yield "Input", record.input_task
+    for name in dict.fromkeys(filter(None, (*names, record.recovers, family[-1].recovered_as))):
+        if name != record.name:
+            yield "Recovers" if record.recovers and name in (names[0], record.recovers) else "Recovery", name
+    if merge:
+        yield "Merge", merge
+    readers = (reader for name in names for reader in readers_of(store, name)[:MAX_READERS])
+    yield from (("Reads its outputs", reader) for reader in readers if reader != merge)
 
 
 def task_log(services: Services, name: str) -> str:
@@ -127,29 +158,3 @@ def task_log(services: Services, name: str) -> str:
         return log
     services.store.require(name)
     return "The task has no log: no step has run for it.\n"
-
-
-def job_log(services: Services, name: str, job_id: str, number: str, lines: int | None) -> str:
-    """Return the end of an attempt's log. Attempts count from 0 across rounds, as in `getlog --out`."""
-    record = services.store.require(name)
-    nodes = {r.number: services.store.jobs(name, r.number, [job_id]) for r in record.rounds}
-    job = job_histories(record, nodes).get(job_id)
-    attempts = job.attempts if job else []
-    if number not in map(str, range(len(attempts))):
-        raise Refuse(f"The task has no attempt {number[:20]} of a job {job_id[:20]}.")
-    try:
-        for member, chunks in result_files(services.artifacts.of(name), attempts[int(number)].result, LOGS):
-            if member == MAIN_LOG:
-                text = _end_of(chunks)
-                return "\n".join(text.splitlines()[-lines:])[-20_000:] if lines else text
-    except DamagedResult as error:
-        raise Fail(f"What the job sent back is damaged: {error}") from None
-    return "No log of this attempt has come back.\n"
-
-
-def _end_of(chunks: Chunks) -> str:
-    last = deque(enumerate(islice(chunks, _MAX_READ_MB)), maxlen=2)
-    text = b"".join(chunk for _, chunk in last).decode(errors="replace")
-    if last and last[0][0]:
-        return f"[The first {last[0][0]} MB are left out. `taskworker getlog --out` has them.]\n{text}"
-    return text

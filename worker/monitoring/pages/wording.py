@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from worker.clock import now as redis_time
 from worker.model.history import status_in_words as status_in_words
 from worker.model.jobs import JobState
+from worker.model.run_time import time_limit as time_limit
 from worker.model.states import Status
 
 GOOD, BUSY, WARN, BAD, OVER = "good", "busy", "warn", "bad", "over"
 """Tones, which are classes in the style sheet."""
-HANDED_ON = "handed on"
-"""The state shown for a failed job whose work a later stage has taken over."""
 
 _TONES = {
     Status.COMPLETED: GOOD,
@@ -35,6 +34,18 @@ def in_bar_order(counts: Mapping[str, int]) -> list[tuple[str, int]]:
 
 def several(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def percent(share: float) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    return f"{share if share in (0, 1) else min(max(share, 0.001), 0.999):.1%}".replace(".0%", "%")
+
+
+def size(count: int) -> str:
+    for unit, power in (("TB", 40), ("GB", 30), ("MB", 20), ("kB", 10)):
+        if count >= 2**power:
+            return f"{count / 2**power:,.1f} {unit}"
+    return f"{count} B"
 
 
 def utc(when: float) -> str:

@@ -68,6 +68,13 @@ def test_a_wait_for_room_is_shown_while_it_lasts(crabserver, desk, name):
     )
 
 
+def test_a_warning_that_a_resubmit_has_removed_leaves_the_row(crabserver, desk, name):
+    change(desk, name, warnings=("Stays.", "Killed."), until_resubmit=("Killed.",))
+    assert shown(crabserver, name)[2] == ["Stays.", "Killed."]
+    change(desk, name, warnings=("Stays.",))
+    assert crabserver.row(name)["tm_task_warnings"] == ["The server's own.", "Stays."]
+
+
 def test_a_recall_shows_its_latest_progress_and_then_the_task_starts(crabserver, desk, name):
     for percent in range(15):
         change(desk, name, status=Status.TAPERECALL, note=f"{percent}% is on disk.")

@@ -70,3 +70,15 @@ def test_the_advice_of_run_needs_no_redis_since_its_stack_has_stopped(desk, monk
     monkeypatch.setattr(type(desk.store), "names", None)
     advice = next_commands(view, AdviceContext(stack_is_stopped=True, out=Path("out")))
     assert list(advice) == [f"getoutput {view.record.name} --out out"]
+
+
+def test_status_has_a_cause_for_each_error_under_one_exit_code(desk):
+    errors = [
+        "KeyError: 'pt' in /store/a.root",
+        "OSError: the disk is full",
+        "KeyError: 'pt' in /store/b.root",
+    ]
+    endings = ({"exit_code": 1, "message": f"It ended.\nIts last lines:\n{error}"} for error in errors)
+    said = desk("status", desk.play(desk.submit("a", jobs=3), *endings)).out
+    assert "2 job(s) (1, 3), exit code 1" in said and "1 job(s) (2), exit code 1" in said
+    assert errors[0] in said and errors[1] in said

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from actions.runtime.job.log import Log
 from tests.support.desk import packed
 from worker.api import Attempt, JobState, replace
-from worker.client.logs import unseen
 from worker.contracts.storage import Write
 from worker.errors import Retry
+from worker.results.logs import unseen
 from worker.store.artifacts import FolderStore
 
 

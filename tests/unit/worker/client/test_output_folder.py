@@ -12,12 +12,12 @@ from tests.support.desk import Desk
 from tests.support.small_disk import small_disk
 from tests.support.waiting import eventually
 from tests.support.wrapper import Slot
-from worker.client.output_folder import claim, with_new_claim
 from worker.engine.admission import admitted
 from worker.errors import Refuse
 from worker.model.base import replace
 from worker.model.jobs import JobSpec
 from worker.reading import convert
+from worker.results.output_folder import claim, with_new_claim
 from worker.settings import Settings
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from tests.support.webdav import scripted_door, webdav_server
 from tests.support.wrapper import context_for, request_for
 from tests.support.xrootd import xrootd_site
 from worker.api import FileKind, OutputFile, OutputRequest, replace
-from worker.client.stored_outputs import Presence, StoredOutputs
+from worker.results.stored_outputs import Presence, StoredOutputs
 from worker.stack.children import free_port
 
 pytestmark = pytest.mark.slow

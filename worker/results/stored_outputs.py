@@ -13,13 +13,13 @@ from typing import Self
 
 import httpx
 
-from worker.client.output_folder import path_of
 from worker.contracts.registry import CREDENTIALS
 from worker.errors import Fail, Refuse, Retry, SettingsError
 from worker.model.base import replace
 from worker.model.job_report import OutputFile
 from worker.model.outputs import task_folder
 from worker.model.request import TaskRequest
+from worker.results.output_folder import path_of
 from worker.services import Services
 from worker.settings.https import connection_fault, https_client
 from worker.settings.stageout import WEBDAV_SCHEMES

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from worker.client.output_folder import lost_folder, problems_of
-from worker.client.stored_outputs import Presence, StoredOutputs
 from worker.engine.outcome import remedy, update_from_ledger
 from worker.model import work as works
 from worker.model.base import LumiRanges
@@ -16,6 +14,8 @@ from worker.model.job_report import FileKind, OutputFile, ReturnedFile
 from worker.model.ledger import Accepted, Ledger
 from worker.model.outputs import of_recovery
 from worker.model.request import LOCAL
+from worker.results.output_folder import lost_folder, problems_of
+from worker.results.stored_outputs import Presence, StoredOutputs
 from worker.services import Services
 from worker.store.ledger import ledger_of
 from worker.store.recoveries import first_task
@@ -129,8 +129,15 @@ def lost_outputs_verdict(name: str) -> str:
 
 
 def outputs_of(services: Services, name: str, *, verify: bool = False) -> Outputs:
-    problems, is_damaged = _verify(services, name) if verify else ([], False)
-    family, ledger = family_of(services, name)
+    verified = _verify(services, name) if verify else None
+    return outputs_in(services, *family_of(services, name), verified)
+
+
+def outputs_in(
+    services: Services, family: Ledger, ledger: Ledger, verified: tuple[list[str], bool] | None = None
+) -> Outputs:
+    """The two ledgers are those of `family_of`."""
+    problems, is_damaged = verified or ([], False)
     outputs = []
     places = {task: StoredOutputs(services, task.request) for task in ledger.tasks}
     for attempt in ledger.accepted:
@@ -142,7 +149,7 @@ def outputs_of(services: Services, name: str, *, verify: bool = False) -> Output
     problems += problems_of(family)
     verdict = verdict_and_remedy(ledger)
     if is_damaged:
-        verdict = _SOME_LOST if verify else lost_outputs_verdict(name)
+        verdict = _SOME_LOST if verified else lost_outputs_verdict(ledger.tasks[0].record.name)
     elif lost_folder(family):
         verdict, is_damaged = "The outputs cannot be found.", True
     excluded = [name for one in ledger.with_sources for name in works.files_of(one.excluded)]

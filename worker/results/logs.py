@@ -7,37 +7,44 @@ from collections.abc import Callable, Iterator
 from io import BytesIO
 from itertools import islice
 
-from worker.client.fetch import damage_of
-from worker.client.view import TaskView, view_of
 from worker.errors import Fail, Retry
 from worker.model.history import JobHistory
 from worker.model.jobs import Attempt, JobState
 from worker.services import Services
 from worker.store.results import LOGS, MAIN_LOG, Chunks, DamagedResult, files_in, result_files
+from worker.store.task_jobs import history_of
 
 MAX_MB = 10
 FOLLOW_INTERVAL_S = 2
+_GOES_ON = b"\n== These are the log's first %d MB. After the job, `getlog --out` writes it all\n" % MAX_MB
 _LEFT_OUT = re.compile(rb"\n== (\d{1,18}) bytes of output are left out here\n")
 
 
-def job_log(services: Services, view: TaskView, job: JobHistory) -> str:
+def job_log(services: Services, name: str, job: JobHistory) -> str:
     """Return the latest attempt's log. Raises Fail if it is lost, and Retry if it cannot be read yet."""
     if job.state is JobState.RUNNING:
-        return _running_log(services, view, job).decode(errors="replace")
-    attempt = job.last_attempt
-    if attempt and "result" in attempt.awaited:
+        return _running_log(services, name, job).decode(errors="replace")
+    return attempt_log(services, name, job, job.last_attempt) if job.last_attempt else ""
+
+
+def attempt_log(services: Services, name: str, job: JobHistory, attempt: Attempt) -> str:
+    if "result" in attempt.awaited:
         raise Retry(f"The log of job {job.id} has yet to be copied from its schedd.")
-    return _stored_log(services, view, job, attempt).decode(errors="replace") if attempt else ""
+    return _stored_log(services, name, job, attempt).decode(errors="replace")
 
 
-def _stored_log(services: Services, view: TaskView, job: JobHistory, attempt: Attempt) -> bytes:
+def damage_of(attempt: Attempt, error: DamagedResult) -> str:
+    return f"what {attempt.condor_id} sent back is damaged or lost: {error}"
+
+
+def _stored_log(services: Services, name: str, job: JobHistory, attempt: Attempt) -> bytes:
     try:
-        return _main_log(result_files(services.artifacts.of(view.record.name), attempt.result, LOGS))
+        return _main_log(result_files(services.artifacts.of(name), attempt.result, LOGS))
     except DamagedResult as error:
         raise Fail(f"Job {job.id}: {damage_of(attempt, error)}") from None
 
 
-def _running_log(services: Services, view: TaskView, job: JobHistory) -> bytes:
+def _running_log(services: Services, name: str, job: JobHistory) -> bytes:
     """The wrapper keeps its result archive up to date while the job runs, and condor_tail can read it."""
     schedd, condor_id = job.round.schedd, job.node.condor_id
     if not (schedd and condor_id):
@@ -52,7 +59,9 @@ def _running_log(services: Services, view: TaskView, job: JobHistory) -> bytes:
 
 
 def _main_log(files: Iterator[tuple[str, Chunks]]) -> bytes:
-    return b"".join(chunk for name, chunks in files if name == MAIN_LOG for chunk in islice(chunks, MAX_MB))
+    """The job made its archive, which may unpack to any size."""
+    read = [chunk for name, chunks in files if name == MAIN_LOG for chunk in islice(chunks, MAX_MB + 1)]
+    return b"".join(read[:MAX_MB]) + _GOES_ON * (len(read) > MAX_MB)
 
 
 def unseen(log: bytes, seen: int) -> tuple[bytes, int]:
@@ -84,8 +93,9 @@ def _pieces(
     seen: dict[str, int] = {}
     done: set[str] | None = None
     while True:
-        view = view_of(services, name)
-        job = view.jobs[job_id]
+        record = services.store.require(name)
+        if not (job := history_of(services.store, record, job_id)):
+            raise Fail(f"The task no longer has a job {job_id}.")
         attempts = job.attempts
         if done is None:
             earlier = attempts if job.state is JobState.RUNNING else attempts[:-1]
@@ -93,13 +103,13 @@ def _pieces(
         for attempt in attempts:
             if attempt.result and attempt.condor_id not in done:
                 done.add(attempt.condor_id)
-                yield unseen(_stored_log(services, view, job, attempt), seen.get(attempt.condor_id, 0))[0]
+                yield unseen(_stored_log(services, name, job, attempt), seen.get(attempt.condor_id, 0))[0]
         # A result reaches the store a little after its job has ended.
-        if (job.state.final or job.has_succeeded or view.record.ended) and not job.node.uncollected:
+        if (job.state.final or job.has_succeeded or record.ended) and not job.node.uncollected:
             return
         if job.state is JobState.RUNNING and (condor_id := job.node.condor_id) and condor_id not in done:
             try:
-                piece, seen[condor_id] = unseen(_running_log(services, view, job), seen.get(condor_id, 0))
+                piece, seen[condor_id] = unseen(_running_log(services, name, job), seen.get(condor_id, 0))
                 yield piece
             except Retry as error:
                 if condor_id not in seen:  # otherwise it has just ended

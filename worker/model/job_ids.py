@@ -1,0 +1,91 @@
+"""Job ids as people type them, and large sets of ids that are never expanded."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate
+from typing import overload
+
+from worker.errors import Refuse, quoted
+from worker.model import lumis
+from worker.model.base import LumiRanges
+from worker.model.dataset import some_of
+from worker.model.jobs import job_order
+from worker.model.record import Record
+
+
+def typed_ids(text: str, field: str, record: Record, known: Collection[str]) -> tuple[str, ...]:
+    """Return the ids with ranges expanded. With Automatic splitting, 1-3 is no range but a tail job's id."""
+    parts = re.findall(r"[^,\s]+", text)
+    if not parts or not all(re.fullmatch(r"[0-9]{1,9}(-[0-9]{1,9})?", part) for part in parts):
+        raise Refuse(f"{field} must be job ids or ranges with commas, such as 2,7-9; not {quoted(text)}.")
+    ids: list[str] = []
+    for part in parts:
+        first, dash, last = part.partition("-")
+        if dash and record.is_staged:
+            ids.append(part)
+        elif int(first) > int(last or first):
+            raise Refuse(f"The range {part} in {field} ends before it begins.")
+        elif str(int(last or first)) not in known:
+            ids.append(last or first)
+        else:
+            ids += map(str, range(int(first), int(last or first) + 1))
+    if not known and not record.ended:
+        raise Refuse(f"The task is {record.status}, and has no jobs yet.")
+    if unknown := {job_id for job_id in ids if job_id not in known}:
+        no_ranges = " Automatic splitting has no ranges." * any("-" in job_id for job_id in unknown)
+        raise Refuse(f"The task has no job {some_of(unknown)}.{no_ranges}")
+    return tuple(dict.fromkeys(ids))
+
+
+class IdSet(Sequence[str]):
+    """Job ids in order. They are kept as lumis are, with the stage in the place of the run."""
+
+    def __init__(self, ranges: LumiRanges | None = None) -> None:
+        self._ranges = ranges or {}
+        self._index: tuple[list[int], list[tuple[int, int]]] | None = None
+
+    @classmethod
+    def of(cls, parts: Iterable[str]) -> "IdSet":
+        """Each part is an id, or a range as `as_ranges` writes it."""
+        ranges: LumiRanges = {}
+        for part in filter(None, parts):
+            first, _, last = part.partition(":")
+            stage, number = job_order(first)
+            ranges.setdefault(stage, []).append((number, int(last or number)))
+        return cls(lumis.union([ranges]))
+
+    def __or__(self, other: "IdSet") -> "IdSet":
+        return IdSet(lumis.union([self._ranges, other._ranges]))
+
+    def __and__(self, other: "IdSet") -> "IdSet":
+        return IdSet(lumis.intersection(self._ranges, other._ranges))
+
+    def __sub__(self, other: "IdSet") -> "IdSet":
+        return IdSet(lumis.difference(self._ranges, other._ranges))
+
+    def __contains__(self, job_id: object) -> bool:
+        return bool(IdSet.of([str(job_id)]) & self)
+
+    def __len__(self) -> int:
+        return self._indexed()[0][-1]
+
+    @overload
+    def __getitem__(self, at: int) -> str: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[str]: ...
+    def __getitem__(self, at: int | slice) -> str | list[str]:
+        if isinstance(at, slice):
+            return [self[index] for index in range(len(self))[at]]
+        (before, starts), at = self._indexed(), range(len(self))[at]
+        run = bisect_right(before, at) - 1
+        stage, number = starts[run][0], starts[run][1] + at - before[run]
+        return str(number) if stage == 1 else f"{stage // 2}-{number}"
+
+    def _indexed(self) -> tuple[list[int], list[tuple[int, int]]]:
+        """For each range: how many ids come before it, and its first id."""
+        if self._index is None:
+            runs = [(stage, *pair) for stage, pairs in self._ranges.items() for pair in pairs]
+            before = accumulate((last - first + 1 for _, first, last in runs), initial=0)
+            self._index = list(before), [(stage, first) for stage, first, _ in runs]
+        return self._index
