@@ -71,6 +71,7 @@ bench: install-dev
 	$(BIN)/python -m tests.bench.collector
 	$(BIN)/python -m tests.bench.service
 	$(BIN)/python -m tests.bench.campaign
+	$(BIN)/python -m tests.bench.pages
 	$(BIN)/python -m tests.bench.memory
 	$(BIN)/python -m tests.bench.following
 	$(BIN)/python -m tests.bench.running

@@ -194,7 +194,7 @@ def test_up_keeps_its_flowers_address_and_history_asks_for_a_login_and_shows_no_
         stack = Child("up", command, tmp_path / f"up.{number}.log", env | more)
         try:
             stack.wait_until((home / "env").exists)
-            url = re.search(r"Flower: (http://127\.0\.0\.1:\d+\S*)\n", stack.log.read_text())[1]
+            url = re.search(r"Or open (http://127\.0\.0\.1:\d+\S*)", stack.log.read_text())[1]
             login = ("taskworker", (home / "flower/password").read_text().strip())
             assert login[1] not in stack.log.read_text() + (home / "flower.log").read_text()
             assert str(home / "flower/password") in stack.log.read_text()

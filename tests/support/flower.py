@@ -1,4 +1,4 @@
-"""Flower, and an operator at a browser that is 1280 px wide."""
+"""Flower, and an operator at a browser that is 1280 px wide, or as wide as a phone."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from selenium.webdriver.common.by import By
 from tests.support.forks import ForkedChild
 from tests.support.waiting import eventually
 
-WIDTH = 1280
+WIDTH, PHONE = 1280, 390
 COMMAND = [sys.executable, "-m", "celery", "-A", "worker", "flower"]
 
 _ROWS = """
@@ -29,11 +29,49 @@ const table = $('#tasks-table').DataTable(), asked = table.ajax.params();
 return asked.search.value.includes(arguments[0]) && table.ajax.json()?.draw === asked.draw;
 """
 _CUT_OFF = """
-const parts = document.querySelectorAll('main *:not(svg, svg *, input, .visually-hidden)');
+// On a phone, some of Flower's own tables and bars scroll within the page.
+const scrolling = innerWidth > 500 ? 'svg' : '#workers-table_wrapper, .worker-tabs';
+const parts = document.querySelectorAll(
+    `main *:not(svg, svg *, input, .visually-hidden, :is(${scrolling}), :is(${scrolling}) *)`
+);
 const boxes = [document.documentElement, ...parts];
-return boxes.filter(box => box.clientWidth > 0 && (
+return boxes.filter(box => box.checkVisibility() && box.clientWidth > 0 && (
     box.scrollWidth > box.clientWidth + 2 || box.getBoundingClientRect().right > innerWidth + 1
 )).map(box => box.outerHTML.slice(0, 200));
+"""
+# Text with less contrast than WCAG's 4.5 to 1, and controls that have no name.
+_HARD_TO_READ = """
+document.getAnimations().forEach(animation => animation.finish());
+const pixel = new OffscreenCanvas(1, 1).getContext('2d', {willReadFrequently: true});
+const paint = colour => { pixel.fillStyle = colour; pixel.fillRect(0, 0, 1, 1); };
+const light = () => [...pixel.getImageData(0, 0, 1, 1).data].slice(0, 3).map(part => part / 255)
+    .map(part => part <= 0.04045 ? part / 12.92 : ((part + 0.055) / 1.055) ** 2.4)
+    .reduce((sum, part, n) => sum + part * [0.2126, 0.7152, 0.0722][n], 0.05);
+const behind = box => box && (behind(box.parentElement), paint(getComputedStyle(box).backgroundColor));
+const shown = [...document.querySelectorAll('body *:not(:disabled, .disabled, .visually-hidden)')]
+    .filter(box => box.checkVisibility({visibilityProperty: true}) && box.getBoundingClientRect().height);
+const hasText = box => [...box.childNodes].some(node => node.nodeType == 3 && node.data.trim());
+const faint = shown.filter(hasText).filter(box => {
+    behind(box);
+    const back = light();
+    paint(getComputedStyle(box).color);
+    return Math.max(back / light(), light() / back) < 4.5;
+});
+const nameless = shown.filter(box => box.matches('a[href], button, summary, input, select, [role=img]') && !(
+    box.ariaLabel || box.labels?.length || (!box.matches('select') && box.textContent.trim())
+));
+return [...faint, ...nameless].map(box => box.outerHTML.slice(0, 200));
+"""
+_REFRESH = """
+const done = arguments[0], fetch = window.fetch;
+window.fetch = (...asked) => {
+    window.fetch = fetch;
+    return fetch(...asked).then(async reply => {
+        const text = await reply.text();
+        return {ok: reply.ok, status: reply.status, text: async () => text};
+    }).finally(() => setTimeout(done));
+};
+document.dispatchEvent(new Event('visibilitychange'));
 """
 
 
@@ -69,6 +107,7 @@ def chromium():
     assert driver, "chromedriver is not installed"
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         browser.execute_cdp_cmd("Network.enable", {})
+        browser.set_script_timeout(120)
         yield browser
 
 
@@ -112,6 +151,29 @@ class Operator:
         eventually(arrived, selector)
         return self
 
+    def refresh(self):
+        """Make the page refresh itself now, as it does when its tab is shown again."""
+        self.browser.execute_async_script(_REFRESH)
+        return self
+
+    def run(self, script, *arguments):
+        return self.browser.execute_script(script, *arguments)
+
+    def press(self, *keys):
+        webdriver.ActionChains(self.browser, duration=0).send_keys(*keys).perform()
+
+    def look(self, width=WIDTH, theme="light", height=None):
+        """Change the screen, and the theme that the system asks for."""
+        screen = {"width": width, "height": height or (844 if width == PHONE else 860)}
+        self.browser.execute_cdp_cmd(
+            "Emulation.setDeviceMetricsOverride", screen | {"deviceScaleFactor": 1, "mobile": False}
+        )
+        wish = [{"name": "prefers-color-scheme", "value": theme}]
+        self.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": wish})
+        script = "return [innerWidth, document.documentElement.dataset.bsTheme ?? arguments[0]]"
+        eventually(lambda: self.run(script, theme) == [width, theme])
+        return self
+
     def ask(self, request):
         self.click(f"#{request} summary")
         return self.follow(f"#{request} button")
@@ -129,20 +191,32 @@ class Operator:
         eventually(look, lambda: rows)
         return rows
 
+    def search(self, words):
+        """Return the rows that a search of the Steps tab finds."""
+        self.run("$('#tasks-table').DataTable().search(arguments[0]).draw()", words)
+        eventually(lambda: self.run(_SETTLED, words), "the table")
+        return self.run(_ROWS)
+
     def cut_off(self):
         """Return the elements that would have to be scrolled sideways."""
-        assert self.browser.execute_script("return innerWidth") == WIDTH
         return self.browser.execute_script(_CUT_OFF)
 
+    def hard_to_read(self):
+        return self.run(_HARD_TO_READ)
+
     def picture(self, name):
-        """With TEST_FLOWER_SCREENSHOTS set to a folder, save the page there, light and dark."""
+        """With TEST_FLOWER_SCREENSHOTS set to a folder, save the page there in each width and theme."""
         if not (folder := os.environ.get("TEST_FLOWER_SCREENSHOTS")):
             return
         Path(folder).mkdir(parents=True, exist_ok=True)
-        height = self.browser.execute_script("return document.body.scrollHeight + outerHeight - innerHeight")
-        self.browser.set_window_size(WIDTH, min(height + 10, 2000))
-        for theme in ("dark", "light"):
-            self.browser.execute_script("document.documentElement.dataset.bsTheme = arguments[0]", theme)
-            self.browser.execute_script("document.getAnimations().forEach(a => a.finish())")
-            self.browser.save_screenshot(f"{folder}/{name}-{theme}.png")
-        self.browser.set_window_size(WIDTH, 1000)
+        for width in (PHONE, WIDTH):
+            for theme in ("dark", "light"):
+                self.look(width, theme).save(Path(folder, f"{name}-{width}-{theme}.png"))
+
+    def save(self, file, most_px=2400):
+        width, height = self.run("return [innerWidth, document.body.scrollHeight]")
+        theme = self.run("return document.documentElement.dataset.bsTheme ?? 'light'")
+        self.look(width, theme, min(height, most_px))
+        self.run("document.getAnimations().forEach(animation => animation.finish())")
+        self.browser.save_screenshot(str(file))
+        self.look(width, theme)

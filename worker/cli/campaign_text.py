@@ -1,6 +1,5 @@
 """A campaign as `status` prints it: one table, and the commands to type next."""
 
-import math
 import shlex
 import textwrap
 from collections import Counter
@@ -48,13 +47,12 @@ def campaign_lines(view: CampaignView, situation: AdviceContext) -> Iterator[str
 
 def _cells(sample: SampleView) -> list[str]:
     counts = Counter(sample.counts)
-    percent = math.floor(sample.done * 100 + 1e-9)  # 100% is only ever all of it
     return [
         sample.status,
         *map(
             str, (counts.total(), counts["finished"], counts["running"], counts["failed"] + counts["killed"])
         ),
-        f"{'~' * sample.is_estimate}{percent}%",
+        sample.done_in_words,
         "" if sample.left_s is None else f"~{duration(sample.left_s)}",
         sample.merge_status or "",
         textwrap.shorten(sample.cause[: 2 * CAUSE_WIDTH], CAUSE_WIDTH, placeholder=" ..."),

@@ -14,7 +14,7 @@ import click
 from worker.cli.common import note, say, show_option, warn_if_not_shown
 from worker.client.client import Client
 from worker.errors import Fail
-from worker.monitoring.flower_login import USER, own_password, where_to_find
+from worker.monitoring.flower_login import USER, login_page, own_password, password_file
 from worker.settings import Settings
 from worker.settings.existing_pool import remember_pool
 from worker.settings.loading import load_settings
@@ -65,11 +65,14 @@ def _start_flower(stack: "Stack") -> None:
     flower = stack.start_celery("Flower", "flower", *options, *kept)
     prefix = f"/{os.environ.get('FLOWER_URL_PREFIX', '').strip('/')}".rstrip("/")
     flower.wait_until(lambda: _answers(port, prefix))
-    say(f"Flower: http://127.0.0.1:{port}{prefix and prefix + '/'}")
-    if not (os.environ.get("FLOWER_BASIC_AUTH") or os.environ.get("FLOWER_AUTH")):
-        # Print the password only on a terminal. Other output may go to a log that others can read.
-        login = f"Log in to Flower as {USER}, with the password {own_password(stack.settings)}"
-        say(login if sys.stdout.isatty() else where_to_find(stack.settings))
+    address = f"http://127.0.0.1:{port}{prefix and prefix + '/'}"
+    if os.environ.get("FLOWER_BASIC_AUTH") or os.environ.get("FLOWER_AUTH"):
+        return say(f"Flower: {address}")
+    write_private(page := folder / "login.html", login_page(stack.settings, address))
+    say(f"Flower: {page.absolute().as_uri()}")
+    # Print the password only on a terminal. Other output may go to a log that others can read.
+    password = own_password(stack.settings) if sys.stdout.isatty() else f"in {password_file(stack.settings)}"
+    say(f"That page logs you in. Or open {address} and log in as {USER}, with the password {password}")
 
 
 def _flower_port(settings: Settings, memory: Path) -> int:

@@ -51,6 +51,14 @@ def has_failures(record: Record) -> bool:
     return running or record.status in (Status.FAILED, Status.SUBMITFAILED)
 
 
+def needs_resubmit(record: Record) -> bool:
+    return record.status is Status.KILLED or has_failures(record)
+
+
+def can_be_killed(record: Record) -> bool:
+    return not record.ended or record.status is Status.KILLFAILED
+
+
 def no_job_ids(job_ids: object) -> None:
     if job_ids is not None:
         raise Refuse("--jobids needs a task, and not a campaign. A sample's task is CAMPAIGN_SAMPLE.")
@@ -97,12 +105,9 @@ class Campaign:
                 self._client.warn("The task had never started, so it starts again without the options.")
             return tuple(self._for_task.resubmit(record.name, **{} if never_ran else options))
 
-        def needs_it(record: Record) -> bool:
-            return record.status is Status.KILLED or has_failures(record)
-
         no_job_ids(job_ids)
         self._for_task.settings_for_jobs()
-        return self._act(self._current(needs_it, "resubmit: no sample has failed jobs"), again)
+        return self._act(self._current(needs_resubmit, "resubmit: no sample has failed jobs"), again)
 
     def recover(self, **options: Any) -> BySample[str]:
         """Recover the samples that have ended FAILED or KILLED after they ran. Return the new tasks."""
@@ -140,10 +145,7 @@ class Campaign:
 
         no_job_ids(job_ids)
         chosen = {
-            name: [
-                task for task in (*s.tasks, *s.merges) if not task.ended or task.status is Status.KILLFAILED
-            ]
-            for name, s in self._samples().items()
+            name: [*filter(can_be_killed, (*s.tasks, *s.merges))] for name, s in self._samples().items()
         }
         return self._act({name: tasks for name, tasks in chosen.items() if tasks}, stop)
 

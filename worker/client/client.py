@@ -21,7 +21,7 @@ from worker.errors import Fail, Refuse, printable, quoted
 from worker.model.base import replace
 from worker.model.dataset import some_of
 from worker.model.jobs import JobState
-from worker.model.record import Record
+from worker.model.record import Change, Record
 from worker.model.request import ResubmitRequest
 from worker.model.waiting import INPUT_FAILED
 from worker.services import Services
@@ -87,6 +87,8 @@ class Client:
         self.owns_stack = False
         self.warn = warn
         self.each_poll: Callable[[], None] = lambda: None
+        self._also: Change = lambda record: record
+        """A further change in the write of each kill and resubmission. Flower signs the timeline with it."""
         self._had_workers = True
 
     def __enter__(self) -> Self:
@@ -347,12 +349,12 @@ class Client:
                 raise Refuse(
                     "The task was never submitted. Resubmit it without options, or submit a new one."
                 )
-            commands.restart(before.name)
+            commands.restart(before.name, self._also)
             self.hand_over(before.name)
             return ()
         stored = self.services.artifacts.of(before.name)
         sandbox = repacked_sandbox(self.services, before, stored, self.warn, send=send_files)
-        record = commands.resubmit(before.name, replace(request, force=force, sandbox=sandbox))
+        record = commands.resubmit(before.name, replace(request, force=force, sandbox=sandbox), self._also)
         for warning in record.warnings:
             if warning not in before.warnings:
                 self.warn(warning)
@@ -416,6 +418,7 @@ class Client:
         """
 
         def with_reason(record: Record) -> Record:
+            record = self._also(record)
             if not reason:
                 return record
             record = record.with_event(f"The reason given for the kill: {reason[:1000]}")

@@ -6,22 +6,23 @@ few failed jobs, and a ledger only for a sample that a recovery has completed.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from worker import clock
 from worker.contracts.services import Services
-from worker.contracts.storage import TaskStore
 from worker.errors import Refuse, TaskWorkerError, quoted
-from worker.model.history import ids_with, job_histories
-from worker.model.jobs import JobState, job_order
+from worker.model.causes import Cause, by_cause
+from worker.model.history import JobHistory, ids_with, job_histories
+from worker.model.jobs import JobState, Nodes, job_order
 from worker.model.record import Record
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.store.campaigns import DELETED, UNREADABLE, UNSUBMITTED, Campaigns, Sample, latest, status_of
 from worker.store.chains import outputs_expire
 from worker.store.deleted import Deletions
+from worker.store.job_fields import these_jobs
 from worker.store.recoveries import last_change
 
 FAILED_JOBS_READ = 20
@@ -61,6 +62,19 @@ class SampleView:
     """The time that its jobs still need, if they go on ending at the same rate. None until one has ended."""
     warnings: tuple[str, ...]
 
+    @property
+    def done_in_words(self) -> str:
+        """`done` as a percentage, with a tilde if it is an estimate. 100% is only ever all of it."""
+        return f"{'~' * self.is_estimate}{math.floor(self.done * 100 + 1e-9)}%"
+
+
+@dataclass(frozen=True)
+class FailedJobs:
+    causes: list[Cause]
+    """Of those that were read."""
+    read: int
+    total: int
+
 
 @dataclass(frozen=True)
 class CampaignView:
@@ -91,7 +105,13 @@ def samples_of(services: Services, name: str) -> dict[str, Sample]:
 def campaign_view(services: Services, name: str) -> CampaignView:
     """`name` is the campaign's whole name."""
     samples = samples_of(services, name)
-    views = {label: _sample_view(services, sample) for label, sample in samples.items()}
+    return view_of_samples(services, name, samples, failed_jobs(services, samples))
+
+
+def view_of_samples(
+    services: Services, name: str, samples: Mapping[str, Sample], failed: Mapping[str, FailedJobs]
+) -> CampaignView:
+    views = {label: _sample_view(services, sample, failed.get(label)) for label, sample in samples.items()}
     status = status_of(samples.values())
     if status is Status.COMPLETED and any(view.status != status for view in views.values()):
         status = Status.FAILED
@@ -105,11 +125,9 @@ def why_lacking(services: Services, sample: Sample) -> str:
     return str(deletion or _LACKING[sample.lacking or UNSUBMITTED])
 
 
-def _sample_view(services: Services, sample: Sample) -> SampleView:
+def _sample_view(services: Services, sample: Sample, failed: FailedJobs | None) -> SampleView:
     tasks, current, merge, status = sample.tasks, sample.current, latest(sample.merges), sample.status
-    cause = (
-        _cause(services.store, current) if current and not sample.lacking else why_lacking(services, sample)
-    )
+    cause = _cause(current, failed) if current and not sample.lacking else why_lacking(services, sample)
     done = 1 - math.prod(map(_unread_share, tasks))
     if status == Status.COMPLETED and tasks[1:] and (fault := _fault_in_ledger(services, tasks[0].name)):
         (done, cause), status = fault, Status.FAILED
@@ -143,7 +161,7 @@ def _fault_in_ledger(services: Services, name: str) -> tuple[float, str] | None:
 
 
 def _counts(record: Record) -> Counter[str]:
-    counts, handed_on = Counter(record.counts), len(record.excused)
+    counts, handed_on = Counter(record.counts if record.shows_jobs else {}), len(record.excused)
     if record.rounds and record.rounds[-1].stage != "probe" and (first := record.rounds[0]).stage == "probe":
         counts[JobState.FINISHED] -= first.size - sum(job.startswith("0-") for job in record.excused)
     for state in (JobState.FAILED, JobState.KILLED):
@@ -165,28 +183,46 @@ def _unread_share(record: Record) -> float:
     return 1 - counts[JobState.FINISHED] / counts.total()
 
 
-def _cause(store: TaskStore, record: Record) -> str:
+def _cause(record: Record, failed: FailedJobs | None) -> str:
     if record.status is Status.COMPLETED:
         return ""
-    with suppress(TaskWorkerError):  # the other samples can be shown
-        if (record.jobs_failed or not record.ended) and (cause := _cause_of_failed_jobs(store, record)):
-            return cause
+    if failed:
+        return failed.causes[0].text
     return record.failure or next((text for _, text in waiting_for(record)), record.idle_reason)
 
 
-def _cause_of_failed_jobs(store: TaskStore, record: Record) -> str:
-    """Read some failed jobs, evenly spread. A job that has failed in one round may have run again since."""
-    if not _counts(record)[JobState.FAILED]:
-        return ""
+def failed_jobs(services: Services, samples: Mapping[str, Sample]) -> dict[str, FailedJobs]:
+    """Read some failed jobs of each sample that has any, evenly spread, and nearly always in one call."""
+    tasks = {
+        label: (task, _failed_ids(task))
+        for label, sample in samples.items()
+        if (task := sample.current) and not sample.lacking and (task.jobs_failed or not task.ended)
+        if _counts(task)[JobState.FAILED]
+    }
+    wanted = [(task.name, r.number, parts[0]) for task, parts in tasks.values() for r in task.rounds]
+    read, found = iter(these_jobs(services.redis, wanted)), {}
+    for label, (task, parts) in tasks.items():
+        jobs = _still_failed(task, {r.number: next(read) for r in task.rounds})
+        with suppress(TaskWorkerError):  # the other samples can be shown
+            for ids in parts:
+                jobs = jobs or _still_failed(
+                    task, {r.number: services.store.jobs(task.name, r.number, ids) for r in task.rounds}
+                )
+        if jobs:
+            found[label] = FailedJobs(by_cause(jobs), len(jobs), _counts(task)[JobState.FAILED])
+    return found
+
+
+def _failed_ids(record: Record) -> list[list[str]]:
+    """Return the jobs that have failed in any round, in parts that are each spread over all of them."""
     failed = set().union(*(ids_with(round_, JobState.FAILED) for round_ in record.rounds))
     ids = sorted(failed - {*record.excused}, key=job_order)
-    stride = math.ceil(len(ids) / FAILED_JOBS_READ)
-    for start in range(stride):
-        nodes = {r.number: store.jobs(record.name, r.number, ids[start::stride]) for r in record.rounds}
-        if jobs := [job for job in job_histories(record, nodes).values() if job.state is JobState.FAILED]:
-            kinds = [job.node.note or (job.last_attempt and job.last_attempt.exit_code) for job in jobs]
-            return jobs[kinds.index(Counter(kinds).most_common(1)[0][0])].cause
-    return ""
+    stride = math.ceil(len(ids) / FAILED_JOBS_READ) or 1
+    return [ids[start::stride] for start in range(stride)]
+
+
+def _still_failed(record: Record, nodes: Mapping[int, Nodes]) -> list[JobHistory]:
+    return [job for job in job_histories(record, nodes).values() if job.state is JobState.FAILED]
 
 
 def _left_s(record: Record) -> float | None:

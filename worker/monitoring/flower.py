@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 from kombu.utils.url import parse_url
@@ -38,6 +39,7 @@ def set_defaults(app: Any, settings: Settings) -> None:
 
     flower.command.extract_settings = with_login
     mount(settings)
+    _search_what_is_shown()
     options.address = "127.0.0.1"
     options.port = settings.monitoring.flower_port or options.port
     options.tasks_columns = COLUMNS
@@ -72,6 +74,40 @@ def _as_shown(row: Any) -> Any:
         row.args, row.result = answer[1], row.result[answer.end() :]
     row.exception, row.traceback = row.exception or None, row.traceback or None
     return row
+
+
+def _search_what_is_shown() -> None:
+    """Flower searches neither errors nor for one whole name, and refuses most sentences as bad syntax."""
+    from flower.utils import search
+
+    document, parse, find = (
+        search.SearchDocument.from_task,
+        search._parse_query_cached,
+        search.TaskSearchEngine._term_ids,
+    )
+
+    def as_document(row: Any) -> Any:
+        fields = (*search.SEARCH_FIELDS, "uuid", "exception", "traceback")
+        shown = _as_shown(SimpleNamespace(**{field: getattr(row, field, None) for field in fields}))
+        made = document(shown)
+        made.kwargs_pairs |= {f"task:{shown.args}"}  # the only index that has whole values, and can grow
+        return made
+
+    def parse_or_take_words(query: str) -> Any:
+        try:
+            return parse(query)
+        except search.QuerySyntaxError:
+            return search.And(tuple(search.Term(None, word) for word in set(query.split())))
+
+    def find_also_tasks(engine: Any, term: Any, candidates: set[str]) -> Any:
+        if term.field is None and term.value.startswith("task:") and TASK_NAME.fullmatch(term.value[5:]):
+            return candidates.intersection(engine.kwargs_postings.get(term.value, ()))
+        return find(engine, term, candidates)
+
+    search.MIN_SUBSTRING_LENGTH = 1
+    search.SearchDocument.from_task = as_document
+    search._parse_query_cached = parse_or_take_words
+    search.TaskSearchEngine._term_ids = find_also_tasks
 
 
 def _message(error_repr: str) -> str:

@@ -1,5 +1,6 @@
 """Flower never runs without a login: every user and job of this machine can reach loopback."""
 
+import html
 import secrets
 import sys
 from contextlib import suppress
@@ -29,6 +30,20 @@ def own_password(settings: Settings) -> str:
         password = secrets.token_urlsafe(18)
         file.write_text(f"{password}\n", encoding="utf-8")
     return password
+
+
+def login_page(settings: Settings, address: str) -> str:
+    """Return a page, for a private file, that logs its reader in to the Flower at `address`.
+
+    A click on an address starts the browser with it, and every user can see that in `ps`. So no address
+    may hold the password.
+    """
+    return (
+        '<!doctype html><meta charset="utf-8"><title>Flower</title>\n'
+        f'<form method="post" action="{html.escape(address.rstrip("/"))}/crab/login">\n'
+        f'<input type="hidden" name="password" value="{html.escape(own_password(settings))}">\n'
+        "<button>Open Flower</button></form><script>document.forms[0].submit()</script>\n"
+    )
 
 
 def where_to_find(settings: Settings) -> str:

@@ -1,11 +1,14 @@
-"""Writes a round's jobs: one hash for the round, with a field for each job."""
+"""A round's jobs are one hash, with a field for each job. Writes them, and reads a few of many rounds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
+from typing import Any
 
 from worker.contracts.storage import RedisCommand, Write
-from worker.model.base import dump
-from worker.model.jobs import Nodes
+from worker.errors import Fail
+from worker.model.base import dump, load
+from worker.model.jobs import Node, Nodes
 from worker.model.record import Record
 from worker.store import keys
 
@@ -32,3 +35,29 @@ def _set(key: str, nodes: Nodes) -> Iterator[RedisCommand]:
     fields: list[RedisCommand] = [(job_id, dump(node)) for job_id, node in nodes.items()]
     for start in range(0, len(fields), _PER_COMMAND):
         yield ("HSET", key, *chain.from_iterable(fields[start : start + _PER_COMMAND]))
+
+
+def these_jobs(redis: Any, wanted: Sequence[tuple[str, int, Sequence[str]]]) -> list[Nodes]:
+    """For each task, round and ids, return those jobs; none if they are damaged or in format 1."""
+    pipeline = redis.pipeline(transaction=False)
+    for name, number, ids in wanted:
+        pipeline.hmget(keys.jobs(name, number), ids or [""])
+    replies = zip(wanted, pipeline.execute(raise_on_error=False), strict=True)
+    return [_loaded(zip(ids, r, strict=False)) if isinstance(r, list) else {} for (*_, ids), r in replies]
+
+
+def any_jobs(redis: Any, wanted: Sequence[tuple[str, int, int]]) -> list[Nodes]:
+    """Likewise for about so many jobs. Redis picks them by the hash of their ids, so alike each time."""
+    pipeline = redis.pipeline(transaction=False)
+    for name, number, count in wanted:
+        pipeline.hscan(keys.jobs(name, number), count=count + 1)
+    return [
+        _loaded((i.decode(), data) for i, data in reply[1].items()) if isinstance(reply, tuple) else {}
+        for reply in pipeline.execute(raise_on_error=False)
+    ]
+
+
+def _loaded(fields: Iterable[tuple[str, bytes | None]]) -> Nodes:
+    with suppress(ValueError, RecursionError, Fail):
+        return {job_id: load(data, Node) for job_id, data in fields if data}
+    return {}

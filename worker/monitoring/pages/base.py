@@ -1,10 +1,12 @@
 """What every page shares: Flower's login, threads for blocking calls, and error pages."""
 
 import asyncio
+import hashlib
+import secrets
 from base64 import b64decode
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import urlencode
 
 import msgspec
@@ -19,6 +21,10 @@ from worker.monitoring.pages import wording
 from worker.services import Services
 
 T = TypeVar("T")
+
+MAX_PRESSES = 1000
+_presses: dict[tuple[str, object], "asyncio.Future[Any]"] = {}
+"""What the latest presses of buttons have done, by the press and the function that it called."""
 
 _POLICY = (
     "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; "
@@ -71,9 +77,20 @@ class Page(BaseHandler):  # type: ignore[misc]
         except (Unreadable, msgspec.DecodeError) as error:
             raise Trouble(422, "This cannot be read", error) from None
         except Refuse as error:
+            if error.code == "unknown_task":
+                raise Trouble(404, "No such campaign", error) from None
             raise Trouble(409, "Refused", error) from None
         except TaskWorkerError as error:
             raise Trouble(503 if isinstance(error, Retry) else 422, "This cannot be done", error) from None
+
+    def xsrf_form_html(self) -> str:
+        """Each showing of a form has a name of its own, so that a repeated request can be told."""
+        return f'{super().xsrf_form_html()}<input type="hidden" name="press" value="{secrets.token_hex(8)}">'
+
+    def outcome_of(self, press: str, function: object) -> Any:
+        """Return what a function gave for a press, or None if that is no longer known."""
+        outcome = _presses.get((press, function))
+        return outcome.result() if outcome and outcome.done() and not outcome.exception() else None
 
     def number(self, field: str, label: str) -> int | None:
         text = self.get_argument(field, "", escape=False)
@@ -98,6 +115,23 @@ class Page(BaseHandler):  # type: ignore[misc]
 
 class Control(Page):
     """A request that changes something."""
+
+    @property
+    def press(self) -> str:
+        """The same for a request and its repeats. A script that sends no `press` never repeats."""
+        sent = self.request.path.encode() + self.request.body
+        return hashlib.sha256(sent).hexdigest()[:20] if "press" in self.request.body_arguments else ""
+
+    async def from_store(self, function: Callable[..., T], *arguments: Any) -> T:
+        """A repeat gets the answer of the first request. Only one that has failed is carried out again."""
+        if not self.press:
+            return await super().from_store(function, *arguments)
+        outcome = _presses.get(key := (self.press, function))
+        if not outcome or (outcome.done() and outcome.exception()):
+            outcome = _presses[key] = asyncio.ensure_future(super().from_store(function, *arguments))
+        if len(_presses) > MAX_PRESSES:
+            del _presses[next(iter(_presses))]
+        return cast(T, await outcome)
 
     def check_xsrf_cookie(self) -> None:
         if not self.may_change:

@@ -1,8 +1,11 @@
 """The buttons: kill, resubmit, drain and resume. `Commands` decides what is allowed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
+from worker.client.campaign import BySample, Campaign, can_be_killed, needs_resubmit
+from worker.client.client import Client
 from worker.contracts.storage import Write
 from worker.engine.commands import Commands
 from worker.errors import Refuse, TaskWorkerError, quoted
@@ -12,8 +15,10 @@ from worker.model.job_ids import IdSet, typed_ids
 from worker.model.record import Change, Record
 from worker.model.request import ResubmitRequest, TaskRequest
 from worker.model.states import NOTHING_RUNS, Command, Status
+from worker.monitoring.pages.wording import several
 from worker.schedds.availability import last_known
 from worker.services import Services
+from worker.store.campaigns import Sample
 from worker.store.schedds import ScheddHistory
 from worker.store.space import FreeSpace
 from worker.store.task_jobs import TaskJobs
@@ -25,10 +30,13 @@ def kill(services: Services, name: str, operator: str) -> None:
         record = _signed(operator, "a kill")(record)
         if record.status in NOTHING_RUNS:
             return record  # it has ended meanwhile
-        warning = f"The operator {operator} killed the task. Ask {services.settings.contact} why."
-        return record.with_warnings([warning], until_resubmit=True)
+        return record.with_warnings([_why_killed(services, operator)], until_resubmit=True)
 
     services.commands.kill(name, also=signed)
+
+
+def _why_killed(services: Services, operator: str) -> str:
+    return f"The operator {operator} killed the task. Ask {services.settings.contact} why."
 
 
 def resubmit(services: Services, name: str, operator: str, request: ResubmitRequest) -> None:
@@ -46,7 +54,39 @@ def named_jobs(services: Services, name: str, text: str) -> tuple[str, ...]:
 
 def _signed(operator: str, what: str) -> Change:
     text = f"The operator {operator} asked for {what} in Flower."
-    return lambda record: record.with_event(text)
+    # A kill of a task that is being killed changes nothing.
+    return lambda record: record if record.kill and not record.ended else record.with_event(text)
+
+
+class _OperatorsClient(Client):
+    def __init__(self, services: Services, also: Change, warn: Callable[[str], None]) -> None:
+        super().__init__(services.settings, warn)
+        self.services, self._also = services, also
+
+
+def for_campaign(services: Services, name: str, operator: str, wish: ResubmitRequest | None) -> list[str]:
+    """Resubmit a campaign, or with no wish kill it, as the command does. Return a summary and warnings."""
+    warnings: list[str] = []
+    signed = _signed(operator, "a resubmission" if wish else "a kill")
+    campaign = Campaign(_OperatorsClient(services, signed, warnings.append), name)
+    done: BySample[Any] = (
+        campaign.resubmit(memory_mb=wish.memory_mb, runtime_min=wish.runtime_min)
+        if wish
+        else campaign.kill(reason=_why_killed(services, operator))
+    )
+    summary = f"{'Resubmitted' if wish else 'Asked for a kill of'} {several(len(done), 'sample')}."
+    refused = f" That has failed for {several(len(done.errors), 'sample')}." * bool(done.errors)
+    return [summary + refused, *warnings]
+
+
+def offered_for(samples: Mapping[str, Sample]) -> set[str]:
+    """Return the requests for which a campaign has a sample."""
+    tasks = [task for sample in samples.values() for task in (*sample.tasks, *sample.merges)]
+    found = {
+        "kill": any(can_be_killed(task) and (task.ended or not task.kill) for task in tasks),
+        "resubmit": any(sample.current and needs_resubmit(sample.current) for sample in samples.values()),
+    }
+    return {word for word, applies in found.items() if applies}
 
 
 def set_drained(services: Services, schedd: str, operator: str, drained: bool) -> None:

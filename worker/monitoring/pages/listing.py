@@ -2,19 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Generic, TypeVar
 
+from worker.errors import Fail
 from worker.model.record import Record
+from worker.model.request import merge_name
 from worker.model.states import Status
 from worker.model.waiting import Waiting, waiting_for
 from worker.monitoring.task_checks import unreachable_schedds
 from worker.services import Services
 from worker.store import keys
+from worker.store.campaigns import whole_name
 
 T = TypeVar("T")
 
 PAGE_SIZE = 50
+MAX_CAMPAIGNS = 12
 
 
 @dataclass(frozen=True)
@@ -109,6 +115,8 @@ class Listing:
     names: Paged[str]
     rows: list[Row]
     waiting_label: str
+    campaigns: list[tuple[str, str]]
+    """The user and the name of each."""
 
 
 def status_counts(services: Services) -> dict[Status, int]:
@@ -128,7 +136,24 @@ def listing(services: Services, search: Search, page: int) -> Listing:
             rows.append(Row(name, record, "\n".join(remarks)))
         else:
             rows.append(Row(name, None, "Its record cannot be read."))
-    return Listing(search, counts, names, rows, label(search.waiting))
+    return Listing(search, counts, names, rows, label(search.waiting), _campaigns_among(services, found))
+
+
+def _campaigns_among(services: Services, names: list[str]) -> list[tuple[str, str]]:
+    """Return the campaigns of the newest of these tasks. One of many samples hides no other."""
+    store, found, seen = services.store, list[tuple[str, str]](), set[str]()
+    for _ in range(4):
+        unseen = list(islice((name for name in names if name not in seen), PAGE_SIZE))
+        seen.update(unseen)
+        for record in store.get_many(unseen):
+            if record.label and (campaign := (record.user, record.label.campaign)) not in found:
+                with suppress(Fail):
+                    entries = store.campaigns.entries(whole_name(*campaign)).values()
+                    seen.update(name for e in entries if e.task for name in (e.task, merge_name(e.task)))
+                    found += [campaign] * bool(entries)
+            if len(found) == MAX_CAMPAIGNS:
+                return found
+    return found
 
 
 def _matching(services: Services, search: Search) -> tuple[list[str], dict[Status, int]]:
@@ -156,6 +181,6 @@ def _in_any_status(services: Services, search: Search) -> list[str]:
     names = store.names(user=search.user or None)
     for allowed in wanted:
         names = [name for name in names if name in allowed]
-    for word in set(search.q.lower().split()):
+    for word in set(search.q.lower().replace("/", " ").split()):
         names = [name for name in names if word in name.lower()]
     return names

@@ -17,18 +17,21 @@ from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import Sentinel
 from redis.backoff import NoBackoff
 from tornado.template import BaseLoader, Template
-from tornado.web import StaticFileHandler, authenticated, url
+from tornado.web import RequestHandler, StaticFileHandler, authenticated, url
 
 from worker.errors import quoted
 from worker.model.request import ResubmitRequest
 from worker.model.states import Status
+from worker.monitoring.flower_login import USER
 from worker.monitoring.pages import controls, job, ledger, task
 from worker.monitoring.pages.base import Control, Page, Trouble
+from worker.monitoring.pages.campaign import SampleFilter, campaign_details
 from worker.monitoring.pages.listing import Search, listing, paged
 from worker.monitoring.pages.overview import overview
 from worker.monitoring.pages.task import JobFilter, task_details
 from worker.services import Services
 from worker.settings import Settings
+from worker.store.campaigns import whole_name
 from worker.store.sentinel import TIMEOUT_S, SentinelUrl
 
 
@@ -38,6 +41,18 @@ class Home(WorkersView):  # type: ignore[misc]
             await super().get()
         else:
             self.redirect(self.reverse_url("crab"))
+
+
+class LogIn(RequestHandler):
+    """Hands a login back to the browser that sent it, for its script to try. It gives and checks nothing."""
+
+    def check_xsrf_cookie(self) -> None:
+        """The form is in a file."""
+
+    def post(self) -> None:
+        self.set_header("Cache-Control", "no-store")
+        self.set_header("Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'")
+        self.render("crab/login.html", user=USER, password=self.get_body_argument("password"))
 
 
 class OverviewPage(Page):
@@ -138,6 +153,32 @@ class Resubmit(Control):
         self.redirect(self.address("crab-task", name), status=303)
 
 
+class CampaignPage(Page):
+    async def get(self, user: str, name: str) -> None:
+        chosen = SampleFilter(**{field: self.get_query_argument(field, "") for field in ("status", "cause")})
+        page = self.number("page", "page") or 1
+        view = await self.from_store(campaign_details, whole_name(user, name), chosen, page)
+        offered = controls.offered_for(view.samples) if self.may_change else set()
+        said = self.outcome_of(self.get_query_argument("press", ""), controls.for_campaign)
+        self.show("campaign", view=view, user=user, name=name, offered=offered, said=said)
+
+
+class KillCampaign(Control):
+    def wish(self) -> ResubmitRequest | None:
+        return None
+
+    async def post(self, user: str, name: str) -> None:
+        await self.from_store(controls.for_campaign, whole_name(user, name), self.operator, self.wish())
+        self.redirect(self.address("crab-campaign", user, name, press=self.press), status=303)
+
+
+class ResubmitCampaign(KillCampaign):
+    def wish(self) -> ResubmitRequest:
+        return ResubmitRequest(
+            memory_mb=self.number("memory", "Memory"), runtime_min=self.number("runtime", "Run time")
+        )
+
+
 class Drain(Control):
     drained = True
 
@@ -194,6 +235,7 @@ def mount(settings: Settings) -> None:
     static = _HERE / "static"
     flower.urls.handlers[:0] = [
         url(r"/", Home),
+        url(r"/crab/login", LogIn),
         url(r"/crab", OverviewPage, pages, "crab"),
         url(r"/crab/tasks", ListPage, pages, "crab-tasks"),
         url(r"/crab/task/([^/]+)", TaskPage, pages, "crab-task"),
@@ -205,6 +247,9 @@ def mount(settings: Settings) -> None:
         url(r"/crab/task/([^/]+)/job/([^/]+)/log", RunningLog, live, "crab-running-log"),
         url(r"/crab/task/([^/]+)/kill", Kill, pages, "crab-kill"),
         url(r"/crab/task/([^/]+)/resubmit", Resubmit, pages, "crab-resubmit"),
+        url(r"/crab/campaign/([^/]+)/([^/]+)", CampaignPage, pages, "crab-campaign"),
+        url(r"/crab/campaign/([^/]+)/([^/]+)/kill", KillCampaign, pages, "crab-campaign-kill"),
+        url(r"/crab/campaign/([^/]+)/([^/]+)/resubmit", ResubmitCampaign, pages, "crab-campaign-resubmit"),
         url(r"/crab/schedd/([^/]+)/drain", Drain, pages, "crab-drain"),
         url(r"/crab/schedd/([^/]+)/resume", Resume, pages, "crab-resume"),
         url(r"/crab/static/(.*)", StaticFileHandler, {"path": str(static)}, "crab-static"),
