@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from worker.client.client import Client
     from worker.client.fetch import Fetched
     from worker.client.local import local_client
-    from worker.client.outputs import Missing, Output, Outputs
     from worker.client.view import TaskView, Usage
     from worker.condor.writer import all_of, any_of, equals
     from worker.contracts.actions import (
@@ -101,7 +100,7 @@ if TYPE_CHECKING:
         TaskRequest,
         task_name,
     )
-    from worker.model.states import Command, Status
+    from worker.model.states import NOTHING_RUNS, Command, Status
     from worker.reading import (
         MAX_DEPTH,
         MAX_VALUES,
@@ -113,6 +112,7 @@ if TYPE_CHECKING:
         read_text,
         read_utf8,
     )
+    from worker.results.outputs import Missing, Output, Outputs
     from worker.settings import Settings
     from worker.settings.base import Count, HttpsUrl, NonNegative, PluginSettings, Positive, Seconds, Section
     from worker.settings.core import CatalogChoice, CredentialChoice
@@ -162,6 +162,7 @@ __all__ = [
     "MAX_VALUES",
     "MB",
     "NAME",
+    "NOTHING_RUNS",
     "SITE_CATALOGS",
     "SPLITTERS",
     "SUBMISSION",

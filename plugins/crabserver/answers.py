@@ -8,14 +8,13 @@ from plugins.crabserver.settings import CrabserverSettings
 from plugins.crabserver.status_cache import dag_status
 from plugins.crabserver.store import Cursor
 from plugins.crabserver.web_folder import folder_url, missing_input_warning
-from worker.api import Command, Frozen, Record, Round, RoundState, Status
+from worker.api import NOTHING_RUNS, Command, Frozen, Record, Round, RoundState, Status
 
 MORE_WARNINGS = "There are more warnings than crabserver can keep. The task's log has them all."
 WAITING = "The task is waiting. "
 """Marks the warning that is deleted when the wait ends. crabserver stores only text, so it cannot change."""
 _PASSING = (WAITING, "Data recall from tape in progress")
 """CRAB's own TaskWorker adds the second to any row that names a recall rule."""
-_NOTHING_RUNS = (Status.KILLED, Status.COMPLETED, Status.SUBMITREFUSED, Status.SUBMITFAILED)
 
 
 class Call(NamedTuple):
@@ -31,6 +30,8 @@ class RowContent(Frozen, frozen=True, kw_only=True):
     webdir: str | None
     columns: dict[str, str]
     warnings: list[str]
+    outdated: list[str]
+    """The warnings that a resubmit has removed."""
     reason: str | None
     """Why the task was refused or has failed. This warning is sent even if the row has no room for others."""
     waiting: str | None = None
@@ -71,6 +72,7 @@ def facts_of(record: Record, cursor: Cursor, settings: CrabserverSettings) -> Ro
             for warning in (record.rule_notice, *record.warnings, *_cache_outage_warning(record))
             if warning
         ],
+        outdated=[fit(warning) for warning in record.until_resubmit if warning not in record.warnings],
         reason=fit(reason) if reason else None,
         waiting=_waiting(record, cursor),
         on_tape=waits_for_tape(record, cursor),
@@ -99,7 +101,7 @@ def answer_to(record: Record, cursor: Cursor) -> Call | None:
     After that call, the user can send the next command.
     """
     if cursor.command is Command.KILL:
-        if record.ended and record.status in _NOTHING_RUNS and not cursor.refusal:
+        if record.ended and record.status in NOTHING_RUNS and not cursor.refusal:
             return Call("state", {"status": "KILLED"})
         if cursor.refusal or record.ended:
             return failure("KILLFAILED", cursor.refusal or record.failure)
@@ -178,6 +180,7 @@ def _warning_calls(facts: RowContent, shown: list[str]) -> Iterator[Call]:
     """
     reason = facts.reason or facts.waiting
     kept = [warning for warning in shown if warning == reason or not warning.startswith(_PASSING)]
+    kept = [warning for warning in kept if warning not in facts.outdated]
     others = [warning for warning in kept if warning != facts.waiting]
     room = max(MAX_WARNINGS - 2 - len(others), 0)
     new = [warning for warning in dict.fromkeys(facts.warnings) if warning not in (*kept, reason)]

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial, wraps
 from pathlib import Path
@@ -14,14 +14,16 @@ from redis import ConnectionError as RedisAway
 
 from worker.client import names
 from worker.client.campaign import Campaign
+from worker.client.following import POLL_S, changes
 from worker.client.names import JobIds
 from worker.client.view import TaskView, view_of
 from worker.errors import Fail, Refuse, printable, quoted
 from worker.model.base import replace
 from worker.model.dataset import some_of
 from worker.model.jobs import JobState
-from worker.model.record import Record
+from worker.model.record import Change, Record
 from worker.model.request import ResubmitRequest
+from worker.model.waiting import INPUT_FAILED
 from worker.services import Services
 from worker.settings import Settings
 from worker.settings.existing_pool import last_pool, remember_pool
@@ -29,13 +31,12 @@ from worker.settings.loading import load_settings
 from worker.store import campaigns, workers
 from worker.store.campaigns import Sample
 from worker.store.recoveries import recoveries_of, with_recoveries
-from worker.store.tasks import TaskStore
 
 if TYPE_CHECKING:
     from worker.client.fetch import Fetched
-    from worker.client.outputs import Outputs
     from worker.client.submission import CheckedFile, Submission
     from worker.model.ledger import LumiReport
+    from worker.results.outputs import Outputs
     from worker.stack.background import Background
 
 NO_WORKER = "No worker is alive, so tasks do not move on, and their states may be out of date."
@@ -43,9 +44,6 @@ NO_WORKER = "No worker is alive, so tasks do not move on, and their states may b
 PathName = str | os.PathLike[str]
 Sites = str | Iterable[str] | None
 
-POLL_S = 0.25
-POLLED_PER_S = 200
-REDIS_PATIENCE_S = 60
 HAND_OVER_S = 120
 
 
@@ -89,6 +87,8 @@ class Client:
         self.owns_stack = False
         self.warn = warn
         self.each_poll: Callable[[], None] = lambda: None
+        self._also: Change = lambda record: record
+        """A further change in the write of each kill and resubmission. Flower signs the timeline with it."""
         self._had_workers = True
 
     def __enter__(self) -> Self:
@@ -285,7 +285,10 @@ class Client:
             return record.ended and (job_ids is None or not record.files_on_their_way)
 
         started = time.monotonic()
-        for _ in self._follow([name], timeout_s, is_over):
+        said = ""
+        for record in self._follow([name], timeout_s, is_over):
+            if record.step and record.step.wait_code == INPUT_FAILED and record.note != said:
+                self.warn(said := record.note)
             if job_ids is not None:
                 view = view_of(self.services, name)
                 if all(view.jobs[job_id].state.final for job_id in names.job_ids(job_ids, view)):
@@ -323,8 +326,8 @@ class Client:
         """
         from worker.client.chained import lacks_nothing, revive_merge, to_mend
         from worker.client.changed_files import repacked_sandbox
-        from worker.client.output_folder import claim
         from worker.engine.outcome import update_from_ledger
+        from worker.results.output_folder import claim
 
         self.settings_for_jobs()
         view = self.status(self.find(task, own=True))
@@ -346,12 +349,12 @@ class Client:
                 raise Refuse(
                     "The task was never submitted. Resubmit it without options, or submit a new one."
                 )
-            commands.restart(before.name)
+            commands.restart(before.name, self._also)
             self.hand_over(before.name)
             return ()
         stored = self.services.artifacts.of(before.name)
         sandbox = repacked_sandbox(self.services, before, stored, self.warn, send=send_files)
-        record = commands.resubmit(before.name, replace(request, force=force, sandbox=sandbox))
+        record = commands.resubmit(before.name, replace(request, force=force, sandbox=sandbox), self._also)
         for warning in record.warnings:
             if warning not in before.warnings:
                 self.warn(warning)
@@ -415,7 +418,11 @@ class Client:
         """
 
         def with_reason(record: Record) -> Record:
-            return record.with_warnings([reason[:1000]]) if reason else record
+            record = self._also(record)
+            if not reason:
+                return record
+            record = record.with_event(f"The reason given for the kill: {reason[:1000]}")
+            return record.with_warnings([reason[:1000]], until_resubmit=True)
 
         name, commands = self.find(task, own=True), self.services.commands
         if job_ids is not None:
@@ -449,7 +456,7 @@ class Client:
         `verify` checks each output's size and checksum. The job of a bad one fails, and can be resubmitted.
         A task with a merge gives the merged files, unless `unmerged`.
         """
-        from worker.client.outputs import outputs_of
+        from worker.results.outputs import outputs_of
 
         return outputs_of(self.services, self.result_of(task, unmerged=unmerged), verify=verify)
 
@@ -506,16 +513,16 @@ class Client:
 
     def log(self, task: PathName, job_id: str | int | None = None) -> str:
         """Return the task's own log, or that of a job's latest attempt, also while it runs."""
-        from worker.client.logs import job_log
+        from worker.results.logs import job_log
 
         if job_id is None:
             return self.services.store.log(names.one_task(self.find(task)))
         view = self.status(names.one_task(self.find(task)))
-        return job_log(self.services, view, view.jobs[_one_job(job_id, view)])
+        return job_log(self.services, view.record.name, view.jobs[_one_job(job_id, view)])
 
     def follow_log(self, task: PathName, job_id: str | int) -> Iterator[str]:
         """Yield a job's log piece by piece, until the job has ended."""
-        from worker.client.logs import follow_log
+        from worker.results.logs import follow_log
 
         task = names.one_task(self.find(task))
         view = self.status(next(r for r in self.follow(task) if r.rounds or r.ended).name)
@@ -558,31 +565,3 @@ def _resubmit_request(
         whitelist=white,
         blacklist=black,
     )
-
-
-def changes(
-    store: TaskStore,
-    names: Sequence[str],
-    between_polls: Callable[[], None],
-    is_over: Callable[[Record], bool],
-) -> Iterator[Record]:
-    """Yield each record when it changes. If the caller resubmits a task that has ended, follow it further."""
-    revisions = dict.fromkeys(names, -1)
-    last_answer = time.monotonic()
-    while revisions:
-        try:
-            for name, revision in list(revisions.items()):
-                record, last_answer = store.require(name), time.monotonic()
-                if record.revision != revision:
-                    revisions[name] = record.revision
-                    yield record
-                if is_over(record) and is_over(store.require(name)):
-                    del revisions[name]
-            if revisions:
-                between_polls()
-        except RedisAway:
-            if time.monotonic() - last_answer > REDIS_PATIENCE_S:
-                raise
-            with suppress(RedisAway):
-                between_polls()  # which may start Redis again
-        time.sleep(max(POLL_S, len(revisions) / POLLED_PER_S) if revisions else 0)
