@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,14 @@ from actions.dag.ads import block_file, block_numbers, failed_node_limit
 from actions.dag.dag_job import dag_job
 from actions.dag.files import SHARD, NodeVars, dag_file, schedd_scripts, wrapper_archive
 from actions.dag.node_job import job_submit
+from actions.dag.packs import pack_files, packs_of
 from actions.dag.task_json import task_description
 from worker import clock
 from worker.api import DAG, JOBS, Action, Ad, Context, Done, Finding, Nodes, Plan, Refuse, dump, replace
 from worker.condor.extra_jdl import ExtraJdl
 from worker.condor.writer import describe, literal
 from worker.contracts.registry import DELIVERIES
-from worker.model.jobs import job_order
+from worker.model.jobs import StoppedBy, job_order
 from worker.model.record import RoundCopy
 from worker.sites.profiles import Placement, place
 from worker.store.bundle import ROUND, Member, fragment, pack
@@ -51,7 +52,9 @@ class DagmanCreator(Action):
             dag_job(context, nodes, placement.extra_jdl, mask_file, has_sandbox=has_sandbox).encode()
         )
         facts = {"layout": names.LAYOUT, "deliveries": _deliveries(context)}
-        members = chain(_members(context, plan, placement, has_sandbox), _round_copy(context, nodes, facts))
+        members = chain(
+            _members(context, plan, nodes, placement, has_sandbox), _round_copy(context, nodes, facts)
+        )
         programs = _programs(with_bytecode=context.settings.is_personal)
         bundle = context.artifacts.put(programs + pack(members))
         return Done(
@@ -113,21 +116,29 @@ def _round_copy(context: Context, nodes: Nodes, facts: Mapping[str, Any]) -> Ite
     )
 
 
-def _members(context: Context, plan: Plan, placement: Placement, has_sandbox: bool) -> Iterator[Member]:
+def _members(
+    context: Context, plan: Plan, nodes: Nodes, placement: Placement, has_sandbox: bool
+) -> Iterator[Member]:
     settings, profiles = context.settings.jobs, placement.profiles
     task, blocks = task_description(context), block_numbers(plan.jobs)
+    packs = packs_of(plan.jobs, profiles)
+    earlier, retried = _earlier_attempts(context)
     node_vars = NodeVars(
         profile={job_id: number for number, profile in enumerate(profiles) for job_id in profile.job_ids},
-        earlier_attempts=_earlier_attempts(context),
+        earlier_attempts=earlier,
         delay_s=_release_delays(context, plan, placement.extra_jdl),
         block_numbers=blocks,
+        packs=packs,
+        retried=retried,
+        is_chained=bool(context.request.data.input_task),
     )
     yield names.DAG, dag_file(plan.jobs, node_vars, settings).encode()
     shared = profiles[0].commands if len(profiles) == 1 else None
-    yield (
-        "Job.submit",
-        job_submit(context, task, shared, has_sandbox=has_sandbox, has_blocks=bool(blocks)).encode(),
-    )
+    described = partial(job_submit, context, task, shared, has_sandbox=has_sandbox, has_blocks=bool(blocks))
+    yield "Job.submit", described().encode()
+    if packs:
+        yield "Pack.submit", described(pack_size=max(map(len, packs.values()))).encode()
+        yield from pack_files(packs, nodes, earlier, context.settings)
     if shared is None:
         for number, profile in enumerate(profiles):
             yield f"profile.{number}.submit", describe(profile.commands).encode()
@@ -147,10 +158,13 @@ def _members(context: Context, plan: Plan, placement: Placement, has_sandbox: bo
         yield LUMI_MASK, msgspec.json.encode(context.request.data.lumi_mask)
 
 
-def _earlier_attempts(context: Context) -> dict[str, int]:
+def _earlier_attempts(context: Context) -> tuple[dict[str, int], set[str]]:
+    """Also return the jobs for which this round goes on with the retries that a pack has left to it."""
     if context.round.number == 0:
-        return {}
-    return {job.id: sum(len(node.attempts) for _, node in job.parts) for job in context.histories().values()}
+        return {}, set()
+    jobs = context.histories().values()
+    retried = {job.id for job in jobs for _, node in job.parts[-2:-1] if node.stopped_by is StoppedBy.RETRY}
+    return {job.id: len(job.attempts) for job in jobs}, set() if context.round.resubmitted else retried
 
 
 def _release_delays(context: Context, plan: Plan, extra: ExtraJdl) -> dict[str, int]:

@@ -320,7 +320,9 @@ def _automatic_round(context: Context, jobs: Jobs) -> Done | None:
         i: jobs[i].node.since + rerun.delay_s - clock.now() for i, rerun in reruns.items() if rerun.delay_s
     }
     if left_s.keys() == reruns.keys() and (first_s := min(left_s.values())) > 0:
-        raise Wait("Jobs that a schedd has refused again wait before their next round.", seconds=first_s)
+        raise Wait(
+            "Retries, and jobs that a schedd has refused again, wait for their round.", seconds=first_s
+        )
     reruns = {i: rerun for i, rerun in reruns.items() if left_s.get(i, 0) <= context.settings.jobs.gather_s}
     _wait_below_round_limit(context)
     # Wait a little: other jobs of the round are likely to fail in the same way, and can share the DAG.

@@ -45,7 +45,7 @@ SECTIONS = {
     "Task formats and front ends": (
         "They turn a user's file, or another service's record, into a TaskRequest.",
         """TaskFormat TaskFile task_name TASK_NAME admitted chosen_splitter check_site_lists runtime_for
-        is_undecided pack_sandbox check_sandbox FrontEnd WebFile WebPlace files_to_run_a_job""",
+        share_of is_undecided pack_sandbox check_sandbox FrontEnd WebFile WebPlace files_to_run_a_job""",
     ),
     "A task's request": (
         "What the user has asked for.",

@@ -100,6 +100,7 @@ if TYPE_CHECKING:
         TaskRequest,
         task_name,
     )
+    from worker.model.run_time import share_of
     from worker.model.states import NOTHING_RUNS, Command, Status
     from worker.reading import (
         MAX_DEPTH,
@@ -327,6 +328,7 @@ __all__ = [
     "result_files",
     "round_for",
     "runtime_for",
+    "share_of",
     "some_of",
     "task_name",
     "usable_input",

@@ -4,7 +4,7 @@ import marshal
 import math
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -12,6 +12,7 @@ from importlib.util import MAGIC_NUMBER
 from io import BytesIO
 
 from actions.dag import names
+from actions.dag.packs import Packs
 from actions.runtime import postjob
 from worker.api import Fail, JobSpec
 from worker.settings.core import JobSettings
@@ -30,7 +31,8 @@ def runtime_file(name: str) -> bytes:
 
 def schedd_scripts() -> list[tuple[str, bytes]]:
     """Return the programs that run on the schedd, by their names in the bundle."""
-    modules = [(f"actions/runtime/{name}", runtime_file(name)) for name in ("judge.py", "postjob.py")]
+    imported = ("judge.py", "postjob.py", "packs.py")
+    modules = [(f"actions/runtime/{name}", runtime_file(name)) for name in imported]
     return [*((name, runtime_file(name)) for name in (names.BOOTSTRAP, "post.sh", "post.py")), *modules]
 
 
@@ -43,6 +45,10 @@ class NodeVars:
     delay_s: Mapping[str, int]
     block_numbers: Mapping[str, int]
     """By the block's name; the others are by job id."""
+    packs: Packs
+    retried: Container[str]
+    """The jobs that have failed in a pack, and so have had their first try."""
+    is_chained: bool
 
 
 def dag_file(jobs: Sequence[JobSpec], node_vars: NodeVars, settings: JobSettings) -> str:
@@ -52,12 +58,16 @@ def dag_file(jobs: Sequence[JobSpec], node_vars: NodeVars, settings: JobSettings
 def _dag_lines(jobs: Sequence[JobSpec], node_vars: NodeVars, settings: JobSettings) -> Iterator[str]:
     valid_id = re.compile(r"[0-9]+(-[0-9]+)?").fullmatch
     yield f"NODE_STATUS_FILE {names.NODE_STATE} {STATUS_INTERVAL_S}"
+    packs = node_vars.packs
+    followers = {job.id for pack in packs.values() for job in pack[1:]}
     for index, job in enumerate(jobs):
         if not valid_id(job.id):
             raise Fail(f"{job.id!r} is not a job id.")
-        yield f"JOB Job{job.id} Job.submit"
+        if job.id in followers:
+            continue
+        yield f"JOB Job{job.id} {'Pack' if job.id in packs else 'Job'}.submit"
         yield f'VARS Job{job.id} PREPEND id="{job.id}" shard="{index // SHARD}"{_macros(job, node_vars)}'
-        if seconds := node_vars.delay_s.get(job.id):
+        if seconds := max(node_vars.delay_s.get(each.id, 0) for each in packs.get(job.id, [job])):
             yield f"SCRIPT {_deferral(seconds)} PRE Job{job.id} post.py pre {seconds}"
     yield 'VARS ALL_NODES PREPEND retry="$(RETRY)"'
     arguments = "$JOB $RETRY $MAX_RETRIES $RETURN $JOBID"
@@ -65,8 +75,13 @@ def _dag_lines(jobs: Sequence[JobSpec], node_vars: NodeVars, settings: JobSettin
     yield f"ABORT-DAG-ON ALL_NODES {postjob.STOP_THE_DAG} RETURN 2"
     yield f"RETRY ALL_NODES {settings.retries} UNLESS-EXIT {postjob.FAILED}"
     for job in jobs:
-        if job.retries is not None:
-            yield f"RETRY Job{job.id} {job.retries} UNLESS-EXIT {postjob.FAILED}"
+        retries = settings.retries if job.retries is None else job.retries
+        if job.id in packs:
+            yield f"SCRIPT POST Job{job.id} post.py pack {job.id} {retries} $RETURN $JOBID"
+            yield f"RETRY Job{job.id} 0 UNLESS-EXIT {postjob.FAILED}"
+        elif job.id not in followers and (job.retries is not None or job.id in node_vars.retried):
+            left = max(retries - (job.id in node_vars.retried), 0)
+            yield f"RETRY Job{job.id} {left} UNLESS-EXIT {postjob.FAILED}"
     yield f"INCLUDE {names.KILLED_DAG}"
 
 
@@ -79,6 +94,9 @@ def _macros(job: JobSpec, node_vars: NodeVars) -> str:
         text += f' thousand="{thousand:04d}"'
     if job.blocks and job.blocks[0] in node_vars.block_numbers:
         text += f' block="{node_vars.block_numbers[job.blocks[0]]}"'
+    if ids := [each.id for each in node_vars.packs.get(job.id, ())]:
+        inputs = ",".join(f"../{names.INPUTS}/{names.inputs(job_id)}" for job_id in ids)
+        text += f' members="{",".join(ids)}"' + f' archives="{inputs}"' * node_vars.is_chained
     return text
 
 

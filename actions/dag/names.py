@@ -2,8 +2,8 @@
 
 from worker.store import bundle
 
-LAYOUT = 2
-"""The version of the spool folder's layout that a new round gets."""
+LAYOUT = 3
+"""The version of the spool folder's layout that a new round gets. 3 is 2 with packs."""
 
 BOOTSTRAP = "bootstrap.sh"
 BUNDLE = bundle.BUNDLE
@@ -18,6 +18,8 @@ PROXY = ".crab_proxy"
 DAG = "RunJobs.dag"
 KILLED_DAG = "killed.dag"
 """Written anew by the bootstrap script at each start."""
+PACKS = "packs.txt"
+"""A line for each pack, with the ids of its jobs. A round without packs lacks it."""
 NODE_STATE = "node_state"
 JOURNAL = "journal.jsonl"
 """The journal of layout 1. Layout 2 has numbered files: see `journal`."""
@@ -34,6 +36,10 @@ def journal(number: int) -> str:
 
 def inputs(job_id: str) -> str:
     return f"inputs.{job_id}.zip"
+
+
+def pack(pack_id: str) -> str:
+    return f"pack.{pack_id}.json"
 
 
 def report(job_id: str, retry: int | str) -> str:

@@ -1,4 +1,4 @@
-"""Job.submit: the one submit description of all of a round's nodes."""
+"""The submit descriptions of a round's nodes: Job.submit for single jobs, and Pack.submit for packs."""
 
 import math
 from collections.abc import Mapping
@@ -9,13 +9,14 @@ from actions.dag import names
 from actions.dag.ads import CRAB_RETRY, for_jobs, job_ads
 from actions.runtime.job.folders import OWN_FOLDER
 from worker.api import Context, Expr, any_of
-from worker.condor.dags import TOKEN
+from worker.condor.dags import PACKED_JOBS, TOKEN
 from worker.condor.writer import describe
 from worker.model import exit_codes
 from worker.model.ads import SubmitCommands
 from worker.model.base import DAY, replace
 from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
+from worker.sites.profiles import pack_results_mb
 
 TOO_MUCH_OUTPUT_HOLD = 33
 MACHINE_POLICY_HOLD, OUT_OF_RESOURCES_HOLD = 21, 34
@@ -45,6 +46,8 @@ _AWAITS_ITS_EXIT_CODE = Expr(
 
 The job cannot set that attribute itself, because it may set only those whose names begin with Chirp.
 """
+_STARTS_ONCE: SubmitCommands = {"requirements": Expr("($(requirements)) && (MY.NumJobStarts ?: 0) == 0")}
+"""HTCondor would run all jobs of an evicted pack again. It is removed instead, so finished jobs count."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,15 @@ def job_submit(
     *,
     has_sandbox: bool,
     has_blocks: bool,
+    pack_size: int = 0,
 ) -> str:
-    """`task` is the content of task.json. Without `placement`, each node includes its profile's file."""
+    """`task` is the content of task.json. Without `placement`, each node includes its profile's file.
+
+    With `pack_size`, the description is that of packs of up to so many jobs.
+    """
+    is_pack, is_chained = pack_size > 0, bool(context.request.data.input_task)
+    jobs_file = names.pack("$(id)") if is_pack else "jobs.$(shard).json"
+    archives = "$(archives)" if is_pack else f"../{names.INPUTS}/{names.inputs('$(id)')}"
     jobs = context.settings.jobs
     if context.settings.uses_existing_pool and _has_raised_requests(context):
         jobs = replace(jobs, max_idle_days=min(jobs.max_idle_days, RAISED_IDLE_DAYS))
@@ -72,8 +82,8 @@ def job_submit(
         "universe": "vanilla",
         **job_ads(context, task),
         "executable": names.WRAPPER,
-        "arguments": Expr(f"$(id) $(retry) {context.round.number} jobs.$(shard).json {CRAB_RETRY}"),
-        **_files(has_sandbox, is_chained=bool(context.request.data.input_task)),
+        "arguments": Expr(f"$(id) $(retry) {context.round.number} {jobs_file} {CRAB_RETRY}"),
+        **_files(jobs_file, has_sandbox, [archives] * is_chained),
         "max_transfer_output_mb": _most_sent_back_mb(context.settings.stageout),
         "job_machine_attrs": "GLIDEIN_CMSSite",
         "coresize": 0,
@@ -83,12 +93,27 @@ def job_submit(
         f"MY.{TOKEN}": Expr('"$ENV(CRAB_TOKEN)"'),
         "MY.CRAB_DAGType": "Job",
         **for_jobs(context),
-        **_removal_policy(jobs, context.settings.uses_existing_pool),
+        **_removal_policy(jobs, context.settings.uses_existing_pool, is_pack),
         "leave_in_queue": _AWAITS_ITS_EXIT_CODE,
     }
+    if is_pack:
+        commands = {**commands, **_for_packs(context, pack_size)}
     own = "include : profile.$(profile).submit\n" if placement is None else describe(placement)
     blocks = "include : blocks.$(shard).submit\n" if has_blocks else ""
-    return f"{describe(commands)}{blocks}{own}{_for_retries(jobs)}queue\n"
+    return (
+        f"{describe(commands)}{blocks}{own}{describe(_STARTS_ONCE) if is_pack else _for_retries(jobs)}queue\n"
+    )
+
+
+def _for_packs(context: Context, size: int) -> SubmitCommands:
+    """A pack starts no further job once its results exceed their limit, so one job's come on top of that."""
+    results_mb = pack_results_mb(size, context.settings) + size * REPORT_MB
+    return {
+        f"MY.{PACKED_JOBS}": Expr('"$(members)"'),
+        "max_transfer_output_mb": results_mb + _most_sent_back_mb(context.settings.stageout),
+        # These are about one job.
+        **dict.fromkeys(("leave_in_queue", "MY.CRAB_localOutputFiles", "MY.CRAB_Destination")),
+    }
 
 
 def _has_raised_requests(context: Context) -> bool:
@@ -102,16 +127,15 @@ def _has_raised_requests(context: Context) -> bool:
     )
 
 
-def _files(has_sandbox: bool, *, is_chained: bool) -> SubmitCommands:
-    inputs = [names.TASK, "jobs.$(shard).json", *([names.SANDBOX] if has_sandbox else [])]
-    inputs += [f"{names.INPUTS}/{names.inputs('$(id)')}"] if is_chained else []
+def _files(jobs_file: str, has_sandbox: bool, archives: list[str]) -> SubmitCommands:
+    inputs = [f"../{name}" for name in (names.TASK, jobs_file, *([names.SANDBOX] if has_sandbox else []))]
     outputs = [names.result("$(id)", "$(retry)"), names.report("$(id)", "$(retry)")]
     return {
         "initialdir": names.JOBS,
         "log": Expr("job.$(id).$(retry).log"),
         "error": Expr("job.$(id).$(retry).err"),
         "should_transfer_files": "YES",
-        "transfer_input_files": Expr(", ".join(f"../{name}" for name in inputs)),
+        "transfer_input_files": Expr(", ".join(inputs + archives)),
         "transfer_output_files": Expr(", ".join(f"{OWN_FOLDER}/{name}" for name in outputs)),
         # A job that is stopped still sends its result, with the log, to the usual folder. It is not given
         # that file back when it restarts.
@@ -149,7 +173,7 @@ def _for_retries(jobs: JobSettings) -> str:
     return f"if $(retry)\n{listed}{describe(avoiding) if seconds else ''}endif\n"
 
 
-def _removals(jobs: JobSettings, by_the_pools_rules: bool) -> tuple[_Removal, ...]:
+def _removals(jobs: JobSettings, by_the_pools_rules: bool, is_pack: bool) -> tuple[_Removal, ...]:
     """Return the conditions that remove a job. The first one that holds gives the RemoveReason.
 
     By the pool's rules, only the pool stops a job for its memory, and a deliberate hold lasts.
@@ -158,7 +182,13 @@ def _removals(jobs: JobSettings, by_the_pools_rules: bool) -> tuple[_Removal, ..
     if by_the_pools_rules:
         to_be_stopped = f"{held} && member(HoldReasonCode, {{{_POLICY_HOLDS}}})"
         held = f"{held} && !member(HoldReasonCode, {{{HELD_BY_A_PERSON}, {_POLICY_HOLDS}}})"
+    # MemoryUsage is a peak. So it stays high when the wrapper has stopped the one job that used too much.
+    most_memory = "2 * RequestMemory" if is_pack else "RequestMemory"
+    evicted = _Removal(
+        "JobStatus == 1 && NumJobStarts > 0", exit_codes.OTHER_REMOVAL, '"after an eviction or a hold."'
+    )
     return (
+        *[evicted] * is_pack,
         _Removal(
             f"JobStatus == 5 && HoldReasonCode == {TOO_MUCH_OUTPUT_HOLD}",
             exit_codes.TOO_MUCH_OUTPUT,
@@ -176,7 +206,7 @@ def _removals(jobs: JobSettings, by_the_pools_rules: bool) -> tuple[_Removal, ..
             '"for wall time, by the policy of its machine: ", HoldReason ?: "no reason given"',
         ),
         _Removal(
-            f"{to_be_stopped} && MemoryUsage > RequestMemory || {_HELD_FOR_MEMORY}",
+            f"{to_be_stopped} && MemoryUsage > {most_memory} || {_HELD_FOR_MEMORY}",
             exit_codes.MEMORY,
             '"for memory: it used ", MemoryUsage ?: "more", " MB, and asked for ", RequestMemory, " MB."',
         ),
@@ -212,9 +242,9 @@ def _removals(jobs: JobSettings, by_the_pools_rules: bool) -> tuple[_Removal, ..
     )
 
 
-def _removal_policy(jobs: JobSettings, by_the_pools_rules: bool) -> SubmitCommands:
+def _removal_policy(jobs: JobSettings, by_the_pools_rules: bool, is_pack: bool) -> SubmitCommands:
     """actions.runtime.judge reads the reason, from "Removed " to the end of the [crab code=...] mark."""
-    removals = _removals(jobs, by_the_pools_rules)
+    removals = _removals(jobs, by_the_pools_rules, is_pack)
     reason = '"for an unknown reason. [crab code=50669 retry=0"'
     for removal in reversed(removals):
         mark = f'" [crab code={removal.exit_code} retry={int(removal.is_transient)}"'

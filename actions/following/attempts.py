@@ -4,7 +4,7 @@ Most come from the journal, which the POST script writes. If the DAG stopped bef
 ran, the attempt is judged here, by DAGMan's event log.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +13,11 @@ import msgspec
 
 from actions.dag import names
 from actions.following.spool import Spool
-from actions.runtime.judge import MAX_MESSAGE, Events, Policy, judge, read_events, read_report
+from actions.runtime.judge import MAX_MESSAGE, REMOVED, Events, Policy, judge, read_events, read_report
+from actions.runtime.packs import judge_pack
 from actions.runtime.postjob import JOURNAL_BYTES
-from worker.api import Attempt, Expr, Frozen, JobState, Node, Nodes, all_of, replace
-from worker.condor.dags import IS_NODE, jobs_of
+from worker.api import Attempt, Expr, Frozen, JobState, Node, Nodes, all_of, any_of, replace
+from worker.condor.dags import IS_NODE, PACKED_JOBS, jobs_in, jobs_of
 from worker.contracts.condor import History
 from worker.model.jobs import from_ranges, job_order
 
@@ -24,7 +25,8 @@ FILES_PER_POLL = 20
 """The rest is read at the next poll, so that a large round does not delay the others."""
 FEW_LUMI_RANGES = 10
 
-_SET_BY_POST_SCRIPT = ("retry", "exit_code", "condor_id")
+_SET_BY_POST_SCRIPT = ("retry", "exit_code", "condor_id", "pack")
+_SUCCEEDED = Expr("JobStatus == 4 && ExitCode =?= 0")
 
 GUESSED_BYTES = 256 << 10
 """The size of a result that the journal does not list."""
@@ -43,15 +45,19 @@ class Entry(Frozen, frozen=True):
     report_bytes: int = 0
     errors: tuple[str, ...] = ()
     """What was not understood in the job's own event log."""
+    in_doubt: bool = False
 
 
 @dataclass(frozen=True)
 class Verdict:
     id: str
     word: str
-    """done, retry, failed, refused or killed; or stopped, for an attempt that ended with its DAG."""
+    """done, retry, failed, refused or killed; or stopped, for an attempt that ended with its DAG. In a pack,
+    also postponed or lost."""
     attempt: Attempt
     errors: tuple[str, ...] = ()
+    in_doubt: bool = False
+    """Nothing says whether the job ran in its pack, so it may have stored outputs."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,8 @@ def verdict_of(entry: Entry) -> Verdict:
     awaited = {"result": entry.result_bytes} if entry.result_bytes else {}
     if entry.verdict == "done":
         awaited = {"result": entry.result_bytes, "report": entry.report_bytes}
-    return Verdict(entry.id, entry.verdict, replace(attempt_of(entry.attempt), awaited=awaited), entry.errors)
+    attempt = replace(attempt_of(entry.attempt), awaited=awaited)
+    return Verdict(entry.id, entry.verdict, attempt, entry.errors, entry.in_doubt)
 
 
 def attempt_of(report: Mapping[str, Any]) -> Attempt:
@@ -94,7 +101,7 @@ def attempt_of(report: Mapping[str, Any]) -> Attempt:
         own: dict[str, Any] = {**report, "result": None, "report": None, "awaited": {}}
         attempt = msgspec.convert(own, Attempt, str_keys=True)
     except msgspec.ValidationError as error:
-        trusted = {name: report[name] for name in _SET_BY_POST_SCRIPT}
+        trusted = {name: report[name] for name in _SET_BY_POST_SCRIPT if name in report}
         return Attempt(**trusted, message=f"The job's report is malformed: {error}"[:MAX_MESSAGE])
     few = sum(1 + len(ranges) for ranges in (attempt.lumis or {}).values()) <= FEW_LUMI_RANGES
     return replace(
@@ -116,6 +123,16 @@ def from_event_log(spool: Spool, unfinished: Nodes, *, over: bool) -> tuple[list
     logged = {events.condor_id for events in attempts}
     seen = {node.condor_id for node in unfinished.values() if node.condor_id}
     errors += [f"job {condor_id} was in the queue, and has no event" for condor_id in sorted(seen - logged)]
+    packs = _packs_with(spool, unfinished)
+    unlogged = _without_events(unfinished) if errors else {}
+    ends = {pack: Events("") for pack, ids in packs.items() if not unlogged.keys().isdisjoint(ids)}
+    ends |= {events.job_id: events for events in attempts if events.job_id in packs}
+    ends = {pack: events for pack, events in ends.items() if over or events.status is not None}
+    of_packs = [
+        v for v in _judge_packs(spool, packs, ends) if v.id in unfinished and (over or v.word == "done")
+    ]
+    packed = {job_id for ids in packs.values() for job_id in ids}
+    unfinished = {job_id: node for job_id, node in unfinished.items() if job_id not in packed}
     latest: dict[str, Events] = {}
     for events in attempts:
         if events.job_id in unfinished and not _succeeded(latest.get(events.job_id)):
@@ -123,10 +140,10 @@ def from_event_log(spool: Spool, unfinished: Nodes, *, over: bool) -> tuple[list
     latest = {i: events for i, events in latest.items() if not _is_judged(events, unfinished[i])}
     if errors:
         # An event that was not understood may have been a job's success.
-        successes = _as_events(_history_of_successes(spool), unfinished)
+        successes = _as_events(_history(spool, _SUCCEEDED), unfinished)
         latest = {**_without_events(unfinished), **latest, **successes}
     certain = {job_id: events for job_id, events in latest.items() if over or _succeeded(events)}
-    return list(_judge_attempts(spool, unfinished, certain, ask_all=bool(errors))), errors
+    return [*of_packs, *_judge_attempts(spool, unfinished, certain, ask_all=bool(errors))], errors
 
 
 def from_history(spool: Spool, unfinished: Nodes) -> tuple[list[Verdict], bool]:
@@ -134,9 +151,46 @@ def from_history(spool: Spool, unfinished: Nodes) -> tuple[list[Verdict], bool]:
 
     Also return whether the history reaches back far enough to hold them all.
     """
-    history = _history_of_successes(spool)
-    successes = _as_events(history, unfinished)
-    return list(_judge_attempts(spool, unfinished, successes, ask_all=False)), history.is_whole
+    history = _history(spool, any_of(_SUCCEEDED, Expr(f"isString({PACKED_JOBS}) && NumShadowStarts > 0")))
+    verdicts = list(_judge_attempts(spool, unfinished, _as_events(history, unfinished), ask_all=False))
+    for ad in (ad for ad in history if ad.get(PACKED_JOBS)):
+        events = Events(f"{ad['ClusterId']}.0", 0 if ad.get("ExitCode") == 0 else None)
+        events.started = True
+        verdicts += _judge_pack(spool, events, jobs_in(ad), "")
+    return verdicts, history.is_whole
+
+
+def _packs_with(spool: Spool, nodes: Nodes) -> dict[str, list[str]]:
+    """Return the jobs of each pack that has one of these."""
+    if all(node.asked.per_slot == 1 for node in nodes.values()):
+        return {}
+    lines = map(str.split, spool.read(names.PACKS).decode().splitlines())
+    return {ids[0]: ids for ids in lines if not nodes.keys().isdisjoint(ids)}
+
+
+def _judge_packs(
+    spool: Spool, packs: Mapping[str, Sequence[str]], ends: Mapping[str, Events]
+) -> Iterator[Verdict]:
+    left = dict(ends)
+    # Fetching a missing file is slow, and a pack that is known not to have started has none.
+    wanted = {
+        names.report(pack, 0): pack
+        for pack, events in ends.items()
+        if events.started or not events.condor_id or events.status not in (None, REMOVED)
+    }
+    for path in spool.files([f"{names.JOBS}/{name}" for name in wanted]):
+        pack = wanted[path.name]
+        yield from _judge_pack(spool, left.pop(pack), packs[pack], str(path))
+    for pack, events in left.items():
+        yield from _judge_pack(spool, events, packs[pack], "")
+
+
+def _judge_pack(spool: Spool, events: Events, ids: Sequence[str], reports: str) -> Iterator[Verdict]:
+    jobs = spool.services.settings.jobs
+    policy = Policy(jobs.retry_exit_codes, may_retry=jobs.retries > 0, dag_stopped=True)
+    for one in judge_pack(events, ids, reports, policy):
+        entry = Entry(one.id, one.verdict, one.result_bytes, one.attempt, one.report_bytes, (), one.in_doubt)
+        yield verdict_of(entry)
 
 
 def _read_event_log(spool: Spool) -> tuple[list[Events], list[str]]:
@@ -171,15 +225,18 @@ def _without_events(unfinished: Nodes) -> dict[str, Events]:
     return {job_id: Events("") for job_id in unfinished if job_id not in left_out}
 
 
-def _history_of_successes(spool: Spool) -> History:
+def _history(spool: Spool, which: Expr) -> History:
     assert spool.round.schedd
-    succeeded = all_of(jobs_of(spool.record, spool.round), IS_NODE, Expr("JobStatus == 4 && ExitCode =?= 0"))
+    nodes = all_of(jobs_of(spool.record, spool.round), IS_NODE, which)
     since = spool.record.created - CLOCK_SLACK_S
-    return spool.services.condor.history(spool.round.schedd, succeeded, ["CRAB_Id", "ClusterId"], since)
+    attributes = ["CRAB_Id", "ClusterId", PACKED_JOBS, "ExitCode"]
+    return spool.services.condor.history(spool.round.schedd, nodes, attributes, since)
 
 
 def _as_events(ads: History, unfinished: Nodes) -> dict[str, Events]:
-    found = {str(ad.get("CRAB_Id")): Events(f"{ad['ClusterId']}.0", 0) for ad in ads}
+    found = {
+        str(ad.get("CRAB_Id")): Events(f"{ad['ClusterId']}.0", 0) for ad in ads if not ad.get(PACKED_JOBS)
+    }
     return {job_id: events for job_id, events in found.items() if job_id in unfinished}
 
 

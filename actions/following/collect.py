@@ -3,15 +3,16 @@
 A success is accepted only here, when its report has been read and its result holds what the report lists.
 """
 
+import os
 import random
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
@@ -19,6 +20,7 @@ from actions.dag import names
 from actions.dag.dag_job import COLLECTING_S
 from actions.following.attempts import attempt_of
 from actions.following.spool import Spool
+from actions.runtime.packs import Line, read_lines
 from worker import clock
 from worker.api import (
     MB,
@@ -43,7 +45,7 @@ from worker.contracts.storage import Write
 from worker.engine import steps
 from worker.engine.each_task import record_errors
 from worker.model.history import ids_with, with_jobs
-from worker.model.jobs import failed_node, lost
+from worker.model.jobs import failed_node, job_order, lost
 from worker.model.record import UNCOLLECTED
 from worker.model.waiting import Waiting, with_wait_reason
 from worker.store import keys
@@ -52,10 +54,18 @@ from worker.store.results import DamagedResult, contents, stored_contents, unlik
 MAX_REPORT_MB = 16
 MAX_UNPACKED_MB = 20_000
 STORED = "stored as {}\n"
-"""All that a tidied spool folder keeps of a result."""
+"""All that a tidied spool folder keeps of a result. For a pack, it has an <id>=<artifact> for each job."""
 
 _STORED = re.compile(STORED.format("([0-9a-f]{64})").encode())
-_REPORTED_FIELDS = {*Attempt.__struct_fields__} - {"retry", "condor_id", "result", "report", "awaited"}
+_STORED_PACK = re.compile(STORED.format("(?:[0-9-]+=[0-9a-f]{64} ?)+").encode())
+_REPORTED_FIELDS = {*Attempt.__struct_fields__} - {
+    "retry",
+    "condor_id",
+    "result",
+    "report",
+    "awaited",
+    "pack",
+}
 
 Key = tuple[str, int]
 """A job's id, and a retry."""
@@ -89,11 +99,11 @@ class Awaited:
 
     @property
     def report(self) -> str:
-        return names.report(self.id, self.attempt.retry)
+        return names.report(self.attempt.pack or self.id, self.attempt.retry)
 
     @property
     def result(self) -> str:
-        return names.result(self.id, self.attempt.retry)
+        return names.result(self.attempt.pack or self.id, self.attempt.retry)
 
 
 def awaited_in(nodes: Nodes) -> Iterator[Awaited]:
@@ -104,11 +114,19 @@ def collected(spool: Spool, batch: list[Awaited]) -> dict[Key, Attempt]:
     """Fetch the attempts' reports and results, and return the attempts as checked against them."""
     artifacts = spool.services.artifacts.of(spool.record.name)
     arrivals = [_Arrival(item, replace(item.attempt, awaited={})) for item in batch]
-    wanted = {arrival.item.result: arrival for arrival in arrivals}
-    wanted |= {arrival.item.report: arrival for arrival in arrivals if arrival.item.wants_report}
-    for path in spool.files([f"{names.JOBS}/{name}" for name in wanted]):
-        arrival = wanted[path.name]
-        (arrival.take_result if path.name == arrival.item.result else arrival.take_report)(path, artifacts)
+    takers: dict[str, Callable[[Path, Artifacts], None]] = {}
+    packs: dict[str, _Pack] = defaultdict(_Pack)
+    for arrival in arrivals:
+        item = arrival.item
+        if item.attempt.pack:
+            pack = packs[item.attempt.pack]
+            pack.arrivals.append(arrival)
+            takers |= {item.report: pack.take_reports, item.result: pack.take_results}
+        else:
+            takers[item.result] = arrival.take_result
+            takers |= {item.report: arrival.take_report} if item.wants_report else {}
+    for path in spool.files([f"{names.JOBS}/{name}" for name in takers]):
+        takers[path.name](path, artifacts)
     return {arrival.item.key: arrival.checked() for arrival in arrivals}
 
 
@@ -152,9 +170,12 @@ class _Arrival:
                 self.outputs = f"its result is damaged: {error}"
 
     @in_bulk()
-    def take_report(self, path: Path, artifacts: Artifacts) -> None:
+    def take_report(
+        self, path: Path, artifacts: Artifacts, start: int = 0, size: int = MAX_REPORT_MB * MB
+    ) -> None:
         with path.open("rb") as file:
-            content = file.read(MAX_REPORT_MB * MB)
+            file.seek(start)
+            content = file.read(size)
         attempt = self.attempt
         try:
             report = msgspec.json.decode(content, type=JobReport)
@@ -164,7 +185,7 @@ class _Arrival:
         except (ValueError, RecursionError) as error:
             self.report = f"its report is malformed: {error}"
             return
-        trusted = {"exit_code": attempt.exit_code, "retry": attempt.retry, "condor_id": attempt.condor_id}
+        trusted = {name: getattr(attempt, name) for name in ("exit_code", "retry", "condor_id", "pack")}
         full = attempt_of({"ended": attempt.ended, **said, **trusted})
         self.attempt = replace(full, result=attempt.result, report=artifacts.put(content))
         self.report = f"its report gives the exit code {exit_code}" if exit_code else report
@@ -181,6 +202,43 @@ class _Arrival:
         if isinstance(self.outputs, str):
             return None if self.report.all_at_storage else self.outputs
         return unlike_report(self.outputs, self.report)
+
+
+@dataclass
+class _Pack:
+    """Cuts the two files of a pack into those of its jobs. The reports say where the results are."""
+
+    arrivals: list[_Arrival] = field(default_factory=list)
+    lines: dict[str, Line] = field(default_factory=dict)
+
+    def take_reports(self, path: Path, artifacts: Artifacts) -> None:
+        self.lines, _ = read_lines(str(path))
+        for arrival in self.arrivals:
+            if arrival.item.wants_report and (line := self.lines.get(arrival.item.id)):
+                arrival.take_report(path, artifacts, line.report_at, line.report_bytes)
+
+    def take_results(self, path: Path, artifacts: Artifacts) -> None:
+        part = path.with_name("part")
+        with path.open("rb") as file:
+            tidied = _STORED_PACK.fullmatch(file.read(100 * (len(self.lines) + 1)))
+            stored = dict(re.findall(r"([0-9-]+)=(\w+)", tidied[0].decode())) if tidied else {}
+            for arrival in self.arrivals:
+                job_id = arrival.item.id
+                if job_id in stored:
+                    part.write_text(STORED.format(stored[job_id]), encoding="utf-8")
+                elif not tidied and (line := self.lines.get(job_id)):
+                    _copy_part(file, line.result_at, line.result_bytes, part)
+                else:
+                    continue
+                arrival.take_result(part, artifacts)
+                part.unlink()
+
+
+def _copy_part(file: IO[bytes], start: int, size: int, path: Path) -> None:
+    file.seek(min(start, file.seek(0, os.SEEK_END)))
+    with path.open("wb") as part:
+        while block := file.read(min(size, MB)):
+            size -= part.write(block)
 
 
 class CollectResults(RecurringAction):
@@ -219,12 +277,9 @@ class CollectResults(RecurringAction):
 
 
 def _collect(services: Services, record: Record, round_: Round) -> None:
-    ids = sorted(ids_with(round_, UNCOLLECTED))[:JOBS_PER_RUN]
-    awaited = sorted(
-        awaited_in(services.store.jobs(record.name, round_.number, ids)), key=lambda item: item.size
-    )
-    batch = _within(awaited, MOST_BYTES)
-    batch = batch[: max(1, len(batch) >> 2 * record.collect_strain)]
+    ids = sorted(ids_with(round_, UNCOLLECTED), key=job_order)[:JOBS_PER_RUN]
+    awaited = list(awaited_in(services.store.jobs(record.name, round_.number, ids)))
+    batch = _batch(awaited, record.collect_strain)
     is_last = round_.logs_awaited and len(batch) == len(awaited) and len(ids) < JOBS_PER_RUN
     is_large = sum(item.size for item in batch) > QUICK_BYTES or (is_last and round_.size > SMALL_ROUND)
     spool = Spool(services, record, round_, _deadline_s(services.settings, record.collect_strain, is_large))
@@ -259,9 +314,15 @@ def _count_timeout(record: Record) -> Record:
     return replace(record, collect_strain=min(record.collect_strain + 1, MAX_TIMEOUTS_COUNTED))
 
 
-def _within(awaited: list[Awaited], limit: int) -> list[Awaited]:
-    totals = accumulate(item.size for item in awaited)
-    return awaited[: max(1, sum(total <= limit for total in totals))]
+def _batch(awaited: list[Awaited], timeouts: int) -> list[Awaited]:
+    """Choose the smallest results. The jobs of a pack have one file, and so stay together."""
+    by_file, sizes = defaultdict(list), Counter[str]()
+    for item in awaited:
+        by_file[item.result].append(item)
+        sizes[item.result] += item.size
+    files = sorted(by_file, key=sizes.__getitem__)
+    fitting = sum(total <= MOST_BYTES for total in accumulate(sizes[name] for name in files))
+    return [item for name in files[: max(1, fitting >> 2 * timeouts)] for item in by_file[name]]
 
 
 def _why_lost(spool: Spool, error: Retry) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from worker.api import JobState, Node, Nodes, Record, Settings, replace
 from worker.errors import printable
 from worker.model.exit_codes import OTHER_REMOVAL, STAGE_OUT
-from worker.model.jobs import as_ranges, from_ranges
+from worker.model.jobs import StoppedBy, as_ranges, from_ranges
 from worker.model.outputs import temporary_sites_artifact
 
 NOT_STARTED = "It was not started, because the outputs of other jobs could not be stored."
@@ -22,6 +22,7 @@ def with_attempts(record: Record, number: int, before: Nodes, after: Nodes, sett
         job_id: node.attempts[-1].message
         for job_id, node in ended.items()
         if node.attempts[-1].exit_code in STAGE_OUT and (node.state.final or len(node.attempts) > 1)
+        if node.stopped_by is not StoppedBy.RETRY
     }
     any_stored = any(node.state is JobState.FINISHED for node in ended.values())
     return _counted(record, errors, any_stored and not _has_transfers(record, number), settings)

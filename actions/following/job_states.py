@@ -2,11 +2,12 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from actions.following.attempts import Verdict
 from actions.following.removals import was_killed
+from actions.runtime.judge import KILLED_BY_USER
 from worker import clock
 from worker.api import Ad, Expr, JobState, Node, Nodes, Record, Round, Status, any_of, replace
 from worker.condor.dags import (
@@ -45,6 +46,8 @@ _STATE_AFTER_VERDICT = {
     "retry": JobState.COOLOFF,
     "killed": JobState.KILLED,
 }
+_LEFT_TO_A_NEW_ROUND = {"postponed": StoppedBy.NEIGHBOUR, "lost": StoppedBy.SLOT, "retry": StoppedBy.RETRY}
+"""By the verdict on a job of a pack."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class QueueSnapshot:
 
     @property
     def digest(self) -> str:
-        jobs = sorted((ad["ClusterId"], ad["JobStatus"]) for ad in self.queued.values())
+        jobs = sorted({(ad["ClusterId"], ad["JobStatus"]) for ad in self.queued.values()})
         dag = [(self.dag or {}).get(name) for name in ("JobStatus", "NumJobStarts", "CurrentHosts")]
         facts = (dag, self.paused, self.cools_down_until, self.ended_by_dagman, jobs)
         return hashlib.sha1(repr(facts).encode()).hexdigest()[:12]
@@ -131,12 +134,23 @@ def moved(round_: Round, queued: Mapping[str, Ad]) -> set[str]:
     return ids
 
 
-def judged(nodes: Nodes, verdicts: Iterable[Verdict], deliveries: tuple[str, ...]) -> Nodes:
+def judged(
+    nodes: Nodes, verdicts: Iterable[Verdict], deliveries: tuple[str, ...], killed: Container[str] = ()
+) -> Nodes:
     """Return the jobs with the verdicts applied. A verdict that was applied before changes nothing."""
     nodes = dict(nodes)
     for verdict in verdicts:
         node, attempt = nodes.get(verdict.id), verdict.attempt
         if node is None or node.state.final:
+            continue
+        if verdict.in_doubt:
+            node = nodes[verdict.id] = replace(node, may_have_succeeded=True)
+        if attempt.pack and verdict.word in _LEFT_TO_A_NEW_ROUND:
+            nodes[verdict.id] = _handed_on(node, verdict, is_killed=verdict.id in killed)
+            continue
+        if (
+            attempt.pack and verdict.word == "stopped" and not attempt.awaited
+        ):  # it has not run, or left no trace
             continue
         state = _STATE_AFTER_VERDICT.get(verdict.word, node.state)
         if state is JobState.KILLED and not attempt.condor_id:  # it was not in the queue
@@ -155,6 +169,19 @@ def judged(nodes: Nodes, verdicts: Iterable[Verdict], deliveries: tuple[str, ...
     return nodes
 
 
+def _handed_on(node: Node, verdict: Verdict, *, is_killed: bool) -> Node:
+    """A run that was cut short for another job's sake is no attempt. That of a killed job keeps its log."""
+    attempt, has_failed = verdict.attempt, verdict.word == "retry"
+    if is_killed and not has_failed:
+        attempt = replace(attempt, message=f"{KILLED_BY_USER}.")
+    if has_failed or (is_killed and attempt.awaited):
+        node = replace(node, attempts=(attempt,), site=attempt.site or node.site, condor_id=attempt.condor_id)
+    if is_killed:
+        return _in_state(node, JobState.KILLED, f"{KILLED_BY_USER}.")
+    node = replace(node, stopped_by=_LEFT_TO_A_NEW_ROUND[verdict.word])
+    return _in_state(node, JobState.FAILED, "" if has_failed else attempt.message)
+
+
 def observed(nodes: Nodes, queued: Mapping[str, Ad], ending: Ending | None, *, paused: bool) -> Nodes:
     return {job_id: _observed(node, queued.get(job_id), ending, paused) for job_id, node in nodes.items()}
 
@@ -164,7 +191,8 @@ def _observed(node: Node, ad: Ad | None, ending: Ending | None, paused: bool) ->
         return node
     if ending:
         node = _in_state(node, ending.state, ending.note)
-        return replace(node, stopped_by=ending.stopped_by, may_have_succeeded=ending.in_doubt)
+        in_doubt = ending.in_doubt or node.may_have_succeeded
+        return replace(node, stopped_by=ending.stopped_by, may_have_succeeded=in_doubt)
     # The queue was read before the journal, so it may show an attempt that already has a verdict.
     if ad and all(attempt.condor_id != f"{ad['ClusterId']}.0" for attempt in node.attempts):
         state = _state_in(ad)

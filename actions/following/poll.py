@@ -54,7 +54,7 @@ _OF_DAGS = (
     *(dags.KILLED_JOBS_SENT, dags.FINISHED_WITH, dags.RESTART_ASKED, COOLS_DOWN_UNTIL),
     *("NumJobStarts", "CurrentHosts", "ExitCode", "DAG_NodesDone", "DAG_NodesFailed", "CRAB_FailedNodeLimit"),
 )
-_OF_NODES = (*_COMMON, "CRAB_Id", "MachineAttrGLIDEIN_CMSSite0")
+_OF_NODES = (*_COMMON, "CRAB_Id", dags.PACKED_JOBS, "MachineAttrGLIDEIN_CMSSite0")
 
 Watched = tuple[Record, Round]
 Seen = tuple[Record, Round, QueueSnapshot]
@@ -140,7 +140,7 @@ def _query_queue(
         raise
     nodes: dict[str, dict[str, Ad]] = defaultdict(dict)
     for ad in sorted(node_ads, key=lambda ad: ad["ClusterId"]):
-        nodes[ad.get(TOKEN) or ad["CRAB_ReqName"]][str(ad.get("CRAB_Id"))] = ad
+        nodes[ad.get(TOKEN) or ad["CRAB_ReqName"]].update(dict.fromkeys(dags.jobs_in(ad), ad))
     return _Queue({ad.get(TOKEN) or ad["ClusterId"]: ad for ad in dag_ads}, nodes)
 
 

@@ -196,7 +196,7 @@ def _journal_may_have_grown(round_: Round, snapshot: QueueSnapshot, settings: Se
 
 def _may_miss_a_job(round_: Round, snapshot: QueueSnapshot, settings: Settings) -> bool:
     """Whether a job has left the queue without a verdict, or may start and end between two polls."""
-    idle = sum(ad["JobStatus"] == JobStatus.IDLE for ad in snapshot.queued.values())
+    idle = len({ad["ClusterId"] for ad in snapshot.queued.values() if ad["JobStatus"] == JobStatus.IDLE})
     may_come = JobState.UNSUBMITTED in (round_.ids or ()) and 2 * idle < settings.jobs.max_idle
     return may_come or not ids_with(round_, *QUEUED) <= snapshot.queued.keys()
 
@@ -217,7 +217,7 @@ def _updated(
     before = _stored_jobs(services, record.name, round_, ids | {verdict.id for verdict in found.verdicts})
     in_doubt = bool(found.unplaced) or found.history_is_short
     ending = ending_of(record, round_, snapshot.dag, found.errors, in_doubt=in_doubt) if over else None
-    after = judged(before, found.verdicts, round_.deliveries)
+    after = judged(before, found.verdicts, round_.deliveries, from_ranges(record.killed_jobs))
     if round_.starts_no_jobs:
         for job_id in after.keys() - from_ranges(record.killed_jobs):
             if after[job_id].state in (JobState.KILLED, JobState.FAILED) and not before[job_id].state.final:
@@ -290,7 +290,8 @@ def stop_killed_jobs(services: Services, record: Record, round_: Round, snapshot
     """Stop the jobs that are killed or may not start. This is safe to repeat; the journal shows their end.
 
     A job in the queue is removed. For one that is not, the ids go into the DAG's ad and DAGMan is restarted,
-    because it reads them only when it starts. Its other jobs keep running meanwhile.
+    because it reads them only when it starts. Its other jobs keep running meanwhile. A pack is stopped
+    whole, and the jobs that it has not finished get a new round.
     """
     if record.kill or not to_be_stopped(record, round_):
         return
@@ -298,7 +299,8 @@ def stop_killed_jobs(services: Services, record: Record, round_: Round, snapshot
     condor, schedd, listed = services.condor, round_.schedd, killed_jobs_text(_killed(record, round_))
     queued = [i for i in listed.split() if i in snapshot.queued]
     if any(snapshot.queued[i]["JobStatus"] != JobStatus.REMOVED for i in queued):
-        these = Expr(f"member(CRAB_Id, {literal(queued)})")
+        nodes = list(dict.fromkeys(str(snapshot.queued[i]["CRAB_Id"]) for i in queued))
+        these = Expr(f"member(CRAB_Id, {literal(nodes)})")
         condor.remove(schedd, all_of(jobs_of(record, round_), IS_NODE, IS_LIVE, these), KILLED_BY_USER)
     if round_.starts_no_jobs:
         idle = all_of(jobs_of(record, round_), IS_NODE, Expr("JobStatus == 1"))

@@ -5,6 +5,7 @@ uncommitted DAGs and those of deleted tasks. TidySpools frees the spool folders 
 stored; the DAGs stay in the queue.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -173,6 +174,8 @@ def _tidy_list(services: Services, record: Record, dag: Ad) -> Iterator[str]:
     size = sum(LOG_BYTES + (attempt.output_bytes or 0) for _, attempt in stored)
     if size + (dag.get("TransferInputSizeMB") or 0) * MB >= WORTH_A_JOB:
         yield f"folder {dag['Iwd']}\n"
-        yield from (
-            f"{names.result(i, attempt.retry)} {STORED.format(attempt.result)}" for i, attempt in stored
-        )
+        by_file = defaultdict(list)
+        for job_id, attempt in stored:
+            where = f"{job_id}={attempt.result}" if attempt.pack else str(attempt.result)
+            by_file[names.result(attempt.pack or job_id, attempt.retry)].append(where)
+        yield from (f"{name} {STORED.format(' '.join(places))}" for name, places in by_file.items())

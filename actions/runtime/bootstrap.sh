@@ -41,7 +41,16 @@ sed -n 's/^CRAB_KilledJobs = "\([0-9 -]*\)"$/\1/p' "${_CONDOR_JOB_AD:-/dev/null}
     read -ra ids || true
     for id in ${ids[@]+"${ids[@]}"}; do : >"killed/$id"; done
 }
-ls killed | sed 's/.*/SCRIPT PRE Job& post.py killed &/' >killed.dag
+declare -A pack_of
+if [ -e packs.txt ] && [ -n "$(ls killed)" ]; then
+    while read -ra ids; do
+        for id in "${ids[@]}"; do pack_of[$id]=${ids[0]}; done
+    done <packs.txt
+fi
+for id in $(ls killed); do
+    pack=${pack_of[$id]-}
+    echo "SCRIPT PRE Job${pack:-$id} post.py killed${pack:+-pack} ${pack:-$id}"
+done | sort -u >killed.dag
 
 export CRAB_PROXY=
 if [ -e .crab_proxy ]; then

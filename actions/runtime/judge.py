@@ -36,6 +36,9 @@ _NODE = r'(?ma)^ +(?:DAG Node: |\[(?:.*;)? *DAGNodeName = ")Job(\d+(?:-\d+)?)(?:
 _EXIT = r".*\n\t\(\d\) (?:Normal termination \(return value (\d+)|Abnormal termination \(signal (\d+))\)"
 _MACHINE = r"(?ma)^\tSlotName: (?:\S*@)?([\w.-]+)$"
 _HOLD_BY_A_PERSON = "\n\tCode 1 Subcode"
+_HOLD_CODE = r"\n\tCode (\d+) Subcode"
+# A pool's own rules, such as a limit on run time, give their reason here.
+_REMOVED_BY_A_RULE = r"Job was aborted.*\n\t(?!.*condor_rm)(.+)"
 
 
 class Events:
@@ -47,12 +50,13 @@ class Events:
         """As DAGMan's $RETURN: exit status, minus a signal, SUBMIT_FAILED or REMOVED. None before the end."""
         self.job_id = ""
         self.retry = 0
-        self.started = False
+        self.started = self.restarted = False
         self.machine = ""
         self.removal = ""
         """The text of the events that tell why it was stopped."""
         self.hold = ""
         """Why HTCondor held it after its last start, as when its outputs did not fit into the spool."""
+        self.hold_code = 0
         self.refusal = ""
         """With SUBMIT_FAILED: why the job is not in the queue. Empty unless it is certain that it is not."""
 
@@ -140,21 +144,30 @@ def _after_removal(events: Events, report: "dict[str, Any]", policy: Policy) -> 
         verdict, message = "stopped", "The job was stopped together with its DAG."
     else:
         verdict, message = "failed", "Removed from the queue by somebody else."
-        # A pool's own rules, such as a limit on run time, give their reason here.
-        for reason in re.findall(r"Job was aborted.*\n\t(?!.*condor_rm)(.+)", events.removal)[-1:]:
+        for reason in re.findall(_REMOVED_BY_A_RULE, events.removal)[-1:]:
             message = f"Removed from the queue: {reason}"
     if events.hold:
         message += f" It was held: {events.hold}"
     return verdict, {**report, "exit_code": OTHER_REMOVAL, "message": message[:MAX_MESSAGE]}
 
 
-def read_report(path: str) -> "dict[str, Any] | None":
+def removal_reason(events: Events, policy: Policy) -> str:
+    """Return why a rule has removed the job: one of ours, or of its pool. Empty if none has."""
+    import re
+
+    ours = [mark[0] for mark in re.findall(_LIMIT_BROKEN, events.removal)]
+    pools = [] if policy.dag_stopped else re.findall(_REMOVED_BY_A_RULE, events.removal)
+    return "".join(ours[-1:] or [f"Removed from the queue: {reason}" for reason in pools[-1:]])
+
+
+def read_report(path: str, start: int = 0, size: int = MAX_REPORT_BYTES) -> "dict[str, Any] | None":
     """Return a report's numbers and short texts. The job wrote it, so every value is checked."""
     import json
 
     try:
         with open(path, "rb") as file:
-            report = json.loads(file.read(MAX_REPORT_BYTES))
+            file.seek(start)
+            report = json.loads(file.read(size))
     except (OSError, ValueError, RecursionError):
         return None
     if not isinstance(report, dict):
@@ -233,10 +246,11 @@ def _add_event(events: Events, kind: int, text: str) -> bool:
     import re
 
     if kind == _STARTED:
-        events.started, events.hold = True, ""
+        events.started, events.restarted, events.hold, events.hold_code = True, events.started, "", 0
         events.machine = "".join(re.findall(_MACHINE, text)[:1])
     elif kind == _HELD and _HOLD_BY_A_PERSON not in text:
         events.hold = text.split("\n")[1].strip() or "no reason given"
+        events.hold_code = int("".join(re.findall(_HOLD_CODE, text)[:1]) or 0)
     elif kind in (_EVICTED, _ABORTED):
         events.removal += text
         if kind == _ABORTED and events.status is None:

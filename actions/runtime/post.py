@@ -6,7 +6,10 @@ import sys
 
 sys.path.append(".")
 
-from actions.runtime.postjob import main
+if sys.argv[1].endswith("pack"):
+    from actions.runtime.packs import main
+else:
+    from actions.runtime.postjob import main
 
 # _exit skips Python's shutdown, which would take longer than the work. main has closed its files.
 posix._exit(main(sys.argv[1:]))

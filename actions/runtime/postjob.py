@@ -38,7 +38,7 @@ _LIMITS = {"but Schedd says -2": "MAX_JOBS_SUBMITTED", "but Schedd says -3": "MA
 """For these DAGMan logs only the schedd's error number."""
 
 
-def _text(path: str) -> str:
+def text_of(path: str) -> str:
     try:
         with open(path, encoding="utf-8", errors="replace") as file:
             return file.read()
@@ -57,11 +57,11 @@ def _exists(path: str) -> bool:
     return os.access(path, os.F_OK)
 
 
-def _own_events(job_id: str, retry: int) -> "tuple[list[Events], list[str]]":
-    return read_events(f"{line}\n" for line in _text(f"jobs/job.{job_id}.{retry}.log").split("\n")[:-1])
+def own_events(job_id: str, retry: int) -> "tuple[list[Events], list[str]]":
+    return read_events(f"{line}\n" for line in text_of(f"jobs/job.{job_id}.{retry}.log").split("\n")[:-1])
 
 
-def _refusal(job_id: str) -> str:
+def refusal_of(job_id: str) -> str:
     """Return the errors of DAGMan's last try to submit a job. Its log is large, so search from the end."""
     import mmap
     import re
@@ -84,7 +84,7 @@ def _newest_journal() -> int:
 
     The file NEWEST only says where to start looking, so a number that is lost or cut short does no harm.
     """
-    noted = number = int(_text(NEWEST).strip("\0\n") or 0)
+    noted = number = int(text_of(NEWEST).strip("\0\n") or 0)
     while _size(f"journal.{number}.jsonl") >= JOURNAL_BYTES:
         number += 1
     if number != noted:
@@ -101,16 +101,21 @@ def _write_if_possible(path: str, text: str) -> None:
 
 
 def append_to_journal(job_id: str, retry: int, verdict: str, attempt: str, errors: str = "[]") -> None:
-    """`attempt` and `errors` are JSON. The first line break ends a line that a full disk has cut short."""
+    """`attempt` and `errors` are JSON."""
     result, report = (
         _size(f"jobs/{name}") for name in (f"result.{job_id}.{retry}.zip", f"report.{job_id}.{retry}.json")
     )
-    sizes = f'"result_bytes": {result}, "report_bytes": {report}'
     rest = f'"attempt": {attempt}' + (f', "errors": {errors}' if errors != "[]" else "")
-    _append(f'\n{{"id": "{job_id}", "verdict": "{verdict}", {sizes}, {rest}}}\n'.encode())
+    append_lines(journal_line(job_id, verdict, (result, report), rest))
 
 
-def _append(lines: bytes) -> None:
+def journal_line(job_id: str, verdict: str, file_bytes: "tuple[int, int]", rest: str) -> bytes:
+    """The first line break ends a line that a full disk has cut short."""
+    sizes = f'"result_bytes": {file_bytes[0]}, "report_bytes": {file_bytes[1]}'
+    return f'\n{{"id": "{job_id}", "verdict": "{verdict}", {sizes}, {rest}}}\n'.encode()
+
+
+def append_lines(lines: bytes) -> None:
     """If another script has filled the file first, the worker may have left it. Then write them again."""
     while True:
         with open(f"journal.{_newest_journal()}.jsonl", "ab") as journal:
@@ -128,12 +133,12 @@ def too_many_failed(limit: int) -> bool:
     with open("policy.json", "rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            first, by_job = json.loads(_text(COUNTED))
+            first, by_job = json.loads(text_of(COUNTED))
         except ValueError:
             first, by_job = 0, {}
         newest = _newest_journal()
         for number in range(first, newest + 1):
-            by_job.update(re.findall(_VERDICT, _text(f"journal.{number}.jsonl")))
+            by_job.update(re.findall(_VERDICT, text_of(f"journal.{number}.jsonl")))
         if newest != first:
             _write_if_possible(COUNTED, json.dumps([newest, by_job]))
     verdicts = list(by_job.values())
@@ -178,9 +183,9 @@ def prepare_retry(job_id: str, retry: int, site: str) -> None:
     """
     import re
 
-    before = re.findall(r'FailedSites = "(.+)"', _text(_retry_file(job_id, retry - 1)))
+    before = re.findall(r'FailedSites = "(.+)"', text_of(_retry_file(job_id, retry - 1)))
     sites = [*before, site] if re.fullmatch(r"[\w.-]+", site, re.ASCII) else before
-    machines = {events.machine for each in range(retry) for events in _own_events(job_id, each)[0]} - {""}
+    machines = {events.machine for each in range(retry) for events in own_events(job_id, each)[0]} - {""}
     with open(_retry_file(job_id, retry), "w", encoding="utf-8") as file:
         file.write(f'MY.CRAB_FailedMachines = "{",".join(sorted(machines))}"\n')
         file.write(f'MY.CRAB_FailedSites = "{",".join(sites)}"\n')
@@ -198,7 +203,7 @@ def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str)
         return _write_success(job_id, retry, condor_id)
     may_retry = retry < max_retries
     if status != SUBMIT_FAILED:
-        attempts, errors = _own_events(job_id, retry)
+        attempts, errors = own_events(job_id, retry)
         events = next((each for each in attempts if each.condor_id == condor_id), Events(condor_id))
         events.status = status
         return _post_by_report(job_id, retry, may_retry, events, errors)
@@ -207,9 +212,9 @@ def post(job_id: str, retry: int, max_retries: int, status: int, condor_id: str)
     allowed = 0
     while allowed < retry and _exists(_retry_file(job_id, allowed + 1)):
         allowed += 1
-    attempts, errors = _own_events(job_id, allowed)
+    attempts, errors = own_events(job_id, allowed)
     events = attempts[-1] if attempts else Events(condor_id, None if errors else SUBMIT_FAILED)
-    events.refusal = _refusal(job_id) if events.status == SUBMIT_FAILED else ""
+    events.refusal = refusal_of(job_id) if events.status == SUBMIT_FAILED else ""
     return _post_by_report(job_id, allowed, may_retry and allowed == retry, events, errors)
 
 
@@ -225,7 +230,7 @@ def _write_success(job_id: str, retry: int, condor_id: str, errors: str = "[]") 
 def _post_by_report(job_id: str, retry: int, may_retry: bool, events: Events, errors: "list[str]") -> int:
     import json
 
-    settings = json.loads(_text("policy.json"))["body"]
+    settings = json.loads(text_of("policy.json"))["body"]
     policy = Policy(settings["retry_exit_codes"], may_retry=may_retry, killed=_exists(f"killed/{job_id}"))
     verdict, attempt = judge(events, read_report(f"jobs/report.{job_id}.{retry}.json"), policy)
     condor_id, first_error = events.condor_id, json.dumps(errors[:1])

@@ -77,6 +77,7 @@ class Automatic(SplittingAlgorithm):
         probes = min(automatic.probes, self.settings.limits.max_jobs)
         jobs, lumi_counts = jobs_of_files(_samples(files, probes), selected, "0-")
         asked = self._resources(request.resources, automatic.probe_min + automatic.overhead_min)
+        asked = replace(asked, per_slot=1)  # the next stage waits for all of them
         stop = self._seconds(automatic.probe_min)
         jobs = [replace(job, resources=asked, ramp_down_s=stop, keep_outputs=False) for job in jobs]
         return Split(plan_of(NAME, jobs, lumi_counts, "probe"), warnings)

@@ -18,6 +18,7 @@ from worker.stack.local import LOCAL_POOL_SETTINGS
 from worker.stack.node import ShownPaths, node_for
 
 USUAL = Settings()
+PER_SLOT = 25
 NODE = """executable = job.sh
 request_memory = 200
 should_transfer_files = YES
@@ -89,6 +90,15 @@ def our_seconds(service, jobs):
     return record.updated - record.created
 
 
+def packed_seconds(service, jobs):
+    """Each job has an output."""
+    job_type = {"jobsPerSlot": PER_SLOT, "outputFiles": ["out.txt"]}
+    name = service.submit(service.task('echo "$1" >out.txt', jobs, JobType=job_type))
+    record = service.until(name, lambda record: record.ended, timeout=3600)
+    assert (record.status, record.counts, len(record.rounds)) == ("COMPLETED", {"finished": jobs}, 1), record
+    return record.updated - record.created
+
+
 def measured(run, jobs):
     """Return the seconds. Each run has a new pool, since a claimed slot would spare the next its matching."""
     with deployment() as service:
@@ -101,9 +111,17 @@ def measured(run, jobs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", type=int, nargs="*", default=[200, 1000])
+    parser.add_argument("jobs", type=int, nargs="*")
     parser.add_argument("--only", choices=["ours", "bare"], help="run one side, and give no ratio")
+    parser.add_argument("--packed", type=int, nargs="*", help=f"sizes to run with {PER_SLOT} jobs to a slot")
     arguments = parser.parse_args()
+    if not arguments.jobs and arguments.packed is None:
+        arguments.jobs, arguments.packed = [200, 1000], [2000]
+    for jobs in arguments.packed or ():
+        bare = arguments.only != "ours" and measured(bare_seconds, jobs)
+        ours = arguments.only != "bare" and measured(packed_seconds, jobs)
+        if not arguments.only:
+            row(f"{jobs} jobs, {PER_SLOT} to a slot / a bare DAG", ours, bare, "s", at_most(0.2))
     for jobs in arguments.jobs:
         bare = arguments.only != "ours" and measured(bare_seconds, jobs)
         ours = arguments.only != "bare" and measured(our_seconds, jobs)

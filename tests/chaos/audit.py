@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from tests.chaos.data_audit import Run
-from worker.condor.dags import BY_US
+from worker.condor.dags import BY_US, PACKED_JOBS
 
 ATTRIBUTES = (
     *("CRAB_ReqName", "CRAB_DAGType", "CRAB_Id", "CRAB_Attempt", "JobStatus", "ExitCode", "HoldReasonCode"),
     *("NumJobStarts", "JobStartDate", "JobCurrentStartDate", "EnteredCurrentStatus", "Iwd"),
-    *("HoldReasonSubCode", "LastHoldReasonSubCode", "RemoveReason"),
+    *("HoldReasonSubCode", "LastHoldReasonSubCode", "RemoveReason", PACKED_JOBS),
 )
 
 
@@ -36,6 +36,20 @@ class Findings:
 
 def run_of(ad):
     return Run(ad["CRAB_ReqName"], str(ad["CRAB_Id"]), int(ad["CRAB_Attempt"]))
+
+
+def for_each_job(ad, root):
+    """Turn a pack's ad into one for each job that may have run. Its wrapper's reports say which have."""
+    if not ad.get(PACKED_JOBS):
+        return [ad]
+    reports = root / ad["Iwd"].lstrip("/") / f"report.{ad['CRAB_Id']}.0.json"
+    *lines, _ = reports.read_text().split("\n") if reports.exists() else [""]
+    codes = {words[0]: int(words[1]) for words in map(str.split, lines) if words != ["{}"]}
+    return [
+        {**ad, "CRAB_Id": job, "pack": ad["CRAB_Id"], "ExitCode": ad.get("ExitCode") != 0 and codes.get(job)}
+        for job in ad[PACKED_JOBS].split(",")
+        if job in codes or "{}" not in lines
+    ]
 
 
 def audit_jobs(all_sent, ads, undone, findings):

@@ -1,5 +1,6 @@
 """The faults that take data away, and the commands that users and operators type at any moment."""
 
+from functools import partial
 from pathlib import Path
 
 from tests.chaos.data_audit import Run
@@ -16,7 +17,7 @@ class DataFaults(Faults):
         *Faults.KINDS,
         *("lose_report", "cut_report", "lose_result", "cut_result", "fill_spool", "force_out_dag"),
         *("lose_kept_report", "cut_kept_report", "lose_kept_result", "cut_kept_result", "lose_stored_file"),
-        *("recover", "force", "repair", "purge"),
+        *("recover", "force", "repair", "purge", "kill_job"),
     )
 
     def __init__(self, users, ambush, *arguments):
@@ -141,6 +142,16 @@ class DataFaults(Faults):
                 self.undone.discard(run)
                 self.refused.append("force")
             return True
+        return False
+
+    def kill_job(self):
+        """One that shares its slot, or is to."""
+        for sent in (sent for sent in self._candidates() if sent.order.per_slot > 1 and not sent.outcome):
+            jobs = self._client.status(sent.names[-1]).jobs.values()
+            if ids := [job.id for job in jobs if not (job.state.final or job.has_succeeded)]:
+                return self._typed(
+                    "kill", partial(self._client.kill, sent.names[-1], [self._rng.choice(ids)])
+                )
         return False
 
     def repair(self):

@@ -8,6 +8,7 @@ import psutil
 
 from tests.chaos.orders import OURS
 from worker.cli.repair import rebuild
+from worker.condor.dags import PACKED_JOBS
 from worker.condor.processes import CallFailed
 from worker.errors import TaskWorkerError
 from worker.store import keys
@@ -22,7 +23,7 @@ class Faults:
     KINDS = (
         *("kill_child", "kill_worker", "kill_redis", "kill_schedd", "kill_dagman", "freeze_schedd"),
         *("drop_message", "repeat_message", "lose_master", "fill_store", "damage_record"),
-        *("hold_dag", "shut_down", "remove_dag", "remove_job"),
+        *("hold_dag", "shut_down", "remove_dag", "remove_job", "evict_job"),
     )
 
     def __init__(self, service, sentinels, store, rng, start_worker):
@@ -169,6 +170,10 @@ class Faults:
     def remove_job(self):
         victim = self._victim(_RUNNING_JOBS)
         return bool(victim and self._pool.act(victim[0], "Remove", victim[1]))
+
+    def evict_job(self):
+        victim = self._victim(f"{_RUNNING_JOBS} && isString({PACKED_JOBS})") or self._victim(_RUNNING_JOBS)
+        return bool(victim and self._pool.act(victim[0], "Vacate", victim[1]))
 
 
 def _send(process, number):

@@ -33,6 +33,7 @@ class Order:
     aimed: str = "none"
     stored: bool = False
     """Whether its outputs go to the storage site. All such tasks have one user and one outputDatasetTag."""
+    per_slot: int = 1
 
     @property
     def must_complete(self):
@@ -59,6 +60,7 @@ class Order:
         seconds = 1 if self.kill_after_s is None else 10
         arguments = [f"label={label}", f"skips={self.skips}", f"fails={self.fails}", f"seconds={seconds}"]
         job_type = {"scriptExe": job.__file__, "scriptArgs": arguments, "outputFiles": ["out.txt"]}
+        job_type["jobsPerSlot"] = self.per_slot
         per_job, files = UNITS_PER_JOB[self.split_by], self._files(label)
         if self.split_by == "events":
             job_type["eventsPerLumi"] = 1
@@ -90,6 +92,8 @@ def draw(rng, count, largest, aimed_share):
     while number < count:
         order = _draw_one(rng, number, largest)
         order = replace(order, aimed=next(aimed)) if rng.random() < aimed_share else order
+        if number % 3 == 1:
+            order = replace(order, jobs=max(order.jobs, 4), per_slot=rng.choice((2, 4, 10)))
         group = [replace(order, stored=True)] * 3 if number % 25 == 1 else [order]
         groups.append(group[: count - number])
         number += len(group)

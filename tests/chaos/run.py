@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from redis import RedisError
 
-from tests.chaos.audit import ATTRIBUTES, Findings, audit_jobs, run_of
+from tests.chaos.audit import ATTRIBUTES, Findings, audit_jobs, for_each_job, run_of
 from tests.chaos.data_audit import audit_storage
 from tests.chaos.data_faults import DataFaults
 from tests.chaos.orders import OURS, SITE
-from tests.chaos.spool import Ambush
+from tests.chaos.spool import Ambush, root_of
 from tests.chaos.users import Users
 from tests.support.sentinel import Sentinels
 from tests.support.service import Service
@@ -145,6 +145,8 @@ class Chaos:
         audit_storage(self._storage, findings)
         names = {name for sent in users.sent for name in sent.names}
         ads = [ad for ad in pool.ever(OURS, ATTRIBUTES) if ad["CRAB_ReqName"] in names]
+        root = root_of(pool)
+        ads = [each for ad in ads for each in for_each_job(ad, root)]
         runs = [ad for ad in ads if ad["CRAB_DAGType"] == "Job" and ad.get("JobStartDate")]
         undone = self._faults.undone | {run_of(ad) for ad in runs if self._lost_its_files(ad)}
         audit_jobs(users.sent, ads, undone, findings)
@@ -154,6 +156,7 @@ class Chaos:
         counts += Counter(f"tasks that skip {s.order.skips}" for s in users.sent if s.order.skips != "never")
         counts["inputs"] = sum(len(sent.order.inputs(sent.label)) for sent in users.sent)
         counts["jobs run"] = len(runs)
+        counts["jobs run in packs"] = sum("pack" in ad for ad in runs)
         counts["jobs restarted in place"] = sum(ad.get("NumJobStarts", 0) > 1 for ad in runs)
         counts["jobs held by a full spool"] = sum(map(_met_a_full_spool, runs))
         counts["runs that were allowed again"] = len(undone & {*map(run_of, runs)})
@@ -161,7 +164,7 @@ class Chaos:
         return Report(findings, outcomes, self._struck, counts, round(time.monotonic() - started))
 
     def _lost_its_files(self, ad):
-        return (ad["Iwd"], run_of(ad).job) in self._ambush.struck or _met_a_full_spool(ad)
+        return (ad["Iwd"], ad.get("pack") or run_of(ad).job) in self._ambush.struck or _met_a_full_spool(ad)
 
 
 def _met_a_full_spool(ad):

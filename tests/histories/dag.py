@@ -21,10 +21,11 @@ from tests.histories.ads import (
     constant,
 )
 from tests.histories.node import Node
+from tests.histories.pack import Pack
 from worker.api import JobSpec
 from worker.condor.dags import ROUND_ENDED, TOKEN
 
-_READ = (names.DAG, "Job.submit", "policy.json", "jobs.", names.TASK)
+_READ = (names.DAG, "Job.submit", "Pack.submit", names.PACKS, "policy.json", "jobs.", names.TASK)
 REFUSAL = "This round has ended and does not run again."
 
 
@@ -58,7 +59,8 @@ class Dag(Job):
     def startable(self):
         """Return the jobs that it runs, or may yet start."""
         may_go_on = self.may_go_on
-        return [node.id for node in self.nodes if node.is_live or (may_go_on and node.may_be_submitted)]
+        nodes = (node for node in self.nodes if node.is_live or (may_go_on and node.may_be_submitted))
+        return [job_id for node in nodes for job_id in node.startable()]
 
     def spool(self, folder):
         with tarfile.open(folder / names.BUNDLE) as bundle:
@@ -78,7 +80,15 @@ class Dag(Job):
         )
         bodies = [msgspec.json.decode(files[name])["body"] for name in files if name.startswith("jobs.")]
         by_id = {s.id: s for body in bodies for s in msgspec.convert(body, list[JobSpec], str_keys=True)}
-        self.nodes = [Node(self, by_id[job_id]) for job_id in re.findall(r"(?m)^JOB Job(\S+)", text)]
+        self.own_retries = {job_id: int(n) for job_id, n in re.findall(r"(?m)^RETRY Job(\S+) (\d+)", text)}
+        if names.PACKS in files:
+            (self.folder / names.PACKS).write_text(files[names.PACKS])
+        self.nodes = [
+            Pack(self, job_id, by_id, text, files[file])
+            if file == "Pack.submit"
+            else Node(self, by_id[job_id])
+            for job_id, file in re.findall(r"(?m)^JOB Job(\S+) (\S+)", text)
+        ]
         self.has_files = self._staged = True
         self.story.tell(self, f"has its files, for jobs {[node.id for node in self.nodes]}")
         self.schedd.ledger.tally["DAGs"] += 1

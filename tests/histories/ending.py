@@ -4,6 +4,7 @@ from tests.histories.ads import BY_USER, HELD, SPOOLING
 from tests.histories.ledger import FULL_SPOOL, LOSSES
 from tests.histories.story import DAY, HOUR
 from worker.api import JobState, RoundState, Status
+from worker.model.jobs import StoppedBy
 from worker.store.restarts import unknown_dags
 
 MOST_ROUNDS_OF_WORK = 120
@@ -97,6 +98,7 @@ def _may_fail(world, task, record, job):
     if any(dag.disturbed for dag in task.dags if dag.token == job.round.token):
         return True
     fate, tries = task.last_fates.get(job.id), len(job.node.attempts)
+    tries += any(node.stopped_by is StoppedBy.RETRY for _, node in job.parts[-2:-1])
     if fate == "memory":
         return job.node.asked.memory_mb == world.settings.limits.max_resubmit_memory_mb
     return fate in ("final", *LOSSES, "full-unlogged") or (

@@ -50,7 +50,7 @@ class Task:
         return self.name.partition("_crab_")[2]
 
     def plot_of(self, job):
-        return next((self.plots[name] for name in inputs_of(job.node.spec) if self.plots.get(name)), ["ok"])
+        return next((self.plots[name] for name in inputs_of(job.spec) if self.plots.get(name)), ["ok"])
 
     def waive(self, job_id):
         if run := self.successes.pop(job_id, None):

@@ -32,6 +32,7 @@ HOLDS = [*_each("hold", "SIGUSR1"), *_each("hold"), *_each("release") * 2]
 REMOVALS = [*_each("remove"), *_each("remove_job"), ("remove", 0, True), *_each("abandon")]
 DAGMAN = [
     *(*_each("delay_posts") * 2, *_each("kill_dagman"), *_each("end_job") * 2),
+    *(*_each("evict"), *_each("evict", False)),
     *(*_each("break_post", "before"), *_each("break_post", "after")),
 ]
 OUTAGES = [("outage", "store"), *(("outage", name, kind) for name in SCHEDDS for kind in ("down", "silent"))]
@@ -76,6 +77,7 @@ tasks = st.tuples(
     one_of(("alice", "alice", "bob")),
     one_of((100, 100, 100, 2_000_000)),
     st.booleans(),
+    one_of((1, 1, 2, 4)),
 )
 # Outputs at a storage site do not depend on the result.
 stored_plots = st.lists(

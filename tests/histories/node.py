@@ -28,6 +28,7 @@ class Node:
 
     def __init__(self, dag, spec):
         self.dag, self.spec, self.id = dag, spec, spec.id
+        self.commands, self.retries = dag.node_commands, dag.own_retries.get(spec.id, dag.retries)
         self.state = "ready"
         """Then queued and post, and again from the start, or done or failed."""
         self.retry = 0
@@ -48,6 +49,9 @@ class Node:
     @property
     def may_be_submitted(self):
         return not (self.is_over or self.given_up or (self.job and self.job.values.get("ExitCode") == 0))
+
+    def startable(self):
+        return [self.id]
 
     def recover(self):
         self._deferred_until = 0
@@ -71,7 +75,10 @@ class Node:
             dag.write(names.DAGMAN_LOG, tried + failed)
             return self.ended(postjob.SUBMIT_FAILED, "-1.-1")
         self.state = "queued"
-        self.job = dag.schedd.add(NodeJob, self)
+        self.job = self._queued()
+
+    def _queued(self):
+        return self.dag.schedd.add(NodeJob, self)
 
     def _retry_file(self, retry):
         return self.dag.folder / names.JOBS / f"retry.{self.id}.{retry}.submit"
@@ -94,7 +101,7 @@ class Node:
         cluster = int(self._returned[1].partition(".")[0])
         text = f"POST Script terminated.\n\t{end}\n    DAG Node: Job{self.id}"
         dag.write(names.NODES_LOG, _event_text(dag.story, "016", cluster, text))
-        if status in (0, dag.unless_exit) or self.retry == dag.retries:
+        if status in (0, dag.unless_exit) or self.retry == self.retries:
             self.state = "failed" if status else "done"
         else:
             self.state, self.retry = "ready", self.retry + 1
@@ -103,7 +110,7 @@ class Node:
         dag, leave = self.dag, self._retry_file(self.retry + 1)
         had_leave = leave.exists()
         with chdir(dag.folder):
-            status = postjob.post(self.id, self.retry, dag.retries, *self._returned)
+            status = postjob.post(self.id, self.retry, self.retries, *self._returned)
         if not had_leave and leave.exists():
             os.utime(leave, (dag.story.now, dag.story.now))
         if status and self.job:
@@ -114,9 +121,11 @@ class Node:
 
 class NodeJob(Job):
     def __init__(self, schedd, cluster, node):
-        super().__init__(schedd, cluster, {name: node.dag.node_commands[name] for name in _KEPT})
+        super().__init__(
+            schedd, cluster, {name: text for name, text in node.commands.items() if name in _KEPT}
+        )
         self.node, self.dag, self.id, self.retry = node, node.dag, node.id, node.retry
-        self.read = inputs_of(node.spec)
+        self.spec, self.read = node.spec, inputs_of(node.spec)
         self.result = self.report = None
         self.set(CRAB_Id=node.id, RequestMemory=2000, **{TOKEN: node.dag.token})
         self.enter(IDLE)
@@ -140,7 +149,7 @@ class NodeJob(Job):
         if self.status == RUNNING and self.story.now >= self._ends:
             yield self.end
         if self.status in _LIVE and self.policy("periodic_remove"):
-            yield partial(self.remove, self.evaluate(self.dag.node_commands["MY.PeriodicRemoveReason"]))
+            yield partial(self.remove, self.evaluate(self.node.commands["MY.PeriodicRemoveReason"]))
         yield from super().moves()
 
     def _start(self):
@@ -154,7 +163,7 @@ class NodeJob(Job):
         if self._fate == "memory":
             self.set(MemoryUsage=2001)
             assert self.policy("periodic_remove")
-            return self.remove(self.evaluate(self.dag.node_commands["MY.PeriodicRemoveReason"]))
+            return self.remove(self.evaluate(self.node.commands["MY.PeriodicRemoveReason"]))
         if self._fate == "skip":
             del self.read[-1]
         exit_code = EXIT_CODES.get(self._fate, 0)

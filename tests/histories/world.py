@@ -13,12 +13,13 @@ from tests.histories.audit import Audit
 from tests.histories.checks import Checks
 from tests.histories.faults import Faults
 from tests.histories.ledger import Ledger, Task
+from tests.histories.pack import PackJob
 from tests.histories.schedd import Helpers, Schedd
 from tests.histories.service import OFTEN, SCHEDDS, SELDOM, Service, settings, taking_over
 from tests.histories.storage import Client, Store
 from tests.histories.story import DAY, HOUR, MINUTE, Story
 from tests.histories.wrapper import OUTPUT, STORAGE, event_name
-from worker.api import JobState, ResubmitRequest, RoundState, Status, replace
+from worker.api import JobState, Resources, ResubmitRequest, RoundState, Status, replace
 from worker.cli.repair import rebuild
 from worker.client.recovery import recover
 from worker.client.submit import Checked, enqueue
@@ -38,7 +39,7 @@ def _pick(items, number):
     return items and [items[-1 - number % len(items)]]
 
 
-def _work(name, user, plots, generates):
+def _work(name, user, plots, generates, per_slot=1):
     """Return a request, its inputs, and the plots by input. Each job gets two events or two files."""
     numbers = range(1, 2 * len(plots) + 1)
     if generates:
@@ -54,6 +55,8 @@ def _work(name, user, plots, generates):
         job_type="PrivateMC" if generates else "Analysis", script="job.sh", output_files=(OUTPUT,)
     )
     request = TaskRequest(name=name, user=Submitter(name=user), payload=payload, data=data)
+    if per_slot > 1:
+        request = replace(request, resources=Resources(runtime_min=600, per_slot=per_slot))
     return request, inputs, {last: plot.split() for last, plot in zip(inputs[1::2], plots, strict=True)}
 
 
@@ -157,21 +160,24 @@ class World:
 
     # Users.
 
-    def submit(self, plots, schedd=None, user="alice", output_bytes=100, generates=False):
+    def submit(self, plots, schedd=None, user="alice", output_bytes=100, generates=False, per_slot=1):
         if len(self.ledger.tasks) < MOST_TASKS:
             name = f"270115_080000:{user}_crab_task{len(self.ledger.tasks)}"
-            request, inputs, plots = _work(name, user, plots, generates)
+            request, inputs, plots = _work(name, user, plots, generates, per_slot)
             task = self.ledger.tasks[name] = Task(name, inputs, plots, output_bytes, self.story.now)
             task.accepted = bool(self.service.command("submit", replace(request, schedd=schedd)))
 
     def submit_alike(self, *plots_of_each):
-        """Tasks that ask for one folder at the storage site: they have one tag, and come in one second."""
+        """Tasks that ask for one folder at the storage site: they have one tag, and come in one second.
+
+        The second packs its jobs.
+        """
         self.wait(1)
         now, output = self.story.now, OutputRequest(destination=STORAGE, publish_name="v1")
-        for plots in plots_of_each:
+        for plots, per_slot in zip(plots_of_each, (1, 3), strict=False):
             if len(self.ledger.tasks) < MOST_TASKS:
                 name = task_name("alice", f"task{len(self.ledger.tasks)}", now)
-                request, *work = _work(name, "alice", plots, generates=False)
+                request, *work = _work(name, "alice", plots, False, per_slot)
                 self._enqueues(
                     "submit",
                     partial(enqueue, self.service.client, Checked(replace(request, output=output), [])),
@@ -395,6 +401,10 @@ class World:
     def end_job(self, number):
         for job in _pick(self._running_jobs(), number):
             job.end()
+
+    def evict(self, number, with_files=True):
+        for job in _pick((job for job in self._running_jobs() if isinstance(job, PackJob)), number):
+            job.evict(with_files)
 
     def delay_posts(self, number):
         for dag in _pick((dag for dag in self.dags if dag.may_go_on), number):

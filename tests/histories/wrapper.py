@@ -26,7 +26,7 @@ def inputs_of(spec):
 
 def files_of(job, exit_code):
     """Return the result and the report. Only a job that has succeeded has an output."""
-    spec, size = job.node.spec, job.dag.task.output_bytes
+    spec, size = job.spec, job.dag.task.output_bytes
     name, output = f"read_{spec.id}.txt", "".join(f"{line}\n" for line in job.read).encode()
     report = {"format": FORMAT, "retry": job.retry, "exit_code": exit_code, "site": SITE, "wall_s": 1}
     members = {

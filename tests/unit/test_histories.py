@@ -535,3 +535,37 @@ def test_an_outage_of_the_artifact_store_fails_no_job_that_awaits_its_delivery(w
         Deliver().run(world.service.worker, record.name)
     assert world.service.worker.store.get(record.name).counts == {"transferring": 1}
     assert [(record.status, len(record.rounds)) for record in play_out(world)] == [(Status.COMPLETED, 1)]
+
+
+def packed(*plots, output_bytes=100):
+    return "submit", plots, None, "alice", output_bytes, False, len(plots)
+
+
+def attempts(world):
+    jobs = next(iter(world.checks.jobs.values()))
+    return {job.id: [attempt.exit_code for attempt in job.attempts] for job in jobs.values()}
+
+
+def test_a_job_of_a_pack_has_the_usual_retries_after_the_usual_delay(world):
+    record = go(world, packed("passing passing passing", "ok", "memory"), *[WORK] * 8)
+    assert attempts(world) == {"1": [8001], "2": [0], "3": [50660, 0]} and not record.ended
+    go(world, *[("work", 16 * MINUTE), WORK, WORK] * 3)
+    assert attempts(world) == {"1": [8001] * 3, "2": [0], "3": [50660, 0]} and go(world).ended
+    play_out(world)
+
+
+def test_jobs_that_a_lost_slot_may_have_stored_are_rerun_and_never_recovered(world):
+    go(world, ("submit_alike", ["ok"], ["ok", "slow-ok"]), *[WORK] * 3, ("evict", 0, False), ("kill", 0))
+    go(world, *[WORK] * 3, ("recover", 0))
+    assert len(world.checks.records) == 2 and len(world.ledger.at_the_site) == 2
+    go(world, ("resubmit", 0))
+    assert [record.status for record in play_out(world)] == [Status.COMPLETED] * 2
+
+
+def test_a_restored_record_finds_the_results_of_a_tidied_pack(world):
+    go(world, packed("ok", "final", "ok", output_bytes=2_000_000), WORK, ("back_up",), *[WORK] * 5)
+    go(world, *[("work", HOUR)] * 2)
+    assert (world.dags[0].folder / "jobs/result.1.0.zip").read_text().startswith("stored as 1=")
+    go(world, ("restore",), *[WORK] * 5)
+    assert attempts(world) == {"1": [0], "2": [8002], "3": [0]}
+    play_out(world)

@@ -1,5 +1,6 @@
 """`taskworker submit`, and `taskworker plan`, which is its dry run."""
 
+import math
 import os
 import re
 import sys
@@ -42,6 +43,7 @@ from worker.model.jobs import JobSpec, Plan
 from worker.model.request import TaskRequest
 from worker.planning import dry_run, scratch_artifacts
 from worker.settings.loading import load_settings
+from worker.sites.profiles import place
 from worker.stack.path_warnings import warnings_about_paths
 from worker.stack.task_paths import TaskPaths
 from worker.store.bundle import DESCRIPTION
@@ -177,6 +179,9 @@ class _Planned:
     warnings: list[str]
     plan: Plan | None = None
     """None for a task that reads another's outputs."""
+    slots: int | None = None
+    """The number of HTCondor jobs."""
+    per_slot: int = 1
 
     @property
     def jobs(self) -> list[JobSpec]:
@@ -186,12 +191,18 @@ class _Planned:
     def size(self) -> str:
         if not self.plan:
             return "its jobs are made when its Data.inputTask is whole"
-        return f"{len(self.jobs)} {'' if self.plan.stage == 'jobs' else f'{self.plan.stage} '}job(s)"
+        shared = f" in {self.slots} slot(s), up to {self.per_slot} in each" * (self.per_slot > 1)
+        return f"{len(self.jobs)} {'' if self.plan.stage == 'jobs' else f'{self.plan.stage} '}job(s){shared}"
 
     def json(self) -> dict[str, object]:
         made = self.plan
         head = {"name": self.request.name, "stage": made and made.stage, "summary": made and made.summary}
-        return {**head, "warnings": self.warnings, "jobs": [*map(msgspec.structs.asdict, self.jobs)]}
+        return {
+            **head,
+            "slots": self.slots,
+            "warnings": self.warnings,
+            "jobs": [*map(msgspec.structs.asdict, self.jobs)],
+        }
 
 
 def _plan_all(tasks: Sequence[object], overrides: Overrides, out: Path | None, *, as_json: bool) -> None:
@@ -205,7 +216,11 @@ def _plan_all(tasks: Sequence[object], overrides: Overrides, out: Path | None, *
         context = dry_run(request, settings, artifacts)
         if out:
             _write_files(context, out / request_name(request.name) if tasks[1:] or request.label else out)
-        return _Planned(request, [*context.record.warnings, *warnings], context.round_jobs()[0])
+        made, nodes = context.round_jobs()
+        profiles = place(context, made, nodes).profiles
+        slots = sum(math.ceil(len(profile.job_ids) / profile.per_slot) for profile in profiles)
+        per_slot = max(profile.per_slot for profile in profiles)
+        return _Planned(request, [*context.record.warnings, *warnings], made, slots, per_slot)
 
     def act(label: str) -> Outcome:
         with scratch_artifacts() as (artifacts, _):

@@ -28,7 +28,12 @@ from worker.model.waiting import waiting_for
 from worker.settings.loading import load_settings
 
 _NO_ATTEMPT = Attempt(retry=0, exit_code=0)
-_UNITS = {"maxMemoryMB": "MB", "maxJobRuntimeMin": "min", "numCores": "core(s)"}
+_UNITS = {
+    "maxMemoryMB": "MB",
+    "maxJobRuntimeMin": "min",
+    "numCores": "core(s)",
+    "jobsPerSlot": "jobs to a slot",
+}
 
 MAX_CAUSES = 10
 
@@ -129,6 +134,7 @@ def _asked(asked: Resources) -> str:
     minutes = f"{asked.runtime_min} min" if time_limit(asked.runtime_min) else "no time limit"
     text = f"{asked.memory_mb} MB, {minutes}, {asked.cores} core(s), priority {asked.priority}"
     text += f", {asked.disk_mb} MB of disk" if asked.disk_mb else ""
+    text += f", {asked.per_slot} to a slot" * (asked.per_slot > 1)
     lists = {"at": asked.whitelist, "not at": (*(asked.blacklist or ()), *asked.avoid)}
     return text + "".join(f", {word} {' '.join(sites)}" for word, sites in lists.items() if sites)
 

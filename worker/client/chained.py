@@ -22,6 +22,7 @@ from worker.model.jobs import Resources
 from worker.model.outputs import merge_folder, output_kinds
 from worker.model.record import Record
 from worker.model.request import DataRequest, Payload, TaskRequest, merge_name
+from worker.model.run_time import slot_minutes
 from worker.model.states import Status
 from worker.results.output_folder import claim
 from worker.services import Services
@@ -96,7 +97,11 @@ def merge_request(first: TaskRequest) -> TaskRequest | None:
             container_image=payload.container_image,
         ),
         resources=replace(
-            first.resources, cores=1, memory_mb=min(first.resources.memory_mb, Resources().memory_mb)
+            first.resources,
+            cores=1,
+            memory_mb=min(first.resources.memory_mb, Resources().memory_mb),
+            runtime_min=slot_minutes(first.resources.runtime_min, first.resources.per_slot),
+            per_slot=1,
         ),
         data=DataRequest(splitting="Merge", input_task=first.name),
         output=replace(

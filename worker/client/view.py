@@ -18,6 +18,8 @@ from worker.model import exit_codes
 from worker.model.history import JobHistory, count_states, job_histories
 from worker.model.jobs import JobState, from_ranges
 from worker.model.record import Record
+from worker.model.request import LOCAL
+from worker.model.run_time import jobs_that_fit
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.services import Services
@@ -31,6 +33,8 @@ WRAPPER_MB = 50
 TIME_MARGIN = 1.5
 """Sites differ in speed."""
 START_MIN = 10
+SHORT_MIN, SLOT_MIN, FEWEST_SLOTS = 5, 30, 10
+"""Jobs this short are advised to share slots of about this length, of which so many can run at once."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Usage:
     """What to ask for, by key of the task file. A key is left out if these jobs cannot tell."""
 
 
-def usage_of(jobs: Iterable[JobHistory], settings: Settings) -> Usage | None:
+def usage_of(jobs: Iterable[JobHistory], settings: Settings, *, can_pack: bool = False) -> Usage | None:
     # Probe jobs stop after a fixed time, so they do not show what a real job needs.
     real = [job for job in jobs if job.round.stage != "probe"]
     measured = [
@@ -71,6 +75,15 @@ def usage_of(jobs: Iterable[JobHistory], settings: Settings) -> Usage | None:
     if exit_codes.WALL_TIME not in cut_short and all(job.round.stage == "jobs" for job in real):
         minutes = max(wall) / settings.jobs.seconds_per_minute * TIME_MARGIN + START_MIN
         advised["maxJobRuntimeMin"] = min(_up_to(minutes, 5), settings.limits.max_runtime_min)
+    usual_min = median(wall) / settings.jobs.seconds_per_minute
+    if can_pack and usual_min < SHORT_MIN and (runtime_min := advised.get("maxJobRuntimeMin")):
+        per_slot = min(
+            int(SLOT_MIN / max(usual_min, 0.01)),
+            max(job.round.size for job in real) // FEWEST_SLOTS,
+            jobs_that_fit(runtime_min, settings.limits.max_runtime_min),
+        )
+        if per_slot >= 2 * max(job.node.asked.per_slot for job in real):
+            advised["jobsPerSlot"] = per_slot
     cores = max(job.node.asked.cores for job, _ in measured)
     if cores > 1 and busy_cores < cores / 2:
         advised["numCores"] = max(1, math.ceil(busy_cores))
@@ -235,7 +248,7 @@ def view_of(services: Services, name: str) -> TaskView:
     stats = services.stats.get_many(sorted({round_.schedd for round_ in record.live_rounds if round_.schedd}))
     jobs = job_histories(record, nodes)
     unreachable = [name for name in stats if stats[name].unreachable]
-    usage = usage_of(jobs.values(), services.settings)
+    usage = usage_of(jobs.values(), services.settings, can_pack=record.origin == LOCAL)
     merges = []
     with suppress(Unreadable):
         if merge := merge_of(services.store, record):

@@ -21,6 +21,8 @@ If Redis holds a lower number, as after a restore, it has not seen this DAG end.
 """
 BUNDLE = "CRAB_Bundle"
 """On a DAG: the artifact that it unpacks."""
+PACKED_JOBS = "CRAB_PackedJobs"
+"""On a node that is a pack: the ids of its jobs, separated by commas. Its CRAB_Id is the first of them."""
 KILLED = "The task was killed"
 """The RemoveReason of a killed task's DAG begins with this. It is a fixed mark: never reword it."""
 BY_US = "(as by condor_rm)"
@@ -82,6 +84,10 @@ def dag_of(record: Record, round_: Round) -> Expr:
 def killed_jobs_text(ids: set[str]) -> str:
     """Return the value of KILLED_JOBS. Ids that do not fit into the ad are sent when these have ended."""
     return " ".join(sorted(ids, key=job_order)[:_MAX_KILLED_JOBS])
+
+
+def jobs_in(node: Ad) -> list[str]:
+    return str(node.get(PACKED_JOBS) or node.get("CRAB_Id")).split(",")
 
 
 def has_started(ad: Ad) -> bool:

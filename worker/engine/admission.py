@@ -8,6 +8,7 @@ from worker.errors import Mistakes, Refuse, quoted
 from worker.model.base import replace
 from worker.model.jobs import QueueNeeds, Resources
 from worker.model.request import LOCAL, TASK_NAME, TaskRequest
+from worker.model.run_time import MOST_PER_SLOT, jobs_that_fit, share_of
 from worker.model.states import Command
 from worker.settings import Settings
 from worker.settings.core import LimitSettings
@@ -61,6 +62,8 @@ def limited(asked: Resources, limits: LimitSettings, *, resubmit: bool) -> tuple
     for field, value in ((_MEMORY, asked.memory_mb), (_RUNTIME, asked.runtime_min)):
         if value < 1:
             mistakes.add(f"{field} is {value}; it must be at least 1.")
+    if not 1 <= asked.per_slot <= MOST_PER_SLOT:
+        mistakes.add(f"jobsPerSlot is {asked.per_slot}; it must be from 1 to {MOST_PER_SLOT}.")
     if not -(2**31) < asked.priority < 2**31:
         mistakes.add(f"priority is {asked.priority}; it must lie within ±{2**31 - 1}.")
     cap = memory_cap(asked.cores, limits, resubmit=resubmit)
@@ -81,6 +84,12 @@ def limited(asked: Resources, limits: LimitSettings, *, resubmit: bool) -> tuple
             f"{_RUNTIME} was lowered from {asked.runtime_min} to the limit of {limits.max_runtime_min}."
         )
         asked = replace(asked, runtime_min=limits.max_runtime_min)
+    if asked.per_slot > (fitting := jobs_that_fit(asked.runtime_min, limits.max_runtime_min)):
+        warnings.append(
+            f"jobsPerSlot is {asked.per_slot}, but a slot has at most {limits.max_runtime_min} min, which is "
+            f"enough for {fitting} job(s) of {asked.runtime_min} min. With a maxJobRuntimeMin of "
+            f"{share_of(limits.max_runtime_min, asked.per_slot)}, all would fit."
+        )
     return asked, warnings
 
 

@@ -103,10 +103,11 @@ def chosen_by_user(
     changes = {field: value for field in fields if (value := getattr(request, field)) is not None}
 
     @cache
-    def granted(before: Resources) -> tuple[Resources, list[str]]:
-        return limited(replace(before, avoid=(), **changes), settings.limits, resubmit=True)
+    def granted(before: Resources, first: Resources) -> tuple[Resources, list[str]]:
+        asked = replace(before, avoid=(), per_slot=first.per_slot, **changes)
+        return limited(asked, settings.limits, resubmit=True)
 
-    grants = {job_id: granted(jobs[job_id].last_asked) for job_id in chosen}
+    grants = {job_id: granted(jobs[job_id].last_asked, jobs[job_id].parts[0][1].asked) for job_id in chosen}
     warnings = sorted({warning for _, warnings in grants.values() for warning in warnings})
     return {job_id: asked for job_id, (asked, _) in grants.items()}, warnings
 
@@ -188,6 +189,12 @@ def rerun_for(job: JobHistory, settings: Settings, *, raise_limits: bool = True)
         count = len(job.refused_by) % (jobs.retries + 1)
         delay_s = jobs.retry_delay_s if count > 1 else 0
         return Rerun(asked, "a schedd refused them", True, delay_s) if count else None
+    if job.node.stopped_by is StoppedBy.NEIGHBOUR:
+        return Rerun(asked, "their slot did not get to them", before_next_stage=True)
+    if job.node.stopped_by is StoppedBy.SLOT:
+        return Rerun(replace(asked, per_slot=1), "their shared slot was lost", before_next_stage=True)
+    if job.node.stopped_by is StoppedBy.RETRY:
+        return Rerun(replace(asked, per_slot=1), "a retry", True, jobs.retry_delay_s)
     if not job.node.attempts or job.node.may_have_succeeded:
         return None
     last = job.node.attempts[-1]

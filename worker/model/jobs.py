@@ -42,6 +42,8 @@ class Resources(Frozen, frozen=True, kw_only=True):
     """Sites where the job could not read its input; left out as long as another site remains."""
     disk_mb: int | None = None
     """None leaves the request for disk to the schedd's default."""
+    per_slot: int = 1
+    """How many such jobs one HTCondor job may run in turn."""
 
 
 class ShellCommand(Frozen, frozen=True, kw_only=True):
@@ -120,7 +122,7 @@ class JobState(StrEnum):
 
 
 class Attempt(Frozen, frozen=True, kw_only=True):
-    """One HTCondor job that has ended."""
+    """One run of a job that has ended."""
 
     retry: int
     exit_code: int
@@ -145,6 +147,8 @@ class Attempt(Frozen, frozen=True, kw_only=True):
     """The sizes of its "report" and "result", while they are only at the schedd."""
     disk_mb: int | None = None
     """If it was removed for disk: what it had used or been given, whichever is more."""
+    pack: str | None = None
+    """If it shared its HTCondor job with other jobs: the id of the first of them."""
 
     @property
     def cause(self) -> str:
@@ -158,7 +162,7 @@ class Attempt(Frozen, frozen=True, kw_only=True):
 
 
 class StoppedBy(StrEnum):
-    """What stopped a job through no fault of its own. Such a job is run again automatically."""
+    """What kept a job from its end or its retries. Such a job is run again automatically."""
 
     HOLD = "hold"
     """DAGMan removed its jobs when its DAG was put on hold."""
@@ -166,6 +170,12 @@ class StoppedBy(StrEnum):
     """An operator gave up on its schedd."""
     REFUSAL = "refusal"
     """Its schedd did not let DAGMan submit it. The number of new rounds for this is limited."""
+    NEIGHBOUR = "neighbour"
+    """Its pack ended early because of another job."""
+    SLOT = "slot"
+    """Its pack lost its slot, perhaps because of this job."""
+    RETRY = "retry"
+    """It failed in a pack, with an exit code that is retried."""
 
 
 class Node(Frozen, frozen=True, kw_only=True):

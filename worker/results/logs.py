@@ -9,7 +9,7 @@ from itertools import islice
 
 from worker.errors import Fail, Retry
 from worker.model.history import JobHistory
-from worker.model.jobs import Attempt, JobState
+from worker.model.jobs import Attempt, JobState, job_order
 from worker.services import Services
 from worker.store.results import LOGS, MAIN_LOG, Chunks, DamagedResult, files_in, result_files
 from worker.store.task_jobs import history_of
@@ -17,6 +17,7 @@ from worker.store.task_jobs import history_of
 MAX_MB = 10
 FOLLOW_INTERVAL_S = 2
 _GOES_ON = b"\n== These are the log's first %d MB. After the job, `getlog --out` writes it all\n" % MAX_MB
+_HEADING = re.compile(rb"\n== The result of job (\d{1,18}(?:-\d{1,18})?)\n")
 _LEFT_OUT = re.compile(rb"\n== (\d{1,18}) bytes of output are left out here\n")
 
 
@@ -51,11 +52,22 @@ def _running_log(services: Services, name: str, job: JobHistory) -> bytes:
         return b""
     try:
         packed = services.condor.peek(schedd, condor_id, ".zip", MAX_MB << 20)
-        return _main_log(files_in(BytesIO(packed), LOGS))
+        return _main_log(files_in(BytesIO(_own_part(packed, job)), LOGS))
     except DamagedResult:
         raise Retry(f"The log of job {job.id} cannot be read just now: it is being packed.") from None
     except Retry as error:
         raise Retry(f"The log of job {job.id} cannot be read while it runs: {error}") from None
+
+
+def _own_part(packed: bytes, job: JobHistory) -> bytes:
+    """Return a job's result. The jobs of a pack share a file, in which each has a heading."""
+    _, *parts = _HEADING.split(packed)
+    if not parts or job.node.asked.per_slot == 1:
+        return packed
+    if job.id.encode() in (by_job := dict(zip(parts[::2], parts[1::2], strict=True))):
+        return by_job[job.id.encode()]
+    why = "it has not begun" if job_order(job.id) > job_order(parts[-2].decode()) else "it has ended"
+    raise Retry(f"{why}, and its slot is at job {parts[-2].decode()}. The log comes when the slot ends.")
 
 
 def _main_log(files: Iterator[tuple[str, Chunks]]) -> bytes:

@@ -3,6 +3,7 @@
 Shaper plugins can add attributes and ban sites. Their answers are checked here.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +20,8 @@ from worker.model.ads import Expr, Scalar, Value
 from worker.model.base import replace
 from worker.model.jobs import JobSpec, Nodes, Plan, QueueNeeds, Resources
 from worker.model.request import TaskRequest
-from worker.model.run_time import time_limit
+from worker.model.run_time import jobs_that_fit, slot_minutes, time_limit
+from worker.settings import Settings
 from worker.sites import ads
 from worker.sites.platforms import Platform, microarch_level, overridden, platform_of
 from worker.sites.queues import Demand, policy, queues_by_site
@@ -84,6 +86,8 @@ class Profile:
     """The submit commands that affect matching."""
     choice: SiteChoice
     demand: Demand
+    per_slot: int = 1
+    """How many of the jobs share a slot. `commands` and `demand` are those of the slot."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,39 @@ class Placement:
     profiles: list[Profile]
     warnings: list[str]
     extra_jdl: ExtraJdl
+
+
+SPARE_MEMORY_MB, SPARE_MEMORY_SHARE = 100, 0.1
+MOST_PACK_RESULTS_MB = 1000
+"""A pack's results are fetched from the schedd as one file."""
+
+
+def pack_results_mb(jobs: int, settings: Settings) -> int:
+    """Return the size of its results above which a pack starts no further job."""
+    each_mb = settings.stageout.max_returned_mb + math.ceil(2 * settings.stageout.max_log_kb / 1024)
+    return min(jobs * each_mb, MOST_PACK_RESULTS_MB)
+
+
+def slot_for(asked: Resources, jobs: int, settings: Settings) -> Resources:
+    """Return what an HTCondor job asks for, if there are so many jobs that each ask for `asked`.
+
+    A pack has memory to spare, so that the wrapper stops a job that grows before the pool stops the slot.
+    It takes none beyond what is sure to be on offer. Its disk holds the sandbox twice, and the results.
+    """
+    limits = settings.limits
+    count = min(asked.per_slot, jobs, jobs_that_fit(asked.runtime_min, limits.max_runtime_min))
+    if count == 1:
+        return replace(asked, per_slot=1)
+    memory_mb = asked.memory_mb + max(SPARE_MEMORY_MB, int(asked.memory_mb * SPARE_MEMORY_SHARE))
+    if asked.memory_mb <= (sure_mb := limits.memory_per_core_mb * asked.cores):
+        memory_mb = min(memory_mb, sure_mb)
+    return replace(
+        asked,
+        per_slot=count,
+        memory_mb=memory_mb,
+        runtime_min=slot_minutes(asked.runtime_min, count),
+        disk_mb=asked.disk_mb and 2 * asked.disk_mb + pack_results_mb(count, settings),
+    )
 
 
 def place(context: Context, plan: Plan, nodes: Nodes) -> Placement:
@@ -161,6 +198,7 @@ class Placer:
     def _profile(
         self, job_ids: list[str], data: tuple[str, ...] | None, asked: Resources, needs: QueueNeeds | None
     ) -> Profile:
+        asked = slot_for(asked, len(job_ids), self._services.settings)
         demand, shaped = self._demand(asked, needs), self._shaped(asked)
         choice, of_sites = self._sites(data, asked, demand, {**shaped.bans, **self._bans(demand)})
         required = [of_sites]
@@ -193,7 +231,8 @@ class Placer:
             commands = {
                 name: value for name, value in commands.items() if name.lower() not in replaced
             } | above
-        return Profile(job_ids, commands | {"requirements": all_of(*conditions)}, choice, demand)
+        commands["requirements"] = all_of(*conditions)
+        return Profile(job_ids, commands, choice, demand, asked.per_slot)
 
     def _demand(self, asked: Resources, needs: QueueNeeds | None) -> Demand:
         if needs:

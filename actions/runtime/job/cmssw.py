@@ -11,7 +11,7 @@ from .job import Job
 from .log import in_unicode, to_json
 from .process import failed, run
 from .report import REPORT_NAME, list_inputs, read_framework_report, read_progress
-from .sandbox import unpack_sandbox
+from .sandbox import unpack_inputs
 from .script import run_program, run_script
 
 PICKLE = "PSet.pkl"
@@ -27,9 +27,15 @@ _RUNTIME = 'tw_runtime=$(cd "$tw_release" && scramv1 runtime -sh) && eval "$tw_r
 
 def enter_release(job: Job) -> Dict[str, str]:
     """Make the project, unpack the sandbox, and return the release's environment."""
+    environment = job.once(job, _set_release_up)
+    job.write_description()
+    return {**environment, **{name: job.variables[name] for name in ("CRAB_Id", "CRAB_Retry")}}
+
+
+def _set_release_up(job: Job) -> Dict[str, str]:
     _scram(job, _PROJECT, "scram project")
     # The sandbox adds the user's libraries to the project, so it comes before the runtime is computed.
-    unpack_sandbox(job)
+    unpack_inputs(job)
     _scram(job, _RUNTIME, "scram runtime")
     variables = os.fsdecode((job.scratch / "environment").read_bytes()).split("\0")
     return dict(variable.split("=", 1) for variable in variables if variable)

@@ -18,6 +18,8 @@ CANNOT_EXECUTE = 50111
 BAD_REPORT = 50115
 NOT_ACCEPTED = 50118
 CANNOT_MERGE = 50119
+MEMORY = 50660
+WALL_TIME = 50664
 TERMINATED = 50669
 NO_OUTPUT = 60302
 STAGE_OUT = 60307
@@ -53,7 +55,10 @@ def permanent_error_code(text: str) -> Optional[int]:
     return next((code for code, words in _PERMANENT.items() if re.search(words, text, re.IGNORECASE)), None)
 
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+LIMIT_SIGNAL = signal.SIGUSR2
+"""The wrapper sends it to itself, to stop one job of a pack."""
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, LIMIT_SIGNAL)
+_received: List[int] = []
 
 
 def signal_name(number: int) -> Optional[str]:
@@ -62,13 +67,20 @@ def signal_name(number: int) -> Optional[str]:
     return next((known.name for known in Signals if known == number), None)
 
 
-def _ignore_stop_signals() -> None:
+def note_stop_signals() -> None:
+    """From now on they stop nothing, and only `was_stopped_from_outside` tells of them."""
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda got, _: _received.append(got))
+
+
+def was_stopped_from_outside() -> int:
+    """Return the signal, or 0."""
+    return next((number for number in _received if number != LIMIT_SIGNAL), 0)
 
 
 def _stop(number: int, _frame: object) -> None:
-    _ignore_stop_signals()
+    note_stop_signals()
+    _received.append(number)
     raise Failure(TERMINATED, f"The job was stopped from outside, by {signal_name(number)}.")
 
 
@@ -78,9 +90,11 @@ def stoppable() -> Iterator[None]:
     for number in STOP_SIGNALS:
         signal.signal(number, _stop)
     try:
+        if was_stopped_from_outside():
+            _stop(was_stopped_from_outside(), None)
         yield
     finally:
-        _ignore_stop_signals()
+        note_stop_signals()
 
 
 @contextlib.contextmanager
@@ -94,4 +108,5 @@ def uninterrupted() -> Iterator[None]:
         for number, handler in handlers.items():
             signal.signal(number, handler)
         if came:
+            _received.extend(came)
             _stop(came[0], None)

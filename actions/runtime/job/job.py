@@ -5,12 +5,15 @@ import os
 import time
 
 from .failure import INTERNAL, Failure
-from .light import Any, Dict, FrozenSet, Iterable, List, NamedTuple, Tuple
+from .light import Any, Callable, Dict, FrozenSet, Iterable, List, Mapping, NamedTuple, Tuple
 from .log import Log, from_json, to_json
 from .paths import Path
 
 FORMAT = 1
 DESCRIPTION = "job.json"
+
+SetUp = Callable[["Job"], Dict[str, str]]
+"""Fills the job's folder with what is the same for every job. Returns the release's environment, if any."""
 
 
 class Job(NamedTuple):
@@ -42,6 +45,10 @@ class Job(NamedTuple):
     """The files that an output module went on to at its maxSize, each with its declared output's name."""
     earlier: Dict[Path, Tuple[int, ...]]
     """The inode, mtime and size of possible outputs and reports that existed before the program ran."""
+    peaks_kb: List[int]
+    """The memory of each program that has ended."""
+    once: Callable[["Job", SetUp], Dict[str, str]]
+    """Calls the function, or does what it did for an earlier job of the slot."""
 
     @property
     def id(self) -> str:
@@ -83,7 +90,11 @@ def read_spec(jobs_file: Path, job_id: str, task: Dict[str, Any]) -> Dict[str, A
     stored = next((job for job in read_body(jobs_file) if job["id"] == job_id), None)
     if stored is None:
         raise Failure(INTERNAL, f"{jobs_file.name} does not describe job {job_id}.")
-    spec = {"id": job_id, **task["job_defaults"], **stored}
+    return with_defaults(stored, task)
+
+
+def with_defaults(stored: Mapping[str, Any], task: Mapping[str, Any]) -> Dict[str, Any]:
+    spec = {"id": stored["id"], **task["job_defaults"], **stored}
     for name, defaults in task["part_defaults"].items():
         if spec[name] is not None:
             spec[name] = {**defaults, **spec[name]}

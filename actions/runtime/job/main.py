@@ -49,49 +49,70 @@ class Steps(NamedTuple):
 
 
 def main(call: Call, folders: JobFolders) -> int:
-    report: Dict[str, Any] = {"format": FORMAT, "retry": call.retry, "exit_code": 0, "started": time.time()}
-    report["returned"] = []
-    site = report["site"] = site_name()
+    report = new_report(call)
     starter = chirp_contact(folders.start) if folders.in_pool else []
-    with _recording_failure(report):
+    with recording_failure(report):
         task = read_body(folders.take("task.json"))
         spec = read_spec(folders.take(call.jobs_file), call.job_id, task)
-        steps = _steps(task, spec)
+        steps = steps_for(task, spec)
         folders.take(sys.argv[0])
-        job = Job(
-            task=task,
-            spec=spec,
-            retry=call.retry,
-            round=call.round,
-            sandbox=folders.take("sandbox.tar.gz"),
-            folder=folders.folder,
-            scratch=folders.scratch,
-            found=folders.names(),
-            variables=_variables(call, folders, task, site),
-            program_variables={},
-            log=Log(folders.scratch / "job_out.txt", task["max_log_kb"] * 1024),
-            report=report,
-            returned={},
-            written={},
-            continuations={},
-            earlier={},
-        )
+        job = new_job(call, folders, task, spec, folders.take("sandbox.tar.gz"), report)
         with saving_log(job.log, folders.result):
-            _attempt(job, steps)
-        try:
-            write_result(folders.result, job.log.so_far(), job.returned)
-        except OSError as error:
-            report["returned"] = []
-            _free_disk_space(folders)
-            write_result(folders.result, job.log.so_far(), {})
-            raise Failure(INTERNAL, f"The job's files cannot be packed: {error}.") from None
+            attempt(job, steps)
+        note_end(job)
+        save_result(job, folders)
     _write_report(folders, {**report, "ended": time.time()})
     code: int = report["exit_code"]
     chirp_exit_code(starter, code)
     return (code & 0xFF) or int(code != 0)
 
 
-def _steps(task: Mapping[str, Any], spec: Mapping[str, Any]) -> Steps:
+def new_report(call: Call) -> Dict[str, Any]:
+    report = {"format": FORMAT, "retry": call.retry, "exit_code": 0, "started": time.time()}
+    return {**report, "returned": [], "site": site_name()}
+
+
+def new_job(
+    call: Call,
+    folders: JobFolders,
+    task: Dict[str, Any],
+    spec: Dict[str, Any],
+    sandbox: Path,
+    report: Dict[str, Any],
+) -> Job:
+    return Job(
+        task=task,
+        spec=spec,
+        retry=call.retry,
+        round=call.round,
+        sandbox=sandbox,
+        folder=folders.folder,
+        scratch=folders.scratch,
+        found=folders.names(),
+        variables=_variables(call, folders, task, report["site"]),
+        program_variables={},
+        log=Log(folders.scratch / "job_out.txt", task["max_log_kb"] * 1024),
+        report=report,
+        returned={},
+        written={},
+        continuations={},
+        earlier={},
+        peaks_kb=[],
+        once=lambda job, set_up: set_up(job),
+    )
+
+
+def save_result(job: Job, folders: JobFolders) -> None:
+    try:
+        write_result(folders.result, job.log.so_far(), job.returned)
+    except OSError as error:
+        job.report["returned"] = []
+        _free_disk_space(folders)
+        write_result(folders.result, job.log.so_far(), {})
+        raise Failure(INTERNAL, f"The job's files cannot be packed: {error}.") from None
+
+
+def steps_for(task: Mapping[str, Any], spec: Mapping[str, Any]) -> Steps:
     """Import only the modules that this job needs. Do it now, because the wrapper's archive is moved next."""
 
     def load(module: str) -> Any:
@@ -126,10 +147,10 @@ def _variables(
     return {name: str(value) for name, value in variables.items() if value is not None}
 
 
-def _attempt(job: Job, steps: Steps) -> None:
+def attempt(job: Job, steps: Steps) -> None:
     where = f"round {job.round}, retry {job.retry}, at {job.report['site']}"
     job.log.note(f"Job {job.id} of {job.task['name']}, {where}, with Python {sys.version.split()[0]}")
-    with _recording_failure(job.report), stoppable():
+    with recording_failure(job.report), stoppable():
         for check in steps.checks:
             check(job)
         steps.run(job)
@@ -138,6 +159,9 @@ def _attempt(job: Job, steps: Steps) -> None:
             check_size(job.report)
             if job.spec["keep_outputs"]:
                 steps.deliver(job, declared if job.task["transfer_outputs"] else {})
+
+
+def note_end(job: Job) -> None:
     verdict = job.report.get("message", "").partition("\n" + QUOTE_HEADING)[0]
     if job.report["exit_code"] == TERMINATED:
         job.log.note(
@@ -172,7 +196,7 @@ def _free_disk_space(folders: JobFolders) -> None:
 
 
 @contextlib.contextmanager
-def _recording_failure(report: Dict[str, Any]) -> Iterator[None]:
+def recording_failure(report: Dict[str, Any]) -> Iterator[None]:
     """Put an exception's exit code and message into the report, unless an earlier failure is there."""
     try:
         yield

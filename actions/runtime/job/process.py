@@ -45,7 +45,10 @@ def run(
     reader = threading.Thread(target=_drain, args=(readable, job.log), daemon=True)
     try:
         reader.start()
-        _, status = os.waitpid(pid, 0)
+        ended = 0
+        while ended != pid:  # in a pack, the wrapper also gets the processes whose parents have ended
+            ended, status, usage = os.wait4(-1, 0)
+        job.peaks_kb.append(usage.ru_maxrss)
         if outputs and not status:
             await_writers(pid, outputs)
     finally:
@@ -88,6 +91,7 @@ def _start(
 def measured(job: Job) -> Iterator[None]:
     """Put the time and memory that the block's programs use into the report."""
     started, before = time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN)
+    job.peaks_kb.clear()
     try:
         yield
     finally:
@@ -96,7 +100,7 @@ def measured(job: Job) -> Iterator[None]:
             wall_s=round(time.monotonic() - started, 3),
             cpu_user_s=round(after.ru_utime - before.ru_utime, 3),
             cpu_system_s=round(after.ru_stime - before.ru_stime, 3),
-            memory_mb=round(after.ru_maxrss / 1024, 1),
+            memory_mb=round(max(job.peaks_kb, default=after.ru_maxrss) / 1024, 1),
         )
 
 

@@ -62,6 +62,11 @@ def report_text(report: Mapping[str, Any]) -> bytes:
     return to_json({key: value for key, value in report.items() if key not in work})
 
 
+def heading(job_id: str) -> bytes:
+    """Return what stands before a job's result in a pack's. `getlog` finds a running job's log by it."""
+    return f"\n== The result of job {job_id}\n".encode()
+
+
 def write_result(path: Path, log: bytes, files: Mapping[str, Path]) -> None:
     members = [(printable(name), _content(source)) for name, source in sorted(files.items())]
     with replacing(path) as file:

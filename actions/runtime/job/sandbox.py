@@ -115,10 +115,15 @@ def _unpack_with_tar(job: Job, path: Path) -> None:
 
 
 def unpack_sandbox(job: Job) -> None:
+    job.once(job, unpack_inputs)
+    job.write_description()
+
+
+def unpack_inputs(job: Job) -> Dict[str, str]:
     if job.sandbox.exists():
         inputs = unpack(job.sandbox, job.folder, lambda name: _is_allowed(job, name))
         unpack_archives(job, inputs, inputs)
-    job.write_description()
+    return {}
 
 
 def _real(job: Job, name: Path) -> str:

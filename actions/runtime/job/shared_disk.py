@@ -7,7 +7,7 @@ import os
 import re
 import socket
 import subprocess
-from typing import Any, Iterator, List, Mapping
+from typing import Any, Iterator, List, Mapping, Set
 
 from .failure import NOT_SHARED, Failure
 from .job import Job
@@ -15,6 +15,8 @@ from .job import Job
 NAMES_PRINTED = 3
 PYTHON_DEADLINE_S = 300
 _VERSION = "import sys; print('%d.%d' % sys.version_info[:2])"
+_seen_to_run: Set[str] = set()
+"""The jobs of a pack share one check."""
 
 
 def enter(job: Job) -> None:
@@ -26,7 +28,9 @@ def enter(job: Job) -> None:
         raise _failure(f"does not see {_some_of(unseen)}")
     if python:
         job.program_variables.update(python["variables"], PATH=_search_path(job, python))
-        _check_runs(job, python)
+        if python["program"] not in _seen_to_run:
+            _check_runs(job, python)
+            _seen_to_run.add(python["program"])
 
 
 def _own_paths(job: Job, shared: Mapping[str, Any]) -> Iterator[str]:

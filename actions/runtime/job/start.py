@@ -5,6 +5,8 @@ it leaves report.<id>.<retry>.json and result.<id>.<retry>.zip.
 
 A DAG gives the last argument. The job then runs in that folder itself, and the two files are in
 .crab_wrapper. Without it, the job runs in a temporary folder, and the two files are in this one.
+
+If a DAG names a pack.<job id>.json as the jobs file, all its jobs are run, and share the two files.
 """
 
 import gc
@@ -33,7 +35,12 @@ def start() -> int:
 
     from .main import Call, main
 
-    return main(Call(job_id, retry, round_, given[0] if given else retry, jobs_file), folders)
+    call = Call(job_id, retry, round_, given[0] if given else retry, jobs_file)
+    if given and jobs_file.startswith("pack."):
+        from .pack import run_pack
+
+        return run_pack(call, folders)
+    return main(call, folders)
 
 
 def _restore_library_path() -> None:

@@ -117,6 +117,7 @@ class _Reader:
         with mistakes.noted(about="catalog"):
             catalog = inputs.catalog(config, self._folders, self._file.artifacts)
         others = replace(job, scriptArgs=(), maxMemoryMB=1, maxJobRuntimeMin=None, maxDiskMB=None, priority=0)
+        others = replace(others, jobsPerSlot=1)
         key = (
             others if job.psetName else replace(others, outputFiles=(), numCores=1),
             config.general.transferOutputs,

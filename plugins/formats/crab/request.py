@@ -26,6 +26,7 @@ from worker.api import (
     outputs,
     quoted,
     replace,
+    share_of,
 )
 from worker.api import lumis as lumi_sets
 
@@ -60,16 +61,18 @@ def request_of(
     job, site = config.job_type, config.site
     payload = _payload(config, prepared, mistakes)
     output = _output(config, payload, name, user)
+    usual_min = share_of(prepared.runtime_min, job.jobsPerSlot)
     return TaskRequest(
         name=name,
         user=replace(user, group=config.user.voGroup or None, role=config.user.voRole or None),
         payload=payload,
         resources=Resources(
             memory_mb=job.maxMemoryMB,
-            runtime_min=prepared.runtime_min if job.maxJobRuntimeMin is None else job.maxJobRuntimeMin,
+            runtime_min=usual_min if job.maxJobRuntimeMin is None else job.maxJobRuntimeMin,
             disk_mb=job.maxDiskMB,
             cores=job.numCores,
             priority=job.priority,
+            per_slot=job.jobsPerSlot,
         ),
         data=_data(config, payload, prepared, mistakes),
         sites=SiteRequest(

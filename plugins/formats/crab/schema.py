@@ -66,6 +66,9 @@ class JobType(Frozen, frozen=True):
     """The cores of one job."""
     maxJobRuntimeMin: int | None = None
     """The wall time of one job. By default 1250; on an existing pool, whatever the pool allows."""
+    jobsPerSlot: int = 1
+    """Up to this many jobs, at most 100, [run in turn in one slot](packs.md). That saves most of the time of
+    short jobs. Without `maxJobRuntimeMin` they share its default. CRAB does not have this key."""
     raiseLimits: bool = True
     """Whether a job that is removed for memory, disk or wall time is run again automatically, with more."""
     priority: int = 10

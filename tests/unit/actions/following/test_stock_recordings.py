@@ -109,7 +109,7 @@ def test_the_poll_gives_the_reason_why_the_schedd_refused_a_job(follow):
 
 def test_the_post_script_finds_that_reason_in_dagmans_log(version, monkeypatch):
     monkeypatch.chdir(RECORDINGS / version / "refused")
-    assert postjob._refusal("1") == "Set +ProjectName"
+    assert postjob.refusal_of("1") == "Set +ProjectName"
 
 
 @pytest.mark.parametrize("is_lost", [False, True])

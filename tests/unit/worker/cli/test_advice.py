@@ -82,3 +82,18 @@ def test_status_has_a_cause_for_each_error_under_one_exit_code(desk):
     said = desk("status", desk.play(desk.submit("a", jobs=3), *endings)).out
     assert "2 job(s) (1, 3), exit code 1" in said and "1 job(s) (2), exit code 1" in said
     assert errors[0] in said and errors[1] in said
+
+
+def test_status_advises_short_jobs_to_share_slots_and_plan_shows_them(desk):
+    def advised(name, seconds, **job_type):
+        task = desk.play(desk.submit(name, jobs=40, JobType=job_type), *[{"wall_s": seconds}] * 40)
+        return task, desk("status", task, "--json").json["usage"]["advised"].get("jobsPerSlot")
+
+    short, per_slot = advised("a", 20)
+    assert per_slot == 4 and "4 jobs to a slot (jobsPerSlot)" in desk("status", short).out
+    assert advised("b", 600)[1] is advised("c", 20, jobsPerSlot=3)[1] is None
+    desk.store.update(short, lambda record: replace(record, origin="crabserver"))
+    assert "jobsPerSlot" not in desk("status", short).out
+    file = desk.file("d", jobs=9, JobType={"jobsPerSlot": 4})
+    assert "9 job(s) in 3 slot(s), up to 4 in each" in desk("plan", file).out
+    assert desk("plan", file, "--json").json["slots"] == 3

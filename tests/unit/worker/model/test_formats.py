@@ -20,14 +20,14 @@ STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listin
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
     ("Record", 3): "864c9599ab63",
-    ("TaskRequest", 3): "d4b7e680aceb",
-    ("Node", 3): "e4d1d63bc301",
-    ("Plan", 3): "11640dd9947b",
+    ("TaskRequest", 3): "082eced2e428",
+    ("Node", 3): "390293e5af89",
+    ("Plan", 3): "7b2e98626ce0",
     ("Dataset", 3): "733cdc697697",
     ("TaskEvent", 1): "7dcea61e1ab2",
     ("TaskEvent", 2): "bd2fd477543e",
     ("Entry", 1): "445c94bed61a",
-    ("RoundCopy", 2): "d4890b7ac3c5",
+    ("RoundCopy", 2): "cdbdb85285f2",
     ("Listing", 1): "bfb90d66abe2",
     ("Stats", 1): "f4179b3f4f45",
     ("Sample", 1): "47c06ded8a67",

@@ -1,0 +1,142 @@
+"""Runs the jobs of a pack in turn, each in a clean folder. actions.runtime.packs describes its files."""
+
+import contextlib
+import os
+import shutil
+import time
+
+from .failure import TERMINATED, note_stop_signals, was_stopped_from_outside
+from .folders import JobFolders
+from .job import Job, SetUp, read_body, with_defaults
+from .light import IO, Any, Dict, Mapping, Optional
+from .main import Call, attempt, new_job, new_report, note_end, recording_failure, save_result, steps_for
+from .paths import Path
+from .result import SAVE_INTERVAL_S, SAVED_BYTES_PER_S, heading, report_text, write_result
+from .watch import Processes, Watch
+
+
+def run_pack(call: Call, own: JobFolders) -> int:
+    """Return 0 only if every job has succeeded."""
+    note_stop_signals()
+    task, pack = (read_body(own.start / name) for name in ("task.json", call.jobs_file))
+    succeeded = 0
+    with own.report.open("wb") as reports, own.result.open("wb") as results:
+        slot = _Slot(own, task, pack["limits"], results)
+        for stored in pack["jobs"]:
+            if was_stopped_from_outside() or results.tell() > pack["limits"]["results_mb"] << 20:
+                break
+            job_id = stored["id"]
+            results.write(heading(job_id))
+            start = results.tell()
+            report = slot.run(call._replace(job_id=job_id, crab_retry=pack["earlier"].get(job_id, 0)), stored)
+            head = f"{job_id} {report['exit_code']} {start} {results.tell() - start} "
+            reports.write(head.encode() + report_text(report) + b"\n")
+            reports.flush()
+            succeeded += not report["exit_code"]
+            if not slot.is_clean:
+                break
+        reports.write(b"{}\n")
+    return int(succeeded < len(pack["jobs"]))
+
+
+class _Slot:
+    def __init__(
+        self, own: JobFolders, task: Dict[str, Any], limits: Mapping[str, Any], results: IO[bytes]
+    ) -> None:
+        self._task, self._limits, self._results = task, limits, results
+        # Every job has the same paths, since a release knows where it was set up.
+        self._folders = own._replace(
+            folder=own.start / "job", scratch=own.scratch / "job", result=own.scratch / "result.zip"
+        )
+        self._sandbox, self._template = own.start / "sandbox.tar.gz", own.scratch / "template"
+        self._environment: Optional[Dict[str, str]] = None
+        self._processes = Processes()
+        self.is_clean = True
+        """Whether nothing is left of the jobs so far."""
+        if self._sandbox.exists():
+            os.chmod(self._sandbox, 0o444)  # each job gets a symlink to it
+        # Such as TMPDIR. A job that has a slot of its own finds its folder there.
+        here = {own.start, os.environ.get("_CONDOR_SCRATCH_DIR")}
+        os.environ.update({name: self._folders.folder for name, value in os.environ.items() if value in here})
+
+    def run(self, call: Call, stored: Mapping[str, Any]) -> Dict[str, Any]:
+        """Run a job, add its result to the pack's, and return its report."""
+        folders, report, start = self._folders, new_report(call), self._results.tell()
+        folders.folder.mkdir()
+        folders.scratch.mkdir()
+        if self._task["input_transfer"]:
+            inputs = f"inputs.{call.job_id}.zip"
+            (folders.start / inputs).rename(folders.folder / inputs)
+        spec = with_defaults(stored, self._task)
+        job = new_job(call, folders, dict(self._task), spec, self._sandbox, report)._replace(once=self._once)
+        saved, next_save = 0, time.monotonic() + SAVE_INTERVAL_S
+
+        def save_log() -> None:
+            nonlocal saved, next_save
+            if job.log.written != saved and time.monotonic() > next_save:
+                saved, content = job.log.written, job.log.so_far()
+                next_save = time.monotonic() + SAVE_INTERVAL_S + len(content) / SAVED_BYTES_PER_S
+                with contextlib.suppress(OSError):
+                    write_result(folders.result, content, {})
+                    self._put_result(start)
+
+        watch = Watch(self._processes, self._limits)
+        with watch.running(save_log):
+            attempt(job, steps_for(job.task, spec))
+        self.is_clean = self._processes.end()
+        if report["exit_code"] == TERMINATED or (report["exit_code"] and watch.breach):
+            report.update(watch.breach, memory_mb=round(watch.peak_mb, 1))
+        note_end(job)
+        with recording_failure(report):
+            save_result(job, folders)
+        self.is_clean &= _is_removed(folders.folder) and _is_removed(folders.scratch)
+        self._put_result(start)
+        return {**report, "ended": time.time()}
+
+    def _put_result(self, start: int) -> None:
+        """Make the job's result the end of the pack's, where `getlog` can read it."""
+        self._results.seek(start)
+        with self._folders.result.open("rb") as result:
+            shutil.copyfileobj(result, self._results, 1 << 20)
+        self._results.truncate()
+        self._folders.result.unlink()
+
+    def _once(self, job: Job, set_up: SetUp) -> Dict[str, str]:
+        """Set the first job's folder up, and give each later job a copy of what that has made."""
+        if self._environment is not None:
+            job.log.note("Copying the folder that was set up for an earlier job of this slot")
+            for path in self._template.iterdir():
+                _copy(path, job.folder / path.name)
+            return self._environment
+        inputs = job.folder.iterdir()
+        environment = set_up(job)
+        _is_removed(self._template)
+        self._template.mkdir()
+        for path in job.folder.iterdir():
+            if path not in inputs:
+                _copy(path, self._template / path.name)
+        self._environment = environment
+        return environment
+
+
+def _copy(source: Path, target: Path) -> None:
+    if source.is_dir() and not source.is_symlink():
+        shutil.copytree(source, target, symlinks=True)
+    else:
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _is_removed(folder: Path) -> bool:
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.lexists(folder):  # a job may have made folders read-only
+        with contextlib.suppress(OSError):
+            _make_writable(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+    return not os.path.lexists(folder)
+
+
+def _make_writable(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        os.chmod(path, 0o700)
+        for entry in path.iterdir():
+            _make_writable(entry)
