@@ -74,10 +74,11 @@ bench: install-dev
 	$(BIN)/python -m tests.bench.pages
 	$(BIN)/python -m tests.bench.memory
 	$(BIN)/python -m tests.bench.following
+	$(BIN)/python -m tests.bench.sizes
 	$(BIN)/python -m tests.bench.running
 
 bench-large: install-dev
-	$(BIN)/python -m tests.bench.large
+	$(BIN)/python -m tests.bench.large $(JOBS)
 
 install: .venv/installed
 	@config/install-packages $(PACKAGES)

@@ -27,6 +27,7 @@ from worker.model.record import RoundCopy
 from worker.sites.profiles import Placement, place
 from worker.store.bundle import ROUND, Member, fragment, pack
 from worker.store.sandbox import check_sandbox, sandbox_of
+from worker.store.task_jobs import jobs_of_round
 
 LUMI_MASK = "lumi_mask.json"
 
@@ -102,6 +103,8 @@ def _round_copy(context: Context, nodes: Nodes, facts: Mapping[str, Any]) -> Ite
     """
     record = context.task.record
     round_ = replace(record.rounds[context.round.number], **facts)
+    if round_.part:  # with the jobs that were killed while it waited
+        nodes = context.task.nodes([round_.number])[round_.number]
     yield (
         ROUND,
         dump(
@@ -111,6 +114,7 @@ def _round_copy(context: Context, nodes: Nodes, facts: Mapping[str, Any]) -> Ite
                 artifacts=record.artifacts,
                 groups=record.groups,
                 excused=record.excused,
+                parts=tuple(other for other in record.rounds if other.part),
             )
         ),
     )
@@ -162,7 +166,7 @@ def _earlier_attempts(context: Context) -> tuple[dict[str, int], set[str]]:
     """Also return the jobs for which this round goes on with the retries that a pack has left to it."""
     if context.round.number == 0:
         return {}, set()
-    jobs = context.histories().values()
+    jobs = jobs_of_round(context)
     retried = {job.id for job in jobs for _, node in job.parts[-2:-1] if node.stopped_by is StoppedBy.RETRY}
     return {job.id: len(job.attempts) for job in jobs}, set() if context.round.resubmitted else retried
 

@@ -101,9 +101,8 @@ def _is_superseded(context: Context, number: int) -> bool:
     later = [round_.number for round_ in context.record.rounds[number + 1 :] if round_.cluster is not None]
     if not later:
         return False
-    nodes = context.task.nodes([number, *later])
-    own = nodes.pop(number).keys()
-    return any(not own.isdisjoint(jobs) for jobs in nodes.values())
+    own = [job_id for job_id, node in context.task.nodes([number])[number].items() if not node.state.final]
+    return any(context.services.store.jobs(context.record.name, other, own) for other in later)
 
 
 def adopt_foreign(context: Context, number: int) -> Done | None:
@@ -132,7 +131,7 @@ def adopt_foreign(context: Context, number: int) -> Done | None:
         raise Wait(
             f"{found}. It is held; waiting until it is released or removed.", seconds=_held_pause(context)
         )
-    if status not in (JobStatus.IDLE, JobStatus.RUNNING) or number > 0:
+    if status not in (JobStatus.IDLE, JobStatus.RUNNING) or number > 0 or record.is_large:
         raise Fail(
             f"{found}, and it is {status.name.lower()}. So that no job runs twice, nothing was submitted."
         )

@@ -1,6 +1,6 @@
 """SiteMatcher: checks that a round's jobs can run somewhere, before they are submitted."""
 
-from worker.api import JOBS, Action, Context, Done, Refuse
+from worker.api import JOBS, Action, Context, Done, Nodes, Plan, Refuse
 from worker.errors import Busy
 from worker.sites import matcher
 from worker.sites.matcher import Group, Offers, groups_of
@@ -14,7 +14,7 @@ class SiteMatcher(Action):
     makes = ()
 
     def run(self, context: Context) -> Done:
-        plan, nodes = context.round_jobs()
+        plan, nodes = _jobs(context)
         placement = place(context, plan, nodes)
         groups = groups_of(placement.profiles, context.request)
         offers, unmatched = _match(context, groups)
@@ -38,6 +38,15 @@ class SiteMatcher(Action):
         count = sum(len(group.job_ids) for group in unmatched)
         warning = "\n".join(filter(None, (f"Jobs may stay idle. {explanation}", offers.outage)))
         return Done(f"{count} of {len(nodes)} job(s) fit no site.", [*warnings, warning], until_resubmit=True)
+
+
+def _jobs(context: Context) -> tuple[Plan, Nodes]:
+    """A large task is checked whole before its first round, so that it is refused before any job runs."""
+    if context.round.number or not context.round.part:
+        return context.round_jobs()
+    rounds = context.task.nodes(range(len(context.record.rounds))).values()
+    plan = context.artifacts.load(context.round.plan, Plan)
+    return plan, {job_id: node for nodes in rounds for job_id, node in nodes.items()}
 
 
 def _match(context: Context, groups: list[Group], *, anew: bool = False) -> tuple[Offers, list[Group]]:

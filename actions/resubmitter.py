@@ -1,5 +1,6 @@
 """DagmanResubmitter: the last action. It waits for jobs to end, then starts a round or ends the task."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 from typing import NamedTuple
@@ -35,6 +36,7 @@ from worker.api import (
 from worker.engine.admission import check_access
 from worker.engine.outcome import announce_failures, fail_lost_jobs, failure_of, with_incomplete_jobs
 from worker.engine.reruns import STAGES_BEFORE_TAIL, Rerun, chosen_by_user, reruns_for, still_wanted
+from worker.engine.waiting_rounds import next_waiting_round
 from worker.model.dataset import some_of
 from worker.model.gaps import jobs_for
 from worker.model.history import count_states, failing_site_warning, failing_sites, ids_with
@@ -43,6 +45,7 @@ from worker.model.ledger import Ledger
 from worker.model.request import LOCAL
 from worker.model.waiting import FOR_JOBS
 from worker.store.ledger import ledger_of, ran_elsewhere
+from worker.store.task_jobs import TaskJobs
 
 Jobs = Mapping[str, JobHistory]
 
@@ -136,11 +139,14 @@ class DagmanResubmitter(Action):
         if context.record.unsent_round:
             return NextRound(f"Round {context.round.number} has yet to be submitted.")
         record = context.record
-        jobs = _failed_jobs(context) if _only_failures_matter(record) else context.histories()
+        jobs = _jobs_that_matter(context)
         announce_failures(context, _without_replacement(jobs, context))
         _warn_of_hung_jobs(context, jobs.values())
         if any(round_.paused for round_ in record.live_rounds):
             raise _wait_for_jobs()  # start no new round while one of the task's DAGs is on hold
+        # Waiting rounds come first, but leave room for one DAG of reruns. So neither waits for the other.
+        if begun := _waiting_round(context, at_most=context.settings.jobs.max_live_rounds - 1):
+            return begun
         if record.resubmits:
             _wait_below_round_limit(context)
             _avoid_failing_sites(context)
@@ -151,17 +157,26 @@ class DagmanResubmitter(Action):
         if _may_rerun_automatically(record) and (further := further_round(context, jobs)):
             _avoid_failing_sites(context)
             return further
+        if begun := _waiting_round(context, at_most=1):  # for a task that may have only one live DAG
+            return begun
         if record.live_rounds or record.files_on_their_way:
             raise _wait_for_jobs()
-        ledger = None if ran_elsewhere(record) else ledger_of(context.services, record.name)
+        ledger = None if ran_elsewhere(record) else ledger_of(context.services, record.name, in_brief=True)
         if ledger and (lost := ledger.tasks[0].lost):
             fail_lost_jobs(context.services, ledger.tasks[0], lost)
             raise _wait_for_jobs(seconds=0.1)
         _avoid_failing_sites(context)
         if can_store and ledger and (rest := _round_for_unread_input(context, ledger)):
             return rest
+        jobs = ledger.tasks[0].jobs if ledger else jobs
         announce_failures(context, jobs.values())
         return _end(record, jobs, ledger)
+
+
+def _waiting_round(context: Context, *, at_most: int) -> Done | None:
+    if begun := next_waiting_round(context, at_most=at_most):
+        _avoid_failing_sites(context)
+    return begun
 
 
 def _wait_for_jobs(seconds: float | None = None) -> Wait:
@@ -171,6 +186,14 @@ def _wait_for_jobs(seconds: float | None = None) -> Wait:
 def _may_rerun_automatically(record: Record) -> bool:
     """Whether automatic rounds are allowed. After `recover` they are not: the recovery has that input."""
     return clock.now() < record.expires and not record.recovered_as
+
+
+def _jobs_that_matter(context: Context) -> Jobs:
+    record = context.record
+    if record.is_large and record.rounds[0].stage == "jobs":
+        asked_for = record.resubmits[0].job_ids if record.resubmits else ()
+        return TaskJobs(context.services.store, record).chosen(asked_for, JobState.FAILED)
+    return _failed_jobs(context) if _only_failures_matter(record) else context.histories()
 
 
 def _only_failures_matter(record: Record) -> bool:
@@ -208,7 +231,11 @@ def _avoid_failing_sites(context: Context) -> None:
 
     This reads every job, so it is done only before a new round and at the end.
     """
-    sites = failing_sites(context.histories().values())
+    if context.record.is_large:
+        batches: Iterable[Jobs] = TaskJobs(context.services.store, context.record).in_batches()
+    else:
+        batches = [context.histories()]
+    sites = failing_sites(job for jobs in batches for job in jobs.values())
 
     def avoiding(record: Record) -> Record:
         record = record.without_warnings([*map(failing_site_warning, record.avoided_sites)])
@@ -363,7 +390,8 @@ def _round_for_unread_input(context: Context, ledger: Ledger) -> Done | None:
     }
     if not asked:
         return None
-    round_, nodes, *_ = round_by_ledger(context, asked, "finished jobs left input unread", ledger=ledger)
+    whole = None if task.settled_jobs else ledger
+    round_, nodes, *_ = round_by_ledger(context, asked, "finished jobs left input unread", ledger=whole)
     return NextRound(
         f"Round {round_.number} has {len(nodes)} job(s) for what job(s) {some_of(asked)} left unread.",
         new_round=(round_, nodes),
@@ -372,13 +400,14 @@ def _round_for_unread_input(context: Context, ledger: Ledger) -> Done | None:
 
 def _end(record: Record, jobs: Jobs, ledger: Ledger | None) -> End:
     failure, jobs_failed = failure_of(record, jobs, ledger)
+    counts = Counter(count_states(jobs)) + Counter(finished=ledger.tasks[0].settled_jobs if ledger else 0)
 
     def ended(record: Record) -> Record:
-        record = replace(record.with_failure(failure, jobs_failed=jobs_failed), counts=count_states(jobs))
+        record = replace(record.with_failure(failure, jobs_failed=jobs_failed), counts=dict(counts))
         return with_incomplete_jobs(record, ledger) if ledger else record
 
     return End(
-        failure or f"All {len(jobs)} job(s) are done.",
+        failure or f"All {counts.total()} job(s) are done.",
         status=Status.FAILED if failure else Status.COMPLETED,
         change=ended,
     )

@@ -24,6 +24,11 @@ from worker.api import (
 )
 from worker.engine.admission import chosen_splitter
 
+NEEDS_THE_WORKER = (
+    "The task runs in several rounds, which begin only while your worker runs. If this machine ends your "
+    "processes when you log out, the next `taskworker status` lets it go on."
+)
+
 
 class Splitter(Action):
     offline = True
@@ -38,10 +43,14 @@ class Splitter(Action):
         jobs = len(split.plan.jobs)
         if not jobs:
             raise Refuse(f"{context.request.data.splitting} splitting gives no jobs.", "no_jobs")
-        check_job_count(jobs, context.settings.limits.max_jobs, "Divide it into several tasks.")
+        settings = context.settings
+        check_job_count(
+            jobs, settings.limits.max_jobs_from(context.request.origin), "Divide it into several tasks."
+        )
+        is_large = jobs > settings.limits.max_round_jobs
         return Done(
             f"Planned {jobs} job(s).",
-            warnings=split.warnings,
+            warnings=[*split.warnings, *[NEEDS_THE_WORKER] * (is_large and settings.uses_existing_pool)],
             new_round=round_for(context, split.plan, "the task's first jobs"),
             change=lambda record: _with_whole_life(record, context.settings),
         )

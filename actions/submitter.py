@@ -190,7 +190,12 @@ def _usable_schedds(context: Context, number: int) -> list[ScheddStatus]:
     if exhausted and all(candidate.offer.name in exhausted for candidate in allowed):
         if abandoned.issuperset(exhausted):
             raise Fail(f"No schedd is left besides {', '.join(exhausted)}, which was given up.")
-        raise Fail(_all_failed(context, tuple(name for name in exhausted if name not in abandoned)))
+        failure = _all_failed(context, tuple(name for name in exhausted if name not in abandoned))
+        if not steps.outwaits_outages(record):
+            raise Fail(failure)
+        anew = {"schedd": None, "exhausted": tuple(name for name in exhausted if name in abandoned)}
+        context.task.update(lambda record: record.without_token(number).with_round(number, **anew))
+        raise Wait(f"Round {number} will be tried again. {failure}", seconds=context.settings.schedds.rest_s)
     if not allowed:
         raise Retry(f"The collector does not list {wanted or 'any schedd that may be used'}.")
     usable = [candidate for candidate in allowed if candidate.offer.name not in exhausted]

@@ -45,6 +45,7 @@ def for_jobs(context: Context) -> SubmitCommands:
     ads: Ads = {
         "CRAB_RequestedCores": resources.cores,
         "CRAB_RequestedMemory": resources.memory_mb,
+        "PostJobPrio1": context.round.precedence,  # or a small task would wait for all older idle jobs
         **dict.fromkeys(("JOBGLIDEIN_CMSSite", "JOB_GLIDEIN_CMSSite", "JOB_CMSSite"), _MATCHED_SITE),
         # Monitoring evaluates these, so a success needs no edit. The POST script sets them after a failure.
         "CRAB_PostJobStatus": Expr(f'ifThenElse({_SUCCEEDED}, "FINISHED", "NOT RUN")'),
@@ -157,6 +158,9 @@ def _outputs(context: Context) -> Ads:
 
 def _job_count(context: Context) -> int:
     """Count the task's jobs so far. Probe jobs count only while the task has no other jobs."""
+    record = context.record
+    if record.is_large:
+        return sum(record.counts.values()) - record.rounds[0].size * (record.rounds[0].stage == "probe")
     if context.round.number == 0:
         return context.round.size
     jobs = context.histories().values()

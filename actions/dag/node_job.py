@@ -17,6 +17,7 @@ from worker.model.base import DAY, replace
 from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
 from worker.sites.profiles import pack_results_mb
+from worker.store.task_jobs import jobs_of_round
 
 TOO_MUCH_OUTPUT_HOLD = 33
 MACHINE_POLICY_HOLD, OUT_OF_RESOURCES_HOLD = 21, 34
@@ -118,11 +119,9 @@ def _for_packs(context: Context, size: int) -> SubmitCommands:
 
 def _has_raised_requests(context: Context) -> bool:
     """Whether a job of this round asks for more memory, disk or time than it did at first."""
-    number = context.round.number
-    return number > 0 and any(
+    return context.round.number > 0 and any(
         (getattr(job.node.asked, field) or 0) > (getattr(job.parts[0][1].asked, field) or 0)
-        for job in context.histories().values()
-        if job.round.number == number
+        for job in jobs_of_round(context)
         for field in ("memory_mb", "disk_mb", "runtime_min")
     )
 

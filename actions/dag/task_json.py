@@ -24,6 +24,7 @@ from worker.model.request import OutputFolder
 from worker.settings.core import JobSettings
 from worker.settings.stageout import StageOutSettings
 from worker.sites.storage import check_site, folder_url, permitted_root, temporary_places
+from worker.store.task_jobs import jobs_of_round
 
 _CRAB_ARGUMENT = re.compile(r'[\w+.,:?/"-]+ ?= ?[\w=.,:?/"()-]+', re.ASCII)
 """The only form of scriptArgs that crabserver accepts."""
@@ -205,7 +206,7 @@ def _temporary_storage(context: Context, site: str) -> dict[str, object]:
     temporary_sites = {name: temporary_site for name, (temporary_site, _) in places.items()}
     noted = {temporary_sites_artifact(context.round.number): context.artifacts.save(temporary_sites)}
     context.task.update(lambda record: replace(record, artifacts={**record.artifacts, **noted}))
-    jobs = context.histories().values() if context.round.number else ()
+    jobs = jobs_of_round(context) if context.round.number else ()
     return {
         "lfn": lfn,
         "places": places,

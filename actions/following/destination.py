@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from worker.api import JobState, Node, Nodes, Record, Settings, replace
+from worker.engine import steps
 from worker.errors import printable
 from worker.model.exit_codes import OTHER_REMOVAL, STAGE_OUT
 from worker.model.jobs import StoppedBy, as_ranges, from_ranges
@@ -54,6 +55,7 @@ def _counted(record: Record, errors: Mapping[str, str], any_stored: bool, settin
     record = replace(record, unstored_jobs=as_ranges(ids))
     if not keeps_failing(record, settings):
         return record
+    record = steps.cancel_waiting(record, NOT_STARTED)
     for round_ in record.live_rounds:
         if not round_.starts_no_jobs:
             record = record.with_round(round_.number, starts_no_jobs=True, seen="")

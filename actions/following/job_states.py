@@ -124,6 +124,7 @@ class Ending:
     note: str
     stopped_by: StoppedBy | None = None
     in_doubt: bool = False
+    of_too_many_failures: bool = False
 
 
 def moved(round_: Round, queued: Mapping[str, Ad]) -> set[str]:
@@ -236,7 +237,8 @@ def _ending(record: Record, round_: Round, dag: Ad | None, errors: str, in_doubt
         return Ending(JobState.FINISHED, "The adopted DAG ended well; its outputs are wherever it put them.")
     is_held = dag["JobStatus"] == JobStatus.HELD
     if is_held and dag.get("ExitCode") == 2 and dag.get("CRAB_FailedNodeLimit") is not None:
-        return Ending(JobState.FAILED, "The round was stopped, because most of its jobs so far had failed.")
+        stopped = "The round was stopped, because most of its jobs so far had failed."
+        return Ending(JobState.FAILED, stopped, of_too_many_failures=True)
     # With the hold signal SIGUSR1, DAGMan removes its jobs on a hold, and does not start again on release.
     # The DAGs of dd6e964 and 9e53611 have that signal, and an operator can set it.
     was_paused = dag.get("LastHoldReasonCode") not in (None, HELD_BY_POLICY, SPOOLING)

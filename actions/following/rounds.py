@@ -55,6 +55,9 @@ from worker.engine import steps
 from worker.model.history import count_states, ids_with, with_jobs
 from worker.model.jobs import from_ranges
 from worker.model.waiting import Waiting, with_wait_reason
+from worker.store.task_jobs import counts_by_ids
+
+NOT_BEGUN = "Its round did not begin, because most of an earlier round's jobs had failed."
 
 
 @dataclass(frozen=True)
@@ -237,10 +240,14 @@ def _updated(
     moved_jobs = {job_id: node for job_id, node in after.items() if node != before[job_id]}
     if any(node.state is JobState.FAILED != before[job_id].state for job_id, node in after.items()):
         changed = steps.wake(changed, settings)
-    if over:
+    if ending and ending.of_too_many_failures and round_.part:
+        changed = steps.cancel_waiting(changed, NOT_BEGUN)
+    if over and not record.is_large:
         rounds = services.store.nodes(record.name, range(len(record.rounds)))
         rounds[number] = {**rounds.get(number, {}), **after}
         changed = replace(changed, counts=count_states(job_histories(changed, rounds)))
+    elif over:
+        changed = replace(changed, counts=counts_by_ids(changed) or changed.counts)
     if round_.ids is None:
         return Write(changed, nodes={number: after})
     return Write(changed, jobs={number: moved_jobs})

@@ -9,7 +9,6 @@ from worker import clock
 from worker.api import (
     JobState,
     Nodes,
-    Plan,
     Record,
     RecurringAction,
     Refuse,
@@ -34,6 +33,7 @@ class _Position(NamedTuple):
     """The position of a task's first idle job. A schedd starts one user's jobs in this order."""
 
     negated_priority: int
+    negated_precedence: int
     since: float
     task: str
 
@@ -90,15 +90,17 @@ class ExplainIdleJobs(RecurringAction):
 
 def _positions(record: Record, idle: dict[int, Nodes]) -> Iterator[tuple[_Queue, _Position]]:
     for number, nodes in idle.items():
-        first = min(_Position(-node.asked.priority, node.since, record.name) for node in nodes.values())
-        yield (record.user, record.rounds[number].schedd), first
+        round_ = record.rounds[number]
+        places = ((-node.asked.priority, -round_.precedence, node.since) for node in nodes.values())
+        yield (record.user, round_.schedd), _Position(*min(places), record.name)
 
 
 def _behind(own: _Position, served: list[_Position]) -> str:
     first = min(served, default=own)
     if first >= own:
         return ""
-    why = "have a higher priority" if first.negated_priority < own.negated_priority else "were queued earlier"
+    why = "are fewer" if first.negated_precedence < own.negated_precedence else "were queued earlier"
+    why = "have a higher priority" if first.negated_priority < own.negated_priority else why
     return (
         f"Where the same slots fit both, its jobs wait behind those of {first.task}, which {why}. "
         "A task with a higher JobType.priority goes before its user's others."
@@ -117,8 +119,7 @@ def _no_slot(services: Services, record: Record, all_idle: dict[int, Nodes]) -> 
     try:
         placer = Placer(services, request, record.groups)
         for number, nodes in idle.items():
-            plan = artifacts.load(record.rounds[number].plan, Plan)
-            profiles += placer.place((job for job in plan.jobs if job.id in nodes), nodes).profiles
+            profiles += placer.place(artifacts.plan(record.rounds[number].plan, nodes).jobs, nodes).profiles
     except Refuse as error:
         return f"The idle jobs would not be accepted today: {error}"
     groups = groups_of(profiles, request)

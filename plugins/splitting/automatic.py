@@ -109,7 +109,8 @@ class Automatic(SplittingAlgorithm):
         sequence = LumiSequence(dataset, selection, data.total_units, _has_events(dataset))
         sizing = f"the probes did {speed}, which gives {per_job:,} {speed.unit} per job"
         remedy = f"That is because {sizing}. Raise unitsPerJob, or select fewer lumis."
-        check_job_count(sequence.count_jobs(per_job), self.settings.limits.max_jobs, remedy)
+        limit = self.settings.limits.max_jobs_from(context.request.origin)
+        check_job_count(sequence.count_jobs(per_job), limit, remedy)
         specs, lumi_counts = sequence.jobs(per_job)
         asked = self._resources(context.request.resources, minutes + automatic.overhead_min, speed.memory_mb)
         specs = [
@@ -156,8 +157,8 @@ class Automatic(SplittingAlgorithm):
         sequence = LumiSequence(replace(dataset, files=files), lumi_sets.Selection(), 0, _has_events(dataset))
         per_job = self._units(speed, minutes)
         # Tail jobs are short, so there may be more than limits.max_jobs. Double their size until they fit.
-        fewest = sequence.count_jobs(2**63)
-        while sequence.count_jobs(per_job) > max(self.settings.limits.max_jobs, fewest):
+        limit = max(self.settings.limits.max_jobs_from(context.request.origin), sequence.count_jobs(2**63))
+        while sequence.count_jobs(per_job) > limit:
             per_job, minutes = per_job * 2, minutes * 2
         specs, lumi_counts = sequence.jobs(per_job, f"{number}-")
         # A job reads its lumis from all its files. Split a job that would read a finished part again.

@@ -49,7 +49,10 @@ class FileBased(SplittingAlgorithm):
         if limit:
             files = (files if dataset.in_given_order else sorted(files, key=_name))[:limit]
         groups = site_groups(sorted(files, key=_name))
-        check_job_count(sum(-(-len(group) // per_job) for group in groups), self.settings.limits.max_jobs)
+        check_job_count(
+            sum(-(-len(group) // per_job) for group in groups),
+            self.settings.limits.max_jobs_from(request.origin),
+        )
 
         batches = [
             group[start : start + per_job] for group in groups for start in range(0, len(group), per_job)
@@ -130,7 +133,9 @@ class EventBased(SplittingAlgorithm):
         if data.lumi_mask is not None or data.run_ranges:
             raise Refuse("A PrivateMC task has no input for Data.lumiMask or runRange to select from.")
         warnings = without_dataset(data, self.settings)
-        check_job_count(-(-left // per_job), self.settings.limits.max_jobs, "Raise unitsPerJob.")
+        check_job_count(
+            -(-left // per_job), self.settings.limits.max_jobs_from(request.origin), "Raise unitsPerJob."
+        )
         if min(per_job, left) > lumi_sets.MAX_NUMBER:
             raise Refuse(f"Data.unitsPerJob: one job can number at most {lumi_sets.MAX_NUMBER} events.")
 

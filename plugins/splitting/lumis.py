@@ -57,7 +57,7 @@ class LumiBased(SplittingAlgorithm):
         sequence = LumiSequence(
             dataset, lumi_sets.Selection(data.lumi_mask, data.run_ranges), data.total_units, self.by_events
         )
-        check_job_count(sequence.count_jobs(per_job), self.settings.limits.max_jobs)
+        check_job_count(sequence.count_jobs(per_job), self.settings.limits.max_jobs_from(request.origin))
         return Split(plan_of(type(self).__name__, *sequence.jobs(per_job)), sequence.warnings)
 
 

@@ -31,7 +31,9 @@ class Merge(SplittingAlgorithm):
         if any(file.origin and file.origin.result for file in dataset.files):
             size_mb = min(asked_mb, RETURNED_SHARE * self.settings.stageout.max_returned_mb)
         groups = _groups(dataset.files, size_mb * MB)
-        check_job_count(len(groups), self.settings.limits.max_jobs, "Raise Merge.maxSizeMB.")
+        check_job_count(
+            len(groups), self.settings.limits.max_jobs_from(request.origin), "Raise Merge.maxSizeMB."
+        )
         warnings = []
         if size_mb < asked_mb and len(groups) > len(_groups(dataset.files, asked_mb * MB)):
             warnings.append(f"Merged files come back through the schedd, and so have at most {size_mb:g} MB.")

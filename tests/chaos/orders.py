@@ -112,6 +112,8 @@ def _draw_one(rng, number, largest):
         return replace(order, jobs=largest, fails=True, mends_by="resubmit")
     if number % 10 == 4:
         return replace(order, jobs=2, fails=True, mends_by=(None, "recover", "resubmit")[number // 10 % 3])
+    if number % 50 == 17:  # killed while some of its rounds wait
+        return replace(order, jobs=largest // 2 + 10, kill_after_s=rng.uniform(5, 60))
     if number % 10 == 7:
         return replace(order, kill_after_s=rng.choice((0, rng.uniform(0, 1), rng.uniform(0, 40))))
     if number % 10 == 9 or number % 20 == 15:

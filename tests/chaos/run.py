@@ -36,6 +36,7 @@ SETTINGS = {
         "cleanup_interval_s": 5,
     },
     "jobs": {"max_held_min": 0.25},
+    "limits": {"max_round_jobs": 15},
     "schedds": {
         "max_dags": 15,
         "call_deadline_s": 8,

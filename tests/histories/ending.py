@@ -59,6 +59,8 @@ def _has_ended_rightly(world, task, record):
         require(not task.accepted or expired or task.purged, f"{task} is lost.")
         return
     world.ledger.tally[f"tasks {record.status}"] += 1
+    world.ledger.tally["tasks divided into rounds"] += record.is_large
+    require(not record.waiting_rounds, f"{task} has ended, and a round of it waits.")
     world.audit.check(task, record)
     if task.excuse:
         return

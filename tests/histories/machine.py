@@ -19,13 +19,15 @@ PLOTS = (
     *("memory memory slow-ok", "passing", "passing slow-ok", "passing passing passing", "passing memory"),
     *("skip", "slow-skip", "skip skip", "skip final", "skip skip skip", *LOSSES, *FULL_SPOOL),
 )
+SIZES = ({}, {}, {}, {"round_jobs": 1}, {"round_jobs": 2}, {"round_jobs": 1, "max_live_rounds": 3})
+"""With the small rounds, most tasks and resubmissions are divided."""
 
 
 def _each(event, *arguments):
     return [(event, number, *arguments) for number in (0, 0, 1, 2)]
 
 
-USERS = [*_each("kill"), *_each("resubmit") * 2, ("restart",)]
+USERS = [*_each("kill"), *_each("kill_waiting_job"), *_each("resubmit") * 2, ("restart",)]
 MENDING = [*_each("recover") * 2, *_each("force") * 2, *_each("fetch")]
 UPKEEP = [*_each("repair", "record"), *_each("repair", "jobs"), ("purge", 0)]
 HOLDS = [*_each("hold", "SIGUSR1"), *_each("hold"), *_each("release") * 2]
@@ -114,12 +116,17 @@ class Histories(RuleBasedStateMachine):
         self._world, self._events = None, []
 
     @initialize(
-        delay=one_of((900, 0)), trap=st.none() | traps | rows, task=tasks, then=then, copy=one_of((0, 1, 2))
+        delay=one_of((900, 0)),
+        sizes=one_of(SIZES),
+        trap=st.none() | traps | rows,
+        task=tasks,
+        then=then,
+        copy=one_of((0, 1, 2)),
     )
-    def begin(self, delay, trap, task, then, copy):
+    def begin(self, delay, sizes, trap, task, then, copy):
         """Redis is first copied before the task is known, before any work on it, or after some."""
-        self._delay = delay
-        self._world = World(self._server, delay)
+        self._settings = {"retry_delay_s": delay, **sizes}
+        self._world = World(self._server, **self._settings)
         events = [task, then]
         events.insert(copy, ("back_up",))
         self.happen(trap, *events)
@@ -135,7 +142,7 @@ class Histories(RuleBasedStateMachine):
         except BaseException as error:
             world, self._world = self._world, None
             world.close()
-            error.add_note(f"\nreplay(server, {self._events}, retry_delay_s={self._delay})")
+            error.add_note(f"\nreplay(server, {self._events}, **{self._settings})")
             raise
 
     submit = _rule(tasks | tasks_alike)
@@ -187,9 +194,9 @@ def explore(server, histories, number, tally=None, *, shrink=False):
     return tally
 
 
-def replay(server, events, retry_delay_s=900):
+def replay(server, events, **settings):
     """Go through one history and its ending. Return the records as they were before they expired."""
-    world = World(server, retry_delay_s)
+    world = World(server, **settings)
     try:
         for event in events:
             world.happen(*event)

@@ -30,14 +30,15 @@ MESSAGES_AT_ONCE = 200
 
 
 @cache
-def settings(retry_delay_s):
+def settings(retry_delay_s, round_jobs, **jobs):
     """The defaults, but for limits that a few small tasks can reach."""
     chosen = {
         "collector": "collector.invalid",
         "sites": {"survey_slots": False},  # The model has no slots, and a survey's lock expires in real time.
         "redis_url": "unix:///unused",
         "schedds": {"weights": dict.fromkeys(SCHEDDS, 1), "max_dags": 2},
-        "jobs": {"max_live_rounds": 2, "retry_delay_s": retry_delay_s},
+        "jobs": {"max_live_rounds": 2, "retry_delay_s": retry_delay_s, **jobs},
+        "limits": {"max_round_jobs": round_jobs},
         "stageout": {"endpoints": {STORAGE: DOOR}},
     }
     return convert(chosen, Settings)

@@ -61,10 +61,10 @@ def _work(name, user, plots, generates, per_slot=1):
 
 
 class World:
-    def __init__(self, server, retry_delay_s=900):
+    def __init__(self, server, retry_delay_s=900, round_jobs=10_000, **jobs):
         self.server, self.story = server, Story()
         self._folder = Path(tempfile.mkdtemp(dir=Path(server.socket).parent))
-        self.settings = replace(settings(retry_delay_s), home=str(self._folder / "home"))
+        self.settings = replace(settings(retry_delay_s, round_jobs, **jobs), home=str(self._folder / "home"))
         self.ledger = Ledger(self.story, self.settings.engine.max_crashes)
         self.faults = Faults(self.story, self.happen, self.ledger.troubled)
         self.schedds = {name: Schedd(name, self.story, self.ledger, self._folder / name) for name in SCHEDDS}
@@ -209,6 +209,19 @@ class World:
             task.kill_accepted |= bool(
                 record and record.status not in (Status.COMPLETED, Status.SUBMITFAILED)
             )
+
+    def kill_waiting_job(self, number):
+        jobs = ((name, job) for name, jobs in self.checks.jobs.items() for job in jobs.values())
+        waiting = (
+            (name, job.id)
+            for name, job in jobs
+            if job.round.state is RoundState.WAITING and not self.ledger.tasks[name].unknown
+        )
+        for name, job_id in _pick(waiting, number):
+            self.ledger.tasks[name].kill_asked = True
+            self.ledger.tally["waiting jobs killed"] += 1
+            with self.faults.suspended():
+                self.service.client.commands.kill_jobs(name, [job_id])
 
     def resubmit(self, number):
         records = self.checks.records.values()

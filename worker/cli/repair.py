@@ -13,8 +13,8 @@ from worker.engine import steps
 from worker.engine.commands import new_record
 from worker.errors import Refuse
 from worker.model.base import load, replace
-from worker.model.history import with_jobs
-from worker.model.jobs import JobState, Node, Nodes, Plan
+from worker.model.history import summed_up, with_jobs
+from worker.model.jobs import JobState, Node, Nodes, Plan, as_ranges
 from worker.model.record import Record, Round, RoundCopy, RoundState
 from worker.model.request import TaskRequest
 from worker.model.states import Command, Status
@@ -77,7 +77,9 @@ def _with_all_jobs(services: Services, request: TaskRequest, record: Record) -> 
         number, left = round_.number, readable_jobs(services.redis, record.name, round_.number)
         planned = _as_planned(services, request, round_)
         repaired[number] = jobs = {job_id: left.get(job_id, node) for job_id, node in planned.items()}
-        record = record.with_round(number, size=len(jobs))
+        record = record.with_round(number, size=len(jobs), jobs=as_ranges(jobs))
+        if round_.part:
+            record = record.with_round(number, ids=summed_up(round_, jobs).ids)
         if round_.state is RoundState.PLANNED and not jobs:
             record = steps.follow(steps.cancel_planned(record, "Its jobs could not be read."), settings)
         if round_.cluster is not None:
@@ -100,6 +102,8 @@ def _as_planned(services: Services, request: TaskRequest, round_: Round) -> Node
     if round_.bundle and round_.layout > 1:
         with artifacts.open(round_.bundle) as packed:
             return load(member_of(packed, ROUND), RoundCopy).nodes
+    if round_.part:
+        return artifacts.load(round_.part, RoundCopy).nodes
     if len(jobs := artifacts.load(round_.plan, Plan).jobs) == round_.size:
         return {job.id: Node(asked=job.resources or request.resources) for job in jobs}
     if round_.cluster is None:

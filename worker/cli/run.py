@@ -299,7 +299,8 @@ def _progress() -> Iterator[Callable[[Collection[Record]], None]]:
             jobs = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
             if len(records) == 1:
                 waiting = record.note if record.unsent_round or not record.rounds else ""
-                again = f"round {len(record.rounds) - 1}" if len(record.rounds) > 1 else ""
+                begun = [r.number for r in record.rounds if r not in record.waiting_rounds]
+                again = f"round {begun[-1]}" if begun[1:] else ""
                 parts = [record.status, again, jobs, waiting]
             else:
                 parts = [f"{sum(one.ended for one in records)} of {len(records)} tasks have ended", jobs]

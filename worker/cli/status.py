@@ -24,7 +24,7 @@ from worker.cli.many import STATUSES, ChosenTasks, Outcome, for_each, keep, take
 from worker.cli.task_text import BRIEF, ORDERS, AdviceContext, Detail, summary_rows, task_lines
 from worker.client.campaign import Campaign, no_job_ids
 from worker.client.names import is_campaign, job_ids, tasks_in
-from worker.client.view import summary_json, task_json
+from worker.client.view import summary_json, task_json, view_of
 from worker.model.base import DAY
 from worker.settings.loading import other_pool
 
@@ -68,7 +68,8 @@ def status(
         def act(name: str) -> Outcome:
             if is_campaign(name):
                 return for_campaign(client.campaign(name))
-            view = client.status(name)
+            is_brief = not (long or jobids is not None or sort or summary or verbose or as_json)
+            view = view_of(client.services, client.find(name), may_sample=is_brief)
             if wait and not (view.record.ended and view.outcome.ended):
                 require_running_stack()
                 view = client.wait(name)

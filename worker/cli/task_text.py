@@ -13,7 +13,7 @@ from typing import Any
 
 from worker.cli.common import clock, listed, table
 from worker.client.names import request_name
-from worker.client.view import TaskView, Usage
+from worker.client.view import SAMPLED, TaskView, Usage
 from worker.engine.admission import memory_cap
 from worker.engine.reruns import more_disk
 from worker.model import exit_codes
@@ -231,7 +231,9 @@ def task_lines(
             yield f"\nSites:\n{sites_table(view.jobs.values())}"
         if view.usage:
             yield from usage_lines(view.usage)
-        verdict = view.verdict if with_verdict else ""
+        if view.totals:
+            yield from _of_a_sample(view)
+        verdict = view.verdict if with_verdict and not view.totals else ""
         if verdict and (record.recovered_as or verdict not in (record.failure or "")):
             yield f"\n{verdict}"
     if detail.long:
@@ -240,6 +242,18 @@ def task_lines(
     if advice := list(next_commands(view, situation)):
         yield "\nNext:"
         yield from (f"  taskworker {command}" for command in advice)
+
+
+def _of_a_sample(view: TaskView) -> Iterator[str]:
+    """The verdict would take every job's report."""
+    record, totals = view.record, view.totals or {}
+    if max(totals.get(JobState.FINISHED, 0), totals.get(JobState.FAILED, 0)) > SAMPLED:
+        yield (
+            f"\nThe task is large, so failures and usage are those of at most {SAMPLED:,} failed and "
+            f"{SAMPLED:,} finished jobs, drawn at random. --verboseErrors reads all."
+        )
+    if record.ended:
+        yield f"\n`taskworker outputs {record.name}` lists the outputs, and says whether the data is whole."
 
 
 def _head(view: TaskView) -> Iterator[tuple[str, str]]:
@@ -270,7 +284,7 @@ def _head(view: TaskView) -> Iterator[tuple[str, str]]:
         yield "Expires", f"{clock(view.outputs_expire)}. {what}"
     yield "Outputs", record.rule_notice
     # The record's warnings name failing sites only as of the last new round, so find the current ones.
-    sites = () if record.ended else failing_sites(view.jobs.values())
+    sites = () if record.ended or view.totals else failing_sites(view.jobs.values())
     for warning in dict.fromkeys((*record.warnings, *map(failing_site_warning, sites))):
         yield "Warning", warning
     for schedd in view.unreachable:
@@ -282,6 +296,8 @@ def _attempts(view: TaskView, detail: Detail) -> Iterator[str]:
     if jobs and (detail.long or detail.ids or detail.order):
         yield "\nAttempts:"
         yield attempts_table(sorted(jobs, key=ORDERS[detail.order]) if detail.order else jobs)
+    elif view.totals:
+        return
     elif reruns := [job for job in jobs if job.attempts and len(job.parts) + len(job.node.attempts[1:]) > 1]:
         yield "\nJobs that ran more than once:"
         yield attempts_table(reruns[:MAX_CAUSES])
@@ -291,14 +307,14 @@ def _attempts(view: TaskView, detail: Detail) -> Iterator[str]:
 
 def _counts(view: TaskView) -> Iterator[str]:
     excused = set(view.record.excused)
-    counts = Counter(
+    counts = Counter(view.totals) or Counter(
         "handed on" if job.id in excused and job.state is JobState.FAILED else job.state.value
         for job in view.jobs.values()
     )
     if counts:
         yield "\nJobs:"
     for state, count in counts.most_common():
-        yield f"  {state:<13}{count / len(view.jobs):>6.1%}  ({count}/{len(view.jobs)})"
+        yield f"  {state:<13}{count / counts.total():>6.1%}  ({count}/{counts.total()})"
 
 
 def _causes(failed: list[JobHistory], *, everything: bool) -> Iterator[str]:

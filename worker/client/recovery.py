@@ -20,6 +20,7 @@ from worker.model.base import replace
 from worker.model.dataset import some_of
 from worker.model.exclusion import files_fitting
 from worker.model.gaps import request_for_missing
+from worker.model.job_ids import for_a_command
 from worker.model.ledger import Ledger
 from worker.model.request import LOCAL, ResubmitRequest, TaskRequest, task_name
 from worker.model.states import Status
@@ -88,9 +89,10 @@ def recover(
 def _check_can_be_recovered(view: TaskView) -> None:
     record = view.record
     if record.ended and (waiting := [job.id for job in view.jobs.values() if job.node.deliveries]):
+        ids = for_a_command(waiting)
         raise Refuse(
             f"The files of {len(waiting)} job(s) are still on their way. Wait for them, or give up their "
-            f"transfers with `taskworker kill {record.name} --jobids {','.join(waiting)} --transfers --wait`."
+            f"transfers with `taskworker kill {record.name} --jobids {ids} --transfers --wait`."
         )
     if not record.ended or not all(job.state.final for job in view.jobs.values()):
         raise Refuse(
@@ -133,7 +135,7 @@ def _what_is_missing(ledger: Ledger, view: TaskView, warn: Callable[[str], None]
         raise Refuse(f"A recovery cannot mend this. {verdict_and_remedy(ledger)}")
     if task.specs and not (ledger.missing or ledger.to_exclude):
         raise Refuse("There is nothing to recover: the task has done all its work.", "nothing_missing")
-    if ids := ",".join(job_id for job_id in ledger.owed(task) if task.may_have_stored(job_id)):
+    if ids := for_a_command(job_id for job_id in ledger.owed(task) if task.may_have_stored(job_id)):
         danger = f"Job(s) {ids} may have left outputs at the storage site. A recovery would double that data."
         if not view.has_expired:
             raise Refuse(f"{danger} `taskworker resubmit {name} --jobids {ids}` replaces them.")

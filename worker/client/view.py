@@ -16,6 +16,7 @@ from worker.engine.reruns import can_be_rerun, with_unread_input
 from worker.errors import TaskWorkerError
 from worker.model import exit_codes
 from worker.model.history import JobHistory, count_states, job_histories
+from worker.model.job_ids import IdSet
 from worker.model.jobs import JobState, from_ranges
 from worker.model.record import Record
 from worker.model.request import LOCAL
@@ -26,6 +27,7 @@ from worker.services import Services
 from worker.settings import Settings
 from worker.store.chains import merge_of, outputs_expire
 from worker.store.recoveries import first_task, with_recoveries
+from worker.store.task_jobs import TaskJobs
 
 MEMORY_MARGIN = 1.25
 WRAPPER_MB = 50
@@ -35,6 +37,8 @@ TIME_MARGIN = 1.5
 START_MIN = 10
 SHORT_MIN, SLOT_MIN, FEWEST_SLOTS = 5, 30, 10
 """Jobs this short are advised to share slots of about this length, of which so many can run at once."""
+SAMPLED = 1000
+"""Of a large task, the brief `status` reads at most this many jobs in each state."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +134,8 @@ class TaskView:
     merges: Sequence[Record] = ()
     """The task that merges its outputs, and the recoveries of that."""
     _services: Services | None = field(default=None, repr=False, compare=False)
+    totals: Mapping[str, int] | None = None
+    """Set only if `jobs` is a sample of a large task's: the number of all its jobs in each state."""
 
     @cached_property
     def ledger(self) -> "Ledger | None":
@@ -243,17 +249,30 @@ def never_started(record: Record) -> bool:
     return record.status is Status.SUBMITFAILED or (record.status is Status.KILLED and not record.rounds)
 
 
-def view_of(services: Services, name: str) -> TaskView:
-    record, nodes = services.store.snapshot(name)
+def view_of(services: Services, name: str, *, may_sample: bool = False) -> TaskView:
+    totals = None
+    if may_sample and (record := services.store.require(name)).is_large:
+        jobs, totals = _sample(TaskJobs(services.store, record), record)
+    else:
+        record, nodes = services.store.snapshot(name)
+        jobs = job_histories(record, nodes)
     stats = services.stats.get_many(sorted({round_.schedd for round_ in record.live_rounds if round_.schedd}))
-    jobs = job_histories(record, nodes)
     unreachable = [name for name in stats if stats[name].unreachable]
     usage = usage_of(jobs.values(), services.settings, can_pack=record.origin == LOCAL)
     merges = []
     with suppress(Unreadable):
         if merge := merge_of(services.store, record):
             merges = with_recoveries(services.store, merge)
-    return TaskView(record, jobs, unreachable, usage, outputs_expire(services, record), merges, services)
+    expire = outputs_expire(services, record)
+    return TaskView(record, jobs, unreachable, usage, expire, merges, services, totals)
+
+
+def _sample(jobs: TaskJobs, record: Record) -> tuple[dict[str, JobHistory], dict[str, int]]:
+    """Draw from each kind of job that `status` says something of."""
+    ids = [i for state in JobState if state.final for i in jobs.drawn(state, SAMPLED)]
+    killed = IdSet.of_ranges(record.killed_jobs)
+    ids += [i for state in JobState if not state.final for i in jobs.among(killed, state)[:SAMPLED]]
+    return jobs.read({*ids, *IdSet.of_ranges(record.incomplete_jobs)[:1]}), jobs.counts
 
 
 def summary_json(record: Record) -> dict[str, Any]:

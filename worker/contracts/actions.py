@@ -75,9 +75,9 @@ class Context:
 
     def round_jobs(self) -> tuple[Plan, Nodes]:
         """Return the plan cut down to the jobs of the round in preparation, and what each asks for."""
-        nodes = self.task.nodes([self.round.number])[self.round.number]
-        plan = self.artifacts.load(self.round.plan, Plan)
-        return replace(plan, jobs=[job for job in plan.jobs if job.id in nodes]), nodes
+        stored = self.task.nodes([self.round.number])[self.round.number]
+        nodes = {job_id: node for job_id, node in stored.items() if not node.state.final}
+        return self.artifacts.plan(self.round.plan, nodes), nodes
 
     def histories(self) -> dict[str, JobHistory]:
         return job_histories(self.record, self.task.nodes(range(len(self.record.rounds))))

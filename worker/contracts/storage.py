@@ -5,7 +5,7 @@ import hashlib
 import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import BytesIO
@@ -16,7 +16,7 @@ from worker.errors import Fail, Refuse, Retry, quoted
 from worker.model import base
 from worker.model.bulk import in_bulk
 from worker.model.events import TaskEvent
-from worker.model.jobs import Nodes
+from worker.model.jobs import Nodes, Plan, cut_down_plan
 from worker.model.record import Record
 from worker.model.request import TASK_NAME, TaskRequest
 
@@ -236,6 +236,11 @@ class Artifacts:
     @in_bulk()
     def load(self, ref: str, kind: type[T]) -> T:
         return base.load(self.get(ref), kind)
+
+    @in_bulk()
+    def plan(self, ref: str, ids: Container[str]) -> Plan:
+        """Load a plan with only these jobs."""
+        return cut_down_plan(self.get(ref), ids)
 
 
 @contextmanager

@@ -7,16 +7,19 @@ from worker.contracts.services import Dispatcher, FolderTaken, NameTaken
 from worker.contracts.storage import Write
 from worker.engine import steps
 from worker.engine.admission import admitted, check_access
-from worker.engine.reruns import with_killed, with_own_jobs, with_resubmit_request
+from worker.engine.reruns import with_killed, with_own_jobs, with_resubmit_request, with_unread_input
+from worker.engine.waiting_rounds import without_unwanted_jobs
 from worker.errors import Refuse, quoted
 from worker.model.base import DAY, replace
 from worker.model.history import JobHistory, job_histories
+from worker.model.jobs import JobState
 from worker.model.record import Change, Record, RoundState
 from worker.model.request import LOCAL, TASK_NAME, ResubmitRequest, Submitter, TaskRequest, merge_name
 from worker.model.states import NOTHING_RUNS, Command, Status
 from worker.settings import Settings
 from worker.store.recoveries import has_taken_over
 from worker.store.space import FreeSpace
+from worker.store.task_jobs import TaskJobs
 from worker.store.tasks import TaskStore
 
 
@@ -128,7 +131,8 @@ class Commands:
         def ask(record: Record) -> Record:
             record = also(record.without_warnings(record.until_resubmit))
             self._require_resubmittable(record)
-            jobs = self._jobs(record)
+            again = () if wish.job_ids else (JobState.FAILED, JobState.KILLED)
+            jobs = self._jobs(record, [*wish.job_ids, *with_unread_input(record)], *again)
             # Once its recovery has a plan, this task may still rerun jobs whose input is not in it.
             recovery_task = self._store.get(record.recovered_as) if record.recovered_as else None
             has_plan = (
@@ -191,14 +195,14 @@ class Commands:
     ) -> Record:
         """Kill these jobs, whatever their state. Only a resubmit starts them again."""
 
-        def ask(record: Record) -> Record:
+        def ask(record: Record) -> Write:
             record = also(record)
             check_access(record.user, Command.KILL, self._settings)
-            record = with_killed(record, job_ids, self._jobs(record), transfers=transfers)
+            record = with_killed(record, job_ids, self._jobs(record, job_ids), transfers=transfers)
             # Make the next poll handle the round, even if its queue has not changed.
             for round_ in record.live_rounds:
                 record = record.with_round(round_.number, seen="")
-            return steps.wake(record, self._settings)
+            return without_unwanted_jobs(self._store, steps.wake(record, self._settings))
 
         return self._dispatcher.update_and_wake(name, ask)
 
@@ -280,7 +284,10 @@ class Commands:
                 "recovered",
             )
 
-    def _jobs(self, record: Record) -> dict[str, JobHistory]:
+    def _jobs(self, record: Record, ids: Sequence[str], *states: JobState) -> dict[str, JobHistory]:
+        """Of a large task that runs, only those with these ids or states. Others would write meanwhile."""
+        if record.is_large and not record.ended:
+            return TaskJobs(self._store, record).chosen(ids, *states)
         return job_histories(record, self._store.nodes(record.name, range(len(record.rounds))))
 
     def _require(self, record: Record, status: Status, rule: str) -> None:

@@ -34,6 +34,7 @@ class Lease:
         self._claimed = claimed
         self._log_lines = log_lines
         self._renewed_at = time.monotonic()
+        self._is_writing_jobs = False
         self.record = claimed
 
     @classmethod
@@ -78,9 +79,14 @@ class Lease:
         also: Sequence[RedisCommand] = (),
     ) -> Record:
         lines = list(self._log_lines)
-        self.record = self._update_if_held(
-            lambda record: Write(change(record), nodes or {}, log=lines, dag_slot=dag_slot, also=also)
-        )
+        # The write of many jobs can outlast the time between two renewals, each of which would restart it.
+        self._is_writing_jobs = bool(nodes)
+        try:
+            self.record = self._update_if_held(
+                lambda record: Write(change(record), nodes or {}, log=lines, dag_slot=dag_slot, also=also)
+            )
+        finally:
+            self._is_writing_jobs = False
         del self._log_lines[: len(lines)]
         return self.record
 
@@ -99,7 +105,7 @@ class Lease:
             until = clock.now() + self._lease_s
             return replace(record, step=replace(record.step, lease_until=until, overdue=until))
 
-        if time.monotonic() - self._renewed_at >= self._lease_s / 8:
+        if time.monotonic() - self._renewed_at >= self._lease_s / 8 and not self._is_writing_jobs:
             self._update_if_held(extend)
             self._renewed_at = time.monotonic()
 

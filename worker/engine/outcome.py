@@ -13,6 +13,7 @@ from worker.model.base import replace
 from worker.model.dataset import some_of
 from worker.model.events import job_failed
 from worker.model.history import JobHistory, with_jobs
+from worker.model.job_ids import for_a_command
 from worker.model.jobs import JobState, Node, as_ranges, failed_node, lost
 from worker.model.ledger import Evidence, Ledger
 from worker.model.lumis import count
@@ -34,7 +35,8 @@ def failure_of(
         cause, most = Counter(job.cause for job in unfinished).most_common(1)[0]
         killed = sum(job.state is JobState.KILLED for job in unfinished)
         of_them = f", {killed} of them by being killed" if killed else ""
-        return f"{len(unfinished)} of {len(jobs)} job(s) failed{of_them}; {most} with: {cause}", True
+        total = len(jobs) + (ledger.tasks[0].settled_jobs if ledger else 0)
+        return f"{len(unfinished)} of {total} job(s) failed{of_them}; {most} with: {cause}", True
     return (_data_failure(ledger) if ledger else None), False
 
 
@@ -67,7 +69,7 @@ def remedy(ledger: Ledger) -> str:
 def _remedy(ledger: Ledger) -> str:
     for task in ledger.tasks:
         name, is_local = task.record.name, task.record.origin == LOCAL
-        if ids := ",".join(ledger.jobs_beyond_their_mask(task)):
+        if ids := for_a_command(ledger.jobs_beyond_their_mask(task)):
             again = f", then type `taskworker resubmit {name} --force --send-files --jobids {ids}`"
             return f"Make the program read only its job's lumis{again * is_local}."
         if not is_local and ledger.missing:

@@ -23,6 +23,7 @@ from worker.engine import steps
 from worker.engine.admission import limited, memory_cap
 from worker.engine.lease import Lease
 from worker.engine.readers import matters_to_readers, tell_readers
+from worker.engine.waiting_rounds import divided
 from worker.errors import Busy, Fail, LeaseLost, Refuse, Retry, TaskWorkerError, Wait
 from worker.logs import get_logger, holding_task_lines
 from worker.model.base import replace
@@ -184,8 +185,12 @@ class _StepRun:
         self._log.info(done.summary)
         next_action = not isinstance(done, End | NextRound) and len(self._step.actions) > 1
 
+        rounds = divided(context, *done.new_round) if done.new_round else []
+        done = dataclasses.replace(done, new_round=rounds[0] if rounds else None)
+
         def advance(record: Record) -> Record:
             record = done.applied_to(record).with_event(f"{self._action}: {done.summary}")
+            record = replace(record, rounds=(*record.rounds, *(waiting for waiting, _ in rounds[1:])))
             if next_action:
                 return steps.begin(record, self._step.command, self._settings, self._step.actions[1:])
             if isinstance(done, NextRound):
@@ -201,8 +206,7 @@ class _StepRun:
                 else steps.end(record, done.status)
             )
 
-        nodes = {done.new_round[0].number: done.new_round[1]} if done.new_round else None
-        record = self._finish("done", advance, nodes)
+        record = self._finish("done", advance, {round_.number: nodes for round_, nodes in rounds})
         if not next_action:
             self._services.dispatcher.publish(record)
         return Outcome(done.summary, next_action=next_action, ended=record if record.ended else None)
@@ -247,8 +251,9 @@ class _StepRun:
             note = self._announce_retry(error, seconds)
             self._finish("retry", lambda record: steps.retry_in(record, seconds, note, self._settings))
             return Outcome(str(error), retry_in=seconds, error=error)
-        following = steps.is_following(self._lease.record, self._settings)
-        if transient and (following or self._step.command is Command.KILL):
+        record = self._lease.record
+        goes_on = steps.is_following(record, self._settings) or steps.outwaits_outages(record)
+        if transient and (goes_on or self._step.command is Command.KILL):
             # Never give up here: that would leave running jobs that nobody follows.
             return self._wait(f"{self._action} keeps trying: {error}", steps.KEEP_ASKING_S)
         last = str(error).rstrip(".")

@@ -9,6 +9,7 @@ from worker.settings import Settings
 
 MAX_ERRORS_KEPT = 20
 KEEP_ASKING_S = 60
+STOPPED = "The task was stopped."
 
 
 def begin(record: Record, command: Command, settings: Settings, actions: tuple[str, ...] = ()) -> Record:
@@ -105,7 +106,7 @@ def stop(record: Record, ending: Status, settings: Settings) -> Record:
 
     No DAG can be committed afterwards, since the running step loses its lease.
     """
-    stopped = replace(cancel_planned(record, "The task was stopped."), kill=ending, resubmits=())
+    stopped = replace(cancel_waiting(cancel_planned(record, STOPPED), STOPPED), kill=ending, resubmits=())
     return begin(replace(stopped, killed_at=clock.now(), dag_was_removed=False), Command.KILL, settings)
 
 
@@ -115,6 +116,21 @@ def cancel_planned(record: Record, reason: str) -> Record:
             record = record.without_token(round_.number)
             record = record.with_round(round_.number, state=RoundState.CANCELLED, reason=reason)
     return replace(record, waiting_for=(), waiting_since=None)
+
+
+def cancel_waiting(record: Record, reason: str) -> Record:
+    for round_ in record.waiting_rounds:
+        record = record.with_round(round_.number, state=RoundState.CANCELLED, reason=reason)
+    return record
+
+
+def outwaits_outages(record: Record) -> bool:
+    """Whether the round in preparation continues a large task, and so is tried for all of the task's life.
+
+    If it were given up, each waiting round would be given up after it.
+    """
+    round_ = record.unsent_round
+    return bool(round_ and round_.part) and record.status is Status.SUBMITTED and clock.now() < record.expires
 
 
 def give_up(record: Record, reason: str, settings: Settings, *, refused: bool = False) -> Record:
@@ -132,7 +148,7 @@ def give_up(record: Record, reason: str, settings: Settings, *, refused: bool = 
         return stop(failed, Status.FAILED, settings)
     if record.live_rounds:
         return stall(record, reason)
-    failed = cancel_planned(failed, reason)
+    failed = cancel_waiting(cancel_planned(failed, reason), reason)
     if record.status is Status.SUBMITTED:
         return end(failed, Status.FAILED)
     return end(failed, Status.SUBMITREFUSED if refused else Status.SUBMITFAILED)

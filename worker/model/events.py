@@ -52,6 +52,7 @@ class TaskEvent(Frozen, frozen=True, kw_only=True, omit_defaults=False):
 
 
 _SENT = (RoundState.SPOOLED, RoundState.STARTED)
+_UNSENT = (RoundState.WAITING, RoundState.PLANNED, RoundState.COMMITTED)
 
 
 def events_between(old: Record | None, new: Record) -> Iterator[TaskEvent]:
@@ -60,7 +61,7 @@ def events_between(old: Record | None, new: Record) -> Iterator[TaskEvent]:
         yield _event(new, EventKind.TASK_ACCEPTED, "")
     before = old.rounds if old else ()
     for round_ in new.rounds:
-        if round_.state in _SENT and (round_.number >= len(before) or before[round_.number].unsent):
+        if round_.state in _SENT and (round_.number >= len(before) or before[round_.number].state in _UNSENT):
             yield _event(
                 new,
                 EventKind.ROUND_STARTED,

@@ -10,6 +10,7 @@ from itertools import takewhile
 
 from worker.model import exit_codes
 from worker.model.base import replace
+from worker.model.job_ids import IdSet
 from worker.model.jobs import (
     Attempt,
     JobState,
@@ -152,7 +153,7 @@ def counted_alike(old: Record, new: Record) -> bool:
 
     def what_decides(record: Record) -> object:
         given_up = [round_.state in (RoundState.CANCELLED, RoundState.ABANDONED) for round_ in record.rounds]
-        return given_up, record.status is Status.KILLED, any(given_up) and record.kill
+        return given_up, record.status is Status.KILLED, any(given_up) and (record.kill, record.killed_jobs)
 
     return what_decides(old) == what_decides(new)
 
@@ -164,6 +165,16 @@ def _tags(node: Node) -> set[str]:
     elif node.deliveries:
         tags.add(UNDELIVERED)
     return tags
+
+
+def summed_up(round_: Round, nodes: Nodes) -> Round:
+    """Return a round whose size and sets of ids are those of these jobs."""
+    ids = defaultdict(list)
+    for job_id, node in nodes.items():
+        for tag in _tags(node):
+            ids[tag].append(job_id)
+    tags = {tag: as_ranges(ids[tag]) for tag in sorted(ids)}
+    return replace(round_, size=len(nodes), jobs=as_ranges(nodes), ids=tags)
 
 
 def with_jobs(record: Record, number: int, before: Nodes, after: Nodes) -> Record:
@@ -184,7 +195,11 @@ def with_jobs(record: Record, number: int, before: Nodes, after: Nodes) -> Recor
         counts[shown_state(new).value] += 1
     ids = dict(round_.ids or {})
     for tag in {*added, *dropped}:
-        ids[tag] = as_ranges((ids_with(round_, tag) | added[tag]) - dropped[tag])
+        if round_.part:  # far quicker, but not for ids such as 007, which only other rounds can have
+            changed = (IdSet.of_ranges(ids.get(tag, "")) | IdSet.of(added[tag])) - IdSet.of(dropped[tag])
+            ids[tag] = changed.as_ranges()
+        else:
+            ids[tag] = as_ranges((ids_with(round_, tag) | added[tag]) - dropped[tag])
     record = record.with_round(number, ids={tag: text for tag, text in sorted(ids.items()) if text})
     return replace(record, counts=dict(+counts))
 

@@ -2,8 +2,8 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import accumulate, islice
 from typing import overload
 
 from worker.errors import Refuse, quoted
@@ -38,6 +38,16 @@ def typed_ids(text: str, field: str, record: Record, known: Collection[str]) -> 
     return tuple(dict.fromkeys(ids))
 
 
+def for_a_command(ids: Iterable[str]) -> str:
+    """Linux takes no argument above 128 kB. If there are more ids than fit, the next advice has the rest."""
+    return ",".join(islice(ids, 10_000))
+
+
+def _id(stage: int, number: int) -> str:
+    """The reverse of `job_order`."""
+    return str(number) if stage == 1 else f"{stage // 2}-{number}"
+
+
 class IdSet(Sequence[str]):
     """Job ids in order. They are kept as lumis are, with the stage in the place of the run."""
 
@@ -54,6 +64,21 @@ class IdSet(Sequence[str]):
             stage, number = job_order(first)
             ranges.setdefault(stage, []).append((number, int(last or number)))
         return cls(lumis.union([ranges]))
+
+    @classmethod
+    def of_ranges(cls, *texts: str) -> "IdSet":
+        return cls.of(part for text in texts for part in text.split(","))
+
+    def as_ranges(self) -> str:
+        return ",".join(
+            _id(stage, first) + f":{last}" * (last > first)
+            for stage, pairs in self._ranges.items()
+            for first, last in pairs
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        for stage, pairs in self._ranges.items():
+            yield from (_id(stage, number) for first, last in pairs for number in range(first, last + 1))
 
     def __or__(self, other: "IdSet") -> "IdSet":
         return IdSet(lumis.union([self._ranges, other._ranges]))
@@ -79,8 +104,7 @@ class IdSet(Sequence[str]):
             return [self[index] for index in range(len(self))[at]]
         (before, starts), at = self._indexed(), range(len(self))[at]
         run = bisect_right(before, at) - 1
-        stage, number = starts[run][0], starts[run][1] + at - before[run]
-        return str(number) if stage == 1 else f"{stage // 2}-{number}"
+        return _id(starts[run][0], starts[run][1] + at - before[run])
 
     def _indexed(self) -> tuple[list[int], list[tuple[int, int]]]:
         """For each range: how many ids come before it, and its first id."""

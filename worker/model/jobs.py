@@ -1,12 +1,14 @@
 """A job: what it must do, what it asks for, and how its attempts went. Also sets of job ids, as ranges."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from enum import StrEnum
 from itertools import groupby
 
+import msgspec
+
 from worker import clock
 from worker.model import exit_codes
-from worker.model.base import ArtifactRef, Format, Frozen, LumiRanges, replace
+from worker.model.base import ArtifactRef, Format, Frozen, LumiRanges, load, replace
 from worker.model.migrations import node_with_codes
 
 
@@ -101,6 +103,26 @@ class Plan(Frozen, frozen=True, kw_only=True):
     """Or a stage of automatic splitting: probe, processing or tail."""
     summary: dict[str, int | float | str] = {}
     """In the form of CRAB's splitting-summary.json."""
+
+
+class _UnreadPlan(Frozen, frozen=True, kw_only=True):
+    _format = Plan._format
+
+    jobs: list[msgspec.Raw]
+    stage: str = "jobs"
+    summary: dict[str, int | float | str] = {}
+
+
+class _Id(Frozen, frozen=True):
+    id: str
+
+
+def cut_down_plan(stored: bytes, ids: Container[str]) -> Plan:
+    """Decode only these jobs, so that a round takes little memory however large its task is."""
+    plan = load(stored, _UnreadPlan)
+    named, whole = msgspec.json.Decoder(_Id).decode, msgspec.json.Decoder(JobSpec).decode
+    jobs = [whole(job) for job in plan.jobs if named(job).id in ids]
+    return Plan(jobs=jobs, stage=plan.stage, summary=plan.summary)
 
 
 class JobState(StrEnum):

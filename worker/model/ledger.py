@@ -48,6 +48,10 @@ class Evidence:
     """The input files that are no longer among those outputs, and that nothing has replaced."""
     source_is_replaced: bool = False
     """Whether the input task's sample has got a new task by --again since this one was submitted."""
+    settled: Sequence[Work] = ()
+    """In a brief ledger: what the jobs have read that the other fields leave out. What two of those have
+    read is in two of these parts."""
+    settled_jobs: int = 0
 
     def given(self, job_id: str) -> Work:
         """Return the work that a job was given in its latest round."""
@@ -71,8 +75,8 @@ class Evidence:
 
     @cached_property
     def selected(self) -> Work:
-        work = self.input.selected([self.input.given(spec) for spec in self.first_specs.values()])
-        return self.without_withdrawn(work)
+        given = [*self.settled, *(self.input.given(spec) for spec in self.first_specs.values())]
+        return self.without_withdrawn(self.input.selected(given))
 
     def without_withdrawn(self, work: Work) -> Work:
         return (
@@ -155,6 +159,17 @@ class Accepted:
         return bool(self.report.inputs) and any(source.file and source.file not in named for source in unread)
 
     @property
+    def is_settled(self) -> bool:
+        """Whether it has read exactly what its job was first given, and shares no count with others."""
+        task, files = self.task, self.task.input.files
+        if self.unasked or self.spec != task.first_specs[self.job.id] or self.read != task.given(self.job.id):
+            return False
+        if self.attempt.events is None or not self.is_held_to_its_count:
+            return True
+        own = (s.job or lumis == (files[s.file].lumis or works.WHOLE) for s, lumis in self.read.items())
+        return all(own) and not self.lacks_events
+
+    @property
     def sandbox(self) -> ArtifactRef | None:
         """The user's files as the attempt had them; None if they came from the front end."""
         return self.job.round.sandbox or self.task.request.sandbox
@@ -198,7 +213,11 @@ class Ledger:
     @cached_property
     def covered(self) -> Work:
         """The input that accepted attempts have read."""
-        return works.total(attempt.read for attempt in self.accepted)
+        return works.total(self._read)
+
+    @property
+    def _read(self) -> list[Work]:
+        return [*(part for task in self.tasks for part in task.settled), *(a.read for a in self.accepted)]
 
     @cached_property
     def missing(self) -> Work:
@@ -208,7 +227,7 @@ class Ledger:
     @cached_property
     def doubled(self) -> Work:
         """What is in the outputs of more than one accepted attempt."""
-        twice = works.repeated(attempt.read for attempt in self.accepted)
+        twice = works.repeated(self._read)
         return works.total([twice, *(works.common(a.unasked, self.covered) for a in self.accepted)])
 
     @cached_property

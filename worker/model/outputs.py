@@ -12,7 +12,7 @@ from worker.errors import Refuse, quoted
 from worker.model import lumis
 from worker.model.base import LumiRanges, replace
 from worker.model.job_report import FileKind, JobReport, OutputFile
-from worker.model.request import OutputFolder, Payload, TaskRequest, merge_name
+from worker.model.request import LOCAL, OutputFolder, Payload, TaskRequest, merge_name
 
 __all__ = [
     "MAX_EVENTS",
@@ -96,8 +96,9 @@ def task_folder(request: TaskRequest, outputs: Sequence[str]) -> str:
         ]
     )
     folder = f"{base}/{primary}/{tag}/{stamp}"
-    names = [_numbered(name, "10000") for name in outputs] + output.save_logs * [_log("10000")]
-    longest = f"{folder}/{job_folder('10000', 99 * through_rucio(request))}/{max(names, key=len, default='')}"
+    last = "100000" if request.origin == LOCAL else "10000"
+    names = [_numbered(name, last) for name in outputs] + output.save_logs * [_log(last)]
+    longest = f"{folder}/{job_folder(last, 99 * through_rucio(request))}/{max(names, key=len, default='')}"
     if len(longest) > MAX_LENGTH:
         raise Refuse(f"An output's LFN would have {len(longest)} characters, above {MAX_LENGTH}: {longest}")
     return folder

@@ -21,6 +21,8 @@ UNCOLLECTED, UNDELIVERED = "uncollected", "undelivered"
 class RoundState(StrEnum):
     """Where a round stands."""
 
+    WAITING = "waiting"
+    """It is a part of too many jobs for one DAG, and begins when earlier parts have ended."""
     PLANNED = "planned"
     """Its jobs are chosen. No DAG of it can start."""
     COMMITTED = "committed"
@@ -94,11 +96,18 @@ class Round(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Outputs could not be stored, so its jobs that are not running fail."""
     jobs: str = ""
     """As ranges: all its jobs. Empty up to format 2."""
+    part: ArtifactRef | None = None
+    """Set if it is one of several rounds into which jobs were divided: a copy of it as it was then."""
 
     @property
     def live(self) -> bool:
         """Whether it may be able to start a job."""
         return self.state in (RoundState.COMMITTED, RoundState.SPOOLED, RoundState.STARTED)
+
+    @property
+    def precedence(self) -> int:
+        """Among a user's jobs of one priority, a round's go before those of a round of twice its size."""
+        return -self.size.bit_length()
 
     @property
     def unsent(self) -> bool:
@@ -261,6 +270,15 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return tuple(round_ for round_ in self.rounds if round_.live)
 
     @property
+    def waiting_rounds(self) -> tuple[Round, ...]:
+        return tuple(round_ for round_ in self.rounds if round_.state is RoundState.WAITING)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has had too many jobs for one DAG. Reading all of them at once is then avoided."""
+        return any(round_.part for round_ in self.rounds)
+
+    @property
     def files_on_their_way(self) -> bool:
         return any(round_.uncollected or round_.undelivered for round_ in self.rounds)
 
@@ -334,3 +352,5 @@ class RoundCopy(Frozen, frozen=True, kw_only=True):
     artifacts: dict[str, ArtifactRef] = {}
     groups: tuple[str, ...] = ()
     excused: tuple[str, ...] = ()
+    parts: tuple[Round, ...] = ()
+    """Of a large task: the rounds that have a `part`. No schedd knows of those that wait."""

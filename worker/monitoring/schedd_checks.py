@@ -100,7 +100,8 @@ def _with_version(login: Finding, ad: Ad) -> Finding:
 
 
 def _history(services: Services, collector: str, ad: Ad) -> Finding:
-    check, most = f"history {ad['Name']}", services.settings.limits.max_jobs
+    check = f"history {ad['Name']}"
+    most = min(services.settings.limits.max_jobs, services.settings.limits.max_round_jobs)
     try:
         problem, limits = services.condor.with_collector(_ask_history, _location(ad), collector=collector)
     except Retry:
@@ -120,7 +121,7 @@ def _history(services: Services, collector: str, ad: Ad) -> Finding:
         f"Have MAX_HISTORY_LOG raised from {size} to {-(-most * AD_BYTES // rotations)} or more. "
         "See docs/schedds.md."
     )
-    return warning(check, f"{detail}, and one task may have {most:,}.", remedy)
+    return warning(check, f"{detail}, and one DAG may have {most:,}.", remedy)
 
 
 def _ask_history(_collector: Any, location: Ad) -> tuple[str, list[int]]:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from worker.model.request import LOCAL
 from worker.model.states import Command
 from worker.settings.base import Count, NonNegative, Positive, Seconds, Section
 
@@ -135,8 +136,10 @@ class ScheddSettings(Section, frozen=True):
 class LimitSettings(Section, frozen=True):
     """What a task may ask for."""
 
-    max_jobs: Positive = 10_000
+    max_jobs: Positive = 100_000
     """Jobs per task."""
+    max_round_jobs: Positive = 10_000
+    """Jobs per DAG. A task with more runs in several rounds. One from crabserver is refused."""
     max_sandbox_mb: Positive = 120
     """Size of the packed sandbox."""
     max_task_file_mb: Positive = 20
@@ -157,6 +160,10 @@ class LimitSettings(Section, frozen=True):
     """Size of the sandbox's files, with those in the tar files that a job unpacks."""
     max_sandbox_files: Positive = 100_000
     """The number of files and folders in the sandbox, with those in the tar files that a job unpacks."""
+
+    def max_jobs_from(self, origin: str) -> int:
+        """Return the limit for a task of this origin. A front end knows only one DAG of a task's jobs."""
+        return self.max_jobs if origin == LOCAL else min(self.max_jobs, self.max_round_jobs)
 
 
 class JobSettings(Section, frozen=True):
@@ -190,7 +197,8 @@ class JobSettings(Section, frozen=True):
     gather_s: NonNegative = 300
     """While its round runs on, a failed job waits this long for others to share the next DAG."""
     max_live_rounds: Positive = 3
-    """Live DAGs per task. Jobs that need a further one wait until one has ended."""
+    """Live DAGs per task. Jobs that need a further one wait until one has ended. The waiting rounds of a
+    large task leave one of these to its reruns."""
     max_idle: Positive = 1000
     """Idle jobs per DAG."""
     max_post: Positive = 10

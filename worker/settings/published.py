@@ -57,12 +57,10 @@ def adopted(own: S, table: Table) -> S:
 def undecided(own: Settings) -> Settings:
     """Return settings with which a command only reads a task, and leaves all checks to a worker."""
     usual = LimitSettings()
-    room = dict.fromkeys(
-        ("max_jobs", "max_sandbox_mb", "max_unpacked_mb", "max_sandbox_files"), _ROOM_TO_SPARE
-    )
+    room = dict.fromkeys(("max_sandbox_mb", "max_unpacked_mb", "max_sandbox_files"), _ROOM_TO_SPARE)
     bounds = {
         key: max(getattr(own.limits, key), getattr(usual, key) * times)
-        for key, times in (room | {"max_task_file_mb": 1}).items()
+        for key, times in (room | {"max_jobs": 1, "max_task_file_mb": 1}).items()
     }
     return replace(own, limits=_NotKnown(**bounds))
 

@@ -32,7 +32,9 @@ def job_commands(old: Record | None, write: Write) -> Iterator[RedisCommand]:
 
 
 def _set(key: str, nodes: Nodes) -> Iterator[RedisCommand]:
-    fields: list[RedisCommand] = [(job_id, dump(node)) for job_id, node in nodes.items()]
+    # The jobs of a new round are mostly one object.
+    dumped = {key: dump(node) for key, node in {id(node): node for node in nodes.values()}.items()}
+    fields: list[RedisCommand] = [(job_id, dumped[id(node)]) for job_id, node in nodes.items()]
     for start in range(0, len(fields), _PER_COMMAND):
         yield ("HSET", key, *chain.from_iterable(fields[start : start + _PER_COMMAND]))
 

@@ -3,18 +3,20 @@
 import dataclasses
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import msgspec
 
 from worker.contracts.services import Services
 from worker.contracts.storage import Artifacts
 from worker.errors import Refuse
+from worker.model import work as works
 from worker.model.bulk import in_bulk
 from worker.model.chain import can_be_merged, round_input, with_present_input
 from worker.model.dataset import DATASET, Dataset
 from worker.model.history import JobHistory, job_histories
 from worker.model.job_report import JobReport
-from worker.model.jobs import Attempt, JobState, Plan
+from worker.model.jobs import Attempt, JobState
 from worker.model.ledger import Evidence, Ledger
 from worker.model.record import Record
 from worker.model.request import TaskRequest
@@ -23,18 +25,23 @@ from worker.store.campaigns import Campaigns
 from worker.store.chains import merge_of
 from worker.store.recoveries import has_taken_over, recoveries_of, with_recoveries
 from worker.store.results import DamagedResult, noticing_loss, report_of
+from worker.store.task_jobs import TaskJobs
 
 _READERS = 8
 """A remote artifact store takes far longer to answer than a report takes to parse."""
 
 
-def ledger_of(services: Services, name: str) -> Ledger:
-    """Return the ledger of a task and its recoveries."""
-    tasks = [_stored_evidence(services, name)]
+def ledger_of(services: Services, name: str, *, in_brief: bool = False) -> Ledger:
+    """Return the ledger of a task and its recoveries.
+
+    `in_brief` saves memory for a large task. It tells what is missing or doubled just the same, but leaves
+    out the jobs that have simply done their work. So it cannot list outputs, or plan jobs.
+    """
+    tasks = [_stored_evidence(services, name, in_brief)]
     for recovery in recoveries_of(services.store, tasks[0].record):
         if not has_taken_over(recovery):
             break
-        tasks.append(_stored_evidence(services, recovery.name))
+        tasks.append(_stored_evidence(services, recovery.name, in_brief))
     last = tasks[-1].record.recovered_as
     if first := source_of(services, tasks[0].request):
         source = ledger_of(services, first.name)
@@ -81,13 +88,32 @@ def _compared(services: Services, task: Evidence, source: Ledger) -> Evidence:
     return with_present_input(task, source, had)
 
 
-def _stored_evidence(services: Services, name: str) -> Evidence:
+def _stored_evidence(services: Services, name: str, in_brief: bool) -> Evidence:
+    # Each job of a chained task must be compared with its input as that is now.
+    record = services.store.require(name) if in_brief else None
+    if record and record.is_large and record.shows_jobs and not record.input_task:
+        return _brief_evidence(services, record)
     record, nodes = services.store.snapshot(name)
     jobs = job_histories(record, nodes)
     return evidence_of(record, services.store.request(name), jobs, services.artifacts.of(name))
 
 
-@in_bulk()
+def _brief_evidence(services: Services, record: Record) -> Evidence:
+    request, artifacts = services.store.request(record.name), services.artifacts.of(record.name)
+    evidence = partial(_evidence, record, request, artifacts, input_of(record, request, artifacts))
+    others, settled, settled_jobs = dict[str, JobHistory](), list[works.Work](), 0
+    for jobs in TaskJobs(services.store, record).in_batches():
+        accepted = evidence(jobs).accepted
+        read = {job_id: attempt.read for job_id, attempt in accepted.items() if attempt.is_settled}
+        accepted.clear()  # they and their evidence refer to each other, and would stay in memory
+        others |= {job_id: job for job_id, job in jobs.items() if job_id not in read}
+        settled += [works.total(read.values()), works.repeated(read.values())]
+        settled_jobs += len(read)
+    return dataclasses.replace(
+        evidence(others), settled=settled, settled_jobs=settled_jobs
+    ).without_miscounted()
+
+
 def evidence_of(
     record: Record, request: TaskRequest, jobs: Mapping[str, JobHistory], artifacts: Artifacts
 ) -> Evidence:
@@ -96,27 +122,41 @@ def evidence_of(
         raise Refuse(
             f"{record.name} ran in a DAG whose results we cannot read, so what it lacks is not known."
         )
+    return _evidence(
+        record, request, artifacts, input_of(record, request, artifacts), jobs
+    ).without_miscounted()
+
+
+@in_bulk()
+def _evidence(
+    record: Record, request: TaskRequest, artifacts: Artifacts, input_: Input, jobs: Mapping[str, JobHistory]
+) -> Evidence:
     plans = {
-        ref: {spec.id: spec for spec in artifacts.load(ref, Plan).jobs}
+        ref: {spec.id: spec for spec in artifacts.plan(ref, jobs).jobs}
         for ref in {round_.plan for round_ in record.rounds}
     }
     specs = {job.id: plans[job.round.plan][job.id] for job in jobs.values()}
     kept = [job for job in jobs.values() if specs[job.id].keep_outputs]
     finished = [job for job in jobs.values() if job.state is JobState.FINISHED]
+
+    def reports(start: int) -> dict[str, JobReport | str]:
+        return {job.id: accepted_report(artifacts, job.last_attempt) for job in finished[start::_READERS]}
+
     with ThreadPoolExecutor(_READERS) as readers:
-        said = list(readers.map(lambda job: accepted_report(artifacts, job.last_attempt), finished))
-    by_id = {job.id: report for job, report in zip(finished, said, strict=True)}
+        shares = readers.map(reports, range(min(_READERS, len(finished))))
+        said = {job_id: report for share in shares for job_id, report in share.items()}
+    by_id = {job.id: said[job.id] for job in finished}
     return Evidence(
         record=record,
         request=request,
         jobs=jobs,
-        input=input_of(record, request, artifacts),
+        input=input_,
         specs={job.id: specs[job.id] for job in kept},
         probe_specs={job_id: spec for job_id, spec in specs.items() if not spec.keep_outputs},
         first_specs={job.id: plans[job.parts[0][0].plan][job.id] for job in kept},
         reports={job_id: report for job_id, report in by_id.items() if isinstance(report, JobReport)},
         lost={job.id: why for job in kept if isinstance(why := by_id.get(job.id), str)},
-    ).without_miscounted()
+    )
 
 
 def input_of(record: Record, request: TaskRequest, artifacts: Artifacts) -> Input:

@@ -14,6 +14,7 @@ from worker.errors import Fail
 from worker.model.base import dump, load, replace
 from worker.model.events import TaskEvent, events_between
 from worker.model.history import count_states, counted_alike, job_histories
+from worker.model.job_ids import IdSet
 from worker.model.jobs import Node, Nodes, job_order
 from worker.model.record import Record
 from worker.model.request import LOCAL, TaskRequest
@@ -25,6 +26,7 @@ from worker.store.connection import is_wrong_type
 from worker.store.deleted import Deletions
 from worker.store.job_fields import in_one_value, job_commands
 from worker.store.replicas import Replicas, carries_guarantee
+from worker.store.task_jobs import counts_by_ids
 
 T = TypeVar("T")
 
@@ -341,12 +343,16 @@ class TaskStore:
         After a restore, a record can get the later round before it gets the earlier round's results.
         """
         return any(
-            self.jobs(write.record.name, later.number, jobs)
+            IdSet.of(jobs) & IdSet.of_ranges(later.jobs)
+            if later.part
+            else self.jobs(write.record.name, later.number, jobs)
             for number, jobs in write.jobs.items()
             for later in write.record.rounds[number + 1 :]
         )
 
     def _recounted(self, record: Record, write: Write) -> Record:
+        if record.is_large and (counts := counts_by_ids(record)):
+            return replace(record, counts=counts)
         kept = [round_.number for round_ in record.rounds if round_.number not in write.nodes]
         rounds = {**self.nodes(record.name, kept), **write.nodes}
         rounds |= {number: {**rounds.get(number, {}), **jobs} for number, jobs in write.jobs.items()}

@@ -1,6 +1,6 @@
 """The buttons: kill, resubmit, drain and resume. `Commands` decides what is allowed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from worker.errors import Refuse, TaskWorkerError, quoted
 from worker.model.bulk import in_bulk
 from worker.model.history import JobHistory
 from worker.model.job_ids import IdSet, typed_ids
+from worker.model.jobs import JobState
 from worker.model.record import Change, Record
 from worker.model.request import ResubmitRequest, TaskRequest
 from worker.model.states import NOTHING_RUNS, Command, Status
@@ -124,9 +125,9 @@ class _DryDispatcher:
 class _OnASample(Commands):
     """A few jobs of each state show whether any can run again, unless earlier requests have taken some."""
 
-    def _jobs(self, record: Record) -> dict[str, JobHistory]:
+    def _jobs(self, record: Record, ids: Sequence[str], *states: JobState) -> dict[str, JobHistory]:
         if record.resubmits or record.recovered_as:
-            return super()._jobs(record)
+            return super()._jobs(record, ids, *states)
         jobs = TaskJobs(self._store, record)
         ids = [job_id for state in jobs.counts for job_id in jobs.ids(state)[-5:]]
         return jobs.read([*ids, *IdSet.of(record.incomplete_jobs.split(","))[:5]])

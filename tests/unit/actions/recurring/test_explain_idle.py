@@ -57,16 +57,20 @@ def test_a_task_behind_another_of_its_user_says_so_at_once_and_until_it_is_first
         records = desk.store.get_many(desk.store.names())
         return {record.name: record.idle_reason for record in records if record.idle_reason}
 
-    large, small, humble = task("large", 20, running=2), task("small", 10), task("humble", 50, priority=-1)
+    first, later = task("first", 20, running=2), task("later", 10, running=2)
+    larger, humble = task("larger", 30, running=4), task("humble", 50, priority=-1)
+    task("small", 5)
     task("urgent", 5, priority=1)
     task("fits_nowhere", 90)
     task("bobs", 5, user="bob")
     task("elsewhere", 5, schedd=made_up.TWO)
     reasons = said()
-    assert reasons.keys() == {small, humble}
-    assert f"behind those of {large}, which were queued earlier" in reasons[small]
-    assert f"behind those of {large}, which have a higher priority" in reasons[humble]
-    assert reasons[small].split(":")[0] in desk("status", small).out
+    assert reasons.keys() == {later, larger, humble}
+    assert f"behind those of {first}, which were queued earlier" in reasons[later]
+    assert f"behind those of {first}, which are fewer" in reasons[larger]
+    assert f"behind those of {first}, which have a higher priority" in reasons[humble]
+    assert reasons[later].split(":")[0] in desk("status", later).out
 
-    desk.store.update(large, lambda record: steps.end(record, Status.COMPLETED))
+    for name in (first, later, larger):
+        desk.store.update(name, lambda record: steps.end(record, Status.COMPLETED))
     assert said() == {}

@@ -264,7 +264,7 @@ def test_the_sandbox_holds_each_file_once_and_a_script_that_it_forgot(tmp_path):
         ("Site = T2_XX_A; BannedSites = {T2_XX_A, T2_XX_B}", "Site names only sites that the job also bans."),
         ("Owner = somebody.else", "Owner is 'somebody.else', but the submitter's is"),
         ("OwnerGroup = prod", "OwnerGroup is 'prod', but the submitter's is none."),
-        ("Parameters = 10001", "Parameters gives 10001 jobs, over the limit of 10000."),
+        ("Parameters = 100001", "Parameters gives 100001 jobs, over the limit of 100000."),
         ("Parameters = " + "9" * 5000, "Parameters must be a whole number"),
         ("A = " + "{" * 100_000, "over the limit of 20 levels of brackets."),
         ("A = 1;" * 2000, "over the limit of 1000 statements."),

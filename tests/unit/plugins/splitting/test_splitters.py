@@ -6,9 +6,11 @@ import json
 import pytest
 
 from tests.support.datasets import entry
+from worker.api import SPLITTERS, DataRequest, Dataset, Payload, Settings, Submitter, TaskRequest
 from worker.errors import Refuse
 from worker.model.jobs import JobSpec
 from worker.model.lumis import count, mask_from_crabserver
+from worker.services import Services
 
 FILES = [entry("a", [1, 2, 3], 300, block="/D#x"), entry("b", {1: [4], 2: [1, 2]}, 30, block="/D#y")]
 BY_LUMI = {"splitting": "LumiBased", "units_per_job": 2}
@@ -158,7 +160,7 @@ def test_spelt_out_jobs_need_no_splitting_but_obey_the_limit(task):
         (None, {**MC, "total_units": 0.5}, "needs Data.totalUnits"),
         (None, {**MC, "total_units": -1}, "needs Data.totalUnits"),
         (None, {**MC, "events_per_lumi": 0}, "eventsPerLumi must be at least 1"),
-        (None, {**MC, "total_units": 1e18}, "100,000,000,000,000,000 jobs; the limit is 10,000"),
+        (None, {**MC, "total_units": 1e18}, "100,000,000,000,000,000 jobs; the limit is 100,000"),
         (None, {**MC, "units_per_job": 2**33, "total_units": 2**33}, "one job can number at most"),
         (
             None,
@@ -170,6 +172,16 @@ def test_spelt_out_jobs_need_no_splitting_but_obey_the_limit(task):
 def test_a_refusal_gives_its_reason(task, files, fields, reason):
     with pytest.raises(Refuse, match=reason):
         task(files, **fields)
+
+
+def test_a_task_from_crabserver_must_fit_one_dag():
+    data, payload = (
+        DataRequest(splitting="EventBased", units_per_job=1, total_units=10_001),
+        Payload(job_type="PrivateMC"),
+    )
+    request = TaskRequest(name="t", user=Submitter(name="u"), data=data, payload=payload, origin="crabserver")
+    with pytest.raises(Refuse, match="10,001 jobs; the limit is 10,000"):
+        Services(Settings(), offline=True).plugin(SPLITTERS, "EventBased").split(request, Dataset())
 
 
 def test_blocks_that_can_run_nowhere_are_named_and_reported_missing(task):

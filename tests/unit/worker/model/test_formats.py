@@ -19,7 +19,7 @@ from worker.store.schedds import Sample
 STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample, Entry)
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
-    ("Record", 3): "864c9599ab63",
+    ("Record", 3): "ba71dd7c7e4e",
     ("TaskRequest", 3): "082eced2e428",
     ("Node", 3): "390293e5af89",
     ("Plan", 3): "7b2e98626ce0",
@@ -27,7 +27,7 @@ SHAPES = {
     ("TaskEvent", 1): "7dcea61e1ab2",
     ("TaskEvent", 2): "bd2fd477543e",
     ("Entry", 1): "445c94bed61a",
-    ("RoundCopy", 2): "cdbdb85285f2",
+    ("RoundCopy", 2): "bc0e8973c9a5",
     ("Listing", 1): "bfb90d66abe2",
     ("Stats", 1): "f4179b3f4f45",
     ("Sample", 1): "47c06ded8a67",
