@@ -91,7 +91,7 @@ def test_limits_and_a_job_that_kills_its_slot_cost_the_others_nothing(deploy, po
     name = packed(service, script, 6, 6, JobType={"maxJobRuntimeMin": 2})
     status = service.wait(name)
     assert codes(status) == {"1": [50660, 0], "2": [50664], "3": [0], "4": [1, 1], "5": [50115] * 2, "6": [0]}
-    assert runs(pool, name) == {0: ["1,2,3,4,5,6"], 1: ["1", "4", "5", "6"]}
+    assert runs(pool, name) == {0: ["1,2,3,4,5,6"], 1: ["1", "4", "5", "5", "6"]}
     assert any("seem to hang" in warning for warning in status["warnings"])
 
 

@@ -5,7 +5,7 @@ import os
 import time
 
 from .failure import INTERNAL, Failure
-from .light import Any, Callable, Dict, FrozenSet, Iterable, List, Mapping, NamedTuple, Tuple
+from .light import Any, Callable, Dict, FrozenSet, Iterable, List, Mapping, NamedTuple, Sequence, Tuple
 from .log import Log, from_json, to_json
 from .paths import Path
 
@@ -49,6 +49,8 @@ class Job(NamedTuple):
     """The memory of each program that has ended."""
     once: Callable[["Job", SetUp], Dict[str, str]]
     """Calls the function, or does what it did for an earlier job of the slot."""
+    start: Callable[[Sequence[str], Path, Mapping[str, str], int, int], int]
+    """Starts a program, as `process.start` does."""
 
     @property
     def id(self) -> str:

@@ -52,7 +52,9 @@ def in_unicode(value: Any) -> Any:
 def to_json(value: Any) -> bytes:
     """Return what json.dumps would."""
     usual = (None, None, c_json.encode_basestring_ascii, None, ": ", ", ", False, False, True)
-    return "".join(c_json.make_encoder(*usual)(in_unicode(value), 0)).encode()
+    encode = c_json.make_encoder(*usual)
+    text = "".join(encode(value, 0))
+    return ("".join(encode(in_unicode(value), 0)) if "\\u" in text else text).encode()
 
 
 _PLAIN = frozenset("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_@%+=:,./-")

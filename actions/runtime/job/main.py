@@ -6,6 +6,7 @@ import os
 import sys
 import time
 
+from . import process
 from .failure import INTERNAL, TERMINATED, Failure, stoppable
 from .folders import RESERVED, JobFolders
 from .job import DESCRIPTION, FORMAT, Job, read_body, read_spec
@@ -49,7 +50,7 @@ class Steps(NamedTuple):
 
 
 def main(call: Call, folders: JobFolders) -> int:
-    report = new_report(call)
+    report = new_report(call, site_name())
     starter = chirp_contact(folders.start) if folders.in_pool else []
     with recording_failure(report):
         task = read_body(folders.take("task.json"))
@@ -67,9 +68,9 @@ def main(call: Call, folders: JobFolders) -> int:
     return (code & 0xFF) or int(code != 0)
 
 
-def new_report(call: Call) -> Dict[str, Any]:
+def new_report(call: Call, site: Optional[str]) -> Dict[str, Any]:
     report = {"format": FORMAT, "retry": call.retry, "exit_code": 0, "started": time.time()}
-    return {**report, "returned": [], "site": site_name()}
+    return {**report, "returned": [], "site": site}
 
 
 def new_job(
@@ -99,6 +100,7 @@ def new_job(
         earlier={},
         peaks_kb=[],
         once=lambda job, set_up: set_up(job),
+        start=process.start,
     )
 
 

@@ -3,13 +3,24 @@
 import contextlib
 import os
 import shutil
+import subprocess
 import time
 
 from .failure import TERMINATED, note_stop_signals, was_stopped_from_outside
 from .folders import JobFolders
 from .job import Job, SetUp, read_body, with_defaults
-from .light import IO, Any, Dict, Mapping, Optional
-from .main import Call, attempt, new_job, new_report, note_end, recording_failure, save_result, steps_for
+from .light import IO, Any, Dict, Mapping, Optional, Sequence
+from .main import (
+    Call,
+    attempt,
+    new_job,
+    new_report,
+    note_end,
+    recording_failure,
+    save_result,
+    site_name,
+    steps_for,
+)
 from .paths import Path
 from .result import SAVE_INTERVAL_S, SAVED_BYTES_PER_S, heading, report_text, write_result
 from .watch import Processes, Watch
@@ -50,7 +61,7 @@ class _Slot:
         )
         self._sandbox, self._template = own.start / "sandbox.tar.gz", own.scratch / "template"
         self._environment: Optional[Dict[str, str]] = None
-        self._processes = Processes()
+        self._processes, self._site = Processes(), site_name()
         self.is_clean = True
         """Whether nothing is left of the jobs so far."""
         if self._sandbox.exists():
@@ -61,14 +72,15 @@ class _Slot:
 
     def run(self, call: Call, stored: Mapping[str, Any]) -> Dict[str, Any]:
         """Run a job, add its result to the pack's, and return its report."""
-        folders, report, start = self._folders, new_report(call), self._results.tell()
+        folders, report, start = self._folders, new_report(call, self._site), self._results.tell()
         folders.folder.mkdir()
         folders.scratch.mkdir()
         if self._task["input_transfer"]:
             inputs = f"inputs.{call.job_id}.zip"
             (folders.start / inputs).rename(folders.folder / inputs)
         spec = with_defaults(stored, self._task)
-        job = new_job(call, folders, dict(self._task), spec, self._sandbox, report)._replace(once=self._once)
+        job = new_job(call, folders, dict(self._task), spec, self._sandbox, report)
+        job = job._replace(once=self._once, start=_start)
         saved, next_save = 0, time.monotonic() + SAVE_INTERVAL_S
 
         def save_log() -> None:
@@ -117,6 +129,23 @@ class _Slot:
                 _copy(path, self._template / path.name)
         self._environment = environment
         return environment
+
+
+def _start(
+    command: Sequence[str], folder: Path, environment: Mapping[str, str], stdout: int, stderr: int
+) -> int:
+    """subprocess starts a program in a quarter of the time, which repays its import after a few jobs."""
+    process = subprocess.Popen(
+        command,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=stderr,
+        start_new_session=True,
+    )
+    process.returncode = 0  # or subprocess would wait for it too
+    return process.pid
 
 
 def _copy(source: Path, target: Path) -> None:

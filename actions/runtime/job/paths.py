@@ -16,7 +16,9 @@ class Path(str):
         return super().__new__(cls, f"/{names}" if text.startswith("/") else names or ".")
 
     def __truediv__(self, other: str) -> "Path":
-        return Path(self, other)
+        if "/" in other or other in ("", ".") or self in ("/", "."):
+            return Path(self, other)
+        return str.__new__(Path, f"{self}/{other}")
 
     @property
     def parts(self) -> Tuple[str, ...]:

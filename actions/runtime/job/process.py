@@ -35,7 +35,7 @@ def run(
     readable, writable = os.pipe()
     stdout, stderr = [stream.fileno() for stream in streams] if streams else (writable, writable)
     try:
-        pid = _start(command, job.folder, environment, stdout, stderr)
+        pid = job.start(command, job.folder, environment, stdout, stderr)
     except OSError as error:
         os.close(readable)
         code = NO_EXECUTABLE if isinstance(error, FileNotFoundError) else CANNOT_EXECUTE
@@ -59,7 +59,7 @@ def run(
     return os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
 
 
-def _start(
+def start(
     command: Sequence[str], folder: Path, environment: Mapping[str, str], stdout: int, stderr: int
 ) -> int:
     """Start a program in a session of its own, and return its pid. subprocess takes long to import."""
