@@ -105,8 +105,6 @@ def _deferral(seconds: float) -> str:
     return f"DEFER {postjob.NOT_YET} {min(math.ceil(seconds) + 1, LONGEST_DEFERRAL_S)}"
 
 
-# os._exit skips Python's shutdown, which takes as long as a short job. The wrapper has closed its files.
-_WRAPPER_MAIN = b"import os\n\nfrom job.start import start\n\nos._exit(start())\n"
 _UNCHECKED_PYC = (1).to_bytes(4, "little") + bytes(8)
 """The rest of a .pyc file's header. It tells Python not to compare the bytecode with its source."""
 
@@ -122,12 +120,13 @@ def wrapper_archive(*, with_bytecode: bool = False) -> bytes:
         for source in files("actions.runtime.job").iterdir()
         if source.name.endswith(".py")
     }
+    modules["wrapper.py"] = runtime_file("wrapper.py")
     if with_bytecode:
         modules |= {f"{name}c": _compiled(name, source) for name, source in modules.items()}
     packed = BytesIO()
     packed.write(files("actions.runtime").joinpath("launcher.sh").read_bytes())
     with zipfile.ZipFile(packed, "w") as archive:
-        for name, content in sorted({**modules, "__main__.py": _WRAPPER_MAIN}.items()):
+        for name, content in sorted({**modules, "__main__.py": b"import wrapper\n"}.items()):
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return packed.getvalue()
 

@@ -5,18 +5,25 @@ usable() {
     "$1" -IS -c 'import sys, zlib; sys.exit(sys.version_info < (3, 6))' >/dev/null 2>&1
 }
 
+# Python would take longer to run the archive as a program than to import it.
+start='import sys; del sys.argv[0]; sys.path.insert(0, sys.argv[0]); import wrapper'
+
 # Two cases need no trial run: the local pool's own Python, and the system's, where only the version is checked.
+# The local pool's is a script that does what this first case does.
+case $PATH in /.taskworker/wrapper:*)
+    [ -x /usr/bin/python3 ] && PATH=${PATH#*:} exec /usr/bin/python3 -ISc "$start" "$0" "$@"
+    exec python3 -ISc "$start" "$0" "$@"
+esac
 case $(command -v python3) in
-/.taskworker/*) exec python3 -IS "$0" "$@" ;;
 /usr/bin/python3)
     case $(python3 -V 2>&1) in "Python 3."[6-9].* | "Python 3."[1-9][0-9].*)
-        exec python3 -IS "$0" "$@"
+        exec python3 -ISc "$start" "$0" "$@"
     esac
 esac
 
 for python in python3 python3.14 python3.13 python3.12 python3.11 python3.10 python3.9 python3.8 python3.7 \
     python3.6 /usr/libexec/platform-python; do
-    usable "$python" && exec "$python" -IS "$0" "$@"
+    usable "$python" && exec "$python" -ISc "$start" "$0" "$@"
 done
 
 # CMS keeps a Python for each system beside its software. Of all that its init.sh sets, we take only the
@@ -28,7 +35,7 @@ try_cms_python() {
     python=${init%/etc/profile.d/init.sh}/bin/python3
     (export LD_LIBRARY_PATH="$libraries" && usable "$python") || return
     export CRAB_JOBS_LIBRARY_PATH="${LD_LIBRARY_PATH+=}${LD_LIBRARY_PATH-}" LD_LIBRARY_PATH="$libraries"
-    exec "$python" -IS "$0" "$@"
+    exec "$python" -ISc "$start" "$0" "$@"
 }
 
 machine=$(uname -m)

@@ -3,9 +3,7 @@
 The exit codes are the ones that CMS users know from CRAB and WMCore.
 """
 
-import contextlib
-
-from .light import Iterator, List, Optional, re, signal
+from .light import Iterator, List, Optional, contextlib, re, signal
 
 CMS_EXCEPTION = 8001
 CANNOT_OPEN = 8020

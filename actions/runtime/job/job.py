@@ -1,11 +1,22 @@
 """What the wrapper knows of its job, such as which files were there before the user's program ran."""
 
-import contextlib
 import os
 import time
 
 from .failure import INTERNAL, Failure
-from .light import Any, Callable, Dict, FrozenSet, Iterable, List, Mapping, NamedTuple, Sequence, Tuple
+from .light import (
+    Any,
+    Callable,
+    Dict,
+    FrozenSet,
+    Iterable,
+    List,
+    Mapping,
+    NamedTuple,
+    Sequence,
+    Tuple,
+    contextlib,
+)
 from .log import Log, from_json, to_json
 from .paths import Path
 

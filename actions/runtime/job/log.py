@@ -4,11 +4,9 @@ A node's Python may know only ASCII, as 3.6 does without a locale. So the wrappe
 os.fsdecode gives it, and names and arguments keep their UTF-8 bytes.
 """
 
-import contextlib
 import os
-import threading
 
-from .light import Any, Iterable, Set, c_json, json, re
+from .light import Any, Iterable, Set, c_json, contextlib, json, re, threading
 from .paths import Path
 
 

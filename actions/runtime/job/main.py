@@ -1,7 +1,5 @@
 """Runs one job with what HTCondor provides on the node, and writes its report and result whatever happens."""
 
-import contextlib
-import importlib
 import os
 import sys
 import time
@@ -19,6 +17,7 @@ from .light import (
     Mapping,
     NamedTuple,
     Optional,
+    contextlib,
     fnmatch,
     shutil,
     socket,
@@ -118,7 +117,7 @@ def steps_for(task: Mapping[str, Any], spec: Mapping[str, Any]) -> Steps:
     """Import only the modules that this job needs. Do it now, because the wrapper's archive is moved next."""
 
     def load(module: str) -> Any:
-        return importlib.import_module(f".{module}", __package__)
+        return __import__(module, globals(), level=1)
 
     checks = [load("shared_disk").enter] if task["shared_disk"] else []
     if spec["command"]:
@@ -258,9 +257,12 @@ def chirp_exit_code(contact: List[str], code: int) -> None:
         [(family, kind, _, _, address), *_] = socket.getaddrinfo(
             host.encode(), int(port), 0, socket.SOCK_STREAM
         )
-        with contextlib.closing(socket.socket(family, kind)) as starter:
+        starter = socket.socket(family, kind)
+        try:
             starter.settimeout(CHIRP_TIMEOUT_S)
             starter.connect(address)
             for request in (f"cookie {cookie}", f"set_job_attr_delayed Chirp_CRAB3_Job_ExitCode {code}"):
                 starter.sendall(f"{request}\n".encode())
                 starter.recv(64)
+        finally:
+            starter.close()

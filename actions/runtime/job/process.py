@@ -1,16 +1,27 @@
 """Runs programs, waits for background processes that are still writing an output, and kills the rest."""
 
-import contextlib
 import errno
 import os
 import resource
 import stat
-import threading
 import time
 
 from .failure import CANNOT_EXECUTE, NO_EXECUTABLE, NO_OUTPUT, Failure, signal_name
 from .job import Job
-from .light import IO, Callable, Iterable, Iterator, Mapping, Optional, Sequence, Set, Tuple, signal
+from .light import (
+    IO,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Optional,
+    Sequence,
+    Set,
+    Tuple,
+    contextlib,
+    signal,
+    threading,
+)
 from .log import Log, shell_line
 from .paths import Path
 
@@ -54,8 +65,7 @@ def run(
     finally:
         _end_group(pid)
         # A child that left the group may hold the pipe open for ever.
-        with contextlib.suppress(RuntimeError):  # a signal came while the thread was starting
-            reader.join(GRACE_S)
+        reader.join(GRACE_S)
     return os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
 
 

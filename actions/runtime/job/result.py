@@ -1,12 +1,10 @@
 """Writes the two files that go back to the schedd."""
 
-import contextlib
 import os
-import threading
 
 from .archives import write_zip
 from .failure import BAD_REPORT, Failure
-from .light import IO, Any, Iterator, Mapping, re, shutil
+from .light import IO, Any, Iterator, Mapping, contextlib, re, shutil, threading
 from .log import Log, readable, to_json
 from .paths import Path
 

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actions.runtime.job import archives
+from actions.runtime.job.light import contextlib, threading
 from actions.runtime.job.log import from_json, shell_word, to_json
 from actions.runtime.job.paths import Path
 from actions.runtime.job.sandbox import unpack
@@ -22,6 +23,43 @@ from worker.store.sandbox import add_files
 
 PATHS = st.lists(st.sampled_from(["", ".", "..", "a", "b.root", ".c"]), max_size=4).map("/".join)
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+
+
+@pytest.mark.parametrize(
+    ("raised", "seen"), [(None, None), (KeyError, None), (OSError, ValueError), (TypeError, TypeError)]
+)
+def test_a_context_manager_may_swallow_replace_or_pass_on_an_exception(raised, seen):
+    steps = []
+
+    @contextlib.contextmanager
+    def guarded(value):
+        try:
+            with contextlib.suppress(LookupError):
+                yield value
+        except OSError:
+            raise ValueError from None
+        finally:
+            steps.append("left")
+
+    try:
+        with guarded("entered") as value:
+            steps.append(value)
+            if raised:
+                raise raised
+    except Exception as error:
+        steps.append(type(error))
+    assert steps == ["entered", "left", *filter(None, [seen])]
+
+
+def test_a_thread_is_awaited_for_a_while_or_until_it_ends():
+    go, done = threading.Event(), []
+    thread = threading.Thread(target=lambda word: go.wait() and done.append(word), args=("x",), daemon=True)
+    thread.start()
+    thread.join(0.01)
+    assert not done and not go.wait(0)
+    go.set()
+    thread.join()
+    assert done == ["x"] and go.wait(0)
 
 
 @given(PATHS, PATHS)

@@ -4,7 +4,6 @@ import ast
 import codecs
 import io
 import json
-import subprocess
 import sys
 import time
 import zipfile
@@ -51,19 +50,19 @@ def test_the_wrapper_is_python_3_6_with_only_the_standard_library():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
     assert "job/main.py" in archive.namelist()
-    assert imported - (sys.stdlib_module_names - {"tomllib"}) == {"job"}
+    assert imported - (sys.stdlib_module_names - {"tomllib"}) == {"job", "wrapper"}
     assert wrapper_archive.__wrapped__() == wrapper_archive()
     assert {member.date_time for member in archive.infolist()} == {(1980, 1, 1, 0, 0, 0)}
 
 
-def test_a_plain_script_loads_no_large_module(slot):
+def test_a_plain_script_loads_no_large_module(slot, tmp_path):
     job = slot("echo hello | tee out", output_files=("out",))
-    command = [sys.executable, "-ISX", "importtime", "wrapper.pyz", "7", "1", "2", "jobs.json", "4"]
-    with subprocess.Popen(command, cwd=job.folder, stderr=subprocess.PIPE, text=True) as process:
-        loaded = {line.split()[-1] for line in process.stderr}
-        assert job.finish(process).outputs == {"out_7": b"hello\n"}
+    (tmp_path / "python3").write_text(f'#!/bin/sh\nexec {sys.executable} -X importtime "$@" 2>{tmp_path}/loaded')
+    (tmp_path / "python3").chmod(0o755)
+    assert job.run(PATH=f"{tmp_path}:/usr/bin:/bin").outputs == {"out_7": b"hello\n"}
+    loaded = set((tmp_path / "loaded").read_text().split())
     # Each of the others that the wrapper can use, such as json, pathlib and tarfile, loads one of these.
-    assert "job.sandbox" in loaded and not loaded & {"re", "enum", "typing"}
+    assert "job.sandbox" in loaded and not loaded & {"re", "enum", "collections", "threading"}
 
 
 @pytest.mark.parametrize("python", ["", str(Path(sys.executable).parent)], ids=["oldest", "ours"])
