@@ -4,13 +4,11 @@ Many programs go on without a file that they cannot open. Such a job would be co
 """
 
 import os
-import re
-import socket
-import subprocess
-from typing import Any, Iterator, List, Mapping, Set
+import sys
 
 from .failure import NOT_SHARED, Failure
 from .job import Job
+from .light import Any, Iterator, List, Mapping, Set, re, socket
 
 NAMES_PRINTED = 3
 PYTHON_DEADLINE_S = 300
@@ -28,7 +26,7 @@ def enter(job: Job) -> None:
         raise _failure(f"does not see {_some_of(unseen)}")
     if python:
         job.program_variables.update(python["variables"], PATH=_search_path(job, python))
-        if python["program"] not in _seen_to_run:
+        if python["program"] not in _seen_to_run and not _runs_the_wrapper(job, python):
             _check_runs(job, python)
             _seen_to_run.add(python["program"])
 
@@ -57,8 +55,20 @@ def _search_path(job: Job, python: Mapping[str, Any]) -> str:
     return ":".join(folders)
 
 
+def _runs_the_wrapper(job: Job, python: Mapping[str, Any]) -> bool:
+    """Whether it is this very Python, with no variable that could keep it from starting."""
+    return (
+        "{}.{}".format(*sys.version_info) == python["version"]
+        and os.path.realpath(python["program"]) == os.path.realpath(sys.executable)
+        and "PYTHONHOME" not in job.program_environment()
+        and "LD_LIBRARY_PATH" not in python["variables"]
+    )
+
+
 def _check_runs(job: Job, python: Mapping[str, Any]) -> None:
     """A virtual environment often uses the system's Python, of which this node may have another version."""
+    import subprocess
+
     program = python["program"]
     try:
         said = subprocess.run(  # noqa: UP022 (Python 3.6)

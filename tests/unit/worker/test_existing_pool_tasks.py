@@ -149,13 +149,19 @@ def test_a_job_gets_the_python_and_files_of_the_submitter_or_names_them(tmp_path
     monkeypatch.delenv("VIRTUAL_ENV")
     assert request.data.user_files == (f"{task}/a.root",) and "of the shell" not in repr(request)
 
-    def run(name, request=request):
+    def run(name, request=request, **node):
         spec = JobSpec(id="7", files=(f"file:{task}/a.root",))
-        return Slot(tmp_path / name, request, {"job.sh": "python -c 'import mine'"}, spec, EXISTING).run()
+        return Slot(tmp_path / name, request, {"job.sh": "python -c 'import mine'"}, spec, EXISTING).run(
+            **node
+        )
 
     assert "imported" in run("sees all").log
     other = replace(request.shared_disk, python=replace(request.shared_disk.python, version="3.1"))
     assert "the task came from 3.1" in run("version", replace(request, shared_disk=other)).report.message
+    same = {"PATH": f"{venv}/bin:/usr/bin:/bin"}  # the wrapper runs on the task's Python
+    assert "imported" in run("same", **same).log
+    assert "came from 3.1" in run("same, version", replace(request, shared_disk=other), **same).report.message
+    assert "cannot run" in run("same, home", PYTHONHOME="/nowhere", **same).report.message
     for gone in (task / "weights", task / "a.root", venv):
         gone.rename(gone.with_suffix(".moved"))
         outcome = run(f"lacks {gone.name}")

@@ -57,7 +57,9 @@ def test_the_wrapper_is_python_3_6_with_only_the_standard_library():
 
 def test_a_plain_script_loads_no_large_module(slot, tmp_path):
     job = slot("echo hello | tee out", output_files=("out",))
-    (tmp_path / "python3").write_text(f'#!/bin/sh\nexec {sys.executable} -X importtime "$@" 2>{tmp_path}/loaded')
+    (tmp_path / "python3").write_text(
+        f'#!/bin/sh\nexec {sys.executable} -X importtime "$@" 2>{tmp_path}/loaded'
+    )
     (tmp_path / "python3").chmod(0o755)
     assert job.run(PATH=f"{tmp_path}:/usr/bin:/bin").outputs == {"out_7": b"hello\n"}
     loaded = set((tmp_path / "loaded").read_text().split())
