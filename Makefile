@@ -10,7 +10,7 @@ PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --dist worksteal -p no:an
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
 TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
-.PHONY: run up quick test test-long lint chaos stock stock-recordings root conformance bench bench-large install install-dev clean
+.PHONY: run up quick test test-long lint chaos stock stock-recordings root conformance bench bench-large bench-law install install-dev clean
 
 run: install
 	$(BIN)/taskworker run config/examples/dimuon/task.toml --out results/dimuon
@@ -79,6 +79,12 @@ bench: install-dev
 
 bench-large: install-dev
 	$(BIN)/python -m tests.bench.large $(JOBS)
+
+# The same short jobs with law, on a stock pool. SUITE and INSTALLED are as for `make stock`.
+#   LAW='20 --per-slot 1'    fewer jobs, or only one of the two cases
+bench-law: root install-dev
+	tests/stock/start-htcondor install
+	$(BIN)/python -m tests.bench.beside_law $(LAW)
 
 install: .venv/installed
 	@config/install-packages $(PACKAGES)
