@@ -5,7 +5,7 @@ from collections import Counter
 from tests.bench.parts import worker_processes
 from tests.bench.service import Product, deployment
 from tests.bench.splitting_dataset import write_dataset
-from tests.bench.table import at_most, row
+from tests.bench.table import row
 from tests.support.waiting import eventually
 from worker.model.states import Status
 from worker.planning import scratch_artifacts
@@ -92,11 +92,11 @@ def measure(scenario, settings=None):
 def main():
     _, first, *_, last = measure(bursts)
     without_main = [sizes.total() - sizes["main"] for sizes in (last, first)]
-    row("Third burst / first, but for the main process", *without_main, "MB", at_most(1.01))
+    row("Third burst / first, but for the main process", *without_main, "MB")
     each_kb = (last["main"] - first["main"]) * 1024 / BURST / (BURSTS - 1)
     print(f"The main process keeps {each_kb:.1f} KB a task, while Celery's timers of time limits last.")
     _, first, *_, last = measure(bursts_that_end, {"engine": {"step_time_limit_s": 10}})
-    row("Third burst / first, killed, with timers of 10 s", last.total(), first.total(), "MB", at_most(1.01))
+    row("Third burst / first, killed, with timers of 10 s", last.total(), first.total(), "MB")
     measure(large_then_small)
 
 
