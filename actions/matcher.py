@@ -33,6 +33,10 @@ class SiteMatcher(Action):
         if not unmatched:
             return Done(f"Each of {len(nodes)} job(s) fits some site.", warnings, until_resubmit=True)
         explanation = offers.dated(matcher.nowhere(unmatched, offers))
+        if any(profile.per_slot > 1 for profile in placement.profiles):
+            explanation += (
+                "\nWith jobsPerSlot, a slot asks for the time of all its jobs, and for spare memory."
+            )
         if _must_refuse(context, offers, groups, unmatched):
             raise Refuse(explanation, "no_match")
         count = sum(len(group.job_ids) for group in unmatched)

@@ -3,13 +3,14 @@
 Such a DAG cannot be told which jobs a user has killed, so those are removed as they enter the queue.
 """
 
+import dataclasses
 import re
 from collections.abc import Container
 
 from actions.dag import names
 from actions.following.attempts import Reading, verdicts_in
 from actions.following.spool import Spool
-from worker.api import Ad, Record, Round, Services
+from worker.api import Ad, Record, Round, Services, replace
 from worker.condor.dags import TOKEN
 from worker.model.record import RoundCopy
 
@@ -30,7 +31,8 @@ def read_layout_1_journal(spool: Spool, queued: Container[str], *, over: bool) -
     statuses = _NODE_STATUS.findall(files.get(names.NODE_STATE, b"").decode(errors="replace"))
     failed = {job_id for job_id, status in statuses if int(status) == _NODE_FAILED and job_id not in queued}
     verdicts = [
-        verdict
+        # That POST script copied the job's report, and a pack's id becomes part of a file's name.
+        dataclasses.replace(verdict, attempt=replace(verdict.attempt, pack=None))
         for verdict in verdicts_in(files.get(names.JOURNAL, b""))
         if verdict.word != "failed" or over or verdict.id in failed
     ]

@@ -45,8 +45,9 @@ def for_each_job(ad, root):
     reports = root / ad["Iwd"].lstrip("/") / f"report.{ad['CRAB_Id']}.0.json"
     *lines, _ = reports.read_text().split("\n") if reports.exists() else [""]
     codes = {words[0]: int(words[1]) for words in map(str.split, lines) if words != ["{}"]}
+    all_well = ad.get("ExitCode") == 0
     return [
-        {**ad, "CRAB_Id": job, "pack": ad["CRAB_Id"], "ExitCode": ad.get("ExitCode") != 0 and codes.get(job)}
+        {**ad, "CRAB_Id": job, "pack": ad["CRAB_Id"], "ExitCode": 0 if all_well else codes.get(job)}
         for job in ad[PACKED_JOBS].split(",")
         if job in codes or "{}" not in lines
     ]

@@ -1,8 +1,11 @@
 """Several jobs in one slot, on a real pool."""
 
+import json
+
 import pytest
 
 from tests.support.pool import ONE
+from tests.support.service import clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
 from tests.support.webdav import webdav_server
 from worker.condor.dags import PACKED_JOBS
@@ -122,3 +125,44 @@ def test_packs_read_another_tasks_outputs_and_store_theirs(deploy, pool, tmp_pat
     assert runs(pool, name) == {0: ["1,2,3", "4"]}
     stored = sorted(path.read_text() for path in (tmp_path / "storage").rglob("out*.txt"))
     assert stored == ["1\n", "1\n2\n3\n4\n", "2\n", "3\n", "4\n"]
+
+
+# Processing job 1 fails, and every other leaves its last lumi to the tail.
+READS_LUMIS = """exec python3 -c '
+import json, time
+job = json.load(open("job.json"))
+lumis = [lumi for first, last in job["lumis"]["1"] for lumi in range(first, last + 1)]
+lumis = lumis[:2] if job["id"].startswith("0-") else lumis if "-" in job["id"] else lumis[:-1]
+time.sleep(len(lumis) / 4)
+open("out.txt", "w").writelines(f"{lumi}\\n" for lumi in lumis)
+json.dump({"events": 10 * len(lumis), "lumis": {1: [[n, n] for n in lumis]}}, open("progress.json", "w"))
+raise SystemExit(job["id"] == "1")'
+"""
+
+
+@pytest.mark.long
+def test_automatic_splitting_packs_its_later_stages_and_stores_each_lumi_once_in_a_folder(tmp_path):
+    task = write_task(
+        tmp_path / "task",
+        READS_LUMIS,
+        JobType={"pluginName": "Analysis", "jobsPerSlot": 3, "outputFiles": ["out.txt"]},
+        Data={"splitting": "Automatic", "unitsPerJob": 180, "totalUnits": -1, "catalog": "catalog.json"},
+        Site={"storageSite": str(tmp_path / "stored")},
+    )
+    catalog = [{"lfn": "/store/a.root", "events": 400, "lumis": {1: [*range(1, 41)]}}]
+    task.with_name("catalog.json").write_text(json.dumps(catalog))
+    (tmp_path / "stored").mkdir()
+    env = clean_environment(
+        TASKWORKER_HOME=tmp_path / "home",
+        TASKWORKER_JOBS__SECONDS_PER_MINUTE=0.0167,
+        TASKWORKER_DATA__AUTOMATIC__OVERHEAD_MIN=3000,
+        TASKWORKER_LIMITS__MAX_RUNTIME_MIN=10_000,
+    )
+    status = json.loads(run_cli("run", task, "--json", env=env, cwd=tmp_path).stdout)
+    in_packs = {job["round"] for job in status["jobs"] if job["attempts"][-1]["pack"]}
+    assert [round_["stage"] for round_ in status["rounds"]] == ["probe", "processing", "tail"]
+    assert in_packs == {1, 2} and status["complete"]
+    read = [
+        int(line) for path in (tmp_path / "stored").rglob("out*.txt") for line in path.read_text().split()
+    ]
+    assert sorted(read) == [*range(1, 41)]

@@ -5,6 +5,7 @@ import json
 from tests.stock.evidence import ends, signatures, signing_task, started_once
 from tests.stock.pool import SCHEDD
 from tests.support.service import EXAMPLES, clean_environment, run_cli
+from tests.support.waiting import eventually
 
 
 def test_the_first_example_runs_with_no_setting_but_the_pools_address(pool, tmp_path):
@@ -42,3 +43,23 @@ def test_a_retry_waits_for_its_delay_and_a_resubmit_runs_only_the_failed_jobs(de
     assert [ad["RequestMemory"] for ad in pool.nodes(name) if ad["CRAB_Attempt"]] == [700, 700]
     assert signatures(service, name) == {"1": 0, "2": 1, "3": 2, "4": 1}
     assert started_once(pool, name) and not pool.live(name)
+
+
+def test_a_pack_keeps_its_finished_jobs_through_an_eviction_and_a_kill(deploy, pool):
+    service = deploy()
+    script = """grep -q '"round": 0' job.json && case $1 in 2) exit 1;; 3) exec sleep 600;; esac"""
+    name = service.submit(signing_task(service, script, 5, jobsPerSlot=5))
+    late = service.task(
+        jobs=3, JobType={"jobsPerSlot": 3}, Debug={"extraJDL": ["+CRAB_JobReleaseTimeout = 20"]}
+    )
+    late = service.submit(late)
+    service.until(late, lambda record: record.rounds and record.rounds[0].state == "started")
+    service.cli("kill", late, "--jobids", 3)
+    eventually(lambda: any(process.cmdline() == ["sleep", "600"] for process in pool.processes("sleep")))
+    pool.act(SCHEDD, "Vacate", f'CRAB_DAGType =?= "Job" && CRAB_ReqName =?= "{name}"')
+
+    assert service.wait(name)["status"] == "COMPLETED"
+    assert ends(pool, name) == [("1", 0, "removed"), ("2", 1, 0), ("3", 1, 0), ("4", 1, 0)]
+    assert signatures(service, name) == {"1": 0, "2": 1, "3": 0, "4": 0, "5": 0}
+    assert started_once(pool, name)
+    assert service.wait(late)["counts"] == {"finished": 2, "killed": 1} and ends(pool, late) == [("1", 1, 0)]

@@ -66,10 +66,10 @@ def _children(pid: str) -> List[str]:
 
 def _stat(pid: str) -> Sequence[bytes]:
     """Return the fields that follow the program's name."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return [b"0"] * 22
+    fields: List[bytes] = []
+    with contextlib.suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    return fields or [b"0"] * 22
 
 
 def _resident_mb(pid: str) -> float:

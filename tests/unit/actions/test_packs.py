@@ -15,8 +15,10 @@ import psutil
 import pytest
 
 from actions.following.attempts import verdicts_in
+from actions.following.collect import Awaited, _batch
 from actions.runtime import packs
 from actions.runtime.judge import REMOVED, SUBMIT_FAILED, Events, Policy
+from actions.runtime.postjob import FAILED, STOP_THE_DAG
 from tests.support.cmssw import install_release
 from tests.support.old_python import old_python_folder
 from tests.support.service import write_task
@@ -62,12 +64,12 @@ class Spool:
         command = ["./wrapper.pyz", "1", "0", "0", "pack.1.json", "0"]
         return subprocess.Popen(command, cwd=self.slot, env=self.environment)
 
-    def finish(self, wrapper):
+    def finish(self, wrapper, ends_with=None):
         """Return the verdicts by job, each with the job's report and the files of its result."""
         status = wrapper.wait(120)
         for name in ("report.1.0.json", "result.1.0.zip"):
             shutil.copy(self.slot / ".crab_wrapper" / name, self.folder / "jobs")
-        verdicts = self.post("pack", "1", "2", str(status), "7.0")
+        verdicts = self.post("pack", "1", "2", str(status), "7.0", ends_with=ends_with)
         reports, results = (self.folder / "jobs" / name for name in ("report.1.0.json", "result.1.0.zip"))
         for job_id, line in packs.read_lines(str(reports))[0].items():
             report = reports.read_bytes()[line.report_at :][: line.report_bytes]
@@ -76,12 +78,13 @@ class Spool:
             verdicts[job_id].files = {name: result.read(name).decode() for name in result.namelist()}
         return verdicts
 
-    def post(self, *arguments):
+    def post(self, *arguments, ends_with=None):
         done = subprocess.run(
             ["./post.py", *arguments], cwd=self.folder, env=self.environment, capture_output=True
         )
         verdicts = list(verdicts_in((self.folder / "journal.0.jsonl").read_bytes()))
-        assert (done.stderr, done.returncode) == (b"", 2 * any(one.word != "done" for one in verdicts))
+        usual = FAILED * any(one.word != "done" for one in verdicts)
+        assert (done.stderr, done.returncode) == (b"", ends_with or usual)
         return {one.id: SimpleNamespace(**vars(one)) for one in verdicts}
 
 
@@ -172,6 +175,22 @@ def test_a_slot_that_is_stopped_keeps_its_finished_jobs_and_shows_each_log_until
         program.kill()
     assert words(verdicts) == ["done", "lost", third]
     assert [one.in_doubt for one in verdicts.values()] == [False, *[how == signal.SIGKILL] * 2]
+
+
+def test_a_pack_stops_when_its_results_are_too_large_and_its_round_when_too_many_fail(tmp_path):
+    spool = Spool(tmp_path, "exit 7", settings={"jobs": {"failed_node_limit": 0}})
+    description = spool.folder / "pack.1.json"
+    description.write_text(description.read_text().replace('"results_mb":1000', '"results_mb":0'))
+    assert words(spool.finish(spool.start(), ends_with=STOP_THE_DAG)) == ["failed", "postponed", "postponed"]
+
+
+def test_collection_fetches_a_packs_file_once():
+    def awaited(job_id, pack, mb):
+        return Awaited(job_id, Attempt(retry=0, exit_code=0, pack=pack, awaited={"result": mb << 20}))
+
+    waiting = [awaited("1", "1", 1), awaited("2", "1", 300), awaited("3", None, 9), awaited("4", "4", 2)]
+    assert [item.id for item in _batch(waiting, 0)] == ["4", "3"]
+    assert [item.id for item in _batch(waiting[:2], 2)] == ["1", "2"]
 
 
 LINES = '1 0 10 5 {"exit_code": 0}\n2 50669 20 5 {"exit_code": 50669}\n'

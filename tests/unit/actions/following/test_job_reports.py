@@ -10,6 +10,7 @@ import pytest
 
 from actions.following.attempts import verdicts_in
 from actions.following.collect import Awaited, collected
+from actions.following.layout1 import read_layout_1_journal
 from actions.runtime import postjob
 from tests.support.desk import packed, returned
 from worker.errors import printable
@@ -115,3 +116,15 @@ def test_outputs_cannot_leave_their_folder_or_steer_the_terminal(tmp_path):
         "fine"
     ]
     assert printable("a\x1b[2Jb\n") == "a?[2Jb\n"
+
+
+def test_a_report_cannot_name_the_files_that_are_fetched_for_it(judge, tmp_path):
+    claim = {"retry": 0, "exit_code": 0, "condor_id": "7.0", "pack": "../../other"}
+    line = {"id": "1", "verdict": "done", "result_bytes": 9, "attempt": claim}
+    (tmp_path / "journal.jsonl").write_text(json.dumps(line))
+    spool = SimpleNamespace(
+        files=lambda _: [tmp_path / "journal.jsonl"], round=SimpleNamespace(journal_at=())
+    )
+    [verdict] = read_layout_1_journal(spool, (), over=True).verdicts
+    assert Awaited("1", verdict.attempt).result == "result.1.0.zip"
+    assert "../../other" not in repr(judge(json.dumps(claim).encode(), 0))
