@@ -13,7 +13,6 @@ from .light import (
     List,
     Mapping,
     NamedTuple,
-    Sequence,
     Tuple,
     contextlib,
 )
@@ -60,8 +59,6 @@ class Job(NamedTuple):
     """The memory of each program that has ended."""
     once: Callable[["Job", SetUp], Dict[str, str]]
     """Calls the function, or does what it did for an earlier job of the slot."""
-    start: Callable[[Sequence[str], Path, Mapping[str, str], int, int], int]
-    """Starts a program, as `process.start` does."""
 
     @property
     def id(self) -> str:

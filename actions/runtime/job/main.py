@@ -4,7 +4,6 @@ import os
 import sys
 import time
 
-from . import process
 from .failure import INTERNAL, TERMINATED, Failure, stoppable
 from .folders import RESERVED, JobFolders
 from .job import DESCRIPTION, FORMAT, Job, read_body, read_spec
@@ -99,7 +98,6 @@ def new_job(
         earlier={},
         peaks_kb=[],
         once=lambda job, set_up: set_up(job),
-        start=process.start,
     )
 
 

@@ -1,15 +1,13 @@
 """Runs the jobs of a pack in turn, each in a clean folder. actions.runtime.packs describes its files."""
 
-import contextlib
 import os
-import shutil
-import subprocess
+import stat
 import time
 
 from .failure import TERMINATED, note_stop_signals, was_stopped_from_outside
 from .folders import JobFolders
 from .job import Job, SetUp, read_body, with_defaults
-from .light import IO, Any, Dict, Mapping, Optional, Sequence
+from .light import IO, Any, Dict, Mapping, Optional, contextlib
 from .main import (
     Call,
     attempt,
@@ -22,7 +20,7 @@ from .main import (
     steps_for,
 )
 from .paths import Path
-from .result import SAVE_INTERVAL_S, SAVED_BYTES_PER_S, heading, report_text, write_result
+from .result import SAVE_INTERVAL_S, SAVED_BYTES_PER_S, content_of, heading, report_text, write_result
 from .watch import Processes, Watch
 
 
@@ -80,7 +78,7 @@ class _Slot:
             (folders.start / inputs).rename(folders.folder / inputs)
         spec = with_defaults(stored, self._task)
         job = new_job(call, folders, dict(self._task), spec, self._sandbox, report)
-        job = job._replace(once=self._once, start=_start)
+        job = job._replace(once=self._once)
         saved, next_save = 0, time.monotonic() + SAVE_INTERVAL_S
 
         def save_log() -> None:
@@ -101,15 +99,18 @@ class _Slot:
         note_end(job)
         with recording_failure(report):
             save_result(job, folders)
-        self.is_clean &= _is_removed(folders.folder) and _is_removed(folders.scratch)
+        try:
+            _remove(folders.folder)
+            _remove(folders.scratch)
+        except (OSError, RecursionError):
+            self.is_clean = False
         self._put_result(start)
         return {**report, "ended": time.time()}
 
     def _put_result(self, start: int) -> None:
         """Make the job's result the end of the pack's, where `getlog` can read it."""
         self._results.seek(start)
-        with self._folders.result.open("rb") as result:
-            shutil.copyfileobj(result, self._results, 1 << 20)
+        self._results.writelines(content_of(self._folders.result))
         self._results.truncate()
         self._folders.result.unlink()
 
@@ -122,7 +123,7 @@ class _Slot:
             return self._environment
         inputs = job.folder.iterdir()
         environment = set_up(job)
-        _is_removed(self._template)
+        _remove(self._template)
         self._template.mkdir()
         for path in job.folder.iterdir():
             if path not in inputs:
@@ -131,41 +132,33 @@ class _Slot:
         return environment
 
 
-def _start(
-    command: Sequence[str], folder: Path, environment: Mapping[str, str], stdout: int, stderr: int
-) -> int:
-    """subprocess starts a program in a quarter of the time, which repays its import after a few jobs."""
-    process = subprocess.Popen(
-        command,
-        cwd=folder,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=stdout,
-        stderr=stderr,
-        start_new_session=True,
-    )
-    process.returncode = 0  # or subprocess would wait for it too
-    return process.pid
-
-
-def _copy(source: Path, target: Path) -> None:
-    if source.is_dir() and not source.is_symlink():
-        shutil.copytree(source, target, symlinks=True)
+def _copy(source: str, target: str) -> None:
+    """Keep symlinks, modes and times. shutil would take as long as a short job, with its import."""
+    found = os.lstat(source)
+    if stat.S_ISLNK(found.st_mode):
+        os.symlink(os.readlink(source), target)
+        return
+    if stat.S_ISDIR(found.st_mode):
+        os.mkdir(target)
+        for name in os.listdir(source):
+            _copy(f"{source}/{name}", f"{target}/{name}")
+    elif stat.S_ISREG(found.st_mode):
+        with open(target, "wb") as copy:
+            copy.writelines(content_of(Path(source)))
     else:
-        shutil.copy2(source, target, follow_symlinks=False)
+        os.mknod(target, found.st_mode)
+    os.chmod(target, found.st_mode)
+    os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
 
 
-def _is_removed(folder: Path) -> bool:
-    shutil.rmtree(folder, ignore_errors=True)
-    if os.path.lexists(folder):  # a job may have made folders read-only
-        with contextlib.suppress(OSError):
-            _make_writable(folder)
-        shutil.rmtree(folder, ignore_errors=True)
-    return not os.path.lexists(folder)
-
-
-def _make_writable(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
+def _remove(path: str) -> None:
+    """Remove a file or a folder, also one that a job has made read-only."""
+    try:
+        os.unlink(path)
+    except IsADirectoryError:
         os.chmod(path, 0o700)
-        for entry in path.iterdir():
-            _make_writable(entry)
+        for name in os.listdir(path):
+            _remove(f"{path}/{name}")
+        os.rmdir(path)
+    except FileNotFoundError:
+        pass

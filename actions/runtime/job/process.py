@@ -28,6 +28,7 @@ from .paths import Path
 GRACE_S = 5
 END_POLL_S = 0.02
 BLOCK = 1 << 16
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def run(
@@ -46,7 +47,7 @@ def run(
     readable, writable = os.pipe()
     stdout, stderr = [stream.fileno() for stream in streams] if streams else (writable, writable)
     try:
-        pid = job.start(command, job.folder, environment, stdout, stderr)
+        pid = _start(command, job.folder, environment, stdout, stderr)
     except OSError as error:
         os.close(readable)
         code = NO_EXECUTABLE if isinstance(error, FileNotFoundError) else CANNOT_EXECUTE
@@ -69,10 +70,14 @@ def run(
     return os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
 
 
-def start(
+def _start(
     command: Sequence[str], folder: Path, environment: Mapping[str, str], stdout: int, stderr: int
 ) -> int:
     """Start a program in a session of its own, and return its pid. subprocess takes long to import."""
+    # A fork takes four times as long. But posix_spawn needs Python 3.8 and glibc 2.26, and a full path.
+    if command[0].startswith("/"):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            return _spawn(command, folder, environment, stdout, stderr)
     readable, writable = os.pipe()  # a successful exec closes both
     pid = os.fork()
     if not pid:
@@ -81,7 +86,7 @@ def start(
             os.chdir(folder)
             for number, file in enumerate((os.open(os.devnull, os.O_RDWR), stdout, stderr)):
                 os.dup2(file, number)
-            for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            for ignored_by_python in _IGNORED_BY_PYTHON:
                 signal.signal(ignored_by_python, signal.SIG_DFL)
             os.execvpe(command[0], list(command), environment)
         except Exception as error:
@@ -95,6 +100,30 @@ def start(
         os.waitpid(pid, 0)
         raise OSError(error_number, os.strerror(error_number))
     return pid
+
+
+def _spawn(
+    command: Sequence[str], folder: Path, environment: Mapping[str, str], stdout: int, stderr: int
+) -> int:
+    streams = [
+        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
+        (os.POSIX_SPAWN_DUP2, stdout, 1),
+        (os.POSIX_SPAWN_DUP2, stderr, 2),
+    ]
+    here = os.open(".", os.O_PATH)
+    try:
+        os.chdir(folder)
+        return os.posix_spawn(
+            command[0],
+            list(command),
+            environment,
+            file_actions=streams,
+            setsid=True,
+            setsigdef=_IGNORED_BY_PYTHON,
+        )
+    finally:
+        os.chdir(here)
+        os.close(here)
 
 
 @contextlib.contextmanager

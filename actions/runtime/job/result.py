@@ -66,12 +66,12 @@ def heading(job_id: str) -> bytes:
 
 
 def write_result(path: Path, log: bytes, files: Mapping[str, Path]) -> None:
-    members = [(printable(name), _content(source)) for name, source in sorted(files.items())]
+    members = [(printable(name), content_of(source)) for name, source in sorted(files.items())]
     with replacing(path) as file:
         write_zip(file, [(LOG, [log]), *members])
 
 
-def _content(path: Path) -> Iterator[bytes]:
+def content_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         yield from iter(lambda: file.read(1 << 20), b"")
 

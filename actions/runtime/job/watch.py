@@ -1,13 +1,12 @@
 """Does for a job of a pack what HTCondor does for a slot: holds it to its limits, ends its processes."""
 
-import contextlib
+import _thread
 import ctypes
 import os
-import threading
 import time
 
 from .failure import LIMIT_SIGNAL, MEMORY, WALL_TIME
-from .light import Any, Callable, Dict, Iterator, List, Mapping, Sequence, signal
+from .light import Any, Callable, Dict, Iterator, List, Mapping, Sequence, contextlib, signal, threading
 from .paths import Path
 from .process import END_POLL_S, GRACE_S
 
@@ -89,7 +88,7 @@ class Watch:
 
     def __init__(self, processes: Processes, limits: Mapping[str, Any]) -> None:
         self._processes, self._limits = processes, limits
-        self._started = time.monotonic()
+        self._started, self._main_thread = time.monotonic(), _thread.get_ident()
         self.peak_mb = 0.0
         self.breach: Dict[str, Any] = {}
         """What goes into the report, if the job has broken a limit."""
@@ -130,7 +129,7 @@ class Watch:
             stats = [_stat(pid) for pid in pids]
             for name, at in (("cpu_user_s", 11), ("cpu_system_s", 12)):
                 self.breach[name] = sum(int(stat[at]) + int(stat[at + 2]) for stat in stats) / _TICKS_PER_S
-        signal.pthread_kill(threading.main_thread().ident or 0, LIMIT_SIGNAL)
+        signal.pthread_kill(self._main_thread, LIMIT_SIGNAL)
         if code == MEMORY:  # at once, before it has filled the slot
             self._processes.kill()
         return True

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tarfile
 import zipfile
 from io import BytesIO
@@ -100,8 +101,11 @@ echo "daemon $!"
 """
 
 
-def test_nothing_of_one_job_reaches_the_next(tmp_path):
+@pytest.mark.parametrize("is_old", [True, False])
+def test_nothing_of_one_job_reaches_the_next(tmp_path, is_old):
     spool = Spool(tmp_path, SPOILS_ITS_FOLDER, files={"data.txt": "as sent\n"}, outputFiles=["out.txt"])
+    if not is_old:  # a newer Python starts programs in another way
+        spool.environment["PATH"] = f"{os.path.dirname(sys.executable)}:{os.defpath}"
     verdicts, listings = spool.finish(spool.start()), set()
     assert words(verdicts) == ["done"] * 3
     for job_id, one in verdicts.items():
