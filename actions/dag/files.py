@@ -2,7 +2,6 @@
 
 import marshal
 import math
-import re
 import zipfile
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from actions.dag import names
 from actions.dag.packs import Packs
 from actions.runtime import postjob
 from worker.api import Fail, JobSpec
+from worker.model.job_ids import is_job_id
 from worker.settings.core import JobSettings
 
 SHARD = 100
@@ -56,12 +56,11 @@ def dag_file(jobs: Sequence[JobSpec], node_vars: NodeVars, settings: JobSettings
 
 
 def _dag_lines(jobs: Sequence[JobSpec], node_vars: NodeVars, settings: JobSettings) -> Iterator[str]:
-    valid_id = re.compile(r"[0-9]+(-[0-9]+)?").fullmatch
     yield f"NODE_STATUS_FILE {names.NODE_STATE} {STATUS_INTERVAL_S}"
     packs = node_vars.packs
     followers = {job.id for pack in packs.values() for job in pack[1:]}
     for index, job in enumerate(jobs):
-        if not valid_id(job.id):
+        if not is_job_id(job.id):
             raise Fail(f"{job.id!r} is not a job id.")
         if job.id in followers:
             continue

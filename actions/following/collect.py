@@ -19,7 +19,7 @@ import msgspec
 from actions.dag import names
 from actions.dag.dag_job import COLLECTING_S
 from actions.following.attempts import attempt_of
-from actions.following.spool import Spool
+from actions.following.spool import BATCH, Spool
 from actions.runtime.packs import Line, read_lines
 from worker import clock
 from worker.api import (
@@ -73,7 +73,8 @@ Key = tuple[str, int]
 RUNS_PER_SCHEDD = 4
 LOOK_AHEAD = 1000
 """How many due tasks are listed. It is large, so that one schedd's tasks do not hide the others'."""
-JOBS_PER_RUN = 100
+JOBS_PER_RUN, RESULTS_PER_RUN = 500, BATCH // 2
+"""A pack's jobs have one result between them. With their reports, a run's results take one fetch."""
 QUICK_BYTES, MOST_BYTES = 8 * MB, 256 * MB
 SMALL_ROUND = 1000
 """With more jobs than this, fetching DAGMan's log gets the longer time limit."""
@@ -112,7 +113,6 @@ def awaited_in(nodes: Nodes) -> Iterator[Awaited]:
 
 def collected(spool: Spool, batch: list[Awaited]) -> dict[Key, Attempt]:
     """Fetch the attempts' reports and results, and return the attempts as checked against them."""
-    artifacts = spool.services.artifacts.of(spool.record.name)
     arrivals = [_Arrival(item, replace(item.attempt, awaited={})) for item in batch]
     takers: dict[str, Callable[[Path, Artifacts], None]] = {}
     packs: dict[str, _Pack] = defaultdict(_Pack)
@@ -125,8 +125,9 @@ def collected(spool: Spool, batch: list[Awaited]) -> dict[Key, Attempt]:
         else:
             takers[item.result] = arrival.take_result
             takers |= {item.report: arrival.take_report} if item.wants_report else {}
-    for path in spool.files([f"{names.JOBS}/{name}" for name in takers]):
-        takers[path.name](path, artifacts)
+    with spool.services.artifacts.of(spool.record.name).together() as artifacts:
+        for path in spool.files([f"{names.JOBS}/{name}" for name in takers]):
+            takers[path.name](path, artifacts)
     return {arrival.item.key: arrival.checked() for arrival in arrivals}
 
 
@@ -247,7 +248,7 @@ class CollectResults(RecurringAction):
     essential = True
 
     def period(self, settings: Settings) -> float:
-        return min(settings.schedds.look_interval_s, 2) / 4
+        return min(settings.schedds.look_interval_s, 1) / 2
 
     def subjects(self, services: Services) -> Sequence[str]:
         _merge_queues(services.redis)
@@ -320,7 +321,7 @@ def _batch(awaited: list[Awaited], timeouts: int) -> list[Awaited]:
     for item in awaited:
         by_file[item.result].append(item)
         sizes[item.result] += item.size
-    files = sorted(by_file, key=sizes.__getitem__)
+    files = sorted(by_file, key=sizes.__getitem__)[:RESULTS_PER_RUN]
     fitting = sum(total <= MOST_BYTES for total in accumulate(sizes[name] for name in files))
     return [item for name in files[: max(1, fitting >> 2 * timeouts)] for item in by_file[name]]
 

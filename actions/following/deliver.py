@@ -45,7 +45,7 @@ class Deliver(RecurringAction):
     essential = True
 
     def period(self, settings: Settings) -> float:
-        return min(settings.schedds.look_interval_s, 2) / 2
+        return min(settings.schedds.look_interval_s, 1)
 
     def subjects(self, services: Services) -> Sequence[str]:
         return services.store.up_to(keys.TO_DELIVER, clock.now(), AT_ONCE)

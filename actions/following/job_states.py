@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from actions.following.attempts import Verdict
 from actions.following.removals import was_killed
@@ -13,6 +14,7 @@ from worker.api import Ad, Expr, JobState, Node, Nodes, Record, Round, Status, a
 from worker.condor.dags import (
     HELD_BY_POLICY,
     IS_LIVE,
+    PACKED_JOBS,
     RESTART_ASKED,
     ROUND_ENDED,
     SPOOLING,
@@ -20,9 +22,11 @@ from worker.condor.dags import (
     has_a_process,
     has_started,
     is_paused,
+    jobs_in,
 )
-from worker.model.history import ids_with
-from worker.model.jobs import StoppedBy
+from worker.model.history import id_set
+from worker.model.job_ids import IdSet, is_job_id
+from worker.model.jobs import StoppedBy, as_ranges
 
 NOT_YET_GONE = any_of(IS_LIVE, Expr("JobExitCode =?= undefined && LeaveJobInQueue =!= true"))
 """Leaves out the failed jobs that stay in the queue only to get their exit code."""
@@ -59,7 +63,19 @@ class QueueSnapshot:
     """
 
     dag: Ad | None
-    queued: dict[str, Ad]
+    nodes: Collection[Ad]
+
+    @cached_property
+    def queued(self) -> dict[str, Ad]:
+        """By job id. The jobs of a pack share their ad."""
+        return {job_id: ad for ad in self.nodes for job_id in jobs_in(ad)}
+
+    @cached_property
+    def by_state(self) -> dict[JobState, IdSet]:
+        ranges: dict[JobState, list[str]] = {state: [] for state in QUEUED}
+        for ad in self.nodes:
+            ranges[_state_in(ad)].append(_as_ranges(str(ad.get(PACKED_JOBS) or ad.get("CRAB_Id"))))
+        return {state: IdSet.of_ranges(*texts) for state, texts in ranges.items()}
 
     @property
     def dag_is_live(self) -> bool:
@@ -72,7 +88,7 @@ class QueueSnapshot:
 
     @property
     def is_live(self) -> bool:
-        return self.dag_is_live or bool(self.queued)
+        return self.dag_is_live or bool(self.nodes)
 
     @property
     def paused(self) -> str:
@@ -102,7 +118,7 @@ class QueueSnapshot:
 
     @property
     def has_started(self) -> bool:
-        return bool(self.queued) or (self.dag is not None and has_started(self.dag))
+        return bool(self.nodes) or (self.dag is not None and has_started(self.dag))
 
     @property
     def ended_by_dagman(self) -> int:
@@ -110,7 +126,7 @@ class QueueSnapshot:
 
     @property
     def digest(self) -> str:
-        jobs = sorted({(ad["ClusterId"], ad["JobStatus"]) for ad in self.queued.values()})
+        jobs = sorted((ad["ClusterId"], ad["JobStatus"]) for ad in self.nodes)
         dag = [(self.dag or {}).get(name) for name in ("JobStatus", "NumJobStarts", "CurrentHosts")]
         facts = (dag, self.paused, self.cools_down_until, self.ended_by_dagman, jobs)
         return hashlib.sha1(repr(facts).encode()).hexdigest()[:12]
@@ -127,12 +143,16 @@ class Ending:
     of_too_many_failures: bool = False
 
 
-def moved(round_: Round, queued: Mapping[str, Ad]) -> set[str]:
+@lru_cache(4096)
+def _as_ranges(ids: str) -> str:
+    """Every poll sees the same packs again. What is no job id is left out: another's DAG may have any."""
+    return as_ranges(filter(is_job_id, ids.split(",")))
+
+
+def moved(round_: Round, snapshot: QueueSnapshot) -> set[str]:
     """Return the jobs whose state in the queue differs from that in the record."""
-    ids: set[str] = set()
-    for state in QUEUED:
-        ids |= ids_with(round_, state) ^ {job_id for job_id, ad in queued.items() if _state_in(ad) is state}
-    return ids
+    pairs = ((id_set(round_, state), queued) for state, queued in snapshot.by_state.items())
+    return {job_id for stored, queued in pairs for job_id in (stored - queued) | (queued - stored)}
 
 
 def judged(

@@ -46,6 +46,8 @@ from worker.schedds.task_dags import note_compared
 from worker.store.restarts import Restarts, UnknownDag, note_unknown_dags
 
 DAGS_PER_CALL = 100
+REST_PER_AD_S, LONGEST_REST_S = 0.01, 3.0
+"""A poll costs in step with the queue's length. So a short `look_interval_s` is only for a short one."""
 
 _COMMON = (TOKEN, "CRAB_ReqName", "ClusterId", "JobStatus", "HoldReason", "EnteredCurrentStatus")
 _OF_DAGS = (
@@ -70,12 +72,12 @@ class _Queue:
     nodes: dict[str, dict[str, Ad]]
 
     def of(self, token: str) -> QueueSnapshot:
-        return QueueSnapshot(self.dags.get(token), self.nodes.get(token, {}))
+        return QueueSnapshot(self.dags.get(token), self.nodes.get(token, {}).values())
 
     def of_round(self, record: Record, round_: Round) -> QueueSnapshot:
         if round_.token:
             return self.of(round_.token)
-        return QueueSnapshot(self.dags.get(round_.cluster), self.nodes.get(record.name, {}))
+        return QueueSnapshot(self.dags.get(round_.cluster), self.nodes.get(record.name, {}).values())
 
 
 class LookAtSchedds(RecurringAction):
@@ -87,7 +89,7 @@ class LookAtSchedds(RecurringAction):
     def subjects(self, services: Services) -> Sequence[str]:
         return sorted({*services.directory.listed(), *services.store.watched_schedds()})
 
-    def run(self, services: Services, subject: str) -> None:
+    def run(self, services: Services, subject: str) -> float:
         # Read before the queries: a DAG that was submitted after them must not be taken for missing.
         known_mark = Restarts(services.redis).collected_up_to(subject)
         rounds = _watched(services, subject)
@@ -107,6 +109,7 @@ class LookAtSchedds(RecurringAction):
         handle_unknown_dags(
             services, subject, [ad for key, ad in queue.dags.items() if key not in tokens], highest_mark
         )
+        return min(REST_PER_AD_S * sum(len(snapshot.nodes) for *_, snapshot in seen), LONGEST_REST_S)
 
 
 def _watched(services: Services, schedd: str) -> list[Watched]:
@@ -140,7 +143,7 @@ def _query_queue(
         raise
     nodes: dict[str, dict[str, Ad]] = defaultdict(dict)
     for ad in sorted(node_ads, key=lambda ad: ad["ClusterId"]):
-        nodes[ad.get(TOKEN) or ad["CRAB_ReqName"]].update(dict.fromkeys(dags.jobs_in(ad), ad))
+        nodes[ad.get(TOKEN) or ad["CRAB_ReqName"]][str(ad.get("CRAB_Id"))] = ad
     return _Queue({ad.get(TOKEN) or ad["ClusterId"]: ad for ad in dag_ads}, nodes)
 
 
@@ -154,7 +157,7 @@ def _enforce(services: Services, schedd: str, seen: list[Seen]) -> None:
             unwanted[dags.KILLED if record.kill is Status.KILLED else "Its round is over"],
         )
         stopped = dag is None or dag["JobStatus"] in (JobStatus.REMOVED, JobStatus.COMPLETED)
-        nodes_left = any(ad["JobStatus"] != JobStatus.REMOVED for ad in snapshot.queued.values())
+        nodes_left = any(ad["JobStatus"] != JobStatus.REMOVED for ad in snapshot.nodes)
         if record.kill or round_.state is RoundState.ABANDONED:
             if nodes_left or not stopped:
                 into.append(dags.jobs_of(record, round_))

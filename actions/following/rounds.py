@@ -4,6 +4,7 @@ Only the jobs that have changed are read and written.
 """
 
 from dataclasses import dataclass, field
+from functools import reduce
 
 from actions.dag import names
 from actions.following.attempts import Verdict, from_event_log, from_history, read_journal
@@ -52,7 +53,8 @@ from worker.condor.dags import (
 from worker.condor.writer import literal
 from worker.contracts.storage import Write
 from worker.engine import steps
-from worker.model.history import count_states, ids_with, with_jobs
+from worker.model.history import count_states, id_set, ids_with, with_jobs
+from worker.model.job_ids import IdSet
 from worker.model.jobs import from_ranges
 from worker.model.waiting import Waiting, with_wait_reason
 from worker.store.task_jobs import counts_by_ids
@@ -170,7 +172,7 @@ def _read_spool(spool: Spool, snapshot: QueueSnapshot) -> _SpoolReading:
         reading = read_journal(spool)
     verdicts, errors, unplaced = reading.verdicts, "", list[str]()
     # The journal may be late or missing. Once it can no longer grow, judge the rest by the event log.
-    if reading.complete and (over or (snapshot.paused and not snapshot.queued)):
+    if reading.complete and (over or (snapshot.paused and not snapshot.nodes)):
         unfinished = _unfinished(spool, verdicts)
         late, unplaced = from_event_log(spool, unfinished, over=over)
         verdicts = [*verdicts, *late]
@@ -193,15 +195,15 @@ def _unfinished(spool: Spool, verdicts: list[Verdict]) -> Nodes:
 def _journal_may_have_grown(round_: Round, snapshot: QueueSnapshot, settings: Settings) -> bool:
     if round_.ids is None:
         return len(snapshot.queued) < round_.size
-    behind = snapshot.ended_by_dagman > round_.size - len(ids_with(round_, *UNFINISHED))
+    behind = snapshot.ended_by_dagman > round_.size - len(id_set(round_, *UNFINISHED))
     return behind or JobState.COOLOFF in round_.ids or _may_miss_a_job(round_, snapshot, settings)
 
 
 def _may_miss_a_job(round_: Round, snapshot: QueueSnapshot, settings: Settings) -> bool:
     """Whether a job has left the queue without a verdict, or may start and end between two polls."""
-    idle = len({ad["ClusterId"] for ad in snapshot.queued.values() if ad["JobStatus"] == JobStatus.IDLE})
+    idle = sum(ad["JobStatus"] == JobStatus.IDLE for ad in snapshot.nodes)
     may_come = JobState.UNSUBMITTED in (round_.ids or ()) and 2 * idle < settings.jobs.max_idle
-    return may_come or not ids_with(round_, *QUEUED) <= snapshot.queued.keys()
+    return may_come or bool(reduce(IdSet.__sub__, snapshot.by_state.values(), id_set(round_, *QUEUED)))
 
 
 def _updated(
@@ -216,7 +218,7 @@ def _updated(
     ):
         return record
     over = not snapshot.is_live and found.complete
-    ids = ids_with(round_, *UNFINISHED) if over else moved(round_, snapshot.queued)
+    ids = ids_with(round_, *UNFINISHED) if over else moved(round_, snapshot)
     before = _stored_jobs(services, record.name, round_, ids | {verdict.id for verdict in found.verdicts})
     in_doubt = bool(found.unplaced) or found.history_is_short
     ending = ending_of(record, round_, snapshot.dag, found.errors, in_doubt=in_doubt) if over else None

@@ -14,6 +14,7 @@ from tests.bench.running import deployment
 from tests.bench.sizes import command_seconds, compare_commands, fresh_task
 from tests.bench.table import at_most, row
 from worker.api import Client, Status
+from worker.condor.dags import PACKED_JOBS, jobs_in
 
 SCRIPT, OUTPUT = "echo $1 >out.txt", {"outputFiles": ["out.txt"]}
 SMALL_EVERY_S = 60
@@ -57,14 +58,14 @@ def check(service, name, jobs):
     assert sorted(int(file.read_text()) for file in files) == list(range(1, jobs + 1))
     of_task = f'CRAB_ReqName =?= "{name}" && CRAB_DAGType =?= "Job"'
     runs = Counter()
-    for ad in service.pool.ever(of_task, ["CRAB_Id", "CRAB_Jobs", "NumJobStarts"]):
-        runs.update(ad.get("CRAB_Jobs", ad["CRAB_Id"]).split(",") * ad["NumJobStarts"])
+    for ad in service.pool.ever(of_task, ["CRAB_Id", PACKED_JOBS, "NumJobStarts"]):
+        runs.update(jobs_in(ad) * ad["NumJobStarts"])
     assert runs == Counter(map(str, range(1, jobs + 1))), runs.most_common(5)
     print(f"    All {len(files):,} outputs were fetched, and the schedd ran each job once.")
 
 
-def measure(jobs, per_slot):
-    with deployment() as service:
+def measure(jobs, per_slot, round_jobs):
+    with deployment(limits={"max_round_jobs": round_jobs}) as service:
         service.wait(service.submit(service.task(SCRIPT, JobType=OUTPUT)))
         redis, cpu = service.services.redis, cpu_by_part(service)
         print(f"{jobs:,} jobs, {per_slot} to a slot. The worker has {worker_mb(service):.0f} MB.", flush=True)
@@ -89,11 +90,13 @@ def measure(jobs, per_slot):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", type=int, nargs="*", default=[1000, 10_000, 100_000], help="three sizes")
+    parser.add_argument(
+        "jobs", type=int, nargs="*", default=[1000, 10_000, 100_000], help="three; a DAG has the second"
+    )
     parser.add_argument("--jobs-per-slot", type=int, default=100)
     arguments = parser.parse_args()
     least, middle, most = arguments.jobs
-    found = {jobs: measure(jobs, arguments.jobs_per_slot) for jobs in arguments.jobs}
+    found = {jobs: measure(jobs, arguments.jobs_per_slot, middle) for jobs in arguments.jobs}
     rows = (
         ("Time for each job", "ms", 1.2),
         ("Redis for each job", "bytes", 1.2),

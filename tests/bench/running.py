@@ -33,13 +33,13 @@ exec condor_dagman -f -l . -Dag bare.dag -Lockfile bare.lock -AutoRescue 0 -Supp
 
 
 @contextmanager
-def deployment():
+def deployment(**settings):
     """The pool is that of `taskworker run`."""
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         pool = RealPool(Path(folder, "pool"), node=node_for(ShownPaths(), USUAL))
         engine = {name: getattr(USUAL.engine, name) for name in ("processes", "cleanup_interval_s")}
         schedds = LOCAL_POOL_SETTINGS["schedds"] | {"weights": {ONE: 1}}
-        service = Service(Path(folder, "service"), pool, {"engine": engine, "schedds": schedds})
+        service = Service(Path(folder, "service"), pool, {"engine": engine, "schedds": schedds, **settings})
         try:
             service.start_worker()
             yield service

@@ -26,16 +26,18 @@ from worker.api import Attempt, JobState, RoundState, Status, replace
 from worker.contracts.storage import Write
 from worker.engine import steps
 from worker.engine.runner import run_step
+from worker.logs import configure
 from worker.model.history import summed_up
 from worker.monitoring.pages.task import JobFilter, task_details
 from worker.services import Services
 
-PAGE, POLL, END = "The task's page", "A poll", "The last step"
-STAY_ALIKE = ("status", PAGE, POLL)
+PAGE, POLL, PACKED, END = "The task's page", "A poll", "A poll of packs", "The last step"
+STAY_ALIKE = ("status", PAGE, POLL, PACKED)
 
 
 def step(settings, name):
     """Run the step that is due. Return its CPU time, and the MB by which its process has grown."""
+    configure("WARNING")
     services, before = Services(settings, in_worker=True), psutil.Process().memory_info().rss
     services.dispatcher.publish(services.store.require(name))
     due, started = services.store.require(name).step, time.process_time()
@@ -108,14 +110,14 @@ def compare_commands(small, few, large, many):
         row(f"{what}, {many:,} / {few:,}", seconds * 1000, small[what] * 1000, "CPU ms", at_most(limit))
 
 
-def poll_seconds(server, jobs):
-    """The worker's CPU time for a poll after one job's end, while 1,000 of the task's jobs are in the queue.
+def poll_seconds(server, jobs, per_slot):
+    """The worker's CPU time for a poll after one node's end, with at most 1,000 nodes in the queue.
 
     The schedd is the model of tests/histories, whose own time is not counted.
     """
     world = World(server, max_live_rounds=3)
     try:
-        world.submit(["slow-ok"] * jobs, "north", generates=True)
+        world.submit(["slow-ok"] * jobs, "north", generates=True, per_slot=per_slot)
         world.serve()
         for dag in world.dags:
             for node in dag.nodes[1000 // len(world.dags) :]:
@@ -123,8 +125,9 @@ def poll_seconds(server, jobs):
         for _ in range(2):
             world.work(30)
         schedd, times = world.schedds["north"], []
-        for node in world.dags[0].nodes[:10]:
-            node.job.end()
+        for node in world.dags[0].nodes[:5]:
+            for _ in range(per_slot):
+                node.job.end()
             for move in (*node.moves(), *node.job.moves()):
                 move()
             times.append(_without_queries(schedd, lambda: world.recur("LookAtSchedds")))
@@ -162,7 +165,7 @@ def measure(jobs):
         finally:
             service.redis.stop()
     with own_redis() as server:
-        return {**found, POLL: poll_seconds(server, jobs)}
+        return {**found, POLL: poll_seconds(server, jobs, 1), PACKED: poll_seconds(server, jobs, 100)}
 
 
 def main():

@@ -56,7 +56,9 @@ def _work(name, user, plots, generates, per_slot=1):
     )
     request = TaskRequest(name=name, user=Submitter(name=user), payload=payload, data=data)
     if per_slot > 1:
-        request = replace(request, resources=Resources(runtime_min=600, per_slot=per_slot))
+        request = replace(
+            request, resources=Resources(runtime_min=min(600, 2000 // per_slot), per_slot=per_slot)
+        )
     return request, inputs, {last: plot.split() for last, plot in zip(inputs[1::2], plots, strict=True)}
 
 

@@ -13,6 +13,7 @@ from worker.api import Attempt, JobState, ResubmitRequest, RoundState, Status, r
 from worker.cli.task_text import task_lines
 from worker.client import view
 from worker.model.job_ids import IdSet
+from worker.model.jobs import from_ranges
 from worker.store import task_jobs
 from worker.store.ledger import ledger_of
 
@@ -207,3 +208,5 @@ def test_input_that_two_rounds_have_read_fails_the_task(world_with, monkeypatch)
 def test_sets_of_ids_are_written_as_they_were_read():
     ids = IdSet.of_ranges("0-1:2,1:3", "5,2-7:8")
     assert (ids.as_ranges(), " ".join(ids)) == ("0-1:2,1:3,5,2-7:8", "0-1 0-2 1 2 3 5 2-7 2-8")
+    padded = IdSet.of(["098", "099", "100", "101", "0", "9" * 20]) - IdSet.of(["99"])
+    assert from_ranges(padded.as_ranges()) == {*padded} == {"0", "098", "099", "100", "101", "9" * 20}

@@ -159,7 +159,8 @@ class RecurringAction(ABC):
         return [""]
 
     @abstractmethod
-    def run(self, services: Services, subject: str) -> None: ...
+    def run(self, services: Services, subject: str) -> float | None:
+        """It may return the seconds until its next run for this subject, if they are more than its period."""
 
 
 def round_for(context: Context, plan: Plan, reason: str) -> tuple[Round, Nodes]:

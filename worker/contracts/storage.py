@@ -6,7 +6,7 @@ import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
@@ -157,6 +157,10 @@ class ArtifactStore(ABC):
     def write(self, task: str, ref: str, content: IO[bytes]) -> None:
         """Store an artifact durably. A reader sees either all of it or nothing."""
 
+    def together(self) -> AbstractContextManager["ArtifactStore"]:
+        """Give a store whose writes need be neither durable nor readable until the block has ended."""
+        return nullcontext(self)
+
     @abstractmethod
     def open(self, task: str, ref: str) -> IO[bytes]: ...
 
@@ -191,8 +195,8 @@ class Artifacts:
 
     def put(self, content: bytes) -> str:
         ref = hashlib.sha256(content).hexdigest()
-        with _reaching_the_store():
-            self._write(ref, BytesIO(content), len(content))
+        with self._writing(len(content)):
+            self._store.write(self._task, ref, BytesIO(content))
         return ref
 
     def put_file(self, path: Path) -> str:
@@ -200,15 +204,25 @@ class Artifacts:
             ref = hashlib.file_digest(content, "sha256").hexdigest()
             size = content.tell()
             content.seek(0)
-            self._write(ref, content, size)
+            with self._writing(size):
+                self._store.write(self._task, ref, content)
         return ref
 
-    def _write(self, ref: str, content: IO[bytes], size: int) -> None:
+    @contextmanager
+    def together(self) -> Iterator["Artifacts"]:
+        """For many small files, which are quicker to sync at once. Use no `ref` until the block has ended."""
+        with ExitStack() as unsynced:
+            yield Artifacts(unsynced.enter_context(self._store.together()), self._task)
+            with self._writing(0):
+                unsynced.close()
+
+    @contextmanager
+    def _writing(self, size: int) -> Iterator[None]:
         try:
-            self._store.write(self._task, ref, content)
+            yield
         except OSError as error:
             if not is_lack_of_room(error):
-                raise
+                raise Retry(f"The artifact store failed: {error}") from error
             if self._store.on_full:
                 self._store.on_full(size)
             problem = f"it has no room for a file of {size / 2**20:.1f} MB ({error.strerror})"

@@ -33,6 +33,8 @@ MAX_RUNS = 32
 MAX_HUNG = 16
 """A thread cannot be stopped, so the process is replaced when this many hang."""
 _REPEAT_TROUBLE_S = 10
+_SHORT_S = 0.5
+"""An action's subjects are listed four times a period, but with a period as short as this only once."""
 
 
 @dataclass
@@ -44,9 +46,11 @@ class _ScheduledAction:
     starter: threading.Thread | None = None
     """Lists the subjects, and starts a run for each that is due."""
     next_check: float = 0
+    latest_check: float = 0
+    """How far the end of a run may put off the next check."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Call:
     """A call of an action's own code: `run` with its lock, or `subjects` with neither subject nor lock."""
 
@@ -54,6 +58,7 @@ class _Call:
     subject: str | None = None
     lock: Lock | None = None
     started: float = field(default_factory=time.monotonic)
+    rest_s: float = 0
 
 
 class Housekeeper:
@@ -99,7 +104,9 @@ class Housekeeper:
             if time.monotonic() >= scheduled.next_check and not (
                 scheduled.starter and scheduled.starter.is_alive()
             ):
-                scheduled.next_check = time.monotonic() + min(scheduled.period / 4, 5)
+                interval = min(max(scheduled.period / 4, _SHORT_S), scheduled.period, 5)
+                scheduled.next_check = time.monotonic() + interval
+                scheduled.latest_check = scheduled.next_check + interval
                 scheduled.starter = _in_thread(self._start_runs, scheduled)
 
     def release(self) -> None:
@@ -152,7 +159,8 @@ class Housekeeper:
 
     def _run(self, call: _Call) -> None:
         with self._logged(call.scheduled, subject=call.subject), self._timed(call):
-            call.scheduled.action.run(self._services, call.subject or "")
+            rest_s = call.scheduled.action.run(self._services, call.subject or "")
+            call.rest_s = rest_s if isinstance(rest_s, float) else 0
 
     @contextmanager
     def _timed(self, call: _Call) -> Iterator[None]:
@@ -178,8 +186,12 @@ class Housekeeper:
 
     def _settle(self, call: _Call) -> None:
         if call.lock:
-            call.scheduled.free_runs.release()
-            workers.hold(call.lock, call.scheduled.period)
+            scheduled = call.scheduled
+            scheduled.free_runs.release()
+            workers.hold(call.lock, max(scheduled.period, call.rest_s))
+            # A check just before the lock runs out would find nothing due, and make the pause twice as long.
+            if (is_due := time.monotonic() + scheduled.period) <= scheduled.latest_check:
+                scheduled.next_check = max(scheduled.next_check, is_due)
 
     def _give_up(self, thread: threading.Thread, call: _Call) -> None:
         scheduled = call.scheduled

@@ -7,9 +7,8 @@ from worker import clock
 from worker.contracts.actions import Context, NextRound
 from worker.contracts.storage import TaskStore, Write
 from worker.engine import steps
-from worker.errors import Fail
 from worker.model.base import replace
-from worker.model.history import summed_up, with_jobs
+from worker.model.history import id_set, summed_up, with_jobs
 from worker.model.job_ids import IdSet
 from worker.model.jobs import JobState, Nodes, job_order
 from worker.model.record import Record, Round, RoundCopy, RoundState
@@ -25,8 +24,6 @@ def divided(context: Context, round_: Round, nodes: Nodes) -> list[tuple[Round, 
     if len(nodes) <= most or context.request.origin != LOCAL:
         return [(round_, nodes)]
     ids, parts = sorted(nodes, key=job_order), []
-    if padded := next((i for i in ids if i.rpartition("-")[2].startswith("0") and i != "0"), None):
-        raise Fail(f"The job id {padded} begins with a zero, which a task of several rounds cannot have.")
     starts = range(0, len(ids), most)
     for index, start in enumerate(starts):
         own = {job_id: nodes[job_id] for job_id in ids[start : start + most]}
@@ -71,7 +68,7 @@ def without_unwanted_jobs(store: TaskStore, record: Record) -> Write:
     killed, ended = IdSet.of_ranges(record.killed_jobs), {}
     for round_ in record.waiting_rounds:
         later = IdSet.of_ranges(*(other.jobs for other in record.rounds[round_.number + 1 :]))
-        waiting = IdSet.of_ranges((round_.ids or {}).get(JobState.UNSUBMITTED, ""))
+        waiting = id_set(round_, JobState.UNSUBMITTED)
         unwanted = waiting & (killed | later)
         notes = dict.fromkeys(waiting & later, _TAKEN_OVER)
         before = store.jobs(record.name, round_.number, unwanted)

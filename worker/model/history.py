@@ -137,7 +137,12 @@ def _as_shown(round_: Round, node: Node, is_killed: bool) -> Node:
 
 def ids_with(round_: Round, *tags: str) -> set[str]:
     """Return the jobs that are in one of these states, or are UNCOLLECTED or UNDELIVERED."""
-    return set().union(*(from_ranges((round_.ids or {}).get(tag, "")) for tag in tags))
+    return from_ranges(",".join((round_.ids or {}).get(tag, "") for tag in tags))
+
+
+def id_set(round_: Round, *tags: str) -> IdSet:
+    """As `ids_with`, in a time that does not grow with the length of a range."""
+    return IdSet.of_ranges(*((round_.ids or {}).get(tag, "") for tag in tags))
 
 
 def status_in_words(record: Record) -> str:
@@ -195,11 +200,7 @@ def with_jobs(record: Record, number: int, before: Nodes, after: Nodes) -> Recor
         counts[shown_state(new).value] += 1
     ids = dict(round_.ids or {})
     for tag in {*added, *dropped}:
-        if round_.part:  # far quicker, but not for ids such as 007, which only other rounds can have
-            changed = (IdSet.of_ranges(ids.get(tag, "")) | IdSet.of(added[tag])) - IdSet.of(dropped[tag])
-            ids[tag] = changed.as_ranges()
-        else:
-            ids[tag] = as_ranges((ids_with(round_, tag) | added[tag]) - dropped[tag])
+        ids[tag] = ((id_set(round_, tag) | IdSet.of(added[tag])) - IdSet.of(dropped[tag])).as_ranges()
     record = record.with_round(number, ids={tag: text for tag, text in sorted(ids.items()) if text})
     return replace(record, counts=dict(+counts))
 

@@ -13,6 +13,10 @@ from worker.model.dataset import some_of
 from worker.model.jobs import job_order
 from worker.model.record import Record
 
+_NOT_PADDED = 99
+
+is_job_id = re.compile("(0-|[1-9][0-9]{0,19}-)?[0-9]{1,20}").fullmatch
+
 
 def typed_ids(text: str, field: str, record: Record, known: Collection[str]) -> tuple[str, ...]:
     """Return the ids with ranges expanded. With Automatic splitting, 1-3 is no range but a tail job's id."""
@@ -43,13 +47,20 @@ def for_a_command(ids: Iterable[str]) -> str:
     return ",".join(islice(ids, 10_000))
 
 
-def _id(stage: int, number: int) -> str:
-    """The reverse of `job_order`."""
-    return str(number) if stage == 1 else f"{stage // 2}-{number}"
+def _parts_of(job_id: str) -> tuple[int, int]:
+    """Return an id's series and its number. A splitter may give an id such as 007, which is not 7."""
+    (stage, number), digits = job_order(job_id), job_id.rpartition("-")[2]
+    return 100 * stage + (len(digits) if digits[0] == "0" else _NOT_PADDED), number
+
+
+def _id(series: int, number: int) -> str:
+    stage, width = divmod(series, 100)
+    digits = str(number) if width == _NOT_PADDED else str(number).zfill(width)
+    return digits if stage == 1 else f"{stage // 2}-{digits}"
 
 
 class IdSet(Sequence[str]):
-    """Job ids in order. They are kept as lumis are, with the stage in the place of the run."""
+    """Job ids in order. They are kept as lumis are, with their series in the place of the run."""
 
     def __init__(self, ranges: LumiRanges | None = None) -> None:
         self._ranges = ranges or {}
@@ -61,8 +72,8 @@ class IdSet(Sequence[str]):
         ranges: LumiRanges = {}
         for part in filter(None, parts):
             first, _, last = part.partition(":")
-            stage, number = job_order(first)
-            ranges.setdefault(stage, []).append((number, int(last or number)))
+            series, number = _parts_of(first)
+            ranges.setdefault(series, []).append((number, int(last or number)))
         return cls(lumis.union([ranges]))
 
     @classmethod
@@ -71,14 +82,16 @@ class IdSet(Sequence[str]):
 
     def as_ranges(self) -> str:
         return ",".join(
-            _id(stage, first) + f":{last}" * (last > first)
-            for stage, pairs in self._ranges.items()
+            _id(series, first) + f":{last}" * (last > first)
+            if series % 100 == _NOT_PADDED
+            else ",".join(IdSet({series: [(first, last)]}))
+            for series, pairs in self._ranges.items()
             for first, last in pairs
         )
 
     def __iter__(self) -> Iterator[str]:
-        for stage, pairs in self._ranges.items():
-            yield from (_id(stage, number) for first, last in pairs for number in range(first, last + 1))
+        for series, pairs in self._ranges.items():
+            yield from (_id(series, number) for first, last in pairs for number in range(first, last + 1))
 
     def __or__(self, other: "IdSet") -> "IdSet":
         return IdSet(lumis.union([self._ranges, other._ranges]))
@@ -87,7 +100,7 @@ class IdSet(Sequence[str]):
         return IdSet(lumis.intersection(self._ranges, other._ranges))
 
     def __sub__(self, other: "IdSet") -> "IdSet":
-        return IdSet(lumis.difference(self._ranges, other._ranges))
+        return IdSet(lumis.difference(self._ranges, other._ranges, highest=10**20))
 
     def __contains__(self, job_id: object) -> bool:
         return bool(IdSet.of([str(job_id)]) & self)

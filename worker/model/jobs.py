@@ -260,7 +260,8 @@ def from_ranges(text: str) -> set[str]:
         first, _, last = part.partition(":")
         stage, dash, number = first.rpartition("-")
         ids.add(first)
-        ids.update(f"{stage}{dash}{later}" for later in range(int(number) + 1, int(last or 0) + 1))
+        later = map(str, range(int(number) + 1, int(last or 0) + 1))
+        ids.update(map(f"{stage}-".__add__, later) if dash else later)
     return ids
 
 

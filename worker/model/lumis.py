@@ -97,9 +97,9 @@ def intersection(lumis: LumiRanges, other: LumiRanges) -> LumiRanges:
     return common
 
 
-def difference(lumis: LumiRanges, other: LumiRanges) -> LumiRanges:
+def difference(lumis: LumiRanges, other: LumiRanges, highest: int = MAX_NUMBER) -> LumiRanges:
     """Return the lumis that are not in `other`. Both must be tidy."""
-    return intersection(lumis, {run: _gaps(other.get(run, [])) for run in lumis})
+    return intersection(lumis, {run: _gaps(other.get(run, []), highest) for run in lumis})
 
 
 def overlap(parts: Iterable[LumiRanges]) -> LumiRanges:
@@ -115,9 +115,9 @@ def overlap(parts: Iterable[LumiRanges]) -> LumiRanges:
     return union([twice])
 
 
-def _gaps(ranges: list[Range]) -> list[Range]:
+def _gaps(ranges: list[Range], highest: int) -> list[Range]:
     starts = [0, *(last + 1 for _, last in ranges)]
-    ends = [*(first - 1 for first, _ in ranges), MAX_NUMBER]
+    ends = [*(first - 1 for first, _ in ranges), highest]
     return [(start, end) for start, end in zip(starts, ends, strict=True) if start <= end]
 
 

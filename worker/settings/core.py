@@ -118,7 +118,7 @@ class ScheddSettings(Section, frozen=True):
     transfer_deadline_s: Seconds = 300
     """The deadline for a transfer of files. Results that miss it are fetched again with a longer one."""
     look_interval_s: Seconds = 10
-    """How often each schedd is polled for our jobs."""
+    """How often each schedd is polled for our jobs. A long queue stretches a shorter interval to 3 s."""
     start_timeout_s: Seconds = 30
     """A DAG that is still held for spooling this long after the spool is replaced."""
     rest_after: Positive = 3

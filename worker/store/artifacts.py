@@ -7,7 +7,7 @@ import stat
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -24,25 +24,19 @@ class FolderStore(ArtifactStore):
         self.root = root
 
     def write(self, task: str, ref: str, content: IO[bytes]) -> None:
-        self.root.mkdir(parents=True, exist_ok=True)
-        self._check_room(content)
-        # At the top, so that what a crash leaves is found without a search through every task's folder.
-        descriptor, partial = tempfile.mkstemp(dir=self.root, prefix=_PARTIAL)
+        with self.together() as store:
+            store.write(task, ref, content)
+
+    @contextmanager
+    def together(self) -> Iterator[ArtifactStore]:
+        store = _Unsynced(self)
         try:
-            with open(descriptor, "wb") as copy:
-                shutil.copyfileobj(content, copy)
-                copy.flush()
-                folder = self.root / task
-                folder.mkdir(exist_ok=True)
-                os.fchmod(descriptor, folder.stat().st_mode & 0o666)
-                os.fsync(descriptor)
-            os.replace(partial, folder / ref)
+            yield store
+            store.sync()
         except BaseException:
-            Path(partial).unlink(missing_ok=True)
+            for partial in store.places:
+                Path(partial).unlink(missing_ok=True)
             raise
-        # Otherwise, after a power cut, a record could refer to a file that is gone.
-        for changed in (folder, self.root):
-            _sync_folder(changed)
 
     def _check_room(self, content: IO[bytes]) -> None:
         """Refuse a file that cannot fit at once, so that it does not fill the disk for other writers."""
@@ -81,6 +75,44 @@ class FolderStore(ArtifactStore):
         for path, status in _statuses(path for pattern in patterns for path in self.root.glob(pattern)):
             if stat.S_ISREG(status.st_mode) and status.st_mtime < cutoff:
                 path.unlink(missing_ok=True)
+
+
+class _Unsynced(FolderStore):
+    """Its files get their names only when all are on the disk."""
+
+    def __init__(self, store: FolderStore) -> None:
+        super().__init__(store.root)
+        self.on_full = store.on_full
+        self.places: dict[str, str] = {}
+        """For each partial file, its final path."""
+        self._modes: dict[str, int] = {}
+
+    def write(self, task: str, ref: str, content: IO[bytes]) -> None:
+        if not self._modes:
+            self.root.mkdir(parents=True, exist_ok=True)
+        self._check_room(content)
+        # At the top, so that what a crash leaves is found without a search through every task's folder.
+        descriptor, partial = tempfile.mkstemp(dir=self.root, prefix=_PARTIAL)
+        self.places[partial] = f"{self.root}/{task}/{ref}"
+        with open(descriptor, "wb") as copy:
+            shutil.copyfileobj(content, copy)
+            copy.flush()
+            if task not in self._modes:
+                (self.root / task).mkdir(exist_ok=True)
+                self._modes[task] = (self.root / task).stat().st_mode & 0o666
+            os.fchmod(descriptor, self._modes[task])
+            # This starts the write to the disk, so that the first fsync covers most of the others.
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def sync(self) -> None:
+        for partial in self.places:
+            with open(partial, "rb", buffering=0) as file:
+                os.fsync(file.fileno())
+        for partial, place in self.places.items():
+            os.replace(partial, place)
+        # Otherwise, after a power cut, a record could refer to a file that is gone.
+        for changed in (*(self.root / task for task in self._modes), *[self.root] * bool(self._modes)):
+            _sync_folder(changed)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -1,7 +1,6 @@
 """Reads some of a task's jobs, in a time that does not grow with the number of the others."""
 
 import random
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import reduce
@@ -10,17 +9,14 @@ from itertools import islice
 from worker.contracts.actions import Context
 from worker.contracts.storage import TaskStore
 from worker.model.history import JobHistory, job_histories
-from worker.model.job_ids import IdSet
+from worker.model.job_ids import IdSet, is_job_id
 from worker.model.jobs import JobState
 from worker.model.record import UNCOLLECTED, UNDELIVERED, Record, Round, RoundState
 from worker.model.states import Status
 
 HANDED_ON = "handed on"
 """The state shown for a failed job whose work a later stage has taken over."""
-_PADDED = re.compile(r"\b0\d")
-"""A splitter may give an id such as 007, which an IdSet would take for 7."""
 BATCH = 5000
-_PLAIN_ID = re.compile("([0-9]{1,9}-)?[0-9]{1,9}").fullmatch
 _UNENDED = {state for state in JobState if not state.final}
 
 
@@ -41,8 +37,7 @@ class TaskJobs:
         self._all: dict[str, JobHistory] | None = None
         self._ids: Sequence[str] = ()
         self._by_state: dict[str, Sequence[str]] = {}
-        is_padded = any(_PADDED.search(round_.jobs) for round_ in record.rounds)
-        if record.shows_jobs and (is_padded or not self._follow_from_record()):
+        if record.shows_jobs and not self._follow_from_record():
             self._read_all()
 
     @property
@@ -65,7 +60,7 @@ class TaskJobs:
 
     def chosen(self, ids: Collection[str], *states: str) -> dict[str, JobHistory]:
         """Read the jobs that are in one of these states, and those of `ids` that exist."""
-        known = [job_id for job_id in ids if _PLAIN_ID(job_id)]
+        known = filter(is_job_id, ids)
         return self.read({*self.among(IdSet.of(known)), *(i for state in states for i in self.ids(state))})
 
     def among(self, wanted: IdSet, state: str = "") -> IdSet:

@@ -342,13 +342,14 @@ class TaskStore:
 
         After a restore, a record can get the later round before it gets the earlier round's results.
         """
-        return any(
-            IdSet.of(jobs) & IdSet.of_ranges(later.jobs)
-            if later.part
-            else self.jobs(write.record.name, later.number, jobs)
-            for number, jobs in write.jobs.items()
-            for later in write.record.rounds[number + 1 :]
-        )
+        for number, jobs in write.jobs.items():
+            later = write.record.rounds[number + 1 :]
+            in_parts = IdSet.of_ranges(*(round_.jobs for round_ in later if round_.part))
+            if in_parts and in_parts & IdSet.of(jobs):
+                return True
+            if any(self.jobs(write.record.name, r.number, jobs) for r in later if not r.part):
+                return True
+        return False
 
     def _recounted(self, record: Record, write: Write) -> Record:
         if record.is_large and (counts := counts_by_ids(record)):

@@ -42,7 +42,7 @@ class Scripted(RecurringAction):
 
     def run(self, services, subject):
         self.runs[subject] += 1
-        self._run(subject)
+        return self._run(subject)
 
 
 @pytest.fixture
@@ -71,6 +71,15 @@ def keep(redis_url, monkeypatch):
 
 def tick_until(keeper, condition):
     return eventually(lambda: keeper.tick() or condition(), "the housekeeper", timeout=60)
+
+
+def test_a_run_that_asks_for_a_rest_delays_only_its_own_subject(keep):
+    action = Scripted(
+        run={"long queue": 600.0, "short queue": 0.0}.get, subjects=lambda: ["long queue", "short queue"]
+    )
+    keeper, _ = keep(Poll=action)
+    tick_until(keeper, lambda: action.runs["short queue"] >= 4)
+    assert action.runs["long queue"] == 1
 
 
 @pytest.mark.parametrize("where", ["run", "subjects"])

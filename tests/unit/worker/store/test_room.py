@@ -1,11 +1,13 @@
 """A full Redis and a full artifact store: both real, and with no pool."""
 
+import errno
 import io
 import json
 import os
 import random
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 from redis import Redis, RedisError
@@ -262,6 +264,25 @@ def test_a_files_name_is_on_disk_before_the_write_returns(tmp_path, monkeypatch)
     monkeypatch.setattr(os, "fsync", fsync)
     ref = store.of("1:a").put(b"result")
     assert synced[1:] == [(str(tmp_path / "1:a"), [ref]), (str(tmp_path), ["1:a"])]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_files_written_together_get_their_names_only_once_all_are_on_disk(tmp_path, monkeypatch, fails):
+    synced, folder = [], tmp_path / "1:a"
+
+    def fsync(descriptor):
+        synced.append((os.path.isdir(f"/proc/self/fd/{descriptor}"), len(os.listdir(folder))))
+        if fails and synced[1:]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with (
+        pytest.raises(StoreFull) if fails else nullcontext(),
+        open_store(str(tmp_path)).of("1:a").together() as artifacts,
+    ):
+        refs = [artifacts.put(content) for content in (b"a", b"b", b"c")]
+    assert synced == ([(False, 0)] * 2 if fails else [(False, 0)] * 3 + [(True, 3)] * 2)
+    assert {path.name for path in tmp_path.rglob("*")} == {"1:a", *refs * (not fails)}
 
 
 def test_files_that_stay_are_not_called_deleted(tmp_path):
