@@ -3,6 +3,7 @@
 import re
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ import pytest
 from tests.support.crabserver import sample
 from tests.support.crabserver.client import push
 from tests.support.flower import Operator, chromium, start_flower
+from tests.support.gate import Gate
 from tests.support.pool import ONE
 from tests.support.service import Service, clean_environment, run_cli, write_task
 from tests.support.waiting import eventually
@@ -70,12 +72,49 @@ class TestHowTasksEnd:
         assert op.follow("#tasks-table a", name).text("#status") == "FAILED"
         assert op.text(".cause pre").endswith(f"Opening the input\n{HOSTILE}")
         op.picture("task-failed")
-        assert HOSTILE in op.follow(".cause a", "The log of job 1").text("body")
+        assert HOSTILE in op.follow(".cause a", "The log of job 1").text("#attempts")
         op.open(f"/crab/task/{name}").click("#resubmit summary")
         op.type("[name=memory]", "321")
         assert "The operator op asked for a resubmission" in op.follow("#resubmit button").text("#timeline")
         eventually(lambda: any(ad["RequestMemory"] == 321 for ad in pool.nodes(name)))
         assert ScheddHistory(service.services.redis).last_day(ONE)
+
+    def test_a_log_grows_on_its_page_and_a_frozen_schedd_holds_up_no_page(self, both, pool):
+        (service, op), more, end = both, Gate(pool), Gate(pool)
+        script = f"echo '{HOSTILE}'\n{more.wait}seq 700000\n{end.wait}echo 12345 > out.txt"
+        name = service.submit(service.task(script, JobType={"outputFiles": ["out.txt"]}))
+        record = service.until(name, lambda record: record.counts == {"running": 1})
+        page = f"/crab/task/{name}"
+
+        op.open(page)
+        eventually(lambda: op.texts("#done") == ["0% of the input is done: nothing, out of 1 lumi(s)."])
+        assert "1 job(s) have yet to end." in op.text("#missing")
+        op.follow("#jobs a", "so\xa0far")
+        eventually(lambda: f"\n{HOSTILE}" in op.text("#log"), lambda: op.text("#log"))
+        assert op.texts("main img") == [] and op.text("#status") == "running"
+        op.picture("job-running")
+
+        with ThreadPoolExecutor(5) as threads, pool.frozen(record.schedd):
+            logs = [threads.submit(op.http.get, f"{page}/job/1/log") for _ in range(5)]
+            for path in ("/crab", "/crab/tasks", page, f"{page}/job/1", f"{page}/ledger", "/workers"):
+                assert op.http.get(path).is_success
+            assert not any(log.result().is_success for log in logs if log.done())
+
+        more.open()
+        eventually(lambda: op.texts("#log pre")[-1].endswith("\n700000"), lambda: op.text("#log")[-500:])
+        assert op.text("#cut").startswith("Earlier lines are left out")
+        end.open()
+        assert service.wait(name)["status"] == "COMPLETED"
+        whole = op.http.get(f"{page}/log/1/0").text
+        assert whole.strip() in service.cli("getlog", name, "--jobids=1").stdout
+        head, left_out, tail = re.split(r"\n== (\d+) bytes of output are left out here\n", whole)
+        written = "".join(f"{n}\n" for n in range(1, 700001))
+        shown = len(head) - head.index("\n1\n2\n") - 1 + tail.index("\n700000\n") + 8
+        assert shown + int(left_out) == len(written)
+
+        op.open(page)
+        eventually(lambda: op.texts("#whole") == [service.status(name)["verdict"]], op.text)
+        assert op.text("#outputs h2") == "1 output, 6 B" and op.text("#usage").count("1 finished job:") == 2
 
     def test_a_task_that_an_operator_kills_is_killed(self, both, pool):
         service, op = both
@@ -89,6 +128,10 @@ class TestHowTasksEnd:
         assert "The operator op killed the task" in said and "The user" not in said
         rows = op.rows(name, lambda rows: step(rows, "DagmanKiller", "KILLED"))
         assert not step(rows, "DagmanKiller", "SUCCESS")
+
+        assert "killed the task" in op.open(f"/crab/task/{name}").text()
+        assert "killed the task" not in op.ask("resubmit").text() + service.cli("status", name).stdout
+        service.services.commands.kill(name)
 
     def test_a_refusal_at_intake_has_its_whole_reason_and_no_traceback(self, both):
         service, op = both
@@ -113,6 +156,8 @@ class TestHowTasksEnd:
             assert op.cut_off() == [] and op.texts("main img") == []
             assert op.open(f"/task/{last['uuid']}") and "Traceback" not in op.text()
             assert op.open(f"/crab/task/{name}").text("#reason") == record.failure
+            assert op.texts("#counts, #jobs, #causes, #data") == []
+        assert service.store.get(later).counts and op.open(f"/crab/tasks?q={later}").texts(".bar") == []
         assert HOSTILE in op.open(f"/crab/task/{pushed['tm_taskname']}").text("#reason")
         op.picture("task-refused")
         pushes = op.http.get("/api/tasks?taskname=taskworker.enqueue").json().values()

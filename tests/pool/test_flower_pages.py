@@ -16,11 +16,14 @@ from tornado.web import create_signed_value
 
 from actions.recurring.schedds import SampleSchedds
 from tests.support import made_up
+from tests.support.campaigns import play, write_campaign
+from tests.support.desk import Desk
 from tests.support.flower import COMMAND, Operator, chromium, start_flower
 from tests.support.made_up import ONE, TWO, job, name_of, task
 from tests.support.production import unit_command
 from tests.support.service import clean_environment, run_cli
 from tests.support.waiting import eventually
+from worker.contracts.storage import Write
 from worker.engine import steps
 from worker.engine.cleanup import Cleanup
 from worker.model.base import DAY, dump, replace
@@ -76,6 +79,13 @@ def zoe(site):
     site.flower.log.write_text("")
     yield Operator(site.browser, site.url, "zoe:passé")
     assert "Traceback" not in site.flower.log.read_text()
+
+
+@pytest.fixture
+def desk(site, services, tmp_path, monkeypatch):
+    """Its tasks have real plans and reports, in Flower's artifact store."""
+    (tmp_path / "home").symlink_to(site.env["TASKWORKER_HOME"])
+    return Desk(tmp_path, site.redis.url, monkeypatch)
 
 
 def a_working_day(services):
@@ -264,7 +274,10 @@ def test_a_task_of_10000_jobs(services, zoe):
     task(services, name, Status.SUBMITTED, jobs, warnings=("T2_XX_Old is not a known site.",))
     services.store.append_log(name, ["A line of the task's log."])
 
-    zoe.open(f"/crab/task/{name}")
+    services.redis.config_resetstat()
+    assert len(zoe.http.get(f"/crab/task/{name}").content) < 100_000
+    assert services.redis.info()["total_net_output_bytes"] < 500_000, "it has read more than a sample"
+    assert "A random sample" in zoe.open(f"/crab/task/{name}").text("#usage h2")
     assert zoe.texts("#counts .key") == [
         "6,000 finished",
         "2,000 running",
@@ -281,7 +294,7 @@ def test_a_task_of_10000_jobs(services, zoe):
     assert all(part in script for part in ("450 jobs", "150 at T2_XX_Small", "KeyError: 'Muon_pt'"))
     assert "149 jobs" in memory and memory.count("Read event") == 10
     assert f"Cluster 7 at {ONE}" in zoe.text("#rounds")
-    assert zoe.cut_off() == [] and len(zoe.http.get(f"/crab/task/{name}").content) < 100_000
+    assert zoe.cut_off() == []
     zoe.picture("task-large")
 
     assert zoe.follow("#jobs .pager a", "Last").texts("#jobs td:first-child")[-1] == "10000"
@@ -303,6 +316,101 @@ def test_a_task_of_10000_jobs(services, zoe):
     assert "The operator zoe asked for a resubmission" in zoe.follow("#resubmit button").text("#timeline")
     (wish,) = services.store.require(name).resubmits
     assert (len(wish.job_ids), wish.memory_mb) == (599, 2400) and not zoe.texts("#resubmit")
+
+
+def with_ledger(operator, name):
+    operator.open(f"/crab/task/{name}")
+    eventually(lambda: "Reading the ledger" not in operator.text("#data"))
+    return operator
+
+
+def test_a_tasks_page_has_the_ledger_of_outputs_with_recovery_merge_reader_and_campaign(desk, zoe):
+    desk.client.submit(
+        write_campaign(
+            desk.folder / "skim", ["dy"], files=16, Merge={"command": ["cat", "{inputs}", "{output}"]}
+        )
+    )
+    name = desk.client.status("skim").samples["dy"].task
+    errors = ["KeyError: 'pt' in /store/a.root", "OSError: it is full", "KeyError: 'pt' in /store/b.root"]
+    used = [{"wall_s": 600 + n * n * 30, "memory_mb": 90 + 5 * n, "events": 1000 + n} for n in range(12)]
+    failed = [
+        {"exit_code": 1, "message": f"It ended.\nIts last lines:\n{error}", "wall_s": 40, "memory_mb": 60}
+        for error in errors
+    ]
+    desk.play(name, *used, *failed, {"skipped": ["root://host//dy/9.root"], "files": {}})
+    reader = desk.submit(
+        "hist",
+        JobType={"pluginName": "Analysis"},
+        Data={"inputTask": name, "splitting": "FileBased", "totalUnits": -1},
+    )
+
+    said = desk.client.outputs(name, unmerged=True)
+    assert (
+        with_ledger(zoe, name).text("#whole") == said.verdict.replace("`", "") and "resubmit" in said.verdict
+    )
+    assert zoe.text("#done") == "75% of the input is done: 12 file(s), out of 16 file(s)."
+    assert zoe.texts("#missing td:first-child") == [
+        f"1 file(s) ({part.file})" for part in sorted(said.missing, key=lambda part: int(part.job))
+    ]
+    *reasons, skipped = zoe.texts("#missing td:last-child")
+    assert (
+        reasons == [f"exit code 1: It ended. {error}" for error in errors]
+        and "not show this as read" in skipped
+    )
+    assert zoe.texts(".cause b") == ["2 jobs", reasons[0], "1 job", reasons[1]]
+    assert zoe.text("#outputs h2") == f"12 outputs, {sum(file.size for file in said.outputs)} B"
+    assert zoe.texts("#related dt") == ["Merge", "Reads its outputs"]
+    assert zoe.texts("#related a") == [f"{name}_merge", reader]
+    usage = desk.client.status(name).usage
+    time_used, memory_used = zoe.texts("#usage .used")
+    assert (
+        time_used
+        == "12 finished jobs: 25 min as a rule, 70 min at most. 3 failed jobs: 40 s as a rule, 40 s at most."
+    )
+    assert memory_used.startswith(
+        f"12 finished jobs: {usage.median_memory_mb:.0f} MB as a rule, 145 MB at most."
+    )
+    assert zoe.texts("#usage .key.asked") == ["asked for 21 h (beyond the plot)", "asked for 200 MB"]
+    assert zoe.cut_off() == [] and "sample" not in zoe.text("#usage")
+    zoe.picture("task-ledger")
+    rows = zoe.texts("#outputs tbody tr") + zoe.follow("#outputs .pager a", "Next").texts("#outputs tbody tr")
+    assert [row.split() for row in rows] == [
+        [file.name, file.job, str(file.size), "B", f"{file.events:,}", "artifact", "store"]
+        for file in said.outputs
+    ]
+    assert "skim" in zoe.follow("#campaign").text("main h1")
+
+    recovery = desk.client.recover(name)
+    desk.play(recovery, 0, 0, 0, 0)
+    assert "16 file(s)" not in zoe.http.get(f"/crab/task/{name}").text, "an outdated ledger is shown"
+    assert with_ledger(zoe, name).text("#whole") == desk.client.report(name).verdict
+    assert zoe.text("#done").startswith("100% ") and zoe.texts("#missing") == []
+    assert zoe.texts("#related dd")[0] == f"{recovery} COMPLETED"
+    assert with_ledger(zoe, recovery).texts("#related dt")[0] == "Recovers"
+    assert zoe.texts("#outputs td:first-child")[0] == "out_1_recover1.txt"
+    play(desk, f"{name}_merge", {"files": {"outputs/out_1.txt": "merged"}})
+    assert with_ledger(zoe, f"{name}_merge").text("#whole") == desk.client.outputs(name).verdict
+    assert (zoe.texts("#related dt"), zoe.text("#outputs h2")) == (["Input"], "1 output, 6 B")
+
+
+def test_a_job_shows_why_it_failed_before_it_succeeded_and_a_huge_log_is_cut_truly(desk, zoe):
+    log = "x" * (10 * 2**20 + 5)
+    name = desk.play(
+        desk.submit("a"), {"files": {f"outputs/{HOSTILE.replace('/', '')}": "", "logs/job_out.txt": log}}
+    )
+    node = desk.store.jobs(name, 0, ["1"])["1"]
+    node = replace(node, attempts=(*job("failed", 3, f"{EXIT_3} {HOSTILE}").attempts, *node.attempts))
+    desk.store.update(name, lambda record: Write(record, {0: {"1": node}}))
+
+    earlier = f"exit code 3: analyse.py ended with code 3. KeyError: 'Muon_pt' {HOSTILE}"
+    assert with_ledger(zoe, name).text("#jobs td.text") == f"Try 1 had {earlier}"
+    assert HOSTILE.replace("/", "") in zoe.text("#outputs") and zoe.texts("main img") == []
+    assert zoe.follow("#jobs td a", "1").text("#attempts pre").endswith(f"KeyError: 'Muon_pt' {HOSTILE}")
+    eventually(lambda: "first 10 MB" in zoe.text("#log"))
+    assert zoe.texts("main img") == [] and zoe.cut_off() == []
+    zoe.picture("job")
+    shown = zoe.http.get(f"/crab/task/{name}/log/1/1").text
+    assert shown == desk.client.log(name, 1) and shown.partition("\n")[0] == log[:-5]
 
 
 def test_a_long_reason_is_read_whole_and_users_text_stays_text(services, zoe):
@@ -331,6 +439,7 @@ def test_a_long_reason_is_read_whole_and_users_text_stays_text(services, zoe):
         f"/crab/task/{refused}": 3,
         f"/crab/task/{name}": 14,
         f"/crab/task/{name}?{asked}": 13,
+        f"/crab/task/{name}/job/1": 4,
         f"/crab/task/{name}/log": 1,
         f"/crab/task/{name}/log/1/0": 1,
         f"/crab/task/{quote(HOSTILE, safe='')}": 0,
@@ -372,6 +481,8 @@ def test_a_login_with_an_accent_works_and_spoils_no_other(site, services, tmp_pa
     name = task(services, name_of("secret"), Status.FAILED, [job("failed", 3)])
     for path in ("", "/tasks", f"/task/{name}", f"/task/{name}/log", f"/task/{name}/log/1/0"):
         assert status(f"/crab{path}") == 401
+    for path in ("ledger", "job/1", "job/1/read", "job/1/log"):
+        assert status(f"/crab/task/{name}/{path}") == 401
 
     (tmp_path / "logins").write_text("zoe:passé\n", encoding="latin-1")
     env = site.env | {"CREDENTIALS_DIRECTORY": str(tmp_path)}

@@ -252,8 +252,7 @@ def _head(view: TaskView) -> Iterator[tuple[str, str]]:
         yield "Waiting", f"The kill of job(s) {listed(killed)} is pending."
     if record.counts.get(JobState.HELD) and load_settings().uses_existing_pool:
         yield "Held", "`condor_q -hold` says why jobs are held, and `condor_release` lets them go on."
-    is_outdated = record.recovered_as and not record.jobs_failed
-    yield from (("Idle", record.idle_reason), ("Failure", "" if is_outdated else record.failure or ""))
+    yield from (("Idle", record.idle_reason), ("Failure", record.shown_failure))
     yield "Recovery", f"{record.recovered_as} was given what was missing." if record.recovered_as else ""
     yield "Recovers", f"{record.recovers}, which covers the data of both." if record.recovers else ""
     yield "Input", f"The outputs of {record.input_task}." if record.input_task else ""

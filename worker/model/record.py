@@ -253,6 +253,11 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.status not in (Status.SUBMITREFUSED, Status.SUBMITFAILED)
 
     @property
+    def shown_failure(self) -> str:
+        """What it said of missing input is out of date once a recovery has that input."""
+        return "" if self.recovered_as and not self.jobs_failed else self.failure or ""
+
+    @property
     def is_staged(self) -> bool:
         return any(round_.stage != "jobs" for round_ in self.rounds)
 

@@ -124,19 +124,21 @@ class _DryDispatcher:
 class _OnASample(Commands):
     """A few jobs of each state show whether any can run again, unless earlier requests have taken some."""
 
+    index: TaskJobs | None = None
+
     def _jobs(self, record: Record) -> dict[str, JobHistory]:
-        if record.resubmits or record.recovered_as:
+        if not (jobs := self.index) or record.resubmits or record.recovered_as:
             return super()._jobs(record)
-        jobs = TaskJobs(self._store, record)
         ids = [job_id for state in jobs.counts for job_id in jobs.ids(state)[-5:]]
         return jobs.read([*ids, *IdSet.of(record.incomplete_jobs.split(","))[:5]])
 
 
 @in_bulk()
-def offered(services: Services, record: Record) -> set[str]:
+def offered(services: Services, record: Record, jobs: TaskJobs | None) -> set[str]:
     """Return the requests that would be accepted now, and would change something."""
     room = FreeSpace(services.redis, services.settings)
     commands = _OnASample(services.settings, services.store, _DryDispatcher(record), lambda *_: None, room)
+    commands.index = jobs
     requests: dict[str, Callable[[str], Record]] = {
         "kill": commands.kill,
         "resubmit": lambda name: commands.resubmit(name, ResubmitRequest()),

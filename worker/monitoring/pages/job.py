@@ -77,4 +77,4 @@ def _end_of(log: str) -> LogEnd:
     if len(log) <= SHOWN_CHARACTERS:
         return LogEnd(log, is_cut=False)
     end = log[-SHOWN_CHARACTERS:]
-    return LogEnd(end.partition("\n")[2] or end, is_cut=True)
+    return LogEnd(end[end.find("\n", 0, 1000) + 1 :], is_cut=True)

@@ -82,7 +82,11 @@ class TaskPage(Page):
         }
         causes = self.get_query_argument("causes", "")
         view = await self.from_store(task_details, name, chosen, pages["page"], bool(causes))
-        offered = await self.from_store(controls.offered, view.record) if self.may_change else set()
+        offered = (
+            await self.from_store(controls.offered, view.record, view.jobs.index)
+            if self.may_change
+            else set()
+        )
         query = vars(chosen) | {"causes": causes} | {field: n for field, n in pages.items() if n > 1}
         asked = {"chosen": chosen, "pages": pages, "query": query, "paged": paged}
         self.show("task", view=view, record=view.record, offered=offered, **asked)

@@ -10,6 +10,7 @@ from worker.model.jobs import JobState
 from worker.model.run_time import time_limit
 from worker.monitoring.pages.wording import duration, several
 
+_STATES = (JobState.FINISHED, JobState.FAILED)
 BINS = 40
 MAX_MARKS = 3
 FAR = 4
@@ -44,7 +45,7 @@ def spreads(jobs: Sequence[JobHistory], seconds_per_minute: float) -> list[Sprea
     """As in `status`, a job counts by its last attempt, and probe jobs are left out."""
     times, memory = [], []
     for job in jobs:
-        if job.round.stage != "probe" and job.node.attempts:
+        if job.round.stage != "probe" and job.state in _STATES and job.node.attempts:
             attempt, asked = job.node.attempts[-1], job.node.asked
             if attempt.wall_s is not None:
                 limit_s = (time_limit(asked.runtime_min) or 0) * seconds_per_minute
@@ -75,7 +76,7 @@ def _spread(
     used = [
         f"{several(len(own), f'{state} job')}: {in_words(median(own))} as a rule, "
         f"{in_words(max(own))} at most."
-        for state in (JobState.FINISHED, JobState.FAILED)
+        for state in _STATES
         if (own := [value for its_state, value, _ in points if its_state is state])
     ]
     return Spread(

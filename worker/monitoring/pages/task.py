@@ -1,5 +1,7 @@
 """A task's page. It reads the record and a few hundred jobs at most, however many the task has."""
 
+import math
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -56,6 +58,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Jobs:
+    index: TaskJobs | None = None
     counts: dict[str, int] = field(default_factory=dict)
     page: Paged[Job] = field(default_factory=lambda: paged((), 1))
     refusal: str = ""
@@ -121,18 +124,17 @@ def _jobs(services: Services, record: Record, chosen: JobFilter, page: int, all_
     part = paged(ids, page)
     shown = [as_shown(job, record) for job in jobs.read(part.items).values()]
     # Both states are thinned out alike, so that their bars can be compared.
-    sizes = {state: len(jobs.ids(state)) for state in (JobState.FINISHED, JobState.FAILED)}
-    most = max(SAMPLE, *sizes.values())
-    plotted = [job for state, n in sizes.items() for job in jobs.sample(state, -(-n * SAMPLE // most))]
+    most = max(SAMPLE, len(jobs.ids(JobState.FINISHED)), len(failed_ids))
+    plotted = jobs.sample(JobState.FINISHED, math.ceil(len(jobs.ids(JobState.FINISHED)) * SAMPLE / most))
+    plotted += random.Random(0).sample(failed, math.ceil(len(failed_ids) * SAMPLE / most))
     return Jobs(
+        index=jobs,
         counts=jobs.counts,
         page=Paged(shown, part.number, part.pages, part.total),
         refusal=refusal,
         causes=by_cause(job for job in failed if job.state is JobState.FAILED),
         failed_read=len(failed),
-        spreads=spreads(
-            [job for job in plotted if job.state in sizes], services.settings.jobs.seconds_per_minute
-        ),
+        spreads=spreads(plotted, services.settings.jobs.seconds_per_minute),
         is_sample=most > SAMPLE,
     )
 
