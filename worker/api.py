@@ -32,7 +32,7 @@ if TYPE_CHECKING:
         round_for,
     )
     from worker.contracts.base import Finding, Plugin, Verdict
-    from worker.contracts.condor import Gateway
+    from worker.contracts.condor import Gateway, Offer
     from worker.contracts.frontend import FrontEnd, WebFile, WebPlace
     from worker.contracts.hooks import Delivery, JobShaper, Listener, Lost, Pending, Succeeded
     from worker.contracts.plugins import (
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
         Credentials,
         DataCatalog,
         Found,
-        Offer,
         ScheddPicker,
         SiteCatalog,
         Split,

@@ -9,6 +9,7 @@ from celery import signals
 from worker import logs
 from worker.engine import tasks
 from worker.engine.app import keep_messages_in_a_full_redis, survive_redis_restarts
+from worker.engine.heartbeat import Heartbeat
 from worker.engine.housekeeper import KeepHousekeeper
 from worker.engine.startup import check_plugins
 from worker.errors import TaskWorkerError
@@ -25,7 +26,8 @@ except TaskWorkerError as error:
 
 app.set_default()
 flower.set_defaults(app, services.settings)
-app.steps["worker"].add(KeepHousekeeper)
+Heartbeat.services = services
+app.steps["worker"].update((KeepHousekeeper, Heartbeat))
 tasks.register_steps(app, services)
 tasks.register(app, lambda: services)
 survive_redis_restarts()

@@ -49,6 +49,14 @@ class Services:
         names = sorted(kind.entries().keys() - set(self.settings.hooks.disabled))
         return {name: hook for name in names if (hook := self.plugin(kind, name)).in_use()}
 
+    def as_the_workers(self) -> "Services":
+        """Return services on the same connection, with the settings that the workers have published."""
+        from worker.store.workers import workers_settings
+
+        theirs = Services(workers_settings(self.redis, self.settings))
+        theirs.redis, theirs.store = self.redis, self.store
+        return theirs
+
     @cached_property
     def redis(self) -> "Redis":
         """Replies are bytes. Every key of ours is named in worker.store.keys."""

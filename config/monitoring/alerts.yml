@@ -1,5 +1,6 @@
 # The runbook in docs/operations.md has a row for each alert.
 # Every exporter reports the whole service, so the rules take a maximum or minimum over exporters, not a sum.
+# The service itself judges what is a taskworker_problem. Those rules only say how long one may last.
 # Give each service its own Prometheus job.
 groups:
   - name: taskworker
@@ -19,52 +20,60 @@ groups:
           summary: "Redis does not answer. No task is taken in or moves on."
 
       - alert: TaskWorkerNoWorkers
-        expr: max by (job) (taskworker_workers) == 0
+        expr: max by (job, subject) (taskworker_problem{kind="no_worker"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "No worker is alive."
 
+      - alert: TaskWorkerWorkerStopped
+        expr: max by (job, subject) (taskworker_problem{kind="worker"}) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Worker {{ $labels.subject }} is frozen, or takes no messages."
+
+      - alert: TaskWorkerRecurringStopped
+        expr: max by (job, subject) (taskworker_problem{kind="housekeeper"}) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Worker {{ $labels.subject }} runs no recurring actions."
+
       - alert: TaskWorkerStepsOverdue
-        expr: max by (job) (taskworker_overdue_step_seconds) > 300
+        expr: max by (job, subject) (taskworker_problem{kind="steps"}) == 1
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Overdue steps are not being published again."
+          summary: "Steps that are due do not run."
 
       - alert: TaskWorkerNoUsableSchedd
-        expr: |
-          sum by (job) (
-            taskworker_schedd_listed * taskworker_schedd_reachable
-              * (1 - taskworker_schedd_drained) * (1 - taskworker_schedd_resting)
-          ) == 0
+        expr: max by (job, subject) (taskworker_problem{kind="no_schedd"}) == 1
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "Every schedd is unlisted, unreachable, drained or resting."
+          summary: "No schedd takes new DAGs."
 
       - alert: TaskWorkerScheddUnreachable
-        expr: max by (job, schedd) (taskworker_schedd_reachable) == 0
+        expr: max by (job, subject) (taskworker_problem{kind="schedd_unreachable"}) == 1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Schedd {{ $labels.schedd }} does not answer."
+          summary: "Schedd {{ $labels.subject }} does not answer, or is not listed."
 
       - alert: TaskWorkerScheddFailing
-        expr: |
-          max by (job, schedd) (increase(taskworker_schedd_submissions_total{result="failure"}[30m])) > 3
-          and max by (job, schedd) (taskworker_schedd_resting) == 1
-        for: 5m
+        expr: max by (job, subject) (taskworker_problem{kind="schedd_failing"}) == 1
+        for: 4m
         labels: {severity: warning}
         annotations:
-          summary: "Submissions to schedd {{ $labels.schedd }} keep failing."
+          summary: "Schedd {{ $labels.subject }} rests after failed submissions, or says that it is unhealthy."
 
       - alert: TaskWorkerCollectorSilent
-        expr: min by (job) (taskworker_collector_age_seconds) > 600
-        for: 5m
+        expr: max by (job, subject) (taskworker_problem{kind="collector"}) == 1
+        for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The list of schedds is {{ $value | humanizeDuration }} old."
+          summary: "The collector does not list the schedds."
 
       - alert: TaskWorkerTasksWaiting
         expr: max by (job, waiting_for) (taskworker_oldest_waiting_task_seconds) > 3600
@@ -111,7 +120,7 @@ groups:
           summary: "Listener {{ $labels.listener }} has yet to deal with {{ $value }} events."
 
       - alert: TaskWorkerNoReplica
-        expr: max by (job) (taskworker_redis_replicas) < max by (job) (taskworker_redis_replicas_wanted)
+        expr: max by (job, subject) (taskworker_problem{kind="no_replica"}) == 1
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -125,58 +134,57 @@ groups:
           summary: "Redis is set up so that it can lose tasks."
 
       - alert: TaskWorkerStorageLow
-        expr: max by (job, store) (taskworker_storage_low) == 1
+        expr: max by (job, subject) (taskworker_problem{kind="storage_low"}) == 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Free space is low ({{ $labels.store }}). New work will soon be refused."
+          summary: "Free space is low ({{ $labels.subject }}). New work will soon be refused."
 
       - alert: TaskWorkerStorageFull
-        expr: max by (job, store) (taskworker_storage_full) == 1
+        expr: max by (job, subject) (taskworker_problem{kind="storage_full"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "No space is left ({{ $labels.store }}). New work is refused."
+          summary: "No space is left ({{ $labels.subject }}). New work is refused."
 
       - alert: TaskWorkerActionHangs
-        expr: max by (job, action) (taskworker_hung_runs) > 0
+        expr: max by (job, subject) (taskworker_problem{kind="recurring"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "The recurring action {{ $labels.action }} hangs."
+          summary: "The recurring action {{ $labels.subject }} hangs or crashes."
 
       - alert: TaskWorkerTasksStalled
-        expr: max by (job) (taskworker_waiting_tasks{waiting_for="fault"}) > 0
+        expr: max by (job, subject) (taskworker_problem{kind="stalled"}) == 1
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} tasks are held up by a fault of this service."
+          summary: "Tasks are held up by a fault of this service."
 
-      # Leaves out tasks that wait for a retry or a delivery. A busy service always has some, so they have rules of their own.
       - alert: TaskWorkerTasksHeldUp
-        expr: max by (job, waiting_for) (taskworker_waiting_tasks{waiting_for=~"kill|release|results|schedd"}) > 0
+        expr: max by (job, subject) (taskworker_problem{kind="held_up"}) == 1
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} tasks are waiting ({{ $labels.waiting_for }})."
+          summary: "Tasks are waiting ({{ $labels.subject }})."
 
       - alert: TaskWorkerDeliveriesLate
-        expr: max by (job) (taskworker_oldest_undelivered_seconds) > 86400
+        expr: max by (job, subject) (taskworker_problem{kind="deliveries"}) == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Files have waited {{ $value | humanizeDuration }} for their delivery."
+          summary: "Files have waited over a day for their delivery."
 
       - alert: TaskWorkerUnreadableRecords
-        expr: max by (job) (taskworker_unreadable_tasks) > 0
+        expr: max by (job, subject) (taskworker_problem{kind="unreadable"}) == 1
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} tasks cannot be read. They neither move on nor can be killed."
+          summary: "Stored data cannot be read. Such a task neither moves on nor can be killed."
 
       - alert: TaskWorkerUnknownDags
-        expr: max by (job, schedd) (taskworker_unknown_dags) > 0
+        expr: max by (job, subject) (taskworker_problem{kind="unknown_dags"}) == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Schedd {{ $labels.schedd }} runs {{ $value }} DAGs of tasks that Redis does not know."
+          summary: "Schedd {{ $labels.subject }} runs DAGs of tasks that Redis does not know."

@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.chaos.lasting import LastingFaults
 from tests.chaos.old_faults import OLD_FAULTS, run_with
 from tests.chaos.orders import draw
 from tests.chaos.run import Chaos, draw_faults
@@ -50,7 +51,8 @@ def run_seed(seed):
     groups = draw(rng, arguments.tasks, arguments.largest, aimed_share=0.1)
     with new_pool() as (folder, pool):
         chaos = Chaos(folder / "service", pool, seed=seed)
-        report = chaos.run(groups, draw_faults(rng, arguments.faults), progress)
+        lasting = LastingFaults.KINDS if seed == arguments.seed[0] else ()
+        report = chaos.run(groups, draw_faults(rng, arguments.faults), progress, lasting)
         print(f"Seed {seed}: {arguments.tasks} tasks in {report.seconds} s, ending {dict(report.outcomes)}")
         print(", ".join(f"{count} {what}" for what, count in sorted(report.counts.items())))
         print(f"{report.faults.total()} faults: {dict(report.faults)}")

@@ -28,6 +28,8 @@ class Findings:
     again_after_finishing: list = field(default_factory=list)
     started_after_kill: list = field(default_factory=list)
     rounds_with_two_dags: list = field(default_factory=list)
+    fault_not_named: list = field(default_factory=list)
+    false_alarm: list = field(default_factory=list)
 
     @property
     def counts(self):

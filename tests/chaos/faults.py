@@ -112,9 +112,7 @@ class Faults:
         return self._fill("store", self._store.with_name("ballast"))
 
     def _fill(self, what, ballast):
-        with suppress(OSError), ballast.open("wb", buffering=0) as file:
-            while True:
-                file.write(bytes(1 << 20))
+        fill(ballast)
         return self._later(5, 20, what, ballast.unlink)
 
     def damage_record(self):
@@ -169,6 +167,12 @@ class Faults:
     def remove_job(self):
         victim = self._victim(_RUNNING_JOBS)
         return bool(victim and self._pool.act(victim[0], "Remove", victim[1]))
+
+
+def fill(ballast):
+    with suppress(OSError), ballast.open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(1 << 20))
 
 
 def _send(process, number):

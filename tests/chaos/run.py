@@ -13,6 +13,7 @@ from redis import RedisError
 from tests.chaos.audit import ATTRIBUTES, Findings, audit_jobs, run_of
 from tests.chaos.data_audit import audit_storage
 from tests.chaos.data_faults import DataFaults
+from tests.chaos.lasting import LastingFaults
 from tests.chaos.orders import OURS, SITE
 from tests.chaos.spool import Ambush
 from tests.chaos.users import Users
@@ -35,6 +36,7 @@ SETTINGS = {
         "reconcile_interval_s": 1,
         "cleanup_interval_s": 5,
     },
+    "monitoring": {"silence_s": 12},
     "jobs": {"max_held_min": 0.25},
     "schedds": {
         "max_dags": 15,
@@ -78,6 +80,7 @@ class Chaos:
             servers.enter_context(self._users.client)
             self._ambush = servers.enter_context(Ambush(pool))
             self._servers = servers.pop_all()
+        self._lasting = LastingFaults(self.service, sentinels, store, self._findings, self._keep_two_workers)
         self._faults = DataFaults(
             self._users,
             self._ambush,
@@ -92,16 +95,23 @@ class Chaos:
         own = {"TASKWORKER_HOME": str(next(self._homes)), "FAULT_MARKS": str(self.service.folder / "faults")}
         self.service.start_worker("tests.support.faulty_worker", wait=False, **own, **self._environment)
 
-    def run(self, groups, faults, progress=lambda text: None):
-        """`groups` are those of orders.draw, and `faults` the kinds in the order in which they strike."""
-        started = last_end = next_fault = time.monotonic()
+    def _keep_two_workers(self):
+        """As systemd would: Celery gives up if a child is killed while it starts."""
+        while sum(worker.process.poll() is None for worker in self.service.workers) < 2:
+            self._start_worker()
+
+    def run(self, groups, faults, progress=lambda text: None, lasting=()):
+        """`groups` are those of orders.draw, and `faults` the kinds in the order in which they strike.
+
+        The `lasting` faults come first, one at a time.
+        """
         users, to_strike, to_submit = self._users, list(faults), [list(group) for group in groups]
         tasks, misses = sum(map(len, groups)), 0
         with self._servers:
+            self._lasting.strike_each(lasting, progress)
+            started = last_end = next_fault = time.monotonic()
             while users.unfinished or to_submit or to_strike or not self._faults.are_mended:
-                # As systemd would: Celery gives up if a child is killed while it starts.
-                while sum(worker.process.poll() is None for worker in self.service.workers) < 2:
-                    self._start_worker()
+                self._keep_two_workers()
                 with suppress(RedisError):
                     self._faults.mend()
                     if to_submit and len(users.unfinished) < IN_FLIGHT:
@@ -141,6 +151,7 @@ class Chaos:
             f"{OURS} && (JobStatus <= 2 || HoldReasonCode =?= 16 && JobStatus == 5)", ["ClusterId"]
         ):
             time.sleep(1)
+        self._lasting.expect_no_problem_of_workers()
         users.audit_again()
         audit_storage(self._storage, findings)
         names = {name for sent in users.sent for name in sent.names}

@@ -8,12 +8,6 @@ tests:
         values: 1+0x40
       - series: 'taskworker_redis_up{job="taskworker"}'
         values: 1+0x40
-      - series: 'taskworker_workers{job="taskworker"}'
-        values: 2+0x40
-      - series: 'taskworker_overdue_step_seconds{job="taskworker"}'
-        values: 2+0x40
-      - series: 'taskworker_collector_age_seconds{job="taskworker"}'
-        values: 10+0x40
       - series: 'taskworker_oldest_waiting_task_seconds{job="taskworker",waiting_for="schedd"}'
         values: 600+0x40
       - series: 'taskworker_queued_messages{job="taskworker",instance="a"}'
@@ -24,28 +18,16 @@ tests:
         values: 5+0x40
       - series: 'taskworker_undelivered_events{job="taskworker",listener="webhook"}'
         values: 3+0x19 0 3+0x19
-      - series: 'taskworker_schedd_listed{job="taskworker",schedd="one"}'
-        values: 1+0x40
-      - series: 'taskworker_schedd_reachable{job="taskworker",schedd="one"}'
-        values: 1+0x40
-      - series: 'taskworker_schedd_drained{job="taskworker",schedd="one"}'
-        values: 0+0x40
-      - series: 'taskworker_schedd_resting{job="taskworker",schedd="one"}'
-        values: 0+0x40
-      - series: 'taskworker_schedd_listed{job="taskworker",schedd="two"}'
-        values: 1+0x40
-      - series: 'taskworker_schedd_reachable{job="taskworker",schedd="two"}'
-        values: 1+0x40
-      - series: 'taskworker_schedd_drained{job="taskworker",schedd="two"}'
-        values: 1+0x40
-      - series: 'taskworker_schedd_resting{job="taskworker",schedd="two"}'
-        values: 0+0x40
       - series: 'taskworker_steps_total{job="taskworker",action="Splitter",outcome="done"}'
         values: 0+20x40
       - series: 'taskworker_steps_total{job="taskworker",action="Splitter",outcome="retry"}'
         values: 0+2x40
       - series: 'taskworker_steps_total{job="taskworker",action="Splitter",outcome="failed"}'
         values: 50+0x40
+      - series: 'taskworker_problem{job="taskworker",kind="no_worker",subject=""}'
+        values: 0+0x40
+      - series: 'taskworker_problem{job="taskworker",kind="no_schedd",subject=""}'
+        values: 0+0x40
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 40m
@@ -82,18 +64,18 @@ tests:
     input_series:
       - series: 'up{job="taskworker"}'
         values: 1+0x40
-      - series: 'taskworker_workers{job="taskworker"}'
-        values: 0+0x40
-      - series: 'taskworker_overdue_step_seconds{job="taskworker"}'
-        values: 0+60x40
-      - series: 'taskworker_collector_age_seconds{job="taskworker"}'
-        values: 0+60x40
       - series: 'taskworker_oldest_waiting_task_seconds{job="taskworker",waiting_for="submission"}'
         values: 3000+60x40
       - series: 'taskworker_queued_messages{job="taskworker"}'
         values: 0+30x40
       - series: 'taskworker_outbox_tasks{job="taskworker"}'
         values: 80+0x40
+      - series: 'taskworker_problem{job="taskworker",kind="no_worker",subject=""}'
+        values: 1+0x40
+      - series: 'taskworker_problem{job="taskworker",kind="steps",subject=""}'
+        values: 1+0x40
+      - series: 'taskworker_problem{job="taskworker",kind="collector",subject=""}'
+        values: 1+0x40
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 40m
@@ -105,29 +87,40 @@ tests:
           - {labels: '{alertname="TaskWorkerBacklog"}', value: 1}
           - {labels: '{alertname="TaskWorkerOutboxBacklog"}', value: 1}
 
+  - name: one worker is frozen, and another runs no recurring actions
+    interval: 1m
+    input_series:
+      - series: 'up{job="taskworker"}'
+        values: 1+0x40
+      - series: 'taskworker_problem{job="taskworker",kind="worker",subject="host:1",instance="a"}'
+        values: 1+0x40
+      - series: 'taskworker_problem{job="taskworker",kind="worker",subject="host:1",instance="b"}'
+        values: 1+0x40
+      - series: 'taskworker_problem{job="taskworker",kind="housekeeper",subject="host:2"}'
+        values: 1+0x40
+    alert_rule_test:
+      - alertname: TaskWorkerWorkerStopped
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: taskworker, subject: "host:1", severity: critical}
+            exp_annotations: {summary: "Worker host:1 is frozen, or takes no messages."}
+      - alertname: TaskWorkerRecurringStopped
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: taskworker, subject: "host:2", severity: critical}
+            exp_annotations: {summary: "Worker host:2 runs no recurring actions."}
+
   - name: one schedd is unreachable and the other refuses DAGs
     interval: 1m
     input_series:
       - series: 'up{job="taskworker"}'
         values: 1+0x40
-      - series: 'taskworker_schedd_listed{job="taskworker",schedd="one"}'
+      - series: 'taskworker_problem{job="taskworker",kind="no_schedd",subject=""}'
         values: 1+0x40
-      - series: 'taskworker_schedd_reachable{job="taskworker",schedd="one"}'
-        values: 0+0x40
-      - series: 'taskworker_schedd_drained{job="taskworker",schedd="one"}'
-        values: 0+0x40
-      - series: 'taskworker_schedd_resting{job="taskworker",schedd="one"}'
-        values: 0+0x40
-      - series: 'taskworker_schedd_listed{job="taskworker",schedd="two"}'
+      - series: 'taskworker_problem{job="taskworker",kind="schedd_unreachable",subject="one"}'
         values: 1+0x40
-      - series: 'taskworker_schedd_reachable{job="taskworker",schedd="two"}'
+      - series: 'taskworker_problem{job="taskworker",kind="schedd_failing",subject="two"}'
         values: 1+0x40
-      - series: 'taskworker_schedd_drained{job="taskworker",schedd="two"}'
-        values: 0+0x40
-      - series: 'taskworker_schedd_resting{job="taskworker",schedd="two"}'
-        values: 1+0x40
-      - series: 'taskworker_schedd_submissions_total{job="taskworker",schedd="two",result="failure"}'
-        values: 0+1x40
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 40m
@@ -177,20 +170,12 @@ tests:
     input_series:
       - series: 'up{job="taskworker"}'
         values: 1+0x40
-      - series: 'taskworker_redis_replicas{job="taskworker"}'
+      - series: 'taskworker_problem{job="taskworker",kind="storage_low",subject="redis"}'
+        values: 1+0x9 stale 1+0x9 stale 1+0x9 stale 1+0x7
+      - series: 'taskworker_problem{job="taskworker",kind="held_up",subject="kill"}'
+        values: 1+0x19 stale 1+0x19
+      - series: 'taskworker_problem{job="taskworker",kind="no_replica",subject=""}'
         values: 0+0x40
-      - series: 'taskworker_redis_replicas_wanted{job="taskworker"}'
-        values: 0+0x40
-      - series: 'taskworker_storage_low{job="taskworker",store="redis"}'
-        values: 1+0x9 0 1+0x9 0 1+0x9 0 1+0x7
-      - series: 'taskworker_storage_full{job="taskworker",store="redis"}'
-        values: 0+0x40
-      - series: 'taskworker_hung_runs{job="taskworker",action="Expire"}'
-        values: 0+0x40
-      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="room"}'
-        values: 50+0x40
-      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="kill"}'
-        values: 1+0x19 0 2+0x19
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 40m
@@ -201,17 +186,15 @@ tests:
     input_series:
       - series: 'up{job="taskworker"}'
         values: 1+0x40
-      - series: 'taskworker_redis_replicas{job="taskworker"}'
-        values: 0+0x40
-      - series: 'taskworker_redis_replicas_wanted{job="taskworker"}'
-        values: 1+0x40
       - series: 'taskworker_redis_durable{job="taskworker"}'
         values: 0+0x40
-      - series: 'taskworker_storage_low{job="taskworker",store="artifacts"}'
+      - series: 'taskworker_problem{job="taskworker",kind="no_replica",subject=""}'
         values: 1+0x40
-      - series: 'taskworker_storage_full{job="taskworker",store="artifacts"}'
+      - series: 'taskworker_problem{job="taskworker",kind="storage_low",subject="redis"}'
         values: 1+0x40
-      - series: 'taskworker_hung_runs{job="taskworker",action="Expire"}'
+      - series: 'taskworker_problem{job="taskworker",kind="storage_full",subject="artifacts"}'
+        values: 1+0x40
+      - series: 'taskworker_problem{job="taskworker",kind="recurring",subject="Expire"}'
         values: 1+0x40
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -226,32 +209,30 @@ tests:
       - alertname: TaskWorkerActionHangs
         eval_time: 40m
         exp_alerts:
-          - exp_labels: {job: taskworker, action: Expire, severity: critical}
-            exp_annotations: {summary: "The recurring action Expire hangs."}
+          - exp_labels: {job: taskworker, subject: Expire, severity: critical}
+            exp_annotations: {summary: "The recurring action Expire hangs or crashes."}
 
   - name: tasks are held up, damaged or unknown
     interval: 1m
     input_series:
       - series: 'up{job="taskworker"}'
         values: 1+0x40
-      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="fault"}'
+      - series: 'taskworker_problem{job="taskworker",kind="stalled",subject="fault"}'
         values: 1+0x40
-      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="kill"}'
+      - series: 'taskworker_problem{job="taskworker",kind="held_up",subject="kill"}'
         values: 1+0x40
-      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="release"}'
+      - series: 'taskworker_problem{job="taskworker",kind="held_up",subject="release"}'
         values: 1+0x40
-      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="schedd"}'
+      - series: 'taskworker_problem{job="taskworker",kind="held_up",subject="schedd"}'
         values: 1+0x40
-      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="results"}'
+      - series: 'taskworker_problem{job="taskworker",kind="held_up",subject="results"}'
         values: 1+0x40
-      - series: 'taskworker_waiting_tasks{job="taskworker",waiting_for="delivery"}'
+      - series: 'taskworker_problem{job="taskworker",kind="deliveries",subject=""}'
         values: 1+0x40
-      - series: 'taskworker_oldest_undelivered_seconds{job="taskworker"}'
-        values: 86000+60x40
-      - series: 'taskworker_unreadable_tasks{job="taskworker"}'
+      - series: 'taskworker_problem{job="taskworker",kind="unreadable",subject=""}'
         values: 1+0x40
-      - series: 'taskworker_unknown_dags{job="taskworker",schedd="one"}'
-        values: 2+0x40
+      - series: 'taskworker_problem{job="taskworker",kind="unknown_dags",subject="one"}'
+        values: 1+0x40
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 40m

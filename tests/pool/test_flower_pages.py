@@ -33,7 +33,7 @@ from worker.model.waiting import Waiting, with_wait_reason
 from worker.services import Services
 from worker.settings.loading import load_settings
 from worker.stack.children import Child, RedisServer, free_port
-from worker.store import keys, workers
+from worker.store import keys
 from worker.store.restarts import UnknownDag, note_unknown_dags
 from worker.store.schedds import SAMPLE_S, Sample, ScheddHistory
 
@@ -69,7 +69,7 @@ def site(tmp_path_factory):
 def services(site):
     services = Services(load_settings(site.env))
     services.redis.flushall()
-    services.redis.zadd(keys.WORKERS, {"host:1": time.time() + 3600, "host:2": time.time() + 3600})
+    made_up.workers_at_work(services)
     made_up.list_schedds(services, TotalRunningJobs=2140, TotalIdleJobs=860, TotalHeldJobs=3)
     return services
 
@@ -157,7 +157,7 @@ def test_flower_opens_on_the_true_numbers_and_is_not_well_with_all_schedds_drain
     zoe.follow(f"[data-schedd='{ONE}'] button", "Resume")
     assert not services.stats.get(ONE).drained and zoe.texts("#verdict.good")
     for deed in ("drained", "resumed"):
-        assert f"The operator zoe {deed} it in Flower." in zoe.text(f"[data-schedd='{ONE}']")
+        assert f"The operator zoe, in Flower, {deed} it." in zoe.text(f"[data-schedd='{ONE}']")
     assert zoe.cut_off() == [] and site.browser.get_log("browser") == []
     loaded = site.browser.execute_script("return performance.getEntriesByType('resource').map(r => r.name)")
     assert loaded and all(address.startswith(f"{site.url}/") for address in loaded)
@@ -165,8 +165,7 @@ def test_flower_opens_on_the_true_numbers_and_is_not_well_with_all_schedds_drain
     services.stats.set_unreachable(ONE, "connection refused", silent=False)
     services.stats.set_drained(TWO, False)
     assert f"{ONE} is unreachable." in zoe.open("/crab").text("#verdict.warn")
-    for worker in workers.alive(services.redis):
-        workers.leave(services.redis, worker)
+    services.redis.delete(keys.WORKERS)
     eventually(lambda: "No worker is alive" in zoe.text("#verdict"), "the page to refresh itself")
 
     assert zoe.open("/workers").texts(".metric-label")[1:] == ["Steps running", "Steps done", "Steps failed"]
@@ -191,12 +190,12 @@ def test_what_needs_an_operator_is_named(services, zoe):
     note_unknown_dags(services.redis, [UnknownDag(ONE, 9, "forgotten", True)])
     services.redis.set(keys.collector(None), dump(replace(services.directory.copy(None), answered=0)))
 
-    verdict = zoe.open("/crab").text("#verdict.warn")
+    verdict = zoe.open("/crab").text("#verdict.bad")
     zoe.picture("overview-troubled")
-    said = ("overdue", "collector last listed", "1 DAG whose task has no record", "gone.test is not listed")
+    said = ("overdue", "collector last listed", "forgotten (cluster 9", "gone.test is not listed")
     said += (
         f"{TWO} is resting",
-        "1 task could not be killed",
+        "1 task(s) could not be killed",
         "is paused",
         "A plugin crashes.",
         "store is away",
@@ -556,10 +555,11 @@ def test_what_cannot_be_read_gets_a_plain_page_and_hides_nothing_else(services, 
     assert "cannot be read" in zoe.open(f"/crab/task/{broken}").text("#trouble")
     assert "newer release" in zoe.open(f"/crab/task/{newer}").text("#trouble")
     assert "cannot be read" in zoe.open(f"/crab/task/{jobless}").text() and zoe.text("#status") == "FAILED"
-    assert "3 tasks cannot be read." in zoe.open("/crab").text("#verdict.warn")
+    assert "3 task(s) cannot be read" in zoe.open("/crab").text("#verdict.warn")
     services.redis.hset(keys.stats(ONE), "failures", "many")
     statuses = {
-        "/crab": 422,
+        "/crab": 200,
+        f"/crab/task/{sound}": 200,
         f"/crab/task/{broken}": 422,
         "/crab/task/none": 404,
         "/crab/task/none/log": 404,

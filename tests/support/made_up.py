@@ -25,6 +25,11 @@ def list_schedds(services, **jobs):
     services.redis.set(keys.collector(None), dump(Listing(ads=ads, answered=fresh, asked=fresh)))
 
 
+def workers_at_work(services):
+    """Two of them, however long the test takes."""
+    services.redis.zadd(keys.WORKERS, dict.fromkeys(("host:1", "host:2"), time.time() + DAY))
+
+
 def job(state, exit_code=None, message="", site="T2_XX_Big", result=None):
     used = {"memory_mb": 1430, "wall_s": 5400, "site": site, "result": result}
     attempts = () if exit_code is None else (Attempt(retry=0, exit_code=exit_code, message=message, **used),)

@@ -1,5 +1,8 @@
 """`taskworker schedds`."""
 
+import getpass
+import os
+import socket
 from typing import Any
 
 import click
@@ -9,9 +12,7 @@ from worker.cli.common import clock, json_option, note, print_json, say, table
 from worker.client.client import Client
 from worker.errors import Refuse, quoted
 from worker.schedds.availability import ScheddStatus, schedd_statuses
-from worker.services import Services
 from worker.settings.published import is_undecided
-from worker.store.workers import workers_settings
 
 
 @click.group(invoke_without_command=True)
@@ -21,7 +22,9 @@ def schedds(context: click.Context, as_json: bool) -> None:
     """Show our statistics and the collector's job counts for each schedd, or drain one."""
     if context.invoked_subcommand:
         return
-    services = _as_the_workers()
+    client = _client()
+    client.has_workers()
+    services = client.services.as_the_workers()  # this refreshes the list of schedds that they read
     if is_undecided(services.settings):
         note("Warning: no worker has published its limits yet. These weights and limits are this machine's.")
     found = []
@@ -49,14 +52,11 @@ def schedds(context: click.Context, as_json: bool) -> None:
             say(f"{name}: {stats.unreachable}")
 
 
-def _as_the_workers() -> Services:
-    """Use the workers' settings, since this command refreshes the list of schedds that they read."""
+def _client() -> Client:
     client = click.get_current_context().with_resource(Client())
     if not client.services.settings.collector:
         client.settings_for_jobs()  # which finds an existing pool
-    client.has_workers()
-    own = client.services
-    return Services(workers_settings(own.redis, own.settings))
+    return client
 
 
 def _as_json(schedd: ScheddStatus) -> dict[str, Any]:
@@ -74,12 +74,15 @@ def _row(schedd: ScheddStatus) -> list[str]:
 
 
 def _set_drained(name: str, drained: bool) -> None:
-    services = _as_the_workers()
+    client = _client()
+    services = client.services.as_the_workers()
     if services.directory.location(name) is None and name not in services.directory.schedds():
         raise Refuse(
             f"There is no schedd named {quoted(name)}. Known: {', '.join(services.directory.listed())}."
         )
-    services.stats.set_drained(name, drained)
+    user = os.environ.get("SUDO_USER") or getpass.getuser()
+    services.stats.set_drained(name, drained, f"The operator {user}, in a shell on {socket.gethostname()},")
+    client.has_workers()  # warns if that was the last one
 
 
 @schedds.command()

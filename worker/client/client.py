@@ -18,6 +18,7 @@ from worker.client.following import POLL_S, changes
 from worker.client.names import JobIds
 from worker.client.view import TaskView, view_of
 from worker.errors import Fail, Refuse, printable, quoted
+from worker.health import Kind, Level, Problem, health
 from worker.model.base import replace
 from worker.model.dataset import some_of
 from worker.model.jobs import JobState
@@ -28,7 +29,7 @@ from worker.services import Services
 from worker.settings import Settings
 from worker.settings.existing_pool import last_pool, remember_pool
 from worker.settings.loading import load_settings
-from worker.store import campaigns, workers
+from worker.store import campaigns
 from worker.store.campaigns import Sample
 from worker.store.recoveries import recoveries_of, with_recoveries
 
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from worker.results.outputs import Outputs
     from worker.stack.background import Background
 
-NO_WORKER = "No worker is alive, so tasks do not move on, and their states may be out of date."
+OUT_OF_DATE = "Tasks do not move on, and their states may be out of date."
 
 PathName = str | os.PathLike[str]
 Sites = str | Iterable[str] | None
@@ -89,7 +90,7 @@ class Client:
         self.each_poll: Callable[[], None] = lambda: None
         self._also: Change = lambda record: record
         """A further change in the write of each kill and resubmission. Flower signs the timeline with it."""
-        self._had_workers = True
+        self._warned_of: Kind | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -157,16 +158,28 @@ class Client:
             self.warn(f"{record.name} is {record.status}, and not at a schedd. {why}{others}")
 
     def has_workers(self) -> bool:
-        """Whether any worker is alive. If none is, warn, but not again until one has been alive."""
-        if self._background:
-            self._catch_up()
+        """Whether any worker is alive. If tasks do not move or cannot start, warn, once for each cause."""
+        self._catch_up()
+        judged = health(self.services, quick=True)
+        if self._background:  # its worker stops when no task is live, and commands try its schedd themselves
+            self._warn_of(judged.worst(Level.NO_MOVE) if judged.workers else None)
             return True
-        had, self._had_workers = self._had_workers, bool(workers.alive(self.services.redis))
-        if had and not self._had_workers:
-            local = (self.services.settings.home_path / "redis").exists()
-            contact = self.services.settings.contact
-            self.warn(f"{NO_WORKER} " + ("`taskworker up` starts one." if local else f"Contact {contact}."))
-        return self._had_workers
+        self._warn_of(judged.worst(Level.NO_START))
+        return bool(judged.workers)
+
+    def _warn_of(self, problem: Problem | None) -> None:
+        before, self._warned_of = self._warned_of, problem.kind if problem else None
+        if not problem or problem.kind is before:
+            return
+        settings = self.services.settings
+        if self._background:
+            remedy = "After `taskworker down`, the next command starts it anew."
+        elif (settings.home_path / "redis").exists():
+            remedy = "`taskworker up` starts one." if problem.kind is Kind.NO_WORKER else problem.remedy
+        else:
+            remedy = f"Contact {settings.contact}."
+        effect = f" {OUT_OF_DATE}" * (problem.level is Level.NO_MOVE)
+        self.warn(f"{problem.text}{effect} {remedy}")
 
     def find(self, task: PathName, user: str | None = None, *, own: bool = False) -> str:
         """Return a task's full name, given a part of that name or a CRAB project folder; or a campaign's.

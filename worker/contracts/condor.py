@@ -1,6 +1,6 @@
 """The schedds, as plugins see them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,6 +115,19 @@ class Stats(Frozen, frozen=True, kw_only=True, omit_defaults=False):
         return text
 
 
+@dataclass(frozen=True)
+class Offer:
+    """A schedd that is healthy and has room."""
+
+    name: str
+    ad: Mapping[str, Any]
+    """The schedd's ad in the collector."""
+    weight: float
+    """Its weight in `schedds.weights`."""
+    dags: int
+    max_dags: int
+
+
 class ScheddStats(Protocol):
     """How each schedd has been doing, shared by all workers."""
 
@@ -123,6 +136,6 @@ class ScheddStats(Protocol):
     def success(self, schedd: str, cluster: int, seconds: float) -> Stats: ...
     def failure(self, schedd: str, error: str, task: str) -> Stats: ...
     def claim_probe(self, schedd: str) -> bool: ...
-    def set_drained(self, schedd: str, drained: bool) -> None: ...
+    def set_drained(self, schedd: str, drained: bool, by: str = "A program") -> None: ...
     def set_unreachable(self, schedd: str, error: str, *, silent: bool) -> None: ...
     def set_reachable(self, schedd: str) -> None: ...

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from worker.contracts.actions import Context
 from worker.contracts.base import Plugin
+from worker.contracts.condor import Offer
 from worker.contracts.storage import Artifacts
 from worker.errors import Refuse
 from worker.model.dataset import Dataset
@@ -198,19 +199,6 @@ class SiteCatalog(Plugin, ABC):
     @abstractmethod
     def banned_sites(self) -> frozenset[str]:
         """Return the global blacklist."""
-
-
-@dataclass(frozen=True)
-class Offer:
-    """A schedd that is healthy and has room."""
-
-    name: str
-    ad: Mapping[str, Any]
-    """The schedd's ad in the collector."""
-    weight: float
-    """Its weight in `schedds.weights`."""
-    dags: int
-    max_dags: int
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Celery's configuration, with every patch to kombu's internals."""
 
+import math
+import time
 from collections import UserDict
 from typing import Any
 from urllib.parse import urlsplit
@@ -44,6 +46,11 @@ def keep_messages_in_a_full_redis() -> None:
 def queue_length(channel: Any, queue: str) -> int:
     """kombu counts within a transaction, which a Redis at its `maxmemory` refuses."""
     return sum(channel.client.llen(channel._q_for_pri(queue, step)) for step in channel.priority_steps)
+
+
+def since_last_asked_s(channel: Any) -> float:
+    """kombu asks for a message with BRPOP every second, as long as the worker has room for one."""
+    return float(time.monotonic() - (channel._brpop_sent_at or -math.inf))
 
 
 def log_in_behind_sentinels() -> None:

@@ -24,7 +24,7 @@ from worker.contracts.actions import RecurringAction
 from worker.contracts.services import Services
 from worker.engine.startup import recurring_actions
 from worker.errors import TaskWorkerError
-from worker.store import workers
+from worker.store import heartbeats, keys, workers
 from worker.store.connection import trouble
 from worker.store.workers import publish
 
@@ -90,9 +90,9 @@ class Housekeeper:
             overdue = time.monotonic() > call.started + self._limit_s
             if overdue and self._calls.pop(thread, None) is not None:
                 self._give_up(thread, call)
-        if self._is_due("heartbeat", workers.BEAT_S):
+        if self._is_due("heartbeat", heartbeats.interval_s(self._services.settings)):
             publish(self._services.redis, self._services.settings)
-            workers.beat(self._services.redis, self._worker)
+            heartbeats.beat_housekeeper(self._services.redis, self._worker)
         if self._is_due("renewal", self._hold_s / 4):
             self._hold_all(self._hold_s)
         for scheduled in self._scheduled:
@@ -106,7 +106,7 @@ class Housekeeper:
         """Let another worker take over at once."""
         self._released = True
         self._hold_all(0)
-        workers.leave(self._services.redis, self._worker)
+        heartbeats.leave(self._services.redis, self._worker)
 
     def log_redis_error(self, error: RedisError) -> None:
         """Log an error of Redis, but not each time: every action meets it, several times a second."""
@@ -157,12 +157,16 @@ class Housekeeper:
     @contextmanager
     def _timed(self, call: _Call) -> Iterator[None]:
         self._calls[threading.current_thread()] = call
+        failed_as = None
         try:
             yield
+        except (Exception, SystemExit) as error:
+            failed_as = None if isinstance(error, RedisError | TaskWorkerError) else keys.CRASHED
+            raise
         finally:
             if self._calls.pop(threading.current_thread(), None):
                 self._settle(call)
-                workers.forget_hung(self._services.redis, call.scheduled.name, call.subject)
+                self._note(call, failed_as)
 
     @contextmanager
     def _logged(self, scheduled: _ScheduledAction, **details: object) -> Iterator[None]:
@@ -194,9 +198,12 @@ class Housekeeper:
             where="".join(traceback.format_stack(frame, limit=5)) if frame else None,
         )
         self._settle(call)
-        # Keep the note until the next run could have hung too, even if a new housekeeper must start first.
-        remember_s = 2 * (self._limit_s + scheduled.period) + 60
-        workers.note_hung(self._services.redis, scheduled.name, call.subject, remember_s)
+        self._note(call, keys.HUNG)
+
+    def _note(self, call: _Call, failed_as: str | None) -> None:
+        # Keep a note until the next run could have failed too, even if a new housekeeper must start first.
+        remember_s = 2 * (self._limit_s + call.scheduled.period) + 60
+        workers.note_run(self._services.redis, call.scheduled.name, call.subject, failed_as, remember_s)
 
 
 def _in_thread(function: Callable[..., None], *arguments: object) -> threading.Thread:

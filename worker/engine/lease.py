@@ -28,6 +28,9 @@ class Lease:
     The lease's time only decides when another process may take it.
     """
 
+    last_held = 0.0
+    """When this process last took or renewed a lease, which shows that it runs steps."""
+
     def __init__(self, store: TaskStore, lease_s: float, claimed: Record, log_lines: list[str]) -> None:
         self._store = store
         self._lease_s = lease_s
@@ -35,6 +38,7 @@ class Lease:
         self._log_lines = log_lines
         self._renewed_at = time.monotonic()
         self.record = claimed
+        Lease.last_held = clock.now()
 
     @classmethod
     def claim(
@@ -101,7 +105,7 @@ class Lease:
 
         if time.monotonic() - self._renewed_at >= self._lease_s / 8:
             self._update_if_held(extend)
-            self._renewed_at = time.monotonic()
+            self._renewed_at, Lease.last_held = time.monotonic(), clock.now()
 
     def _update_if_held(self, change: Callable[[Record], Record | Write]) -> Record:
         def if_still_ours(record: Record) -> Record | Write:

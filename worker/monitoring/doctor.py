@@ -30,6 +30,7 @@ from worker.contracts.services import Kind
 from worker.contracts.storage import StoreFull
 from worker.engine.startup import check_plugins
 from worker.errors import Fail, Retry, SettingsError, TaskWorkerError
+from worker.health import NO_WORKER
 from worker.model.ads import Ad
 from worker.monitoring.redis_checks import check_redis
 from worker.monitoring.schedd_checks import ATTRIBUTES, try_schedd
@@ -145,9 +146,12 @@ def examine(with_redis: Callable[[Settings], Settings] = lambda settings: settin
 
 
 def _own_redis(settings: Settings, _services: Services) -> Iterator[Finding]:
-    idle = ok("workers", "None runs, since no task is live. The next task starts one.")
-    for finding in check_redis(Services(settings)):
-        yield idle if finding.check == "workers" and finding.remedy else finding
+    """The worker of an existing pool stops by itself, and what it knew of the schedd then grows old."""
+    findings = list(check_redis(Services(settings)))
+    if any(finding.detail == NO_WORKER for finding in findings):
+        findings = [finding for finding in findings if finding.check not in ("workers", "pool")]
+        findings.append(ok("workers", "None runs, since no task is live. The next task starts one."))
+    yield from findings
 
 
 def _settings(settings: Settings, file: str | None) -> Finding:

@@ -1,21 +1,27 @@
 """Gives Flower our pages, and makes its rows read as the steps of CRAB tasks."""
 
 import ast
+import logging
 import re
 import sys
+import time
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
+from celery.events import EventReceiver
 from kombu.utils.url import parse_url
 
 from worker.engine.tasks import ENQUEUE
 from worker.model.request import TASK_NAME
 from worker.monitoring.flower_login import require_login
 from worker.settings import Settings
+from worker.store.connection import trouble
 from worker.store.sentinel import sentinel_url
 
 COLUMNS = "name,args,state,retries,received,result,uuid"
+NO_EVENT_S = 30
+"""Flower connects anew after this long without an event. Each worker sends one every two seconds."""
 
 _NAME_FIRST = re.compile(rf"[(\[]'({TASK_NAME.pattern})'")
 _ANSWER = re.compile(rf"(?!refused: )({TASK_NAME.pattern})(?:: |$)")
@@ -27,6 +33,7 @@ def set_defaults(app: Any, settings: Settings) -> None:
     if "flower.options" not in sys.modules:
         return
     import flower.command
+    import flower.events
     from flower.options import default_options as options
 
     from worker.monitoring.pages.routes import mount
@@ -38,6 +45,7 @@ def set_defaults(app: Any, settings: Settings) -> None:
         extract_settings()
 
     flower.command.extract_settings = with_login
+    flower.events.Events.run = _follow_events
     mount(settings)
     _search_what_is_shown()
     options.address = "127.0.0.1"
@@ -51,6 +59,23 @@ def set_defaults(app: Any, settings: Settings) -> None:
         ask_every_sentinel(watched)
     else:  # its broker page does not read TLS options from the URL
         app.conf.broker_use_ssl = parse_url(app.conf.broker_url).get("ssl", False)
+
+
+def _follow_events(events: Any) -> None:
+    """Replaces Flower's loop, after which live workers could stay offline in its Workers tab.
+
+    That doubles its pause without limit while Redis is away, and waits for ever on a connection that is dead.
+    """
+    while True:
+        try:
+            with events.capp.connection() as connection:
+                receiver = EventReceiver(connection, handlers={"*": events.on_event}, app=events.capp)
+                receiver.capture(timeout=NO_EVENT_S)
+        except TimeoutError:
+            pass
+        except Exception as error:
+            logging.getLogger("flower").warning("No events come. %s", trouble(error))
+        time.sleep(1)
 
 
 def in_words(row: Any) -> Any:

@@ -15,15 +15,16 @@ from redis import RedisError
 from worker import clock
 from worker.contracts.condor import Stats
 from worker.contracts.registry import FRONTENDS
+from worker.engine.waiting_tasks import undelivered_s, waiting_tasks
+from worker.health import Kind, health
 from worker.logs import get_logger
 from worker.model.states import Status
-from worker.monitoring.redis_checks import unsafe_settings, wants_replica
-from worker.monitoring.task_checks import undelivered_s, waiting_tasks
+from worker.monitoring.redis_checks import unsafe_settings
 from worker.services import Services
 from worker.store import keys, workers
 from worker.store.connection import trouble
 from worker.store.events import EventQueue
-from worker.store.replicas import replicas_online
+from worker.store.replicas import replicas_online, wants_replica
 from worker.store.restarts import unknown_dags
 from worker.store.space import FreeSpace
 
@@ -42,12 +43,23 @@ class ServiceMetrics(Collector):
 
     def collect(self) -> list[Metric]:
         try:
-            parts = (_tasks, _held_up, _engine, _storage, _actions, _schedds)
+            parts = (_health, _tasks, _held_up, _engine, _storage, _actions, _schedds)
             found = [metric for part in parts for metric in part(self._services)]
         except (RedisError, OperationalError) as error:
             get_logger().warning(trouble(error))
             found = []
         return [_gauge("redis_up", "Whether Redis answered this scrape.", bool(found)), *found]
+
+
+def _health(services: Services) -> Iterator[Metric]:
+    judged = health(services)
+    yield _gauge("health_level", "0 while the service is well, up to 4 while no task moves.", judged.level)
+    yield _gauge("workers", "Workers with a recent heartbeat.", len(judged.workers))
+    found = {(kind, ""): 0 for kind in Kind} | {(one.kind, one.subject): 1 for one in judged.problems}
+    problems = GaugeMetricFamily("taskworker_problem", "Whether it has this one.", labels=["kind", "subject"])
+    for labels, value in found.items():
+        problems.add_metric(list(map(str, labels)), value)
+    yield problems
 
 
 def _tasks(services: Services) -> Iterator[Metric]:
@@ -81,7 +93,7 @@ def _held_up(services: Services) -> Iterator[Metric]:
     yield _gauges("unknown_dags", "Live DAGs of tasks that Redis does not know.", "schedd", unknown)
     chains = services.settings.chains
     hung = dict.fromkeys((*chains.recurring, *chains.also_recurring), 0)
-    hung |= {action: len(subjects) for action, subjects in workers.hung(services.redis).items()}
+    hung |= {name: len(runs) for name, runs in workers.failed_runs(services.redis, keys.HUNG).items()}
     yield _gauges("hung_runs", "Runs of a recurring action that passed the time limit.", "action", hung)
 
 
@@ -96,11 +108,11 @@ def _storage(services: Services) -> Iterator[Metric]:
     if (unsafe := unsafe_settings(services.redis)) is not None:
         yield _gauge("redis_durable", "Whether Redis keeps every write that it acknowledges.", not unsafe)
     yield _gauge("redis_replicas", "Replicas that follow the master.", replicas_online(services.redis))
-    yield _gauge("redis_replicas_wanted", "Whether there should be a replica.", wants_replica(services))
+    wanted = wants_replica(services.redis, services.settings.storage)
+    yield _gauge("redis_replicas_wanted", "Whether there should be a replica.", wanted)
 
 
 def _engine(services: Services) -> Iterator[Metric]:
-    yield _gauge("workers", "Workers with a recent heartbeat.", len(workers.alive(services.redis)))
     yield _gauge("queued_messages", "Messages that wait for a worker.", services.dispatcher.backlog())
     meaning = "How long the most overdue step has waited to be published again."
     yield _gauge("overdue_step_seconds", meaning, _oldest_s(services, keys.DUE))

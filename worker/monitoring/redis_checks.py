@@ -1,4 +1,4 @@
-"""The checks of Redis, of its Sentinels and replicas, and of the workers that it knows."""
+"""The checks of Redis, of its Sentinels and replicas, and of the service's health as Redis has it."""
 
 import time
 from collections.abc import Iterator
@@ -10,17 +10,31 @@ from redis.exceptions import OutOfMemoryError
 from redis.sentinel import MasterNotFoundError
 
 from worker.contracts.base import Finding, failed, ok, skipped, warning
+from worker.engine.waiting_tasks import waiting_tasks
 from worker.errors import TaskWorkerError
-from worker.monitoring.task_checks import check_tasks
+from worker.health import Health, Kind, Level, health, room_in_words
+from worker.model.dataset import some_of
 from worker.services import Services
-from worker.store import keys, workers
+from worker.store import keys
 from worker.store.connection import time_at, trouble
 from worker.store.replicas import Replicas, Unreplicated, behind_sentinel, replicas_online
+from worker.store.restarts import unknown_dags
 from worker.store.sentinel import FORM, SentinelReply, sentinel_replies, spelt
-from worker.store.space import ARTIFACTS, REDIS, FreeSpace, Space
 
 MAX_CLOCK_ERROR_S = 2
-_STORES = {REDIS: "Redis", ARTIFACTS: "The artifact store"}
+_PAGE = 500
+_CHECKS = {
+    **dict.fromkeys((Kind.NO_WORKER, Kind.WORKER, Kind.HOUSEKEEPER), "workers"),
+    **dict.fromkeys((Kind.NO_SCHEDD, Kind.SCHEDD_UNREACHABLE, Kind.SCHEDD_FAILING, Kind.COLLECTOR), "pool"),
+    **dict.fromkeys((Kind.STORAGE_LOW, Kind.STORAGE_FULL), "room"),
+    **dict.fromkeys((Kind.STALLED, Kind.HELD_UP), "waiting for {}"),
+    Kind.STEPS: "steps",
+    Kind.RECURRING: "recurring",
+    Kind.NO_REPLICA: "replicas",
+    Kind.UNREADABLE: "records",
+    Kind.DELIVERIES: "deliveries",
+    Kind.UNKNOWN_DAGS: "unknown DAGs",
+}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
 
@@ -32,7 +46,7 @@ def check_redis(services: Services) -> Iterator[Finding]:
     except OutOfMemoryError as error:
         remedy = "Raise maxmemory with CONFIG SET. Until then no task moves on, and none can be killed."
         yield failed("redis", trouble(error), remedy)
-        yield _room(services)
+        yield from (finding for finding in check_health(services) if finding.check == "room")
         yield from (skipped(check, "It needs Redis.") for check in ("persistence", "workers", "tasks"))
         return
     except (TaskWorkerError, RedisError, OSError) as error:
@@ -47,9 +61,7 @@ def check_redis(services: Services) -> Iterator[Finding]:
     yield from check_sentinels(redis)
     yield from check_replicas(services)
     yield _persistence(redis)
-    yield _room(services)
-    yield _workers(services)
-    yield from check_tasks(services)
+    yield from check_health(services)
 
 
 def _unusable(services: Services, error: Exception) -> Finding:
@@ -123,42 +135,46 @@ def _persistence(redis: Any) -> Finding:
     return ok("persistence", "Every write is on disk before it is acknowledged, and nothing is evicted.")
 
 
-def _room(services: Services) -> Finding:
-    room = FreeSpace(services.redis, services.settings)
-    spaces = room.spaces()
-    detail = " ".join(_in_words(_STORES[store], space) for store, space in spaces.items())
-    if not any(space.low for space in spaces.values()):
-        if room.memory() is None:
-            problem = "Redis forbids INFO, so new work is not refused before Redis is full."
-            return warning("room", problem, "Allow INFO in Redis's access rules.")
-        return ok("room", detail)
-    more = {REDIS: "raise maxmemory", ARTIFACTS: "enlarge the artifact store"}
-    ways = " and ".join(more[store] for store, space in spaces.items() if space.low)
-    remedy = f"Delete ended tasks with `taskworker purge --older-than DAYS --yes`, or {ways}."
-    return (failed if any(space.full for space in spaces.values()) else warning)("room", detail, remedy)
+def check_health(services: Services) -> Iterator[Finding]:
+    """Yield the service's problems, and then what is known of the parts that have none."""
+    names = services.store.names()
+    for start in range(0, len(names), _PAGE):  # nobody else reads a task that has ended
+        services.store.get_many(names[start : start + _PAGE])
+    judged = health(services)
+    problems = [
+        (failed if p.level > Level.WARNING else warning)(_CHECKS[p.kind].format(p.subject), p.text, p.remedy)
+        for p in judged.problems
+    ]
+    yield from problems
+    troubled = {finding.check for finding in problems}
+    yield from (one for one in _without_problems(services, judged) if one.check not in troubled)
 
 
-def _in_words(store: str, space: Space) -> str:
-    free = "no known limit" if space.free is None else f"{space.free / 2**20:,.0f} MB free"
-    if space.full:
-        return f"{store} is full{'' if space.free is None else f' ({free})'}, so new work is refused."
-    return f"{store} is short of room ({free})." if space.low else f"{store} has {free}."
-
-
-def _workers(services: Services) -> Finding:
-    alive = workers.alive(services.redis)
-    if not alive:
-        remedy = "Start one with `celery -A worker worker`. If one is running, compare its redis_url."
-        return failed("workers", "No worker is alive.", remedy)
-    hosts = {worker.rpartition(":")[0] for worker in alive}
-    if len(hosts) > 1 and not services.settings.artifacts_url:
-        problem = f"Workers run on {len(hosts)} hosts, and each keeps its artifacts in its own home."
-        return warning("workers", problem, "Set artifacts_url to a store that all of them reach.")
-    return ok("workers", f"{len(alive)} alive: {', '.join(sorted(alive))}.")
-
-
-def wants_replica(services: Services) -> bool:
-    return behind_sentinel(services.redis) or services.settings.storage.without_replica == "stop"
+def _without_problems(services: Services, judged: Health) -> Iterator[Finding]:
+    if services.room.memory() is None:
+        problem = "Redis forbids INFO, so new work is not refused before Redis is full."
+        yield warning("room", problem, "Allow INFO in Redis's access rules.")
+    else:
+        yield ok("room", " ".join(room_in_words(*one) for one in services.room.spaces().items()))
+    alive = [worker.name for worker in judged.workers]
+    if (
+        hosts := len({name.rpartition(":")[0] for name in alive})
+    ) > 1 and not services.settings.artifacts_url:
+        problem = f"Workers run on {hosts} hosts, and each keeps its artifacts in its own home."
+        yield warning("workers", problem, "Set artifacts_url to a store that all of them reach.")
+    else:
+        yield ok("workers", f"{len(alive)} alive: {', '.join(alive)}.")
+    yield ok("recurring", "No recurring action hangs or crashes.")
+    waiting = {kind: tasks for kind, tasks in waiting_tasks(services).items() if tasks}
+    for kind, tasks in waiting.items():
+        detail = f"{len(tasks)} task(s) wait: {some_of(tasks)}. The first says: {tasks[min(tasks)]}"
+        yield ok(f"waiting for {kind}", detail)
+    if not waiting and not {Kind.STEPS, Kind.UNREADABLE} & {problem.kind for problem in judged.problems}:
+        yield ok("tasks", "None is held up, and every record can be read.")
+    if tasks_of_dags := {dag.task for dag in unknown_dags(services.redis)}:
+        yield ok(
+            "unknown DAGs", f"None runs. In the last week, ended ones were seen of {some_of(tasks_of_dags)}."
+        )
 
 
 def check_sentinels(redis: Any) -> Iterator[Finding]:
@@ -193,18 +209,12 @@ def _fault(opinion: SentinelReply) -> str:
 
 
 def check_replicas(services: Services) -> Iterator[Finding]:
-    online = replicas_online(services.redis)
-    if not online and not wants_replica(services):
+    if not (online := replicas_online(services.redis)):
         return
-    remedy = "Start a replica, or fix its connection to the master: see its log, and its masterauth."
     try:
         Replicas(services.redis, services.settings.storage).confirm()
     except Unreplicated as error:
+        remedy = "Fix the replica's connection to the master: see its log, and its masterauth."
         yield failed("replicas", f"{error} No request is taken, and no DAG starts.", remedy)
-        return
-    if online:
-        yield ok("replicas", f"The master has {online}, and a write was confirmed.")
     else:
-        yield warning(
-            "replicas", "The master has none. The service goes on, with one copy of each task.", remedy
-        )
+        yield ok("replicas", f"The master has {online}, and a write was confirmed.")

@@ -1,13 +1,11 @@
 """Whether each schedd can take another DAG, and which of those that can is chosen."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from worker import clock
-from worker.contracts.condor import Stats
-from worker.contracts.plugins import Offer
-from worker.contracts.registry import PICKERS
+from worker.contracts.condor import Offer, Stats
 from worker.contracts.services import Services
 from worker.errors import Fail
 from worker.model.ads import Ad
@@ -31,13 +29,23 @@ class ScheddStatus:
     queueing: int
     availability: Availability
     why: str
+    """All that keeps DAGs away from it, or else that it is ready."""
+    is_reachable: bool
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether a task that names no schedd can go there, now or when a DAG slot is free."""
+        is_open = self.availability in (Availability.READY, Availability.CLOSED) and not self.stats.drained
+        return is_open and self.offer.weight > 0 and self.offer.max_dags > 0
 
 
 def schedd_statuses(services: Services, collector: str | None = None) -> list[ScheddStatus]:
     return statuses_from_ads(services, services.directory.schedds(collector))
 
 
-def statuses_from_ads(services: Services, ads: Mapping[str, Ad]) -> list[ScheddStatus]:
+def statuses_from_ads(
+    services: Services, ads: Mapping[str, Ad], unlisted: Collection[str] = ()
+) -> list[ScheddStatus]:
     settings = services.settings.schedds
     names = sorted(ads)
     stats = services.stats.get_many(names)
@@ -47,7 +55,13 @@ def statuses_from_ads(services: Services, ads: Mapping[str, Ad]) -> list[ScheddS
         ad = ads[name]
         max_dags = min(settings.max_dags, _own_limit(ad, settings.max_dags))
         offer = Offer(name, ad, settings.weights.get(name, 1), dags, max_dags)
-        found.append(ScheddStatus(offer, stats[name], queueing, *_availability(offer, stats[name])))
+        states = list(_states(offer, stats[name], is_listed=name not in unlisted))
+        why = " and ".join(words for _, words in states) or (
+            "to be probed" if stats[name].rest_until else "ready"
+        )
+        availability = states[0][0] if states else Availability.READY
+        is_reachable = all(state is not Availability.UNREACHABLE for state, _ in states)
+        found.append(ScheddStatus(offer, stats[name], queueing, availability, why, is_reachable))
     return found
 
 
@@ -56,18 +70,22 @@ def _own_limit(ad: Ad, otherwise: int) -> int:
     return limit if isinstance(limit, int) and limit >= 0 else otherwise
 
 
-def _availability(offer: Offer, stats: Stats) -> tuple[Availability, str]:
+def _states(offer: Offer, stats: Stats, *, is_listed: bool) -> Iterator[tuple[Availability, str]]:
+    """Yield each state that the schedd is in. The first decides whether it gets a DAG."""
     if stats.drained:
-        return Availability.CLOSED, "drained"
-    if stats.unreachable:
-        return Availability.UNREACHABLE, "silent" if stats.silent else "unreachable"
+        yield Availability.CLOSED, "drained"
+    if not is_listed:
+        yield Availability.UNREACHABLE, "not listed"
+    elif stats.unreachable:
+        yield Availability.UNREACHABLE, "silent" if stats.silent else "unreachable"
     if offer.ad.get("IsOK") is False:
-        return Availability.UNWELL, "unhealthy (IsOK is false)"
+        yield Availability.UNWELL, "unhealthy (IsOK is false)"
     if stats.rest_until and stats.rest_until > clock.now():
-        return Availability.UNWELL, f"resting after {stats.failures_in_a_row} failures"
+        yield Availability.UNWELL, f"resting after {stats.failures_in_a_row} failures"
     if offer.dags >= offer.max_dags or offer.ad.get("StartSchedulerUniverse") is False:
-        return Availability.CLOSED, "full"
-    return Availability.READY, "to be probed" if stats.rest_until else "ready"
+        yield Availability.CLOSED, "full"
+    if not offer.weight:
+        yield Availability.READY, "weighted 0"  # it takes the tasks that name it
 
 
 def choose(services: Services, ready: Sequence[ScheddStatus], user: str) -> tuple[ScheddStatus, str] | None:
@@ -75,6 +93,8 @@ def choose(services: Services, ready: Sequence[ScheddStatus], user: str) -> tupl
 
     Return None if every candidate has just rested, and another task is already probing it.
     """
+    from worker.contracts.registry import PICKERS  # slow to import, which `status` would feel
+
     picker = services.plugin(PICKERS, services.settings.schedds.picker)
     left = {candidate.offer.name: candidate for candidate in ready}
     while left:
@@ -98,10 +118,7 @@ def last_known(services: Services) -> list[ScheddStatus]:
     ads: dict[str, Ad] = {name: {} for name in (*services.store.watched_schedds(), *settings.weights)}
     for copy in map(services.directory.copy, (None, *settings.other_collectors)):
         ads |= copy.ads if copy else {}
-    return [
-        found if found.offer.ad else replace(found, availability=Availability.UNREACHABLE, why="not listed")
-        for found in statuses_from_ads(services, ads)
-    ]
+    return statuses_from_ads(services, ads, unlisted=[name for name, ad in ads.items() if not ad])
 
 
 def sample_of(status: ScheddStatus) -> Sample:
@@ -112,8 +129,8 @@ def sample_of(status: ScheddStatus) -> Sample:
     return Sample(
         time=clock.now(),
         state=status.why,
-        ready=status.availability is Availability.READY,
-        reachable=status.availability is not Availability.UNREACHABLE,
+        ready=status.availability is Availability.READY and status.is_usable,
+        reachable=status.is_reachable,
         dags=status.offer.dags,
         waiting=status.queueing,
         running=jobs("Running"),

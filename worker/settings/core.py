@@ -312,8 +312,10 @@ Port = Annotated[int, msgspec.Meta(gt=0, lt=65536)]
 
 
 class MonitoringSettings(Section, frozen=True):
-    """Flower and metrics."""
+    """Flower, metrics and the service's health."""
 
+    silence_s: Seconds = 30
+    """A process of a worker that has shown no sign of its work for this long is reported as stopped."""
     flower_port: Port | None = None
     """Flower's port. By default `up` picks a free one and keeps it, and `celery -A worker flower` uses
     5555."""

@@ -18,9 +18,13 @@ Table = dict[str, Any]
 _WHOLE = ("contact", "collector", "limits", "access", "extra_jdl", "sites", "stageout")
 _IN_PART = {
     "chains": ("submit", "before", "after"),
-    "engine": ("grace_s", "keep_days"),
+    "engine": ("grace_s", "keep_days", "recurring_time_limit_s"),
     "jobs": ("max_disk_kb",),
-    "schedds": ("weights", "other_collectors", "max_dags", "rest_after", "rest_s"),
+    "monitoring": ("silence_s",),
+    "schedds": (
+        *("weights", "other_collectors", "max_dags", "rest_after", "rest_s"),
+        *("collector_refresh_s", "collector_copy_s"),
+    ),
 }
 _ROOM_TO_SPARE = 10
 """While the workers' limits are unknown, a command reads up to this many times the default ones."""

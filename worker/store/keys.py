@@ -18,6 +18,7 @@ SCHEDDS = "tw:schedds"
 LOCATIONS = "tw:locations"
 EVENTS = "tw:events"
 WORKERS = "tw:workers"
+HEARTBEATS = "tw:heartbeats:1"
 LIMITS = "tw:limits"
 TIMINGS = "tw:timings:1"
 """Ends in the version of its format."""
@@ -36,12 +37,13 @@ ARTIFACT_SPACE = "tw:artifact-space"
 REFUSED_SIZES = "tw:refused-sizes"
 DISCARDED = "tw:discarded"
 HUNG = "tw:hung"
+CRASHED = "tw:crashed"
 COMPARED = "tw:compared"
 FOLDERS = "tw:folders"
 
 _OUR_PREFIXES = (
     *("task", "copy", "jobs", "log", "proxy", "deleted", "unwanted", "campaign", "submitting"),
-    *("collector", "survey", "recurring", "stats", "history", "timeline", "timings"),
+    *("collector", "survey", "recurring", "stats", "history", "timeline", "timings", "heartbeats"),
 )
 """Besides those of the indexes."""
 

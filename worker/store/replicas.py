@@ -56,6 +56,10 @@ def behind_sentinel(redis: Redis) -> bool:
     return isinstance(redis.connection_pool, SentinelConnectionPool)
 
 
+def wants_replica(redis: Redis, settings: StorageSettings) -> bool:
+    return behind_sentinel(redis) or settings.without_replica == "stop"
+
+
 class Replicas:
     def __init__(self, redis: Redis, settings: StorageSettings) -> None:
         self._redis: Any = redis

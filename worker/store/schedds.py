@@ -16,6 +16,7 @@ from worker.settings.core import ScheddSettings
 from worker.store import keys
 
 RECENT = 50
+MAX_EVENTS = 20
 _FORMAT = format_of(Stats)
 
 # ARGV: success (1 or 0), now, seconds or task, cluster or error, failures that rest it, rest time, format.
@@ -54,6 +55,20 @@ redis.call('HSET', KEYS[1], 'rest_until', tostring(ARGV[1] + ARGV[2]))
 return 1
 """
 
+# KEYS: the stats and the timeline. ARGV: drained (1 or 0), and the event. Resuming also ends a rest.
+_SET_DRAINED = f"""
+local changes = (redis.call('HGET', KEYS[1], 'drained') or '0') ~= ARGV[1]
+redis.call('HSET', KEYS[1], 'drained', ARGV[1])
+if ARGV[1] == '0' then
+    changes = redis.call('HDEL', KEYS[1], 'rest_until') == 1 or changes
+    redis.call('HDEL', KEYS[1], 'failures_in_a_row', 'first_to_fail')
+end
+if changes then
+    redis.call('RPUSH', KEYS[2], ARGV[2])
+    redis.call('LTRIM', KEYS[2], -{MAX_EVENTS}, -1)
+end
+"""
+
 
 class ScheddStats:
     def __init__(self, redis: Redis, settings: ScheddSettings) -> None:
@@ -86,10 +101,10 @@ class ScheddStats:
         """Whether a task may go to this schedd. After a rest, only one caller is told yes."""
         return bool(self._claim_probe([keys.stats(schedd)], [clock.now(), self._settings.rest_s]))
 
-    def set_drained(self, schedd: str, drained: bool) -> None:
-        self._redis.hset(keys.stats(schedd), "drained", int(drained))
-        if not drained:
-            self._redis.hdel(keys.stats(schedd), "rest_until", "failures_in_a_row", "first_to_fail")
+    def set_drained(self, schedd: str, drained: bool, by: str = "A program") -> None:
+        """If that changes anything, the schedd's timeline says so, and who did it."""
+        event = dump(Event(clock.now(), f"{by} {'drained' if drained else 'resumed'} it."))
+        self._redis.eval(_SET_DRAINED, 2, keys.stats(schedd), keys.timeline(schedd), int(drained), event)
 
     def set_unreachable(self, schedd: str, error: str, *, silent: bool) -> None:
         self._redis.hset(keys.stats(schedd), mapping={"unreachable": error[:1000], "silent": int(silent)})
@@ -106,7 +121,6 @@ def _parse(fields: dict[bytes, bytes]) -> Stats:
 
 
 SAMPLE_S = 300
-MAX_EVENTS = 20
 # Workers that restart sample early.
 _MAX_SAMPLES = 2 * DAY // SAMPLE_S
 
@@ -143,10 +157,6 @@ class ScheddHistory:
         now = clock.now()
         samples = (s for s in self._read(keys.history(schedd), Sample) if now - DAY <= s.time <= now)
         return sorted(samples, key=lambda sample: sample.time)
-
-    def note(self, schedd: str, text: str) -> None:
-        key, pipeline = keys.timeline(schedd), self._redis.pipeline()
-        pipeline.rpush(key, dump(Event(clock.now(), text))).ltrim(key, -MAX_EVENTS, -1).execute()
 
     def timeline(self, schedd: str) -> list[Event]:
         return self._read(keys.timeline(schedd), Event)

@@ -1,7 +1,7 @@
 """What the workers keep in Redis about themselves.
 
-That is their heartbeats, their limits for commands on any machine, the locks of recurring actions with the
-runs that hang, and the count and time of each action's steps.
+That is which are alive, their limits for commands on any machine, the locks of recurring actions with the
+runs that hang or crash, and the count and time of each action's steps.
 """
 
 import math
@@ -25,26 +25,16 @@ from worker.settings import Settings
 from worker.settings.published import Table, adopted, published, undecided
 from worker.store import keys
 
-BEAT_S = 5
+ALIVE_S = 15
 
 
 def worker_id(pid: int | None = None) -> str:
     return f"{socket.gethostname()}:{pid or os.getpid()}"
 
 
-def beat(redis: Redis, worker: str) -> None:
-    pipeline = redis.pipeline()
-    pipeline.zadd(keys.WORKERS, {worker: clock.now()})
-    pipeline.zremrangebyscore(keys.WORKERS, 0, clock.now() - 3600)
-    pipeline.execute()
-
-
-def leave(redis: Redis, worker: str) -> None:
-    redis.zrem(keys.WORKERS, worker)
-
-
 def alive(redis: Redis) -> list[str]:
-    found: Any = redis.zrangebyscore(keys.WORKERS, clock.now() - 3 * BEAT_S, "+inf")
+    """Return the workers whose housekeeper runs. That does not show that they take messages."""
+    found: Any = redis.zrangebyscore(keys.WORKERS, clock.now() - ALIVE_S, "+inf")
     return [worker.decode() for worker in found]
 
 
@@ -99,30 +89,27 @@ def make_due(redis: Redis, action: str, subjects: Sequence[str]) -> None:
 
 def forget_all(redis: Redis) -> None:
     """Drop the heartbeats and locks of workers. Call it only if no worker can be alive."""
-    redis.delete(keys.WORKERS, *redis.scan_iter(match=keys.recurring("*", "*"), count=10_000))
+    locks = redis.scan_iter(match=keys.recurring("*", "*"), count=10_000)
+    redis.delete(keys.WORKERS, keys.HEARTBEATS, *locks)
 
 
-def note_hung(redis: Redis, action: str, subject: str | None, remember_s: float) -> None:
-    """A subject of None stands for the listing of the subjects."""
-    redis.zadd(keys.HUNG, {_member(action, subject): clock.now() + remember_s})
-    redis.zremrangebyscore(keys.HUNG, 0, clock.now())
+def note_run(redis: Any, action: str, subject: str | None, failed_as: str | None, remember_s: float) -> None:
+    """`failed_as` is keys.HUNG, keys.CRASHED or None. A subject of None is the listing of the subjects."""
+    member, pipeline = action if subject is None else f"{action}\n{subject}", redis.pipeline()
+    pipeline.zrem(keys.HUNG, member).zrem(keys.CRASHED, member)
+    if failed_as:
+        pipeline.zremrangebyscore(failed_as, 0, clock.now())
+        pipeline.zadd(failed_as, {member: clock.now() + remember_s})
+    pipeline.execute()
 
 
-def forget_hung(redis: Redis, action: str, subject: str | None) -> None:
-    redis.zrem(keys.HUNG, _member(action, subject))
-
-
-def hung(redis: Any) -> dict[str, list[str]]:
-    """Return the subjects, by action, whose latest run passed the time limit."""
+def failed_runs(redis: Any, failed_as: str) -> dict[str, list[str]]:
+    """Return the subjects, by action, whose latest run has failed in this way."""
     found: dict[str, list[str]] = {}
-    for member in redis.zrangebyscore(keys.HUNG, clock.now(), "+inf"):
+    for member in redis.zrangebyscore(failed_as, clock.now(), "+inf"):
         action, _, subject = member.decode().partition("\n")
         found.setdefault(action, []).append(subject)
     return found
-
-
-def _member(action: str, subject: str | None) -> str:
-    return action if subject is None else f"{action}\n{subject}"
 
 
 OUTCOMES = ("done", "wait", "retry", "refused", "failed")

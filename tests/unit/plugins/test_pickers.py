@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from plugins.pickers import CapacityPicker, MemoryPicker
-from worker.contracts.plugins import Offer
-from worker.schedds.availability import Availability, _availability
+from worker.contracts.condor import Offer
+from worker.schedds.availability import Availability, _states
 from worker.services import Services
 from worker.settings import Settings
 from worker.store.schedds import Stats
@@ -58,5 +58,5 @@ def test_memory_weights_and_sparse_ads():
     ],
 )
 def test_unfit_schedds_are_not_on_offer(schedd, stats, why):
-    availability, reason = _availability(schedd, stats)
+    [(availability, reason)] = _states(schedd, stats, is_listed=True)
     assert availability is not Availability.READY and reason.startswith(why)

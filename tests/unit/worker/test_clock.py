@@ -13,7 +13,7 @@ from tests.support.stored_tasks import add, service
 from worker import clock
 from worker.model.base import DAY
 from worker.stack.children import free_port
-from worker.store import workers
+from worker.store import heartbeats, workers
 
 true_time, true_monotonic = time.time, time.monotonic
 
@@ -60,7 +60,7 @@ def test_a_worker_whose_clock_is_ahead_deletes_nothing_early_and_sees_the_others
     services, _ = service(tmp_path, redis_url)
     add(services, "1:fresh")
     add(services, "1:expired", 41)
-    workers.beat(services.redis, "host:1")
+    heartbeats.beat_housekeeper(services.redis, "host:1")
     set_clock(41 * DAY)
     ahead, _ = service(tmp_path, redis_url)
     assert workers.alive(ahead.redis) == ["host:1"]

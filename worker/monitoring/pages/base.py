@@ -17,6 +17,7 @@ from tornado.web import HTTPError, RequestHandler, authenticated
 
 from worker.contracts.storage import UnknownTask, Unreadable
 from worker.errors import Refuse, Retry, TaskWorkerError, quoted
+from worker.health import Level, health
 from worker.monitoring.pages import wording
 from worker.services import Services
 
@@ -41,6 +42,9 @@ class Trouble(HTTPError):
 
 
 class Page(BaseHandler):  # type: ignore[misc]
+    standstill: str | None = None
+    """Why no task moves, for the notice on each page. Empty if they do, and None until that is known."""
+
     def initialize(self, services: Services, threads: Executor) -> None:
         self.services = services
         self._threads = threads
@@ -67,8 +71,15 @@ class Page(BaseHandler):  # type: ignore[misc]
 
     async def from_store(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function(services, *arguments)` in a thread."""
+
+        def call() -> T:
+            if self.standstill is None:
+                problem = health(self.services, quick=True).worst(Level.NO_MOVE)
+                self.standstill = problem.text if problem else ""
+            return function(self.services, *arguments)
+
         try:
-            return await asyncio.wrap_future(self._threads.submit(function, self.services, *arguments))
+            return await asyncio.wrap_future(self._threads.submit(call))
         except (RedisError, OperationalError) as error:
             raise Trouble(503, "Redis cannot be used", error) from None
         except UnknownTask as error:

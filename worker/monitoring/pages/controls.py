@@ -19,7 +19,6 @@ from worker.monitoring.pages.wording import several
 from worker.schedds.availability import last_known
 from worker.services import Services
 from worker.store.campaigns import Sample
-from worker.store.schedds import ScheddHistory
 from worker.store.space import FreeSpace
 from worker.store.task_jobs import TaskJobs
 
@@ -90,11 +89,9 @@ def offered_for(samples: Mapping[str, Sample]) -> set[str]:
 
 
 def set_drained(services: Services, schedd: str, operator: str, drained: bool) -> None:
-    if schedd not in {status.offer.name for status in last_known(services)}:
+    if schedd not in {status.offer.name for status in last_known(services.as_the_workers())}:
         raise Refuse(f"There is no schedd named {quoted(schedd)}.")
-    services.stats.set_drained(schedd, drained)
-    text = f"The operator {operator} {'drained' if drained else 'resumed'} it in Flower."
-    ScheddHistory(services.redis).note(schedd, text)
+    services.stats.set_drained(schedd, drained, f"The operator {operator}, in Flower,")
 
 
 class _DryDispatcher:

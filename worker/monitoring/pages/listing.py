@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
 
+from worker.engine.waiting_tasks import unreachable_schedds
 from worker.errors import Fail
 from worker.model.record import Record
 from worker.model.request import merge_name
 from worker.model.states import Status
 from worker.model.waiting import Waiting, waiting_for
-from worker.monitoring.task_checks import unreachable_schedds
 from worker.services import Services
 from worker.store import keys
 from worker.store.campaigns import whole_name

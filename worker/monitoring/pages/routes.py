@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import re
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -56,6 +57,8 @@ class LogIn(RequestHandler):
 
 
 class OverviewPage(Page):
+    standstill = ""  # its verdict says it
+
     async def get(self) -> None:
         self.show("overview", view=await self.from_store(overview))
 
@@ -197,6 +200,7 @@ class Resume(Drain):
 
 _HERE = Path(__file__).parent
 _OURS = "crab/"
+_START_OF_A_PAGE = re.compile('<div class="crab"[^>]*data-live[^>]*>')
 _TABS = '<ul class="app-nav navbar-nav">'
 
 # Flower's templates have no place for additions, and a copy of them would fall behind.
@@ -228,6 +232,7 @@ class _Templates(BaseLoader):
         text = (folder / name.removeprefix(_OURS)).read_text(encoding="utf-8")
         for old, new in _EDITS.get(name, {}).items():
             text = text.replace(old, new)
+        text = _START_OF_A_PAGE.sub(r'\g<0>{% include "crab/old.html" %}', text)
         return Template(text, name=name, loader=self)
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from worker.contracts.storage import TaskStore, Unreadable
+from worker.engine.waiting_tasks import unreachable_schedds
 from worker.errors import Refuse
 from worker.model.bulk import in_bulk
 from worker.model.causes import Cause, by_cause, cause_key, message_of, with_error
@@ -19,7 +20,6 @@ from worker.monitoring.pages.apart import Reading
 from worker.monitoring.pages.ledger import Data, last_reading
 from worker.monitoring.pages.listing import Paged, label, paged, waits_of
 from worker.monitoring.pages.spread import Spread, spreads
-from worker.monitoring.task_checks import unreachable_schedds
 from worker.services import Services
 from worker.store.chains import readers_of
 from worker.store.recoveries import with_recoveries

@@ -10,7 +10,7 @@ from redis import RedisError
 from tests.support.service import clean_environment
 from tests.support.task_files import write_config
 from worker.api import Refuse, ResubmitRequest
-from worker.store import workers
+from worker.store import heartbeats
 from worker.store.tasks import TaskStore
 
 
@@ -138,7 +138,7 @@ def test_every_command_says_once_that_no_worker_is_alive(desk):
         said = desk(*words)
         assert said.err.count("No worker is alive") == 1 and "No worker" not in said.out, words
     for words in commands("b"):
-        workers.beat(desk.services.redis, "a worker")
+        heartbeats.beat_housekeeper(desk.services.redis, "a worker")
         assert "No worker" not in desk(*words).err, words
 
 

@@ -5,7 +5,7 @@ import time
 from worker.api import RoundState
 from worker.errors import quoted
 from worker.monitoring.pages import controls
-from worker.monitoring.task_checks import check_tasks
+from worker.monitoring.redis_checks import check_health
 from worker.store import keys
 
 
@@ -47,9 +47,9 @@ def test_a_round_that_lacks_jobs_is_damage(desk):
 
 def test_doctor_names_steps_that_nobody_publishes_again(desk):
     name = desk.submit("a")
-    assert "steps" not in [finding.check for finding in check_tasks(desk.services)]
+    assert "steps" not in [finding.check for finding in check_health(desk.services)]
     desk.services.redis.zadd(keys.DUE, {name: time.time() - 60})
-    assert name in next(finding.detail for finding in check_tasks(desk.services) if finding.check == "steps")
+    assert name in next(finding.detail for finding in check_health(desk.services) if finding.check == "steps")
 
 
 def test_a_text_that_is_cut_shows_it():

@@ -15,10 +15,10 @@ from tests.support.metrics import scrape
 from tests.support.plugins import lay_out
 from tests.support.service import as_variables, clean_environment
 from tests.support.waiting import eventually
-from worker.api import RecurringAction
+from worker.api import RecurringAction, Retry
 from worker.engine import housekeeper
 from worker.engine.housekeeper import MAX_HUNG, MAX_RUNS, Housekeeper
-from worker.monitoring.task_checks import check_tasks
+from worker.monitoring.redis_checks import check_health
 from worker.reading import convert
 from worker.services import Services
 from worker.settings import Settings
@@ -87,13 +87,30 @@ def test_an_action_that_hangs_is_named_and_run_again_and_holds_up_no_other(keep,
     tick_until(keeper, lambda: len(calls) >= 3 and other.runs[""] >= 3)
     assert all(thread.is_alive() for thread in calls)
     assert scrape(services.settings)["hung_runs", "Stuck"] == 1
-    finding = next(check_tasks(services))
+    finding = recurring(services)
     assert finding.verdict == "failed"
     assert ("Stuck (disk7)" if where == "run" else "Stuck") in finding.detail
 
     mount.set()
-    tick_until(keeper, lambda: stuck.runs["disk7"] and not workers.hung(services.redis))
-    assert next(check_tasks(services)).verdict == "ok"
+    tick_until(keeper, lambda: stuck.runs["disk7"] and not workers.failed_runs(services.redis, keys.HUNG))
+    assert recurring(services).verdict == "ok"
+
+
+def recurring(services):
+    return next(finding for finding in check_health(services) if finding.check == "recurring")
+
+
+def test_a_run_that_crashes_is_reported_until_one_goes_well(keep):
+    errors = [KeyError("a bug")]
+
+    def run(_):
+        raise errors[0]
+
+    keeper, services = keep(Buggy=Scripted(run, lambda: ["disk7"]))
+    tick_until(keeper, lambda: recurring(services).verdict == "failed")
+    assert recurring(services).detail == "The latest run of Buggy (disk7) ended in an unexpected error."
+    errors[0] = Retry("The schedd is away, which is no bug.")
+    tick_until(keeper, lambda: recurring(services).verdict == "ok")
 
 
 def test_the_lock_of_a_run_that_hangs_passes_to_another_worker(keep, mount):
@@ -209,7 +226,7 @@ def test_a_process_in_which_too_many_threads_hang_makes_way(redis_url, tmp_path)
     log = log_of_process(tmp_path, redis_url, "Hangs")
     assert log.count("Hangs has not returned") >= MAX_HUNG and "mine.py" in log
     assert "Their process is replaced" in log
-    assert len(workers.hung(Services(Settings(redis_url=redis_url)).redis)["Hangs"]) == 6
+    assert len(workers.failed_runs(connect(Settings(redis_url=redis_url)), keys.HUNG)["Hangs"]) == 6
 
 
 def test_a_process_that_an_action_has_frozen_ends_and_says_where(redis_url, tmp_path):

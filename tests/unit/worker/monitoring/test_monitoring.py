@@ -10,16 +10,18 @@ import pytest
 from celery.utils.saferepr import saferepr
 
 from plugins.crabserver.settings import CrabserverSettings
+from tests.support import made_up
 from tests.support.metrics import scrape
 from tests.support.production import CONFIG, PROMTOOL
 from tests.support.service import ROOT, clean_environment, run_cli
 from worker.errors import Refuse
+from worker.health import Kind
 from worker.model.base import dump, replace
 from worker.model.record import UNDELIVERED, Record, Round, RoundState, Step
 from worker.model.states import Command, Status
 from worker.model.waiting import Waiting
 from worker.monitoring.flower import in_words
-from worker.monitoring.task_checks import check_tasks
+from worker.monitoring.redis_checks import check_health
 from worker.schedds.directory import Listing
 from worker.services import Services
 from worker.settings import Settings
@@ -75,8 +77,11 @@ def test_tasks_waits_and_backlogs_are_read_from_the_store(services):
 
 def test_what_holds_tasks_up_is_counted_and_doctor_names_them(services):
     def findings():
-        return {finding.check: finding for finding in check_tasks(services)}
+        return {finding.check: finding for finding in check_health(services)}
 
+    listing = Listing(ads={name: {"Name": name} for name in ("one", "two")}, answered=time.time(), asked=0)
+    services.redis.set(keys.collector("collector.test"), dump(listing))
+    made_up.workers_at_work(services)
     assert {finding.verdict for finding in findings().values()} == {"ok"}
     step = Step(command=Command.SUBMIT, turn=1, parked=True)
     live = Round(
@@ -108,7 +113,7 @@ def test_what_holds_tasks_up_is_counted_and_doctor_names_them(services):
     values, found = scrape(services.settings), findings()
     for kind in waits:
         assert values["waiting_tasks", kind] == 1
-        assert f"1 task(s): 1:{kind}." in found[f"waiting for {kind}"].detail
+        assert f"1 task(s) wait: 1:{kind}." in found[f"waiting for {kind}"].detail
     assert values["oldest_undelivered_seconds",] == pytest.approx(100_000, abs=200)
     assert [values["unreadable_tasks",], values["unknown_dags", "one"], values["unknown_dags", "two"]] == [
         1,
@@ -121,6 +126,8 @@ def test_what_holds_tasks_up_is_counted_and_doctor_names_them(services):
         "records",
         "waiting for fault",
     }
+    waits_to_act_on = {key[2] for key, value in values.items() if key[:2] == ("problem", "held_up") and value}
+    assert waits_to_act_on == {"kill", "release", "schedd", "results"}
 
 
 def test_events_are_counted_until_their_listener_has_dealt_with_them(services):
@@ -173,6 +180,7 @@ def test_the_alerts_fire_when_they_should():
     promtool("check", "config", MONITORING / "prometheus.yml")
     cases = ROOT / "tests/data/alert_cases.yml"
     promtool("test", "rules", cases)
+    assert set(re.findall(r'problem{kind="(\w+)"', (MONITORING / "alerts.yml").read_text())) == set(Kind)
     for alert in re.findall(r"alert: (\w+)", (MONITORING / "alerts.yml").read_text()):
         assert alert in cases.read_text()
         assert alert in (ROOT / "docs/operations.md").read_text()

@@ -4,7 +4,7 @@ import pytest
 
 from worker.api import Record, Status, replace
 from worker.contracts.storage import Unreadable
-from worker.monitoring.task_checks import check_tasks
+from worker.monitoring.redis_checks import check_health
 from worker.store import keys
 
 DAMAGE = {
@@ -83,7 +83,7 @@ def test_a_key_of_the_wrong_type_is_an_unreadable_record(desk):
     bad, good = desk.submit("bad"), desk.submit("good")
     redis = desk.services.redis
     redis.set(keys.task(bad), "text")
-    assert bad in next(one.detail for one in check_tasks(desk.services) if one.check == "records")
+    assert bad in next(one.detail for one in check_health(desk.services) if one.check == "records")
     redis.delete(keys.UNREADABLE)
     listed = desk("list")
     assert good in listed.out and "1 task(s) cannot be read" in listed.err
