@@ -1,7 +1,11 @@
 """Which jobs run again unasked, and where."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 
+from actions.resubmitter import HUNG, _warn_of_hung_jobs
 from worker.api import Attempt, JobHistory, JobState, Node, Refuse, Resources, Round, Status
 from worker.engine import steps
 from worker.engine.reruns import chosen_by_user, rerun_for, reruns_for, still_wanted
@@ -32,6 +36,20 @@ def test_limits_are_not_raised_for_a_hung_job_or_a_task_that_says_no(desk):
     assert raised == {"1": "more memory", "2": "more time", "3": "more time", "5": "another site"}
     for no in ({"JobType": {"raiseLimits": False}}, {"Debug": {"extraJDL": ["+CRAB_RaiseLimits = false"]}}):
         assert unasked(desk, desk.play(desk.submit("b", jobs=5, **no), *endings)) == {"5": "another site"}
+
+
+def test_the_warning_of_hung_jobs_is_gone_once_all_of_them_are_resubmitted(desk):
+    name = desk.play(desk.submit("a", jobs=2), *[{"exit_code": TIME, "wall_s": 75_000, "cpu_user_s": 1}] * 2)
+
+    def is_warned():
+        view, task = desk.client.status(name), SimpleNamespace(update=partial(desk.store.update, name))
+        context = SimpleNamespace(record=view.record, settings=desk.services.settings, task=task)
+        _warn_of_hung_jobs(context, view.jobs.values())
+        return HUNG in desk.store.get(name).warnings
+
+    assert is_warned()
+    assert desk.client.resubmit(name, "1") and is_warned()
+    assert desk.client.resubmit(name, "2") and not is_warned()
 
 
 def rounds_of(attempt_with, stage="jobs", settings=None, **asked):
