@@ -118,7 +118,7 @@ def _of_workers(known: list[Worker], alive: list[Worker], now: float, silence_s:
     def problem(kind: Kind, worker: Worker, text: str, since: float, *, others_work: bool) -> Problem:
         host, _, pid = worker.name.rpartition(":")
         remedy = f"Read its log, and restart it. If it does not stop, `kill -KILL {pid}` on {host} is safe."
-        said = f"Worker {worker.name} {text} (for {now - since:.0f} s)."
+        said = f"Worker {worker.name} {text}. That began {now - since:.0f} s ago."
         return Problem(Level.FAULT if others_work else Level.NO_MOVE, kind, worker.name, said, remedy)
 
     if not alive:

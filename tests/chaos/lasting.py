@@ -13,6 +13,7 @@ from tests.support.stopped import consumer_cancelled, frozen, name_of
 from worker.cli.repair import rebuild
 from worker.health import Kind, health
 from worker.store import keys
+from worker.store.heartbeats import interval_s
 
 MINUTE_S = 60
 _OF_WORKERS = {Kind.NO_WORKER, Kind.WORKER, Kind.HOUSEKEEPER, Kind.STEPS, Kind.RECURRING}
@@ -40,6 +41,7 @@ class LastingFaults:
         self._schedd = self._service.until(self._task, lambda record: record.counts.get("running")).schedd
         self._expect(self._findings.false_alarm, "the start", lambda found: not found)
         for kind in kinds:
+            time.sleep(2 * interval_s(self._service.settings))  # or the last fault's silence would count
             with getattr(self, kind)() as problem:
                 bad_s = self._expect(
                     self._findings.fault_not_named, kind, lambda found, one=problem: one in found

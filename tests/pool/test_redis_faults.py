@@ -101,9 +101,8 @@ def test_a_worker_starts_kills_and_frees_room_while_redis_and_the_store_are_full
         plain.config_set("maxmemory", int(plain.info("memory")["used_memory"] / 0.93))
         assert "is full" in service.cli("submit", service.task(), check=2).stderr
         report = service.cli("doctor", check=1).stdout
-        assert (
-            "FAILED   room: Redis is full" in report and f"waiting for results: 1 task(s): {large}" in report
-        )
+        assert "FAILED   room: Redis is full" in report
+        assert f"waiting for results: 1 task(s) wait: {large}" in report
         service.cli("kill", doomed)
         service.start_worker(TASKWORKER_STORAGE__MIN_KEEP_DAYS="0")
 

@@ -39,8 +39,10 @@ def interval_s(settings: Settings) -> float:
 
 
 def beat_housekeeper(redis: Any, worker: str) -> None:
+    """Earlier releases know only the first of these keys."""
     now, pipeline = clock.now(), redis.pipeline()
     pipeline.zadd(keys.WORKERS, {worker: now}).zremrangebyscore(keys.WORKERS, 0, now - FORGET_S)
+    pipeline.zadd(keys.HEARTBEATS, _members(worker, {"housekeeper": now}))
     pipeline.zadd(keys.HEARTBEATS, _members(worker, {"started": now}), nx=True).execute()
 
 
@@ -74,9 +76,7 @@ def read(redis: Any) -> list[Worker]:
     for name in sorted({*stored, *housekeepers}):
         parts, housekeeper = stored[name], housekeepers.get(name, 0)
         if started := parts.get("started"):
-            main, queue, keeper = (
-                max(at, started) for at in (parts.get("main", 0), parts.get("queue", 0), housekeeper)
-            )
+            main, queue, keeper = (max(parts.get(p, 0), started) for p in ("main", "queue", "housekeeper"))
             processes = tuple(at for part, at in parts.items() if part.startswith(_PROCESS))
             found.append(Worker(name, started, main, queue, keeper, processes, parts.get("step", 0)))
         elif housekeeper:  # the only part that reports in earlier releases

@@ -36,11 +36,10 @@ def workers_have(desk, **schedds):
     )
 
 
-def worker(desk, name="a:1", *, processes=(0, 0), housekeeper=0, **ago):
-    ago = {"started": 3 * LONG, "main": 0, "queue": 0, "step": 2 * LONG, **ago}
+def worker(desk, name="a:1", *, processes=(0, 0), **ago):
+    ago = {"started": 3 * LONG, "main": 0, "queue": 0, "housekeeper": 0, "step": 2 * LONG, **ago}
     ago |= {f"process {pid}": seconds for pid, seconds in enumerate(processes)}
     desk.services.redis.zadd(keys.HEARTBEATS, {f"{name}\n{part}": time.time() - s for part, s in ago.items()})
-    desk.services.redis.zadd(keys.WORKERS, {name: time.time() - housekeeper})
 
 
 def judged(desk):
@@ -90,6 +89,14 @@ def test_a_worker_that_is_silent_altogether_is_named_until_another_starts_but_no
     heartbeats.beat_process(desk.services.redis, "a:3", 4, time.time())  # it finishes a step
     heartbeats.beat_main(desk.services.redis, "b:2", time.time(), [])
     assert judged(desk) == [] and [one.name for one in health(desk.services).workers] == ["b:2"]
+
+
+def test_a_worker_is_forgotten_after_an_hour_unless_a_part_of_it_lives(desk):
+    worker(desk, "gone:1", main=LONG, queue=LONG, housekeeper=LONG, processes=(LONG,))
+    worker(desk, "frozen:2", main=LONG, queue=LONG, processes=(LONG,))
+    worker(desk, "well:3")
+    heartbeats.beat_main(desk.services.redis, "well:3", time.time(), [0, 1])
+    assert judged(desk) == [(Level.FAULT, Kind.WORKER, "frozen:2")]
 
 
 def test_no_alarm_while_the_service_is_idle_or_its_tasks_wait_or_queue_behind_others(desk):
