@@ -10,7 +10,7 @@ PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --dist worksteal -p no:an
 PACKAGES := python3-venv ca-certificates redis-server bubblewrap mmdebstrap
 TEST_PACKAGES := git curl myproxy myproxy-server voms-clients openssl chromium chromium-driver systemd
 
-.PHONY: run up quick test test-long lint chaos stock stock-recordings root conformance bench bench-large install install-dev clean
+.PHONY: run up quick test test-long lint chaos stock stock-recordings root conformance bench bench-large pictures install install-dev clean
 
 run: install
 	$(BIN)/taskworker run config/examples/dimuon/task.toml --out results/dimuon
@@ -78,6 +78,10 @@ bench: install-dev
 
 bench-large: install-dev
 	$(BIN)/python -m tests.bench.large
+
+# Remakes the pictures of Flower in docs/.
+pictures: install-dev
+	$(BIN)/python -m tests.pictures
 
 install: .venv/installed
 	@config/install-packages $(PACKAGES)

@@ -1,6 +1,7 @@
 """Flower's pages of a task of 10,000 jobs and of a campaign of 200 samples, beside those of small ones."""
 
 import argparse
+import re
 import statistics
 import tempfile
 import time
@@ -60,6 +61,12 @@ def open_ms(operator, path):
     return operator.open(path).browser.execute_async_script(drawn)
 
 
+def medians(measure, operator, paths, repeats):
+    """In turns, since a shared machine's speed drifts."""
+    times = [[measure(operator, path) for path in paths] for _ in range(repeats)]
+    return map(statistics.median, zip(*times, strict=True))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=10_000)
@@ -71,7 +78,8 @@ def main():
         stack.callback((redis := RedisServer(folder / "redis")).stop)
         redis.wait_until(redis.answers)
         env = clean_environment(TASKWORKER_HOME=folder / "home", TASKWORKER_REDIS_URL=redis.url)
-        desk = Desk(folder, redis.url, stack.enter_context(pytest.MonkeyPatch.context()))
+        desk = Desk(folder, redis.url, patch := stack.enter_context(pytest.MonkeyPatch.context()))
+        patch.setattr("os.fsync", bool)  # for the 60,000 artifacts that this process writes
         pages = {
             f"{arguments.jobs:,} jobs / {JOBS}": [task(desk, n) for n in (arguments.jobs, JOBS)],
             f"{arguments.samples} samples / {SAMPLES}": [
@@ -83,13 +91,14 @@ def main():
         operator = Operator(stack.enter_context(chromium()), url, "op:pw")
         for what, paths in pages.items():
             for path in paths:  # The first opening of a task has Flower work out its ledger.
-                operator.open(path)
+                first = open_ms(operator, path)
                 eventually(lambda: not operator.texts("[data-await]"))
-            for how, measure, most in (("Opened", open_ms, 2), ("Flower's answer", answer_ms, None)):
-                # In turns, since a shared machine's speed drifts.
-                times = [[measure(operator, path) for path in paths] for _ in range(arguments.repeats)]
-                target = at_most(most) if most else ("no target", bool)
-                row(f"{how}: {what}", *map(statistics.median, zip(*times, strict=True)), "ms", target)
+                whole = operator.run("return performance.now()")
+                name = re.split("[_/]", path)[-1]
+                print(f"{name} first opened in {first:.0f} ms, and was whole after {whole:.0f} ms.")
+            row(f"Opened: {what}", *medians(open_ms, operator, paths, arguments.repeats), "ms", at_most(2))
+            large, small = medians(answer_ms, operator, paths, arguments.repeats)
+            print(f"  Flower's answer takes {large:.0f} and {small:.0f} ms of that.")
 
 
 if __name__ == "__main__":

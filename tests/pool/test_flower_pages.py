@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import signal
 import time
 from collections import Counter
@@ -467,6 +468,23 @@ def test_the_buttons_are_those_that_commands_accept(services, zoe):
     assert zoe.ask("resubmit").text("#status") == "NEW" and "A worker" in zoe.text(".wait")
     assert "The operator zoe asked for a resubmission" in timeline(services, unsent)[1]
     assert services.dispatcher.backlog() == 2
+
+
+def test_a_repeated_request_gets_the_first_answer_and_changes_nothing(services, zoe):
+    name = task(services, name_of("failed"), Status.FAILED, [job("failed", 3)])
+    page = zoe.http.get(f"/crab/task/{name}").text
+    fields = dict(re.findall(r'name="(_xsrf|press)" value="([^"]+)"', page))
+
+    def press(button, **more):
+        return zoe.http.post(f"/crab/task/{name}/{button}", data=fields | more).status_code
+
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(press, ["resubmit"] * 3)) == [303] * 3
+    assert press("resubmit", press="another") == 409 and len(services.store.require(name).resubmits) == 1
+    assert press("kill") == 303
+    record = services.store.require(name)
+    assert press("resubmit") == press("kill") == 303 and services.store.require(name) == record
+    assert record.kill
 
 
 def test_a_login_with_an_accent_works_and_spoils_no_other(site, services, tmp_path):

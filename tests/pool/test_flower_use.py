@@ -132,21 +132,24 @@ def test_a_campaign_is_found_and_its_page_agrees_with_status(stack, me):
     assert me.open("/crab/campaign/nobody/skim").text("#trouble h1") == "No such campaign"
 
 
-def test_every_page_fits_a_phone_and_can_be_read_in_light_and_dark(stack, me, large):
-    campaign, task = settled(stack), stack.tasks["tt"]
+def our_pages(stack, me):
+    task = f"/crab/task/{stack.tasks['tt']}"
+    pages = {"overview": "/crab", "list": "/crab/tasks", "campaign": settled(stack)}
+    return pages | {"task": task, "job": f"{task}/job/1"}
+
+
+def other_pages(stack, me):
+    task = settled(stack) and stack.tasks["tt"]
     step = me.rows(task)[-1]["uuid"]
     worker = me.open("/workers") and eventually(lambda: me.texts(".worker-name-link"))[0].replace("\n", "")
-    pages = {"overview": "/crab", "list": "/crab/tasks", "campaign": campaign, "task": f"/crab/task/{task}"}
-    pages |= {"large": f"/crab/task/{large}", "none": "/crab/task/none", "steps": f"/tasks?task={task}"}
-    pages |= {
-        "step": f"/task/{step}",
-        "workers": "/workers",
-        "worker": f"/worker/{worker}",
-        "broker": "/broker",
-    }
-    pages["job"] = f"/crab/task/{task}/job/1"
+    pages = {"steps": f"/tasks?task={task}", "step": f"/task/{step}", "broker": "/broker"}
+    return pages | {"workers": "/workers", "worker": f"/worker/{worker}", "none": "/crab/task/none"}
+
+
+@pytest.mark.parametrize("pages", [our_pages, pytest.param(other_pages, marks=pytest.mark.long)])
+def test_every_page_fits_a_phone_and_can_be_read_in_light_and_dark(stack, me, pages):
     faults = []
-    for name, path in pages.items():
+    for name, path in pages(stack, me).items():
         me.look(PHONE).open(path)
         eventually(lambda: not me.run("return $.active") and not me.texts("[data-await]"))
         me.picture(name)
@@ -193,7 +196,22 @@ def test_a_refresh_keeps_the_readers_place_and_says_when_it_cannot_be_done(stack
     assert not me.refresh().text("#notice")
 
 
-@pytest.mark.parametrize("width", [WIDTH, PHONE])
+def test_flowers_table_of_workers_keeps_the_focus_and_a_selection(me):
+    def redraw():
+        script = "$('#workers-table').one('xhr.dt', () => setTimeout(arguments[0])).DataTable().ajax.reload()"
+        me.browser.execute_async_script(script)
+
+    me.open("/workers?autorefresh=600")
+    (name,) = eventually(lambda: me.texts(".worker-name-link"))
+    me.run("$('.worker-name-link')[0].focus()")
+    redraw()
+    assert me.run("return document.activeElement.innerText") == name
+    me.run("getSelection().selectAllChildren($('#workers-table .badge')[0])")
+    redraw()
+    assert me.run("return getSelection().toString()") == "Online" and "paused" in me.text("#notice")
+
+
+@pytest.mark.parametrize("width", [WIDTH, pytest.param(PHONE, marks=pytest.mark.long)])
 def test_filtering_and_paging_jobs_keep_the_table_in_view(me, large, width):
     def is_in_view():
         me.browser.execute_async_script("$(() => requestAnimationFrame(arguments[0]))")

@@ -6,7 +6,7 @@ few failed jobs, and a ledger only for a sample that a recovery has completed.
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,9 +14,10 @@ from worker import clock
 from worker.contracts.services import Services
 from worker.errors import Refuse, TaskWorkerError, quoted
 from worker.model.causes import Cause, by_cause
-from worker.model.history import JobHistory, ids_with, job_histories
-from worker.model.jobs import JobState, Nodes, job_order
-from worker.model.record import Record
+from worker.model.history import JobHistory, job_histories
+from worker.model.job_ids import IdSet
+from worker.model.jobs import JobState, Nodes
+from worker.model.record import Record, Round
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.store.campaigns import DELETED, UNREADABLE, UNSUBMITTED, Campaigns, Sample, latest, status_of
@@ -25,7 +26,9 @@ from worker.store.deleted import Deletions
 from worker.store.job_fields import these_jobs
 from worker.store.recoveries import last_change
 
-FAILED_JOBS_READ = 20
+FAILED_JOBS_READ, FEWEST_READ = 20, 5
+"""Of each sample. It is fewer than the first if that would be more than READ_IN_ALL."""
+READ_IN_ALL = 1000
 _UNENDED = [state for state in JobState if not state.final]
 _LACKING = {
     UNSUBMITTED: (
@@ -194,31 +197,45 @@ def _cause(record: Record, failed: FailedJobs | None) -> str:
 def failed_jobs(services: Services, samples: Mapping[str, Sample]) -> dict[str, FailedJobs]:
     """Read some failed jobs of each sample that has any, evenly spread, and nearly always in one call."""
     tasks = {
-        label: (task, _failed_ids(task))
+        label: (task, total)
         for label, sample in samples.items()
         if (task := sample.current) and not sample.lacking and (task.jobs_failed or not task.ended)
-        if _counts(task)[JobState.FAILED]
+        if (total := _counts(task)[JobState.FAILED])
     }
-    wanted = [(task.name, r.number, parts[0]) for task, parts in tasks.values() for r in task.rounds]
+    in_all = sum(min(total, FAILED_JOBS_READ) for _, total in tasks.values())
+    size = max(FEWEST_READ, FAILED_JOBS_READ * READ_IN_ALL // max(in_all, READ_IN_ALL))
+    firsts = {label: next(_failed_ids(task, size), []) for label, (task, _) in tasks.items()}
+    wanted = [(task.name, r.number, firsts[label]) for label, (task, _) in tasks.items() for r in task.rounds]
     read, found = iter(these_jobs(services.redis, wanted)), {}
-    for label, (task, parts) in tasks.items():
+    for label, (task, total) in tasks.items():
         jobs = _still_failed(task, {r.number: next(read) for r in task.rounds})
-        with suppress(TaskWorkerError):  # the other samples can be shown
-            for ids in parts:
-                jobs = jobs or _still_failed(
-                    task, {r.number: services.store.jobs(task.name, r.number, ids) for r in task.rounds}
-                )
-        if jobs:
-            found[label] = FailedJobs(by_cause(jobs), len(jobs), _counts(task)[JobState.FAILED])
+        if jobs := jobs or _look_further(services, task):
+            found[label] = FailedJobs(by_cause(jobs), len(jobs), total)
     return found
 
 
-def _failed_ids(record: Record) -> list[list[str]]:
-    """Return the jobs that have failed in any round, in parts that are each spread over all of them."""
-    failed = set().union(*(ids_with(round_, JobState.FAILED) for round_ in record.rounds))
-    ids = sorted(failed - {*record.excused}, key=job_order)
-    stride = math.ceil(len(ids) / FAILED_JOBS_READ) or 1
-    return [ids[start::stride] for start in range(stride)]
+def _look_further(services: Services, task: Record) -> list[JobHistory]:
+    """A job that has failed in one round may have run again since."""
+    with suppress(TaskWorkerError):  # the other samples can be shown
+        for ids in _failed_ids(task, FAILED_JOBS_READ):
+            nodes = {r.number: services.store.jobs(task.name, r.number, ids) for r in task.rounds}
+            if jobs := _still_failed(task, nodes):
+                return jobs
+    return []
+
+
+def _failed_ids(record: Record, size: int) -> Iterator[list[str]]:
+    """Yield the jobs that have failed in any round, in parts that are each spread over all of them."""
+    ids = _ids_with(record.rounds, JobState.FAILED)
+    ids = ids - IdSet.of(record.excused) if record.excused else ids
+    stride = math.ceil(len(ids) / size)
+    return (ids[start::stride] for start in range(stride))
+
+
+def _ids_with(rounds: Sequence[Round], *states: JobState) -> IdSet:
+    return IdSet.of(
+        part for r in rounds for state in states for part in (r.ids or {}).get(state, "").split(",")
+    )
 
 
 def _still_failed(record: Record, nodes: Mapping[int, Nodes]) -> list[JobHistory]:
@@ -228,7 +245,7 @@ def _still_failed(record: Record, nodes: Mapping[int, Nodes]) -> list[JobHistory
 def _left_s(record: Record) -> float | None:
     """Only the live rounds count, since the time between rounds says nothing about the jobs."""
     rates: Sequence[float] = [
-        (round_.size - len(ids_with(round_, *_UNENDED))) / max(clock.now() - round_.spooled_at, 1)
+        (round_.size - len(_ids_with([round_], *_UNENDED))) / max(clock.now() - round_.spooled_at, 1)
         for round_ in record.live_rounds
         if round_.spooled_at and round_.ids is not None and round_.stage != "probe"
     ]

@@ -161,7 +161,7 @@
     function guardButtons() {
         const dialogs = () => all(".buttons details[open]", page);
         document.addEventListener("click", event => {
-            // The second click of a double click may land on the next page, where Resume has replaced Drain.
+            // The second click of a double click may land on the next page, and on another button.
             if (event.detail > 1 && event.target.closest("summary, form[method=post] button")) event.preventDefault();
             else for (const dialog of dialogs()) dialog.open = dialog.contains(event.target);
         });
