@@ -14,7 +14,7 @@ from worker.model.history import JobHistory
 from worker.model.job_ids import IdSet, typed_ids
 from worker.model.record import Change, Record
 from worker.model.request import ResubmitRequest, TaskRequest
-from worker.model.states import NOTHING_RUNS, Command, Status
+from worker.model.states import NOTHING_RUNS, Command
 from worker.monitoring.pages.wording import several
 from worker.schedds.availability import last_known
 from worker.services import Services
@@ -24,26 +24,24 @@ from worker.store.task_jobs import TaskJobs
 
 
 def kill(services: Services, name: str, operator: str) -> None:
+    _OperatorsClient(services, _killed_by(services, operator)).kill(name)
+
+
+def resubmit(services: Services, name: str, operator: str, wish: ResubmitRequest) -> None:
+    client = _OperatorsClient(services, _signed(operator, "a resubmission"))
+    client.resubmit(name, wish.job_ids or None, memory_mb=wish.memory_mb, runtime_min=wish.runtime_min)
+
+
+def _killed_by(services: Services, operator: str) -> Change:
+    """Without the warning, a task's user would see a bare KILLED, and resubmit."""
+    warning = f"The operator {operator} killed the task. Ask {services.settings.contact} why."
+
     def signed(record: Record) -> Record:
-        """Without the warning, its user would see a bare KILLED, and resubmit."""
         record = _signed(operator, "a kill")(record)
-        if record.status in NOTHING_RUNS:
-            return record  # it has ended meanwhile
-        return record.with_warnings([_why_killed(services, operator)], until_resubmit=True)
+        has_ended_meanwhile = record.status in NOTHING_RUNS
+        return record if has_ended_meanwhile else record.with_warnings([warning], until_resubmit=True)
 
-    services.commands.kill(name, also=signed)
-
-
-def _why_killed(services: Services, operator: str) -> str:
-    return f"The operator {operator} killed the task. Ask {services.settings.contact} why."
-
-
-def resubmit(services: Services, name: str, operator: str, request: ResubmitRequest) -> None:
-    signed = _signed(operator, "a resubmission")
-    if services.store.require(name).status is Status.SUBMITFAILED and request == ResubmitRequest():
-        services.commands.restart(name, also=signed)
-    else:
-        services.commands.resubmit(name, request, also=signed)
+    return signed
 
 
 def named_jobs(services: Services, name: str, text: str) -> tuple[str, ...]:
@@ -58,7 +56,11 @@ def _signed(operator: str, what: str) -> Change:
 
 
 class _OperatorsClient(Client):
-    def __init__(self, services: Services, also: Change, warn: Callable[[str], None]) -> None:
+    """The buttons do what the commands do, and so reach a task's recoveries and its merge."""
+
+    def __init__(
+        self, services: Services, also: Change, warn: Callable[[str], None] = lambda _: None
+    ) -> None:
         super().__init__(services.settings, warn)
         self.services, self._also = services, also
 
@@ -66,12 +68,10 @@ class _OperatorsClient(Client):
 def for_campaign(services: Services, name: str, operator: str, wish: ResubmitRequest | None) -> list[str]:
     """Resubmit a campaign, or with no wish kill it, as the command does. Return a summary and warnings."""
     warnings: list[str] = []
-    signed = _signed(operator, "a resubmission" if wish else "a kill")
+    signed = _signed(operator, "a resubmission") if wish else _killed_by(services, operator)
     campaign = Campaign(_OperatorsClient(services, signed, warnings.append), name)
     done: BySample[Any] = (
-        campaign.resubmit(memory_mb=wish.memory_mb, runtime_min=wish.runtime_min)
-        if wish
-        else campaign.kill(reason=_why_killed(services, operator))
+        campaign.resubmit(memory_mb=wish.memory_mb, runtime_min=wish.runtime_min) if wish else campaign.kill()
     )
     summary = f"{'Resubmitted' if wish else 'Asked for a kill of'} {several(len(done), 'sample')}."
     refused = f" That has failed for {several(len(done.errors), 'sample')}." * bool(done.errors)

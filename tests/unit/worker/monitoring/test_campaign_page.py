@@ -4,7 +4,8 @@ import re
 
 from tests.support.campaigns import end, play, start, write_campaign
 from worker import clock
-from worker.api import JobState
+from worker.api import JobState, Status
+from worker.engine import steps
 from worker.model.request import ResubmitRequest
 from worker.monitoring.pages import controls
 from worker.monitoring.pages.campaign import SampleFilter, campaign_details
@@ -50,6 +51,21 @@ def test_the_buttons_act_on_recoveries_and_merges_and_sign_each_once(desk):
         **{task: ["kill"] for task in (tasks["new"], f"{tasks['new']}_merge", f"{tasks['recovered']}_merge")},
     }
     assert controls.offered_for(shown(desk).samples) == set()
+
+
+def test_a_tasks_own_buttons_reach_its_recovery_and_its_merge(desk):
+    tasks = submitted(desk, ["a", "b"], Merge={"command": ["sort", "-o", "{output}", "{inputs}"]})
+    for task in tasks.values():
+        end(desk, task, 0, 1)
+    recovery = desk.client.recover(tasks["a"])
+    for task in tasks.values():
+        controls.kill(desk.services, task, "ann")
+    for task in (recovery, *(f"{task}_merge" for task in tasks.values())):
+        assert desk.store.require(task).kill and "ann killed" in desk.store.require(task).warnings[-1]
+    for task in (tasks["b"], merge := f"{tasks['b']}_merge"):
+        desk.store.update(task, lambda record: steps.end(record, Status.KILLED))
+    controls.resubmit(desk.services, tasks["b"], "ann", ResubmitRequest())
+    assert not desk.store.require(merge).ended and not desk.store.require(merge).warnings
 
 
 def test_totals_and_causes_cover_all_pages_and_a_large_campaign_hides_no_other(desk):
