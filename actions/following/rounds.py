@@ -222,7 +222,8 @@ def _updated(
     before = _stored_jobs(services, record.name, round_, ids | {verdict.id for verdict in found.verdicts})
     in_doubt = bool(found.unplaced) or found.history_is_short
     ending = ending_of(record, round_, snapshot.dag, found.errors, in_doubt=in_doubt) if over else None
-    after = judged(before, found.verdicts, round_.deliveries, from_ranges(record.killed_jobs))
+    killed = before.keys() if record.kill is Status.KILLED else from_ranges(record.killed_jobs)
+    after = judged(before, found.verdicts, round_.deliveries, killed)
     if round_.starts_no_jobs:
         for job_id in after.keys() - from_ranges(record.killed_jobs):
             if after[job_id].state in (JobState.KILLED, JobState.FAILED) and not before[job_id].state.final:

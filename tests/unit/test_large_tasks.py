@@ -90,6 +90,14 @@ def test_a_kill_ends_the_waiting_jobs_and_their_resubmission_is_divided_again(wo
     assert dags(world) == ["1 2", "2 3", "4 5", "6"]
 
 
+def test_a_pack_whose_post_script_still_runs_at_a_kill_is_shown_as_killed(world_with):
+    world = world_with()
+    go(world, ("submit", ["slow-ok"] * 4, None, "alice", 100, False, 2), WORK, ("kill", 0), ("serve",))
+    [post] = world.dags[0].nodes[0].moves()
+    post()
+    assert go(world, WORK, WORK, WORK).counts == {"killed": 4}
+
+
 def test_a_recovery_gets_the_jobs_that_waited(world_with):
     world = world_with()
     go(world, ("submit", ["ok", *["slow-ok"] * 4]), WORK, WORK, ("kill", 0), WORK, WORK, WORK, ("recover", 0))
