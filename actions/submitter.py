@@ -196,6 +196,8 @@ def _usable_schedds(context: Context, number: int) -> list[ScheddStatus]:
         anew = {"schedd": None, "exhausted": tuple(name for name in exhausted if name in abandoned)}
         context.task.update(lambda record: record.without_token(number).with_round(number, **anew))
         raise Wait(f"Round {number} will be tried again. {failure}", seconds=context.settings.schedds.rest_s)
+    if listed and not (allowed or wanted):
+        raise Retry("Every schedd that the collector lists has the weight 0 in schedds.weights.")
     if not allowed:
         raise Retry(f"The collector does not list {wanted or 'any schedd that may be used'}.")
     usable = [candidate for candidate in allowed if candidate.offer.name not in exhausted]

@@ -11,6 +11,7 @@ from worker.cli.task_text import AdviceContext, duration
 from worker.client.campaign import by_message
 from worker.engine.campaign_view import CampaignView, SampleView
 from worker.model.states import Status
+from worker.store.campaigns import UNSUBMITTED
 
 CAUSE_WIDTH = 100
 MAX_WARNINGS = 10
@@ -40,6 +41,11 @@ def campaign_lines(view: CampaignView, situation: AdviceContext) -> Iterator[str
     if not any(sample.merge_status for sample in samples.values()):
         rows = [[*row[:-2], row[-1]] for row in rows]
     yield f"\n{table(rows)}"
+    outdated = ",".join(name for name, sample in samples.items() if sample.is_outdated)
+    if outdated or UNSUBMITTED in statuses:
+        again = f", with --again {outdated}" * bool(outdated)
+        yield f"\nSubmit the file of {view.name} again{again}."
+        yield "If it reads another campaign, mend that one first."
     if advice := list(_next_commands(view, situation)):
         yield "\nNext:"
         yield from (f"  taskworker {command}" for command in advice)
@@ -64,7 +70,8 @@ def _next_commands(view: CampaignView, situation: AdviceContext) -> Iterator[str
     show = "".join(f" --show {shlex.quote(str(path))}" for path in situation.shown)
     if troubled := [s.current_task for s in samples if s.cause and s.current_task]:
         yield f"status {troubled[0]}"
-    if any(s.status in (Status.FAILED, Status.KILLED, Status.SUBMITFAILED) for s in samples):
+    failed = (Status.FAILED, Status.KILLED, Status.SUBMITFAILED)
+    if any(s.status in failed and not s.is_outdated for s in samples):
         yield f"resubmit {name}{show}"
     if not view.ended:
         yield f"up{show}" if situation.stack_is_stopped else f"status {name} --wait"

@@ -45,7 +45,7 @@ def by_message(messages: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def has_failures(record: Record) -> bool:
-    if record.kill or record.recovered_as:
+    if record.kill or record.recovered_as or record.is_outdated:
         return False
     running = record.status is Status.SUBMITTED and record.counts.get("failed", 0) > len(record.excused)
     return running or record.status in (Status.FAILED, Status.SUBMITFAILED)

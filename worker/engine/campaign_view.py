@@ -31,10 +31,7 @@ FAILED_JOBS_READ, FEWEST_READ = 20, 5
 READ_IN_ALL = 1000
 _UNENDED = [state for state in JobState if not state.final]
 _LACKING = {
-    UNSUBMITTED: (
-        "Submit the file again. The sample is new in the campaign that this one reads, or its submission was "
-        "interrupted or is under way."
-    ),
+    UNSUBMITTED: "It has not been submitted yet. Submit the file again.",
     DELETED: "Its task has been deleted.",
     UNREADABLE: "Its task cannot be read. `taskworker doctor` says more.",
 }
@@ -64,6 +61,8 @@ class SampleView:
     left_s: float | None
     """The time that its jobs still need, if they go on ending at the same rate. None until one has ended."""
     warnings: tuple[str, ...]
+    is_outdated: bool
+    """Whether its input was replaced by --again, so that it needs a new task too."""
 
     @property
     def done_in_words(self) -> str:
@@ -146,6 +145,7 @@ def _sample_view(services: Services, sample: Sample, failed: FailedJobs | None) 
         done=done,
         is_estimate=bool(done and not _is_judged(tasks[-1])),
         cause=cause,
+        is_outdated=any(task.is_outdated for task in tasks),
         left_s=_left_s(current) if current else None,
         warnings=tuple(dict.fromkeys(text for task in (*tasks, *sample.merges) for text in task.warnings)),
     )

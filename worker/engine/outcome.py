@@ -1,6 +1,5 @@
 """Decides by the ledger whether a task is COMPLETED or FAILED, and tells the listeners about failed jobs."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from worker import clock
@@ -10,6 +9,7 @@ from worker.contracts.services import Services
 from worker.contracts.storage import Write
 from worker.engine import steps
 from worker.model.base import replace
+from worker.model.causes import by_cause
 from worker.model.dataset import some_of
 from worker.model.events import job_failed
 from worker.model.history import JobHistory, with_jobs
@@ -22,6 +22,8 @@ from worker.model.request import LOCAL
 from worker.model.states import Status
 from worker.store.ledger import ledger_of
 
+CAUSES_NAMED = 3
+
 
 def failure_of(
     record: Record, jobs: Mapping[str, JobHistory], ledger: Ledger | None
@@ -32,11 +34,11 @@ def failure_of(
     """
     excused = set(record.excused)
     if unfinished := [j for j in jobs.values() if j.state is not JobState.FINISHED and j.id not in excused]:
-        cause, most = Counter(job.cause for job in unfinished).most_common(1)[0]
+        causes = "; ".join(f"{len(c.jobs)} with: {c.text}" for c in by_cause(unfinished)[:CAUSES_NAMED])
         killed = sum(job.state is JobState.KILLED for job in unfinished)
         of_them = f", {killed} of them by being killed" if killed else ""
         total = len(jobs) + (ledger.tasks[0].settled_jobs if ledger else 0)
-        return f"{len(unfinished)} of {total} job(s) failed{of_them}; {most} with: {cause}", True
+        return f"{len(unfinished)} of {total} job(s) failed{of_them}; {causes}", True
     return (_data_failure(ledger) if ledger else None), False
 
 
@@ -50,13 +52,11 @@ def _data_failure(ledger: Ledger) -> str | None:
 def remedy(ledger: Ledger) -> str:
     """Return what the user can do about the first problem with the task's data."""
     source, label = ledger.tasks[0].source, ledger.tasks[0].record.label
-    if ledger.tasks[0].source_is_replaced:
-        return f"Submit its file again{f', with --again {label.sample}' if label else ''}."
-    if (
-        source
-        and ledger.input_fault
-        and (ledger.is_outdated or not (ledger.missing and ledger.tasks[0].jobs))
-    ):
+    if ledger.is_outdated:
+        first = f"{remedy(source)} Then submit" if source and source.is_outdated else "Submit"
+        name = label.campaign if label else ledger.tasks[0].record.name
+        return f"{first} the file of {name} again{f', with --again {label.sample}' if label else ''}."
+    if source and ledger.input_fault and not (ledger.missing and ledger.tasks[0].jobs):
         return remedy(source)
     if running := next((task.record.name for task in ledger.tasks if not task.record.ended), None):
         return "" if ledger.complete else f"{running} has not ended."
@@ -95,12 +95,15 @@ def with_incomplete_jobs(record: Record, ledger: Ledger) -> Record:
     return replace(
         record,
         incomplete_jobs=as_ranges(ledger.owed(task).keys() & task.accepted.keys()),
+        is_outdated=ledger.is_outdated,
         unread_share=unread_share(Ledger(ledger.tasks[:1]) if ledger.tasks[1:] else ledger),
     )
 
 
 def unread_share(ledger: Ledger) -> float:
     """Return the share of the selected lumis that is missing. A file whose lumis are not known is one."""
+    if ledger.is_outdated:
+        return 1
     missing, selected = (sum(map(count, work.values())) for work in (ledger.missing, ledger.selected))
     return missing / selected if selected else 0
 

@@ -51,24 +51,13 @@ class RowRequest(Request):  # type: ignore[misc]
         super().send_event(type, **fields)
 
 
-def of_ending(store: TaskStore, record: Record, summary: str) -> str:
+def of_ending(record: Record, summary: str) -> str:
     """Return the result of the step that ended a task, or raise if the task has failed."""
     if record.status is Status.KILLED:
         return f"killed: The task is {record.status}. {summary}"
     if record.failure and record.status is not Status.COMPLETED:
-        raise TaskWorkerError(f"The task is {record.status}. {record.failure}{_last_lines(store, record)}")
+        raise TaskWorkerError(f"The task is {record.status}. {record.failure}")
     return summary
-
-
-def _last_lines(store: TaskStore, record: Record) -> str:
-    """Return the rest of the message whose first line the task's failure quotes."""
-    with suppress(Fail):
-        for nodes in reversed(store.nodes(record.name, range(len(record.rounds))).values()):
-            for attempt in (node.attempts[-1] for node in nodes.values() if node.attempts):
-                first, _, rest = attempt.message.strip().partition("\n")
-                if attempt.exit_code and rest and first in (record.failure or ""):
-                    return f"\n{rest}"
-    return ""
 
 
 def with_refusal(store: TaskStore, answer: str) -> str:
@@ -104,7 +93,7 @@ def register_steps(app: Any, services: Services) -> None:
             raise TaskWorkerError(outcome.text)
         if not outcome.next_action:
             task.request.chain = None
-        return of_ending(services.store, outcome.ended, outcome.text) if outcome.ended else outcome.text
+        return of_ending(outcome.ended, outcome.text) if outcome.ended else outcome.text
 
     def start(name: str) -> str:
         record = services.store.get(name)
@@ -115,7 +104,7 @@ def register_steps(app: Any, services: Services) -> None:
         after = services.store.get(name)
         # If no step has begun, the worker's settings have refused what the client's allowed.
         if after and after.ended and after.turns == record.turns:
-            return of_ending(services.store, after, started)
+            return of_ending(after, started)
         return started
 
     # Register every installed action: a running task's chain may have one that the settings no longer list.

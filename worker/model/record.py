@@ -206,6 +206,8 @@ class Record(Frozen, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """As ranges: the finished jobs that left input unread, which no other job has been given since."""
     unread_share: float | None = None
     """The share of its own input that was missing when it last became COMPLETED or FAILED."""
+    is_outdated: bool = False
+    """Whether --again has replaced a task whose outputs it rests on. Only a new task can mend that."""
     unstored_jobs: str = ""
     """As ranges: the jobs whose outputs could not be stored, since the last success or resubmit."""
     avoided_sites: tuple[str, ...] = ()

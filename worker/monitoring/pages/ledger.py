@@ -82,7 +82,7 @@ def _data(services: Services, name: str) -> Data:
         verdict=said.verdict,
         remarks=[*said.problems, *said.notices],
         done=1 - unread_share(ledger) if ledger.selected else float(ledger.complete),
-        done_amount=amount(works.without(ledger.selected, ledger.missing)),
+        done_amount="" if ledger.is_outdated else amount(works.without(ledger.selected, ledger.missing)),
         selected_amount=amount(ledger.selected),
         missing=list(_missing(ledger)),
         outputs=[OutputRow(o.task, o.job, o.name, o.size, o.events, o.location) for o in said.outputs],

@@ -1,7 +1,8 @@
 """Histograms of the run time and the memory that jobs have used, beside what they asked for."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -11,6 +12,7 @@ from worker.model.run_time import time_limit
 from worker.monitoring.pages.wording import duration, several
 
 _STATES = (JobState.FINISHED, JobState.FAILED)
+_TIME_UNITS, _MB = {"h": 3600, "min": 60, "s": 1}, {"MB": 1}
 BINS = 40
 MAX_MARKS = 3
 FAR = 4
@@ -52,18 +54,28 @@ def spreads(jobs: Sequence[JobHistory], seconds_per_minute: float) -> list[Sprea
                 times.append((job.state, max(attempt.run_time_s, 0), limit_s))
             if attempt.memory_mb is not None:
                 memory.append((job.state, max(attempt.memory_mb, 0), float(asked.memory_mb)))
-    both = (("Run time", times, duration), ("Memory", memory, lambda mb: f"{mb:,.0f} MB"))
-    return [_spread(heading, points, in_words) for heading, points, in_words in both if points]
+    both = (("Run time", times, duration, _TIME_UNITS), ("Memory", memory, lambda mb: f"{mb:,.0f} MB", _MB))
+    return [_spread(heading, points, in_words, units) for heading, points, in_words, units in both if points]
+
+
+def _axis(least_end: float, units: Mapping[str, int]) -> tuple[int, tuple[str, str]]:
+    """Return an axis's end and its labels. Its middle is a whole number, so that the labels are exact."""
+    unit, size = next((unit, size) for unit, size in units.items() if size == 1 or least_end >= 4 * size)
+    half = math.ceil(least_end / 2 / size)
+    return 2 * half * size, (f"{half:,} {unit}", f"{2 * half:,} {unit}")
 
 
 def _spread(
-    heading: str, points: Sequence[tuple[JobState, float, float]], in_words: Callable[[float], str]
+    heading: str,
+    points: Sequence[tuple[JobState, float, float]],
+    in_words: Callable[[float], str],
+    units: Mapping[str, int],
 ) -> Spread:
     """A point is a job's state, what it has used, and what it asked for; that is 0 if it had no limit."""
     requests = [asked for asked, _ in Counter(asked for *_, asked in points if asked).most_common()]
     named, most = sorted(requests[:MAX_MARKS]), max(used for _, used, _ in points)
     near = [asked for asked in named if asked <= FAR * most]
-    end = max(most, *near, 1) * 1.1
+    end, axis = _axis(max(most, *near, 1) * 1.1, units)
     counts = Counter((int(used / end * BINS), state) for state, used, _ in points)
     totals = Counter(place for place, _ in counts.elements())
     most_jobs, bars = max(totals.values()), []
@@ -83,7 +95,7 @@ def _spread(
         heading=heading,
         bars=bars,
         most_jobs=most_jobs,
-        axis=(in_words(end / 2), in_words(end)),
+        axis=axis,
         marks=[one / end * 100 for one in near],
         asked=", ".join(asked) + " and others" * (len(requests) > MAX_MARKS) or "no limit",
         used=" ".join(used),

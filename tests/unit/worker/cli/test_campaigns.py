@@ -351,6 +351,7 @@ def test_a_new_sample_is_missing_in_every_later_step(desk, write):
         status = desk("status", name, "--wait", "--json", status=1).json
         assert [one["status"] for one in status["samples"].values()] == [*["COMPLETED"] * 2, "UNSUBMITTED"]
         assert "not whole: see c." in desk("outputs", name, status=1).out
+        assert f"Submit the file of alice/{name} again." in desk("status", name).out
         assert not desk.client.fetch(name, name).complete
     assert "which lacks c" in desk("submit", plot, status=2).err
     desk("submit", write(["a", "b"]), hist, plot)
@@ -366,7 +367,12 @@ def test_a_replaced_sample_fails_every_later_step(desk, write, is_interrupted):
     desk("submit", skim, *[] if is_interrupted else ["--again", "a"])
     for name in ("hist", "plot"):
         assert desk.client.wait(name).failed == ["a"]
-        assert "with --again a" in desk("status", f"{name}_a", "--wait", status=1).out
+        said = desk("status", f"{name}_a", "--wait", status=1).out
+        assert "Submit the file of hist again, with --again a." in said and f"file of {name} again" in said
+        said = desk("status", name)
+        assert f"file of alice/{name} again, with --again a." in said.out
+        assert ["resubmit", f"alice/{name}"] not in said.advice
+        assert desk.client.status(name).samples["a"].done == 0
         assert not desk.client.outputs(name).complete
 
 

@@ -21,7 +21,7 @@ def test_a_dry_run_that_stops_is_a_success_and_a_task_that_we_stopped_is_not(red
 
     def ending(status, failure=None):
         name = task(services, name_of(status), status, failure=failure)
-        return of_ending(services.store, services.store.require(name), "No job is live.")
+        return of_ending(services.store.require(name), "No job is live.")
 
     assert ending(Status.UPLOADED) == "No job is live."
     with pytest.raises(TaskWorkerError, match=r"^The task is FAILED\. Its proxy has expired\.$"):

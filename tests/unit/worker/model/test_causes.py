@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.made_up import job
+from worker.engine.outcome import failure_of
 from worker.model.causes import by_cause
 from worker.model.history import JobHistory
 from worker.model.record import Round
@@ -53,3 +54,14 @@ def test_the_exit_code_tells_causes_apart_and_the_commonest_comes_first_with_its
     first, second = causes(*[SCRIPT + "KeyError: 'x'\nBye"] * 3, codes=(1, 2, 2))
     assert (len(first.jobs), len(second.jobs)) == (2, 1)
     assert first.text == "exit code 2: job.sh ended with code 1. KeyError: 'x'"
+
+
+def test_a_tasks_reason_names_each_error_of_one_exit_code(desk):
+    errors = ("KeyError: 'Muon_pt'", "KeyError: 'Jet_eta'", "KeyError: 'Muon_pt'")
+    endings = [{"exit_code": 5, "message": f"It ended.\nIts last lines:\n{error}"} for error in errors]
+    name = desk.play(desk.submit("a", jobs=3), *endings)
+    view = desk.client.status(name)
+    assert failure_of(view.record, view.jobs, None)[0] == (
+        f"3 of 3 job(s) failed; 2 with: exit code 5: It ended. {errors[0]}; "
+        f"1 with: exit code 5: It ended. {errors[1]}"
+    )

@@ -19,7 +19,7 @@ from worker.store.schedds import Sample
 STORED = (Record, TaskRequest, Node, Plan, Dataset, TaskEvent, RoundCopy, Listing, Stats, Sample, Entry)
 FORMATS = {kind.__name__: format_of(kind) for kind in STORED}
 SHAPES = {
-    ("Record", 3): "ba71dd7c7e4e",
+    ("Record", 3): "8d61049b5bc9",
     ("TaskRequest", 3): "082eced2e428",
     ("Node", 3): "390293e5af89",
     ("Plan", 3): "7b2e98626ce0",
