@@ -24,7 +24,7 @@ up: install
 test: install-dev
 	$(PYTEST) --numprocesses 4 -m 'not long' $(TESTS)
 
-# The tests that put a pool under load, or that repeat a shorter test in another setting.
+# The tests that put a pool under load, or that repeat on a pool what another test shows.
 test-long: install-dev
 	$(PYTEST) --numprocesses 2 -m long
 

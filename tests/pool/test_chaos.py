@@ -76,6 +76,7 @@ def test_a_dagman_that_restarts_submits_no_job_again_whose_submit_event_is_lost(
     assert [node["CRAB_Attempt"] for node in pool.nodes(name)] == [0, 1]
 
 
+@pytest.mark.long
 def test_a_kill_is_confirmed_if_the_schedd_dies_between_the_removal_of_a_dag_and_its_exit(own_pool, tmp_path):
     service = Service(tmp_path / "service", own_pool)
     try:

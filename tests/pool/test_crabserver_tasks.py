@@ -248,6 +248,7 @@ def grid(crabserver):
         yield grid
 
 
+@pytest.mark.long
 def test_the_sample_records_are_pushed_without_rest_and_stay_private(
     crabserver, grid, deploy, pool, tmp_path
 ):

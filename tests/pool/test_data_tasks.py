@@ -4,6 +4,8 @@ import json
 import shutil
 import tomllib
 
+import pytest
+
 from tests.support.cms_services import Block, File, Reply, cms_services, register
 from tests.support.cmsenv import write_files
 from tests.support.datasets import entry, expanded
@@ -27,6 +29,7 @@ def masks(service, name):
     return written
 
 
+@pytest.mark.long
 def test_the_examples_process_each_selected_lumi_once(deploy, pool, tmp_path):
     service = deploy(tomllib.loads((EXAMPLES / "automatic/settings.toml").read_text()))
     crashing = shutil.copytree(EXAMPLES / "automatic", tmp_path / "crashing")

@@ -165,6 +165,7 @@ class TestHowTasksEnd:
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, pool, browser):
     settings = {"max_retry": 1, "retry_interval": [20], "schedds": {"rest_after": 100}}
     settings |= {"engine": {"processes": 3, "grace_s": 3, "lease_s": 8}}

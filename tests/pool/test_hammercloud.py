@@ -3,6 +3,8 @@
 import json
 import tomllib
 
+import pytest
+
 from tests.support.service import ROOT
 from tests.support.waiting import eventually
 from worker.model.request import Submitter
@@ -64,6 +66,7 @@ def test_hammerclouds_jobs_run_at_their_site_and_a_kill_does_not_count_against_i
     assert pool.dags(name)[0]["RemoveReason"].startswith("The task was killed")
 
 
+@pytest.mark.long
 def test_a_users_lines_steer_the_job_and_it_reads_the_tasks_ads_in_every_round(deploy, pool, tmp_path):
     service = deploy({"extra_jdl": {"grants": {"all": {"users": ["*"], "attributes": ["AccountingGroup"]}}}})
     lines = [

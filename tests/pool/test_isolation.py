@@ -1,5 +1,7 @@
 """One task's trouble is that task's alone, and its status says what it is."""
 
+import pytest
+
 from tests.support.gate import Gate
 from tests.support.pool import ONE
 from tests.support.waiting import eventually
@@ -84,6 +86,7 @@ def test_a_bad_record_a_broken_store_a_lost_result_and_a_huge_report(deploy, poo
     assert "they would run again" in service.cli("repair", unstored, "--yes", check=2).stderr
 
 
+@pytest.mark.long
 def test_a_task_has_few_live_dags(deploy, pool):
     service = deploy({"jobs": {"max_live_rounds": 2}})
     script = """grep -q '"round": 0' job.json && [ $1 != 3 ] && exit 7; sleep 600"""
@@ -99,6 +102,7 @@ def test_a_task_has_few_live_dags(deploy, pool):
     eventually(lambda: len(pool.dags(name)) == 3)
 
 
+@pytest.mark.long
 def test_results_that_miss_their_deadline_arrive_and_the_schedd_is_not_blamed(deploy, pool):
     service = deploy({"schedds": {"transfer_deadline_s": 0.05, "look_interval_s": 0.5}})
     large = service.task("head -c 20000000 /dev/urandom > big", jobs=2, JobType={"outputFiles": ["big"]})

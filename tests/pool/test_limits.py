@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.service import as_variables, run_cli
 from worker.model.base import DAY
 
@@ -26,6 +28,7 @@ grep -q "^RequestMemory = 300" "$_CONDOR_JOB_AD" ||
 """
 
 
+@pytest.mark.long
 def test_the_workers_limits_reach_the_schedd_and_a_clients_do_not(deploy, pool):
     service = deploy(WORKERS, worker=False)
 

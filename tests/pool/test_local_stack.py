@@ -158,6 +158,7 @@ def test_a_copy_installed_from_git_completes_the_first_example(tmp_path):
     assert len({tuple(part["counts"]) for part in parts}) == 8
 
 
+@pytest.mark.long
 def test_a_wheel_runs_the_uproot_example_from_its_crab_configuration(tmp_path):
     folder = tmp_path / "nanoaod"
     complete = installed("wheel", tmp_path)

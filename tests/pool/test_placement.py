@@ -111,6 +111,7 @@ def test_a_misfit_is_explained_before_a_schedd_hears_of_it_in_every_round(deploy
     assert len(pool.dags(failing)) == 1
 
 
+@pytest.mark.long
 def test_jobs_that_we_warned_of_do_stay_idle_and_status_says_why(deploy, pool):
     """Not being told that the pool is the local one, the service cannot be sure, and so submits."""
     sites = {"local_pool": False, "explain_idle_after_s": 5, "explain_interval_s": 1}

@@ -1,10 +1,13 @@
 """A purged task leaves nothing at its schedd."""
 
+import pytest
+
 from tests.support.pool import ONE
 from tests.support.waiting import eventually
 from worker.store import keys
 
 
+@pytest.mark.long
 def test_purge_removes_dags_and_spool_folders_once_the_schedd_answers(deploy, pool):
     service = deploy({"schedds": {"call_deadline_s": 5}})
     here = {"Debug": {"scheddName": ONE}}

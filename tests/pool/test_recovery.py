@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.support.celery_events import celery_events
 from tests.support.pool import ONE
 from tests.support.waiting import eventually
@@ -89,6 +91,7 @@ def test_lost_and_repeated_messages_give_one_submission(deploy, pool):
     assert sum(schedd.successes for schedd in stats.values()) == 2
 
 
+@pytest.mark.long
 def test_another_worker_takes_over_from_one_that_died_with_the_default_timings(deploy, pool):
     service = deploy(worker=False)
     first = service.start_worker("tests.support.faulty_worker")

@@ -32,6 +32,7 @@ def pool(tmp_path, site):
     pool.stop()
 
 
+@pytest.mark.long
 def test_outputs_end_under_a_rule_with_one_lock_each_though_a_worker_is_killed(deploy, rucio, site):
     grid = Grid(rucio, site.url)
     service = deploy({**grid.settings(transfer_interval_s=1), "jobs": {"retry_exit_codes": [1]}})

@@ -146,6 +146,7 @@ def test_trouble_with_the_store_is_retried_and_a_wrong_scheme_is_not(s3, monkeyp
         copy_sandbox(s3.url, "alice", "a.tgz", tmp_path / "a.tgz", 1)
 
 
+@pytest.mark.long
 def test_two_workers_with_no_folder_in_common_run_a_task(s3, deploy, tmp_path):
     service = deploy({"artifacts_url": s3.url}, s3.variables, worker=False)
 

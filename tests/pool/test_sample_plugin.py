@@ -56,6 +56,7 @@ def test_plan_runs_its_action_and_a_mistake_in_its_settings_stops_the_worker(ins
     assert "plugins.campus: Unknown key max_core_hour. Did you mean max_core_hours?" in worker.stderr
 
 
+@pytest.mark.long
 def test_its_front_end_its_shaper_and_its_listener_serve_a_task(installed, deploy, pool, tmp_path):
     (tmp_path / "ledger").mkdir()
     variables = {"TASKWORKER_PLUGINS__CAMPUS__LEDGER": tmp_path / "ledger"}

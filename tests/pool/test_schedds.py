@@ -28,6 +28,7 @@ def foreign_dag(pool, schedd, name, more=""):
     )
 
 
+@pytest.mark.long
 def test_a_task_moves_on_when_a_schedd_has_used_up_its_tries_and_that_schedd_rests(deploy, pool):
     settings = {"weights": {ONE: 1e9, TWO: 1e-9}, "rest_s": 600, "rest_after": 5}
     service = deploy({"schedds": settings, "contact": "help@example.org"})

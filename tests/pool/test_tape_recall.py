@@ -1,5 +1,7 @@
 """From tape to COMPLETED, with a real Rucio, real workers and the real pool."""
 
+import pytest
+
 from plugins.data.tape.claims import Claims
 from tests.support.cms_services import Block, File, cms_services, register
 from tests.support.rucio.desk import AOD, days_left
@@ -16,6 +18,7 @@ QUICK = {
 }
 
 
+@pytest.mark.long
 def test_a_task_goes_from_tape_to_completed_although_two_workers_die(deploy, pool, rucio):
     lay_out(rucio.root)
     with cms_services(rucio.authority.server_context(rucio.authority.server())) as cms:

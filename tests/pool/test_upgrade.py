@@ -238,6 +238,7 @@ def test_a_task_from_crabserver_and_automatic_splitting_are_carried_on(deploy, p
     assert "Traceback" not in service.worker_log()
 
 
+@pytest.mark.long
 def test_a_task_that_was_completed_with_gaps_is_shown_as_it_is_and_can_be_made_whole(deploy, tmp_path):
     service = deploy(worker=False)
     old = Released(service, "9e53611")
