@@ -124,7 +124,10 @@ def _without_an_end(
             "The wrapper stopped early." if was_not_reached else stopped.get("message", "It left no report.")
         )
     elif KILLED_BY_USER in events.removal:
-        return "postponed", {**stopped, "message": "It was stopped because a job of its slot was killed."}
+        return "postponed", {
+            **stopped,
+            "message": "Its slot was stopped, because one of its jobs was killed.",
+        }
     else:
         why = removal_reason(events, policy)
     if not why:

@@ -244,6 +244,8 @@ def _killed_jobs(jobs: list[JobHistory], transfers: bool) -> str:
             sentence = "Job(s) {} are not running. To run them again, use `taskworker resubmit`."
         else:
             sentence = "The kill is recorded. Job(s) {} are being stopped."
+            if job.node.asked.per_slot > 1:
+                sentence += " The other jobs of their slots that have not finished will start again."
         by_sentence[sentence].append(job.id)
     return " ".join(sentence.format(listed(ids)) for sentence, ids in by_sentence.items())
 

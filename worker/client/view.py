@@ -83,7 +83,7 @@ def usage_of(jobs: Iterable[JobHistory], settings: Settings, *, can_pack: bool =
     if can_pack and usual_min < SHORT_MIN and (runtime_min := advised.get("maxJobRuntimeMin")):
         per_slot = min(
             int(SLOT_MIN / max(usual_min, 0.01)),
-            max(job.round.size for job in real) // FEWEST_SLOTS,
+            max(len(real), *(job.round.size for job in real)) // FEWEST_SLOTS,
             jobs_that_fit(runtime_min, settings.limits.max_runtime_min),
         )
         if per_slot >= 2 * max(job.node.asked.per_slot for job in real):

@@ -53,9 +53,9 @@ def remedy(ledger: Ledger) -> str:
     """Return what the user can do about the first problem with the task's data."""
     source, label = ledger.tasks[0].source, ledger.tasks[0].record.label
     if ledger.is_outdated:
-        first = f"{remedy(source)} Then submit" if source and source.is_outdated else "Submit"
-        name = label.campaign if label else ledger.tasks[0].record.name
-        return f"{first} the file of {name} again{f', with --again {label.sample}' if label else ''}."
+        begin = f"{remedy(source)} Then submit" if source and source.is_outdated else "Submit"
+        whose = label.campaign if label else ledger.tasks[0].record.name
+        return f"{begin} the file of {whose} again{f', with --again {label.sample}' if label else ''}."
     if source and ledger.input_fault and not (ledger.missing and ledger.tasks[0].jobs):
         return remedy(source)
     if running := next((task.record.name for task in ledger.tasks if not task.record.ended), None):

@@ -328,7 +328,9 @@ class Ledger:
         if self.complete:
             few = [attempt.job.id for attempt in self.accepted if attempt.lacks_events]
             doubt = f" But job(s) {some_of(few)} count fewer events than they were given." * bool(few)
-            return f"The data is whole: the outputs hold {amount(self.selected)}, each once.{doubt}{excluded}"
+            # A merge's own input is the unmerged files, but its user counts what those were made from.
+            held = (self.tasks[0].source if self.tasks[0].request.payload.merge else None) or self
+            return f"The data is whole: the outputs hold {amount(held.selected)}, each once.{doubt}{excluded}"
         if not (self.selected or self.input_fault):
             return "The data is not whole: the task has no jobs."
         faults = [f"Missing: {described(self.missing)}."] if self.missing else []

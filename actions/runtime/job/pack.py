@@ -7,7 +7,7 @@ import time
 from .failure import TERMINATED, note_stop_signals, was_stopped_from_outside
 from .folders import JobFolders
 from .job import Job, SetUp, read_body, with_defaults
-from .light import IO, Any, Dict, Mapping, Optional, contextlib
+from .light import IO, Any, Dict, Iterable, Mapping, Optional, contextlib
 from .main import (
     Call,
     attempt,
@@ -118,33 +118,42 @@ class _Slot:
         """Set the first job's folder up, and give each later job a copy of what that has made."""
         if self._environment is not None:
             job.log.note("Copying the folder that was set up for an earlier job of this slot")
-            for path in self._template.iterdir():
-                _copy(path, job.folder / path.name)
+            _copy_all(self._template.iterdir(), job.folder, {})
             return self._environment
         inputs = job.folder.iterdir()
         environment = set_up(job)
         _remove(self._template)
         self._template.mkdir()
-        for path in job.folder.iterdir():
-            if path not in inputs:
-                _copy(path, self._template / path.name)
+        _copy_all([path for path in job.folder.iterdir() if path not in inputs], self._template, {})
         self._environment = environment
         return environment
 
 
-def _copy(source: str, target: str) -> None:
-    """Keep symlinks, modes and times. shutil would take as long as a short job, with its import."""
+def _copy_all(sources: Iterable[Path], folder: Path, copies: Dict[int, Path]) -> None:
+    """`copies` gets the copy of each inode, so that hard links stay such."""
+    for source in sources:
+        _copy(source, folder / source.name, copies)
+
+
+def _copy(source: Path, target: Path, copies: Dict[int, Path]) -> None:
+    """Keep links, modes and times. shutil would take as long as a short job, with its import."""
     found = os.lstat(source)
+    if (
+        stat.S_ISREG(found.st_mode)
+        and found.st_nlink > 1
+        and copies.setdefault(found.st_ino, target) != target
+    ):
+        os.link(copies[found.st_ino], target)
+        return
     if stat.S_ISLNK(found.st_mode):
         os.symlink(os.readlink(source), target)
         return
     if stat.S_ISDIR(found.st_mode):
         os.mkdir(target)
-        for name in os.listdir(source):
-            _copy(f"{source}/{name}", f"{target}/{name}")
+        _copy_all(source.iterdir(), target, copies)
     elif stat.S_ISREG(found.st_mode):
         with open(target, "wb") as copy:
-            copy.writelines(content_of(Path(source)))
+            copy.writelines(content_of(source))
     else:
         os.mknod(target, found.st_mode)
     os.chmod(target, found.st_mode)

@@ -13,6 +13,7 @@ from .light import (
     Callable,
     Iterable,
     Iterator,
+    List,
     Mapping,
     Optional,
     Sequence,
@@ -177,37 +178,54 @@ def _end_group(pid: int) -> None:
 
 WRITERS_WAIT_S = 5
 WRITERS_POLL_S = 0.1
+_START = 19
 
 
 def await_writers(group: int, outputs: Callable[[], Iterable[Path]]) -> None:
-    """Wait until no process of the group has an output open for writing, or raise Failure.
+    """Wait until no process has an output open for writing, or raise Failure.
 
     The group is left stopped, so that it writes nothing between this check and being killed.
     """
     give_up = time.monotonic() + WRITERS_WAIT_S
+    while True:
+        _signal_group(group, signal.SIGSTOP)
+        open_files = _open_for_writing()
+        unfinished = (
+            [path for path in outputs() if os.path.realpath(path) in open_files] if open_files else []
+        )
+        if not unfinished:
+            return
+        if time.monotonic() > give_up:
+            raise Failure(
+                NO_OUTPUT,
+                f"A background process was still writing the output {unfinished[0].name}, "
+                f"{WRITERS_WAIT_S} s after the program had ended. Let the program wait for that process, "
+                "or end it.",
+            )
+        _signal_group(group, signal.SIGCONT)
+        time.sleep(WRITERS_POLL_S)
+
+
+def _signal_group(group: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        while True:
-            os.killpg(group, signal.SIGSTOP)
-            open_files = _open_for_writing(group)
-            unfinished = [path for path in outputs() if os.path.realpath(path) in open_files]
-            if not unfinished:
-                return
-            if time.monotonic() > give_up:
-                raise Failure(
-                    NO_OUTPUT,
-                    f"A background process was still writing the output {unfinished[0].name}, "
-                    f"{WRITERS_WAIT_S} s after the program had ended. Let the program wait for that process, "
-                    "or end it.",
-                )
-            os.killpg(group, signal.SIGCONT)
-            time.sleep(WRITERS_POLL_S)
+        os.killpg(group, number)
 
 
-def _open_for_writing(group: int) -> Set[str]:
-    files = set()
-    for process in Path("/proc").entries():
+def _open_for_writing() -> Set[str]:
+    """Look at each process that is younger than the wrapper, since `timeout` and `setsid` leave the group."""
+    files, own = set(), str(os.getpid())
+    since = int(status_of(own)[_START])
+    for pid in os.listdir("/proc"):
         with contextlib.suppress(OSError):
-            if process.name.isdecimal() and os.getpgid(int(process.name)) == group:
-                links = (process / "fd").iterdir()
+            if pid.isdecimal() and pid != own and int(status_of(pid)[_START]) >= since:
+                links = Path(f"/proc/{pid}/fd").iterdir()
                 files |= {os.readlink(link) for link in links if os.lstat(link).st_mode & stat.S_IWUSR}
     return files
+
+
+def status_of(pid: str) -> Sequence[bytes]:
+    """Return the fields of /proc/<pid>/stat that follow the program's name; zeros if it has ended."""
+    fields: List[bytes] = []
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        fields = file.read().rpartition(b")")[2].split()
+    return fields or [b"0"] * 22

@@ -6,9 +6,9 @@ import os
 import time
 
 from .failure import LIMIT_SIGNAL, MEMORY, WALL_TIME
-from .light import Any, Callable, Dict, Iterator, List, Mapping, Sequence, contextlib, signal, threading
+from .light import Any, Callable, Dict, Iterator, List, Mapping, contextlib, signal, threading
 from .paths import Path
-from .process import END_POLL_S, GRACE_S
+from .process import END_POLL_S, GRACE_S, status_of
 
 INTERVAL_S = 0.1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -63,16 +63,8 @@ def _children(pid: str) -> List[str]:
     return found
 
 
-def _stat(pid: str) -> Sequence[bytes]:
-    """Return the fields that follow the program's name."""
-    fields: List[bytes] = []
-    with contextlib.suppress(OSError):
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    return fields or [b"0"] * 22
-
-
 def _resident_mb(pid: str) -> float:
-    return int(_stat(pid)[21]) * _PAGE_MB
+    return int(status_of(pid)[21]) * _PAGE_MB
 
 
 def _own_share_mb(pid: str) -> float:
@@ -126,7 +118,7 @@ class Watch:
             return False
         self.breach = {"exit_code": code, "message": f"Stopped for {why}.", "wall_s": round(wall_s, 3)}
         if pids:  # The times of a process that is killed are lost, with those of its children.
-            stats = [_stat(pid) for pid in pids]
+            stats = [status_of(pid) for pid in pids]
             for name, at in (("cpu_user_s", 11), ("cpu_system_s", 12)):
                 self.breach[name] = sum(int(stat[at]) + int(stat[at + 2]) for stat in stats) / _TICKS_PER_S
         signal.pthread_kill(self._main_thread, LIMIT_SIGNAL)

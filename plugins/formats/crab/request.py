@@ -62,6 +62,11 @@ def request_of(
     payload = _payload(config, prepared, mistakes)
     output = _output(config, payload, name, user)
     usual_min = share_of(prepared.runtime_min, job.jobsPerSlot)
+    is_shortened = job.maxJobRuntimeMin is None and usual_min < prepared.runtime_min
+    shortened = (
+        f"With jobsPerSlot = {job.jobsPerSlot}, each job may run for {usual_min} min, its share of the usual "
+        f"{prepared.runtime_min}. JobType.maxJobRuntimeMin sets another time."
+    )
     return TaskRequest(
         name=name,
         user=replace(user, group=config.user.voGroup or None, role=config.user.voRole or None),
@@ -92,7 +97,11 @@ def request_of(
         activity=config.general.activity,
         fail_limit=config.general.failureLimit,
         raise_limits=job.raiseLimits,
-        warnings=(*prepared.warnings, *_ignored_options(config, output, prepared)),
+        warnings=(
+            *prepared.warnings,
+            *_ignored_options(config, output, prepared),
+            *[shortened] * is_shortened,
+        ),
     )
 
 

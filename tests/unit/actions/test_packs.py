@@ -41,7 +41,7 @@ class Spool:
         job_type = {"jobsPerSlot": jobs, "inputFiles": list(files or ()), **job_type}
         task = write_task(folder / "task", script, jobs, JobType=job_type)
         for name, text in (files or {}).items():
-            (task.parent / name).write_text(text)
+            (task.parent / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         settings = convert(settings or {}, Settings)
         with scratch_artifacts() as (artifacts, _):
             self.request = read_task(task, settings, artifacts)
@@ -116,6 +116,15 @@ def test_nothing_of_one_job_reaches_the_next(tmp_path, is_old):
         assert log.startswith(f"== Job {job_id} of") and log.count("daemon") == 1
         assert not psutil.pid_exists(int(log.partition("daemon ")[2].split()[0]))
     assert len(listings) == 1 and "./job.sh" in listings.pop()
+
+
+def test_each_job_gets_hard_links_as_the_first_does(tmp_path):
+    subprocess.run(
+        "echo a > one; ln one two; tar czf links.tgz one two", shell=True, cwd=tmp_path, check=True
+    )
+    files = {"links.tgz": (tmp_path / "links.tgz").read_bytes()}
+    spool = Spool(tmp_path, "echo $1 >> one; [ one -ef two ] && [ $(wc -l < two) = 2 ]", files=files)
+    assert spool.start().wait(120) == 0
 
 
 def test_a_release_is_set_up_once(tmp_path):
@@ -269,6 +278,6 @@ def test_the_key_is_checked_and_shares_the_usual_run_time(tmp_path):
         with pytest.raises(Refuse, match=f"jobsPerSlot.*{said}"):
             Spool(tmp_path, jobsPerSlot=value)
     usual = Spool(tmp_path / "usual", jobsPerSlot=25).request
-    assert (usual.resources.runtime_min, usual.warnings) == (49, ())
+    assert usual.resources.runtime_min == 49 and "each job may run for 49 min" in usual.warnings[0]
     [warning] = Spool(tmp_path / "long", jobsPerSlot=25, maxJobRuntimeMin=900).request.warnings
     assert "enough for 3 job(s) of 900 min. With a maxJobRuntimeMin of 109, all would fit" in warning

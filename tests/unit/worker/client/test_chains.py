@@ -98,6 +98,7 @@ def test_a_merge_joins_each_kind_by_size_and_its_files_stand_for_their_parts(des
     assert "--unmerged" in desk("getoutput", skim, status=1).err
 
     play(desk, merge, *({"files": {f"outputs/{name}": "m"}} for name in ("a_1.txt", "a_2.txt", "b_3.root")))
+    assert "the outputs hold 3 file(s), each once" in desk.client.outputs(skim).verdict
     found = desk("outputs", skim, "--json").json["outputs"]
     assert [(file["name"], file["inputs"], file["events"], file["merged"]) for file in found] == [
         ("a_1.txt", FILES[:2], 11, ["a_1.txt", "a_2.txt"]),

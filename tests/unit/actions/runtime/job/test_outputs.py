@@ -132,6 +132,12 @@ def test_a_background_process_may_finish_an_output(script):
     assert outcome.outputs == {"out_7.root": b"late\n"}
 
 
+@pytest.mark.parametrize("apart", ["timeout 100", "setsid"])
+def test_so_may_one_that_has_left_the_group(script, apart):
+    writer = f"{apart} sh -c 'echo first; sleep 0.5; echo last' > out.root 2> /dev/null &"
+    assert script(f"{writer} until [ -s out.root ]; do :; done").outputs == {"out_7.root": b"first\nlast\n"}
+
+
 def test_one_that_would_be_killed_while_it_writes_fails_the_job(script):
     outcome = script("exec 3> out.root; echo half >&3; sleep 600 &")
     assert outcome.report.exit_code == 60302 and "still writing the output out.root" in outcome.report.message
