@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from worker.client.campaign import BySample, Campaign, can_be_killed, needs_resubmit
+from worker.client.chained import revive_merge
 from worker.client.client import Client
 from worker.contracts.storage import Write
 from worker.engine.commands import Commands
@@ -15,7 +16,7 @@ from worker.model.job_ids import IdSet, typed_ids
 from worker.model.jobs import JobState
 from worker.model.record import Change, Record
 from worker.model.request import ResubmitRequest, TaskRequest
-from worker.model.states import NOTHING_RUNS, Command
+from worker.model.states import NOTHING_RUNS, Command, Status
 from worker.monitoring.pages.wording import several
 from worker.schedds.availability import last_known
 from worker.services import Services
@@ -29,8 +30,13 @@ def kill(services: Services, name: str, operator: str) -> None:
 
 
 def resubmit(services: Services, name: str, operator: str, wish: ResubmitRequest) -> None:
-    client = _OperatorsClient(services, _signed(operator, "a resubmission"))
-    client.resubmit(name, wish.job_ids or None, memory_mb=wish.memory_mb, runtime_min=wish.runtime_min)
+    """Unlike the command, this reads no ledger, and so works while the artifact store is out of reach."""
+    signed = _signed(operator, "a resubmission")
+    if services.store.require(name).status is Status.SUBMITFAILED and wish == ResubmitRequest():
+        record = services.commands.restart(name, also=signed)
+    else:
+        record = services.commands.resubmit(name, wish, also=signed)
+    revive_merge(services, record)
 
 
 def _killed_by(services: Services, operator: str) -> Change:
@@ -57,7 +63,7 @@ def _signed(operator: str, what: str) -> Change:
 
 
 class _OperatorsClient(Client):
-    """The buttons do what the commands do, and so reach a task's recoveries and its merge."""
+    """With it the buttons do what the commands do, and so reach a task's recoveries and its merge."""
 
     def __init__(
         self, services: Services, also: Change, warn: Callable[[str], None] = lambda _: None
