@@ -228,6 +228,7 @@ def test_an_operator_finds_a_task_and_revoking_a_step_only_delays_it(deploy, poo
     assert {row["name"] for row in op.http.get("/api/tasks").json().values()} == set(links)
 
 
+@pytest.mark.long
 def test_up_keeps_its_flowers_address_and_history_asks_for_a_login_and_shows_no_secret(pool, tmp_path):
     (tmp_path / "flowerconfig.py").write_text("raise SystemExit('a stray file was run')\n")
     place = {"TASKWORKER_COLLECTOR": pool.collector, "TASKWORKER_CONDOR_CONFIG": pool.client_config}

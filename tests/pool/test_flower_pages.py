@@ -251,7 +251,12 @@ def test_tasks_are_searched_filtered_and_paged(services, zoe):
     assert Counter(zoe.texts("#tasks .pill")) == {"SUBMITREFUSED": 5, "FAILED": 2}
     zoe.type("[name=q]", "_1 ZMUMU")
     zoe.type("[name=user]", "alice")
-    assert zoe.follow(".search button") and names() == [name_of("zmumu_1"), name_of("zmumu_0")]
+    services.redis.delete(keys.WORKERS, keys.HEARTBEATS)  # so that a notice appears above the form
+    assert (
+        zoe.refresh().texts("#old")
+        and "q=_1+ZMUMU&user=alice" in zoe.follow(".search button").browser.current_url
+    )
+    assert names() == [name_of("zmumu_1"), name_of("zmumu_0")]
     assert zoe.open("/crab/tasks?q=mu_1") and names() == [name_of("zmumu_1")]
     assert zoe.texts(".chips a") == ["All 1", "FAILED 1"]
     assert zoe.open("/crab/tasks?user=bob&page=99") and names() == services.store.names(user="bob")
@@ -262,6 +267,7 @@ def test_tasks_are_searched_filtered_and_paged(services, zoe):
         assert reply.status_code == 400 and f"{field} must be" in reply.text
 
 
+@pytest.mark.long
 def test_a_task_of_10000_jobs(services, zoe):
     name = name_of("Run2024_all_muons")
     log = "".join(f"Read event {n}\n" for n in range(200_000))

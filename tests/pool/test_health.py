@@ -103,12 +103,8 @@ def test_frozen_step_processes_a_cancelled_consumer_and_a_stopped_housekeeper_ar
 def test_a_worker_whose_processes_all_run_long_steps_is_well(well):
     service, _, op = well
     marks = service.settings.home_path / "faults"
-    # Only one process at a time may call a schedd.
     busy = [
-        service.submit(
-            service.task(Debug={"scheddName": schedd}), name=f"260101_120000:a_{n}_hang-before-submit"
-        )
-        for n, schedd in enumerate((ONE, TWO))
+        service.submit(service.task(), name=f"260101_120000:a_{n}_hang-before-Splitter") for n in range(2)
     ]
     eventually(lambda: all((marks / name).exists() for name in busy))
     behind = service.submit(service.task())

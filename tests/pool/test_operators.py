@@ -54,6 +54,7 @@ def test_jobs_that_succeeded_before_any_script_saw_them_are_finished(deploy, poo
     assert outputs(service, name) == [1, 2, 3, 4]
 
 
+@pytest.mark.long
 def test_the_shutdown_procedure_of_crab_leaves_running_jobs_running(deploy, pool):
     service, gate = deploy(), Gate(pool)
     name = service.submit(service.task(gate.wait, jobs=2))

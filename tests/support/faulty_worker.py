@@ -11,6 +11,7 @@ from pathlib import Path
 
 import structlog
 
+from actions.splitter import Splitter
 from worker.celery import app, services
 from worker.condor.processes import CallFailed, Helper
 from worker.engine.lease import Lease
@@ -72,5 +73,11 @@ def update(lease, *arguments, unpatched=Lease.update, **options):
     return after
 
 
+def split(action, context, unpatched=Splitter.run):
+    _strike("before-Splitter")
+    return unpatched(action, context)
+
+
 Helper.call = call
+Splitter.run = split
 Lease.update = update

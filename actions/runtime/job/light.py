@@ -136,14 +136,20 @@ else:
             return is_set
 
     class _Thread:
-        """It is always a daemon."""
+        """It is always a daemon, and takes no signals."""
 
         def __init__(self, *, target, daemon, args=()):
             self._call, self._ended = lambda: target(*args), _Event()
             self.join = self._ended.wait
 
         def start(self):
-            _thread.start_new_thread(self._run, ())
+            # The thread inherits this mask. A signal that it took would not end the main thread's wait.
+            usual = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+            try:
+                signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
+                _thread.start_new_thread(self._run, ())
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, usual)
 
         def _run(self):
             try:

@@ -49,8 +49,8 @@ def planned(path, **settings):
         ({"JobType": {"outputFiles": ["../x"]}}, "within the job's folder"),
         ({"Data": {"unitsPerJob": 0}}, "Data.unitsPerJob"),
         ({"Data": {"totalUnits": float("nan")}}, "totalUnits"),
-        ({"Data": {"totalUnits": 10_001}}, "10,?000"),
-        ({"Data": {"totalUnits": 10**15}}, "10,?000"),
+        ({"Data": {"totalUnits": 100_001}}, "100,000"),
+        ({"Data": {"totalUnits": 10**15}}, "100,000"),
         ({"Data": {"splitting": "EventsBased"}}, "EventBased"),
         ({"General": {"requestName": "a/../b"}}, "requestName"),
         ({"Ads": {"Nested": {"a": 1}}}, "Ads.Nested"),
@@ -160,7 +160,7 @@ def test_a_refused_task_exits_with_2_and_leaves_nothing(tmp_path, redis_url):
     (tmp_path / "large").write_bytes(os.urandom(2 << 20))
     for task, message in (
         (write_task(tmp_path / "a", JobType={"inputFiles": ["../large"]}), "over the limit of 1 MB"),
-        (write_task(tmp_path / "b", jobs=10_001), "jobs"),
+        (write_task(tmp_path / "b", jobs=100_001), "jobs"),
     ):
         result = run_cli("submit", task, env=env, check=2)
         assert message in result.stderr and result.stderr.count("\n") == 1

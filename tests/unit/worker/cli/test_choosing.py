@@ -70,8 +70,8 @@ def test_list_takes_several_statuses_parts_of_names_and_days(desk):
 
 def test_several_files_are_submitted_with_overrides_all_or_none(desk):
     first, second = desk.file("one"), write_config(desk.folder / "two", "config.JobType.maxmemory = 700")
-    refusal = desk("submit", first, "missing.toml", desk.file("bad", jobs=10_001), status=2).err
-    assert "missing.toml" in refusal and "10,001 jobs" in refusal and desk.client.tasks() == []
+    refusal = desk("submit", first, "missing.toml", desk.file("bad", jobs=100_001), status=2).err
+    assert "missing.toml" in refusal and "100,001 jobs" in refusal and desk.client.tasks() == []
 
     overrides = (
         *("JobType.maxMemoryMB=300", "site.BLACKLIST=T2_US_*,T1_*", "JobType.scriptArgs=['a b', 'c=1']"),

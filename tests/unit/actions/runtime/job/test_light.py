@@ -6,6 +6,7 @@ import json
 import os
 import pathlib
 import shlex
+import signal
 import tarfile
 import zipfile
 
@@ -14,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actions.runtime.job import archives
+from actions.runtime.job.failure import STOP_SIGNALS
 from actions.runtime.job.light import contextlib, threading
 from actions.runtime.job.log import from_json, shell_word, to_json
 from actions.runtime.job.paths import Path
@@ -60,6 +62,17 @@ def test_a_thread_is_awaited_for_a_while_or_until_it_ends():
     go.set()
     thread.join()
     assert done == ["x"] and go.wait(0)
+
+
+def test_only_the_main_thread_takes_a_signal_to_stop():
+    def blocked():
+        return signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+    before, masks = blocked(), []
+    thread = threading.Thread(target=lambda: masks.append(blocked()), daemon=True)
+    thread.start()
+    thread.join()
+    assert masks[0] >= {*STOP_SIGNALS} and blocked() == before
 
 
 @given(PATHS, PATHS)

@@ -86,7 +86,7 @@ def test_the_folder_follows_crabs_layout(parts, folder):
         ({"publish_name": "a/b"}, "outputDatasetTag puts 'a/b'"),
         ({"primary_dataset": "a?b"}, "primary dataset puts"),
         ({"name": "my plot.png"}, "output file puts 'my plot.png'"),
-        ({"name": "x" * 433}, "501 characters"),
+        ({"name": "x" * 432}, "501 characters"),
         ({"destination": "t2_xx_store"}, "Did you mean T2_XX_Store"),
         ({"destination": "davs://elsewhere.test"}, "not a site"),
     ],
