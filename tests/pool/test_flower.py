@@ -64,7 +64,7 @@ class TestHowTasksEnd:
         assert service.wait(name)["status"] == "FAILED"
         rows = op.rows(name, lambda rows: rows[-1]["state"] == "FAILURE")
         assert re.match(r"The task is FAILED\. .*code 3", rows[-1]["result"])
-        assert rows[-1]["result"].endswith(f"Opening the input\n{HOSTILE}")
+        assert rows[-1]["result"].endswith(f"code 3. {HOSTILE}")
         assert step(rows, "DagmanResubmitter", "WAITING") and not step(rows, "DagmanResubmitter", "SUCCESS")
         assert op.cut_off() == [] and op.texts("main img") == []
         op.picture("steps")
