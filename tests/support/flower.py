@@ -31,9 +31,9 @@ return asked.search.value.includes(arguments[0]) && table.ajax.json()?.draw === 
 _CUT_OFF = """
 // On a phone, some of Flower's own tables and bars scroll within the page.
 const scrolling = innerWidth > 500 ? 'svg' : '#workers-table_wrapper, .worker-tabs';
-const parts = document.querySelectorAll(
-    `main *:not(svg, svg *, input, .visually-hidden, :is(${scrolling}), :is(${scrolling}) *)`
-);
+// DataTables sizes its heading before the rows give the page a scroll bar. The rows are what must fit.
+const others = 'svg, svg *, input, .visually-hidden, .dataTables_scrollHead';
+const parts = document.querySelectorAll(`main *:not(${others}, :is(${scrolling}), :is(${scrolling}) *)`);
 const boxes = [document.documentElement, ...parts];
 return boxes.filter(box => box.checkVisibility() && box.clientWidth > 0 && (
     box.scrollWidth > box.clientWidth + 2 || box.getBoundingClientRect().right > innerWidth + 1
