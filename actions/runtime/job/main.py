@@ -20,13 +20,15 @@ from .light import (
     fnmatch,
     shutil,
     socket,
+    threading,
 )
 from .log import QUOTE_HEADING, Log
 from .outputs import declared_outputs, return_outputs
 from .paths import Path
-from .result import check_size, printable, replacing, report_text, saving_log, write_result
+from .result import LogSaver, check_size, printable, replacing, report_text, write_result
 
 MAX_MESSAGE = 2000
+LOG_CHECK_S = 0.5
 
 
 class Call(NamedTuple):
@@ -56,7 +58,7 @@ def main(call: Call, folders: JobFolders) -> int:
         steps = steps_for(task, spec)
         folders.take(sys.argv[0])
         job = new_job(call, folders, task, spec, folders.take("sandbox.tar.gz"), report)
-        with saving_log(job.log, folders.result):
+        with repeating(LOG_CHECK_S, LogSaver(job.log, folders.result).save_if_due):
             attempt(job, steps)
         note_end(job)
         save_result(job, folders)
@@ -158,6 +160,25 @@ def attempt(job: Job, steps: Steps) -> None:
             check_size(job.report)
             if job.spec["keep_outputs"]:
                 steps.deliver(job, declared if job.task["transfer_outputs"] else {})
+
+
+@contextlib.contextmanager
+def repeating(interval_s: float, *calls: Callable[[], None]) -> Iterator[None]:
+    """Make the calls again and again in a thread, until the block ends."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(interval_s):
+            for call in calls:
+                call()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def note_end(job: Job) -> None:

@@ -7,7 +7,7 @@ import time
 from .failure import TERMINATED, note_stop_signals, was_stopped_from_outside
 from .folders import JobFolders
 from .job import Job, SetUp, read_body, with_defaults
-from .light import IO, Any, Dict, Iterable, Mapping, Optional, contextlib
+from .light import IO, Any, Dict, Iterable, Mapping, Optional
 from .main import (
     Call,
     attempt,
@@ -15,13 +15,14 @@ from .main import (
     new_report,
     note_end,
     recording_failure,
+    repeating,
     save_result,
     site_name,
     steps_for,
 )
 from .paths import Path
-from .result import SAVE_INTERVAL_S, SAVED_BYTES_PER_S, content_of, heading, report_text, write_result
-from .watch import Processes, Watch
+from .result import LogSaver, content_of, heading, report_text
+from .watch import INTERVAL_S, Processes, Watch
 
 
 def run_pack(call: Call, own: JobFolders) -> int:
@@ -79,19 +80,9 @@ class _Slot:
         spec = with_defaults(stored, self._task)
         job = new_job(call, folders, dict(self._task), spec, self._sandbox, report)
         job = job._replace(once=self._once)
-        saved, next_save = 0, time.monotonic() + SAVE_INTERVAL_S
-
-        def save_log() -> None:
-            nonlocal saved, next_save
-            if job.log.written != saved and time.monotonic() > next_save:
-                saved, content = job.log.written, job.log.so_far()
-                next_save = time.monotonic() + SAVE_INTERVAL_S + len(content) / SAVED_BYTES_PER_S
-                with contextlib.suppress(OSError):
-                    write_result(folders.result, content, {})
-                    self._put_result(start)
-
         watch = Watch(self._processes, self._limits)
-        with watch.running(save_log):
+        saver = LogSaver(job.log, folders.result, then=lambda: self._put_result(start))
+        with repeating(INTERVAL_S, watch.check, saver.save_if_due):
             attempt(job, steps_for(job.task, spec))
         self.is_clean = self._processes.end()
         if report["exit_code"] == TERMINATED or (report["exit_code"] and watch.breach):

@@ -1,10 +1,11 @@
 """Writes the two files that go back to the schedd."""
 
 import os
+import time
 
 from .archives import write_zip
 from .failure import BAD_REPORT, Failure
-from .light import IO, Any, Iterator, Mapping, contextlib, re, shutil, threading
+from .light import IO, Any, Callable, Iterator, Mapping, contextlib, re, shutil
 from .log import Log, readable, to_json
 from .paths import Path
 
@@ -76,24 +77,17 @@ def content_of(path: Path) -> Iterator[bytes]:
         yield from iter(lambda: file.read(1 << 20), b"")
 
 
-@contextlib.contextmanager
-def saving_log(log: Log, result: Path) -> Iterator[None]:
-    """Save the log into the result now and then, in case the job gets SIGKILL, as for its memory use."""
-    ended = threading.Event()
+class LogSaver:
+    """Saves the log into the result now and then, in case the job gets SIGKILL, as for its memory use."""
 
-    def keep_saving() -> None:
-        saved = size = 0
-        while not ended.wait(SAVE_INTERVAL_S + size / SAVED_BYTES_PER_S):
-            if log.written != saved:
-                saved, content = log.written, log.so_far()
-                size = len(content)
-                with contextlib.suppress(OSError):
-                    write_result(result, content, {})
+    def __init__(self, log: Log, result: Path, then: Callable[[], None] = lambda: None) -> None:
+        self._log, self._result, self._then = log, result, then
+        self._saved, self._due = 0, time.monotonic() + SAVE_INTERVAL_S
 
-    saver = threading.Thread(target=keep_saving, daemon=True)
-    saver.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        saver.join()
+    def save_if_due(self) -> None:
+        if self._log.written != self._saved and time.monotonic() >= self._due:
+            self._saved, content = self._log.written, self._log.so_far()
+            self._due = time.monotonic() + SAVE_INTERVAL_S + len(content) / SAVED_BYTES_PER_S
+            with contextlib.suppress(OSError):
+                write_result(self._result, content, {})
+                self._then()

@@ -6,7 +6,7 @@ import os
 import time
 
 from .failure import LIMIT_SIGNAL, MEMORY, WALL_TIME
-from .light import Any, Callable, Dict, Iterator, List, Mapping, contextlib, signal, threading
+from .light import Any, Dict, List, Mapping, contextlib, signal
 from .paths import Path
 from .process import END_POLL_S, GRACE_S, status_of
 
@@ -76,7 +76,7 @@ def _own_share_mb(pid: str) -> float:
 
 
 class Watch:
-    """Watches one job from a thread, and stops it as a signal from HTCondor would."""
+    """Stops a job that breaks a limit, as a signal from HTCondor would. Another thread calls `check`."""
 
     def __init__(self, processes: Processes, limits: Mapping[str, Any]) -> None:
         self._processes, self._limits = processes, limits
@@ -85,23 +85,9 @@ class Watch:
         self.breach: Dict[str, Any] = {}
         """What goes into the report, if the job has broken a limit."""
 
-    @contextlib.contextmanager
-    def running(self, also: Callable[[], None]) -> Iterator[None]:
-        ended = threading.Event()
-
-        def keep_watching() -> None:
-            while not ended.wait(INTERVAL_S) and not self._has_stopped_it():
-                also()
-
-        watcher = threading.Thread(target=keep_watching, daemon=True)
-        watcher.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            watcher.join()
-
-    def _has_stopped_it(self) -> bool:
+    def check(self) -> None:
+        if self.breach:
+            return
         pids, limits, wall_s = self._processes.listed(), self._limits, time.monotonic() - self._started
         used_mb = sum(map(_resident_mb, pids))
         if used_mb > limits["memory_mb"]:
@@ -115,7 +101,7 @@ class Watch:
                 f"wall time: it ran longer than the {limits['minutes']} min that it asked for",
             )
         else:
-            return False
+            return
         self.breach = {"exit_code": code, "message": f"Stopped for {why}.", "wall_s": round(wall_s, 3)}
         if pids:  # The times of a process that is killed are lost, with those of its children.
             stats = [status_of(pid) for pid in pids]
@@ -124,4 +110,3 @@ class Watch:
         signal.pthread_kill(self._main_thread, LIMIT_SIGNAL)
         if code == MEMORY:  # at once, before it has filled the slot
             self._processes.kill()
-        return True
