@@ -178,7 +178,8 @@ def _of_class(name, kind):
     if plain := [f"`{field}`" for field in fields if field not in strings]:
         yield "- " + ", ".join(plain)
     yield from (_item(field, strings[field]) for field in fields if field in strings)
-    for member, thing in vars(kind.__base__ if name == "Settings" else kind).items():
+    inherited = vars(kind.__base__) if name in ("Settings", "Client") else {}
+    for member, thing in {**inherited, **({} if name == "Settings" else vars(kind))}.items():
         function = getattr(thing, "fget", None) or getattr(thing, "func", thing)
         if not (is_shown(member) and inspect.isfunction(function)):
             continue

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from worker.client.client import Client, PathName, print_warning
+from worker.client.client import Client, PathName
+from worker.client.connection import print_warning
 from worker.contracts.registry import LISTENERS
 from worker.services import Services
 from worker.settings.loading import load_settings

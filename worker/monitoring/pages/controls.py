@@ -69,7 +69,10 @@ class _OperatorsClient(Client):
         self, services: Services, also: Change, warn: Callable[[str], None] = lambda _: None
     ) -> None:
         super().__init__(services.settings, warn)
-        self.services, self._also = services, also
+        self.services, self._signed = services, also
+
+    def _also(self, record: Record) -> Record:
+        return self._signed(record)
 
 
 def for_campaign(services: Services, name: str, operator: str, wish: ResubmitRequest | None) -> list[str]:
@@ -134,7 +137,7 @@ class _OnASample(Commands):
         if not (jobs := self.index) or record.resubmits or record.recovered_as:
             return super()._jobs(record, ids, *states)
         ids = [job_id for state in jobs.counts for job_id in jobs.ids(state)[-5:]]
-        return jobs.read([*ids, *IdSet.of(record.incomplete_jobs.split(","))[:5]])
+        return jobs.read([*ids, *IdSet.of_ranges(record.incomplete_jobs)[:5]])
 
 
 @in_bulk()

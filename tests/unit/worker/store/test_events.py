@@ -11,7 +11,7 @@ from plugins.webhook import Webhook
 from tests.support.webhook import webhook_server
 from worker.api import EventKind, Retry, Settings, Submitter, TaskRequest, convert
 from worker.client import local
-from worker.client.client import print_warning
+from worker.client.connection import print_warning
 from worker.services import Services
 from worker.stack.supervisor import owes_events
 from worker.store import keys
