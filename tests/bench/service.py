@@ -168,9 +168,11 @@ def store_ended_copies(service, total):
         store.create(Write(copy, nodes, request))
 
 
-def command_ms(service, *arguments):
-    command = [sys.executable, *arguments]
-    return median_ms(lambda: subprocess.run(command, env=service.env, check=True, capture_output=True), 15)
+def commands_ms(service, *commands):
+    """Medians for these arguments of Python, in turns."""
+    run = partial(subprocess.run, env=service.env, check=True, capture_output=True)
+    samples = [[median_ms(partial(run, [sys.executable, *one]), 1) for one in commands] for _ in range(25)]
+    return map(statistics.median, zip(*samples, strict=True))
 
 
 def with_a_full_store(service, product, floor, empty, stored):
@@ -188,14 +190,9 @@ def with_a_full_store(service, product, floor, empty, stored):
         f"A poll of a schedd with {len(service.store.watched(ONE))} unchanged tasks: {look_ms:.0f} ms, "
         f"{calls} calls, {reads} records read"
     )
-    status_ms = command_ms(service, "-m", "worker", "status", service.store.names(limit=1)[0])
-    row(
-        "`taskworker status` / `import redis`",
-        status_ms,
-        command_ms(service, "-c", "import redis"),
-        "ms",
-        at_most(1.5),
-    )
+    status = ("-m", "worker", "status", service.store.names(limit=1)[0])
+    times = commands_ms(service, status, ("-c", "import redis"))
+    row("`taskworker status` / `import redis`", *times, "ms", at_most(1.5))
 
 
 def main():
