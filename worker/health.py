@@ -4,7 +4,7 @@ It reads only Redis, and goes by Redis's clock and the workers' settings, so all
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum, auto
 
@@ -252,15 +252,18 @@ _REMEDIES = {
 """The other waits are normal: for a DAG slot, another try, a delivery, or because an action raised Wait."""
 
 
+def waits_in_words(sentences: Mapping[str, str]) -> str:
+    return f"{len(sentences)} task(s) wait: {some_of(sentences)}. The first says: {sentences[min(sentences)]}"
+
+
 def _of_tasks(services: Services) -> Iterator[Problem]:
     store, waiting = services.store, waiting_tasks(services)
     slow = (r for r in store.get_many(waiting[Waiting.KILL]) if (r.killed_at or 0) < clock.now() - LATE_S)
     waiting[Waiting.KILL] = {record.name: record.note for record in slow}
     for wait, remedy in _REMEDIES.items():
         if tasks := waiting[wait]:
-            text = f"{len(tasks)} task(s) wait: {some_of(tasks)}. The first says: {tasks[min(tasks)]}"
             grade = (Level.FAULT, Kind.STALLED) if wait is Waiting.FAULT else (Level.WARNING, Kind.HELD_UP)
-            yield Problem(*grade, wait, text, remedy)
+            yield Problem(*grade, wait, waits_in_words(tasks), remedy)
     if names := store.names(status=Status.KILLFAILED):
         text = f"{len(names)} task(s) could not be killed: {some_of(names)}."
         remedy = "`taskworker status NAME` says why. Fix that, and kill them again."

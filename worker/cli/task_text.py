@@ -17,7 +17,7 @@ from worker.client.view import SAMPLED, TaskView, Usage
 from worker.engine.admission import memory_cap
 from worker.engine.reruns import more_disk
 from worker.model import exit_codes
-from worker.model.causes import by_cause, message_of
+from worker.model.causes import by_cause
 from worker.model.exit_codes import OTHER_REMOVAL
 from worker.model.history import JobHistory, failing_site_warning, failing_sites, status_in_words
 from worker.model.jobs import Attempt, JobState, Resources
@@ -26,6 +26,7 @@ from worker.model.run_time import time_limit
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.settings.loading import load_settings
+from worker.store.task_jobs import state_to_show
 
 _NO_ATTEMPT = Attempt(retry=0, exit_code=0)
 _UNITS = {
@@ -306,10 +307,7 @@ def _attempts(view: TaskView, detail: Detail) -> Iterator[str]:
 
 def _counts(view: TaskView) -> Iterator[str]:
     excused = set(view.record.excused)
-    counts = Counter(view.totals) or Counter(
-        "handed on" if job.id in excused and job.state is JobState.FAILED else job.state.value
-        for job in view.jobs.values()
-    )
+    counts = Counter(view.totals) or Counter(state_to_show(job, excused) for job in view.jobs.values())
     if counts:
         yield "\nJobs:"
     for state, count in counts.most_common():
@@ -317,7 +315,7 @@ def _counts(view: TaskView) -> Iterator[str]:
 
 
 def _causes(failed: list[JobHistory], *, everything: bool) -> Iterator[str]:
-    causes = by_cause(failed, lambda job: (job.cause, message_of(job))) if everything else by_cause(failed)
+    causes = by_cause(failed, word_for_word=everything)
     if causes:
         yield "\nFailures:"
     for cause in causes[: None if everything else MAX_CAUSES]:

@@ -9,15 +9,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 
 from worker import clock
 from worker.contracts.services import Services
 from worker.errors import Refuse, TaskWorkerError, quoted
 from worker.model.causes import Cause, by_cause
-from worker.model.history import JobHistory, job_histories
+from worker.model.history import JobHistory, id_set, job_histories
 from worker.model.job_ids import IdSet
 from worker.model.jobs import JobState, Nodes
-from worker.model.record import Record, Round
+from worker.model.record import Record
 from worker.model.states import Status
 from worker.model.waiting import waiting_for
 from worker.store.campaigns import DELETED, UNREADABLE, UNSUBMITTED, Campaigns, Sample, latest, status_of
@@ -226,16 +227,10 @@ def _look_further(services: Services, task: Record) -> list[JobHistory]:
 
 def _failed_ids(record: Record, size: int) -> Iterator[list[str]]:
     """Yield the jobs that have failed in any round, in parts that are each spread over all of them."""
-    ids = _ids_with(record.rounds, JobState.FAILED)
+    ids = reduce(IdSet.__or__, (id_set(round_, JobState.FAILED) for round_ in record.rounds), IdSet())
     ids = ids - IdSet.of(record.excused) if record.excused else ids
     stride = math.ceil(len(ids) / size)
     return (ids[start::stride] for start in range(stride))
-
-
-def _ids_with(rounds: Sequence[Round], *states: JobState) -> IdSet:
-    return IdSet.of(
-        part for r in rounds for state in states for part in (r.ids or {}).get(state, "").split(",")
-    )
 
 
 def _still_failed(record: Record, nodes: Mapping[int, Nodes]) -> list[JobHistory]:
@@ -245,7 +240,7 @@ def _still_failed(record: Record, nodes: Mapping[int, Nodes]) -> list[JobHistory
 def _left_s(record: Record) -> float | None:
     """Only the live rounds count, since the time between rounds says nothing about the jobs."""
     rates: Sequence[float] = [
-        (round_.size - len(_ids_with([round_], *_UNENDED))) / max(clock.now() - round_.spooled_at, 1)
+        (round_.size - len(id_set(round_, *_UNENDED))) / max(clock.now() - round_.spooled_at, 1)
         for round_ in record.live_rounds
         if round_.spooled_at and round_.ids is not None and round_.stage != "probe"
     ]

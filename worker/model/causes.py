@@ -3,11 +3,12 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
 from worker.model.history import JobHistory
+from worker.model.jobs import Attempt
 
 _TELLS_OF_AN_ERROR = re.compile(
     r"error|exception|fatal|fail|abort|cannot|could not|unable|invalid|denied|not found|no such|segmentation"
@@ -46,8 +47,12 @@ class Cause:
 
 
 def message_of(job: JobHistory) -> str:
-    """Return the message of the attempt that made the job fail. Empty if its note says why."""
-    return job.node.attempts[-1].message if job.node.attempts and not job.node.note else ""
+    return attempt.message if (attempt := _failed_attempt(job)) else ""
+
+
+def _failed_attempt(job: JobHistory) -> Attempt | None:
+    """Return the attempt that made the job fail. None if the job's note says why it failed."""
+    return job.node.attempts[-1] if job.node.attempts and not job.node.note else None
 
 
 def with_error(first_line: str, message: str) -> str:
@@ -58,15 +63,15 @@ def with_error(first_line: str, message: str) -> str:
 
 def cause_key(job: JobHistory) -> str:
     """Return a short name for why a job has failed, which is the same in every task."""
-    code = job.node.attempts[-1].exit_code if job.node.attempts and not job.node.note else None
-    return _key(code, job.node.note or message_of(job))
+    attempt = _failed_attempt(job)
+    return _key(attempt.exit_code, attempt.message) if attempt else _key(None, job.node.note)
 
 
-def by_cause(jobs: Iterable[JobHistory], key: Callable[[JobHistory], Hashable] = cause_key) -> list[Cause]:
-    """The commonest cause comes first."""
+def by_cause(jobs: Iterable[JobHistory], *, word_for_word: bool = False) -> list[Cause]:
+    """The commonest cause comes first. With `word_for_word`, any difference in the errors counts."""
     groups = defaultdict(list)
     for job in jobs:
-        groups[key(job)].append(job)
+        groups[(job.cause, message_of(job)) if word_for_word else cause_key(job)].append(job)
     return [Cause(group) for group in sorted(groups.values(), key=len, reverse=True)]
 
 

@@ -12,7 +12,7 @@ from redis.sentinel import MasterNotFoundError
 from worker.contracts.base import Finding, failed, ok, skipped, warning
 from worker.engine.waiting_tasks import waiting_tasks
 from worker.errors import TaskWorkerError
-from worker.health import Health, Kind, Level, health, room_in_words
+from worker.health import Health, Kind, Level, health, room_in_words, waits_in_words
 from worker.model.dataset import some_of
 from worker.services import Services
 from worker.store import keys
@@ -167,8 +167,7 @@ def _without_problems(services: Services, judged: Health) -> Iterator[Finding]:
     yield ok("recurring", "No recurring action hangs or crashes.")
     waiting = {kind: tasks for kind, tasks in waiting_tasks(services).items() if tasks}
     for kind, tasks in waiting.items():
-        detail = f"{len(tasks)} task(s) wait: {some_of(tasks)}. The first says: {tasks[min(tasks)]}"
-        yield ok(f"waiting for {kind}", detail)
+        yield ok(f"waiting for {kind}", waits_in_words(tasks))
     if not waiting and not {Kind.STEPS, Kind.UNREADABLE} & {problem.kind for problem in judged.problems}:
         yield ok("tasks", "None is held up, and every record can be read.")
     if tasks_of_dags := {dag.task for dag in unknown_dags(services.redis)}:

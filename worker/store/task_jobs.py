@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import islice
+from typing import TYPE_CHECKING
 
-from worker.contracts.actions import Context
 from worker.contracts.storage import TaskStore
 from worker.model.history import JobHistory, job_histories
 from worker.model.job_ids import IdSet, is_job_id
@@ -14,10 +14,17 @@ from worker.model.jobs import JobState
 from worker.model.record import UNCOLLECTED, UNDELIVERED, Record, Round, RoundState
 from worker.model.states import Status
 
+if TYPE_CHECKING:
+    from worker.contracts.actions import Context
+
 HANDED_ON = "handed on"
 """The state shown for a failed job whose work a later stage has taken over."""
 BATCH = 5000
 _UNENDED = {state for state in JobState if not state.final}
+
+
+def state_to_show(job: JobHistory, excused: Collection[str]) -> str:
+    return HANDED_ON if job.state is JobState.FAILED and job.id in excused else job.state.value
 
 
 def history_of(store: TaskStore, record: Record, job_id: str) -> JobHistory | None:
@@ -33,7 +40,7 @@ class TaskJobs:
 
     def __init__(self, store: TaskStore, record: Record) -> None:
         self._store, self._record = store, record
-        self._in_round = [IdSet.of(round_.jobs.split(",")) for round_ in record.rounds]
+        self._in_round = [IdSet.of_ranges(round_.jobs) for round_ in record.rounds]
         self._all: dict[str, JobHistory] | None = None
         self._ids: Sequence[str] = ()
         self._by_state: dict[str, Sequence[str]] = {}
@@ -96,12 +103,11 @@ class TaskJobs:
         self._all = job_histories(*self._store.snapshot(self._record.name))
         by_state, excused = defaultdict(list), set(self._record.excused)
         for job in self._all.values():
-            is_handed_on = job.state is JobState.FAILED and job.id in excused
-            by_state[HANDED_ON if is_handed_on else job.state].append(job.id)
+            by_state[state_to_show(job, excused)].append(job.id)
         self._ids, self._by_state = list(self._all), dict(by_state)
 
 
-def jobs_of_round(context: Context) -> list[JobHistory]:
+def jobs_of_round(context: "Context") -> list[JobHistory]:
     """Return the jobs of the round in preparation, with their earlier rounds."""
     record, round_ = context.record, context.round
     if record.is_large:

@@ -23,7 +23,7 @@ from worker.monitoring.pages.spread import Spread, spreads
 from worker.services import Services
 from worker.store.chains import readers_of
 from worker.store.recoveries import with_recoveries
-from worker.store.task_jobs import HANDED_ON, TaskJobs
+from worker.store.task_jobs import TaskJobs, state_to_show
 
 MAX_READERS = 50
 SAMPLE = 200
@@ -107,7 +107,7 @@ def task_details(
 
 
 def as_shown(job: JobHistory, record: Record) -> Job:
-    return Job(job, HANDED_ON if job.state is JobState.FAILED and job.id in record.excused else job.state)
+    return Job(job, state_to_show(job, record.excused))
 
 
 def _jobs(services: Services, record: Record, chosen: JobFilter, page: int, all_causes: bool) -> Jobs:
