@@ -20,7 +20,7 @@ from tests.support.myproxy import Grid
 from tests.support.waiting import eventually
 from tests.support.webdav import webdav_server
 from worker.settings.loading import load_settings
-from worker.store import workers
+from worker.store import heartbeats
 from worker.store.connection import connect
 
 HERE, WORK, CVMFS = Path(__file__).parent, Path.cwd(), Path("/cvmfs/cms.cern.ch")
@@ -116,9 +116,9 @@ class World:
         self._settings["crabserver"] |= crabserver
         Path("taskworker.toml").write_text(_toml(self._settings))
         redis = connect(load_settings())
-        [old] = workers.alive(redis)
+        [old] = heartbeats.alive(redis)
         os.kill(int(old.rpartition(":")[2]), signal.SIGTERM)
-        eventually(lambda: (now := workers.alive(redis)) and old not in now, "the new worker")
+        eventually(lambda: (now := heartbeats.alive(redis)) and old not in now, "the new worker")
 
     def start_old_worker(self, *, is_canary: bool) -> None:
         self.stop_old_worker()

@@ -166,7 +166,7 @@ def test_flower_opens_on_the_true_numbers_and_is_not_well_with_all_schedds_drain
     services.stats.set_unreachable(ONE, "connection refused", silent=False)
     services.stats.set_drained(TWO, False)
     assert f"{ONE} is unreachable." in zoe.open("/crab").text("#verdict.warn")
-    services.redis.delete(keys.WORKERS)
+    services.redis.delete(keys.HEARTBEATS)
     eventually(lambda: "No worker is alive" in zoe.text("#verdict"), "the page to refresh itself")
 
     assert zoe.open("/workers").texts(".metric-label")[1:] == ["Steps running", "Steps done", "Steps failed"]
@@ -251,7 +251,7 @@ def test_tasks_are_searched_filtered_and_paged(services, zoe):
     assert Counter(zoe.texts("#tasks .pill")) == {"SUBMITREFUSED": 5, "FAILED": 2}
     zoe.type("[name=q]", "_1 ZMUMU")
     zoe.type("[name=user]", "alice")
-    services.redis.delete(keys.WORKERS, keys.HEARTBEATS)  # so that a notice appears above the form
+    services.redis.delete(keys.HEARTBEATS)  # so that a notice appears above the form
     assert (
         zoe.refresh().texts("#old")
         and "q=_1+ZMUMU&user=alice" in zoe.follow(".search button").browser.current_url

@@ -16,7 +16,7 @@ from worker.monitoring.redis_checks import check_redis
 from worker.services import Services
 from worker.settings import Settings
 from worker.stack.children import free_port
-from worker.store import workers
+from worker.store import heartbeats, workers
 
 TASKS = int(os.environ.get("TEST_RESTART_TASKS", 12))
 
@@ -47,7 +47,7 @@ def test_a_rolling_restart_under_load_loses_nothing_and_the_metrics_add_up(redis
     def start(instance):
         worker = start_unit(service, "taskworker-worker@", instance)
         identity = workers.worker_id(worker.process.pid)
-        worker.wait_until(lambda: identity in workers.alive(service.services.redis))
+        worker.wait_until(lambda: identity in heartbeats.alive(service.services.redis))
         return worker
 
     running = {instance: start(instance) for instance in "ab"}

@@ -26,8 +26,10 @@ def list_schedds(services, **jobs):
 
 
 def workers_at_work(services):
-    """Two of them, however long the test takes."""
-    services.redis.zadd(keys.WORKERS, dict.fromkeys(("host:1", "host:2"), time.time() + DAY))
+    """Two of them, which started long ago and stay alive however long the test takes."""
+    parts = dict.fromkeys(("main", "queue", "housekeeper", "step"), time.time() + DAY) | {"started": 1}
+    beats = {f"{name}\n{part}": at for name in ("host:1", "host:2") for part, at in parts.items()}
+    services.redis.zadd(keys.HEARTBEATS, beats)
 
 
 def job(state, exit_code=None, message="", site="T2_XX_Big", result=None):

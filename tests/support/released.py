@@ -69,7 +69,7 @@ class Released:
         worker = Child("The old worker", command, self._service.folder / "worker.old.log", self._env)
         self._service.workers.append(worker)
         redis = self._service.services.redis
-        worker.wait_until(lambda: workers.worker_id(worker.process.pid) in workers.alive(redis))
+        worker.wait_until(lambda: redis.zscore("tw:workers", workers.worker_id(worker.process.pid)))
         return worker
 
     def cli(self, *arguments, check=0):

@@ -18,7 +18,7 @@ from worker.services import Services
 from worker.settings.loading import load_settings, merge
 from worker.stack.children import RedisServer
 from worker.stack.local import LOCAL_POOL_SETTINGS
-from worker.store import workers
+from worker.store import heartbeats, workers
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "config/examples"
@@ -88,7 +88,7 @@ class Service:
         self.workers.append(worker)
         if wait:
             worker.wait_until(
-                lambda: workers.worker_id(worker.process.pid) in workers.alive(self.services.redis)
+                lambda: workers.worker_id(worker.process.pid) in heartbeats.alive(self.services.redis)
             )
         return worker
 

@@ -46,7 +46,7 @@ from worker.settings.published import is_undecided, undecided
 from worker.settings.task_defaults import with_task_defaults
 from worker.stack.shared_disk import job_python, with_shared_disk
 from worker.stack.task_paths import TaskPaths, with_cmssw, with_local_paths, with_written
-from worker.store import workers
+from worker.store import heartbeats
 from worker.store.connection import connect
 from worker.store.restarts import Restarts
 from worker.store.workers import workers_settings
@@ -60,7 +60,7 @@ def settings_for_checks(own: Settings, *, may_start_a_worker: bool) -> Settings:
         return own
     try:
         with closing(connect(own)) as redis:
-            if may_start_a_worker and not workers.alive(redis):
+            if may_start_a_worker and not heartbeats.alive(redis):
                 return own
             return _without_site_plugins(workers_settings(redis, own))
     except RedisError:  # reported when the task is enqueued

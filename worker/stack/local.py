@@ -22,7 +22,7 @@ from worker.settings.loading import CONFIG_VARIABLE, POOL_VARIABLE, STACK_FILE, 
 from worker.stack.children import START_DEADLINE_S, Child, RedisServer, celery_command, write_private
 from worker.stack.claim import try_lock
 from worker.stack.node import ShownPaths, last_shown, node_for, publish
-from worker.store import keys, workers
+from worker.store import heartbeats, keys, workers
 from worker.store.connection import connect
 
 C = TypeVar("C", bound=Child)
@@ -87,7 +87,7 @@ def own_stack(
 @contextmanager
 def any_stack(settings: Settings, shown: ShownPaths = NOTHING) -> Iterator[Stack]:
     """For `run`: use the service that is there, or else start one."""
-    if settings.redis_url and workers.alive(connect(settings)):
+    if settings.redis_url and heartbeats.alive(connect(settings)):
         yield Stack(load_settings())
         return
     with _home_lock(settings) as lock, (settings.home_path / "guests.lock").open("w") as guests:
@@ -113,7 +113,7 @@ def _end_idle_worker(worker: Child, settings: Settings) -> None:
     if redis.zcard(keys.ALL) == redis.zcard(keys.ENDED):
         worker.process.kill()
         name, give_up = workers.worker_id(worker.process.pid), time.monotonic() + 2
-        while name in workers.alive(redis) and time.monotonic() < give_up:
+        while name in heartbeats.alive(redis) and time.monotonic() < give_up:
             time.sleep(0.02)
 
 
@@ -227,7 +227,7 @@ def _started(
         worker = stack.start_celery("The worker", "worker", "--hostname", f"local-{os.getpid()}@%h", *quiet)
         if pool:
             pool.wait_until(pool.is_complete)
-        worker.wait_until(lambda: workers.worker_id(worker.process.pid) in workers.alive(redis))
+        worker.wait_until(lambda: workers.worker_id(worker.process.pid) in heartbeats.alive(redis))
         if pool:
             services = Services(stack.settings)
             services.directory.refresh()

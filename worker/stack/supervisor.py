@@ -28,7 +28,7 @@ from worker.settings import Settings
 from worker.settings.loading import load_settings, with_settings
 from worker.stack.children import Child, RedisServer, celery_command
 from worker.stack.claim import Claim, Home, try_lock
-from worker.store import keys, workers
+from worker.store import heartbeats, keys, workers
 from worker.store.campaigns import is_over
 from worker.store.events import EventQueue
 from worker.store.restarts import Restarts
@@ -190,7 +190,7 @@ class Supervisor:
         quiet = ("--without-mingle", "--without-gossip", "--without-heartbeat")
         command, log = celery_command("worker", *quiet), self._home.path / "worker.log"
         self._worker = Child("The worker", command, log, with_settings(os.environ, settings))
-        self._worker.wait_until(lambda: workers.alive(redis))
+        self._worker.wait_until(lambda: heartbeats.alive(redis))
 
     def _with_earlier_schedds(self) -> Settings:
         """Add the schedds that still have something of a task, with the weight 0, so they get no new DAG."""

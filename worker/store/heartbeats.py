@@ -9,6 +9,7 @@ from worker import clock
 from worker.settings import Settings
 from worker.store import keys
 
+ALIVE_S = 15
 FORGET_S = 3600
 _PROCESS = "process "
 
@@ -39,9 +40,7 @@ def interval_s(settings: Settings) -> float:
 
 
 def beat_housekeeper(redis: Any, worker: str) -> None:
-    """Earlier releases know only the first of these keys."""
     now, pipeline = clock.now(), redis.pipeline()
-    pipeline.zadd(keys.WORKERS, {worker: now}).zremrangebyscore(keys.WORKERS, 0, now - FORGET_S)
     pipeline.zadd(keys.HEARTBEATS, _members(worker, {"housekeeper": now}))
     pipeline.zadd(keys.HEARTBEATS, _members(worker, {"started": now}), nx=True).execute()
 
@@ -64,23 +63,23 @@ def beat_process(redis: Any, worker: str, pid: int, step: float) -> None:
 
 
 def leave(redis: Any, worker: str) -> None:
-    parts = _members(worker, {"started": 0, **_parts(redis)[worker]})
-    redis.pipeline().zrem(keys.WORKERS, worker).zrem(keys.HEARTBEATS, *parts).execute()
+    redis.zrem(keys.HEARTBEATS, *_members(worker, {"started": 0, **_parts(redis)[worker]}))
+
+
+def alive(redis: Any) -> list[str]:
+    """Return the workers whose housekeeper runs. That does not show that they take messages."""
+    since = clock.now() - ALIVE_S
+    return [name for name, parts in _parts(redis).items() if parts.get("housekeeper", 0) >= since]
 
 
 def read(redis: Any) -> list[Worker]:
     """Return the workers that have not left, by name."""
-    stored = _parts(redis)
-    housekeepers = {name.decode(): at for name, at in redis.zrange(keys.WORKERS, 0, -1, withscores=True)}
     found = []
-    for name in sorted({*stored, *housekeepers}):
-        parts, housekeeper = stored[name], housekeepers.get(name, 0)
+    for name, parts in sorted(_parts(redis).items()):
         if started := parts.get("started"):
             main, queue, keeper = (max(parts.get(p, 0), started) for p in ("main", "queue", "housekeeper"))
             processes = tuple(at for part, at in parts.items() if part.startswith(_PROCESS))
             found.append(Worker(name, started, main, queue, keeper, processes, parts.get("step", 0)))
-        elif housekeeper:  # the only part that reports in earlier releases
-            found.append(Worker(name, 0, housekeeper, housekeeper, housekeeper, (), housekeeper))
     return found
 
 

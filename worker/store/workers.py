@@ -1,7 +1,7 @@
 """What the workers keep in Redis about themselves.
 
-That is which are alive, their limits for commands on any machine, the locks of recurring actions with the
-runs that hang or crash, and the count and time of each action's steps.
+That is their limits for commands on any machine, the locks of recurring actions with the runs that hang or
+crash, and the count and time of each action's steps. Their heartbeats are in `heartbeats`.
 """
 
 import math
@@ -25,17 +25,9 @@ from worker.settings import Settings
 from worker.settings.published import Table, adopted, published, undecided
 from worker.store import keys
 
-ALIVE_S = 15
-
 
 def worker_id(pid: int | None = None) -> str:
     return f"{socket.gethostname()}:{pid or os.getpid()}"
-
-
-def alive(redis: Redis) -> list[str]:
-    """Return the workers whose housekeeper runs. That does not show that they take messages."""
-    found: Any = redis.zrangebyscore(keys.WORKERS, clock.now() - ALIVE_S, "+inf")
-    return [worker.decode() for worker in found]
 
 
 _latest: list[tuple[Settings, bytes, Settings]] = []
@@ -90,7 +82,7 @@ def make_due(redis: Redis, action: str, subjects: Sequence[str]) -> None:
 def forget_all(redis: Redis) -> None:
     """Drop the heartbeats and locks of workers. Call it only if no worker can be alive."""
     locks = redis.scan_iter(match=keys.recurring("*", "*"), count=10_000)
-    redis.delete(keys.WORKERS, keys.HEARTBEATS, *locks)
+    redis.delete(keys.HEARTBEATS, *locks)
 
 
 def note_run(redis: Any, action: str, subject: str | None, failed_as: str | None, remember_s: float) -> None:

@@ -8,12 +8,13 @@ import time
 import pytest
 
 from actions.recurring.cleanup import Expire
+from tests.support import made_up
 from tests.support.service import write_task
 from tests.support.stored_tasks import add, service
 from worker import clock
 from worker.model.base import DAY
 from worker.stack.children import free_port
-from worker.store import heartbeats, workers
+from worker.store import heartbeats
 
 true_time, true_monotonic = time.time, time.monotonic
 
@@ -38,7 +39,7 @@ def times_asked(redis):
 @pytest.mark.parametrize("shift_s", [-31 * DAY, 600])
 def test_a_client_with_a_wrong_clock_names_and_dates_its_task_rightly(tmp_path, redis_url, shift_s):
     services, env = service(tmp_path, redis_url)
-    services.redis.zadd("tw:workers", {"host:1": true_time() + 100})
+    made_up.workers_at_work(services)
     command = [sys.executable, "-m", "tests.support.shifted_clock", str(shift_s)]
     said = subprocess.run(
         [*command, "submit", write_task(tmp_path / "task")],
@@ -63,7 +64,7 @@ def test_a_worker_whose_clock_is_ahead_deletes_nothing_early_and_sees_the_others
     heartbeats.beat_housekeeper(services.redis, "host:1")
     set_clock(41 * DAY)
     ahead, _ = service(tmp_path, redis_url)
-    assert workers.alive(ahead.redis) == ["host:1"]
+    assert heartbeats.alive(ahead.redis) == ["host:1"]
     Expire().run(ahead, "")
     assert services.store.names() == services.artifacts.tasks() == ["1:fresh"]
 

@@ -20,7 +20,7 @@ from worker.model.record import Record, Round
 from worker.model.states import Command, Status
 from worker.monitoring.redis_checks import check_redis
 from worker.stack.children import Child
-from worker.store import keys, workers
+from worker.store import heartbeats, keys
 from worker.store.space import JOB_BYTES
 
 REF = "0" * 64
@@ -109,7 +109,7 @@ def test_a_worker_loses_no_pushed_task_while_redis_is_at_maxmemory(tmp_path, red
     worker = Child("The worker", [*command, "--without-mingle", "--without-gossip"], tmp_path / "log", env)
     try:
         app.send_task(tasks.ENQUEUE, [row(PUSHED[0])])
-        worker.wait_until(lambda: services.store.exists(PUSHED[0]) and workers.alive(services.redis))
+        worker.wait_until(lambda: services.store.exists(PUSHED[0]) and heartbeats.alive(services.redis))
         worker.wait_until(lambda: any(client["cmd"] == "brpop" for client in services.redis.client_list()))
         worker.process.send_signal(signal.SIGSTOP)
         for name in PUSHED[1:]:
