@@ -138,7 +138,7 @@ def test_flower_opens_on_the_true_numbers_and_is_not_well_with_all_schedds_drain
     listed = json.loads(run_cli("list", "--json", env=site.env).stdout)
     assert tiles(zoe) == Counter(entry["status"] for entry in listed)
     assert zoe.text("#verdict h1") == "The service is well"
-    assert zoe.text("#workers") == "2 workers alive · 0 steps queued · 2 of 2 schedds ready"
+    assert zoe.text("#workers") == "2 workers alive · last step 0 s ago · 0 steps queued · 2 of 2 schedds ready"
     assert zoe.text("#waiting .spread").split("\n") == ["Room at a schedd", "5 tasks"]
     assert services.stats.get(ONE).summary in zoe.text(f"[data-schedd='{ONE}']")
     assert "did not answer in 30 s" in zoe.text(f"[data-schedd='{TWO}']")
