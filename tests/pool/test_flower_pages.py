@@ -138,7 +138,9 @@ def test_flower_opens_on_the_true_numbers_and_is_not_well_with_all_schedds_drain
     listed = json.loads(run_cli("list", "--json", env=site.env).stdout)
     assert tiles(zoe) == Counter(entry["status"] for entry in listed)
     assert zoe.text("#verdict h1") == "The service is well"
-    assert zoe.text("#workers") == "2 workers alive · last step 0 s ago · 0 steps queued · 2 of 2 schedds ready"
+    assert (
+        zoe.text("#workers") == "2 workers alive · last step 0 s ago · 0 steps queued · 2 of 2 schedds ready"
+    )
     assert zoe.text("#waiting .spread").split("\n") == ["Room at a schedd", "5 tasks"]
     assert services.stats.get(ONE).summary in zoe.text(f"[data-schedd='{ONE}']")
     assert "did not answer in 30 s" in zoe.text(f"[data-schedd='{TWO}']")
@@ -417,6 +419,15 @@ def test_a_job_shows_why_it_failed_before_it_succeeded_and_a_huge_log_is_cut_tru
     zoe.picture("job")
     shown = zoe.http.get(f"/crab/task/{name}/log/1/1").text
     assert shown == desk.client.log(name, 1) and shown.partition("\n")[0] == log[:-5]
+
+
+def test_a_killed_job_has_one_row_whether_it_had_started_or_not(services, zoe):
+    jobs = [replace(one, note="Killed by the user.") for one in (job("killed", 50669), job("killed"))]
+    name = task(services, name_of("killed"), Status.KILLED, jobs)
+    [started], [waiting] = (
+        zoe.open(f"/crab/task/{name}/job/{n}").texts("#attempts td:last-child") for n in "12"
+    )
+    assert started.startswith("exit code 50669") and waiting == "killed: Killed by the user."
 
 
 def test_a_long_reason_is_read_whole_and_users_text_stays_text(services, zoe):

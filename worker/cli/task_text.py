@@ -18,8 +18,13 @@ from worker.engine.admission import memory_cap
 from worker.engine.reruns import more_disk
 from worker.model import exit_codes
 from worker.model.causes import by_cause
-from worker.model.exit_codes import OTHER_REMOVAL
-from worker.model.history import JobHistory, failing_site_warning, failing_sites, status_in_words
+from worker.model.history import (
+    JobHistory,
+    failing_site_warning,
+    failing_sites,
+    state_after_attempts,
+    status_in_words,
+)
 from worker.model.jobs import Attempt, JobState, Resources
 from worker.model.record import Record
 from worker.model.run_time import time_limit
@@ -152,12 +157,8 @@ def attempts_table(jobs: Iterable[JobHistory]) -> str:
                 rows.append(
                     [*start, attempt.site or "-", used, f"{outcome}: {message}" if message else outcome]
                 )
-            last_code = node.attempts[-1].exit_code if node.attempts else None
-            repeats_the_attempt = node.state is JobState.KILLED and last_code == OTHER_REMOVAL
-            if (node.note and not repeats_the_attempt) or not node.state.final:
-                rows.append(
-                    [*start, node.site or "-", "-", f"{node.state}: {node.note}" if node.note else node.state]
-                )
+            if state := state_after_attempts(node):
+                rows.append([*start, node.site or "-", "-", state])
     return table(rows)
 
 

@@ -145,6 +145,15 @@ def id_set(round_: Round, *tags: str) -> IdSet:
     return IdSet.of_ranges(*((round_.ids or {}).get(tag, "") for tag in tags))
 
 
+def state_after_attempts(node: Node) -> str:
+    """Return the job's state and note, for a row below its attempts. Empty if they have said it all."""
+    last_code = node.attempts[-1].exit_code if node.attempts else None
+    repeats_the_attempt = node.state is JobState.KILLED and last_code == exit_codes.OTHER_REMOVAL
+    if node.state.final and (repeats_the_attempt or not node.note):
+        return ""
+    return f"{node.state}: {node.note}" if node.note else node.state
+
+
 def status_in_words(record: Record) -> str:
     if record.kill and not record.ended:
         return f"{record.status} (kill pending)"

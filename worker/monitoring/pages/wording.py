@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 
 from worker.clock import now as redis_time
+from worker.model.history import state_after_attempts as state_after_attempts
 from worker.model.history import status_in_words as status_in_words
 from worker.model.jobs import JobState
 from worker.model.run_time import time_limit as time_limit
