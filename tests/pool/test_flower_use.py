@@ -161,6 +161,10 @@ def test_every_page_fits_a_phone_and_can_be_read_in_light_and_dark(stack, me, pa
     assert not faults, "\n".join(faults)
 
 
+def test_a_phone_shows_how_many_messages_are_queued(me):
+    assert me.look(PHONE).open("/broker").text("#queue-table").split()[:3] == ["QUEUE", "MESSAGES", "celery"]
+
+
 def test_a_refresh_keeps_the_readers_place_and_says_when_it_cannot_be_done(stack, me, large):
     def warn(text):
         stack.service.store.update(large, lambda record: record.with_warnings([text]))
