@@ -216,7 +216,8 @@ def test_ctrl_c_kills_the_task(pool, alice):
 
 def test_the_background_processes_stay_until_a_listener_has_got_its_events(alice):
     def ended():
-        return [event for event in server.events() if event["kind"] == "task_ended"]
+        """The listener also gets any event of an earlier task that was still queued at `down`."""
+        return [event for event in server.events() if (event["kind"], event["task"]) == ("task_ended", name)]
 
     with webhook_server() as server:
         server.status = 503
@@ -227,7 +228,7 @@ def test_the_background_processes_stay_until_a_listener_has_got_its_events(alice
         server.status = 204
         server.posts.clear()
         eventually(lambda: not alice.background(), "them to stop by themselves")
-        assert [(event["task"], event["status"]) for event in ended()] == [(name, "COMPLETED")]
+        assert [event["status"] for event in ended()] == ["COMPLETED"]
 
 
 def test_if_no_token_can_be_fetched_the_advice_helps(alice, without_fs):
